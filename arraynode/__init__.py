@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from arraynode.executors.agents.registry import AgentRegistry
     from arraynode.executors.kubernetes import KubernetesExecutor
     from arraynode.executors.local import LocalExecutor
+    from arraynode.functions.mapping import map as map
     from arraynode.node import ArrayNode, Round
-    from arraynode.runner.functions.mapping import map as map
 
 # Not `map`: a star import would hide the built-in one.
 __all__ = [
@@ -49,7 +49,7 @@ _HOMES = {
     "Status": "core.status",
     "SubtaskPhase": "core.phases",
     "Task": "core.task",
-    "map": "runner.functions.mapping",
+    "map": "functions.mapping",
 }
 
 if not TYPE_CHECKING:

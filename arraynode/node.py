@@ -18,11 +18,11 @@ from arraynode.core.plan import plan
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
-from arraynode.data.results import Result, read_results
-from arraynode.data.transfers import Transfers
 from arraynode.executors import Executor
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
+from arraynode.storage.results import Result, read_results
+from arraynode.storage.transfers import Transfers
 
 log = logging.getLogger(__name__)
 

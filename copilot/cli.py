@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import click
 
-from copilot.download import download_inputs
-from copilot.records import Commit, ErrorRecord, Record, read_record, write_record
-from copilot.table import ItemTable
-from copilot.types import Signature, ValueType
-from copilot.upload import BadOutput, prepare_outputs, upload_outputs
+from copilot.formats.records import Commit, ErrorRecord, Record, read_record, write_record
+from copilot.formats.table import ItemTable
+from copilot.formats.types import Signature, ValueType
+from copilot.job.download import download_inputs
+from copilot.job.upload import BadOutput, prepare_outputs, upload_outputs
 
 TASK_FAILED, BAD_USAGE, STORAGE_FAILED = 1, 2, 3
 

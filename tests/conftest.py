@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.kube.api_server import ApiServer
+
 pytest_plugins = ["tests.cluster.plugin"]
 
 IN_CI = os.environ.get("CI") == "true"
@@ -44,3 +46,10 @@ def refuse_skip_in_ci(report):
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI. {reason}"
     return report
+
+
+@pytest.fixture
+def api(tmp_path):
+    server = ApiServer(tmp_path)
+    yield server
+    server.close()

@@ -9,7 +9,7 @@ from attrs import asdict, evolve, frozen
 
 from arraynode.cli.spellings import time_limit
 from arraynode.core.agent import AgentOptions
-from arraynode.runner.plan import Plan
+from arraynode.hosting.plan import Plan
 
 _TASK_TYPE = re.compile(r"([^:]+)(?::([0-9]{1,10}))?")
 

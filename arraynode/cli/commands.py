@@ -210,7 +210,7 @@ def stage(path: str, output_prefix: str | None) -> None:
     arraynode stage map.yaml | kubectl apply -f -
     """
     from arraynode.cli.staging import staged
-    from arraynode.data.yaml_file import to_yaml
+    from arraynode.items.yaml_file import to_yaml
 
     click.echo(to_yaml([staged(path, output_prefix)]), nl=False)
 
@@ -241,7 +241,7 @@ def manifests(crds_only: bool, **options: Any) -> None:
     arraynode manifests --allow-prefix s3://results | kubectl apply -f -
     """
     from arraynode.controller.manifests import crds, manifests
-    from arraynode.data.yaml_file import to_yaml
+    from arraynode.items.yaml_file import to_yaml
 
     click.echo(to_yaml(crds() if crds_only else manifests(**options)), nl=False)
     if not (crds_only or options["allow_prefixes"]):

@@ -14,9 +14,9 @@ from arraynode.cli.exits import write_all
 from arraynode.cli.progress import choose_progress
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.data.archive import Archive
-from arraynode.data.overlap import overlapped
-from arraynode.runner.folder import RunFolder
+from arraynode.hosting.folder import RunFolder
+from arraynode.storage.archive import Archive
+from arraynode.storage.overlap import overlapped
 from copilot.storage import StorageUnavailable
 
 _STDOUT = 1

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from attrs import evolve
 
-from arraynode.cli.document_file import Document, opened
 from arraynode.cli.exits import say
 from arraynode.cli.flags import RunFlags, outside, plan_of
-from arraynode.controller.mapping import items_of, located, spec_of
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
-from arraynode.data.items import Items
+from arraynode.document.file import Document, opened
+from arraynode.document.mapping import items_of, located, spec_of
 from arraynode.executors.cpus import cpu_count
-from arraynode.runner.folder import stored_location, stored_prefix
-from arraynode.runner.plan import Plan
+from arraynode.hosting.folder import stored_location, stored_prefix
+from arraynode.hosting.plan import Plan
+from arraynode.items.sources import Items
 
 
 def plan_document(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:

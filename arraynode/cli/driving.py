@@ -20,13 +20,13 @@ from arraynode.cli.summary import pods_left, summarize
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status
 from arraynode.core.task import Task
-from arraynode.data.publish import Publisher
-from arraynode.data.recent import remembering
-from arraynode.runner.folder import STORE, RunFolder
-from arraynode.runner.lock import Busy
-from arraynode.runner.loop import rounds
-from arraynode.runner.retrying import begin_generation
-from arraynode.runner.setup import start
+from arraynode.hosting.folder import STORE, RunFolder
+from arraynode.hosting.lock import Busy
+from arraynode.hosting.loop import rounds
+from arraynode.hosting.retrying import begin_generation
+from arraynode.hosting.setup import start
+from arraynode.storage.publish import Publisher
+from arraynode.storage.recent import remembering
 
 _ABORT_POLL_SECONDS = 0.1
 

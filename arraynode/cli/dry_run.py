@@ -10,9 +10,9 @@ from arraynode.cli.runnable import refuse_line_of_shell
 from arraynode.core.jobs import Attempt, Job
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.data.items import Items
-from arraynode.runner.plan import Cluster, Plan
-from copilot.command import Command
+from arraynode.hosting.plan import Cluster, Plan
+from arraynode.items.sources import Items
+from copilot.command.placeholders import Command
 
 
 def print_plan(plan: Plan, task: Task, items: Items) -> Exit:
@@ -37,9 +37,9 @@ def _print_commands(task: Task, items: Items) -> None:
 
 
 def _print_first_pod(spec: ArraySpec, cluster: Cluster, task: Task, items: Items) -> None:
-    from arraynode.data.yaml_file import to_yaml
     from arraynode.executors.kubernetes import manifest
     from arraynode.executors.kubernetes.roster import with_roster
+    from arraynode.items.yaml_file import to_yaml
 
     tolerations: tuple[Any, ...] = cluster.spot_tolerations
     defaults = manifest.Defaults(spot_tolerations=tolerations, spot_node_selector=cluster.spot_node_selector)

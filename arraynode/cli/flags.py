@@ -12,8 +12,12 @@ from arraynode.cli.pod_flags import PodFlags
 from arraynode.cli.spellings import pairs, time_limit
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
-from arraynode.data.columns import Column
-from arraynode.data.items import (
+from arraynode.executors.cpus import cpu_count
+from arraynode.hosting.executors import placed
+from arraynode.hosting.folder import own_places, stored_location, stored_prefix
+from arraynode.hosting.plan import Plan
+from arraynode.items.columns import Column
+from arraynode.items.sources import (
     Items,
     from_file,
     from_glob,
@@ -22,13 +26,9 @@ from arraynode.data.items import (
     read_constants,
     wanted_by,
 )
-from arraynode.data.publish_names import Publication, check_names
-from arraynode.executors.cpus import cpu_count
-from arraynode.runner.executors import placed
-from arraynode.runner.folder import own_places, stored_location, stored_prefix
-from arraynode.runner.plan import Plan
-from copilot.table import table_digest
-from copilot.types import parse_type
+from arraynode.storage.publish_names import Publication, check_names
+from copilot.formats.table import table_digest
+from copilot.formats.types import parse_type
 
 
 @frozen(kw_only=True)

@@ -11,9 +11,9 @@ from arraynode.cli.exits import Exit
 
 if TYPE_CHECKING:
     from arraynode.cli.flags import RunFlags
-    from arraynode.data.items import Items
     from arraynode.flyte import FlyteMap
-    from arraynode.runner.plan import Plan
+    from arraynode.hosting.plan import Plan
+    from arraynode.items.sources import Items
 
 _POLICY = ("output_prefix", "jobs", "retries", "system_retries", "timeout", "min_success_ratio", "fail_fast")
 
@@ -69,8 +69,8 @@ def _run(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | None
     from arraynode.cli import driving
     from arraynode.cli.patience import patiently
     from arraynode.cli.signals import interrupt_on_signals
-    from arraynode.runner.folder import RunFolder
-    from arraynode.runner.setup import start
+    from arraynode.hosting.folder import RunFolder
+    from arraynode.hosting.setup import start
 
     interrupt_on_signals()
     plan, items = _plan(task, flags, path, raw_prefix)
@@ -90,11 +90,11 @@ def _plan(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | Non
     from attrs import evolve
 
     from arraynode.cli.flags import plan_of
-    from arraynode.cli.pod_template import read_pod_template
     from arraynode.core.pod import PodOptions
-    from arraynode.data.items import from_lists
+    from arraynode.document.pod_template import read_pod_template
     from arraynode.executors.cpus import cpu_count
-    from arraynode.runner.folder import stored_prefix
+    from arraynode.hosting.folder import stored_prefix
+    from arraynode.items.sources import from_lists
 
     pod = None
     if flags.executor == "kubernetes":

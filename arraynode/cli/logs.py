@@ -7,8 +7,8 @@ from typing import Literal
 from arraynode.cli.exits import say, write_all
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.data.archive import Archive
-from arraynode.runner.folder import RunFolder
+from arraynode.hosting.folder import RunFolder
+from arraynode.storage.archive import Archive
 
 _POLL_SECONDS = 0.2
 _DESCRIPTORS: dict[Literal["stdout", "stderr"], int] = {"stdout": 1, "stderr": 2}

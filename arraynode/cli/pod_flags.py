@@ -8,7 +8,7 @@ from attrs import asdict, evolve, frozen
 
 from arraynode.cli.spellings import pairs, time_limit
 from arraynode.core.pod import PodOptions
-from arraynode.runner.plan import Cluster, Plan
+from arraynode.hosting.plan import Cluster, Plan
 
 _TAINT = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", re.ASCII)
 
@@ -61,7 +61,7 @@ class PodFlags:
         return evolve(plan, spec=spec, cluster=cluster)
 
     def _options(self, base: PodOptions) -> PodOptions:
-        from arraynode.cli.pod_template import read_pod_template
+        from arraynode.document.pod_template import read_pod_template
 
         if not (self.image or base.image or base.template) and self.pod_template is None:
             raise ValueError("--executor kubernetes needs --image, or a --pod-template that names one")

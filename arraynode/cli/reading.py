@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from arraynode.cli.summary import status_document, summarize
-from arraynode.data.results import read_results
-from arraynode.data.results_csv import write_csv
-from arraynode.runner.folder import RunFolder
+from arraynode.hosting.folder import RunFolder
+from arraynode.report.results_csv import write_csv
+from arraynode.storage.results import read_results
 
 
 def print_status(path: Path, *, as_json: bool) -> None:

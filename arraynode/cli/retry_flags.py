@@ -7,7 +7,7 @@ from attrs import evolve, frozen
 
 from arraynode.cli.spellings import time_limit
 from arraynode.core.pod import PodOptions
-from arraynode.runner.plan import Plan
+from arraynode.hosting.plan import Plan
 
 _RANGE = re.compile(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", re.ASCII)
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 
 from arraynode.executors.agents.registry import AgentRegistry
-from arraynode.runner.plan import Plan
+from arraynode.hosting.plan import Plan
 
 _PLACEHOLDER = re.compile(r"\{\{[^{}]*\}\}")
 _SHELL_HINT = "; for a line of shell, use sh -c '...'"

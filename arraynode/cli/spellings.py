@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from copilot.values import parse_duration
+from copilot.formats.values import parse_duration
 
 
 def pairs(flag: str, texts: Sequence[str], separator: str, what: str) -> dict[str, str]:

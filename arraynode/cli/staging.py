@@ -8,17 +8,17 @@ from typing import Any
 
 from attrs import evolve
 
-from arraynode.cli.document_file import Document, opened
 from arraynode.cli.runnable import refuse_line_of_shell
-from arraynode.controller.document import MAX_RESOURCE_ITEMS, ItemSource
-from arraynode.controller.mapping import constants_of, files_in, items_of, spec_of
-from arraynode.data.items import Items
-from arraynode.data.prefix import STAGED
-from arraynode.data.staging import with_copies
-from arraynode.data.structured import check_size
-from arraynode.data.uploads import Uploads
+from arraynode.document.fields import MAX_RESOURCE_ITEMS, ItemSource
+from arraynode.document.file import Document, opened
+from arraynode.document.mapping import constants_of, files_in, items_of, spec_of
+from arraynode.items.sources import Items
+from arraynode.items.structured import check_size
+from arraynode.storage.prefix import STAGED
+from arraynode.storage.staging import with_copies
+from arraynode.storage.uploads import Uploads
 from copilot import storage
-from copilot.types import Signature
+from copilot.formats.types import Signature
 
 
 def staged(path: str, output_prefix: str | None) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from arraynode.cli.estimate import Estimate
 from arraynode.cli.exits import describe
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.data.archive import Archive
-from arraynode.runner.folder import EVENTS, RunFolder
+from arraynode.hosting.folder import EVENTS, RunFolder
 from arraynode.sinks.sqlite import recent_rate
-from copilot.records import ErrorRecord
+from arraynode.storage.archive import Archive
+from copilot.formats.records import ErrorRecord
 
 _MAX_CAUSES = 10
 _TAIL_BYTES = 4096

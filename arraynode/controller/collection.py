@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from arraynode.executors.kubernetes.client import Object
+from arraynode.kube.client import Object
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from arraynode.controller.lease import Election
 from arraynode.controller.monitoring import Endpoints, Metrics
 from arraynode.controller.options import Options as Options
 from arraynode.executors.agents.registry import AgentRegistry
-from arraynode.executors.kubernetes.client import Client
+from arraynode.kube.client import Client
 
 log = logging.getLogger(__name__)
 

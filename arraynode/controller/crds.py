@@ -2,15 +2,8 @@
 
 import json
 
-from arraynode.controller.document import (
-    GROUP,
-    VERSION,
-    MapDocumentSpec,
-    MapDocumentStatus,
-    PoolSpec,
-    PoolStatus,
-)
-from arraynode.controller.schema import UNTYPED, Schema, schema_of
+from arraynode.document.fields import GROUP, VERSION, MapDocumentSpec, MapDocumentStatus, PoolSpec, PoolStatus
+from arraynode.document.schema import UNTYPED, Schema, schema_of
 
 MUTABLE = ("parallelism",)
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.collection import Collection
-from arraynode.controller.document import API_VERSION
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.options import Options
 from arraynode.controller.pools.grants import Key, Pools
@@ -17,10 +16,11 @@ from arraynode.controller.reconciler import MapReconciler, Services
 from arraynode.controller.resource import Resource
 from arraynode.controller.workqueue import WorkQueue
 from arraynode.core.spec import ArraySpec
+from arraynode.document.fields import API_VERSION
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.kubernetes import KubernetesExecutor
-from arraynode.executors.kubernetes.client import ApiError, Client, Object, Unreachable
-from arraynode.executors.kubernetes.watch import Watch
+from arraynode.kube.client import ApiError, Client, Object, Unreachable
+from arraynode.kube.watch import Watch
 
 if TYPE_CHECKING:
     from arraynode.executors.agents.executor import AgentExecutor

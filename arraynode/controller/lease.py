@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from attrs import frozen
 
 from arraynode.controller.resource import FIELD_MANAGER
-from arraynode.executors.kubernetes.client import ApiError, Client, Object, Unreachable
+from arraynode.kube.client import ApiError, Client, Object, Unreachable
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.crds import crds as crds
-from arraynode.controller.document import GROUP
 from arraynode.controller.lease import LEASE_NAME
+from arraynode.document.fields import GROUP
 
 NAME = "arraynode-controller"
 PORT = 8080

@@ -6,17 +6,18 @@ from weakref import WeakValueDictionary
 
 from attrs import Factory, evolve, frozen
 
-from arraynode.controller import mapping
 from arraynode.controller.allowlist import Allowlist
-from arraynode.controller.document import MapDocumentSpec
 from arraynode.controller.pools.grants import pod_labels
 from arraynode.controller.resource import Resource
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
-from arraynode.data import prefix
-from arraynode.data.staging import stage_items
-from copilot import layout, storage
-from copilot.table import ItemTable
+from arraynode.document import mapping
+from arraynode.document.fields import MapDocumentSpec
+from arraynode.storage import prefix
+from arraynode.storage.staging import stage_items
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.table import ItemTable
 
 
 @frozen

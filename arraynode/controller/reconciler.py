@@ -8,7 +8,6 @@ from functools import partial
 from attrs import evolve, frozen
 
 from arraynode.controller import reporting
-from arraynode.controller.document import MapDocumentSpec, parse_spec
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.pools.grants import Claim, Pools
 from arraynode.controller.preparation import Preparer, Staged
@@ -17,11 +16,12 @@ from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.data.overlap import in_background
+from arraynode.document.fields import MapDocumentSpec, parse_spec
 from arraynode.executors import Executor
-from arraynode.executors.kubernetes.client import Object
 from arraynode.executors.kubernetes.refusals import delay_for
+from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS, ArrayNode
+from arraynode.storage.overlap import in_background
 
 DELETED = "the resource was deleted"
 RETRY_SECONDS = 5.0

@@ -2,11 +2,11 @@
 
 from attrs import evolve
 
-from arraynode.controller.document import MAX_ERRORS, Condition, MapDocumentStatus, to_json
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.executors.kubernetes.client import Object
+from arraynode.document.fields import MAX_ERRORS, Condition, MapDocumentStatus, to_json
+from arraynode.kube.client import Object
 
 _CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled")
 _MAX_TEXT_LENGTH = 1000

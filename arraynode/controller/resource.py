@@ -5,11 +5,11 @@ from collections import deque
 from datetime import UTC, datetime
 from typing import Literal
 
-from arraynode.controller.document import API_VERSION, GROUP
 from arraynode.core.errors import storable
-from arraynode.executors.kubernetes.client import ApiError, Client, Object, Unreachable
+from arraynode.document.fields import API_VERSION, GROUP
 from arraynode.executors.kubernetes.names import MAP_LABEL, map_id
 from arraynode.executors.kubernetes.settings import pods_path
+from arraynode.kube.client import ApiError, Client, Object, Unreachable
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,18 @@
 from arraynode.core.columns import Row
 from arraynode.core.jobs import OUT_OF_MEMORY, Outcome, Verdict
 from arraynode.core.spec import ArraySpec
+from copilot.backoff import backoff_seconds
 
 FIRST_BACKOFF_SECONDS = 1
 MAX_BACKOFF_SECONDS = 20
 
 
-def backoff_seconds(failures: int) -> int:
+def retry_seconds(failures: int) -> float:
     """The wait after that many failures in a row."""
-    return min(FIRST_BACKOFF_SECONDS << min(failures - 1, 16), MAX_BACKOFF_SECONDS)
+    return backoff_seconds(failures, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
 
 
-def charge(spec: ArraySpec, row: Row, outcome: Outcome) -> int | None:
+def charge(spec: ArraySpec, row: Row, outcome: Outcome) -> float | None:
     """Charge a failed attempt to its budget. Returns the seconds until a retry, or None if there is none."""
     if outcome == OUT_OF_MEMORY and spec.pod and row.memory_doublings < len(spec.pod.memory_steps):
         row.memory_doublings += 1
@@ -21,12 +22,12 @@ def charge(spec: ArraySpec, row: Row, outcome: Outcome) -> int | None:
     match outcome.verdict:
         case Verdict.USER if row.user_failures < spec.retries:
             row.user_failures += 1
-            return backoff_seconds(row.user_failures)
+            return retry_seconds(row.user_failures)
         case Verdict.SYSTEM if row.system_failures < spec.system_retries:
             row.system_failures += 1
             if spec.interruptible and row.system_failures == spec.system_retries:
                 row.off_spot = True
-            return backoff_seconds(row.system_failures)
+            return retry_seconds(row.system_failures)
         case Verdict.STOPPED:
             return 0
         case _:

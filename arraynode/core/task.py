@@ -5,8 +5,8 @@ from typing import Any
 
 from attrs import field, frozen
 
-from copilot.command import Command
-from copilot.types import Signature
+from copilot.command.placeholders import Command
+from copilot.formats.types import Signature
 
 
 def _words(command: Sequence[str]) -> tuple[str, ...]:

@@ -11,10 +11,10 @@ from typing import Any
 
 from flyteidl.core.literals_pb2 import Literal, LiteralMap
 
-from arraynode.data.flyte.literals import value_type
 from arraynode.flyte import spelling
 from arraynode.flyte.slicing import Slices
-from copilot.types import ValueType
+from arraynode.storage.flyte_literals import value_type
+from copilot.formats.types import ValueType
 
 MARK = "@arraynode:"
 """Starts each word that launch.sh replaces, as only it knows the attempt's number."""

@@ -12,12 +12,12 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.data.flyte.literals import none_literal, to_literal, value_type
-from arraynode.data.results import LostResult, read_results
 from arraynode.flyte.messages import Location, read_literals, read_template
 from arraynode.flyte.pods import pod_options
 from arraynode.flyte.slicing import slice_inputs
 from arraynode.flyte.translation import LITERALS, Setting, fixed_paths, is_raw, translate
+from arraynode.storage.flyte_literals import none_literal, to_literal, value_type
+from arraynode.storage.results import LostResult, read_results
 from copilot import storage
 
 _OUT_OF_REACH = {

@@ -8,8 +8,8 @@ from flyteidl.core.literals_pb2 import Literal, LiteralMap
 from flyteidl.core.tasks_pb2 import TaskTemplate
 from flyteidl.core.types_pb2 import LiteralType
 
-from arraynode.data.flyte.literals import none_literal
 from arraynode.flyte.messages import inlined
+from arraynode.storage.flyte_literals import none_literal
 
 
 @frozen

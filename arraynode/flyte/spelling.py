@@ -7,9 +7,9 @@ from typing import Any
 
 from flyteidl.core.literals_pb2 import Literal
 
-from arraynode.data.flyte.literals import from_literal
-from copilot.types import COLLECTIONS, ValueType
-from copilot.values import to_text
+from arraynode.storage.flyte_literals import from_literal
+from copilot.formats.types import COLLECTIONS, ValueType
+from copilot.formats.values import to_text
 
 _STR = ValueType("str")
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "µs": 10**3, "ns": 1}

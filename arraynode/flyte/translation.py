@@ -9,10 +9,10 @@ from attrs import frozen
 from flyteidl.core.tasks_pb2 import TaskTemplate
 
 from arraynode.core.task import Task
-from arraynode.data.flyte.literals import value_type
 from arraynode.flyte.columns import MARK, Columns, encoded
 from arraynode.flyte.slicing import Slices
-from copilot.command import Command
+from arraynode.storage.flyte_literals import value_type
+from copilot.command.placeholders import Command
 from copilot.pod.plan import SHARED_FOLDER
 
 LITERALS = "outputs"

@@ -5,7 +5,7 @@ import logging
 from attrs import evolve
 
 from arraynode.core.events import Delivery, Event, pending_event
-from arraynode.core.retries import backoff_seconds
+from arraynode.core.retries import retry_seconds
 from arraynode.core.status import Status
 from arraynode.sinks import AlreadyExists, AlreadyTerminal, Sink, SinkError
 
@@ -34,7 +34,7 @@ class Reporter:
         if status.generation != self._generation:
             self._generation, self._next_version = status.generation, 0
         # A sink that is down may be slow to say so, and must not slow every round.
-        if self.error and 0 <= now - self._failed_at < backoff_seconds(self._failures):
+        if self.error and 0 <= now - self._failed_at < retry_seconds(self._failures):
             return Delivery()
         if (event := pending_event(status)) is None:
             return Delivery()

@@ -14,11 +14,11 @@ from typing import Any, NoReturn, TypeVar
 
 from attrs import evolve
 
+from copilot.formats.records import ErrorRecord, Record, Span
 from copilot.pod.channel import Channel, Report
 from copilot.pod.plan import Plan, decode_plan
 from copilot.pod.transfers import SHARED_CAUSE, TRANSFER_FAILED, GiveUp, Transfers
 from copilot.pod.workspace import Workspace
-from copilot.records import ErrorRecord, Record, Span
 from copilot.storage import StorageUnavailable
 
 TASK_LOST, TIMED_OUT, STOPPED = 1, 4, 128 + signal.SIGTERM

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from attrs import asdict, frozen
 
-from copilot.documents import compact_json, parse_document
+from copilot.formats.documents import compact_json, parse_document
 
 VERSION = 1
 SHARED_FOLDER = "/arraynode"

@@ -13,16 +13,17 @@ from typing import Any, Literal
 
 from attrs import evolve
 
-from copilot import layout, storage
-from copilot.command import Command
-from copilot.download import download_inputs
+from copilot import storage
+from copilot.command.placeholders import Command
+from copilot.formats import layout
+from copilot.formats.records import Commit, ErrorRecord, Record, read_record, write_record
+from copilot.formats.table import ItemTable
+from copilot.formats.types import Signature
+from copilot.job.download import download_inputs
+from copilot.job.upload import BadOutput, expected_folders, upload_outputs
 from copilot.pod.plan import Plan
 from copilot.pod.workspace import Workspace
-from copilot.records import Commit, ErrorRecord, Record, read_record, write_record
 from copilot.storage import NoSuchBucket, StorageUnavailable
-from copilot.table import ItemTable
-from copilot.types import Signature
-from copilot.upload import BadOutput, expected_folders, upload_outputs
 
 SHARED_CAUSE, TRANSFER_FAILED = 2, 3
 

@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from copilot import layout
+from copilot.formats import layout
+from copilot.formats.records import Span
 from copilot.pod.checkpoint import Checkpoint
 from copilot.pod.plan import Plan
-from copilot.records import Span
 
 _TAIL_BYTES = 4096
 

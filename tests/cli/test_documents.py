@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from arraynode.cli import commands
-from arraynode.cli.document_file import opened
 from arraynode.cli.document_plan import plan_document
 from arraynode.cli.flags import RunFlags
-from arraynode.controller.mapping import items_of
-from arraynode.data.yaml_file import read_document, to_yaml
+from arraynode.document.file import opened
+from arraynode.document.mapping import items_of
+from arraynode.items.yaml_file import read_document, to_yaml
 from tests.cli.test_pod_flags import use_context
 
 ROOT = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ import pytest
 
 from arraynode.cli import commands
 from arraynode.cli.flags import RunFlags, plan_run
-from arraynode.data.prefix import OtherRun
-from arraynode.runner.setup import start
+from arraynode.hosting.setup import start
+from arraynode.storage.prefix import OtherRun
 from tests.cli.shell import snapshot
 
 PODS = "--executor kubernetes --image i"

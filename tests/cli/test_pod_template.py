@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from arraynode.cli.pod_template import read_pod_template
+from arraynode.document.pod_template import read_pod_template
 
 TEMPLATE = {"metadata": {"labels": {"team": "a"}}, "spec": {"containers": [{"name": "main", "image": "i"}]}}
 BARE = "metadata:\n  labels: {team: a}\nspec:\n  containers:\n  - {name: main, image: i}\n"

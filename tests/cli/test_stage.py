@@ -3,9 +3,9 @@
 import pytest
 
 from arraynode.cli.staging import staged
-from arraynode.controller.document import parse_spec
-from arraynode.controller.mapping import resolve
-from arraynode.data.prefix import claim
+from arraynode.document.fields import parse_spec
+from arraynode.document.mapping import resolve
+from arraynode.storage.prefix import claim
 from copilot import storage
 from tests.cli.test_documents import HEAD
 

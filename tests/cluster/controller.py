@@ -7,8 +7,8 @@ import sys
 
 import yaml
 
-from arraynode.controller.document import API_VERSION
 from arraynode.controller.lease import LEASE_NAME
+from arraynode.document.fields import API_VERSION
 from arraynode.executors.kubernetes.names import MAP_LABEL
 from tests.waiting import until
 

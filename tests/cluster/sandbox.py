@@ -5,7 +5,7 @@ import os
 import subprocess
 import uuid
 
-from arraynode.controller.document import API_VERSION
+from arraynode.document.fields import API_VERSION
 
 STORAGE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION")
 

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
-from arraynode.controller.document import API_VERSION
-from arraynode.executors.kubernetes.client import ApiError, Client
+from arraynode.document.fields import API_VERSION
 from arraynode.executors.kubernetes.names import ATTEMPT_LABEL, INDEX_LABEL, MAP_LABEL
-from arraynode.executors.kubernetes.watch import Watch
+from arraynode.kube.client import ApiError, Client
+from arraynode.kube.watch import Watch
 
 NO_SCHEDULER = {"spec": {"schedulerName": "nobody"}}
 """A pod template whose pods no kubelet takes."""

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from arraynode.executors.kubernetes.client import ApiError
+from arraynode.kube.client import ApiError
 from tests.controller.test_controller import rig as rig
 from tests.executors.agents.connectors import Warehouse, agents_file, running, squared
 from tests.executors.agents.servers import ConnectorServer

@@ -12,11 +12,11 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from arraynode.controller.controller import Controller, Options
-from arraynode.controller.document import API_VERSION
 from arraynode.controller.lease import LEASE_NAME, LeaseTimings
 from arraynode.controller.manifests import crds
 from arraynode.controller.resource import FIELD_MANAGER, FINALIZER, Resource
-from arraynode.executors.kubernetes.client import ApiError, Client
+from arraynode.document.fields import API_VERSION
+from arraynode.kube.client import ApiError, Client
 from tests import waiting
 
 QUICK = LeaseTimings(duration_seconds=6, renew_deadline_seconds=3, retry_seconds=0.3)

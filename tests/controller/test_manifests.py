@@ -6,9 +6,9 @@ import subprocess
 import pytest
 import yaml
 
-from arraynode.controller.document import API_VERSION, MapDocumentSpec
 from arraynode.controller.manifests import crds, manifests
-from arraynode.controller.schema import schema_of
+from arraynode.document.fields import API_VERSION, MapDocumentSpec
+from arraynode.document.schema import schema_of
 from tests.cli.shell import ARRAYNODE
 
 LEAST = {"items": {"range": 1}, "command": ["true"]}

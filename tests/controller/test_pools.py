@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arraynode import ArrayNode, ArraySpec, Status
-from arraynode.controller.document import Holder
 from arraynode.controller.pools.grants import Pools
 from arraynode.controller.pools.sharing import Demand, share_out
 from arraynode.controller.pools.status import GONE, PoolReconciler, describe
 from arraynode.core.jobs import Stage
+from arraynode.document.fields import Holder
 from arraynode.executors.kubernetes.names import map_id
 from arraynode.testing import SimulatedPods
 

@@ -4,9 +4,9 @@ import pytest
 from click.testing import CliRunner
 
 from copilot.cli import main
-from copilot.records import Commit, read_record
-from copilot.table import write_table
-from copilot.types import parse_type
+from copilot.formats.records import Commit, read_record
+from copilot.formats.table import write_table
+from copilot.formats.types import parse_type
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from copilot import remote, storage
-from copilot.records import read_record
+from copilot.formats.records import read_record
 from tests.cluster.plugin import forget_s3_clients
 
 ODD_NAMES = ["a b", "a+b", "100%25", "[1]*", "x?y#z", "a::b", "漢字", "it's", "a&b=<c>", " edge "]

@@ -2,9 +2,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from arraynode.data.flyte.literals import from_literal, literal_type, to_literal, value_type
-from copilot.types import parse_type
-from copilot.values import checked
+from arraynode.storage.flyte_literals import from_literal, literal_type, to_literal, value_type
+from copilot.formats.types import parse_type
+from copilot.formats.values import checked
 from tests.flyte.serialising import literals, python_value
 
 

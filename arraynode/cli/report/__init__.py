@@ -5,7 +5,7 @@ from pathlib import Path
 from arraynode.cli.exits import write_all
 from arraynode.cli.report.facts import gather_facts
 from arraynode.cli.report.page import render
-from arraynode.runner.folder import RunFolder
+from arraynode.hosting.folder import RunFolder
 
 _STDOUT = 1
 

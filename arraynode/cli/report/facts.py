@@ -17,11 +17,11 @@ from arraynode.cli.report.timing import Timing
 from arraynode.cli.summary import last_words
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.data.archive import Archive
-from arraynode.data.overlap import overlapped
-from arraynode.data.staging import given_table
-from arraynode.runner.folder import RunFolder
-from copilot.records import Commit, Record
+from arraynode.hosting.folder import RunFolder
+from arraynode.storage.archive import Archive
+from arraynode.storage.overlap import overlapped
+from arraynode.storage.staging import given_table
+from copilot.formats.records import Commit, Record
 
 # How many items' records are read where each is a file, and where each is a request.
 LOCAL_SAMPLE, REMOTE_SAMPLE = 50_000, 2_000

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from attrs import define
 
-from copilot.records import Span
+from copilot.formats.records import Span
 
 SLOWEST_SHOWN = 10
 STEPS_PER_DECADE = 100

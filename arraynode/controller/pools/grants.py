@@ -24,8 +24,8 @@ from arraynode.controller.pools.sharing import admissible
 from arraynode.core.jobs import Observation, Stage
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.executors.kubernetes.client import Object
 from arraynode.executors.kubernetes.names import DOMAIN
+from arraynode.kube.client import Object
 
 Key = tuple[str, str]
 """A resource's namespace and name."""

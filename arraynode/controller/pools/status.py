@@ -8,15 +8,15 @@ from functools import partial
 
 from attrs import define
 
-from arraynode.controller.document import API_VERSION, Holder, PoolStatus, to_json
 from arraynode.controller.pools.grants import Key, Pools, pod_labels
 from arraynode.controller.pools.ledger import Census, Pool
 from arraynode.controller.resource import FIELD_MANAGER
 from arraynode.core.jobs import Attempt, Stage
-from arraynode.executors.kubernetes.client import ApiError, Client, Object, list_pages
+from arraynode.document.fields import API_VERSION, Holder, PoolStatus, to_json
 from arraynode.executors.kubernetes.names import identify
 from arraynode.executors.kubernetes.reading import read_pod
 from arraynode.executors.kubernetes.settings import pods_path
+from arraynode.kube.client import ApiError, Client, Object, list_pages
 
 MAX_HOLDERS = 100
 GONE = "(deleted maps)"

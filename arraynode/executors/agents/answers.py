@@ -13,12 +13,13 @@ from google.protobuf.message import DecodeError
 
 from arraynode.core.jobs import COMMITTED, STOPPED, Attempt, Outcome, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.data.flyte.literals import from_literal
 from arraynode.executors.agents.submission import parts_of, place_of, reachable
-from copilot import layout, storage
-from copilot.records import Commit, ErrorKind, ErrorRecord, Record, write_record
-from copilot.types import SCALARS, ValueType
-from copilot.values import map_files
+from arraynode.storage.flyte_literals import from_literal
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.records import Commit, ErrorKind, ErrorRecord, Record, write_record
+from copilot.formats.types import SCALARS, ValueType
+from copilot.formats.values import map_files
 
 MAX_OUTPUTS_BYTES = 16 << 20
 STOP_RECORD = ErrorRecord("system", STOPPED.cause, "")

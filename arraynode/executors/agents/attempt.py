@@ -20,7 +20,7 @@ from arraynode.executors.agents.errand import MAX_PAUSE_SECONDS, UNUSABLE, Erran
 from arraynode.executors.agents.handles import Handle, read_handle, write_handle
 from arraynode.executors.agents.routes import State, Target, Waiting
 from arraynode.executors.agents.submission import create_request, parts_of, place_of
-from copilot.records import ErrorRecord, Record, Span, read_record
+from copilot.formats.records import ErrorRecord, Record, Span, read_record
 
 log = logging.getLogger(__name__)
 

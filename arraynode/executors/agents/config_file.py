@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from arraynode.data.yaml_file import read_document
 from arraynode.executors.agents.config import DEFAULT_AGENT_ID, POLL_SECONDS, Agent, AgentConfig
-from copilot.values import parse_duration
+from arraynode.items.yaml_file import read_document
+from copilot.formats.values import parse_duration
 
 MAX_AGENTS = 256
 MAX_SECONDS = 7 * 24 * 3600.0

@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.data.cache.keys import Surroundings
 from arraynode.executors.agents.registry import AgentRegistry
-from copilot.table import ItemTable
+from arraynode.storage.cache.keys import Surroundings
+from copilot.formats.table import ItemTable
 
 try:
     from arraynode.executors.agents.answers import outcome_of

@@ -5,8 +5,9 @@ import base64
 from attrs import frozen
 
 from arraynode.core.jobs import Attempt
-from copilot import layout, storage
-from copilot.documents import compact_json, parse_document
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.documents import compact_json, parse_document
 
 VERSION = 1
 

@@ -17,11 +17,12 @@ from arraynode.core.agent import AgentOptions
 from arraynode.core.jobs import Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.data.flyte.literals import literal_type, to_literal
-from copilot import layout, storage
-from copilot.command import Command
-from copilot.types import ValueType
-from copilot.values import map_files
+from arraynode.storage.flyte_literals import literal_type, to_literal
+from copilot import storage
+from copilot.command.placeholders import Command
+from copilot.formats import layout
+from copilot.formats.types import ValueType
+from copilot.formats.values import map_files
 
 _PROJECT, _DOMAIN = "arraynode", "default"
 

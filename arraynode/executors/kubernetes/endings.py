@@ -4,7 +4,7 @@ from attrs import field, frozen
 
 from arraynode.core import jobs
 from arraynode.core.jobs import Outcome, Verdict
-from copilot.records import Span
+from copilot.formats.records import Span
 
 
 @frozen

@@ -10,11 +10,11 @@ from attrs import frozen
 
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.kubernetes import names
-from arraynode.executors.kubernetes.client import Client
 from arraynode.executors.kubernetes.ledger import Entry, Share
 from arraynode.executors.kubernetes.refusals import storage_failure
 from arraynode.executors.kubernetes.settings import Settings, pods_path
 from arraynode.executors.kubernetes.tracker import Tracker
+from arraynode.kube.client import Client
 
 RECHECK_SECONDS = 5.0
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Verdict
-from arraynode.data.archive import Archive
 from arraynode.executors.kubernetes.endings import Ending
-from copilot import layout, storage
-from copilot.records import Commit, ErrorKind, ErrorRecord, Record
-from copilot.table import ItemTable
+from arraynode.storage.archive import Archive
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.records import Commit, ErrorKind, ErrorRecord, Record
+from copilot.formats.table import ItemTable
 
 _SMALL_LOG_BYTES = 64 << 10
 _TAIL_BYTES = 2000

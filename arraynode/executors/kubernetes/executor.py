@@ -7,14 +7,14 @@ from typing import Any, Self
 from arraynode.core.jobs import Attempt, Job, Observation
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.kubernetes import manifest, names
-from arraynode.executors.kubernetes.client import Client
 from arraynode.executors.kubernetes.endings import Delay
 from arraynode.executors.kubernetes.finishing import Finishing
 from arraynode.executors.kubernetes.ledger import Chore, Entry, Share
 from arraynode.executors.kubernetes.settings import Settings
 from arraynode.executors.kubernetes.starting import Starting
 from arraynode.executors.kubernetes.tracker import Tracker
-from arraynode.executors.kubernetes.watch import Watch
+from arraynode.kube.client import Client
+from arraynode.kube.watch import Watch
 
 
 class KubernetesExecutor:

@@ -6,12 +6,12 @@ import time
 from attrs import evolve
 
 from arraynode.core.jobs import Attempt, Outcome, Verdict
-from arraynode.executors.kubernetes.client import REQUEST_SECONDS, ApiError, Unreachable
 from arraynode.executors.kubernetes.endings import STOPPED, SUCCEEDED, Ending
 from arraynode.executors.kubernetes.errand import RECHECK_SECONDS, Errand
 from arraynode.executors.kubernetes.evidence import Log
 from arraynode.executors.kubernetes.reading import CANNOT_RUN
 from arraynode.executors.kubernetes.refusals import denial_of, storage_failure
+from arraynode.kube.client import REQUEST_SECONDS, ApiError, Unreachable
 
 log = logging.getLogger(__name__)
 

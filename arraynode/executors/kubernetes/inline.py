@@ -8,10 +8,10 @@ from arraynode.core.task import Task
 from arraynode.executors.kubernetes.containers import mount, set_command, set_variables
 from arraynode.executors.kubernetes.names import DOMAIN
 from arraynode.executors.kubernetes.template import Json, Template
-from copilot.command import Command
+from copilot.command.placeholders import Command
+from copilot.formats.types import COLLECTIONS, ValueType
+from copilot.formats.values import checked, to_text
 from copilot.pod.plan import SHARED_FOLDER
-from copilot.types import COLLECTIONS, ValueType
-from copilot.values import checked, to_text
 
 MAX_BYTES = 32 << 10
 MAX_FILES = 100

@@ -10,8 +10,9 @@ from arraynode.core.jobs import Attempt, Job, JobReport, Outcome, Stage
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.kubernetes.endings import STOPPED, VANISHED, Ending
 from arraynode.executors.kubernetes.evidence import Evidence, Log
-from arraynode.executors.kubernetes.pacing import Backoff, Burst
+from arraynode.executors.kubernetes.pacing import Burst
 from arraynode.executors.kubernetes.reading import DELETED, Reading
+from copilot.backoff import Backoff
 
 _QUEUED = JobReport(Stage.QUEUED)
 

@@ -9,23 +9,11 @@ from collections.abc import Callable
 
 from attrs import Factory, define
 
+from copilot.backoff import Backoff
+
 log = logging.getLogger(__name__)
 
-FIRST_BACKOFF_SECONDS = 0.25
 MAX_BURST = 8
-
-
-@define
-class Backoff:
-    max_seconds: float = 10.0
-    _seconds: float = 0.0
-
-    def next(self) -> float:
-        self._seconds = min(self._seconds * 2 or FIRST_BACKOFF_SECONDS, self.max_seconds)
-        return self._seconds
-
-    def reset(self) -> None:
-        self._seconds = 0.0
 
 
 @define

@@ -12,10 +12,10 @@ from attrs import frozen
 
 from arraynode.core.jobs import Stage, Verdict
 from arraynode.executors.kubernetes import manifest
-from arraynode.executors.kubernetes.client import Object
 from arraynode.executors.kubernetes.endings import SUCCEEDED, Ending
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION
-from copilot.records import Span
+from arraynode.kube.client import Object
+from copilot.formats.records import Span
 
 CANNOT_RUN = "the command cannot be run: check that the image has it"
 DELETED = Ending(Verdict.SYSTEM, "its pod was deleted", "The pod was deleted before it had finished.")

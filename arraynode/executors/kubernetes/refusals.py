@@ -3,8 +3,8 @@
 import re
 
 from arraynode.core.jobs import Verdict
-from arraynode.executors.kubernetes.client import ApiError, Unreachable
 from arraynode.executors.kubernetes.endings import Delay, Ending
+from arraynode.kube.client import ApiError, Unreachable
 from copilot.storage import NoSuchBucket, StorageUnavailable
 
 API_OUT_OF_REACH = "the Kubernetes API server is out of reach"

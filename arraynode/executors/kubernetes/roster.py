@@ -3,8 +3,8 @@
 import re
 
 from arraynode.core.jobs import Attempt, Job
-from arraynode.executors.kubernetes.client import Object
 from arraynode.executors.kubernetes.names import DOMAIN
+from arraynode.kube.client import Object
 
 _ANNOTATION = f"{DOMAIN}/attempts"
 _PAIR = re.compile(r"([0-9]{1,10}):([0-9]{1,10})")

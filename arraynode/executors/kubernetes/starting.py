@@ -4,17 +4,11 @@ import time
 
 from arraynode.core.jobs import Verdict
 from arraynode.executors.kubernetes import manifest, names
-from arraynode.executors.kubernetes.client import (
-    CONNECT_SECONDS,
-    REQUEST_SECONDS,
-    ApiError,
-    Object,
-    Unreachable,
-)
 from arraynode.executors.kubernetes.endings import VANISHED, Delay, Ending
 from arraynode.executors.kubernetes.errand import RECHECK_SECONDS, Errand
 from arraynode.executors.kubernetes.refusals import denial_of, read_refusal
 from arraynode.executors.kubernetes.roster import with_roster
+from arraynode.kube.client import CONNECT_SECONDS, REQUEST_SECONDS, ApiError, Object, Unreachable
 
 _NAME_TAKEN = Ending(Verdict.SYSTEM, "its pod's name is taken", "A pod that is not this map's has its name.")
 

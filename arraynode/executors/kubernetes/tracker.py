@@ -14,13 +14,13 @@ from functools import partial
 from arraynode.core.jobs import Job, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.kubernetes import names
-from arraynode.executors.kubernetes.client import ApiError, Object, Unreachable
 from arraynode.executors.kubernetes.endings import Delay, Ending
 from arraynode.executors.kubernetes.ledger import Chore, Entry, Share
 from arraynode.executors.kubernetes.pacing import Workers
 from arraynode.executors.kubernetes.reading import Reading, read_pod
 from arraynode.executors.kubernetes.refusals import delay_for, denial_of
 from arraynode.executors.kubernetes.roster import job_of
+from arraynode.kube.client import ApiError, Object, Unreachable
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from arraynode.executors.local.logs import Logs
 from arraynode.executors.local.process import Process
 from arraynode.executors.local.ticket import Closing, NotNow, Stopped, Ticket
 from arraynode.executors.local.workplace import Workplace
-from copilot.download import download_inputs
-from copilot.records import Commit, Record, Span
-from copilot.upload import BadOutput, prepare_outputs, upload_outputs
+from copilot.formats.records import Commit, Record, Span
+from copilot.job.download import download_inputs
+from copilot.job.upload import BadOutput, prepare_outputs, upload_outputs
 
 _PASSING_TROUBLE = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 

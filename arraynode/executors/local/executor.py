@@ -10,7 +10,6 @@ from typing import Self
 
 from arraynode.core.jobs import Attempt, Job, Observation, Outcome, Stage
 from arraynode.core.spec import ArraySpec
-from arraynode.data.cache.keys import Surroundings
 from arraynode.executors.cpus import cpu_count
 from arraynode.executors.local.attempt import AttemptRun, recall
 from arraynode.executors.local.bell import Bell
@@ -18,6 +17,7 @@ from arraynode.executors.local.ledger import Ledger
 from arraynode.executors.local.process import GRACE_SECONDS
 from arraynode.executors.local.ticket import Closing, Ticket
 from arraynode.executors.local.workplace import Workplace
+from arraynode.storage.cache.keys import Surroundings
 
 # A thread that takes longer is in a transfer, and will neither start nor commit anything after it.
 _CLOSE_SECONDS = GRACE_SECONDS + 3

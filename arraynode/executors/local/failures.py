@@ -6,8 +6,8 @@ import signal
 from collections.abc import Callable, Iterable
 
 from arraynode.core.jobs import COMMITTED, Outcome, Verdict
-from arraynode.data.journal import JournalError
-from copilot.records import Commit, ErrorRecord, Record
+from arraynode.storage.journal import JournalError
+from copilot.formats.records import Commit, ErrorRecord, Record
 from copilot.storage import StorageUnavailable
 
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 
 from arraynode.core.jobs import Attempt
-from arraynode.data.archive import Archive, Stream
-from arraynode.data.journal import fsync
-from copilot import layout, storage
+from arraynode.storage.archive import Archive, Stream
+from arraynode.storage.journal import fsync
+from copilot import storage
+from copilot.formats import layout
 
 SMALL_BYTES = 16 << 10
 _TAIL_BYTES = 2 << 10

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from arraynode.core.spec import ArraySpec
-from arraynode.data.archive import Archive
 from arraynode.executors.local import orphans, scratch
 from arraynode.executors.local.checkpoints import Checkpoints
 from arraynode.executors.local.scratch import Scratch
+from arraynode.storage.archive import Archive
 from copilot import storage
-from copilot.command import Command
-from copilot.table import ItemTable
+from copilot.command.placeholders import Command
+from copilot.formats.table import ItemTable
 
 
 class Workplace:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from arraynode.cli.report import facts, write_report
-from arraynode.data.archive import Archive
-from copilot.records import Commit, Span, decode, encode
+from arraynode.storage.archive import Archive
+from copilot.formats.records import Commit, Span, decode, encode
 from copilot.storage import StorageUnavailable
 from tests.cli.shell import WAIT, sh
 from tests.waiting import until

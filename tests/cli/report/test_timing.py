@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from arraynode.cli.report.charts import spread, timeline
 from arraynode.cli.report.timing import Timing
-from copilot.records import Span
+from copilot.formats.records import Span
 
 
 def timing_of(spans):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import attrs
 
-from arraynode.data.archive import Archive
+from arraynode.storage.archive import Archive
+from copilot.formats.records import read_record
+from copilot.formats.table import write_table
+from copilot.formats.types import Signature
 from copilot.pod.launch import setup_command, wrapper_command
 from copilot.pod.plan import Plan
-from copilot.records import read_record
-from copilot.table import write_table
-from copilot.types import Signature
 from tests.waiting import until
 
 

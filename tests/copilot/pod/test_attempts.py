@@ -4,7 +4,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from copilot.records import Commit, ErrorRecord, write_record
+from copilot.formats.records import Commit, ErrorRecord, write_record
 from tests.waiting import until
 
 pytestmark = pytest.mark.cluster

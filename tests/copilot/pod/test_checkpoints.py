@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from copilot.records import Commit
+from copilot.formats.records import Commit
 
 pytestmark = pytest.mark.cluster
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from copilot.records import Commit
+from copilot.formats.records import Commit
 from tests.waiting import until
 
 pytestmark = pytest.mark.cluster

@@ -14,12 +14,12 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 
 from arraynode import AgentExecutor, AgentOptions, AgentRegistry, ArrayNode, ArraySpec, Status, Task
 from arraynode.core.jobs import Attempt
-from arraynode.data.flyte.literals import to_literal
-from arraynode.data.staging import stage
 from arraynode.executors.agents import answers, attempt
 from arraynode.executors.agents.handles import Handle, read_handle
+from arraynode.storage.flyte_literals import to_literal
+from arraynode.storage.staging import stage
 from arraynode.testing import ExecutorContract
-from copilot.types import parse_type
+from copilot.formats.types import parse_type
 from tests.executors.agents.connectors import Calculator, Resource, Warehouse, agents_file, running, squared
 from tests.executors.agents.servers import ConnectorServer
 from tests.waiting import until

@@ -6,10 +6,10 @@ from attrs import evolve
 
 from arraynode import ArraySpec, Task
 from arraynode.core.pod import PodOptions
-from arraynode.data.staging import stage
 from arraynode.executors.kubernetes import KubernetesExecutor
-from arraynode.executors.kubernetes.client import ApiError, Client
-from arraynode.executors.kubernetes.watch import Watch
+from arraynode.kube.client import ApiError, Client
+from arraynode.kube.watch import Watch
+from arraynode.storage.staging import stage
 from arraynode.testing import ExecutorContract
 
 # A container's first process ignores SIGTERM unless it has a trap.

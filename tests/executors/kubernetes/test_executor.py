@@ -9,16 +9,16 @@ from attrs import evolve
 from arraynode import ArrayNode, ArraySpec, MapPhase, Status, Task
 from arraynode.core.jobs import COMMITTED, STOPPED, VANISHED, Attempt, Job, Outcome, Stage, Verdict
 from arraynode.core.pod import PodOptions
-from arraynode.data.archive import Archive
-from arraynode.data.staging import stage
 from arraynode.executors.kubernetes import KubernetesExecutor, finishing, starting, tracker
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, pod_name
 from arraynode.executors.kubernetes.roster import with_roster
 from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
+from arraynode.storage.archive import Archive
+from arraynode.storage.staging import stage
 from copilot import storage
-from copilot.records import Commit
-from tests.executors.kubernetes.api_server import HANG_UP, PASS, captured_error, forbidden
+from copilot.formats.records import Commit
+from tests.kube.api_server import HANG_UP, PASS, captured_error, forbidden
 from tests.waiting import until
 
 JOB = Job((Attempt(0, 0),))

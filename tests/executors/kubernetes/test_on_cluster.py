@@ -8,7 +8,7 @@ from arraynode import ArrayNode, ArraySpec, MapPhase, Status, Task
 from arraynode.core.jobs import Attempt, Job, Stage, Verdict
 from arraynode.core.pod import PodOptions
 from arraynode.executors.kubernetes import KubernetesExecutor
-from arraynode.executors.kubernetes.client import Client
+from arraynode.kube.client import Client
 from tests import waiting
 from tests.cluster.sandbox import Sandbox
 

@@ -5,7 +5,7 @@ import pytest
 from arraynode.core.jobs import Stage, Verdict
 from arraynode.executors.kubernetes.reading import CANNOT_RUN, read_pod
 from arraynode.executors.kubernetes.template import COPILOT, PRIMARY_ANNOTATION
-from tests.executors.kubernetes.api_server import CAPTURED, captured_pod
+from tests.kube.api_server import CAPTURED, captured_pod
 
 QUEUED, UNSCHEDULABLE, STARTING, RUNNING, ENDED = Stage
 SUCCESS = (Verdict.COMMITTED, "")

@@ -9,9 +9,10 @@ from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod, needs_copilot
-from copilot import layout, storage
-from copilot.records import Commit, read_record
-from copilot.table import write_table
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.records import Commit, read_record
+from copilot.formats.table import write_table
 from tests.waiting import until
 
 RESTRICTED = {

@@ -1,10 +1,10 @@
 import pytest
 
 from arraynode.core.jobs import Verdict
-from arraynode.executors.kubernetes.client import ApiError
 from arraynode.executors.kubernetes.endings import Delay
 from arraynode.executors.kubernetes.refusals import read_refusal
-from tests.executors.kubernetes.api_server import CAPTURED, captured_error
+from arraynode.kube.client import ApiError
+from tests.kube.api_server import CAPTURED, captured_error
 
 TOO_LARGE = "the pod is too large: shorten its command, variables or template"
 ERRORS = {

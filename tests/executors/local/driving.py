@@ -5,8 +5,8 @@ import psutil
 from arraynode.core.jobs import Attempt, Job, Stage
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.data.archive import Archive
-from arraynode.data.staging import stage
+from arraynode.storage.archive import Archive
+from arraynode.storage.staging import stage
 from tests.waiting import until
 
 

@@ -6,7 +6,7 @@ import pytest
 from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Stage, Verdict
 from arraynode.executors.local import LocalExecutor
 from copilot import storage
-from copilot.records import Commit, resolve_outputs
+from copilot.formats.records import Commit, resolve_outputs
 from tests.executors.local.driving import job, log, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
 

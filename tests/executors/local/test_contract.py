@@ -3,7 +3,7 @@ import time
 import pytest
 
 from arraynode import ArraySpec, LocalExecutor, Task
-from arraynode.data.staging import stage
+from arraynode.storage.staging import stage
 from arraynode.testing import ExecutorContract
 
 SCRIPT = "echo {{index}} >> {{log}}; case {{fate}} in fail) exit 3;; hang) sleep 600;; esac"

@@ -1,1 +1,0 @@
-"""Flyte's messages as our values. Needs the extra `flyte`."""

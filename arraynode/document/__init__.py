@@ -1,0 +1,1 @@
+"""The schema of a map's document, and a document as a spec."""

@@ -1,0 +1,240 @@
+"""The ArrayNode and SlotPool resources. The CRDs and the checks of a document come from these classes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from attrs import field, frozen
+
+from arraynode.core.agent import MAX_VERSION, ROUTE_TIMEOUT_SECONDS
+from arraynode.core.spec import MAX_ITEMS, MAX_RETRIES, SYSTEM_TIMEOUT_SECONDS
+from arraynode.document.checking import checked
+from arraynode.document.schema import JsonObject, Quantity, about, from_json, schema_of
+from arraynode.document.schema import to_json as to_json
+
+GROUP = "arraynode.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+MAX_RESOURCE_ITEMS = 1_000_000
+MAX_ERRORS = 10
+
+PhaseName = Literal["Pending", "Running", "Gathering", "Succeeded", "Failed", "Aborted"]
+
+_OBJECT_NAME = {"pattern": r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "maxLength": 253}
+_POD_FIELDS = ("image", "resources", "maxMemory", "env", "secrets", "podTemplate", "interruptible")
+_COUNT = {"minimum": 1, "maximum": MAX_ITEMS}
+_BUDGET = {"minimum": 0, "maximum": MAX_RETRIES}
+
+
+@frozen(kw_only=True)
+class ItemSource:
+    """Where the items come from."""
+
+    file: str | None = field(
+        default=None,
+        metadata=about("A CSV, TSV, JSON or JSON Lines file, or one of plain lines.", minLength=1),
+    )
+    range: int | None = field(
+        default=None,
+        metadata=about("The numbers from 0 up to this one, which is left out.", minimum=0, maximum=MAX_ITEMS),
+    )
+    glob: str | None = field(
+        default=None, metadata=about("The files that match, sorted; ** spans folders.", minLength=1)
+    )
+    values: Any = field(
+        default=None, metadata=about("A list of values or of objects, or an object of equally long lists.")
+    )
+    product: JsonObject | None = field(
+        default=None, metadata=about("A list for each name. The items are every combination.")
+    )
+
+
+@frozen(kw_only=True)
+class AgentTask:
+    """What to ask of an agent."""
+
+    task_type: str = field(metadata=about("The type of task, which picks the agent.", minLength=1))
+    version: int = field(
+        default=0, metadata=about("The version of that type.", minimum=0, maximum=MAX_VERSION)
+    )
+    custom: JsonObject = field(factory=dict, metadata=about("The task template's custom settings."))
+    route_timeout_seconds: float = field(
+        default=ROUTE_TIMEOUT_SECONDS,
+        metadata=about("How long an item waits for an agent to take it; 0 is for ever.", minimum=0),
+    )
+
+
+@frozen(kw_only=True)
+class MapDocumentSpec:
+    """What to run for which items. Only parallelism can change once the resource exists."""
+
+    items: ItemSource = field(
+        metadata=about("Where the items come from: exactly one source.", minProperties=1, maxProperties=1)
+    )
+    command: tuple[str, ...] | None = field(
+        default=None,
+        metadata=about(
+            "The program and its arguments, with {{placeholders}}. Optional with agent.", minItems=1
+        ),
+    )
+    agent: AgentTask | None = field(default=None, metadata=about("Run each item on an agent, not in a pod."))
+    inputs: Mapping[str, str] = field(
+        factory=dict, metadata=about("Types of inputs by name, such as int or list[file].")
+    )
+    outputs: Mapping[str, str] = field(
+        factory=dict, metadata=about("The type of each output that the command writes.")
+    )
+    constants: JsonObject = field(factory=dict, metadata=about("Inputs that every item gets whole."))
+    output_prefix: str | None = field(
+        default=None, metadata=about("Where the results go. The controller needs a URL.", minLength=1)
+    )
+    cache: str | None = field(
+        default=None, metadata=about("Where results are kept for any map to reuse.", minLength=1)
+    )
+
+    parallelism: int | None = field(
+        default=None, metadata=about("How many run at once. The controller's default is 100.", **_COUNT)
+    )
+    batch: int = field(
+        default=1, metadata=about("How many consecutive items share a process or pod.", **_COUNT)
+    )
+    retries: int = field(default=0, metadata=about("How many more times a failed item is tried.", **_BUDGET))
+    system_retries: int = field(
+        default=3, metadata=about("The same, for an item that was not at fault.", **_BUDGET)
+    )
+    min_successes: int | None = field(
+        default=None, metadata=about("How many items must succeed, if not all.", minimum=0, maximum=MAX_ITEMS)
+    )
+    min_success_ratio: float | None = field(
+        default=None,
+        metadata=about("The share that must succeed, in place of minSuccesses.", minimum=0, maximum=1),
+    )
+    keep_going: bool = field(
+        default=False, metadata=about("Run the other items even when the map can no longer succeed.")
+    )
+    timeout_seconds: float | None = field(
+        default=None, metadata=about("End an attempt that runs longer.", minimum=0, exclusiveMinimum=True)
+    )
+
+    image: str | None = field(
+        default=None, metadata=about("The image that has the command, unless podTemplate names it.")
+    )
+    resources: Mapping[str, Quantity] = field(
+        factory=dict, metadata=about("What each pod asks for, such as cpu, memory or nvidia.com/gpu.")
+    )
+    max_memory: Quantity | None = field(
+        default=None, metadata=about("An item that is killed for memory gets double, up to this.")
+    )
+    env: Mapping[str, str] = field(factory=dict, metadata=about("Environment variables of the command."))
+    secrets: tuple[str, ...] = field(
+        default=(), metadata=about("Secrets as variables: NAME for all keys, or VARIABLE=NAME/KEY.")
+    )
+    pod_template: JsonObject | None = field(
+        default=None, metadata=about("The metadata and spec that each pod starts from.")
+    )
+    copilot_image: str | None = field(
+        default=None, metadata=about("The image that moves files, if not the controller's.")
+    )
+    storage_secret: str | None = field(
+        default=None, metadata=about("The Secret with the S3 keys, if not the controller's.", **_OBJECT_NAME)
+    )
+    interruptible: bool = field(default=False, metadata=about("The pods may run on spot nodes."))
+    unschedulable_timeout_seconds: float = field(
+        default=SYSTEM_TIMEOUT_SECONDS,
+        metadata=about("How long to wait for a spot node; 0 is for ever.", minimum=0),
+    )
+    start_timeout_seconds: float = field(
+        default=SYSTEM_TIMEOUT_SECONDS,
+        metadata=about("How long a pod may take to start; 0 is for ever.", minimum=0),
+    )
+    pool: str | None = field(
+        default=None,
+        metadata=about("A SlotPool of this namespace, in which each pod takes a slot.", **_OBJECT_NAME),
+    )
+
+
+@frozen(kw_only=True)
+class Condition:
+    """One fact about a resource, for `kubectl wait`."""
+
+    type: str = field(metadata=about("What the condition is about."))
+    status: Literal["True", "False", "Unknown"] = field(metadata=about("Whether it holds."))
+    reason: str = field(default="", metadata=about("Why, in one word."))
+    message: str = field(default="", metadata=about("Why, in a sentence."))
+    last_transition_time: str | None = field(
+        default=None, metadata=about("When the status last changed.", format="date-time")
+    )
+    observed_generation: int | None = field(
+        default=None, metadata=about("The generation that it was judged from.")
+    )
+
+
+_BY_TYPE = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+
+
+@frozen(kw_only=True)
+class MapDocumentStatus:
+    """How far the map is. Only the controller writes it."""
+
+    phase: PhaseName = field(default="Pending", metadata=about("Where the map is in its life."))
+    progress: str = field(
+        default="", metadata=about("The items that have ended, out of all, such as 40/100.")
+    )
+    total: int = field(default=0, metadata=about("How many items there are."))
+    succeeded: int = field(default=0, metadata=about("Items that succeeded."))
+    failed: int = field(default=0, metadata=about("Items that failed for good."))
+    running: int = field(default=0, metadata=about("Items that run now."))
+    pending: int = field(default=0, metadata=about("Items that wait for their turn."))
+    reason: str = field(default="", metadata=about("Why the map failed or was aborted."))
+    waiting: str = field(default="", metadata=about("Why work is waiting."))
+    errors: tuple[str, ...] = field(
+        default=(),
+        metadata=about("The most common causes of failure, with their items.", maxItems=MAX_ERRORS),
+    )
+    observed_generation: int | None = field(
+        default=None, metadata=about("The generation of the spec that this status answers.")
+    )
+    conditions: tuple[Condition, ...] = field(default=(), metadata=about("For `kubectl wait`.", **_BY_TYPE))
+    state: JsonObject | None = field(default=None, metadata=about("The engine's own packed status."))
+
+
+@frozen(kw_only=True)
+class PoolSpec:
+    """A capacity that the maps of one namespace share."""
+
+    capacity: int = field(
+        metadata=about(
+            "How many pods may be live at once. It can change while in use.", minimum=0, maximum=MAX_ITEMS
+        )
+    )
+
+
+@frozen(kw_only=True)
+class Holder:
+    """A map that holds slots or waits for some."""
+
+    name: str = field(metadata=about("The ArrayNode."))
+    slots: int = field(default=0, metadata=about("How many it holds."))
+    wants: int = field(default=0, metadata=about("How many it could use."))
+
+
+@frozen(kw_only=True)
+class PoolStatus:
+    """Who holds what. Only the controller writes it."""
+
+    used: int = field(default=0, metadata=about("How many slots are held."))
+    holders: tuple[Holder, ...] = field(
+        default=(), metadata=about("The maps that hold slots or wait for some.")
+    )
+    observed_generation: int | None = field(
+        default=None, metadata=about("The generation of the spec that this status answers.")
+    )
+
+
+def parse_spec(mapping: Mapping[str, Any]) -> MapDocumentSpec:
+    """Raises ValueError with the path of what is wrong, and for a misspelt field the nearest right name."""
+    given = checked(mapping, schema_of(MapDocumentSpec), "spec")
+    if "agent" not in given and "command" not in given:
+        raise ValueError("spec.command is missing")
+    if "agent" in given and (name := next(filter(given.get, _POD_FIELDS), None)):
+        raise ValueError(f"spec.{name} is for pods, and a map with spec.agent has none")
+    return from_json(MapDocumentSpec, given)

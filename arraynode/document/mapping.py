@@ -1,0 +1,217 @@
+"""From a document's spec to the engine's spec and the items.
+
+`folder` is where a document's file lies, and what its paths are relative to. A resource has none: it may name
+only URLs, and nothing here then looks at the local disk.
+"""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from arraynode.core.agent import AgentOptions
+from arraynode.core.pod import PodOptions
+from arraynode.core.spec import ArraySpec
+from arraynode.core.task import Task
+from arraynode.document.fields import MAX_RESOURCE_ITEMS, AgentTask, MapDocumentSpec
+from arraynode.items import url_glob
+from arraynode.items.columns import URL, Column
+from arraynode.items.sources import (
+    Items,
+    from_file,
+    from_glob,
+    from_product,
+    from_range,
+    from_values,
+    wanted_by,
+)
+from arraynode.items.structured import check_size, type_of
+from copilot import storage
+from copilot.formats.types import ValueType, check_name, parse_type
+from copilot.formats.values import map_files
+
+_PARALLELISM = 100
+
+
+def urls_of(doc: MapDocumentSpec) -> Iterable[str]:
+    """Every location that the spec itself names; for a glob, the folder that is listed. Does no I/O."""
+    source = doc.items
+    yield from filter(None, (doc.output_prefix, doc.cache, source.file))
+    if source.glob is not None:
+        yield source.glob if storage.is_local(source.glob) else url_glob.root_of(source.glob)
+    types, constants = constants_of(doc, None)
+    yield from files_in([constants], types)
+    if any(kind.has_files for kind in _types(doc).values()):
+        lists = [{name: values} for name, values in (source.product or {}).items()]
+        for values in lists or filter(None, [source.values]):
+            types = {name: text for name, text in _item_types(doc).items() if not lists or name in values}
+            items = from_values(values, types, source="spec.items", folder=None)
+            yield from files_in(items.rows(), items.inputs)
+
+
+def resolve(
+    doc: MapDocumentSpec, *, name: str, uid: str, check_url: Callable[[str], None] | None = None
+) -> tuple[ArraySpec, Items]:
+    """Read and check a resource's items. `check_url` sees each location before it is touched."""
+
+    def check(url: str) -> None:
+        if storage.is_local(url):
+            raise ValueError(
+                f"{url!r:.200} is on a local disk, and a resource may name only URLs: see `arraynode stage`"
+            )
+        if check_url:
+            check_url(url)
+
+    for url in urls_of(doc):
+        check(url)
+    _require_prefix(doc)
+    items = items_of(doc, None, limit=MAX_RESOURCE_ITEMS)
+    for url in files_in(items.rows(), items.inputs):
+        check(url)
+    size = sum(1 for _ in items.rows())
+    check_size(size, "spec.items", MAX_RESOURCE_ITEMS)
+    return spec_of(doc, name=name, uid=uid, size=size, input_types=items.inputs), items
+
+
+def spec_of(
+    doc: MapDocumentSpec,
+    *,
+    name: str,
+    uid: str,
+    size: int,
+    input_types: Mapping[str, str | ValueType],
+    folder: str | None = None,
+) -> ArraySpec:
+    """The spec of a map whose items are known. With no `folder` it does no I/O."""
+    return ArraySpec(
+        name=name,
+        uid=uid,
+        size=size,
+        task=task_of(doc, input_types, folder),
+        output_prefix=_require_prefix(doc).rstrip("/") or "/",
+        cache=doc.cache and (doc.cache.rstrip("/") or "/"),
+        agent=_agent_options(doc.agent) if doc.agent else None,
+        pod=None
+        if doc.agent
+        else PodOptions(
+            image=doc.image or "",
+            resources=doc.resources,
+            max_memory=None if doc.max_memory is None else str(doc.max_memory),
+            env=doc.env,
+            secrets=doc.secrets,
+            template=doc.pod_template,
+            copilot_image=doc.copilot_image,
+            storage_secret=doc.storage_secret,
+        ),
+        parallelism=doc.parallelism or _PARALLELISM,
+        batch=doc.batch,
+        retries=doc.retries,
+        system_retries=doc.system_retries,
+        min_successes=doc.min_successes,
+        min_success_ratio=doc.min_success_ratio,
+        keep_going=doc.keep_going,
+        interruptible=doc.interruptible,
+        timeout_seconds=doc.timeout_seconds,
+        unschedulable_timeout_seconds=doc.unschedulable_timeout_seconds or None,
+        start_timeout_seconds=doc.start_timeout_seconds or None,
+    )
+
+
+def _agent_options(agent: AgentTask) -> AgentOptions:
+    limit = agent.route_timeout_seconds or None
+    return AgentOptions(agent.task_type, agent.version, agent.custom, route_timeout_seconds=limit)
+
+
+def task_of(doc: MapDocumentSpec, input_types: Mapping[str, str | ValueType], folder: str | None) -> Task:
+    types, constants = constants_of(doc, folder)
+    inputs = {name: str(kind) for name, kind in input_types.items()} | types
+    return Task(command=doc.command or (), inputs=inputs, outputs=doc.outputs, constants=constants)
+
+
+def items_of(doc: MapDocumentSpec, folder: str | None, *, limit: int | None = None) -> Items:
+    items = _read_items(doc, folder, limit)
+    if both := sorted(items.inputs.keys() & doc.constants.keys()):
+        raise ValueError(f"spec.constants.{both[0]}: the items have an input of that name already")
+    return items
+
+
+def constants_of(doc: MapDocumentSpec, folder: str | None) -> tuple[dict[str, str], dict[str, Any]]:
+    """The types and the values."""
+    declared, types, values = _types(doc), {}, {}
+    for name, value in doc.constants.items():
+        try:
+            check_name(name)
+            kind = declared.get(name) or type_of({type(value)})
+            types[name], values[name] = str(kind), Column(kind, folder).value(value)
+        except ValueError as error:
+            raise ValueError(f"spec.constants.{name}: {error}") from None
+    return types, values
+
+
+def files_in(rows: Iterable[Mapping[str, Any]], types: Mapping[str, str]) -> Iterator[str]:
+    """Each file or dir value. The rows are read only if their types allow for one."""
+    kinds = {name: kind for name, text in types.items() if (kind := parse_type(text)).has_files}
+    found: list[str] = []
+    for row in rows if kinds else ():
+        for name, kind in kinds.items():
+            map_files(row[name], kind, lambda path, _kind: found.append(path))
+        yield from found
+        found.clear()
+
+
+def located(path: str, folder: str | None) -> str:
+    """Where a path that the document names is, as seen from the current folder."""
+    if folder is None or URL.match(path):
+        return path
+    return os.path.join(folder, os.path.expanduser(path))
+
+
+def _read_items(doc: MapDocumentSpec, folder: str | None, limit: int | None) -> Items:
+    source, types = doc.items, _item_types(doc)
+    if source.range is not None:
+        check_size(source.range, "spec.items.range", limit)
+        return from_range(source.range, types)
+    if source.glob is not None:
+        return from_glob(located(source.glob, folder and glob.escape(folder)), types)
+    if source.file is not None:
+        wanted = wanted_by(doc.command or (), doc.constants)
+        return from_file(located(source.file, folder), types, wanted, limit=limit)
+    if source.product is not None:
+        # The API server does not keep the order of an object's keys.
+        lists = dict(sorted(source.product.items()))
+        items = from_product(lists, types, source="spec.items.product", folder=folder, limit=limit)
+    else:
+        items = from_values(source.values, types, source="spec.items.values", folder=folder)
+    _refuse_retyped(items, types)
+    return items
+
+
+def _refuse_retyped(items: Items, declared: Mapping[str, str]) -> None:
+    """kubectl turns `[NO, SE]` into `[false, "SE"]`, which would otherwise pass as JSON."""
+    for name in (name for name, text in items.inputs.items() if text == "json" and name not in declared):
+        classes = {type(row[name]) for row in items.rows()}
+        if str in classes and classes & {bool, int, float}:
+            raise ValueError(
+                f"spec.items: {name!r} mixes text with numbers or booleans: "
+                "put every value in quotes, or type it json in spec.inputs"
+            )
+
+
+def _types(doc: MapDocumentSpec) -> dict[str, ValueType]:
+    types = {}
+    for name, text in doc.inputs.items():
+        try:
+            types[name] = parse_type(text)
+        except ValueError as error:
+            raise ValueError(f"spec.inputs.{name}: {error}") from None
+    return types
+
+
+def _item_types(doc: MapDocumentSpec) -> dict[str, str]:
+    return {name: str(kind) for name, kind in _types(doc).items() if name not in doc.constants}
+
+
+def _require_prefix(doc: MapDocumentSpec) -> str:
+    if doc.output_prefix is None:
+        raise ValueError("spec.outputPrefix is missing: give a URL such as s3://bucket/folder")
+    return doc.output_prefix

@@ -1,1 +1,0 @@
-"""Runs a Python function over items in reused worker processes."""

@@ -1,0 +1,1 @@
+"""`arraynode.map`: a map of a Python function, in reused worker processes."""

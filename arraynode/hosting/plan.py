@@ -1,0 +1,109 @@
+"""What a run folder was asked to do."""
+
+import os
+from collections.abc import Mapping
+
+from attrs import evolve, field, frozen, validators
+
+from arraynode.core.pod import PodOptions
+from arraynode.core.spec import ArraySpec
+from arraynode.storage.publish_names import Publication
+
+OTHER_ITEMS = "other items"
+
+
+@frozen(kw_only=True)
+class Cluster:
+    """The settings of a Kubernetes executor. The spec has the rest."""
+
+    context: str | None = None
+    """None only where there is no kubeconfig, as in a pod."""
+    spot_node_selector: Mapping[str, str] = field(factory=dict)
+    spot_tolerations: tuple[Mapping[str, str], ...] = ()
+
+
+@frozen(kw_only=True)
+class Plan:
+    spec: ArraySpec
+    """Its parallelism is what the user asked for. A relative output prefix is inside the run folder."""
+    items_digest: str
+    cwd: str = field(validator=validators.min_len(1))
+    """The folder that tasks run in."""
+    cluster: Cluster | None = None
+    """Set if the tasks are pods."""
+    agents: str | None = None
+    """The path of the agents file, if the tasks are agents' jobs."""
+    env: Mapping[str, str] = field(factory=dict, repr=False)
+    """Variables that local processes get on top of the runner's own."""
+    publication: Publication | None = None
+
+    @property
+    def executor(self) -> str:
+        return "kubernetes" if self.cluster else "agent" if self.agents else "local"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the tasks are processes of the runner's. Any others outlive it."""
+        return self.executor == "local"
+
+    @property
+    def context(self) -> str | None:
+        return self.cluster.context if self.cluster else None
+
+    @property
+    def namespace(self) -> str | None:
+        return self.spec.pod.namespace if self.spec.pod else None
+
+    def difference(self, other: "Plan") -> str | None:
+        """Name what makes `other` a different map, if anything does. Policy does not."""
+        ours, theirs = self.spec.task, other.spec.task
+        if (ours and ours.command) != (theirs and theirs.command):
+            return "another command"
+        if ours != theirs:
+            return "other inputs, constants or outputs"
+        if difference := self._executor_difference(other):
+            return difference
+        if self.env != other.env:
+            return "another env"
+        if self.spec.batch != other.spec.batch:
+            return "another batch"
+        if self.items_digest != other.items_digest:
+            return OTHER_ITEMS
+        if self.spec.output_prefix != other.spec.output_prefix:
+            return "another output prefix"
+        if self.cwd != other.cwd and os.path.isdir(self.cwd) and self._reads_files():
+            return f"the input files of {self.cwd}"
+        return None
+
+    def _executor_difference(self, other: "Plan") -> str | None:
+        if self.executor != other.executor:
+            return f"the {self.executor} executor"
+        if _asked_of_agent(self.spec) != _asked_of_agent(other.spec):
+            return "another task type or custom"
+        ours, theirs = self.spec.pod, other.spec.pod
+        if ours is None or theirs is None:
+            return None
+        if _images(ours) != _images(theirs):
+            return "another image"
+        if ours.env != theirs.env:
+            return "another --env"
+        if self.context != other.context:
+            return f"its pods in the context {self.context}"
+        if self.namespace != other.namespace:
+            return f"its pods in the namespace {self.namespace}"
+        return None
+
+    def _reads_files(self) -> bool:
+        """If so, the same relative paths may name other files from another folder."""
+        task = self.spec.task
+        return task is not None and any(kind.has_files for kind in task.signature.inputs.values())
+
+
+def _asked_of_agent(spec: ArraySpec) -> object:
+    return spec.agent and evolve(spec.agent, route_timeout_seconds=None)
+
+
+def _images(pod: PodOptions) -> set[str]:
+    spec = (pod.template or {}).get("spec") or {}
+    containers = [*(spec.get("initContainers") or ()), *(spec.get("containers") or ())]
+    return {pod.image, *(container.get("image") or "" for container in containers)} - {""}

@@ -1,0 +1,126 @@
+"""Making a run folder, or finding that it holds the same map already.
+
+The store is written first and whole, and says when the rest is there. Every later step can be
+repeated, so a set-up that was killed at any point is finished by the next.
+"""
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from attrs import evolve
+
+from arraynode.hosting import lock
+from arraynode.hosting.folder import STORE, RunFolder
+from arraynode.hosting.plan import OTHER_ITEMS, Plan
+from arraynode.hosting.store import Store
+from arraynode.items.sources import Items
+from arraynode.storage import prefix
+from arraynode.storage.prefix import OtherRun
+from arraynode.storage.staging import stage_items
+from copilot import storage
+
+
+@contextmanager
+def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
+    """Give the folder for `plan`, locked and set up. If it is refused, all is left as it was."""
+    with ExitStack() as held:
+        with ExitStack() as undo:
+            _make_folders(path, undo)
+            held.enter_context(lock.locked(path))
+            if not (path / STORE).exists():
+                _create_store(path, plan, undo)
+            folder = held.enter_context(RunFolder(path))
+            if difference := folder.plan.difference(plan):
+                raise _refusal(folder, difference)
+            if folder.store.is_set_up():
+                folder.check_data()
+                folder.check_resumable()
+                held.enter_context(folder.prefix_taken())
+            else:
+                _take_prefix(folder, held, undo)
+                _fill(folder, items, undo)
+            _adopt_policy(folder, plan)
+            undo.pop_all()
+        yield folder
+
+
+def _refusal(folder: RunFolder, difference: str) -> OtherRun:
+    advice = "use another --dir for this one (runs that share a --cache reuse each other's results)"
+    # A task often changes the very folder that was globbed.
+    if difference == OTHER_ITEMS and folder.store.is_set_up():
+        advice += f", or go on with the items it began with: arraynode resume {shlex.quote(str(folder.path))}"
+    return OtherRun(f"{folder.path} holds a run with {difference}: {advice}")
+
+
+def _make_folders(path: Path, undo: ExitStack) -> None:
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a file, and a folder is needed there")
+    for missing in reversed([place for place in (path, *path.parents) if not place.exists()]):
+        missing.mkdir(exist_ok=True)
+        undo.callback(_remove_if_empty, missing)
+
+
+def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
+    if not prefix.is_vacant(os.fspath(path)):
+        raise ValueError(
+            f"{path} is not empty and is not a run folder (it has no {STORE}): use another --dir"
+        )
+    Store.create(path / STORE, plan)
+    undo.callback(_remove_contents, path, last=STORE)
+
+
+def _take_prefix(folder: RunFolder, held: ExitStack, undo: ExitStack) -> None:
+    is_local = storage.is_local(folder.prefix)
+    if is_local:
+        _make_folders(Path(folder.prefix), undo)
+    held.enter_context(folder.prefix_taken())
+    prefix.claim(folder.prefix, folder.plan.spec.uid)
+    if is_local:
+        undo.callback(_remove_contents, Path(folder.prefix), last=prefix.OWNER)
+
+
+def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
+    is_local = storage.is_local(folder.prefix)
+    try:
+        folder.open_sink().close()
+        table = stage_items(folder.prefix, items, folder.task, for_pods=not folder.plan.is_local)
+        if table.digest != folder.plan.items_digest:
+            raise ValueError("the items changed while they were being read")
+    except ValueError:
+        if not is_local:
+            undo.callback(prefix.give_up, folder.prefix)
+        raise
+    except BaseException:
+        if not is_local:
+            # Only this folder can go on with what is uploaded, so it stays.
+            undo.pop_all()
+        raise
+    folder.store.mark_set_up()
+
+
+def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
+    kept = folder.plan.spec
+    plan = evolve(plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid))
+    if folder.store.status().done:
+        plan = evolve(folder.plan, publication=plan.publication)
+    if plan != folder.plan:
+        folder.store.replace_plan(plan)
+        folder.plan = plan
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):
+        path.rmdir()
+
+
+def _remove_contents(path: Path, *, last: str) -> None:
+    """Empty a folder that we found empty. The file that marks it as ours goes last, in case of a kill."""
+    for entry in sorted(path.iterdir(), key=lambda entry: entry.name == last):
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()

@@ -1,0 +1,1 @@
+"""Users' files, globs and lists, as rows."""

@@ -1,0 +1,149 @@
+"""Decides what format an items file has, and opens it with that format's reader."""
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from arraynode.core.spec import MAX_ITEMS
+from arraynode.items.columns import Column
+from arraynode.items.names import LONE_INPUT, declared_types, same_name
+from arraynode.items.sheet_layout import find_layout
+from arraynode.items.sheets import Sheet
+from arraynode.items.structured import Structured, check_size, line_records, list_records, read_document
+from arraynode.items.text_file import TextFile
+from copilot.formats.types import parse_type
+
+
+class Lines:
+    """Each line that is not blank is one item, exactly as written."""
+
+    def __init__(self, file: TextFile, types: Mapping[str, str]) -> None:
+        self._file = file
+        self.inputs = {LONE_INPUT: parse_type("str")} | declared_types([LONE_INPUT], types)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        column = Column(self.inputs[LONE_INPUT], self._file.folder)
+        for number, line in enumerate(self._file.lines(), 1):
+            if line.strip():
+                try:
+                    yield {LONE_INPUT: column.cell(line.removesuffix("\n"))}
+                except ValueError as error:
+                    raise ValueError(f"{self._file.name}, line {number}: {error}") from None
+
+
+Reader = Lines | Sheet | Structured
+
+
+def open_reader(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Reader:
+    """`wanted` are the names that the task uses. They settle what the extension leaves open."""
+    if not any(piece.strip() for piece in _pieces(file)):
+        return _document(file, [], types, wanted)
+    if file.suffix in (".csv", ".tsv", ".tab"):
+        return _sheet(file, types, wanted) or _document(file, [], types, wanted)
+    if file.suffix in (".jsonl", ".ndjson"):
+        is_array = file.read(4096).lstrip().partition("\n")[0].strip() == "["
+        return (_json if is_array else _json_lines)(file, types, wanted)
+    if file.suffix == ".json":
+        return _json(file, types, wanted)
+    if reader := _unlabelled_json(file, types, wanted) or _unlabelled_sheet(file, types, wanted):
+        return reader
+    _refuse_too_many(file, (line for line in file.lines() if line.strip()))
+    return Lines(file, types)
+
+
+def _pieces(file: TextFile) -> Iterator[str]:
+    """The file's text, from a first piece that is short even if a JSON document is one long line."""
+    yield file.read(4096)
+    yield from file.lines()
+
+
+def _refuse_too_many(file: TextFile, records: Iterator[object]) -> None:
+    """Counting is much quicker than checking values, so it comes first when the file has enough lines."""
+    if file.line_breaks >= MAX_ITEMS:
+        check_size(sum(1 for _ in islice(records, MAX_ITEMS + 1)), file.name)
+
+
+def _sheet(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Sheet | None:
+    if (layout := find_layout(file, wanted)) is None:
+        return None
+    sheet = Sheet(file, layout, types, wanted)
+    _refuse_too_many(file, sheet.records())
+    return sheet
+
+
+def _json_lines(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
+    _refuse_too_many(file, (line for line in file.lines() if line.strip()))
+    records = partial(line_records, file)
+    return Structured(records, [], types, wanted, source=file.name, unit="line", folder=file.folder)
+
+
+def _json(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
+    try:
+        document = read_document(file)
+    except ValueError:
+        if _starts_with_objects(file, 2):
+            return _json_lines(file, types, wanted)
+        raise
+    return _document(file, document, types, wanted)
+
+
+def _document(file: TextFile, document: Any, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
+    structured = partial(Structured, types=types, wanted=wanted, source=file.name, folder=file.folder)
+    if isinstance(document, list):
+        check_size(len(document), file.name)
+        # With no items there is nothing to contradict the names that the task uses.
+        return structured(lambda: enumerate(document), [] if document else list(wanted) or [LONE_INPUT])
+    if not isinstance(document, dict) or not document:
+        raise ValueError(f"{file.name} must hold an array of items, or an object of equally long lists")
+    try:
+        records = list_records(document)
+    except ValueError as error:
+        raise ValueError(f"{file.name}: {error}") from None
+    return structured(records, document)
+
+
+def _starts_with_objects(file: TextFile, count: int) -> list[dict[str, Any]]:
+    """The first `count` lines, if each is a JSON object."""
+    try:
+        first = [record for _, record in islice(line_records(file), count)]
+    except ValueError:
+        return []
+    return first if len(first) == count and all(isinstance(each, dict) and each for each in first) else []
+
+
+def _unlabelled_json(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Structured | None:
+    if not file.read(4096).lstrip().startswith(("[", "{")):
+        return None
+    try:
+        document = read_document(file)
+    except ValueError:
+        document = None
+    if isinstance(document, list):
+        return _document(file, document, types, wanted)
+    if isinstance(document, dict) and document and all(isinstance(each, list) for each in document.values()):
+        return None if _lacks_item(document, wanted) else _document(file, document, types, wanted)
+    if first := _starts_with_objects(file, 1):
+        return None if _lacks_item(first[0], wanted) else _json_lines(file, types, wanted)
+    if wanted and LONE_INPUT not in wanted and not _has_header(file, wanted):
+        return _json(
+            file, types, wanted
+        )  # Lines cannot give these names, so say what is wrong with the JSON.
+    return None
+
+
+def _unlabelled_sheet(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Sheet | None:
+    return _sheet(file, types, wanted) if _has_header(file, wanted) else None
+
+
+def _has_header(file: TextFile, wanted: Collection[str]) -> bool:
+    others = [name for name in wanted if name != LONE_INPUT]
+    layout = find_layout(file, wanted) if others else None
+    if layout is None or _lacks_item(layout.header, wanted):
+        return False
+    return any(same_name(cell, others) for cell in layout.header)
+
+
+def _lacks_item(names: Collection[str], wanted: Collection[str]) -> bool:
+    """Whether the task uses `item`, which only a reading as plain lines would give it."""
+    return LONE_INPUT in wanted and same_name(LONE_INPUT, names) is None

@@ -1,0 +1,110 @@
+"""Reads CSV and TSV files as spreadsheets and people save them."""
+
+import csv
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from arraynode.items.columns import Column
+from arraynode.items.names import declared_types, plain, same_name
+from arraynode.items.sheet_layout import Layout
+from arraynode.items.text_file import TextFile
+from copilot.formats.types import check_name, parse_type
+
+MAX_COLUMNS = 16_384
+
+
+class Sheet:
+    """A header that names the inputs, and a row of cells for each item."""
+
+    def __init__(
+        self, file: TextFile, layout: Layout, types: Mapping[str, str], wanted: Collection[str]
+    ) -> None:
+        self._file = file
+        self._layout = layout
+        # Someone who types a space after each separator of the header does so in the rows too.
+        self._spaced = len(layout.header) > 1 and all(cell[:1] == " " for cell in layout.header[1:])
+        _, self._header = next(self._rows())
+        self._positions = self._name_columns(wanted)
+        declared = declared_types(self._positions, types)
+        self.inputs = {name: declared.get(name, parse_type("str")) for name in self._positions}
+
+    def records(self) -> Iterator[tuple[int, list[str]]]:
+        return islice(self._rows(), 1, None)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        columns = [
+            (name, position, Column(self.inputs[name], self._file.folder).cell)
+            for name, position in self._positions.items()
+        ]
+        named = set(self._positions.values())
+        gaps = len(named) <= max(named)
+        for line, cells in self.records():
+            if gaps or len(cells) != len(named):
+                self._check_width(line, cells, named)
+            if cells[0].lstrip("\ufeff") == self._header[0] and cells[1:] == self._header[1:] and cells[1:]:
+                raise self._refusal(line, 0, "this row repeats the header")
+            row = {}
+            for name, position, read in columns:
+                try:
+                    row[name] = read(cells[position])
+                except ValueError as error:
+                    raise self._refusal(line, position, str(error)) from None
+            yield row
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The header and the rows that are not empty, each with the line that it starts on."""
+        line = first = self._layout.line
+        lines = islice(self._file.lines(), first - 1, None)
+        reader = csv.reader(
+            lines, delimiter=self._layout.separator, skipinitialspace=self._spaced, strict=True
+        )
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield line, cells
+                line = first + reader.line_num
+        except csv.Error as error:
+            raise ValueError(
+                f"{self._file.name}, line {line}: a quoted cell does not end where it should ({error}); "
+                'a quote inside one is written ""'
+            ) from None
+
+    def _name_columns(self, wanted: Collection[str]) -> dict[str, int]:
+        line = self._layout.line
+        if len(self._header) > MAX_COLUMNS:
+            raise ValueError(
+                f"{self._file.name}, line {line}: more than the limit of {MAX_COLUMNS:,} columns"
+            )
+        positions: dict[str, int] = {}
+        # pandas and R save their row labels in a first column that has no header.
+        labelled = any(cells[0].strip() for _, cells in islice(self.records(), 1))
+        for position, header in enumerate(self._header):
+            if not header.strip() and not (labelled and position == 0):
+                continue
+            name = same_name(header.strip(), wanted) or plain(header) or f"column_{position + 1}"
+            if name in positions:
+                raise self._refusal(
+                    line, position, f"the header repeats that of column {positions[name] + 1}"
+                )
+            try:
+                check_name(name)
+            except ValueError as error:
+                raise self._refusal(line, position, f"{error}; rename the column") from None
+            positions[name] = position
+        return positions
+
+    def _check_width(self, line: int, cells: list[str], named: set[int]) -> None:
+        if len(cells) <= max(named):
+            raise self._refusal(line, len(cells), f"the row has {len(cells)} of {max(named) + 1} cells")
+        for position, cell in enumerate(cells):
+            if position not in named and cell.strip():
+                problem = f"{cell!r:.60} has no header on line {self._layout.line}"
+                if position >= len(self._header):
+                    problem += f"; put quotes round a cell that holds {self._layout.separator!r}"
+                raise self._refusal(line, position, problem)
+
+    def _refusal(self, line: int, position: int, problem: str) -> ValueError:
+        header = " ".join(self._header[position].split()) if position < len(self._header) else ""
+        column = f"column {position + 1} ({header:.60})" if header else f"column {position + 1}"
+        return ValueError(f"{self._file.name}, line {line}, {column}: {problem}")

@@ -1,0 +1,157 @@
+"""Items that are values already: lists from Python, JSON and JSON Lines."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from arraynode.core.spec import MAX_ITEMS
+from arraynode.items.columns import Column
+from arraynode.items.names import LONE_INPUT, declared_types, plain, same_name
+from arraynode.items.sheets import MAX_COLUMNS
+from arraynode.items.text_file import TextFile
+from copilot.formats.types import ValueType, check_name, parse_type
+
+MAX_JSON_BYTES = 128 << 20
+
+Records = Callable[[], Iterable[tuple[int, Any]]]
+"""Gives each item, an object or a lone value, after the number by which messages know it."""
+
+_KINDS = {bool: "bool", int: "int", float: "float", str: "str", datetime: "datetime", timedelta: "duration"}
+
+
+class Structured:
+    """Items whose inputs have the types of their values, unless `types` says otherwise."""
+
+    def __init__(
+        self,
+        records: Records,
+        keys: Iterable[str],
+        types: Mapping[str, str],
+        wanted: Collection[str],
+        *,
+        source: str,
+        unit: str = "item",
+        folder: str | None = "",
+    ) -> None:
+        self._records = records
+        self._place = f"{source}, {unit}"
+        self._folder = folder
+        classes = self._survey(keys)
+        free = [name for name in wanted if name not in classes]
+        self._keys: dict[str, str] = {}
+        for key in classes:
+            name = key if key in wanted else same_name(key, free) or _usable(key)
+            try:
+                check_name(name)
+            except ValueError as error:
+                raise ValueError(f"{source}: {error}") from None
+            if self._keys.setdefault(name, key) != key:
+                raise ValueError(
+                    f"{source}: the keys {self._keys[name]!r} and {key!r} both name the input {name!r}"
+                )
+        self._declared = declared_types(self._keys, types)
+        self.inputs = {
+            name: self._declared.get(name) or type_of(classes[key]) for name, key in self._keys.items()
+        }
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        columns = [
+            (name, key, Column(self.inputs[name], self._folder).value) for name, key in self._keys.items()
+        ]
+        may_lack = {name for name, declared in self._declared.items() if declared.kind == "optional"}
+        for number, record in self._records():
+            values = record if isinstance(record, dict) else {LONE_INPUT: record}
+            row = {}
+            for name, key, read in columns:
+                try:
+                    if key not in values and name not in may_lack:
+                        raise ValueError("it is missing; if it may be, give it a type such as optional[str]")
+                    row[name] = read(values.get(key))
+                except ValueError as error:
+                    raise ValueError(f"{self._place} {number}, input {key!r}: {error}") from None
+            yield row
+
+    def _survey(self, keys: Iterable[str]) -> dict[str, set[type]]:
+        classes: dict[str, set[type]] = {key: set() for key in keys}
+        objects = None
+        for number, record in self._records():
+            if objects is not None and objects != isinstance(record, dict):
+                raise ValueError(f"{self._place} {number}: either every item is an object or none is")
+            objects = isinstance(record, dict)
+            for key, value in record.items() if objects else [(LONE_INPUT, record)]:
+                classes.setdefault(key, set()).add(type(value))
+            if len(classes) > MAX_COLUMNS:
+                raise ValueError(f"{self._place} {number}: more than the limit of {MAX_COLUMNS:,} keys")
+        return classes
+
+
+def _usable(key: str) -> str:
+    try:
+        check_name(key)
+    except ValueError:
+        return plain(key)
+    return key
+
+
+def type_of(classes: set[type]) -> ValueType:
+    kinds = {_KINDS.get(each, "json") for each in classes - {type(None)}}
+    if len(kinds) != 1 or kinds == {"json"}:
+        return parse_type("json" if classes else "str")
+    return parse_type(f"optional[{kinds.pop()}]" if type(None) in classes else kinds.pop())
+
+
+def check_size(size: int, source: str, limit: int | None = None) -> None:
+    if size > (limit or MAX_ITEMS):
+        raise ValueError(f"{source} has more than {limit or MAX_ITEMS:,} items, which is the limit of a map")
+
+
+def list_records(lists: Mapping[str, Sequence[Any]]) -> Records:
+    first = next(iter(lists), "")
+    for name, column in lists.items():
+        if not isinstance(column, Sequence) or isinstance(column, str | bytes):
+            raise ValueError(f"{name!r} must be a list with a value for each item, not {column!r:.60}")
+        check_size(len(column), repr(name))
+        if len(column) != len(lists[first]):
+            raise ValueError(
+                f"mapped lists must be equally long: {first!r} has {len(lists[first]):,} values "
+                f"and {name!r} has {len(column):,}"
+            )
+    return lambda: enumerate(dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+
+
+def line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():
+            yield number, parse_json(line.rstrip(), file.name, number)
+
+
+def read_document(file: TextFile) -> Any:
+    if file.size > MAX_JSON_BYTES:
+        raise ValueError(
+            f"{file.name}: past the limit of {MAX_JSON_BYTES >> 20} MiB for JSON; use JSON Lines"
+        )
+    return parse_json(file.read(), file.name)
+
+
+def parse_json(text: str, source: str, line: int | None = None) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        place = f"line {line or error.lineno}, column {error.colno}"
+        raise ValueError(f"{source}, {place}: not valid JSON ({error.msg})") from None
+    except (ValueError, RecursionError) as error:
+        problem = "the JSON is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ValueError(f"{source}, line {line}: {problem}" if line else f"{source}: {problem}") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r:.60} is repeated in one object")
+        found[key] = value
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)

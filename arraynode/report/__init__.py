@@ -1,0 +1,1 @@
+"""A map in words, as CSV and as an HTML page."""

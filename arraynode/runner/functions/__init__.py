@@ -1,1 +1,0 @@
-"""`arraynode.map`: a map of a Python function."""

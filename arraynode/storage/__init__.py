@@ -1,0 +1,1 @@
+"""A map's prefix: its owner, the item table, records and logs, results, the cache, publishing."""

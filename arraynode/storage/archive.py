@@ -1,0 +1,132 @@
+"""The records and logs that attempts leave under a prefix.
+
+On a local disk, small logs and the records of a task with no outputs share the journal. All else is
+in the attempt's own folder. Readers need not know which.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, Self
+
+from arraynode.storage import recent
+from arraynode.storage.journal import Journal
+from copilot import storage
+from copilot.formats import layout, records
+from copilot.formats.records import Commit, Record
+
+Stream = Literal["stdout", "stderr"]
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Archive:
+    """Any number of processes may read while one writes. A reader never creates the prefix."""
+
+    def __init__(self, prefix: str, *, writable: bool = False) -> None:
+        self.prefix = prefix
+        self.is_local = storage.is_local(prefix)
+        self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+
+    def record(self, index: int, attempt: int) -> Record | None:
+        """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""
+        if self._journal and (data := self._journal.get(index, attempt, "record")) is not None:
+            return records.decode(data, f"the record of item {index} in {self.prefix}")
+        return recent.read_record(self.prefix, index, attempt)
+
+    def journaled_records(self) -> Iterator[tuple[int, int, Record]]:
+        """Each sound record in the journal, after its index and attempt. Far quicker than asking for each."""
+        for index, attempt, data in self._journal.records() if self._journal else ():
+            with suppress(ValueError):
+                yield index, attempt, records.decode(data)
+
+    def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
+        """Yield in pieces what the attempt has printed so far, from byte `start` on."""
+        if (data := self._small_log(index, attempt, stream)) is not None:
+            if rest := data[start:]:
+                yield rest
+            return
+        try:
+            with storage.reading(layout.log_url(self.prefix, index, attempt, stream)) as log:
+                log.seek(start)
+                while chunk := log.read(_CHUNK_BYTES):
+                    yield chunk
+        except FileNotFoundError:
+            return
+
+    def log_head(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
+        """The first `size` bytes of a log, or all of a shorter one."""
+        head = b""
+        for chunk in self.log(index, attempt, stream):
+            if len(head := head + chunk) >= size:
+                break
+        return head[:size]
+
+    def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
+        """The last `size` bytes of a log, without reading the rest."""
+        if (data := self._small_log(index, attempt, stream)) is not None:
+            return data[-size:]
+        try:
+            with storage.reading(layout.log_url(self.prefix, index, attempt, stream)) as log:
+                log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
+                return log.read(size)
+        except FileNotFoundError:
+            return b""
+
+    def _small_log(self, index: int, attempt: int, stream: Stream) -> bytes | None:
+        """A log that has no file of its own: it is in the journal, or in the commit record."""
+        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
+            return data
+        if stream == "stdout":
+            with suppress(ValueError):
+                record = recent.read_record(self.prefix, index, attempt)
+                if isinstance(record, Commit) and record.stdout is not None:
+                    return record.stdout.encode()
+        return None
+
+    def save(
+        self,
+        index: int,
+        attempt: int,
+        stdout: bytes | None,
+        stderr: bytes | None,
+        record: Record | None = None,
+        *,
+        has_outputs: bool = False,
+    ) -> None:
+        """Store the attempt's small logs, then its record. None stands for a log that has its own file.
+
+        It is durable after the next `sync`.
+        """
+        if self._journal and not (has_outputs and record):
+            self._journal.put(index, attempt, records.encode(record) if record else None, stdout, stderr)
+            return
+        if self._journal:
+            self._journal.put(index, attempt, None, stdout, stderr)
+        else:
+            logs: dict[Stream, bytes | None] = {"stdout": stdout, "stderr": stderr}
+            for stream, data in logs.items():
+                if data:
+                    storage.write_bytes(layout.log_url(self.prefix, index, attempt, stream), data)
+        if record:
+            records.write_record(self.prefix, index, attempt, record)
+
+    def wipe(self, index: int, attempt: int) -> None:
+        """Remove what an interrupted attempt left, so that it can run again."""
+        if self._journal:
+            self._journal.delete(index, attempt)
+        storage.remove(layout.attempt_prefix(self.prefix, index, attempt))
+
+    def sync(self) -> None:
+        if self._journal:
+            self._journal.sync()

@@ -1,0 +1,189 @@
+"""The cache's own files.
+
+    entries/<2 digits>/<key>     a line of JSON, then a line with the checksum of the key and that JSON
+    blobs/<2 digits>/<sha256>    an output file or a large log, named by its content
+
+An entry is written after its blobs, and each file appears whole. Two writers of one key therefore leave one
+or the other's entry, and never a mix. Whatever is not as it was written raises Miss.
+"""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, get_args
+
+from attrs import frozen
+
+from arraynode.core.jobs import Attempt
+from arraynode.core.task import Task
+from arraynode.storage.archive import Archive, Stream
+from arraynode.storage.cache.contents import Leaf, chunks_of, digest_of, leaves
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.documents import compact_json, parse_document
+from copilot.formats.records import Commit, resolve_outputs
+from copilot.formats.values import map_files
+
+VERSION = 1
+
+_INLINE_BYTES = 16 << 10
+_MAX_ENTRY_BYTES = 256 << 20
+_STREAMS: tuple[Stream, ...] = get_args(Stream)
+
+
+class Miss(Exception):
+    """The entry is absent, damaged or too new."""
+
+
+class Unreadable(Miss):
+    """The cache did not say whether it has the entry."""
+
+
+@frozen
+class Entry:
+    commit: Commit
+    logs: dict[str, bytes]
+    """The small ones."""
+    files: list[tuple[str, str, bool]]
+    """Each one's path in the attempt's folder, its blob, and whether it is executable."""
+    folders: list[str]
+    """The empty ones."""
+
+
+class Entries:
+    """`tick` is called for each piece that is copied, and may raise to stop the copy."""
+
+    def __init__(self, url: str, task: Task, archive: Archive, tick: Callable[[], None]) -> None:
+        self._url, self._archive, self._tick = url, archive, tick
+        self._outputs = task.signature.outputs
+
+    def read(self, key: bytes) -> Entry:
+        url = self._place("entries", key.hex())
+        with _reading():
+            body, _, checksum = storage.read_bytes(url, *_whole(url)).partition(b"\n")
+        if checksum != _checksum(key, body):
+            raise Miss
+        try:
+            entry = _decoded(parse_document(body, url, VERSION))
+            resolve_outputs(entry.commit, self._outputs, "", 0, 0)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise Miss from error
+        return entry
+
+    def holds(self, key: bytes) -> bool:
+        try:
+            for _, blob, _ in self.read(key).files:
+                digest_of(self._blob(blob))
+        except Miss:
+            return False
+        return True
+
+    def restore(self, entry: Entry, attempt: Attempt) -> None:
+        """Give the attempt its files, logs and, last, its commit. Durable after the archive's next sync."""
+        folder = layout.attempt_prefix(self._archive.prefix, *attempt)
+        for name in entry.folders:
+            storage.make_folder(storage.join(folder, name))
+        for name, blob, executable in entry.files:
+            _write(storage.join(folder, name), self._blob(blob), executable=executable)
+        stdout, stderr = map(entry.logs.get, _STREAMS)
+        self._archive.save(*attempt, stdout, stderr, entry.commit, has_outputs=bool(self._outputs))
+
+    def store(self, key: bytes, attempt: Attempt) -> None:
+        """Replaces what is there, which is how damage is repaired."""
+        commit = self._archive.record(*attempt)
+        if not isinstance(commit, Commit):
+            raise ValueError(f"item {attempt.index} has no commit record")
+        logs, files, folders = {}, [], []
+        for name, leaf in self._output_leaves(commit, attempt):
+            if leaf.is_folder:
+                folders.append(name)
+            else:
+                files.append((name, self._store_blob(partial(chunks_of, leaf.url)), leaf.executable))
+        for stream in _STREAMS:
+            head = self._archive.log_head(*attempt, stream, _INLINE_BYTES + 1)
+            if len(head) <= _INLINE_BYTES:
+                logs[stream] = base64.b64encode(head).decode()
+            else:
+                name = layout.log_url("", *attempt, stream).rpartition("/")[2]
+                files.append((name, self._store_blob(partial(self._archive.log, *attempt, stream)), False))
+        document = {"outputs": commit.outputs, "logs": logs, "files": files, "folders": folders}
+        body = compact_json({"version": VERSION, **document}).encode()
+        storage.write_bytes(self._place("entries", key.hex()), body + b"\n" + _checksum(key, body))
+
+    def _output_leaves(self, commit: Commit, attempt: Attempt) -> Iterator[tuple[str, Leaf]]:
+        resolve_outputs(commit, self._outputs, self._archive.prefix, *attempt)
+        roots: list[tuple[str, str]] = []
+        for name, value_type in self._outputs.items():
+            map_files(commit.outputs[name], value_type, lambda path, kind: roots.append((path, kind)))
+        folder = layout.attempt_prefix(self._archive.prefix, *attempt)
+        for root, kind in roots:
+            for leaf in leaves(storage.join(folder, root), kind):
+                yield f"{root}/{leaf.name}" if leaf.name else root, leaf
+
+    def _store_blob(self, read: Callable[[], Iterator[bytes]]) -> str:
+        blob = digest_of(self._ticking(read()))
+        changed = ValueError("an output changed while it was being stored")
+        _write(self._place("blobs", blob), _verified(self._ticking(read()), blob, changed))
+        return blob
+
+    def _blob(self, blob: str) -> Iterator[bytes]:
+        # Only the reads are inside: an error of whoever takes the pieces is not the cache's.
+        with _reading():
+            yield from _verified(self._ticking(chunks_of(self._place("blobs", blob))), blob, Miss())
+
+    def _ticking(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._tick()
+            yield chunk
+
+    def _place(self, kind: str, name: str) -> str:
+        return storage.join(self._url, kind, name[:2], name)
+
+
+def _whole(url: str) -> tuple[int, int | None]:
+    """A range makes it one request to a bucket."""
+    return 0, None if storage.is_local(url) else _MAX_ENTRY_BYTES
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Miss from error
+    except (OSError, ValueError) as error:
+        raise Unreadable(error) from error
+
+
+def _checksum(key: bytes, body: bytes) -> bytes:
+    return digest_of([key, body]).encode() + b"\n"
+
+
+def _decoded(document: dict[str, Any]) -> Entry:
+    files = [(name, bytes.fromhex(blob).hex(), bool(flag)) for name, blob, flag in document["files"]]
+    folders = list(document["folders"])
+    for name in [*folders, *(name for name, _, _ in files)]:
+        if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
+            raise ValueError(f"{name!r} is not a path inside an attempt's folder")
+    logs = {stream: base64.b64decode(text) for stream, text in document["logs"].items()}
+    return Entry(Commit(dict(document["outputs"])), logs, files, folders)
+
+
+def _verified(chunks: Iterable[bytes], expected: str, error: Exception) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+    if digest.hexdigest() != expected:
+        raise error
+
+
+def _write(url: str, chunks: Iterable[bytes], *, executable: bool = False) -> None:
+    with storage.writing(url) as file:
+        file.writelines(chunks)
+        if executable:
+            mode = os.fstat(file.fileno()).st_mode & 0o777
+            os.fchmod(file.fileno(), mode | (mode & 0o444) >> 2)

@@ -1,0 +1,126 @@
+"""An item's key, and the note that says later whether the key still holds.
+
+The look-up leaves one note an item under the prefix: the key, and a seal over the stamps that its files had
+before they were read. A success is stored only if the stamps give the same seal then. So content that changed
+meanwhile is never stored under its old key, by this host or the next. A damaged note fails its seal too.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from attrs import frozen
+
+from arraynode.core.spec import ArraySpec
+from arraynode.core.task import Task
+from arraynode.storage.cache.contents import Hasher
+from copilot import storage
+from copilot.command.placeholders import placeholders_in
+from copilot.formats.table import ItemTable
+from copilot.formats.values import map_files
+
+VERSION = 1
+KEY_BYTES = 32
+_NOTE_BYTES = KEY_BYTES + 16
+NO_NOTE = bytes(_NOTE_BYTES)
+
+_Row = Mapping[str, Any]
+
+
+@frozen
+class Surroundings:
+    """What an executor adds to a spec. One that adds anything has this as its attribute `surroundings`."""
+
+    cwd: str = ""
+    """Where relative paths start."""
+    env: Mapping[str, str] | None = None
+    """Set if the tasks are local processes: the variables that they get on top of the host's own."""
+
+
+def notes_url(prefix: str) -> str:
+    return storage.join(prefix, f"cache-keys.v{VERSION}")
+
+
+def read_notes(prefix: str, first: int, last: int) -> Callable[[int], bytes]:
+    """Gives the note of any item from `first` to `last`. Raises FileNotFoundError before any look-up."""
+    notes = storage.read_bytes(notes_url(prefix), first * _NOTE_BYTES, (last + 1) * _NOTE_BYTES)
+    return lambda index: notes[(index - first) * _NOTE_BYTES : (index - first + 1) * _NOTE_BYTES] or NO_NOTE
+
+
+class Keys:
+    """Reads the table that tasks read, so a pod's files are the copies that were staged for it."""
+
+    def __init__(self, spec: ArraySpec, task: Task, table: ItemTable, surroundings: Surroundings) -> None:
+        self._cwd = surroundings.cwd
+        self._mapped = {name: kind for name, kind in table.inputs.items() if name not in table.constants}
+        self._with_files = {name: kind for name, kind in table.inputs.items() if kind.has_files}
+        setting = _text([task.command, _setting(spec, surroundings)])
+        used = placeholders_in(task.command, task.signature)
+        # Items with no input of their own differ in nothing but the index.
+        self._by_index = not self._mapped or "ARRAYNODE_INDEX" in setting or ("index", ()) in used
+        self._by_folder = {name for name, parts in used if "parent" in parts}
+        types = [
+            {name: str(kind) for name, kind in each.items()}
+            for each in (table.inputs, task.signature.outputs)
+        ]
+        plain = {name: value for name, value in table.constants.items() if name not in self._with_files}
+        self._shared = _digest([VERSION, setting, _text(types), sorted(plain.items())]).hex()
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._with_files)
+
+    def note(self, index: int, row: _Row, hasher: Hasher) -> bytes:
+        """The key, then its seal. Raises OSError or ValueError if an input cannot be read."""
+        stamps: dict[tuple[str, str], str] = {}
+
+        def described(name: str) -> Callable[[str, str], list[str]]:
+            def describe(path: str, kind: str) -> list[str]:
+                url = self._located(path)
+                content, stamps[url, kind] = hasher.hash(url, kind)
+                return [content, *((path, url) if name in self._by_folder else [PurePosixPath(path).name])]
+
+            return describe
+
+        types = self._mapped | self._with_files
+        values = [(name, map_files(row[name], types[name], described(name))) for name in sorted(types)]
+        key = _digest([self._shared, index if self._by_index else None, values])
+        return self.sealed(index, row, key, lambda url, kind: stamps[url, kind])
+
+    def sealed(self, index: int, row: _Row, key: bytes, stamp_of: Callable[[str, str], str]) -> bytes:
+        stamps = [
+            map_files(row[name], value_type, lambda path, kind: stamp_of(self._located(path), kind))
+            for name, value_type in self._with_files.items()
+        ]
+        return (key + _digest([self._shared, index, key.hex(), stamps]))[:_NOTE_BYTES]
+
+    def _located(self, path: str) -> str:
+        if not storage.is_local(path):
+            return path
+        return os.path.join(os.path.abspath(self._cwd), storage.local_path(path))
+
+
+def _setting(spec: ArraySpec, surroundings: Surroundings) -> object:
+    """All that the spec says about how a task runs and could change its result."""
+    if surroundings.env is not None:
+        return ["process", dict(surroundings.env)]
+    if agent := spec.agent:
+        template = agent.template and agent.template.decode("latin-1")
+        return ["agent", agent.task_type, agent.version, dict(agent.custom), template]
+    if pod := spec.pod:
+        # A Secret's name means another thing in another namespace.
+        secrets = [pod.namespace, *pod.secrets] if pod.secrets else []
+        return ["pod", pod.image, dict(pod.env), secrets, (pod.template or {}).get("spec")]
+    return None
+
+
+def _text(settings: object) -> str:
+    return json.dumps(settings, sort_keys=True, default=str)
+
+
+def _digest(values: object) -> bytes:
+    """The order of a mapping counts, since a task can see it."""
+    return hashlib.sha256(json.dumps(values).encode()).digest()

@@ -1,0 +1,146 @@
+"""Copies committed outputs to the names that the user chose.
+
+Nothing records what was published. Each copy can be repeated, so a new publisher starts from the first item.
+"""
+
+import filecmp
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.status import Status
+from arraynode.core.task import Task
+from arraynode.storage.archive import Archive
+from arraynode.storage.overlap import in_background, overlapped
+from arraynode.storage.publish_names import Publication, namers
+from arraynode.storage.results import LostResult
+from arraynode.storage.staging import given_table
+from copilot import storage
+from copilot.formats.records import Commit, resolve_outputs
+from copilot.formats.table import ItemTable
+from copilot.formats.types import ValueType
+from copilot.formats.values import to_text
+from copilot.job.download import download_inputs
+
+_PAUSE_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
+_LEAVE_SECONDS = 0.5
+
+
+class Publisher:
+    """Works in a thread of its own, so that a large copy holds up no round."""
+
+    def __init__(self, publication: Publication | None, task: Task, prefix: str, status: Status) -> None:
+        self._namers = namers(publication, task) if publication else []
+        self._task, self._prefix, self._status = task, prefix, status
+        self._output_types = task.signature.outputs
+        self._published = bytearray(status.size if publication else 0)
+        self._count = 0
+        self._leaving, self._ended = threading.Event(), threading.Event()
+
+    def __enter__(self) -> Self:
+        self._work = in_background(self._follow)
+        self._work.add_done_callback(lambda _: self._ended.set())
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._leaving.set()
+        self._ended.wait(_LEAVE_SECONDS)
+
+    def show(self, status: Status) -> None:
+        """Take the newest saved status. Raises whatever stopped the copying."""
+        self._status = status
+        if self._work.done():
+            self._work.result()
+
+    def finish(self) -> None:
+        """Once the map is done, wait until every success has its names."""
+        while not self._ended.wait(_LEAVE_SECONDS):
+            pass  # A signal that lands on another thread is noticed only between waits.
+        self._work.result()
+
+    def _follow(self) -> None:
+        while self._namers and not self._leaving.is_set():
+            status = self._status
+            try:
+                self._catch_up(status)
+            except storage.StorageUnavailable:
+                self._leaving.wait(_RETRY_SECONDS)
+                continue
+            if status.done:
+                return
+            self._leaving.wait(_PAUSE_SECONDS)
+
+    def _catch_up(self, status: Status) -> None:
+        phases, succeeded = status.columns.phase, SubtaskPhase.SUCCEEDED.value
+        if phases.count(succeeded) == self._count:
+            return
+        table = given_table(self._prefix, self._task)
+        with Archive(self._prefix) as archive:
+            copies = (
+                partial(self._publish, archive, table, index, status.subtask(index).attempt)
+                for index in phases.find(succeeded)
+                if not (self._published[index] or self._leaving.is_set())
+            )
+            for index in (copy() for copy in copies) if archive.is_local else overlapped(copies):
+                self._published[index] = True
+                self._count += 1
+
+    def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
+        if not isinstance(commit := archive.record(index, attempt), Commit):
+            raise LostResult(f"item {index} succeeded, but its result is gone from {self._prefix}")
+        outputs = resolve_outputs(commit, self._output_types, self._prefix, index, attempt)
+        inputs = table.row(index)
+        for namer in self._namers:
+            name = namer.name(index, inputs)
+            with _workbench(name) as folder:
+                if not self._output_types:
+                    _place(_written(archive.log(index, attempt, "stdout"), folder), name)
+                elif outputs[namer.output] is not None or namer.type.kind != "optional":
+                    _place(_copied(outputs[namer.output], namer.type, folder), name)
+        return index
+
+
+@contextmanager
+def _workbench(name: str) -> Iterator[Path]:
+    """Where a copy is made: beside its name, and always in one place, so a repeat clears up after a kill."""
+    if storage.is_local(name):
+        folder = Path(name).with_name(f".partial-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}")
+        storage.remove(os.fspath(folder))
+        folder.mkdir(parents=True)
+    else:
+        folder = Path(tempfile.mkdtemp(prefix="arraynode-"))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copied(value: Any, kind: ValueType, folder: Path) -> Path:
+    if kind.has_files:
+        return Path(download_inputs({"new": value}, {"new": kind}, folder)["new"])
+    return _written([to_text(value, kind).encode(errors="surrogateescape")], folder)
+
+
+def _written(chunks: Iterable[bytes], folder: Path) -> Path:
+    with (path := folder / "new").open("wb") as file:
+        file.writelines(chunks)
+    return path
+
+
+def _place(copy: Path, name: str) -> None:
+    if copy.is_dir():
+        if os.path.isdir(name):
+            os.rename(name, tempfile.mkdtemp(dir=copy.parent))
+        os.rename(copy, name)
+    # A file that is right already keeps its time, which tools such as make go by.
+    elif not (os.path.isfile(name) and filecmp.cmp(copy, name, shallow=False)):
+        storage.put(os.fspath(copy), name, move=True)

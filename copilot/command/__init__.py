@@ -1,0 +1,1 @@
+"""A command's placeholders, and how a shell would read them."""

@@ -1,0 +1,186 @@
+"""A command with placeholders, and its arguments for one item.
+
+In a shell's script, text is assigned to a variable ahead of the script and the placeholder becomes a
+reference to it, so the shell never parses a value:
+
+    sh -c 'wc -l < {{item}}'    runs    _arraynode_0='it'\\''s'; wc -l < "${_arraynode_0}"
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from attrs import evolve, frozen
+
+from copilot.command.evaluation import ARITHMETIC, inside_code
+from copilot.command.programs import MARK, foreign_code, shell_scripts
+from copilot.command.script import Place, Quoting
+from copilot.command.shell import find_places
+from copilot.formats.types import COLLECTIONS, PATHS, Signature, ValueType
+from copilot.formats.values import to_text
+
+_BRACES = re.compile(r"\{\{\{\{|\{\{([^{}]*)\}\}")
+_PLAIN = re.compile(r"[\w./:+-]+")
+_PLAIN_KINDS = ("int", "float", "bool", "datetime", "duration")
+_REFERENCES = {Quoting.BARE: '"${%s}"', Quoting.SINGLE: "'\"${%s}\"'", Quoting.DOUBLE: "${%s}"}
+_INT, _DIR = ValueType("int"), ValueType("dir")
+
+
+def _parent(path: str) -> str:
+    # pathlib would fold the two slashes of a URL into one.
+    return path.rstrip("/").rpartition("/")[0] if "://" in path else str(PurePosixPath(path).parent)
+
+
+_PATH_PARTS: dict[str, Callable[[str], str]] = {
+    "stem": lambda path: PurePosixPath(path).stem,
+    "name": lambda path: PurePosixPath(path).name,
+    "parent": _parent,
+}
+
+
+@frozen
+class _Placeholder:
+    spelling: str
+    source: str
+    """`index`, `outputs` or `inputs`."""
+    name: str
+    type: ValueType
+    parts: tuple[str, ...]
+    in_code: bool = False
+    """It stands where only plain text is harmless."""
+    quoted: bool = False
+
+    def text(self, values: Mapping[str, Any], index: int, outputs_dir: str) -> str:
+        if self.source == "inputs":
+            text = self._input_text(values[self.name])
+        else:
+            text = f"{index:d}" if self.source == "index" else f"{outputs_dir}/{self.name}"
+        for part in self.parts:
+            text = text and _PATH_PARTS[part](text)
+        if "\0" in text:
+            raise ValueError(f"{self.spelling} holds a NUL, which no argument can: read $ARRAYNODE_INPUTS")
+        if self.in_code and not _PLAIN.fullmatch(text):
+            raise ValueError(
+                f"{self.spelling} is {text!r}, which is not safe in code: pass it as an argument"
+            )
+        return "'" + text.replace("'", "'\\''") + "'" if self.quoted else text
+
+    def _input_text(self, value: Any) -> str:
+        is_folder = self.type.required.kind in COLLECTIONS and isinstance(value, str)
+        return to_text(value, _DIR if is_folder else self.type)
+
+    def placed_in_code(self, hazard: str) -> "_Placeholder":
+        """Only numbers and the like, which cannot be code, and our own output paths may stand there."""
+        if hazard == ARITHMETIC:
+            allowed = self.type == _INT
+        else:
+            allowed = self.source == "outputs" or self.type.kind in _PLAIN_KINDS
+        if not allowed:
+            raise ValueError(f"{self.spelling} cannot stay text {hazard}")
+        return evolve(self, in_code=True)
+
+
+_Piece = str | _Placeholder
+
+
+class Command:
+    """Raises ValueError for an unknown placeholder, or one where a value could be read as code."""
+
+    def __init__(self, argv: Sequence[str], signature: Signature) -> None:
+        if not argv or not argv[0]:
+            raise ValueError("the command is empty")
+        if any(MARK in word for word in argv):
+            raise ValueError("the command holds a NUL character")
+        parsed = [_parse(word, signature) for word in argv]
+        words = [word for word, _ in parsed]
+        scripts, code = dict(shell_scripts(words)), dict(foreign_code(words))
+        self._words: list[list[_Piece]] = []
+        for at, (word, placeholders) in enumerate(parsed):
+            if at in code:
+                pieces = _interleave(
+                    word, [each.placed_in_code(inside_code(code[at])) for each in placeholders]
+                )
+            elif at in scripts and placeholders:
+                pieces = _script(word, placeholders, scripts[at])
+            else:
+                pieces = _interleave(word, placeholders)
+            self._words.append(pieces)
+
+    def render(self, values: Mapping[str, Any], *, index: int, outputs_dir: str) -> list[str]:
+        """The arguments for one item. `values` has local paths for files, as `download_inputs` gives."""
+        return [
+            "".join([p if isinstance(p, str) else p.text(values, index, outputs_dir) for p in pieces])
+            for pieces in self._words
+        ]
+
+
+def placeholders_in(argv: Sequence[str], signature: Signature) -> set[tuple[str, tuple[str, ...]]]:
+    """Each input that the command names, or `index`, with the parts that it takes, such as `parent`."""
+    found = (each for word in argv for each in _parse(word, signature)[1])
+    return {(each.name, each.parts) for each in found if each.source != "outputs"}
+
+
+def _parse(word: str, signature: Signature) -> tuple[str, list[_Placeholder]]:
+    """The word with a MARK for each placeholder, and the placeholders."""
+    placeholders = []
+
+    def mark(braces: re.Match[str]) -> str:
+        if braces[1] is None:
+            return "{{"
+        placeholders.append(_placeholder(braces[0], signature))
+        return MARK
+
+    return _BRACES.sub(mark, word), placeholders
+
+
+def _placeholder(spelling: str, signature: Signature) -> _Placeholder:
+    name, *parts = spelling[2:-2].strip().split(".")
+    if name == "index":
+        source, type = name, _INT
+    elif name == "outputs" and parts and parts[0] in signature.outputs:
+        source, type, name = name, _DIR, parts.pop(0)
+    elif name in signature.inputs:
+        source, type = "inputs", signature.inputs[name]
+    else:
+        names = [*signature.inputs, "index", *(f"outputs.{output}" for output in signature.outputs)]
+        known = ", ".join("{{" + each + "}}" for each in names)
+        raise ValueError(f"unknown placeholder {spelling!r:.60}: use {known}, or " + "{{{{ for a literal {{")
+    if parts and not (type.required.kind in ("str", *PATHS) and _PATH_PARTS.keys() >= set(parts)):
+        raise ValueError(f"unknown placeholder {spelling!r:.60}: paths have .stem, .name and .parent")
+    return _Placeholder(spelling, source, name, type, tuple(parts))
+
+
+def _interleave(word: str, fillings: Sequence[_Piece]) -> list[_Piece]:
+    first, *literals = word.split(MARK)
+    return [first, *(piece for pair in zip(fillings, literals, strict=True) for piece in pair if piece)]
+
+
+def _script(script: str, placeholders: Sequence[_Placeholder], shell: str) -> list[_Piece]:
+    literals = script.split(MARK)
+    variables: dict[_Placeholder, str] = {}
+    fillings: list[_Piece] = []
+    for at, (placeholder, place) in enumerate(zip(placeholders, find_places(script, shell), strict=True)):
+        placeholder = _placed(placeholder, place)
+        # Bash expands {1..9} before it expands variables.
+        bounds_a_range = literals[at].endswith("..") or literals[at + 1].startswith("..")
+        if place.after_dollar:
+            literals[at] = literals[at][:-1] + "\\$"
+        if place.quoting is Quoting.VERBATIM or (bounds_a_range and placeholder.type == _INT):
+            fillings.append(placeholder.placed_in_code(place.hazard or "in this part of the script"))
+        else:
+            variable = variables.setdefault(evolve(placeholder, quoted=True), f"_arraynode_{len(variables)}")
+            fillings.append(_REFERENCES[place.quoting] % variable)
+    assignments = [piece for value, name in variables.items() for piece in (f"{name}=", value, "; ")]
+    return [*assignments, *_interleave(MARK.join(literals), fillings)]
+
+
+def _placed(placeholder: _Placeholder, place: Place) -> _Placeholder:
+    if place.hazard:
+        return placeholder.placed_in_code(place.hazard)
+    if place.is_command and not placeholder.type.has_files:
+        return placeholder.placed_in_code(
+            "as a command of the script: to run a program of that name put `env` before it, "
+            'and to run it as shell code write `sh "$ARRAYNODE_INPUTS/' + placeholder.name + '"`'
+        )
+    return placeholder

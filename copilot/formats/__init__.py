@@ -1,0 +1,1 @@
+"""What is stored: types, values, the item table, records, and where each lies under a prefix."""

@@ -1,0 +1,182 @@
+"""The item table: written once, and read a row at a time.
+
+`items.rows` has one JSON array a line. `items.index` has an entry of fixed width for each: offset, length and
+checksum. The checksum covers the row's number and the table's digest too, so a row that is intact but in the
+wrong place, or from another table, fails it. `items.json` is the header, and is written last.
+"""
+
+import bisect
+import hashlib
+import io
+import itertools
+import json
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+from zlib import crc32
+
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.documents import compact_json, parse_document
+from copilot.formats.types import Signature, ValueType
+from copilot.formats.values import checked
+
+VERSION = 1
+MAX_ROW_BYTES = 16 << 20
+
+_ENTRY = struct.Struct("<QII")
+_BLOCK_BYTES = _ENTRY.size * 4096
+_RUN_BYTES = 1 << 20
+# The header is as long for a million items as for one.
+_SIZE_WIDTH = 12
+
+
+class ItemTable:
+    """Raises FileNotFoundError if there is no table under the prefix, and ValueError if it is damaged."""
+
+    def __init__(self, prefix: str) -> None:
+        header_url, self._rows_url, self._index_url = layout.table_urls(prefix)
+        self._what = f"the item table in {prefix}"
+        header = parse_document(storage.read_bytes(header_url), self._what, VERSION)
+        if header.pop("checksum", None) != _header_checksum(header):
+            raise self._damaged("its header fails its checksum")
+        self.size = int(header["size"])
+        self.inputs = Signature.parse(header["inputs"], {}).inputs
+        self.constants: Mapping[str, Any] = header["constants"]
+        self.digest: str = header["digest"]
+        self._columns = _columns(self.inputs, self.constants)
+        self._seal = _seal(self.digest)
+
+    def row(self, index: int) -> dict[str, Any]:
+        """One item's inputs, constants included. Reads only its own index entry and line."""
+        return self.run_of_rows(index, index)[0]
+
+    def run_of_rows(self, first: int, last: int) -> list[dict[str, Any]]:
+        """The rows from `first` to `last` in two reads. If they are large, only the first few of them."""
+        for index in (first, last):
+            if not 0 <= index < self.size:
+                raise ValueError(f"there is no item {index}: the map has {self.size}")
+        try:
+            block = storage.read_bytes(self._index_url, first * _ENTRY.size, (last + 1) * _ENTRY.size)
+            entries = [
+                self._entry(first + at, block[at * _ENTRY.size : (at + 1) * _ENTRY.size])
+                for at in range(last + 1 - first)
+            ]
+            start = entries[0][0]
+            ends = list(itertools.accumulate(length for _, length, _ in entries))
+            del entries[max(1, bisect.bisect(ends, _RUN_BYTES)) :]
+            lines = io.BytesIO(storage.read_bytes(self._rows_url, start, start + ends[len(entries) - 1]))
+        except FileNotFoundError as error:
+            raise self._damaged(f"{error.filename} is missing") from None
+        return [
+            self._decode(index, lines.read(length), length, checksum)
+            for index, (_, length, checksum) in enumerate(entries, first)
+        ]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        try:
+            with storage.reading(self._index_url) as entries, storage.reading(self._rows_url) as lines:
+                for index in range(self.size):
+                    _, length, checksum = self._entry(index, entries.read(_ENTRY.size))
+                    yield self._decode(index, lines.read(length), length, checksum)
+        except FileNotFoundError as error:
+            raise self._damaged(f"{error.filename} is missing") from None
+
+    def _entry(self, index: int, data: bytes) -> tuple[int, int, int]:
+        if len(data) == _ENTRY.size:
+            offset, length, checksum = _ENTRY.unpack(data)
+            if 0 < length <= MAX_ROW_BYTES and offset <= index * MAX_ROW_BYTES:
+                return offset, length, checksum
+        raise self._damaged(f"its index has no usable entry for item {index}")
+
+    def _decode(self, index: int, line: bytes, length: int, checksum: int) -> dict[str, Any]:
+        if len(line) != length or crc32(line, index) ^ self._seal != checksum:
+            raise self._damaged(f"item {index} fails its checksum")
+        values = dict(zip(self._columns, json.loads(line.decode()), strict=True), **self.constants)
+        return {name: values[name] for name in self.inputs}
+
+    def _damaged(self, reason: str) -> ValueError:
+        return ValueError(f"{self._what} is damaged: {reason}")
+
+
+def write_table(
+    prefix: str,
+    inputs: Mapping[str, ValueType],
+    constants: Mapping[str, Any],
+    rows: Iterable[Mapping[str, Any]],
+) -> ItemTable:
+    """Store checked rows as a stream. `inputs` has the constants' types too."""
+    header_url, rows_url, index_url = layout.table_urls(prefix)
+    header = _header(inputs, constants)
+    digest, size, offset = _digest_of_header(header), 0, 0
+    with tempfile.TemporaryFile() as unsealed:
+        with storage.writing(rows_url) as lines:
+            for line in _lines(_columns(inputs, constants), rows):
+                lines.write(line)
+                digest.update(line)
+                unsealed.write(_ENTRY.pack(offset, len(line), crc32(line, size)))
+                size, offset = size + 1, offset + len(line)
+        seal = _seal(digest.hexdigest())
+        unsealed.seek(0)
+        with storage.writing(index_url) as entries:
+            while block := unsealed.read(_BLOCK_BYTES):
+                entries.writelines(_ENTRY.pack(at, n, crc ^ seal) for at, n, crc in _ENTRY.iter_unpack(block))
+    header = {"version": VERSION, "size": f"{size:0{_SIZE_WIDTH}}", "digest": digest.hexdigest(), **header}
+    storage.write_bytes(
+        header_url, f"{compact_json(header | {'checksum': _header_checksum(header)})}\n".encode()
+    )
+    return ItemTable(prefix)
+
+
+def table_digest(
+    inputs: Mapping[str, ValueType], constants: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]
+) -> str:
+    """The digest that `write_table` would give. The order of the inputs plays no part."""
+    digest = _digest_of_header(_header(inputs, constants))
+    for line in _lines(_columns(inputs, constants), rows):
+        digest.update(line)
+    return digest.hexdigest()
+
+
+def _header(inputs: Mapping[str, ValueType], constants: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name in sorted(constants):
+        if name not in inputs:
+            raise ValueError(f"the constant {name!r} has no type")
+        try:
+            values[name] = checked(constants[name], inputs[name])
+        except ValueError as error:
+            raise ValueError(f"the constant {name!r}: {error}") from None
+    if len(compact_json(values)) > MAX_ROW_BYTES:
+        raise ValueError(f"the constants are over {MAX_ROW_BYTES >> 20} MiB: pass large data as a file")
+    return {"inputs": {name: str(type) for name, type in inputs.items()}, "constants": values}
+
+
+def _digest_of_header(header: Mapping[str, Any]) -> "hashlib._Hash":
+    return hashlib.sha256(compact_json([sorted(header["inputs"].items()), header["constants"]]).encode())
+
+
+def _header_checksum(header: Mapping[str, Any]) -> str:
+    return f"{crc32(json.dumps(header).encode()):08x}"
+
+
+def _seal(digest: str) -> int:
+    return int(digest[:8], 16)
+
+
+def _columns(inputs: Mapping[str, ValueType], constants: Mapping[str, Any]) -> list[str]:
+    return sorted(inputs.keys() - constants.keys())
+
+
+def _lines(columns: list[str], rows: Iterable[Mapping[str, Any]]) -> Iterator[bytes]:
+    for index, row in enumerate(rows):
+        try:
+            line = f"{compact_json([row[name] for name in columns])}\n".encode()
+        except KeyError as error:
+            raise ValueError(f"item {index} has no value for {error}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"item {index} cannot be stored: {error}") from None
+        if len(line) > MAX_ROW_BYTES:
+            raise ValueError(f"item {index} is over {MAX_ROW_BYTES >> 20} MiB: pass large data as a file")
+        yield line

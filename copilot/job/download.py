@@ -1,0 +1,89 @@
+"""Lays one item's inputs out as files."""
+
+import errno
+import os
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from copilot import storage
+from copilot.formats.types import COLLECTIONS, PATHS, ValueType
+from copilot.formats.values import checked, to_text
+
+_ORIGINALS = ".files"
+"""Holds each downloaded file under its own name. No input's name starts with a dot."""
+_MAX_SUFFIX_BYTES = 50
+
+
+def download_inputs(
+    values: Mapping[str, Any],
+    input_types: Mapping[str, ValueType],
+    folder: str | os.PathLike[str],
+    *,
+    link_local: bool = False,
+) -> dict[str, Any]:
+    """Put each input at `folder/<name>`, which must be new, and return the values for `Command.render`.
+
+    There a file or dir is a local path that ends in its original name, and a collection of them is its
+    folder. With `link_local`, what is on this machine is linked, not copied, and keeps its path.
+    """
+    folder = os.path.abspath(folder)
+    os.makedirs(folder, exist_ok=True)
+    local = {}
+    for name, type in input_types.items():
+        value, path = checked(values[name], type), os.path.join(folder, name)
+        if value is not None and type.required.kind in PATHS and not (link_local and storage.is_local(value)):
+            original = os.path.join(_ORIGINALS, name, _own_name(value) or name)
+            os.makedirs(os.path.join(folder, _ORIGINALS, name))
+            local[name] = os.path.join(folder, original)
+            _write(value, type, local[name], link_local)
+            os.symlink(original, path)
+            continue
+        _write(value, type, path, link_local)
+        if value is not None and type.has_files:
+            value = storage.local_path(value) if type.required.kind in PATHS else path
+        local[name] = value
+    return local
+
+
+def _write(value: Any, type: ValueType, path: str, link_local: bool) -> None:
+    if type.kind == "optional":
+        if value is not None:
+            _write(value, type.element, path, link_local)
+    elif type.kind in COLLECTIONS:
+        os.mkdir(path)
+        elements = value if type.kind == "map" else {str(at): element for at, element in enumerate(value)}
+        for name, element in _named(elements, type.element).items():
+            _write(element, type.element, os.path.join(path, name), link_local)
+    elif type.kind in PATHS:
+        _fetch(value, type.kind, path, link_local)
+    else:
+        with open(path, "xb") as file:
+            file.write(to_text(value, type).encode(errors="surrogateescape"))
+
+
+def _fetch(url: str, kind: str, path: str, link_local: bool) -> None:
+    if not (link_local and storage.is_local(url)):
+        (storage.get if kind == "file" else storage.get_folder)(url, path)
+    elif storage.exists(url):
+        os.symlink(os.path.join(os.getcwd(), storage.local_path(url)), path)
+    else:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+
+
+def _named(elements: Mapping[str, Any], type: ValueType) -> Mapping[str, Any]:
+    """The elements by file name: the key and the file's extensions, unless two would then share a name."""
+    if type.required.kind != "file":
+        return elements
+    named = {}
+    for key, url in elements.items():
+        suffixes = PurePosixPath(url or "").suffixes
+        while len(os.fsencode("".join(suffixes))) > _MAX_SUFFIX_BYTES:
+            del suffixes[0]
+        named[key if suffixes and key.endswith(suffixes[-1]) else key + "".join(suffixes)] = url
+    return named if len(named) == len(elements) else elements
+
+
+def _own_name(url: str) -> str:
+    name = PurePosixPath(url).name
+    return "" if name == ".." else name

@@ -1,0 +1,174 @@
+"""The document's classes, what they accept, and what a spec becomes."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from arraynode import Status
+from arraynode.controller.allowlist import Allowlist
+from arraynode.document.checking import checked
+from arraynode.document.fields import (
+    MapDocumentSpec,
+    MapDocumentStatus,
+    PoolSpec,
+    PoolStatus,
+    parse_spec,
+    to_json,
+)
+from arraynode.document.mapping import resolve, spec_of, urls_of
+from arraynode.document.schema import schema_of
+from copilot import storage
+
+ROOT = Path(__file__).parents[2]
+BASE = {"items": {"range": 2}, "command": ["true"], "outputPrefix": "memory://results/out"}
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    url = f"memory://{os.urandom(6).hex()}"
+    yield url
+    storage.remove(url)
+
+
+def resolved(check_url=None, **fields):
+    return resolve(parse_spec(BASE | fields), name="m", uid="u", check_url=check_url)
+
+
+def paths(schema, above=""):
+    for name, field in schema.get("properties", {}).items():
+        yield above + name, field
+        yield from paths(field.get("items", field), f"{above}{name}.")
+
+
+@pytest.mark.parametrize(
+    ("heading", "cls"),
+    [
+        ("spec", MapDocumentSpec),
+        ("status", MapDocumentStatus),
+        ("SlotPool spec", PoolSpec),
+        ("SlotPool status", PoolStatus),
+    ],
+)
+def test_the_manual_has_every_field_with_its_description_and_default(heading, cls):
+    section = (ROOT / "docs/documents.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
+    rows = re.findall(r"^\| `(\S+)` \| [^|]+ \| (.+?) \|(?: (\S*) ?\|)?$", section, re.MULTILINE)
+    defaults = heading == "spec"
+    assert rows == [
+        (path, field["description"], json.dumps(field["default"]) if defaults and "default" in field else "")
+        for path, field in paths(schema_of(cls))
+    ]
+
+
+def test_the_sample_resource_opens():
+    resource = json.loads((ROOT / "tests/samples/resource/v1alpha1.json").read_text())
+    doc = parse_spec(resource["spec"])
+    assert parse_spec(to_json(doc)) == doc
+    status = checked(resource["status"], schema_of(MapDocumentStatus), "status")
+    spec = spec_of(doc, name="squares", uid=resource["metadata"]["uid"], size=3, input_types={"item": "int"})
+    assert Status.from_dict(status["state"]) == Status.initial(spec)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"output_prefix": "x"}, "spec.output_prefix is not a field; the nearest is 'outputPrefix'"),
+        ({"range": 1}, "did you mean spec.items.range?"),
+        ({"items": {}}, "spec.items must have exactly one of"),
+        ({"items": {"range": 1, "glob": "*"}}, "spec.items must have exactly one of"),
+        ({"command": None}, "spec.command is missing"),
+        ({"command": "ls -l"}, "spec.command must be a list"),
+        ({"command": ["sleep", 1]}, "spec.command[1] must be text"),
+        ({"retries": True}, "spec.retries must be a whole number"),
+        ({"parallelism": 0}, "spec.parallelism must be at least 1"),
+        ({"timeoutSeconds": 0}, "spec.timeoutSeconds must be above 0"),
+        ({"resources": {"memory": "1 GB"}}, "spec.resources.memory must be a quantity"),
+        ({"outputPrefix": None}, "spec.outputPrefix is missing"),
+        ({"items": {"values": [False, "SE"]}}, "put every value in quotes"),
+        ({"items": {"range": 1_000_001}}, "more than 1,000,000 items"),
+        ({"items": {"product": {name: list(range(1000)) for name in "abcd"}}}, "more than 1,000,000 items"),
+        ({"items": {"glob": "s3://bu*/a"}}, "must name its bucket in full"),
+    ],
+)
+def test_a_bad_spec_is_refused(fields, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        resolved(**fields)
+
+
+def test_paths_in_a_stored_items_file_are_relative_to_it_and_each_is_checked(bucket):
+    storage.write_bytes(f"{bucket}/in/i.csv", b"id,f\n007,a.txt\n008,../b.txt\n")
+    seen = []
+    spec, items = resolved(seen.append, items={"file": f"{bucket}/in/i.csv"}, inputs={"f": "file"})
+    files = [f"{bucket}/in/a.txt", f"{bucket}/b.txt"]
+    assert list(items.rows()) == [{"id": "007", "f": files[0]}, {"id": "008", "f": files[1]}]
+    assert (spec.size, spec.parallelism) == (2, 100)
+    assert seen == [BASE["outputPrefix"], f"{bucket}/in/i.csv", *files]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind", "found"),
+    [
+        ("*.txt", "file", "a.txt"),
+        ("**/*.txt", "file", "a.txt d/b.txt d/e/c.txt"),
+        ("d/*", "dir", "d/e"),
+        (".*", "file", ".h.txt"),
+    ],
+)
+def test_a_glob_of_urls_matches_as_a_local_one_does(bucket, pattern, kind, found):
+    for name in ("a.txt", ".h.txt", "d/b.txt", "d/e/c.txt", ".git/x.txt"):
+        storage.write_bytes(f"{bucket}/{name}", b"")
+    _, items = resolved(items={"glob": f"{bucket}/{pattern}"}, inputs={"item": kind})
+    assert [row["item"] for row in items.rows()] == [f"{bucket}/{name}" for name in found.split()]
+
+
+def test_a_location_is_checked_before_it_is_read(bucket):
+    def check(url):
+        if url.startswith(bucket):
+            raise ValueError(f"not {url}")
+
+    for source, first in [
+        ({"file": f"{bucket}/no.csv"}, f"{bucket}/no.csv"),
+        ({"glob": f"{bucket}/a*/b"}, bucket),
+    ]:
+        with pytest.raises(ValueError, match=f"^not {first}$"):
+            resolved(check, items=source)
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+@pytest.mark.parametrize("name", ["there", "missing"])
+def test_a_resource_cannot_name_the_local_disk_or_learn_what_is_on_it(bucket, tmp_path, scheme, name):
+    (tmp_path / "there").write_text("1\n")
+    path = f"{scheme}{tmp_path / name}"
+    storage.write_bytes(f"{bucket}/list.txt", path.encode())
+    typed = {"inputs": {"item": "file"}}
+    named = [
+        {"outputPrefix": path},
+        {"items": {"file": path}},
+        {"items": {"glob": path}},
+        {"items": {"values": [path]}, **typed},
+        {"items": {"product": {"item": [path], "n": [1]}}, **typed},
+        {"constants": {"c": [path]}, "inputs": {"c": "list[file]"}},
+    ]
+    assert all(path in urls_of(parse_spec(BASE | fields)) for fields in named)
+    for fields in [*named, {"items": {"file": f"{bucket}/list.txt"}, **typed}]:
+        with pytest.raises(ValueError, match="is on a local disk"):
+            resolved(**fields)
+
+
+def test_a_cache_must_be_under_an_allowed_prefix():
+    def spec_with(cache):
+        doc = parse_spec(BASE | {"cache": cache})
+        return resolve(doc, name="m", uid="m", check_url=Allowlist(["memory://results"]).check)[0]
+
+    assert spec_with("memory://results/cache/").cache == "memory://results/cache"
+    with pytest.raises(ValueError, match="under no --allow-prefix"):
+        spec_with("memory://other/cache")
+    with pytest.raises(ValueError, match="on a local disk"):
+        spec_with("cache")
+
+
+def test_max_memory_caps_the_doublings():
+    doc = parse_spec(BASE | {"resources": {"memory": "64Mi"}, "maxMemory": "200Mi"})
+    assert resolve(doc, name="m", uid="m")[0].pod.memory_steps == ("128Mi", "200Mi")
