@@ -18,9 +18,10 @@ from arraynode.core.plan import plan
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
-from arraynode.executors import Executor
+from arraynode.executors import Executor, traits_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
+from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.results import Result, read_results
 from arraynode.storage.transfers import Transfers
 
@@ -57,18 +58,22 @@ class ArrayNode:
         self.spec = spec
         """May be replaced between rounds by one with another policy."""
         self._executor = executor
+        self._traits = traits_of(executor)
         self._clock = clock
         self._reporter = Reporter(sink)
-        self._transfers = Transfers(on_change, getattr(executor, "surroundings", None))
+        self._transfers = Transfers(on_change, Surroundings(self._traits.cwd, self._traits.env))
         self._newest: Status | None = None
         self._just_admitted: tuple[int, frozenset[int]] = (0, frozenset())
         """The revision that the last round made, and the batches that it admitted."""
 
-    def reconcile(self, status: Status, slots: int | None = None) -> Round:
-        """Run one round on a saved status. With `slots`, admit at most that many more jobs."""
+    def reconcile(self, status: Status, slots: int | None = None, *, ahead: int = 0) -> Round:
+        """Run one round on a saved status. With `slots`, admit at most that many more jobs.
+
+        An executor that queues is given up to `ahead` jobs beyond the parallelism.
+        """
         if slots is not None and (type(slots) is not int or slots < 0):
             raise ValueError(f"slots must be a whole number from 0, not {slots!r}")
-        return self._round(status, slots=slots)
+        return self._round(status, slots=slots, ahead=ahead if self._traits.queues else 0)
 
     def abort(self, status: Status, reason: str = "aborted") -> Round:
         """Run a round that launches nothing and ends the map as ABORTED, unless it has ended already."""
@@ -82,17 +87,25 @@ class ArrayNode:
         """Stream one result for each item, in order."""
         return read_results(self.spec, status)
 
-    def _round(self, given: Status, slots: int | None = None, abort_reason: str | None = None) -> Round:
+    def _round(
+        self, given: Status, slots: int | None = None, ahead: int = 0, abort_reason: str | None = None
+    ) -> Round:
         spec, status = self.spec, self._newest_of(given)
 
-        acted = self._act(status, launching=abort_reason is None)
+        acted = self._act(status, ahead, launching=abort_reason is None)
         delivery = self._reporter.deliver(status, self._clock())
         transfer = self._transfers.advance(spec, status, self._clock(), aborting=abort_reason is not None)
 
         seen = self._executor.observe(spec)
         now = self._clock()
         facts = Facts(
-            now=now, seen=seen, delivery=delivery, transfer=transfer, slots=slots, abort_reason=abort_reason
+            now=now,
+            seen=seen,
+            delivery=delivery,
+            transfer=transfer,
+            slots=slots,
+            ahead=ahead,
+            abort_reason=abort_reason,
         )
         result = step(spec, status, facts)
         self._just_admitted = result.status.revision, result.admitted
@@ -117,10 +130,10 @@ class ArrayNode:
             self._newest = status
         return self._newest
 
-    def _act(self, status: Status, *, launching: bool) -> bool:
+    def _act(self, status: Status, ahead: int, *, launching: bool) -> bool:
         """Returns False if a call failed. One job's error does not discard the round."""
         spec, executor = self.spec, self._executor
-        actions = plan(spec, status, executor.observe(spec))
+        actions = plan(spec, status, executor.observe(spec), ahead)
         # A job is known to be new only once: this launch may happen and still raise.
         (revision, admitted), self._just_admitted = self._just_admitted, (0, frozenset())
         new = admitted if revision == status.revision else frozenset()

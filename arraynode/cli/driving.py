@@ -26,7 +26,6 @@ from arraynode.hosting.loop import rounds
 from arraynode.hosting.retrying import begin_generation
 from arraynode.hosting.setup import start
 from arraynode.storage.publish import Publisher
-from arraynode.storage.recent import remembering
 
 _ABORT_POLL_SECONDS = 0.1
 
@@ -126,7 +125,7 @@ def _drive(folder: RunFolder) -> Exit:
         say(f"the map has {_ended(status.phase)} already, so nothing is run{_how_to_retry(folder, status)}")
     publisher = Publisher(folder.plan.publication, folder.task, folder.prefix, status)
     try:
-        with remembering(folder.prefix), Display(folder, status) as display, publisher:
+        with Display(folder, status) as display, publisher:
             with interruptions_deferred() as check_interrupted, closing(rounds(folder)) as statuses:
                 for status in statuses:
                     display.show(status)

@@ -92,6 +92,8 @@ class JobReport:
     """
     waiting: str = ""
     """Why it does not run yet, if a person would want to know."""
+    unclaimed: bool = False
+    """The executor found the job, and does not know its batch. A `launch` tells it, and starts nothing."""
 
 
 @frozen

@@ -15,7 +15,7 @@ class Plan:
     launch: list[Job] = Factory(list)
 
 
-def plan(spec: ArraySpec, status: Status, seen: Observation) -> Plan:
+def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> Plan:
     if not seen.ready:
         return Plan()
     columns, batch = status.columns, spec.batch
@@ -25,17 +25,20 @@ def plan(spec: ArraySpec, status: Status, seen: Observation) -> Plan:
     busy = {key.index // batch for key in alive}
     overdue = {index // batch for index in columns.overdue.nonzero()}
 
-    to_stop, to_launch = [], []
+    to_stop, to_launch, to_claim = [], [], []
     for key in wanted:
         if status.phase.final or key.index // batch in overdue:
             if key in alive or key not in seen.jobs:
                 to_stop.append(key)
-        elif key not in seen.jobs and key.index // batch not in busy:
-            to_launch.append(key)
+        elif key not in seen.jobs:
+            if key.index // batch not in busy:
+                to_launch.append(key)
+        elif seen.jobs[key].unclaimed:
+            to_claim.append(key)
     return Plan(
         stop=_jobs(spec, status, to_stop),
         release=sorted(seen.jobs.keys() - set(wanted)),
-        launch=_jobs(spec, status, to_launch[: max(0, spec.parallelism - len(alive))]),
+        launch=_jobs(spec, status, to_claim + to_launch[: max(0, spec.parallelism + ahead - len(alive))]),
     )
 
 

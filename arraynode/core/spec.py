@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 from attrs import Attribute, Factory, field, frozen
 
+from arraynode.core import stored_spec
 from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.task import Task
@@ -114,6 +115,18 @@ class ArraySpec:
             raise ValueError("a map with a task needs an output_prefix")
         if self.task is not None and not self.task.command and self.agent is None:
             raise ValueError("the task has no command, which only a map with an agent may leave out")
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """Raises ValueError if `saved` is damaged, or was written by a later release."""
+        try:
+            return cls(**stored_spec.decode(saved))
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise ValueError(f"damaged spec: {error}") from error
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON, items included. Raises ValueError for a value that is not of its input's type."""
+        return stored_spec.encode(self)
 
     @property
     def threshold(self) -> int:

@@ -41,6 +41,8 @@ class Facts:
     delivery: Delivery
     transfer: Transfer
     slots: int | None = None
+    ahead: int = 0
+    """How many jobs may be admitted beyond the parallelism, for an executor that queues them."""
     abort_reason: str | None = None
 
 
@@ -122,7 +124,7 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     if facts.seen.blocked or not facts.seen.ready:
         return frozenset()
     columns = draft.columns
-    room = min(spec.parallelism - columns.count_jobs(spec.batch), MAX_ADMISSIONS)
+    room = min(spec.parallelism + facts.ahead - columns.count_jobs(spec.batch), MAX_ADMISSIONS)
     if facts.slots is not None:
         room = min(room, facts.slots)
     waiting = set(draft.backoffs)

@@ -1,17 +1,39 @@
-"""The protocol between a node and whatever runs its jobs."""
+"""The protocol between a node and whatever runs its jobs, and the shorter way to write an executor."""
 
 from typing import Protocol
 
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.spec import ArraySpec
+from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Submission, Wait
+from arraynode.executors.table import BackendExecutor
+from arraynode.executors.traits import Traits, traits_of
 
-__all__ = ["Attempt", "Executor", "Job", "JobReport", "Observation", "Outcome", "Stage", "Verdict"]
+__all__ = [
+    "Attempt",
+    "Backend",
+    "BackendExecutor",
+    "Ending",
+    "Executor",
+    "Job",
+    "JobFailed",
+    "JobReport",
+    "JobState",
+    "Observation",
+    "Outcome",
+    "Stage",
+    "Submission",
+    "Traits",
+    "Verdict",
+    "Wait",
+    "traits_of",
+]
 
 
 class Executor(Protocol):
     """Runs jobs in the background. No method waits, and repeating a call changes nothing.
 
-    Maps are told apart by `spec.uid`. The rest of a spec's policy may change between calls.
+    Maps are told apart by `spec.uid` and `spec.output_prefix`. The task and the policy may change between
+    calls. An executor may have an attribute `traits`, which says more of it.
     """
 
     def observe(self, spec: ArraySpec) -> Observation:

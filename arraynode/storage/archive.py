@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, Self
 
-from arraynode.storage import recent
 from arraynode.storage.journal import Journal
+from arraynode.storage.recent import RecentCommits
 from copilot import storage
 from copilot.formats import layout, records
-from copilot.formats.records import Commit, Record
+from copilot.formats.records import Commit, Origin, Record, origin_of
 
 Stream = Literal["stdout", "stderr"]
 
@@ -21,10 +21,20 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Archive:
-    """Any number of processes may read while one writes. A reader never creates the prefix."""
+    """Any number of processes may read while one writes. A reader never creates the prefix.
 
-    def __init__(self, prefix: str, *, writable: bool = False) -> None:
-        self.prefix = prefix
+    With the map's `uid`, records are written with their origin, and one from elsewhere reads as damaged.
+    """
+
+    def __init__(
+        self,
+        prefix: str,
+        uid: str | None = None,
+        *,
+        writable: bool = False,
+        recent: RecentCommits | None = None,
+    ) -> None:
+        self.prefix, self._uid, self._recent = prefix, uid, recent
         self.is_local = storage.is_local(prefix)
         self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
 
@@ -41,8 +51,13 @@ class Archive:
     def record(self, index: int, attempt: int) -> Record | None:
         """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""
         if self._journal and (data := self._journal.get(index, attempt, "record")) is not None:
-            return records.decode(data, f"the record of item {index} in {self.prefix}")
-        return recent.read_record(self.prefix, index, attempt)
+            origin = origin_of(self._uid, index, attempt)
+            return records.decode(data, f"the record of item {index} in {self.prefix}", origin)
+        return self._record_file(index, attempt)
+
+    def _record_file(self, index: int, attempt: int) -> Record | None:
+        known = self._recent and self._recent.get(self.prefix, Origin(self._uid or "", index, attempt))
+        return known or records.read_record(self.prefix, index, attempt, self._uid)
 
     def journaled_records(self) -> Iterator[tuple[int, int, Record]]:
         """Each sound record in the journal, after its index and attempt. Far quicker than asking for each."""
@@ -89,7 +104,7 @@ class Archive:
             return data
         if stream == "stdout":
             with suppress(ValueError):
-                record = recent.read_record(self.prefix, index, attempt)
+                record = self._record_file(index, attempt)
                 if isinstance(record, Commit) and record.stdout is not None:
                     return record.stdout.encode()
         return None
@@ -109,7 +124,8 @@ class Archive:
         It is durable after the next `sync`.
         """
         if self._journal and not (has_outputs and record):
-            self._journal.put(index, attempt, records.encode(record) if record else None, stdout, stderr)
+            data = records.encode(record, origin_of(self._uid, index, attempt)) if record else None
+            self._journal.put(index, attempt, data, stdout, stderr)
             return
         if self._journal:
             self._journal.put(index, attempt, None, stdout, stderr)
@@ -119,7 +135,7 @@ class Archive:
                 if data:
                     storage.write_bytes(layout.log_url(self.prefix, index, attempt, stream), data)
         if record:
-            records.write_record(self.prefix, index, attempt, record)
+            records.write_record(self.prefix, index, attempt, record, self._uid)
 
     def wipe(self, index: int, attempt: int) -> None:
         """Remove what an interrupted attempt left, so that it can run again."""

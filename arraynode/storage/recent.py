@@ -1,44 +1,36 @@
-"""Small commit records that this process has just read from remote storage.
+"""Small commit records that were just read from remote storage, or written there.
 
-A runner needs each record three times: to follow the job, to print its stdout, and to gather. A commit never
-changes while one run owns its prefix, so within `remembering` the first reading serves for all.
+A host needs each three times: to follow the job, to print its stdout, and to gather. A commit never changes
+while one map owns its prefix, so the executor's reading serves for the other two.
 """
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from copilot import storage
-from copilot.formats import records
-from copilot.formats.records import Commit, Record
+from copilot.formats.records import Commit, Origin, encode
 
 MAX_RECORDS = 20_000
 _MAX_RECORD_BYTES = 1 << 10
 
-_lock = threading.Lock()
-_by_prefix: dict[str, OrderedDict[tuple[int, int], Commit]] = {}
 
+class RecentCommits:
+    """Safe to share between threads."""
 
-@contextmanager
-def remembering(prefix: str) -> Iterator[None]:
-    """Only for the owner of the prefix: after it, another map may write other records there."""
-    if not storage.is_local(prefix):
-        _by_prefix[prefix] = OrderedDict()
-    try:
-        yield
-    finally:
-        _by_prefix.pop(prefix, None)
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._commits: OrderedDict[tuple[str, Origin], Commit] = OrderedDict()
 
+    def get(self, prefix: str, origin: Origin) -> Commit | None:
+        return self._commits.get((prefix, origin))
 
-def read_record(prefix: str, index: int, attempt: int) -> Record | None:
-    recent = _by_prefix.get(prefix)
-    if recent and (known := recent.get((index, attempt))):
-        return known
-    record = records.read_record(prefix, index, attempt)
-    if recent is not None and isinstance(record, Commit) and len(records.encode(record)) <= _MAX_RECORD_BYTES:
-        with _lock:
-            recent[index, attempt] = record
-            if len(recent) > MAX_RECORDS:
-                recent.popitem(last=False)
-    return record
+    def add(self, prefix: str, origin: Origin, commit: Commit) -> None:
+        if len(encode(commit)) <= _MAX_RECORD_BYTES:
+            with self._lock:
+                self._commits[prefix, origin] = commit
+                if len(self._commits) > MAX_RECORDS:
+                    self._commits.popitem(last=False)
+
+    def forget(self, prefix: str) -> None:
+        """For a map that begins: an earlier one of the same uid may have had its prefix."""
+        with self._lock:
+            self._commits = OrderedDict(each for each in self._commits.items() if each[0][0] != prefix)

@@ -10,7 +10,7 @@ from attrs import evolve
 
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Stage
 from arraynode.core.spec import ArraySpec
-from arraynode.executors import Executor
+from arraynode.executors import Executor, traits_of
 from arraynode.sinks import Event, Sink
 
 
@@ -92,6 +92,7 @@ class FaultyStore:
 
 class FaultyExecutor:
     def __init__(self, executor: Executor, faults: Faults) -> None:
+        self.traits = traits_of(executor)
         self._executor = executor
         self._faults = faults
         self._history: dict[str, dict[Attempt, list[JobReport]]] = {}

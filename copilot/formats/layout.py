@@ -13,6 +13,10 @@ def table_urls(prefix: str) -> tuple[str, str, str]:
     return join(prefix, "items.json"), join(prefix, "items.rows"), join(prefix, "items.index")
 
 
+def task_url(prefix: str) -> str:
+    return join(prefix, "task.json")
+
+
 def results_url(prefix: str) -> str:
     return join(prefix, "results.jsonl")
 

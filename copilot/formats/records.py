@@ -9,12 +9,16 @@ from attrs import asdict, field, frozen
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.documents import compact_json, parse_document
+from copilot.formats.records_without_verdict import with_verdict
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked, map_files
 
 VERSION = 1
 
-ErrorKind = Literal["user", "system", "permanent"]
+Verdict = Literal["user", "system", "permanent", "fatal", "stopped"]
+"""Who pays for an attempt that did not commit. These are the values of the engine's own `Verdict`."""
+_KINDS = {"fatal": "permanent", "stopped": "system"}
+"""A record's `kind` is its verdict for readers that know only user, system and permanent."""
 
 _YEAR_3000 = 32_503_680_000
 
@@ -31,6 +35,14 @@ class Span(NamedTuple):
         return cls(round(started_at, 4), round(max(time.time() - started_at, 0.0), 4))
 
 
+class Origin(NamedTuple):
+    """Whose record it is. A reader that expects another's refuses it."""
+
+    uid: str
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    attempt: int
+
+
 @frozen
 class Commit:
     outputs: dict[str, Any]
@@ -42,31 +54,45 @@ class Commit:
 
 @frozen
 class ErrorRecord:
-    kind: ErrorKind
+    verdict: Verdict
     cause: str
     """A few words that many items may share, with no value or log text in them."""
     message: str
     span: Span | None = field(default=None, eq=False, kw_only=True)
+    ends_job: bool = field(default=False, kw_only=True)
+    """Its job died in this attempt, so the later attempts of the batch never began."""
 
 
 Record = Commit | ErrorRecord
 
 
-def encode(record: Record) -> bytes:
+def encode(record: Record, origin: Origin | None = None) -> bytes:
     """One line of JSON, without a line end."""
-    fields = asdict(record, recurse=False)
-    times = span._asdict() if (span := fields.pop("span")) else {}
-    fields = {name: value for name, value in fields.items() if value is not None}
-    return compact_json({"version": VERSION, **fields, **times}).encode()
+    document: dict[str, Any] = {"version": VERSION}
+    if isinstance(record, ErrorRecord):
+        document["kind"] = _KINDS.get(record.verdict, record.verdict)
+        document |= asdict(record, filter=lambda field, _: field.name != "span")
+    else:
+        document["outputs"] = record.outputs
+        if record.stdout is not None:
+            document["stdout"] = record.stdout
+    for extra in (record.span, origin):
+        document |= extra._asdict() if extra else {}
+    return compact_json(document).encode()
 
 
-def decode(data: bytes, what: str = "the record") -> Record:
-    match document := parse_document(data, what, VERSION):
+def decode(data: bytes, what: str = "the record", origin: Origin | None = None) -> Record:
+    """Raises ValueError if it is damaged, or says that it comes from elsewhere than `origin`."""
+    document = parse_document(data, what, VERSION)
+    if origin and "uid" in document and tuple(map(document.get, Origin._fields)) != origin:
+        raise ValueError(f"{what} is damaged: it belongs to another map, item or attempt")
+    match document if "outputs" in document or "verdict" in document else with_verdict(document):
         case {"outputs": dict(outputs)}:
             if isinstance(stdout := document.get("stdout"), str | None):
                 return Commit(outputs, span=_span_of(document), stdout=stdout)
-        case {"kind": kind, "cause": str(cause), "message": str(message)} if kind in get_args(ErrorKind):
-            return ErrorRecord(kind, cause, message, span=_span_of(document))
+        case {"verdict": verdict, "cause": str(cause), "message": str(message), "ends_job": bool(ends_job)}:
+            if verdict in get_args(Verdict):
+                return ErrorRecord(verdict, cause, message, span=_span_of(document), ends_job=ends_job)
     raise ValueError(f"{what} is damaged: it has neither outputs nor an error")
 
 
@@ -77,17 +103,23 @@ def _span_of(document: Mapping[str, Any]) -> Span | None:
     return Span._make(times) if is_sound else None
 
 
-def write_record(prefix: str, index: int, attempt: int, record: Record) -> None:
+def origin_of(uid: str | None, index: int, attempt: int) -> Origin | None:
+    return None if uid is None else Origin(uid, index, attempt)
+
+
+def write_record(prefix: str, index: int, attempt: int, record: Record, uid: str | None = None) -> None:
     url_of = layout.commit_url if isinstance(record, Commit) else layout.error_url
-    storage.write_bytes(url_of(prefix, index, attempt), encode(record) + b"\n")
+    storage.write_bytes(
+        url_of(prefix, index, attempt), encode(record, origin_of(uid, index, attempt)) + b"\n"
+    )
 
 
-def read_record(prefix: str, index: int, attempt: int) -> Record | None:
+def read_record(prefix: str, index: int, attempt: int, uid: str | None = None) -> Record | None:
     """The attempt's commit, else its error, else None. Raises ValueError if the record is damaged."""
     for url_of, expected in ((layout.commit_url, Commit), (layout.error_url, ErrorRecord)):
         url = url_of(prefix, index, attempt)
         try:
-            record = decode(storage.read_bytes(url), url)
+            record = decode(storage.read_bytes(url), url, origin_of(uid, index, attempt))
         except FileNotFoundError:
             continue
         if not isinstance(record, expected):

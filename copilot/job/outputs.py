@@ -8,7 +8,7 @@ from typing import Any
 from attrs import evolve, frozen
 
 from copilot.formats.layout import OUTPUTS_FOLDER
-from copilot.formats.records import ErrorKind
+from copilot.formats.records import Verdict
 from copilot.formats.types import COLLECTIONS, ValueType
 from copilot.formats.values import MAX_DEPTH, checked_key, from_text
 
@@ -19,7 +19,7 @@ MAX_ENTRIES = 100_000
 class BadOutput(ValueError):
     """An output is missing, mistyped or unsafe, or the task reported a failure in its place."""
 
-    def __init__(self, cause: str, message: str, kind: ErrorKind = "user") -> None:
+    def __init__(self, cause: str, message: str, kind: Verdict = "user") -> None:
         super().__init__(message)
         self.cause = cause
         self.message = message

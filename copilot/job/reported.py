@@ -3,7 +3,7 @@
 import os
 from collections.abc import Container, Iterator
 
-from copilot.formats.records import ErrorKind
+from copilot.formats.records import Verdict
 from copilot.job.outputs import BadOutput
 
 MAX_BYTES = 1 << 20
@@ -42,13 +42,13 @@ def _error_document(data: bytes) -> BadOutput:
         code, message = _bytes(error.get(_CODE, b"")), _bytes(error.get(_MESSAGE, b""))
     except (ValueError, KeyError):
         return _failure("user", f"error.pb is damaged, or larger than {MAX_BYTES >> 20} MiB")
-    kind: ErrorKind = "permanent"
+    kind: Verdict = "permanent"
     if error.get(_KIND) == _RECOVERABLE:
         kind = "system" if error.get(_ORIGIN) == _SYSTEM else "user"
     return _failure(kind, code.decode(errors="replace")[:_MAX_CODE_LENGTH] or "error.pb", message)
 
 
-def _failure(kind: ErrorKind, cause: str, detail: bytes = b"") -> BadOutput:
+def _failure(kind: Verdict, cause: str, detail: bytes = b"") -> BadOutput:
     text = detail.decode("utf-8-sig", errors="replace").strip()
     return BadOutput(cause, f"{cause}: {text}" if text else cause, kind)
 

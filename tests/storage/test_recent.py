@@ -1,17 +1,22 @@
-from arraynode.storage import recent
+from arraynode.storage.archive import Archive
+from arraynode.storage.recent import RecentCommits
 from copilot import storage
-from copilot.formats.records import Commit, write_record
+from copilot.formats.records import Commit, Origin
+
+PREFIX = "memory://recent"
 
 
-def test_only_the_latest_small_commits_are_remembered_and_only_while_asked(monkeypatch):
-    monkeypatch.setattr(recent, "MAX_RECORDS", 2)
-    prefix, commits = "memory://recent", [Commit({"n": value}) for value in (0, 1, 2, "long" * 1000)]
-    with recent.remembering(prefix):
-        assert recent.read_record(prefix, 0, 0) is None
-        for index, commit in enumerate(commits):
-            write_record(prefix, index, 0, commit)
-            assert recent.read_record(prefix, index, 0) == commit
-        storage.remove(prefix)
-        assert [recent.read_record(prefix, index, 0) for index in range(4)] == [None, *commits[1:3], None]
-        assert recent.read_record(prefix, 1, 1) is None
-    assert recent.read_record(prefix, 1, 0) is None
+def test_a_recent_commit_serves_its_own_map_until_the_prefix_is_forgotten():
+    recent, commit = RecentCommits(), Commit({"n": 1})
+    storage.remove(PREFIX)
+    recent.add(PREFIX, Origin("map", 0, 0), commit)
+    assert Archive(PREFIX, "map", recent=recent).record(0, 0) == commit
+    assert Archive(PREFIX, "other", recent=recent).record(0, 0) is None
+    recent.forget(PREFIX)
+    assert Archive(PREFIX, "map", recent=recent).record(0, 0) is None
+
+
+def test_a_large_commit_is_not_kept():
+    recent = RecentCommits()
+    recent.add(PREFIX, Origin("map", 0, 0), Commit({"text": "x" * 2000}))
+    assert recent.get(PREFIX, Origin("map", 0, 0)) is None

@@ -16,13 +16,13 @@ from arraynode.core.spec import ArraySpec
 from arraynode.executors.agents.submission import parts_of, place_of, reachable
 from arraynode.storage.flyte_literals import from_literal
 from copilot import storage
-from copilot.formats import layout
-from copilot.formats.records import Commit, ErrorKind, ErrorRecord, Record, write_record
+from copilot.formats import layout, records
+from copilot.formats.records import Commit, ErrorRecord, Record, write_record
 from copilot.formats.types import SCALARS, ValueType
 from copilot.formats.values import map_files
 
 MAX_OUTPUTS_BYTES = 16 << 20
-STOP_RECORD = ErrorRecord("system", STOPPED.cause, "")
+STOP_RECORD = ErrorRecord("stopped", STOPPED.cause, "")
 
 _MAX_MESSAGE_LENGTH = 8192
 _PHASE_OF_STATE = {
@@ -32,7 +32,7 @@ _PHASE_OF_STATE = {
     agent_pb2.RUNNING: TaskExecution.RUNNING,
     agent_pb2.SUCCEEDED: TaskExecution.SUCCEEDED,
 }
-_FAILURES: dict[int, tuple[ErrorKind, str]] = {
+_FAILURES: dict[int, tuple[records.Verdict, str]] = {
     TaskExecution.RETRYABLE_FAILED: ("user", "the agent's job failed"),
     TaskExecution.FAILED: ("permanent", "the agent's job failed for good"),
     TaskExecution.ABORTED: ("permanent", "the agent's job was aborted"),
@@ -51,7 +51,7 @@ def outcome_of(record: Record) -> Outcome:
         return COMMITTED
     if record == STOP_RECORD:
         return STOPPED
-    return Outcome(Verdict.FATAL if record.cause in _SHARED_CAUSES else Verdict(record.kind), record.cause)
+    return Outcome(Verdict.FATAL if record.cause in _SHARED_CAUSES else Verdict(record.verdict), record.cause)
 
 
 def is_too_large(error: grpc.RpcError) -> bool:

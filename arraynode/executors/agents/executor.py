@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.spec import ArraySpec
+from arraynode.executors import Traits
 from arraynode.executors.agents.registry import AgentRegistry
-from arraynode.storage.cache.keys import Surroundings
 from copilot.formats.table import ItemTable
 
 try:
@@ -50,7 +50,7 @@ class AgentExecutor:
         self._calls = Calls(registry)
         self._on_change = on_change or (lambda _uid: None)
         self._cwd = os.path.abspath(cwd)
-        self.surroundings = Surroundings(self._cwd)
+        self.traits = Traits(needs_uploads=True, cwd=self._cwd)
         self._table = lru_cache(_OPEN_TABLES)(lambda _uid, prefix: ItemTable(prefix))
         self._lock = threading.Lock()
         self._maps: dict[str, dict[Attempt, Errand]] = {}

@@ -11,14 +11,14 @@ from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Verdict
 from arraynode.executors.kubernetes.endings import Ending
 from arraynode.storage.archive import Archive
 from copilot import storage
-from copilot.formats import layout
-from copilot.formats.records import Commit, ErrorKind, ErrorRecord, Record
+from copilot.formats import layout, records
+from copilot.formats.records import Commit, ErrorRecord, Record
 from copilot.formats.table import ItemTable
 
 _SMALL_LOG_BYTES = 64 << 10
 _TAIL_BYTES = 2000
 _TAIL_LINES = 20
-_KINDS: dict[Verdict, ErrorKind] = {Verdict.USER: "user", Verdict.SYSTEM: "system"}
+_KINDS: dict[Verdict, records.Verdict] = {Verdict.USER: "user", Verdict.SYSTEM: "system"}
 _UNRECORDED = Ending(
     Verdict.SYSTEM, "its outputs were not committed", "Its pod ended well, but left no record."
 )
@@ -89,7 +89,7 @@ class Evidence:
             if isinstance(record, Commit):
                 outcomes[index] = COMMITTED
                 continue
-            outcomes[index] = Outcome(Verdict(record.kind), record.cause)
+            outcomes[index] = Outcome(Verdict(record.verdict), record.cause)
             if record.message.endswith(_LAST_OF_ITS_POD):
                 break
         return outcomes, True

@@ -10,6 +10,7 @@ from typing import Self
 
 from arraynode.core.jobs import Attempt, Job, Observation, Outcome, Stage
 from arraynode.core.spec import ArraySpec
+from arraynode.executors import Traits
 from arraynode.executors.cpus import cpu_count
 from arraynode.executors.local.attempt import AttemptRun, recall
 from arraynode.executors.local.bell import Bell
@@ -17,7 +18,6 @@ from arraynode.executors.local.ledger import Ledger
 from arraynode.executors.local.process import GRACE_SECONDS
 from arraynode.executors.local.ticket import Closing, Ticket
 from arraynode.executors.local.workplace import Workplace
-from arraynode.storage.cache.keys import Surroundings
 
 # A thread that takes longer is in a transfer, and will neither start nor commit anything after it.
 _CLOSE_SECONDS = GRACE_SECONDS + 3
@@ -46,7 +46,7 @@ class LocalExecutor:
         self._cwd = os.path.abspath(cwd or os.curdir)
         self._work_dir = os.path.abspath(work_dir) if work_dir else None
         self._env = dict(env or {})
-        self.surroundings = Surroundings(self._cwd, self._env)
+        self.traits = Traits(outlives_host=False, cwd=self._cwd, env=self._env)
         self._on_change = on_change or (lambda uid: None)
         # Callers take the bare lock: a Ctrl-C inside Condition.__enter__ would leave it held.
         self._lock = threading.Lock()

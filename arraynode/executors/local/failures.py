@@ -54,7 +54,7 @@ def is_disk_trouble(error: Exception) -> bool:
 
 
 def outcome_of(record: Record) -> Outcome:
-    return COMMITTED if isinstance(record, Commit) else Outcome(Verdict(record.kind), record.cause)
+    return COMMITTED if isinstance(record, Commit) else Outcome(Verdict(record.verdict), record.cause)
 
 
 def of_exit(code: int, stderr: str) -> Failure:

@@ -65,7 +65,7 @@ def test_an_attempt_that_has_a_record_is_not_run_again(rig):
 def test_an_item_that_cannot_run_fails_alone(rig):
     (there := rig.folder / "there.txt").write_text("hello")
     assert rig.run(["cat", "{{item}}"], [str(rig.folder / "absent"), str(there)], type="file") == (0, 0)
-    assert (rig.record(0).kind, rig.record(0).cause) == ("permanent", "an input file is missing")
+    assert (rig.record(0).verdict, rig.record(0).cause) == ("permanent", "an input file is missing")
     assert (rig.record(1), rig.stored_log("stdout", 1)) == (Commit({}), "hello")
 
 

@@ -1,0 +1,63 @@
+"""The JSON form of a spec."""
+
+import base64
+import json
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from attrs import asdict, fields_dict
+
+from arraynode.core.agent import AgentOptions
+from arraynode.core.pod import PodOptions
+from arraynode.core.task import Task
+from copilot.formats.types import ValueType
+from copilot.formats.values import checked
+
+FORMAT_VERSION = 1
+
+_ANY_JSON = ValueType("json")
+
+
+def encode(spec: Any) -> dict[str, Any]:
+    saved = {name: getattr(spec, name) for name in fields_dict(type(spec))}
+    saved |= {name: {"fraction": str(value)} for name, value in saved.items() if isinstance(value, Fraction)}
+    saved |= {name: asdict(saved[name]) for name in ("task", "pod", "agent") if saved[name]}
+    types = spec.task.signature.inputs if spec.task else {}
+    if spec.task:
+        constants = spec.task.constants.items()
+        saved["task"]["constants"] = {name: _plain(name, value, types[name]) for name, value in constants}
+    if spec.agent and spec.agent.template is not None:
+        saved["agent"]["template"] = base64.b64encode(spec.agent.template).decode()
+    items = spec.items and {
+        name: _plain(name, list(column), ValueType("list", types.get(name, _ANY_JSON)))
+        for name, column in spec.items.items()
+    }
+    try:
+        # The round trip turns tuples into lists, and shares nothing with the spec.
+        return {"version": FORMAT_VERSION, **json.loads(json.dumps(saved | {"items": None})), "items": items}
+    except TypeError as error:
+        raise ValueError(f"the spec cannot be written as JSON: {error}") from None
+
+
+def decode(saved: object) -> dict[str, Any]:
+    """The arguments of `ArraySpec`. Raises TypeError for a field that does not belong."""
+    if not isinstance(saved, Mapping) or type(version := saved.get("version")) is not int or version < 1:
+        raise ValueError("damaged spec: it has no format version")
+    if version > FORMAT_VERSION:
+        raise ValueError(f"the spec has format {version}, and this release reads up to {FORMAT_VERSION}")
+    given = {name: value for name, value in saved.items() if name != "version"}
+    for name, value in given.items():
+        if name != "items" and isinstance(value, Mapping) and value.keys() == {"fraction"}:
+            given[name] = Fraction(value["fraction"])
+    if (agent := given.get("agent")) and "template" in agent and agent["template"] is not None:
+        given["agent"] = {**agent, "template": base64.b64decode(agent["template"], validate=True)}
+    parts = {"task": Task, "pod": PodOptions, "agent": AgentOptions}
+    return given | {name: cls(**given[name]) for name, cls in parts.items() if given.get(name) is not None}
+
+
+def _plain(name: str, value: Any, type: ValueType) -> Any:
+    try:
+        return checked(value, type)
+    except ValueError as error:
+        raise ValueError(f"the input {name!r}: {error}") from None

@@ -1,0 +1,178 @@
+"""A backend submits, polls and cancels. It knows nothing of records, retries or phases."""
+
+import hashlib
+import re
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from attrs import field, frozen
+
+from arraynode.core.jobs import Attempt, Job, Outcome, Stage, Verdict
+from arraynode.core.spec import ArraySpec
+from arraynode.executors.traits import Traits
+from copilot.formats.records import Span
+from copilot.formats.task import TaskFile
+
+_RANDOM_UID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+_JOB_NAME = re.compile(r"(.+)-([0-9]{1,10})-([0-9]{1,10})")
+
+
+def map_id(uid: str, prefix: str | None = None) -> str:
+    """Tells a map's jobs from any other's. A random uid does that alone, so its run folder may be moved."""
+    text = uid if prefix is None or _RANDOM_UID.fullmatch(uid) else f"{uid}\0{prefix.rstrip('/')}"
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:20]
+
+
+def job_name(map_id: str, key: Attempt) -> str:
+    return f"{map_id}-{key.index}-{key.number}"
+
+
+def parse_job_name(name: str) -> tuple[str, Attempt] | None:
+    parts = _JOB_NAME.fullmatch(name)
+    return (parts[1], Attempt(int(parts[2]), int(parts[3]))) if parts else None
+
+
+@frozen
+class Ending:
+    """How a job ended. It is charged to the first of its attempts that has no record."""
+
+    verdict: Verdict
+    cause: str = ""
+    """A few words that many items can share. They go into the status: never a log line or a value."""
+    message: str = ""
+    """This attempt's own story, for its record."""
+    span: Span | None = field(default=None, eq=False, kw_only=True)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.verdict, self.cause)
+
+
+class JobFailed(Exception):
+    """Raised by `submit` for jobs that cannot be created, and never will be."""
+
+    def __init__(self, verdict: Verdict, cause: str, message: str = "") -> None:
+        super().__init__(cause)
+        self.ending = Ending(verdict, cause, message)
+
+
+class Wait(Exception):
+    """Nobody's failure: the map waits, says why, and the call is made again with back-off.
+
+    Keep the `reason` the same from try to try, so that the status stays the same too. For a `submit` that
+    got no answer, `may_appear_seconds` is how long its jobs can still come into being.
+    """
+
+    def __init__(self, reason: str, *, at_least_seconds: float = 0, may_appear_seconds: float = 0) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.at_least_seconds = at_least_seconds
+        self.may_appear_seconds = may_appear_seconds
+
+
+@frozen
+class JobState:
+    """What a backend sees of one job. For one that runs `Submission.command`, the stage is enough."""
+
+    stage: Stage
+    since: float | None = None
+    """When the stage began, in seconds since 1970. None: when it was first seen."""
+    waiting: str = ""
+    """Why it does not run yet, if a person would want to know."""
+    ending: Ending | None = None
+    """Set if the backend knows what became of it. One that has not ended by then is cancelled."""
+    detail: str = ""
+    """For the log of an attempt that is stopped before it has one."""
+    timeout_seconds: float | None = None
+    """The limit that the job sets its task, if not the map's own. The node enforces any that is shorter."""
+    writes_records: bool = True
+    """False for a bare task, whose `ending` and `Backend.log` become its record and its stdout."""
+    outcomes: Mapping[int, Outcome] | None = None
+    """From a backend that stores the records itself: what they say, by index, so that none is read."""
+    current: int | None = None
+    """With `outcomes`: the index whose task runs now. `since` is when that one began."""
+    blocks_map: bool = False
+    """What it is `waiting` for would hold up any other job too, so the map admits no more."""
+
+
+@frozen(eq=False)
+class Submission:
+    """One job of one map."""
+
+    name: str
+    """Tells it from every other job, whichever host asks: lower-case letters, digits and hyphens."""
+    job: Job
+    inherited: bool
+    """An earlier host may have begun it. Attempts that have a record are left out of `job`."""
+    _latest_spec: Callable[[], ArraySpec]
+
+    @property
+    def spec(self) -> ArraySpec:
+        """The map as it is now: its task and its policy may change."""
+        return self._latest_spec()
+
+    @property
+    def command(self) -> list[str]:
+        """Runs the whole job on any machine that has this Python, and reaches the prefix and the inputs."""
+        spec = self.spec
+        if spec.task is None or spec.output_prefix is None:
+            raise JobFailed(Verdict.FATAL, f"the map {spec.name!r} has no task to run")
+        task = TaskFile(spec.uid, spec.task.command, spec.task.outputs, spec.timeout_seconds)
+        attempts = [
+            f"--{flag}={n}"
+            for each in self.job.attempts
+            for flag, n in zip(("index", "attempt"), each, strict=True)
+        ]
+        program = [sys.executable, "-P", "-m", "copilot", "run"]
+        return [*program, f"--prefix={spec.output_prefix}", f"--task={task.encode()}", *attempts]
+
+
+class Backend(ABC):
+    """Its methods are called from the executor's threads, and may take their time.
+
+    Any of them may raise `Wait`. Any other exception is logged, and waited out in the same way.
+    """
+
+    traits = Traits()
+    poll_seconds = 1.0
+    """The time between polls, unless `wake` is called."""
+    jobs_per_call = 1000
+    """The most jobs that one call is given."""
+    calls_at_once = 1
+    """With more than 1, the methods must be safe to call from several threads."""
+    finds_jobs = True
+    """Whether `poll` lists the jobs of an earlier host. If not, they are submitted or cancelled again."""
+
+    wake: Callable[[], None] = staticmethod(lambda: None)
+    """Call it from any thread to have `poll` called now."""
+
+    @abstractmethod
+    def submit(self, jobs: Sequence[Submission]) -> None:
+        """Start the jobs, which are all of one map. From now on, `poll` lists each until it has ended."""
+
+    @abstractmethod
+    def poll(self) -> Mapping[str, JobState]:
+        """The jobs of all maps, by name. One that is left out has ended, and nothing of it runs."""
+
+    @abstractmethod
+    def cancel(self, jobs: Sequence[Submission]) -> None:
+        """End the jobs, SIGTERM first. One that is unknown or has ended is no error."""
+
+    def remove(self, jobs: Sequence[Submission]) -> None:
+        """Stop listing jobs that have ended. Only a backend that lists such jobs is asked."""
+        self.cancel(jobs)
+
+    def log(self, job: Submission) -> Iterable[bytes] | None:
+        """What a listed job has printed, if the backend keeps that."""
+        return None
+
+    def check(self, spec: ArraySpec) -> None:  # noqa: B027 - optional
+        """Raise ValueError for a map that could not run here."""
+
+    def map_ids(self, spec: ArraySpec) -> Sequence[str]:
+        """How the names of a map's jobs begin. New jobs get the first."""
+        return [map_id(spec.uid, spec.output_prefix)]
+
+    def close(self) -> None:  # noqa: B027 - optional
+        """Let go of threads and connections."""

@@ -1,0 +1,39 @@
+"""What an executor needs of its host, and offers it. Nothing above an executor asks which one it has."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from attrs import field, frozen
+
+from arraynode.core.spec import ArraySpec
+from arraynode.storage.recent import RecentCommits
+
+OnChange = Callable[[str], None]
+"""Called from any thread with the uid of a map for which a round is due."""
+
+
+@frozen(kw_only=True)
+class Traits:
+    queues: bool = False
+    """It runs at most `spec.parallelism` jobs of a map and queues the rest, so a host may admit ahead."""
+    needs_uploads: bool = False
+    """Its jobs cannot read this machine's files, so local inputs are copied under the prefix."""
+    outlives_host: bool = True
+    """Its jobs go on when the host has gone."""
+    cwd: str = ""
+    """Where the relative paths among the inputs start. Empty: in the host's own folder."""
+    env: Mapping[str, str] | None = field(default=None, repr=False)
+    """Set if tasks inherit the host's environment: the variables that they get on top of it."""
+    clock: Callable[[], float] = time.time
+    """The clock that its reports are on."""
+    check: Callable[[ArraySpec], None] = lambda spec: None
+    """Raises ValueError for a map that it could not run."""
+    subscribe: Callable[[OnChange], Callable[[], None]] | None = None
+    """Adds a callback, and returns what removes it again. None: the host has to keep asking."""
+    recent: RecentCommits | None = None
+    """The engine's own: the commits that the executor has read."""
+
+
+def traits_of(executor: object) -> Traits:
+    """An executor that has only the four methods has the defaults."""
+    return getattr(executor, "traits", None) or Traits()

@@ -1,0 +1,3 @@
+from copilot.cli import main
+
+main(prog_name="arraynode-copilot")
