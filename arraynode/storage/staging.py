@@ -13,7 +13,9 @@ from arraynode.core.task import Task
 from arraynode.items.sources import Items, from_lists
 from arraynode.storage.uploads import Uploads
 from copilot import storage
+from copilot.formats import layout
 from copilot.formats.table import ItemTable, table_digest, write_table
+from copilot.formats.task import TaskFile
 from copilot.formats.types import ValueType, parse_type
 from copilot.formats.values import map_files
 
@@ -64,6 +66,19 @@ def stage(spec: ArraySpec) -> None:
         raise ValueError(f"the map has no items, and there is no item table under {prefix}") from None
     if size != spec.size:
         raise OtherItems(f"{prefix} holds {size:,} items, but the map's size is {spec.size:,}")
+
+
+def task_file_of(spec: ArraySpec, task: Task) -> TaskFile:
+    return TaskFile(spec.uid, task.command, task.outputs, spec.timeout_seconds)
+
+
+def write_task_file(prefix: str, task_file: TaskFile) -> None:
+    """Keep under the prefix what `arraynode-copilot run` needs beside the item table."""
+    url, data = layout.task_url(prefix), task_file.encode().encode() + b"\n"
+    with suppress(FileNotFoundError):
+        if storage.read_bytes(url) == data:
+            return
+    storage.write_bytes(url, data)
 
 
 def _may_have_copies(prefix: str, task: Task) -> bool:

@@ -14,7 +14,8 @@ from arraynode.storage.cache.scan import Scan
 from arraynode.storage.cache.writer import CacheWriter
 from arraynode.storage.overlap import in_background
 from arraynode.storage.results import gather
-from arraynode.storage.staging import stage
+from arraynode.storage.staging import stage, task_file_of, write_task_file
+from copilot.formats.task import TaskFile
 from copilot.storage import StorageUnavailable
 
 RETRY_SECONDS = 2.0
@@ -31,16 +32,22 @@ class Transfers:
         self._future.set_result(None)
         self._lookup = Scan()
         self._cache_writer: CacheWriter | None = None
+        self._task_file: TaskFile | None = None
         self._started_at = 0.0
         self._waiting = ""
 
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Transfer:
         """Start the transfers that the saved status calls for, and say how they are going."""
-        if spec.task is None:
+        if spec.task is None or spec.output_prefix is None:
             return Transfer(finished=True)
         if status.phase is MapPhase.PENDING:
             return self._follow(spec, status, now)
         self._lookup.stopped = True
+        if status.phase is MapPhase.RUNNING and self._future.done():
+            task_file = task_file_of(spec, spec.task)
+            if task_file != self._task_file or self._future.exception():
+                self._task_file = task_file
+                self._future = in_background(partial(write_task_file, spec.output_prefix, task_file))
         stored = self._keep(spec, status, now, aborting)
         if status.phase is MapPhase.GATHERING:
             return self._follow(spec, status, now)
@@ -89,4 +96,7 @@ class Transfers:
         # The look-up of an aborted generation may still be writing the same attempts.
         wait([earlier])
         stage(spec)
+        if spec.task and spec.output_prefix:
+            self._task_file = task_file_of(spec, spec.task)
+            write_task_file(spec.output_prefix, self._task_file)
         return look_up(spec, status, self._surroundings, scan)
