@@ -11,7 +11,7 @@ from flyteidl.core.literals_pb2 import LiteralMap
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from arraynode.core.jobs import COMMITTED, STOPPED, Attempt, Outcome, Verdict
+from arraynode.core.jobs import STOPPED, Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.agents.submission import parts_of, place_of, reachable
 from arraynode.storage.flyte_literals import from_literal
@@ -38,20 +38,13 @@ _FAILURES: dict[int, tuple[records.Verdict, str]] = {
     TaskExecution.ABORTED: ("permanent", "the agent's job was aborted"),
 }
 _Code = grpc.StatusCode
-_REFUSED_FOR_GOOD = (_Code.INVALID_ARGUMENT, _Code.FAILED_PRECONDITION, _Code.OUT_OF_RANGE)
-_NO_ACCESS = {
-    code: f"the agent answered {code.name}" for code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED)
+_VERDICT_OF_CODE: dict[grpc.StatusCode, records.Verdict] = {
+    _Code.INVALID_ARGUMENT: "permanent",
+    _Code.FAILED_PRECONDITION: "permanent",
+    _Code.OUT_OF_RANGE: "permanent",
+    _Code.UNAUTHENTICATED: "fatal",
+    _Code.PERMISSION_DENIED: "fatal",
 }
-NO_STORAGE = "the output prefix cannot be used"
-_SHARED_CAUSES = {NO_STORAGE, *_NO_ACCESS.values()}
-
-
-def outcome_of(record: Record) -> Outcome:
-    if isinstance(record, Commit):
-        return COMMITTED
-    if record == STOP_RECORD:
-        return STOPPED
-    return Outcome(Verdict.FATAL if record.cause in _SHARED_CAUSES else Verdict(record.verdict), record.cause)
 
 
 def is_too_large(error: grpc.RpcError) -> bool:
@@ -67,8 +60,7 @@ def failure_of(error: grpc.RpcError) -> ErrorRecord:
         return ErrorRecord(
             "system", "the agent did not answer in time", "see its timeouts in the agents file"
         )
-    is_permanent = code in _REFUSED_FOR_GOOD or code in _NO_ACCESS
-    return ErrorRecord("permanent" if is_permanent else "system", f"the agent answered {code.name}", message)
+    return ErrorRecord(_VERDICT_OF_CODE.get(code, "system"), f"the agent answered {code.name}", message)
 
 
 def has_ended(resource: agent_pb2.Resource) -> bool:
@@ -100,7 +92,7 @@ def store(spec: ArraySpec, attempt: Attempt, record: Record) -> None:
     if isinstance(record, Commit) and record.outputs and not task.outputs:
         line = json.dumps(record.outputs, ensure_ascii=False) + "\n"
         storage.write_bytes(layout.log_url(prefix, *attempt, "stdout"), line.encode())
-    write_record(prefix, *attempt, record)
+    write_record(prefix, *attempt, record, spec.uid)
 
 
 def _phase(resource: agent_pb2.Resource) -> int:

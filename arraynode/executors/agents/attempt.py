@@ -6,21 +6,24 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grpc
 from attrs import evolve
 from flyteidl.admin.agent_pb2 import CreateTaskRequest, Resource
 
-from arraynode.core.jobs import Attempt, Stage
+from arraynode.core.jobs import Attempt, Outcome, Stage, Verdict
 from arraynode.executors.agents import answers
 from arraynode.executors.agents.answers import STOP_RECORD
 from arraynode.executors.agents.config import Agent
-from arraynode.executors.agents.errand import MAX_PAUSE_SECONDS, UNUSABLE, Errand, pauses
 from arraynode.executors.agents.handles import Handle, read_handle, write_handle
+from arraynode.executors.agents.job import AgentJob, Closed, pauses
 from arraynode.executors.agents.routes import State, Target, Waiting
 from arraynode.executors.agents.submission import create_request, parts_of, place_of
-from copilot.formats.records import ErrorRecord, Record, Span, read_record
+from arraynode.executors.agents.watcher import OUT_OF_REACH
+from arraynode.executors.records import outcome_of
+from copilot.backoff import backoff_seconds
+from copilot.formats.records import ErrorRecord, Record, Span
 
 log = logging.getLogger(__name__)
 
@@ -31,60 +34,74 @@ ERROR_PAUSE_SECONDS = 1.0
 
 _T = TypeVar("_T")
 _Code = grpc.StatusCode
-_DOWN = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED)
 _NOT_TAKEN = (_Code.UNAVAILABLE, _Code.RESOURCE_EXHAUSTED, _Code.NOT_FOUND, _Code.UNIMPLEMENTED)
 
 
-class AttemptRun:
-    def __init__(self, errand: Errand, attempt: Attempt, row: Callable[[], dict[str, Any]], cwd: str) -> None:
-        self._errand, self._attempt, self._row, self._cwd = errand, attempt, row, cwd
-        self._calls, self._registry = errand.calls, errand.calls.registry
-        self._options, _, self._prefix = parts_of(errand.spec)
+async def run_attempts(job: AgentJob) -> None:
+    """One after another, until one is stopped or fails the map."""
+    outcomes: dict[int, Outcome] = {}
+    for attempt in job.submission.job.attempts:
+        job.report(stage=Stage.QUEUED, since=None, current=None, waiting="", outcomes=dict(outcomes))
+        try:
+            record = await _AttemptRun(job, attempt).record()
+        except Closed:
+            return
+        except Exception as error:
+            # Were the coroutine to die, its job would hold a slot for ever.
+            log.exception(
+                "item %d of map %s met an unexpected error", attempt.index, job.submission.spec.name
+            )
+            record = ErrorRecord("permanent", f"unexpected {type(error).__name__}", "")
+        if record is None:
+            break
+        outcome = outcomes[attempt.index] = outcome_of(record)
+        if outcome.verdict in (Verdict.STOPPED, Verdict.FATAL):
+            break
+    job.report(stage=Stage.ENDED, since=None, current=None, waiting="", outcomes=outcomes)
+
+
+class _AttemptRun:
+    def __init__(self, job: AgentJob, attempt: Attempt) -> None:
+        self._job, self._attempt, self._spec = job, attempt, job.submission.spec
+        self._calls, self._registry = job.calls, job.calls.registry
+        self._options, _, self._prefix = parts_of(self._spec)
         self._started_at: float | None = None
 
     async def record(self) -> Record | None:
         """How the attempt ended. None if it was stopped before it began."""
-        errand = self._errand
+        job, handle = self._job, None
         try:
-            handle = None
-            if errand.inherited:
-                if found := await errand.stored(partial(read_record, self._prefix, *self._attempt)):
-                    return found
-                handle = await errand.stored(partial(read_handle, self._prefix, self._attempt))
-            record = await (self._follow(handle) if handle else self._submit())
-        except UNUSABLE as error:
-            return ErrorRecord("permanent", answers.NO_STORAGE, str(error))
+            if job.submission.inherited:
+                handle = await job.stored(partial(read_handle, self._prefix, self._attempt))
+            if record := await (self._follow(handle) if handle else self._submit()):
+                record = evolve(record, span=Span.since(self._started_at) if self._started_at else None)
+                await job.stored(partial(answers.store, self._spec, self._attempt, record))
+        except OSError as error:
+            return ErrorRecord("fatal", "the output prefix cannot be used", str(error))
         except ValueError as error:
-            log.warning("item %d of map %s: %s", self._attempt.index, errand.spec.name, error)
+            log.warning("item %d of map %s: %s", self._attempt.index, self._spec.name, error)
             return ErrorRecord("permanent", "its stored data is damaged", str(error))
-        if record and self._started_at is not None:
-            record = evolve(record, span=Span.since(self._started_at))
-        try:
-            if record:
-                await errand.stored(partial(answers.store, errand.spec, self._attempt, record))
-        except UNUSABLE as error:
-            return ErrorRecord("permanent", answers.NO_STORAGE, str(error))
         return record
 
     async def _submit(self) -> Record | None:
-        errand = self._errand
-        if errand.is_stopping:
+        job = self._job
+        if job.is_stopping:
             return None
-        row = await errand.stored(self._row)
+        row = await job.stored(partial(job.inputs.row, self._attempt.index))
         try:
-            request = create_request(errand.spec, self._attempt, row, self._cwd)
+            request = create_request(self._spec, self._attempt, row, job.inputs.cwd)
         except ValueError as error:
             return ErrorRecord("permanent", "its inputs cannot be sent to an agent", str(error))
         deadline = time.monotonic() + (self._options.route_timeout_seconds or math.inf)
         waits = pauses()
-        while not errand.is_stopping:
+        while not job.is_stopping:
             answer = await self._offer(request)
             if not isinstance(answer, Waiting):
-                return await self._keep(answer) if isinstance(answer, Handle) else answer
-            errand.tell(evolve(errand.report, stage=Stage.QUEUED, current=None, waiting=answer.reason))
+                return await self._store_and_follow(answer) if isinstance(answer, Handle) else answer
+            job.report(stage=Stage.QUEUED, current=None, waiting=answer.reason, blocks_map=False)
             if (seconds_left := deadline - time.monotonic()) <= 0:
                 return ErrorRecord("system", "no agent took it in time", answer.reason)
-            await errand.pause(min(next(waits), seconds_left))
+            await job.pause(min(waits.next(), seconds_left))
         return None
 
     async def _offer(self, request: CreateTaskRequest) -> Handle | Record | Waiting:
@@ -95,16 +112,16 @@ class AttemptRun:
         agent = target.agent
         try:
             async with self._calls.turn(agent, is_sync=target.is_sync):
-                self._errand.check_open()
+                self._job.check_open()
                 health = self._registry.health().get(agent)  # The turn may have been long in coming.
-                if self._errand.is_stopping or health is None or health.state is State.DOWN:
+                if self._job.is_stopping or health is None or health.state is State.DOWN:
                     return Waiting("")
                 if not target.is_sync:
                     meta = await self._calls.create(agent, request)
                     return Handle(agent.endpoint, options.task_type, options.version, meta, time.time())
                 resource = await self._execute(agent, request)
         except grpc.RpcError as error:
-            if error.code() in _DOWN:
+            if error.code() in OUT_OF_REACH:
                 self._registry.note_failure(agent)
             # After a time-out the job may exist. That spends a retry, which bounds how many can be left.
             if error.code() not in _NOT_TAKEN or answers.is_too_large(error):
@@ -120,26 +137,26 @@ class AttemptRun:
 
     async def _execute(self, agent: Agent, request: CreateTaskRequest) -> Resource | None:
         """None if it was stopped."""
-        errand = self._errand
+        job = self._job
         answer, cancel = self._calls.execute(agent, request)
-        answer.add_done_callback(lambda _: errand.bell.set())
+        answer.add_done_callback(lambda _: job.woken.set())
         self._running(time.time())
         try:
-            while not (answer.done() or errand.is_stopping):
-                await errand.pause(MAX_PAUSE_SECONDS)
+            while not (answer.done() or job.is_stopping):
+                await job.pause(None)
             return answer.result() if answer.done() else None
         finally:
             cancel()
             await asyncio.gather(answer, return_exceptions=True)
 
-    async def _keep(self, handle: Handle) -> Record:
+    async def _store_and_follow(self, handle: Handle) -> Record:
         """A job whose handle cannot be stored is deleted, for no later host could find it."""
         try:
             write = partial(write_handle, self._prefix, self._attempt, handle)
-            await self._errand.stored(write, unless_stopping=True)
+            await self._job.stored(write, unless_stopping=True)
         except OSError:
             await self._delete(handle)
-            if not self._errand.is_stopping:
+            if not self._job.is_stopping:
                 raise
             return STOP_RECORD
         self._running(handle.created_at)
@@ -147,47 +164,49 @@ class AttemptRun:
 
     async def _follow(self, handle: Handle) -> Record:
         """An adopted job is reported as running only after a poll: it may have ended within its timeout."""
-        errand = self._errand
+        job = self._job
         get = partial(self._calls.get, handle=handle, place=place_of(self._prefix, self._attempt))
         waits = pauses()
-        while not errand.is_stopping:
+        while not job.is_stopping:
             try:
-                resource = await self._ask(handle, get, unless_stopping=True)
+                resource = await self._call_its_agent(handle, get, unless_stopping=True)
             except grpc.RpcError as error:
                 await self._delete(handle)
                 return answers.failure_of(error)
             if resource is not None and answers.has_ended(resource):
                 return await self._judge(resource)
-            if not errand.is_stopping:
+            if not job.is_stopping:
                 self._running(handle.created_at)
-                await errand.pause(next(waits))
+                await job.pause(waits.next())
         await self._delete(handle)
         return STOP_RECORD
 
     async def _delete(self, handle: Handle) -> None:
         try:
-            await self._ask(handle, partial(self._calls.delete, handle=handle))
+            await self._call_its_agent(handle, partial(self._calls.delete, handle=handle))
         except grpc.RpcError as error:
             if error.code() is not _Code.NOT_FOUND:
-                what = f"item {self._attempt.index} of map {self._errand.spec.name}"
+                what = f"item {self._attempt.index} of map {self._spec.name}"
                 log.warning("the job of %s may still run: its deletion got %s", what, error.code().name)
 
-    async def _ask(
+    async def _call_its_agent(
         self, handle: Handle, call: Callable[[Agent], Awaitable[_T]], *, unless_stopping: bool = False
     ) -> _T | None:
         """Call the job's own agent, and wait for as long as it is down. Raises an error that persists."""
-        errand, errors, waits = self._errand, 0, pauses()
-        while not (unless_stopping and errand.is_stopping):
+        job, errors, waits = self._job, 0, pauses()
+        while not (unless_stopping and job.is_stopping):
             if (agent := self._registry.agent_at(handle.endpoint)) is None:
-                self._stranded(f"the agent at {handle.endpoint:.200} has jobs, and is not in the agents file")
+                self._report_unreachable(
+                    f"the agent at {handle.endpoint:.200} has jobs, and is not in the agents file"
+                )
             else:
                 try:
                     async with self._calls.turn(agent):
-                        errand.check_open()
-                        if unless_stopping and errand.is_stopping:
+                        job.check_open()
+                        if unless_stopping and job.is_stopping:
                             break
                         answer = await call(agent)
-                    errand.wait_for("")
+                    job.report(waiting="")
                     return answer
                 except grpc.RpcError as error:
                     if not self._will_pass(agent, error):
@@ -195,34 +214,31 @@ class AttemptRun:
                         is_gone = error.code() is _Code.NOT_FOUND and not unless_stopping
                         if is_gone or (errors := errors + 1) == MAX_ERRORS:
                             raise
-                        errand.wait_for("")
-                        await errand.pause(ERROR_PAUSE_SECONDS * 2 ** (errors - 1))
+                        job.report(waiting="")
+                        await job.pause(backoff_seconds(errors, ERROR_PAUSE_SECONDS))
                         continue
-            await errand.pause(next(waits))
+            await job.pause(waits.next())
         return None
 
     def _will_pass(self, agent: Agent, error: grpc.RpcError) -> bool:
-        if error.code() in _DOWN:
+        if error.code() in OUT_OF_REACH:
             self._registry.note_failure(agent)
         elif error.code() is not _Code.RESOURCE_EXHAUSTED or answers.is_too_large(error):
             return False
-        self._stranded(f"the agent {agent.id} has jobs, and answers {error.code().name}")
+        self._report_unreachable(f"the agent {agent.id} has jobs, and answers {error.code().name}")
         return True
 
-    def _stranded(self, reason: str) -> None:
+    def _report_unreachable(self, reason: str) -> None:
         """No timeout runs for a job that cannot be seen."""
-        self._errand.tell(evolve(self._errand.report, stage=Stage.QUEUED, current=None))
-        self._errand.wait_for(reason, holds_up_map=isinstance(self._pick(), Waiting))
+        blocks_map = isinstance(self._pick(), Waiting)
+        self._job.report(stage=Stage.QUEUED, current=None, waiting=reason, blocks_map=blocks_map)
 
     def _pick(self) -> Target | Waiting:
         return self._registry.pick(self._options.task_type, self._options.version)
 
     async def _judge(self, resource: Resource) -> Record:
-        return await self._errand.stored(
-            partial(answers.record_of, self._errand.spec, self._attempt, resource)
-        )
+        return await self._job.stored(partial(answers.record_of, self._spec, self._attempt, resource))
 
     def _running(self, since: float) -> None:
         self._started_at = since
-        report, index = self._errand.report, self._attempt.index
-        self._errand.tell(evolve(report, stage=Stage.RUNNING, since=since, current=index, waiting=""))
+        self._job.report(stage=Stage.RUNNING, since=since, current=self._attempt.index, waiting="")

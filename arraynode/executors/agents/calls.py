@@ -1,4 +1,4 @@
-"""Blocking calls, each on a thread. Every agent has its own share, so one that hangs delays no other."""
+"""Blocking calls, each on a thread. Every agent has its own limit, so one that hangs delays no other."""
 
 import asyncio
 import threading

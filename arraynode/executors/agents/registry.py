@@ -5,7 +5,9 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from arraynode.executors.agents.config import Address, Agent, AgentConfig
@@ -14,8 +16,6 @@ from arraynode.executors.agents.routes import Health, Route, RouteTable, Source,
 
 if TYPE_CHECKING:
     import grpc
-
-    from arraynode.executors.agents.watcher import Watcher
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ class AgentRegistry:
     ) -> None:
         if poll_seconds is not None and not 0 < poll_seconds < threading.TIMEOUT_MAX:
             raise ValueError(f"poll_seconds must be more than 0, not {poll_seconds}")
-        self._new_watcher = _watcher_class()
+        with needing_the_extra():
+            from arraynode.executors.agents.watcher import Watcher
+        self._new_watcher = Watcher
         if isinstance(path_or_config, AgentConfig):
             self._path, self._stamp, config = None, None, path_or_config
         else:
@@ -111,9 +113,10 @@ class AgentRegistry:
         """A call could not reach the agent. It is passed over until a poll, which is made now, does."""
         self._watchers[agent.address].note_failure()
 
-    def subscribe(self, callback: Callable[[], object]) -> None:
-        """Add a callback like `on_change`."""
+    def subscribe(self, callback: Callable[[], object]) -> Callable[[], None]:
+        """Add a callback like `on_change`. Returns what removes it again."""
         self._callbacks.append(callback)
+        return partial(self._callbacks.remove, callback)
 
     def routes(self) -> list[Route]:
         return self._table.routes()
@@ -193,9 +196,9 @@ def _stamp(path: str) -> tuple[int, ...] | None:
     )
 
 
-def _watcher_class() -> "type[Watcher]":
+@contextmanager
+def needing_the_extra() -> Iterator[None]:
     try:
-        from arraynode.executors.agents.watcher import Watcher
+        yield
     except ModuleNotFoundError as error:
         raise ValueError(f"agents need {error.name}: pip install 'arraynode[flyte]'") from None
-    return Watcher

@@ -1,6 +1,5 @@
 """What an agent is told of one attempt."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from arraynode.core.agent import AgentOptions
 from arraynode.core.jobs import Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
+from arraynode.executors.backend import map_id
 from arraynode.storage.flyte_literals import literal_type, to_literal
 from copilot import storage
 from copilot.command.placeholders import Command
@@ -34,7 +34,12 @@ def parts_of(spec: ArraySpec) -> tuple[AgentOptions, Task, str]:
     return spec.agent, spec.task, spec.output_prefix
 
 
-def given_template(data: bytes) -> TaskTemplate:
+def check_spec(spec: ArraySpec) -> None:
+    if (template := parts_of(spec)[0].template) is not None:
+        _given_template(template)
+
+
+def _given_template(data: bytes) -> TaskTemplate:
     try:
         return TaskTemplate.FromString(data)
     except DecodeError:
@@ -56,7 +61,7 @@ def create_request(spec: ArraySpec, attempt: Attempt, row: Mapping[str, Any], cw
     types, place = task.signature.inputs, place_of(prefix, attempt)
     row = {name: map_files(row[name], types[name], lambda path, _: reachable(path, cwd)) for name in types}
     if options.template is not None:
-        template = given_template(options.template)
+        template = _given_template(options.template)
     else:
         template = _template(spec)
         if task.command:
@@ -117,4 +122,4 @@ def _metadata(spec: ArraySpec, attempt: Attempt, template: TaskTemplate) -> Task
 
 def _execution_name(spec: ArraySpec) -> str:
     """A uid may be any text, and agents build the names of their jobs from this."""
-    return "a" + hashlib.sha256(spec.uid.encode(errors="surrogatepass")).hexdigest()[:19]
+    return "a" + map_id(spec.uid, reachable(parts_of(spec)[2]))[:19]

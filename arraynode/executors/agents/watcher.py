@@ -20,7 +20,7 @@ from arraynode.executors.agents.routes import Health, State
 # However many calls fail, an agent is not polled more often than this.
 MIN_GAP_SECONDS = 0.25
 
-_OUT_OF_REACH = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+OUT_OF_REACH = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 _CALLS = ("CreateTask", "GetTask", "DeleteTask", "ExecuteTaskSync")
 
 
@@ -125,7 +125,7 @@ def _poll(channel: grpc.Channel, timeout_seconds: float, last: Health) -> Health
             return Health(State.UP, "no metadata service")
         words = "".join(char if char.isprintable() else " " for char in error.details() or "").split()
         detail = f"{error.code().name}: {' '.join(words)}"[:MAX_CAUSE_LENGTH]
-        return Health(State.DOWN if error.code() in _OUT_OF_REACH else State.UP, detail, last.served)
+        return Health(State.DOWN if error.code() in OUT_OF_REACH else State.UP, detail, last.served)
     return Health(State.UP, "", {key: each.is_sync for each in answer.agents for key in _categories(each)})
 
 

@@ -16,7 +16,7 @@ from flytekit.extend.backend.base_connector import (
 
 
 @dataclass
-class Ticket(ResourceMeta):
+class JobNumber(ResourceMeta):
     number: int
 
 
@@ -43,7 +43,7 @@ class Warehouse(AsyncConnectorBase):
     name = "warehouse"
 
     def __init__(self, answer=squared, task_type="square"):
-        super().__init__(task_type_name=task_type, metadata_type=Ticket)
+        super().__init__(task_type_name=task_type, metadata_type=JobNumber)
         self.answer, self.jobs = answer, []
         self.holds_creates = self.holds_polls = False
 
@@ -60,10 +60,10 @@ class Warehouse(AsyncConnectorBase):
         self.jobs.append(
             RemoteJob(item, task_template, output_prefix, task_execution_metadata.task_execution_id)
         )
-        ticket = Ticket(len(self.jobs) - 1)
+        number = JobNumber(len(self.jobs) - 1)
         while self.holds_creates:
             await asyncio.sleep(0.02)
-        return ticket
+        return number
 
     async def get(self, resource_meta, **_):
         while self.holds_polls:
@@ -102,7 +102,7 @@ def agents_file(folder, *named, default=None, **settings):
         return {"endpoint": server.endpoint, "insecure": True, **settings}
 
     section = {
-        "pollInterval": "300ms",
+        "pollInterval": "50ms",
         "agents": {f"agent{at}": entry(each) for at, each in enumerate(named)},
     }
     if default:

@@ -1,10 +1,14 @@
 """The agent executor against flytekit's real connector services."""
 
+import gc
 import json
+import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import grpc
+import psutil
 import pytest
 from attrs import evolve
 from flyteidl.admin import agent_pb2
@@ -15,7 +19,9 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 from arraynode import AgentExecutor, AgentOptions, AgentRegistry, ArrayNode, ArraySpec, Status, Task
 from arraynode.core.jobs import Attempt
 from arraynode.executors.agents import answers, attempt
+from arraynode.executors.agents.calls import Calls
 from arraynode.executors.agents.handles import Handle, read_handle
+from arraynode.executors.agents.job import AgentJob, MapInputs
 from arraynode.storage.flyte_literals import to_literal
 from arraynode.storage.staging import stage
 from arraynode.testing import ExecutorContract
@@ -39,7 +45,7 @@ def make_spec(folder, size=1, name="squares", outputs=None, command=(), **option
 class Host:
     def __init__(self, folder, stack):
         self.folder, self.stack = folder, stack
-        self.executor = None
+        self.executor, self.skipped_seconds = None, 0
 
     def server(self, *connectors, **options):
         server = ConnectorServer(*connectors, **options)
@@ -62,11 +68,15 @@ class Host:
         if self.executor:
             self.executor.close()
         self.executor = self.stack.enter_context(AgentExecutor(self.registry))
-        self.node = ArrayNode(self.spec, executor=self.executor)
+        self.node = ArrayNode(self.spec, executor=self.executor, clock=self.clock)
+
+    def clock(self):
+        return time.time() + self.skipped_seconds
 
     def run_until(self, condition):
         def step():
             self.status = self.node.reconcile(self.status).status
+            self.skipped_seconds += any(each.phase.label == "retrying" for each in self.status.subtasks())
             return condition()
 
         until(step)
@@ -130,7 +140,11 @@ class TestContract(ExecutorContract):
         return spec
 
     def wait(self):
-        time.sleep(0.02)
+        time.sleep(0.01)
+        self.host.skipped_seconds += 1
+
+    def clock(self):
+        return self.host.clock()
 
     def restart(self):
         self.executor.close()
@@ -269,7 +283,7 @@ def test_the_state_decides_only_where_there_is_no_phase(tmp_path, fields, kind):
     resource, spec = agent_pb2.Resource(**fields), make_spec(tmp_path, outputs={})
     assert answers.has_ended(resource) == (kind is not None)
     if kind:
-        assert getattr(answers.record_of(spec, Attempt(0, 0), resource), "kind", "commit") == kind
+        assert getattr(answers.record_of(spec, Attempt(0, 0), resource), "verdict", "commit") == kind
 
 
 def test_a_job_whose_polls_keep_failing_is_deleted_and_is_a_system_failure(host, monkeypatch):
@@ -372,7 +386,7 @@ def test_an_abort_deletes_the_job_of_a_create_in_flight(host):
 
 
 def test_a_create_that_times_out_is_not_repeated_without_end(host):
-    warehouse = host.serve(Warehouse(), timeouts={"CreateTask": "1s"})
+    warehouse = host.serve(Warehouse(), timeouts={"CreateTask": "500ms"})
     warehouse.holds_creates = True
     assert host.run()[0].startswith("the agent did not answer in time")
     assert warehouse.items == [0]
@@ -398,12 +412,91 @@ def test_the_sample_handle_reads_and_a_newer_one_is_refused(tmp_path):
         read_handle(str(tmp_path), Attempt(0, 0))
 
 
-def test_a_job_outlasts_a_short_outage_behind_its_agent(host):
+def test_a_job_outlasts_a_short_outage_behind_its_agent(host, monkeypatch):
     def answer(job):
-        if time.monotonic() < first_poll.setdefault(job.item, time.monotonic()) + 2:
+        polls.append(job)
+        if len(polls) < attempt.MAX_ERRORS:
             raise ConnectionError("the warehouse is restarting")
         return squared(job)
 
-    first_poll = {}
+    def pause(job, seconds):
+        pauses.append(seconds)
+        return real_pause(job, 0)
+
+    polls, pauses, real_pause = [], [], AgentJob.pause
     warehouse = host.serve(Warehouse(answer))
+    until(lambda: host.registry.routes())
+    monkeypatch.setattr(AgentJob, "pause", pause)
     assert (host.run(), warehouse.items) == (squares(1), [0])
+    assert pauses == [1, 2, 4, 8]
+
+
+def test_a_refused_login_fails_the_map_also_after_a_restart(host, monkeypatch):
+    class Refused(grpc.RpcError):
+        def code(self):
+            return grpc.StatusCode.UNAUTHENTICATED
+
+        def details(self):
+            return "who are you?"
+
+    async def refuse(*_):
+        raise Refused
+
+    monkeypatch.setattr(Calls, "create", refuse)
+    host.serve(Warehouse())
+    host.begin(3, parallelism=1)
+    host.run_until(lambda: host.status.live)
+    admitted = host.status
+    host.finish()
+    record = json.loads((host.folder / "squares/0/0/error.json").read_text())
+    assert (record["verdict"], record["uid"]) == ("fatal", host.spec.uid)
+
+    monkeypatch.undo()
+    host.status = admitted
+    host.restart()
+    host.finish()
+    assert host.status.phase.label == "failed"
+    assert [each.phase.label for each in host.status.subtasks()].count("succeeded") == 0
+
+
+def test_an_abort_after_a_restart_deletes_the_job_in_the_middle_of_a_batch(host):
+    warehouse = host.serve(Warehouse(lambda job: running(job) if job.item else squared(job)))
+    host.begin(3, batch=3)
+    host.run_until_running(1)
+    host.restart()
+    host.abort()
+    assert host.finish()[0] == {"square": 0}
+    assert (warehouse.items, warehouse.live) == ([0, 1], [])
+
+
+def test_maps_with_one_uid_and_two_prefixes_share_neither_items_nor_names(host):
+    warehouse = host.serve(Warehouse(running))
+    host.begin()
+    host.run_until_running()
+    host.spec = evolve(host.spec, items={"item": [7]}, output_prefix=str(host.folder / "other"))
+    host.node, host.status = ArrayNode(host.spec, executor=host.executor), Status.initial(host.spec)
+    host.run_until_running()
+    warehouse.answer = squared
+    assert host.finish() == [{"square": 49}]
+    assert len({job.identity.node_execution_id.execution_id.name for job in warehouse.jobs}) == 2
+
+
+def test_nothing_of_a_finished_map_is_kept(host):
+    def run(name):
+        spec = make_spec(host.folder, 2, name)
+        host.node, host.status = ArrayNode(spec, executor=host.executor), Status.initial(spec)
+        assert host.finish() == squares(2)
+
+    def is_kept():
+        gc.collect()
+        return any(
+            type(each) is MapInputs and each.prefix.startswith(str(host.folder)) for each in gc.get_objects()
+        )
+
+    host.serve(Warehouse())
+    host.run()
+    threads, descriptors = threading.active_count(), psutil.Process().num_fds()
+    for number in range(10):
+        run(f"map{number}")
+    until(lambda: threading.active_count() <= threads and psutil.Process().num_fds() <= descriptors)
+    until(lambda: not is_kept())

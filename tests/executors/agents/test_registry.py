@@ -78,7 +78,8 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet(tmp_path):
+def fleet(tmp_path, monkeypatch):
+    monkeypatch.setattr("arraynode.executors.agents.registry.FILE_CHECK_SECONDS", 0.05)
     fleet = Fleet(tmp_path / "agents.yaml")
     yield fleet
     for registry in fleet.registries:
@@ -191,7 +192,8 @@ def test_a_failed_call_passes_an_agent_over_until_it_answers_again(fleet):
     until(lambda: None in seen and seen[-1] == "a")
 
 
-def test_nothing_waits_for_agents_that_hang(fleet):
+def test_nothing_waits_for_agents_that_hang(fleet, monkeypatch):
+    monkeypatch.setattr("arraynode.executors.agents.registry.GRACE_SECONDS", 0.1)
     moody, forever = Moody(), {"timeouts": {"ListAgents": "1h"}}
     moody.mood = "hung"
     fleet.add("hung", metadata=moody)

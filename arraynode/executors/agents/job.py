@@ -1,0 +1,86 @@
+"""What one job's coroutine shares with the backend: its state, and the flags that cut a pause short."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from attrs import Factory, define, evolve
+
+from arraynode.executors import JobState, Stage, Submission
+from arraynode.executors.agents.calls import Calls
+from arraynode.executors.records import storage_failure
+from copilot.backoff import Backoff
+from copilot.formats.table import ItemTable
+
+pauses = partial(Backoff, first=0.1)
+
+# An agent does not time its job, so the node has to.
+_NEW = JobState(Stage.QUEUED, outcomes={}, timeout_seconds=math.inf)
+_T = TypeVar("_T")
+
+
+class Closed(Exception):
+    """The executor is closing. The job is left as it is, for the next one to adopt."""
+
+
+@define
+class MapInputs:
+    """Shared by the jobs of one map, and gone with the last of them."""
+
+    prefix: str
+    cwd: str
+    _table: ItemTable | None = None
+
+    def row(self, index: int) -> dict[str, Any]:
+        if self._table is None:
+            self._table = ItemTable(self.prefix)
+        return self._table.row(index)
+
+
+@define(eq=False)
+class AgentJob:
+    """Other threads only set its flags and read its state. The rest is the event loop's."""
+
+    submission: Submission
+    inputs: MapInputs
+    calls: Calls
+    on_change: Callable[[], None]
+    is_stopping: bool
+    is_closed: bool = False
+    state: JobState = _NEW
+    woken: asyncio.Event = Factory(asyncio.Event)
+
+    def report(self, **changes: Any) -> None:
+        if (state := evolve(self.state, **changes)) != self.state:
+            self.state = state
+            self.on_change()
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise Closed
+
+    async def pause(self, seconds: float | None) -> None:
+        self.check_open()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.woken.wait()
+        self.woken.clear()
+        self.check_open()
+
+    async def stored(self, call: Callable[[], _T], *, unless_stopping: bool = False) -> _T:
+        """Use storage, and wait for as long as it is out of reach."""
+        waits = pauses()
+        while True:
+            try:
+                result = await self.calls.storage(call)
+            except OSError as error:
+                if storage_failure(error, self.inputs.prefix) or (unless_stopping and self.is_stopping):
+                    raise
+                self.report(waiting=f"storage: {error.strerror or error}", blocks_map=True)
+                await self.pause(waits.next())
+            else:
+                self.report(waiting="")
+                return result
