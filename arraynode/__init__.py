@@ -15,49 +15,48 @@ if TYPE_CHECKING:
     from arraynode.executors.kubernetes import KubernetesExecutor
     from arraynode.executors.local import LocalExecutor
     from arraynode.functions.mapping import map as map
+    from arraynode.hosting.host import Host
+    from arraynode.hosting.lock import Busy
+    from arraynode.hosting.run import Run
+    from arraynode.hosting.sqlite_store import SqliteStore
+    from arraynode.hosting.store import Conflict, MemoryStore, SavedMap, Store
     from arraynode.node import ArrayNode, Round
+    from arraynode.storage.results import LostResult, Result
+    from copilot.storage import NoSuchBucket, StorageUnavailable
 
 # Not `map`: a star import would hide the built-in one.
-__all__ = [
-    "AgentExecutor",
-    "AgentOptions",
-    "AgentRegistry",
-    "ArrayNode",
-    "ArraySpec",
-    "KubernetesExecutor",
-    "LocalExecutor",
-    "MapPhase",
-    "PodOptions",
-    "Round",
-    "Status",
-    "SubtaskPhase",
-    "Task",
-]
+__all__ = ["AgentExecutor", "AgentOptions", "AgentRegistry", "ArrayNode", "ArraySpec", "Busy", "Conflict", "Host", "KubernetesExecutor", "LocalExecutor", "LostResult", "MapPhase", "MemoryStore", "NoSuchBucket", "PodOptions", "Result", "Round", "Run", "SavedMap", "SqliteStore", "Status", "StorageUnavailable", "Store", "SubtaskPhase", "Task"]
 
 # Each name is imported when first used, so that the command line starts without the engine.
 _HOMES = {
-    "AgentExecutor": "executors.agents.executor",
-    "AgentOptions": "core.agent",
-    "AgentRegistry": "executors.agents.registry",
-    "ArrayNode": "node",
-    "ArraySpec": "core.spec",
-    "KubernetesExecutor": "executors.kubernetes",
-    "LocalExecutor": "executors.local",
-    "MapPhase": "core.phases",
-    "PodOptions": "core.pod",
-    "Round": "node",
-    "Status": "core.status",
-    "SubtaskPhase": "core.phases",
-    "Task": "core.task",
-    "map": "functions.mapping",
+    "arraynode.core.agent": ["AgentOptions"],
+    "arraynode.core.phases": ["MapPhase", "SubtaskPhase"],
+    "arraynode.core.pod": ["PodOptions"],
+    "arraynode.core.spec": ["ArraySpec"],
+    "arraynode.core.status": ["Status"],
+    "arraynode.core.task": ["Task"],
+    "arraynode.executors.agents.executor": ["AgentExecutor"],
+    "arraynode.executors.agents.registry": ["AgentRegistry"],
+    "arraynode.executors.kubernetes": ["KubernetesExecutor"],
+    "arraynode.executors.local": ["LocalExecutor"],
+    "arraynode.functions.mapping": ["map"],
+    "arraynode.hosting.host": ["Host"],
+    "arraynode.hosting.lock": ["Busy"],
+    "arraynode.hosting.run": ["Run"],
+    "arraynode.hosting.sqlite_store": ["SqliteStore"],
+    "arraynode.hosting.store": ["Conflict", "MemoryStore", "SavedMap", "Store"],
+    "arraynode.node": ["ArrayNode", "Round"],
+    "arraynode.storage.results": ["LostResult", "Result"],
+    "copilot.storage": ["NoSuchBucket", "StorageUnavailable"],
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module 'arraynode' has no attribute {name!r}")
-        return getattr(import_module(f"arraynode.{_HOMES[name]}"), name)
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(module), name)
+        raise AttributeError(f"module 'arraynode' has no attribute {name!r}")
 
     def __dir__():
-        return list(_HOMES)
+        return [*__all__, "map"]

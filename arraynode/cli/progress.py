@@ -9,7 +9,7 @@ from arraynode.cli.estimate import Estimate
 from arraynode.cli.exits import say
 from arraynode.cli.summary import describe_counts, visible_counts
 from arraynode.core.status import Status
-from arraynode.hosting.loop import count_ended
+from arraynode.hosting.pace import count_ended
 
 _STDERR = 2
 _ERASE_LINE = "\r\x1b[2K"

@@ -14,7 +14,7 @@ from arraynode.controller.pools.status import PoolReconciler
 from arraynode.controller.preparation import Preparer
 from arraynode.controller.reconciler import MapReconciler, Services
 from arraynode.controller.resource import Resource
-from arraynode.controller.workqueue import WorkQueue
+from arraynode.hosting.workqueue import WorkQueue
 from arraynode.core.spec import ArraySpec
 from arraynode.document.fields import API_VERSION
 from arraynode.executors.agents.registry import AgentRegistry

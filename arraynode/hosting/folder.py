@@ -21,7 +21,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Subtask
 from arraynode.core.task import Task
 from arraynode.hosting import lock
-from arraynode.hosting.store import Damaged, Store, plain_errors
+from arraynode.hosting.folder_store import Damaged, Store, plain_errors
 from arraynode.sinks.sqlite import SqliteSink
 from arraynode.storage import prefix
 from arraynode.storage.archive import Archive

@@ -21,14 +21,14 @@ class Busy(ValueError):
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: object = None) -> Iterator[None]:
     with _opened(folder) as descriptor:
         for _ in range(_TRIES):
             if _try_lock(descriptor, fcntl.LOCK_EX):
                 break
             time.sleep(_RETRY_SECONDS)
         else:
-            raise Busy(f"{folder} is in use: another arraynode is already running there")
+            raise Busy(f"{name or folder} is in use: another arraynode is already running there")
         yield
 
 
@@ -39,7 +39,7 @@ def is_locked(folder: Path) -> bool:
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         yield descriptor
     finally:

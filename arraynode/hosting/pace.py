@@ -1,4 +1,4 @@
-"""How far ahead of its processes a runner admits, and how often it makes a round.
+"""How far ahead of its processes a host admits, and how often it makes a round.
 
 Both follow the rate at which attempts end. Long tasks get a round as soon as one ends, and next to
 nothing is queued, so a retry or a verdict takes effect at once. Short tasks share a round and a
@@ -8,6 +8,8 @@ save by the hundred, and enough is queued to keep the processes busy in between.
 import math
 from collections import deque
 
+from arraynode.core.status import Status
+
 MAX_AHEAD = 2000
 # An admitted attempt is launched one round later and seen to end one after that: cover a few pauses.
 _AHEAD_SECONDS = 0.5
@@ -15,10 +17,14 @@ _MAX_PAUSE_SECONDS = 0.1
 _SHORTEST_TASK_SECONDS = 0.0006
 
 
+def count_ended(status: Status) -> int:
+    return sum(count for phase, count in status.counts().items() if phase.final)
+
+
 class Pace:
-    def __init__(self, processes: int, batch: int = 1) -> None:
+    def __init__(self, processes: int = 1, batch: int = 1) -> None:
         self.processes = processes
-        self._batch = batch
+        self.batch = batch
         self._ends: deque[tuple[float, int]] = deque()
         self._queued = 0
 
@@ -40,4 +46,4 @@ class Pace:
         return min(self._queued / self.processes * _SHORTEST_TASK_SECONDS, _MAX_PAUSE_SECONDS)
 
     def _jobs(self, attempts: int) -> int:
-        return math.ceil(attempts / self._batch)
+        return math.ceil(attempts / self.batch)

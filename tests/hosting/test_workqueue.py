@@ -1,6 +1,6 @@
 import pytest
 
-from arraynode.controller.workqueue import WorkQueue
+from arraynode.hosting.workqueue import WorkQueue
 
 
 class Clock:

@@ -7,7 +7,7 @@ from attrs import evolve
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.hosting.plan import Plan
-from arraynode.hosting.store import Damaged, StaleStatus, Store
+from arraynode.hosting.folder_store import Damaged, StaleStatus, Store
 
 TASK = Task(
     command=["echo", "{{item}}", "\udcff"],

@@ -1,0 +1,156 @@
+"""The one handle on a map: read it, wait for it, steer it."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any, Literal
+
+from attrs import evolve
+
+from arraynode.core.generations import next_generation
+from arraynode.core.phases import MapPhase
+from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
+from arraynode.document.changes import changed
+from arraynode.hosting.loop import Loop
+from arraynode.hosting.store import Conflict, SavedMap, Store
+from arraynode.storage.archive import Archive, Stream
+from arraynode.storage.results import Result, read_results
+
+# Another process's save wakes nobody, and a signal that lands on another thread is noticed only between waits.
+LOOK_SECONDS = 0.2
+
+
+class Run:
+    """One map. `Host.submit`, `Host.runs` and `Run.open` give one. Any thread may use it."""
+
+    def __init__(self, store: Store, uid: str, loop: Loop | None = None) -> None:
+        self._store, self._uid, self._loop = store, uid, loop
+        self._last_read: SavedMap | None = None
+        """Held so that a store need not read the spec's items again."""
+
+    def __repr__(self) -> str:
+        return f"<Run {self._uid!r}>"
+
+    @property
+    def spec(self) -> ArraySpec:
+        """With what a retry or a `scale` has changed."""
+        return self._read().spec
+
+    @property
+    def status(self) -> Status:
+        """The latest that was saved."""
+        return self._read().status
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Return the status once the map is done, whatever its phase, or raise TimeoutError.
+
+        It also raises what stops the host's rounds, such as a full disk. The host keeps trying.
+        """
+        deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), threading.Event()
+        with self._watching(news.set):
+            while not (status := self._look()).done:
+                if (seconds_left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"the map {self._uid} is not done after {timeout:g} s")
+                news.wait(min(seconds_left, LOOK_SECONDS))
+                news.clear()
+        return status
+
+    def __await__(self) -> Generator[Any, None, Status]:
+        return self._wait_async().__await__()
+
+    def results(self) -> Iterator[Result]:
+        """One result for each item, in order, finished or not. One that is lost raises LostResult."""
+        saved = self._read()
+        return read_results(saved.spec, saved.status)
+
+    def log(
+        self, index: int, *, attempt: int | None = None, stream: Literal["stdout", "stderr"] | None = None
+    ) -> str:
+        """What an item's latest attempt has printed: its stdout and then its stderr, or only one."""
+        saved = self._read()
+        if not 0 <= index < saved.status.size:
+            raise ValueError(f"there is no item {index}: the map has {saved.status.size:,}, counted from 0")
+        subtask = saved.status.subtask(index)
+        if attempt is not None and not 0 <= attempt < subtask.attempts:
+            raise ValueError(f"item {index} has no attempt {attempt}: it made {subtask.attempts}, counted from 0")
+        if saved.spec.output_prefix is None or not subtask.attempts:
+            return ""
+        streams: tuple[Stream, ...] = (stream,) if stream else ("stdout", "stderr")
+        number = subtask.attempt if attempt is None else attempt
+        with Archive(saved.spec.output_prefix, self._uid) as archive:
+            data = b"".join(chunk for each in streams for chunk in archive.log(index, number, each))
+        return data.decode(errors="replace")
+
+    def retry(self, only: Iterable[int] | None = None, **changes: Any) -> None:
+        """Run again what did not succeed in a map that is done, or `only` some of it.
+
+        `changes` are fields of the spec, such as `retries` or `task`. No type may change.
+        """
+        indexes = None if only is None else list(only)
+
+        def retried(saved: SavedMap) -> SavedMap:
+            spec, following = changed(saved.spec, **changes), next_generation(saved.status, indexes)
+            if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
+                return saved
+            if self._loop:
+                self._loop.traits.check(spec)
+            return evolve(saved, spec=spec, status=following, abort_reason=None)
+
+        self._change(retried)
+
+    def abort(self, reason: str = "aborted") -> None:
+        """End the map, unless it has ended. Its jobs are gone once `wait` returns."""
+
+        def aborted(saved: SavedMap) -> SavedMap:
+            is_needless = saved.status.done or saved.abort_reason is not None
+            return saved if is_needless else evolve(saved, abort_reason=str(reason) or "aborted")
+
+        self._change(aborted)
+
+    def scale(self, parallelism: int) -> None:
+        """Run that many at once from now on. Nothing that runs is stopped."""
+        self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, parallelism=parallelism)))
+
+    async def _wait_async(self) -> Status:
+        news = asyncio.Event()
+        with self._watching(partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)):
+            while not (status := self._look()).done:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), LOOK_SECONDS)
+                news.clear()
+        return status
+
+    def _watching(self, callback: Callable[[], Any]) -> AbstractContextManager[None]:
+        return self._loop.watching(self._uid, callback) if self._loop else nullcontext()
+
+    def _look(self) -> Status:
+        """The status, for someone who means to wait for more."""
+        if not (status := self.status).done and self._loop:
+            self._loop.check(self._uid)
+        return status
+
+    def _read(self) -> SavedMap:
+        if (saved := self._store.read(self._uid)) is None:
+            raise ValueError(f"the map {self._uid} is no longer in its store")
+        self._last_read = saved
+        return saved
+
+    def _change(self, change: Callable[[SavedMap], SavedMap]) -> None:
+        update(self._store, self._uid, lambda saved: change(saved or self._read()))
+        if self._loop:
+            self._loop.wake(self._uid)
+
+
+def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
+    """Change a map in the store, whatever its rounds save meanwhile."""
+    while True:
+        before = store.read(uid)
+        with suppress(Conflict):
+            if (after := change(before)) is not before:
+                store.write(after, replacing=before)
+            return
