@@ -25,7 +25,33 @@ if TYPE_CHECKING:
     from copilot.storage import NoSuchBucket, StorageUnavailable
 
 # Not `map`: a star import would hide the built-in one.
-__all__ = ["AgentExecutor", "AgentOptions", "AgentRegistry", "ArrayNode", "ArraySpec", "Busy", "Conflict", "Host", "KubernetesExecutor", "LocalExecutor", "LostResult", "MapPhase", "MemoryStore", "NoSuchBucket", "PodOptions", "Result", "Round", "Run", "SavedMap", "SqliteStore", "Status", "StorageUnavailable", "Store", "SubtaskPhase", "Task"]
+__all__ = [
+    "AgentExecutor",
+    "AgentOptions",
+    "AgentRegistry",
+    "ArrayNode",
+    "ArraySpec",
+    "Busy",
+    "Conflict",
+    "Host",
+    "KubernetesExecutor",
+    "LocalExecutor",
+    "LostResult",
+    "MapPhase",
+    "MemoryStore",
+    "NoSuchBucket",
+    "PodOptions",
+    "Result",
+    "Round",
+    "Run",
+    "SavedMap",
+    "SqliteStore",
+    "Status",
+    "StorageUnavailable",
+    "Store",
+    "SubtaskPhase",
+    "Task",
+]
 
 # Each name is imported when first used, so that the command line starts without the engine.
 _HOMES = {

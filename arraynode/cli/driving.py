@@ -21,8 +21,8 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.lock import Busy
 from arraynode.hosting.folder_loop import rounds
+from arraynode.hosting.lock import Busy
 from arraynode.hosting.retrying import begin_generation
 from arraynode.hosting.setup import start
 from arraynode.storage.publish import Publisher

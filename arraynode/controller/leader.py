@@ -14,11 +14,11 @@ from arraynode.controller.pools.status import PoolReconciler
 from arraynode.controller.preparation import Preparer
 from arraynode.controller.reconciler import MapReconciler, Services
 from arraynode.controller.resource import Resource
-from arraynode.hosting.workqueue import WorkQueue
 from arraynode.core.spec import ArraySpec
 from arraynode.document.fields import API_VERSION
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.kubernetes import KubernetesExecutor
+from arraynode.hosting.workqueue import WorkQueue
 from arraynode.kube.client import ApiError, Client, Object, Unreachable
 from arraynode.kube.watch import Watch
 

@@ -6,7 +6,6 @@ from collections.abc import Generator
 
 from attrs import evolve
 
-from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.status import Status
 from arraynode.executors.local import LocalExecutor
@@ -14,7 +13,7 @@ from arraynode.hosting.executors import open_executor
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
 from arraynode.hosting.retrying import drop_old_results
-from arraynode.hosting.store import Store
+from arraynode.hosting.folder_store import Store
 from arraynode.node import ArrayNode, Round
 
 # Another process's request to abort wakes nobody, and the caller may have been told to stop.

@@ -36,7 +36,11 @@ class Host:
     """
 
     def __init__(
-        self, executor: Executor, store: Store | str | os.PathLike[str] | None = None, *, sink: Sink | None = None
+        self,
+        executor: Executor,
+        store: Store | str | os.PathLike[str] | None = None,
+        *,
+        sink: Sink | None = None,
     ) -> None:
         with ExitStack() as opened:
             if isinstance(store, str | os.PathLike):
@@ -101,9 +105,13 @@ def _with_submitted(spec: ArraySpec, summary: Mapping[str, Any], saved: SavedMap
     if saved is None:
         return SavedMap(spec=spec, status=Status.initial(spec), submitted=summary)
     before = saved.submitted
-    differing = [name for name in summary if name != "version" and before.get(name, summary[name]) != summary[name]]
+    differing = [
+        name for name in summary if name != "version" and before.get(name, summary[name]) != summary[name]
+    ]
     if fixed := next(filter(None, map(_FIXED.get, differing)), None):
-        raise ValueError(f"the map {spec.uid!r:.60} was first submitted with {fixed}: give this one its own uid")
+        raise ValueError(
+            f"the map {spec.uid!r:.60} was first submitted with {fixed}: give this one its own uid"
+        )
     if not differing:
         return saved
     policy = {name: getattr(spec, name) for name in differing}

@@ -35,7 +35,9 @@ class _ActiveMap:
 class Loop:
     """Runs on threads of its own from `start` to `close`. With one worker, one thread calls the executor."""
 
-    def __init__(self, executor: Executor, store: Store, *, sink: Sink | None = None, workers: int = 1) -> None:
+    def __init__(
+        self, executor: Executor, store: Store, *, sink: Sink | None = None, workers: int = 1
+    ) -> None:
         self.store = store
         self.traits = traits_of(executor)
         self.poll_seconds = math.inf if self.traits.subscribe else _POLL_SECONDS
@@ -136,7 +138,11 @@ class Loop:
         spec, status = saved.spec, saved.status
         if (active := self._active.get(spec.uid)) is None:
             node = ArrayNode(
-                spec, executor=self._executor, sink=self._sink, clock=self.traits.clock, on_change=self._queue.add
+                spec,
+                executor=self._executor,
+                sink=self._sink,
+                clock=self.traits.clock,
+                on_change=self._queue.add,
             )
             active = self._active[spec.uid] = _ActiveMap(node)
         active.node.spec = spec

@@ -21,7 +21,7 @@ from arraynode.hosting.store import Conflict, SavedMap, Store
 from arraynode.storage.archive import Archive, Stream
 from arraynode.storage.results import Result, read_results
 
-# Another process's save wakes nobody, and a signal that lands on another thread is noticed only between waits.
+# Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
 LOOK_SECONDS = 0.2
 
 
@@ -77,7 +77,9 @@ class Run:
             raise ValueError(f"there is no item {index}: the map has {saved.status.size:,}, counted from 0")
         subtask = saved.status.subtask(index)
         if attempt is not None and not 0 <= attempt < subtask.attempts:
-            raise ValueError(f"item {index} has no attempt {attempt}: it made {subtask.attempts}, counted from 0")
+            raise ValueError(
+                f"item {index} has no attempt {attempt}: it made {subtask.attempts}, counted from 0"
+            )
         if saved.spec.output_prefix is None or not subtask.attempts:
             return ""
         streams: tuple[Stream, ...] = (stream,) if stream else ("stdout", "stderr")

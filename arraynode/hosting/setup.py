@@ -15,8 +15,8 @@ from attrs import evolve
 
 from arraynode.hosting import lock
 from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.hosting.folder_store import Store
+from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
 from arraynode.storage.prefix import OtherRun

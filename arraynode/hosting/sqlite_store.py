@@ -17,12 +17,16 @@ from arraynode.hosting.store import Conflict, SavedMap
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x41524E44
-# A spec holds all the items. It has a table of its own, so that saving a status does not write it again.
+# Each text is JSON. A spec holds all the items. It has a table of its own, so that a save leaves it alone.
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE specs (id INTEGER PRIMARY KEY AUTOINCREMENT, spec TEXT NOT NULL);
 CREATE TABLE maps (
-    uid TEXT PRIMARY KEY, spec_id INTEGER NOT NULL, status TEXT NOT NULL, abort_reason TEXT, submitted TEXT NOT NULL
+    uid TEXT PRIMARY KEY,
+    spec_id INTEGER NOT NULL,
+    status TEXT NOT NULL,
+    abort_reason TEXT NOT NULL,
+    submitted TEXT NOT NULL
 );
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
@@ -97,12 +101,18 @@ class SqliteStore:
     def _set_up(self, db: sqlite3.Connection) -> None:
         ((application,), (version,), (tables,)) = (
             db.execute(query).fetchone()
-            for query in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+            for query in (
+                "PRAGMA application_id",
+                "PRAGMA user_version",
+                "SELECT count(*) FROM sqlite_master",
+            )
         )
         if tables and application != _APPLICATION_ID:
             raise ValueError(f"{self._path} is not a store of maps: give the host a file of its own")
         if version > FORMAT_VERSION:
-            raise ValueError(f"{self._path} has format version {version}, which is too new: upgrade arraynode")
+            raise ValueError(
+                f"{self._path} has format version {version}, which is too new: upgrade arraynode"
+            )
         db.execute("PRAGMA journal_mode = WAL")
         if not tables:
             db.executescript(_SCHEMA)

@@ -6,8 +6,8 @@ from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.hosting.plan import Plan
 from arraynode.hosting.folder_store import Damaged, StaleStatus, Store
+from arraynode.hosting.plan import Plan
 
 TASK = Task(
     command=["echo", "{{item}}", "\udcff"],

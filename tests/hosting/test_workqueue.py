@@ -51,19 +51,19 @@ def test_the_earliest_request_wins_and_serves_for_the_others(queue, clock):
     assert drain(queue) == []
 
 
-def test_errors_back_off_from_1_to_64_seconds_until_a_success(queue, clock):
+def test_errors_back_off_up_to_64_seconds_until_a_success(queue, clock):
     queue.add("a")
-    for seconds in (1, 2, 4, 8, 16, 32, 64, 64):
+    for seconds in (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 64):
         assert drain(queue) == ["a"]
         assert queue.failed("a") == seconds
         queue.add("a")
-        clock.now += seconds - 0.5
+        clock.now += seconds / 2
         assert drain(queue) == []
-        clock.now += 0.5
+        clock.now += seconds / 2
     drain(queue)
     queue.done("a", requeue_after=0)
     drain(queue)
-    assert queue.failed("a") == 1
+    assert queue.failed("a") == 0.125
 
 
 def test_a_back_off_holds_up_no_other_key_and_no_urgent_request(queue):
@@ -79,3 +79,12 @@ def test_a_closed_queue_gives_nothing(queue):
     queue.add("a")
     queue.close()
     assert queue.take() is None
+
+
+def test_wake_ups_pile_up_during_a_pause(queue, clock):
+    queue.add("a")
+    queue.done(queue.take(), requeue_after=10, pause_seconds=1)
+    queue.add("a")
+    assert drain(queue) == []
+    clock.now = 1
+    assert drain(queue) == ["a"]
