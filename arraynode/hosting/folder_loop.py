@@ -11,9 +11,9 @@ from arraynode.core.status import Status
 from arraynode.executors.local import LocalExecutor
 from arraynode.hosting.executors import open_executor
 from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.folder_store import Store
 from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
 from arraynode.hosting.retrying import drop_old_results
-from arraynode.hosting.folder_store import Store
 from arraynode.node import ArrayNode, Round
 
 # Another process's request to abort wakes nobody, and the caller may have been told to stop.
