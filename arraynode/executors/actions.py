@@ -11,10 +11,10 @@ from contextlib import contextmanager, nullcontext
 
 from attrs import evolve
 
-from arraynode.core.jobs import Verdict
-from arraynode.executors.backend import Backend, JobFailed, JobState, Wait
+from arraynode.core.jobs import Attempt, Verdict
+from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Wait
 from arraynode.executors.records import JobLog, storage_failure
-from arraynode.executors.tracked import STOPPED, VANISHED, Action, TrackedJob
+from arraynode.executors.tracked import STOPPED, Action, TrackedJob
 from copilot.storage import StorageUnavailable
 
 log = logging.getLogger(__name__)
@@ -59,11 +59,12 @@ class Actions:
                     self._backend.remove([job.submission for job in jobs])
                 return REPEAT_SECONDS
             case Action.LOOK_UP:
-                self._look_up(jobs[0])
+                with _failing_on_storage(jobs[0]):
+                    _read_records(jobs[0])
             case Action.FOLLOW:
                 self._follow(jobs[0])
                 return FOLLOW_SECONDS
-            case Action.JUDGE if jobs[0].ending or jobs[0].state:
+            case Action.JUDGE if jobs[0].ending or jobs[0].state or jobs[0].inherited:
                 self._settle(jobs[0])
         return None
 
@@ -80,26 +81,17 @@ class Actions:
                 job.ending = job.ending or failure.ending
             raise
 
-    def _look_up(self, job: TrackedJob) -> None:
-        with _failing_on_storage(job):
-            job.outcomes, unrecorded = job.map.records.read(job.job, {})
-            if unrecorded is None:
-                job.is_judged, job.may_be_hidden = not job.is_listed, False
-            elif self._backend.finds_jobs and (job.outcomes or job.job.started) and not job.state:
-                job.ending = None if job.stopping else VANISHED
-        job.needs_look_up = False
-
     def _follow(self, job: TrackedJob) -> None:
+        known, since = len(job.outcomes), job.current_since
         with _failing_on_storage(job):
             try:
-                outcomes, _ = job.map.records.read(job.job, job.outcomes)
+                _read_records(job)
             except OSError:
                 # The item that was last seen to run may be long done, so its timeout must not fire.
                 job.current_since = None
                 raise
-            if job.current_since is None or len(outcomes) > len(job.outcomes):
-                job.current_since = time.time() if outcomes else job.since
-            job.outcomes = outcomes
+            if since is None or len(job.outcomes) > known:
+                job.current_since = time.time() if job.outcomes else job.since
 
     def _save_what_goes_with(self, job: TrackedJob) -> None:
         """Before a job is cancelled: its log, and for a bare task how it ended. A stop waits for neither."""
@@ -118,35 +110,55 @@ class Actions:
 
     def _settle(self, job: TrackedJob) -> None:
         """Records stand. The first attempt without one ended as the job did."""
-        state, records, ending = job.state, job.map.records, job.ending
-        outcomes = {**job.outcomes, **((state and state.outcomes) or {})}
+        if job.state and job.state.outcomes:
+            job.outcomes = {**job.outcomes, **job.state.outcomes}
         try:
-            outcomes, attempt = records.read(job.job, outcomes)
-            if ending and attempt:
+            if (attempt := _read_records(job)) and job.ending:
                 self._fetch_log(job)
-                if ending is STOPPED and state:
-                    ending = evolve(ending, message=state.detail)
-                # A job's times are an attempt's only if it ran nothing else.
-                ending = evolve(ending, span=ending.span if len(job.job.attempts) == 1 else None)
-                is_bare = not (state and state.writes_records)
-                outcomes[attempt.index] = records.write(job.job, attempt, ending, job.log, is_bare=is_bare)
-        except (JobFailed, OSError, ValueError) as error:
-            failure = error.ending if isinstance(error, JobFailed) else None
-            failure = ending if ending and ending.verdict is Verdict.FATAL else failure
-            if not (failure := failure or storage_failure(error, job.map.spec.output_prefix)):
+                _write_record(job, attempt, job.ending)
+        except (OSError, ValueError) as error:
+            is_fatal = job.ending and job.ending.verdict is Verdict.FATAL
+            if not (
+                failure := job.ending if is_fatal else storage_failure(error, job.map.spec.output_prefix)
+            ):
                 raise
-            left = [index for index, _ in job.job.attempts if index not in outcomes]
-            outcomes |= dict.fromkeys(left[:1], failure.outcome)
-        job.outcomes = outcomes
+            left = [index for index, _ in job.job.attempts if index not in job.outcomes]
+            job.outcomes = job.outcomes | dict.fromkeys(left[:1], failure.outcome)
 
     def _fetch_log(self, job: TrackedJob) -> None:
-        if job.is_listed:
+        try:
             with self._turn:
-                chunks = self._backend.log(job.submission)
+                chunks = self._backend.log(job.submission) if job.is_listed else None
                 fetched = None if chunks is None else JobLog(chunks)
-            if fetched:
-                job.drop_log()
-                job.log = fetched
+        except JobFailed as failure:
+            job.ending = job.ending if job.stopping else failure.ending
+            return
+        except Exception as error:
+            # An OSError of the backend's must not be taken for one of storage.
+            raise wait_for(error) from None
+        if fetched:
+            job.drop_log()
+            job.log = fetched
+
+
+def _read_records(job: TrackedJob) -> Attempt | None:
+    """Add the new records to the job's outcomes, and return the attempt that runs or was next."""
+    if job.is_recorded:
+        return None
+    job.outcomes, unrecorded = job.map.records.read(job.job, job.outcomes)
+    job.is_recorded = unrecorded is None
+    return unrecorded
+
+
+def _write_record(job: TrackedJob, attempt: Attempt, ending: Ending) -> None:
+    state = job.state
+    if ending is STOPPED and state:
+        ending = evolve(ending, message=state.detail)
+    # A job's times are an attempt's only if it ran nothing else.
+    ending = evolve(ending, span=ending.span if len(job.job.attempts) == 1 else None)
+    is_bare = bool(state and not state.writes_records)
+    outcome = job.map.records.write(job.job, attempt, ending, job.log, is_bare=is_bare)
+    job.outcomes, job.is_recorded = job.outcomes | {attempt.index: outcome}, True
 
 
 @contextmanager

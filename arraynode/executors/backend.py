@@ -50,7 +50,7 @@ class Ending:
 
 
 class JobFailed(Exception):
-    """Raised by `submit` for jobs that cannot be created, and never will be."""
+    """From `submit`: the jobs cannot be created, and never will be. From `log`: how the job really ended."""
 
     def __init__(self, verdict: Verdict, cause: str, message: str = "") -> None:
         super().__init__(cause)
@@ -61,7 +61,8 @@ class Wait(Exception):
     """Nobody's failure: the map waits, says why, and the call is made again with back-off.
 
     Keep the `reason` the same from try to try, so that the status stays the same too. For a `submit` that
-    got no answer, `may_appear_seconds` is how long its jobs can still come into being.
+    got no answer, `may_appear_seconds` is how long its jobs can still come into being. They are submitted
+    again meanwhile, as `inherited`, unless a poll lists them.
     """
 
     def __init__(self, reason: str, *, at_least_seconds: float = 0, may_appear_seconds: float = 0) -> None:
@@ -104,7 +105,7 @@ class Submission:
     """Tells it from every other job, whichever host asks: lower-case letters, digits and hyphens."""
     job: Job
     inherited: bool
-    """An earlier host may have begun it. Attempts that have a record are left out of `job`."""
+    """An earlier host, or a submit that raised, may have begun it. Recorded attempts are not in `job`."""
     _latest_spec: Callable[[], ArraySpec]
 
     @property

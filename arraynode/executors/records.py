@@ -89,7 +89,9 @@ class MapRecords:
         """The outcomes so far, and the first attempt with no record. None if they account for the job."""
         outcomes = dict(known)
         for attempt in job.attempts:
-            if attempt.index in known:
+            if outcome := known.get(attempt.index):
+                if outcome.verdict in (Verdict.FATAL, Verdict.STOPPED):
+                    break
                 continue
             try:
                 record = self._open(self._prefix).record(*attempt) if self._prefix else None

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +14,7 @@ _IDLE_SECONDS = 0.5
 
 
 class Scheduler:
-    """Its threads come and go with the work. They are daemons, so a call that hangs holds up no exit."""
+    """One thread stays, and more come and go with the work. As daemons, they hold up no exit."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -25,6 +26,8 @@ class Scheduler:
         self._changed = threading.Condition(self._lock)
         self._idle = 0
         self._closed = False
+        with self._lock:
+            self._add_thread()
 
     def submit(self, call: Callable[[], None], after_seconds: float = 0) -> None:
         with self._lock:
@@ -32,13 +35,13 @@ class Scheduler:
                 heapq.heappush(self._calls, (time.monotonic() + after_seconds, next(self._order), call))
                 self._find_thread()
 
-    def close(self, patience_seconds: float = 2) -> None:
+    def close(self, wait_seconds: float = 1) -> None:
         """Drop the calls that have not begun, and give the others a moment to end."""
         with self._lock:
             self._closed, threads = True, list(self._threads)
             self._calls.clear()
             self._changed.notify_all()
-        deadline = time.monotonic() + patience_seconds
+        deadline = time.monotonic() + wait_seconds
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
@@ -46,9 +49,14 @@ class Scheduler:
         if self._idle:
             self._changed.notify()
         elif len(self._threads) < self._limit:
-            thread = threading.Thread(target=self._work, name="arraynode-jobs", daemon=True)
-            thread.start()
-            self._threads.add(thread)
+            # With no thread to spare, the call waits for one of those that run.
+            with suppress(RuntimeError):
+                self._add_thread()
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name="arraynode-jobs", daemon=True)
+        thread.start()
+        self._threads.add(thread)
 
     def _work(self) -> None:
         while call := self._take():
@@ -56,15 +64,18 @@ class Scheduler:
                 call()
             except Exception:
                 log.exception("a background call failed")
+            # An idle thread must not keep alive what its last call worked on.
+            del call
 
     def _take(self) -> Callable[[], None] | None:
         with self._lock:
             leave_at = time.monotonic() + _IDLE_SECONDS
             while not self._closed:
                 wait_seconds = (self._calls[0][0] if self._calls else leave_at) - time.monotonic()
-                if wait_seconds > 0:
+                stays = not self._calls and len(self._threads) == 1
+                if stays or wait_seconds > 0:
                     self._idle += 1
-                    self._changed.wait(wait_seconds)
+                    self._changed.wait(None if stays else wait_seconds)
                     self._idle -= 1
                 elif self._calls:
                     call = heapq.heappop(self._calls)[2]

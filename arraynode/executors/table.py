@@ -22,16 +22,19 @@ from arraynode.executors.actions import Actions, wait_for
 from arraynode.executors.backend import Backend, JobFailed, JobState, Wait, job_name, parse_job_name
 from arraynode.executors.records import MapRecords
 from arraynode.executors.scheduler import Scheduler
-from arraynode.executors.tracked import Action, TrackedJob, TrackedMap
+from arraynode.executors.tracked import MAX_SUBMITS_AT_ONCE, Action, SubmitPace, TrackedJob, TrackedMap
 from arraynode.executors.traits import OnChange
 from arraynode.storage.recent import RecentCommits
-from copilot.backoff import backoff_seconds
+from copilot.backoff import Backoff, backoff_seconds
 
 log = logging.getLogger(__name__)
 
 _STORAGE_THREADS = 16
 _GATHER_SECONDS = 0.01
 """What one round asks for reaches the backend together: when the round observes, or after this long."""
+_REST_PER_POLL = 10
+"""After a poll comes a pause of this many times its CPU time, so a backend that keeps waking costs little."""
+_MAX_REST_SECONDS = 0.2
 _BACKEND_ACTIONS = (Action.CANCEL, Action.REMOVE, Action.SUBMIT)
 
 
@@ -69,11 +72,13 @@ class BackendExecutor:
 
     def close(self) -> None:
         """Jobs that outlive their host run on, for the next executor to adopt."""
+        if self._is_closed:
+            return
         self._is_closed = True
         self._poll_is_due.set()
         try:
             for scheduler in (self._timers, self._calls, self._storage):
-                scheduler.close(patience_seconds=1)
+                scheduler.close()
             self._poller.join(1)
         finally:
             with self._lock:
@@ -119,7 +124,8 @@ class BackendExecutor:
         tracked = self._maps.get((spec.uid, spec.output_prefix))
         if tracked is None:
             records = MapRecords(spec.output_prefix, spec.uid, self._recent)
-            tracked = TrackedMap(spec, list(self._backend.map_ids(spec)), records)
+            pace = SubmitPace(min(MAX_SUBMITS_AT_ONCE, self._backend.calls_at_once))
+            tracked = TrackedMap(spec, list(self._backend.map_ids(spec)), records, pace)
             self._adopt(tracked)
         elif tracked.spec is not spec:
             before, tracked.spec = tracked.spec, spec
@@ -236,7 +242,6 @@ class BackendExecutor:
                     del tracked.to_submit[job]
                 tracked.pace.out += 1
                 self._start(Action.SUBMIT, group)
-                may_submit = self._backend.calls_at_once > 1
 
     def _start(self, action: Action, jobs: list[TrackedJob]) -> None:
         for job in jobs:
@@ -274,7 +279,8 @@ class BackendExecutor:
             self._later(pace.failed(wait.reason, wait.at_least_seconds), partial(self._changed.add, tracked))
             is_refusal = wait is error and len(jobs) == 1 and not wait.may_appear_seconds
             for job in () if is_refusal else jobs:
-                job.needs_look_up, job.may_be_hidden = True, not self._backend.finds_jobs
+                job.inherited = job.needs_look_up = True
+                job.may_be_hidden = not self._backend.finds_jobs
                 if wait.may_appear_seconds and job.state is None:
                     job.may_appear_until = time.monotonic() + wait.may_appear_seconds
                 self._await_poll(job)
@@ -290,11 +296,15 @@ class BackendExecutor:
                 # A job that appeared meanwhile has to be cancelled first.
                 job.is_judged = not job.is_alive
                 job.drop_log()
+            elif action is Action.LOOK_UP and not wait:
+                job.note_looked_up(finds_jobs=self._backend.finds_jobs)
             elif action is Action.CANCEL and job.may_be_hidden and not wait:
                 job.may_be_hidden = False
                 self._await_poll(job)
         if wait:
             seconds = max(wait.at_least_seconds, backoff_seconds(jobs[0].failures))
+        elif action in _BACKEND_ACTIONS:
+            self._poll_is_due.set()
         if seconds is not None:
             for job in jobs:
                 job.resting |= {action}
@@ -306,47 +316,57 @@ class BackendExecutor:
             self._advance(job)
 
     def _keep_polling(self) -> None:
+        backoff = Backoff()
         while not self._is_closed:
             self._poll_is_due.clear()
-            with self._lock:
-                self._polls_begun += 1
-                self._was_asked = False
-            began, states, wait = time.monotonic(), None, Wait("")
+            pause_seconds, cpu_before = self._backend.poll_seconds, time.thread_time()
             try:
-                states = self._actions.poll()
+                self._poll()
+                backoff.reset()
             except Exception as error:
                 wait = wait_for(error)
-            with self._changing():
-                if wait.reason != self._poll_trouble or (states is not None and not self._has_polled):
-                    self._to_wake |= self._awaiting_poll | {each.spec.uid for each in self._maps.values()}
-                    self._awaiting_poll.clear()
-                    self._changed.update(self._maps.values())
-                self._poll_trouble = wait.reason
-                if states is not None:
-                    self._take_in(states, began)
-            pause_seconds = max(self._backend.poll_seconds, wait.at_least_seconds)
-            while not (self._poll_is_due.wait(pause_seconds) or self._maps or self._was_asked):
-                pass
+                pause_seconds = max(pause_seconds, wait.at_least_seconds, backoff.next())
+                with self._changing():
+                    self._note_poll(wait.reason, has_polled=self._has_polled)
+            time.sleep(min((time.thread_time() - cpu_before) * _REST_PER_POLL, _MAX_REST_SECONDS))
+            while not (self._is_closed or self._poll_is_due.wait(pause_seconds)):
+                if self._maps or self._was_asked:
+                    break
+
+    def _poll(self) -> None:
+        with self._lock:
+            self._polls_begun += 1
+            self._was_asked = False
+        began, states = time.monotonic(), self._actions.poll()
+        with self._changing():
+            self._take_in(states, began)
+            self._note_poll("", has_polled=True)
+
+    def _note_poll(self, trouble: str, *, has_polled: bool) -> None:
+        if (trouble, has_polled) != (self._poll_trouble, self._has_polled):
+            self._poll_trouble, self._has_polled = trouble, has_polled
+            self._to_wake |= self._awaiting_poll | {each.spec.uid for each in self._maps.values()}
+            self._awaiting_poll.clear()
+            self._changed.update(self._maps.values())
 
     def _take_in(self, states: Mapping[str, JobState], polled_at: float) -> None:
-        unknown = dict(states)
+        unknown, unlisted = dict(states), []
         for job in [job for tracked in self._maps.values() for job in tracked.jobs.values()]:
-            state = unknown.pop(job.name, None)
-            if state and not (
-                job.is_listed and (state is job.state or state == job.state) and not job.awaits_poll
-            ):
+            if (state := unknown.pop(job.name, None)) is None:
+                unlisted.append(job)
+            elif job.awaits_poll or not (job.is_listed and (state is job.state or state == job.state)):
                 job.see(state)
                 self._advance(job)
-        self._has_polled, self._found = True, {}
+        self._found = {}
         for name, state in unknown.items():
             if parts := parse_job_name(name):
                 self._found.setdefault(parts[0], {})[parts[1]] = state
         for tracked in list(self._maps.values()):
             self._adopt(tracked)
-            for job in [job for job in tracked.jobs.values() if job.name not in states]:
-                if job.first_poll <= self._polls_begun and job.is_expected:
-                    job.miss(polled_at)
-                    self._advance(job)
+        for job in unlisted:
+            if job.is_expected and job.first_poll <= self._polls_begun and job.name not in states:
+                job.miss(polled_at)
+                self._advance(job)
 
     def _later(self, seconds: float, change: Callable[[], None]) -> None:
         def call() -> None:

@@ -60,6 +60,8 @@ class TrackedJob:
     ending: Ending | None = None
     """The first that was seen: cancelling a job must not change how it ended."""
     outcomes: dict[int, Outcome] = Factory(dict)
+    is_recorded: bool = False
+    """Its records account for all of it: any attempt that has no outcome never began."""
     current_since: float | None = None
     """In a batch, when its records last moved on. None while they are not known."""
     log: JobLog | None = None
@@ -92,9 +94,16 @@ class TrackedJob:
         return Submission(self.name, job, self.inherited, self.map.latest_spec)
 
     def note_submitted(self, first_poll: int) -> None:
-        self.first_poll, self.may_be_hidden = first_poll, False
+        self.first_poll, self.may_be_hidden, self.may_appear_until = first_poll, False, 0.0
         if self.state is None:
             self.state, self.is_listed = _SUBMITTED, True
+
+    def note_looked_up(self, *, finds_jobs: bool) -> None:
+        self.needs_look_up = False
+        if self.state is None and self.is_recorded:
+            self.is_judged, self.may_be_hidden = True, False
+        elif self.state is None and finds_jobs and (self.outcomes or self.job.started) and not self.stopping:
+            self.ending = self.ending or VANISHED
 
     def see(self, state: JobState) -> None:
         if self.is_judged and not self.is_listed:
@@ -157,7 +166,8 @@ class TrackedJob:
         outcomes = {**self.outcomes, **(state.outcomes or {})}
         if self.ending or not self.is_alive:
             # It has not ended until it is judged, and no timeout may run meanwhile.
-            return JobReport(Stage.QUEUED, self.since, outcomes=outcomes if self.is_alive else {})
+            stage = Stage.RUNNING if state.stage in (Stage.RUNNING, Stage.ENDED) else Stage.QUEUED
+            return JobReport(stage, self.since, outcomes=outcomes if self.is_alive else {})
         if state.stage is not Stage.RUNNING:
             return JobReport(state.stage, self.since, outcomes=outcomes, waiting=state.waiting)
         current, since = self._current(state)
@@ -172,20 +182,21 @@ class TrackedJob:
             return state.current, self.since
         if len(attempts) == 1:
             return self.job.key.index, self.since
-        if self.current_since is None or len(self.outcomes) == len(attempts):
+        if self.current_since is None or self.is_recorded or len(self.outcomes) == len(attempts):
             return None, self.since
-        return attempts[len(self.outcomes)].index, self.current_since
+        return attempts[len(self.outcomes)].index, max(self.current_since, self.since)
 
     def _has_records_coming(self) -> bool:
         state = self.state
-        is_batch = len(self.job.attempts) > 1
-        return is_batch and state is not None and state.stage is Stage.RUNNING and state.outcomes is None
+        is_open = len(self.job.attempts) > 1 and not self.is_recorded
+        return is_open and state is not None and state.stage is Stage.RUNNING and state.outcomes is None
 
 
 @define
 class SubmitPace:
     """How many submits may be out. Each answered round of them doubles it, and an error takes it to 1."""
 
+    limit: int = MAX_SUBMITS_AT_ONCE
     out: int = 0
     trouble: str = ""
     _size: int = 1
@@ -198,7 +209,7 @@ class SubmitPace:
 
     def succeeded(self) -> None:
         if time.monotonic() >= self._paused_until:
-            self._size, self.trouble = min(self._size + 1, MAX_SUBMITS_AT_ONCE), ""
+            self._size, self.trouble = min(self._size + 1, self.limit), ""
             self._backoff.reset()
 
     def failed(self, trouble: str, at_least_seconds: float) -> float:
@@ -217,12 +228,12 @@ class TrackedMap:
     spec: ArraySpec
     ids: list[str]
     records: MapRecords
+    pace: SubmitPace
     jobs: dict[Attempt, TrackedJob] = Factory(dict)
     reports: dict[Attempt, JobReport] = Factory(dict)
     troubles: dict[Attempt, str] = Factory(dict)
     due: dict[TrackedJob, Action] = Factory(dict)
     to_submit: dict[TrackedJob, None] = Factory(dict)
-    pace: SubmitPace = Factory(SubmitPace)
     fatal: set[Attempt] = Factory(set)
     """Jobs that failed for a cause that every item shares. While there is one, no more are submitted."""
 
