@@ -6,14 +6,13 @@ from typing import Any
 
 import click
 
+from arraynode.cli import flags
 from arraynode.cli.agents import agents
 from arraynode.cli.controller import controller
 from arraynode.cli.exits import Exit, say
-from arraynode.cli.flyte import flyte_command
+from arraynode.cli.flyte import flyte
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-_IS_DOCUMENT = "arraynode.is_document"
-_count = click.IntRange(min=0)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -34,64 +33,16 @@ class _Run(click.Command):
         words = self.make_parser(ctx).parse_args(list(args))[0]["command"]
         first = words[0] if isinstance(words, tuple | list) and words else ""
         is_file = first.lower().endswith((".yaml", ".yml", ".json")) or first.startswith("/dev/")
-        ctx.allow_interspersed_args = ctx.meta[_IS_DOCUMENT] = "--" not in args and (is_file or first == "-")
+        ctx.allow_interspersed_args = ctx.meta[flags.IS_DOCUMENT] = "--" not in args and (
+            is_file or first == "-"
+        )
         return super().parse_args(ctx, args)
 
 
-@arraynode.command(cls=_Run, context_settings={"allow_interspersed_args": False})
-@click.option("--range", "size", type=_count, metavar="N", help="The items are 0 to N-1.")
-@click.option("--glob", metavar="PATTERN", help="The items are the files that match; ** spans folders.")
-@click.option("--items", metavar="FILE", help="CSV, TSV, JSON, JSON Lines or plain lines; - is stdin.")
-@click.option("--product", metavar="NAME=A,B", multiple=True, help="The items are every combination.")
-@click.option("--const", "constants", metavar="NAME=VALUE", multiple=True, help="An input of every item.")
-@click.option("--input", "inputs", metavar="NAME:TYPE", multiple=True, help="The type of an input.")
-@click.option("--output", "outputs", metavar="NAME:TYPE", multiple=True, help="An output of the command.")
-@click.option("--output-prefix", metavar="URL", help="Where outputs and logs go.  [default: DIR/data]")
-@click.option("--publish", metavar="NAME=TEMPLATE", multiple=True, help="Copy an output to this name.")
-@click.option("--cache", metavar="URL", help="A folder or bucket of results that any run may reuse.")
-@click.option("-j", "--jobs", type=click.IntRange(min=1), metavar="N", help="Run N at once.  [default: CPUs]")
-@click.option("--batch", type=click.IntRange(min=1), metavar="B", help="Give a slot or pod B items in a row.")
-@click.option("--retries", type=_count, metavar="N", help="Try a failed item N more times.")
-@click.option(
-    "--system-retries", type=_count, metavar="N", help="The same, if it was not at fault.  [default: 3]"
-)
-@click.option("--timeout", metavar="TIME", help="End an attempt that runs longer, such as 30s or 1h.")
-@click.option("--min-success-ratio", type=float, metavar="R", help="The share of items that must succeed.")
-@click.option("--fail-fast", is_flag=True, help="Stop the rest once the map cannot succeed.")
-@click.option("--dry-run", is_flag=True, help="Print the commands or the first pod, and start nothing.")
-@click.option("--dir", "folder", type=click.Path(path_type=Path), metavar="DIR", help="The run folder.")
-@click.option(
-    "--executor",
-    type=click.Choice(["local", "kubernetes", "agent"]),
-    help="Run processes, pods or agents' jobs.  [default: local]",
-)
-@click.option("--agents", metavar="FILE", help="Agents: Flyte's configuration of where they are.")
-@click.option("--task-type", metavar="TYPE[:VERSION]", help="Agents: the type of task, which picks one.")
-@click.option("--custom", metavar="JSON", help="Agents: the task template's custom settings.")
-@click.option("--route-timeout", metavar="TIME", help="Agents: wait for one, or off.  [default: 5m]")
-@click.option("--image", metavar="IMAGE", help="Pods: the image that has the command.")
-@click.option("--namespace", metavar="NAME", help="Pods: where they run.  [default: the context's]")
-@click.option("--context", metavar="NAME", help="Pods: a kubeconfig context.  [default: the current]")
-@click.option("--cpu", metavar="AMOUNT", help="Pods: CPUs for each, such as 2 or 500m.")
-@click.option("--memory", metavar="AMOUNT", help="Pods: memory for each, such as 256Mi.")
-@click.option("--max-memory", metavar="AMOUNT", help="Pods: double an item's memory up to this, if killed.")
-@click.option("--gpu", type=_count, metavar="N", help="Pods: NVIDIA GPUs for each.")
-@click.option("--env", metavar="NAME=VALUE", multiple=True, help="Pods: an environment variable.")
-@click.option(
-    "--secret", metavar="NAME", multiple=True, help="Pods: a Secret's keys as variables; or VAR=NAME/KEY."
-)
-@click.option("--pod-template", metavar="FILE", help="Pods: the YAML or JSON that each starts from.")
-@click.option("--copilot-image", metavar="IMAGE", help="Pods: moves files.  [env: ARRAYNODE_COPILOT_IMAGE]")
-@click.option("--storage-secret", metavar="NAME", help="Pods: the S3 keys.  [env: ARRAYNODE_STORAGE_SECRET]")
-@click.option("--interruptible", is_flag=True, help="Pods: run on spot nodes.")
-@click.option("--spot-selector", metavar="KEY=VALUE", multiple=True, help="Pods: a label of spot nodes.")
-@click.option("--spot-toleration", metavar="TAINT", multiple=True, help="Pods: as KEY[=VALUE][:EFFECT].")
-@click.option(
-    "--unschedulable-timeout", metavar="TIME", help="Pods: wait for a spot node, or off.  [default: 5m]"
-)
-@click.option("--start-timeout", metavar="TIME", help="Pods: wait for a start, or off.  [default: 5m]")
+@arraynode.command(cls=_Run, context_settings={"allow_interspersed_args": False}, params=[*flags.RUN])
 @click.argument("command", nargs=-1, metavar="(MAP.yaml | -- COMMAND...)", type=click.UNPROCESSED)
-def run(folder: Path | None, **flags: Any) -> Exit:
+@click.pass_context
+def run(ctx: click.Context, /, folder: Path | None, **_flags: Any) -> Exit:
     """Run a command for each item, and print their stdout in order.
 
     In COMMAND, {{item}} or {{NAME}} is an input, {{index}} the item's number, and {{outputs.NAME}}
@@ -99,16 +50,15 @@ def run(folder: Path | None, **flags: Any) -> Exit:
 
     A document holds the items, the command and the policy in one file. Flags override it.
     """
-    if not flags["command"] and flags["executor"] != "agent":
-        raise click.UsageError("Missing argument '(MAP.yaml | -- COMMAND...)'.")
-
-    if flags["dry_run"]:
-        _end_quietly_when_unread()
-
     from arraynode.cli import driving
-    from arraynode.cli.flags import RunFlags
+    from arraynode.cli.planning import RunFlags
 
-    return driving.run(folder, RunFlags.of(flags), is_document=click.get_current_context().meta[_IS_DOCUMENT])
+    given = RunFlags.of(ctx)
+    if not given.command and given.executor != "agent":
+        raise click.UsageError("Missing argument '(MAP.yaml | -- COMMAND...)'.")
+    if given.dry_run:
+        _end_quietly_when_unread()
+    return driving.run(folder, given)
 
 
 @arraynode.command()
@@ -120,18 +70,14 @@ def resume(folder: Path) -> Exit:
     return driving.resume(folder)
 
 
-@arraynode.command()
+@arraynode.command(params=[*flags.RETRY])
 @_folder
-@click.option("--only", metavar="INDEXES", help="Just these items, such as 3,7-9.")
-@click.option("--memory", metavar="AMOUNT", help="New memory for each pod.")
-@click.option("--timeout", metavar="TIME", help="A new limit on an attempt, or off.")
-@click.option("--retries", type=_count, metavar="N", help="A new number of retries.")
-def retry(folder: Path, **flags: Any) -> Exit:
+@click.pass_context
+def retry(ctx: click.Context, /, folder: Path, only: str | None, **_changes: Any) -> Exit:
     """Run again the items of an ended map that did not succeed."""
     from arraynode.cli import driving
-    from arraynode.cli.retry_flags import RetryFlags
 
-    return driving.retry(folder, RetryFlags(**flags))
+    return driving.retry(folder, only, flags.given(ctx, flags.CHANGES))
 
 
 @arraynode.command()
@@ -189,8 +135,10 @@ def report(folder: Path, output: Path) -> None:
 
 @arraynode.command()
 @_folder
-@click.argument("index", type=_count)
-@click.option("--attempt", type=_count, metavar="N", help="Which attempt, from 0.  [default: the latest]")
+@click.argument("index", type=flags.COUNT)
+@click.option(
+    "--attempt", type=flags.COUNT, metavar="N", help="Which attempt, from 0.  [default: the latest]"
+)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until it ends.")
 def logs(folder: Path, index: int, attempt: int | None, follow: bool) -> None:
     """Print an item's stdout to stdout, and its stderr to stderr."""
@@ -209,7 +157,7 @@ def stage(path: str, output_prefix: str | None) -> None:
     \b
     arraynode stage map.yaml | kubectl apply -f -
     """
-    from arraynode.cli.staging import staged
+    from arraynode.document.staging import staged
     from arraynode.items.yaml_file import to_yaml
 
     click.echo(to_yaml([staged(path, output_prefix)]), nl=False)
@@ -231,7 +179,7 @@ def stage(path: str, output_prefix: str | None) -> None:
 )
 @click.option("--storage-secret", metavar="NAME", help="The Secret with the S3 endpoint and keys.")
 @click.option(
-    "--replicas", type=_count, default=2, show_default=True, help="One leads, and the rest stand by."
+    "--replicas", type=flags.COUNT, default=2, show_default=True, help="One leads, and the rest stand by."
 )
 @click.option("--crds-only", is_flag=True, help="Print the CRDs and nothing else.")
 def manifests(crds_only: bool, **options: Any) -> None:
@@ -250,7 +198,7 @@ def manifests(crds_only: bool, **options: Any) -> None:
 
 arraynode.add_command(agents)
 arraynode.add_command(controller)
-arraynode.add_command(flyte_command(run))
+arraynode.add_command(flyte)
 
 
 def _end_quietly_when_unread() -> None:

@@ -41,15 +41,14 @@ def controller(
     import logging
     import time
 
-    from arraynode.cli.pod_flags import toleration_of
     from arraynode.cli.signals import interruptions_deferred
-    from arraynode.cli.spellings import pairs
+    from arraynode.cli.spellings import pairs, tolerations
     from arraynode.controller.controller import Controller, Options
     from arraynode.controller.lease import LeaseTimings
 
     options = Options(
         spot_node_selector=pairs("--spot-selector", spot_selector, "=", "VALUE"),
-        spot_tolerations=tuple(map(toleration_of, spot_toleration)),
+        spot_tolerations=tolerations("--spot-toleration", spot_toleration),
         lease=LeaseTimings(
             duration_seconds=lease_duration, renew_deadline_seconds=renew_deadline, retry_seconds=retry_period
         ),

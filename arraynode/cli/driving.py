@@ -5,17 +5,16 @@ import shlex
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from arraynode.cli.display import Display
-from arraynode.cli.document_plan import plan_document
 from arraynode.cli.dry_run import print_plan
 from arraynode.cli.exits import Exit, describe, say
-from arraynode.cli.flags import RunFlags, plan_run
 from arraynode.cli.patience import patiently
-from arraynode.cli.retry_flags import RetryFlags
+from arraynode.cli.planning import RunFlags, plan_retry, plan_run
 from arraynode.cli.runnable import check_runnable
 from arraynode.cli.signals import interrupt_on_signals, interruptions_deferred
+from arraynode.cli.spellings import indexes
 from arraynode.cli.summary import pods_left, summarize
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status
@@ -30,10 +29,10 @@ from arraynode.storage.publish import Publisher
 _ABORT_POLL_SECONDS = 0.1
 
 
-def run(path: Path | None, flags: RunFlags, *, is_document: bool) -> Exit:
+def run(path: Path | None, flags: RunFlags) -> Exit:
     interrupt_on_signals()
     chosen = path or Path(".arraynode", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
-    plan, items = (plan_document if is_document else plan_run)(flags, chosen)
+    plan, items = plan_run(flags, chosen)
     if flags.dry_run:
         return print_plan(plan, cast(Task, plan.spec.task), items)
     check_runnable(plan)
@@ -59,13 +58,13 @@ def resume(path: Path) -> Exit:
         return _drive(folder)
 
 
-def retry(path: Path, flags: RetryFlags) -> Exit:
+def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
     interrupt_on_signals()
     with ExitStack() as held:
         folder = patiently(lambda: held.enter_context(RunFolder.open(path)))
         patiently(lambda: held.enter_context(folder.taken()))
         status = folder.store.status()
-        plan, only = flags.applied_to(folder.plan), flags.indexes(status.size)
+        plan, only = plan_retry(folder.plan, changes), indexes(ranges, status.size)
         check_runnable(plan)
         if status.done:
             begin_generation(folder, plan, only)

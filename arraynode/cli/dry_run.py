@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 from arraynode.cli.exits import Exit
-from arraynode.cli.runnable import refuse_line_of_shell
 from arraynode.core.jobs import Attempt, Job
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
+from arraynode.document.command import refuse_line_of_shell
 from arraynode.hosting.plan import Cluster, Plan
 from arraynode.items.sources import Items
 from copilot.command.placeholders import Command

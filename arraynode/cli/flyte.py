@@ -7,65 +7,50 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from arraynode.cli import flags
 from arraynode.cli.exits import Exit
 
 if TYPE_CHECKING:
-    from arraynode.cli.flags import RunFlags
+    from arraynode.cli.planning import RunFlags
     from arraynode.flyte import FlyteMap
     from arraynode.hosting.plan import Plan
     from arraynode.items.sources import Items
 
-_POLICY = ("output_prefix", "jobs", "retries", "system_retries", "timeout", "min_success_ratio", "fail_fast")
+
+@click.command()
+@click.argument("template", metavar="TEMPLATE.pb")
+@click.argument("inputs_path", metavar="INPUTS.pb")
+@click.option(
+    "--dir", "folder", type=click.Path(path_type=Path), required=True, metavar="DIR", help="The run folder."
+)
+@click.option("--bound", metavar="NAME", multiple=True, help="A list that every item gets whole.")
+@click.option("--raw-prefix", metavar="URL", help="Where flytekit puts files.  [default: PREFIX/raw]")
+@click.option(
+    "--executor", type=click.Choice(["local", "kubernetes"]), help="Run processes or pods.  [default: local]"
+)
+def flyte(
+    template: str, inputs_path: str, folder: Path, bound: Sequence[str], raw_prefix: str | None, **_flags: Any
+) -> Exit:
+    """Map a serialised Flyte task over the lists in its inputs.
+
+    The last line printed is the place of the gathered outputs.pb. The same command resumes.
+    """
+    from arraynode.cli.planning import RunFlags
+
+    try:
+        from arraynode.flyte import FlyteMap
+    except ModuleNotFoundError as error:
+        raise click.ClickException(str(error)) from error
+    given = RunFlags.of(click.get_current_context())
+    return _run(FlyteMap.read(template, inputs_path, bound=bound), given, folder, raw_prefix)
 
 
-def flyte_command(run: click.Command) -> click.Command:
-    """It shares the flags of `run` for the policy and for pods."""
-
-    @click.command()
-    @click.argument("template", metavar="TEMPLATE.pb")
-    @click.argument("inputs", metavar="INPUTS.pb")
-    @click.option(
-        "--dir",
-        "folder",
-        type=click.Path(path_type=Path),
-        required=True,
-        metavar="DIR",
-        help="The run folder.",
-    )
-    @click.option("--bound", metavar="NAME", multiple=True, help="A list that every item gets whole.")
-    @click.option("--raw-prefix", metavar="URL", help="Where flytekit puts files.  [default: PREFIX/raw]")
-    @click.option(
-        "--executor",
-        type=click.Choice(["local", "kubernetes"]),
-        default="local",
-        help="Run processes or pods.  [default: local]",
-    )
-    def flyte(
-        template: str, inputs: str, folder: Path, bound: Sequence[str], raw_prefix: str | None, **given: Any
-    ) -> Exit:
-        """Map a serialised Flyte task over the lists in its inputs.
-
-        The last line printed is the place of the gathered outputs.pb. The same command resumes.
-        """
-        from arraynode.cli.flags import RunFlags
-
-        try:
-            from arraynode.flyte import FlyteMap
-        except ModuleNotFoundError as error:
-            raise click.ClickException(str(error)) from error
-        defaults = run.make_context("run", ["--", "flyte"]).params
-        flags = RunFlags.of({name: value for name, value in (defaults | given).items() if name != "folder"})
-        return _run(FlyteMap.read(template, inputs, bound=bound), flags, folder, raw_prefix)
-
-    flyte.params += [each for each in run.params if each.name in _POLICY or _is_for_pods(each)]
-    return flyte
+flyte.params += [
+    each for each in (*flags.POLICY, *flags.PODS) if each.name not in ("cache", "batch", "publish")
+]
 
 
-def _is_for_pods(parameter: click.Parameter) -> bool:
-    return isinstance(parameter, click.Option) and (parameter.help or "").startswith("Pods:")
-
-
-def _run(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | None) -> Exit:
+def _run(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None) -> Exit:
     from arraynode.cli import driving
     from arraynode.cli.patience import patiently
     from arraynode.cli.signals import interrupt_on_signals
@@ -73,7 +58,7 @@ def _run(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | None
     from arraynode.hosting.setup import start
 
     interrupt_on_signals()
-    plan, items = _plan(task, flags, path, raw_prefix)
+    plan, items = _plan(task, given, path, raw_prefix)
 
     def set_up() -> None:
         with start(path, plan, items):
@@ -86,10 +71,10 @@ def _run(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | None
     return code
 
 
-def _plan(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | None) -> tuple["Plan", "Items"]:
+def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None) -> tuple["Plan", "Items"]:
     from attrs import evolve
 
-    from arraynode.cli.flags import plan_of
+    from arraynode.cli.planning import name_of, plan_of
     from arraynode.core.pod import PodOptions
     from arraynode.document.pod_template import read_pod_template
     from arraynode.executors.cpus import cpu_count
@@ -97,15 +82,17 @@ def _plan(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | Non
     from arraynode.items.sources import from_lists
 
     pod = None
-    if flags.executor == "kubernetes":
-        template = None if flags.pod.pod_template is None else read_pod_template(flags.pod.pod_template)
-        pod = PodOptions(namespace=flags.pod.namespace, template=template)
-        flags = evolve(flags, pod=evolve(flags.pod, pod_template=None))
+    if given.executor == "kubernetes":
+        # The task's folders are added to the template, so the flag must not replace it afterwards.
+        for_pods = dict(given.pods)
+        template = read_pod_template(for_pods.pop("pod_template")) if "pod_template" in for_pods else None
+        pod = PodOptions(namespace=for_pods.get("namespace"), template=template)
+        given = evolve(given, pods=for_pods)
     else:
         _check_program(task)
-    prefix = stored_prefix(flags.output_prefix, path)
+    prefix = stored_prefix(given.policy.get("output_prefix"), path)
     spec = task.spec(
-        name=os.path.basename(os.path.abspath(path)) or "run",
+        name=name_of(path),
         uid=os.urandom(16).hex(),
         output_prefix=prefix if "://" in prefix else os.path.join(path, prefix),
         raw_prefix=raw_prefix,
@@ -115,7 +102,7 @@ def _plan(task: "FlyteMap", flags: "RunFlags", path: Path, raw_prefix: str | Non
     )
     lists, types = spec.items or {}, spec.task.inputs if spec.task else {}
     items = from_lists(lists, {name: types[name] for name in lists})
-    return plan_of(evolve(spec, items=None, output_prefix=prefix), items, flags, path), items
+    return plan_of(evolve(spec, items=None, output_prefix=prefix), items, given, path), items
 
 
 def _check_program(task: "FlyteMap") -> None:

@@ -1,15 +1,11 @@
 """Whether a plan's command can be run at all."""
 
 import os
-import re
 import shutil
-from collections.abc import Sequence
 
+from arraynode.document.command import SHELL_HINT, refuse_line_of_shell
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.hosting.plan import Plan
-
-_PLACEHOLDER = re.compile(r"\{\{[^{}]*\}\}")
-_SHELL_HINT = "; for a line of shell, use sh -c '...'"
 
 
 def check_runnable(plan: Plan) -> None:
@@ -30,22 +26,5 @@ def check_runnable(plan: Plan) -> None:
         os.path.join(plan.cwd, entry) for entry in os.get_exec_path({**os.environ, **plan.env})
     )
     if not shutil.which(os.path.join(plan.cwd, program) if os.sep in program else program, path=path):
-        hint = _SHELL_HINT if " " in program else ""
+        hint = SHELL_HINT if " " in program else ""
         raise ValueError(f"the command {program!r} is not found or not executable{hint}")
-
-
-def refuse_line_of_shell(command: Sequence[str]) -> None:
-    if len(command) == 1 and _is_line_of_shell(command[0]):
-        raise ValueError(
-            f"the command {command[0]!r:.200} is one word, so it would be a program's name{_SHELL_HINT}"
-        )
-
-
-def _is_line_of_shell(word: str) -> bool:
-    """A program's path may have a space or a placeholder, as in `./my tools/{{name}}`."""
-    text = _PLACEHOLDER.sub("x", word).strip()
-    if shutil.which(word) or not (parts := text.split()):
-        return False
-    if any(mark in text for mark in "|;<>`\n") or "&&" in text or "$(" in text:
-        return True
-    return len(parts) > 1 and ("/" not in parts[0] or shutil.which(parts[0]) is not None)

@@ -1,11 +1,16 @@
-"""How the values of flags are spelled: pairs and times."""
+"""How the values of flags are spelled. `flag` is the name that a refusal gives."""
 
+import json
+import re
 from collections.abc import Sequence
+from typing import Any
 
-from copilot.formats.values import parse_duration
+_RANGE = re.compile(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", re.ASCII)
+_TAINT = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", re.ASCII)
+_TASK_TYPE = re.compile(r"([^:]+)(?::([0-9]{1,10}))?")
 
 
-def pairs(flag: str, texts: Sequence[str], separator: str, what: str) -> dict[str, str]:
+def pairs(flag: str, texts: Sequence[str], separator: str = "=", what: str = "VALUE") -> dict[str, str]:
     found: dict[str, str] = {}
     for text in texts:
         name, separated, value = text.partition(separator)
@@ -17,10 +22,10 @@ def pairs(flag: str, texts: Sequence[str], separator: str, what: str) -> dict[st
     return found
 
 
-def time_limit(flag: str, text: str | None, default: float | None = None) -> float | None:
+def time_limit(flag: str, text: str) -> float | None:
     """Seconds, or None for no limit."""
-    if text is None:
-        return default
+    from copilot.formats.values import parse_duration
+
     if text.strip().lower() == "off":
         return None
     try:
@@ -30,3 +35,53 @@ def time_limit(flag: str, text: str | None, default: float | None = None) -> flo
     if seconds <= 0:
         raise ValueError(f"{flag} takes a time above 0, such as 30s or 1h30m, or off, not {text!r:.60}")
     return seconds
+
+
+def tolerations(flag: str, texts: Sequence[str]) -> tuple[dict[str, str], ...]:
+    """The tolerations of taints that are spelled as for `kubectl taint`."""
+    found = []
+    for text in texts:
+        if not (taint := _TAINT.fullmatch(text)):
+            raise ValueError(
+                f"{flag} takes KEY[=VALUE][:EFFECT], such as spot=true:NoSchedule, not {text!r:.60}"
+            )
+        key, value, effect = taint.groups()
+        parts = {
+            "key": key,
+            "operator": "Exists" if value is None else "Equal",
+            "value": value,
+            "effect": effect,
+        }
+        found.append({name: part for name, part in parts.items() if part is not None})
+    return tuple(found)
+
+
+def task_type(flag: str, text: str) -> tuple[str, int]:
+    """The type and its version."""
+    if not (match := _TASK_TYPE.fullmatch(text)):
+        raise ValueError(f"{flag} takes TYPE[:VERSION], such as sensor:1, not {text!r:.60}")
+    return match[1], int(match[2] or 0)
+
+
+def json_object(flag: str, text: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{flag} takes a JSON object: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{flag} takes a JSON object, not {text!r:.60}")
+    return found
+
+
+def indexes(text: str | None, size: int) -> set[int] | None:
+    """The items that `--only` names, in a map of that size."""
+    if text is None:
+        return None
+    found: set[int] = set()
+    for part in text.split(","):
+        if not (ends := _RANGE.fullmatch(part)) or (first := int(ends[1])) > int(ends[2] or first):
+            raise ValueError(f"--only takes indexes and ranges, such as 3,7-9, not {part!r:.60}")
+        if (last := int(ends[2] or first)) >= size:
+            raise ValueError(f"--only: there is no item {last}, as the map has {size:,}, counted from 0")
+        found.update(range(first, last + 1))
+    return found

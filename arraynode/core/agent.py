@@ -4,7 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import field, frozen
+from attrs import NOTHING, field, frozen
+
+from arraynode.core.settings import ABOVE_ZERO, PYTHON_ONLY, about, setting
 
 ROUTE_TIMEOUT_SECONDS = 300.0
 MAX_VERSION = 2**31 - 1
@@ -32,20 +34,19 @@ def _check_custom(value: object, place: str) -> None:
 class AgentOptions:
     """The type of task, which picks the agent. The agent's address is never the map's to give."""
 
-    task_type: str
-    version: int = 0
-    custom: Mapping[str, Any] = field(factory=dict, repr=False)
-    """The template's `custom`: settings that this type of task defines."""
-    template: bytes | None = field(default=None, repr=False)
+    task_type: str = setting(NOTHING, "The type of task, which picks the agent.", minLength=1)
+    version: int = setting(0, "The version of that type.", minimum=0, maximum=MAX_VERSION)
+    custom: Mapping[str, Any] = field(
+        factory=dict, repr=False, metadata=about("The task template's custom settings.")
+    )
+    template: bytes | None = field(default=None, repr=False, metadata=PYTHON_ONLY)
     """A serialised TaskTemplate, to send as it is in place of one made from the map's task."""
-    route_timeout_seconds: float | None = ROUTE_TIMEOUT_SECONDS
-    """How long a subtask waits for an agent to take it. None: for ever."""
+    route_timeout_seconds: float | None = setting(
+        ROUTE_TIMEOUT_SECONDS, "How long an item waits for an agent to take it; 0 is for ever.", **ABOVE_ZERO
+    )
+    """From Python, None is for ever."""
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.task_type, str) or not self.task_type:
-            raise ValueError(f"task_type must be text that is not empty, not {self.task_type!r:.60}")
-        if type(self.version) is not int or not 0 <= self.version <= MAX_VERSION:
-            raise ValueError(f"version must be a whole number from 0 to {MAX_VERSION:,}")
         if not isinstance(self.custom, Mapping):
             raise ValueError(f"custom must be a mapping, not a {type(self.custom).__name__}")
         _check_custom(self.custom, "custom")
@@ -53,6 +54,3 @@ class AgentOptions:
             raise ValueError("template must be the bytes of a TaskTemplate")
         if self.template is not None and self.custom:
             raise ValueError("give template or custom, not both: a template has its own")
-        limit = self.route_timeout_seconds
-        if limit is not None and (type(limit) not in (int, float) or not 0 < limit < math.inf):
-            raise ValueError(f"route_timeout_seconds must be a number above 0, not {limit!r:.60}")

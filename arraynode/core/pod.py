@@ -23,8 +23,10 @@ def _bytes_in(quantity: str) -> int:
     return math.ceil(Decimal(match[1]) * scale if match and scale else Decimal(quantity))
 
 
-def _words(words: Sequence[str]) -> tuple[str, ...]:
-    return tuple(words)
+def _secrets(names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise ValueError(f"secrets must be a list of names, not {names!r:.60}")
+    return tuple(names)
 
 
 def _quantities(resources: Mapping[str, object]) -> dict[str, str]:
@@ -47,7 +49,7 @@ class PodOptions:
     max_memory: str | None = None
     """A subtask that is killed for memory is retried with double, up to this, and spends no retry."""
     env: Mapping[str, str] = field(factory=dict, repr=False)
-    secrets: tuple[str, ...] = field(default=(), converter=_words)
+    secrets: tuple[str, ...] = field(default=(), converter=_secrets)
     """Secrets for the task's environment: `NAME` for all its keys, or `VARIABLE=NAME/KEY` for one."""
     template: Mapping[str, Any] | None = field(default=None, repr=False)
     """The `metadata` and `spec` that each pod starts from."""

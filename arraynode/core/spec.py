@@ -1,53 +1,68 @@
 """What a map is asked to do, checked when it is built."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Self
 
-from attrs import Attribute, Factory, field, frozen
+from attrs import Factory, field, frozen
 
 from arraynode.core import stored_spec
 from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
+from arraynode.core.settings import ABOVE_ZERO, Check, check_setting, must_be, setting
 from arraynode.core.task import Task
 
 MAX_ITEMS = 10_000_000
 MAX_RETRIES = 1_000_000
 SYSTEM_TIMEOUT_SECONDS = 300.0
 
-Check = Callable[[object, "Attribute[Any]", Any], None]
+_COUNT = {"minimum": 1, "maximum": MAX_ITEMS}
+_SIZE = {"minimum": 0, "maximum": MAX_ITEMS}
+_BUDGET = {"minimum": 0, "maximum": MAX_RETRIES}
 
 
-def _must_be(wanted: str, holds: Callable[[Any], bool], *, optional: bool = False) -> Check:
-    def check(_spec: object, attribute: "Attribute[Any]", value: Any) -> None:
-        if not (holds(value) or (optional and value is None)):
-            raise ValueError(f"{attribute.name} must be {wanted}, not {value!r:.60}")
+@frozen(kw_only=True)
+class Policy:
+    """How a map's items are run. Each field is one of ArraySpec, of a document and of the CRD.
 
-    return check
+    A time limit of None is for ever. Where the default is a limit, a document spells that as 0.
+    """
+
+    # The CRD states no default, since `run` takes the number of CPUs for a document that has none.
+    parallelism: int = setting(
+        100, "How many run at once. The controller's default is 100.", default=None, **_COUNT
+    )
+    batch: int = setting(1, "How many consecutive items share a process or pod.", **_COUNT)
+    retries: int = setting(0, "How many more times a failed item is tried.", **_BUDGET)
+    system_retries: int = setting(3, "The same, for an item that was not at fault.", **_BUDGET)
+    min_successes: int | None = setting(None, "How many items must succeed, if not all.", **_SIZE)
+    min_success_ratio: float | None = setting(
+        None, "The share that must succeed, in place of minSuccesses.", minimum=0, maximum=1
+    )
+    keep_going: bool = setting(False, "Run the other items even when the map can no longer succeed.")
+    timeout_seconds: float | None = setting(None, "End an attempt that runs longer.", **ABOVE_ZERO)
+    interruptible: bool = setting(False, "The pods may run on spot nodes.")
+    unschedulable_timeout_seconds: float | None = setting(
+        SYSTEM_TIMEOUT_SECONDS, "How long to wait for a spot node; 0 is for ever.", **ABOVE_ZERO
+    )
+    start_timeout_seconds: float | None = setting(
+        SYSTEM_TIMEOUT_SECONDS, "How long a pod may take to start; 0 is for ever.", **ABOVE_ZERO
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.min_successes is not None and self.min_success_ratio is not None:
+            raise ValueError("give min_successes or min_success_ratio, not both")
 
 
-def _whole(low: int, high: int, *, optional: bool = False) -> Check:
-    wanted = f"a whole number from {low} to {high:,}"
-    return _must_be(wanted, lambda value: type(value) is int and low <= value <= high, optional=optional)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | Fraction) and not isinstance(value, bool)
+def _instance_of(cls: type, wanted: str) -> Check:
+    return must_be(wanted, lambda value: isinstance(value, cls))
 
 
 def _is_lists(value: object) -> bool:
     return isinstance(value, Mapping) and all(
         isinstance(column, Sequence) and not isinstance(column, str | bytes) for column in value.values()
     )
-
-
-_text = _must_be("text that is not empty", lambda value: isinstance(value, str) and value != "")
-_flag = _must_be("True or False", lambda value: isinstance(value, bool))
-_ratio = _must_be("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1, optional=True)
-_seconds = _must_be(
-    "a number above 0", lambda value: _is_number(value) and 0 < value < math.inf, optional=True
-)
 
 
 def _size_of_items(spec: "ArraySpec") -> int:
@@ -57,53 +72,26 @@ def _size_of_items(spec: "ArraySpec") -> int:
 
 
 @frozen(kw_only=True)
-class ArraySpec:
+class ArraySpec(Policy):
     """A map. `uid`, `size` and `batch` are fixed for its life; the policy may change between rounds."""
 
-    name: str = field(validator=_text)
-    uid: str = field(default=Factory(lambda spec: spec.name, takes_self=True), validator=_text)
+    name: str = field(validator=check_setting)
+    uid: str = field(default=Factory(lambda spec: spec.name, takes_self=True), validator=check_setting)
     """Tells this map's jobs and events from those of any other, past or present."""
-    task: Task | None = field(
-        default=None, validator=_must_be("a Task", lambda value: isinstance(value, Task), optional=True)
-    )
+    task: Task | None = field(default=None, validator=_instance_of(Task, "a Task"))
     items: Mapping[str, Sequence[Any]] | None = field(
-        default=None, repr=False, validator=_must_be("a list for each input's name", _is_lists, optional=True)
+        default=None, repr=False, validator=must_be("a list for each input's name", _is_lists)
     )
     """The mapped inputs. None if the item table is under `output_prefix` already, or there is no task."""
-    output_prefix: str | None = field(
-        default=None, validator=_must_be("a path or URL", lambda value: isinstance(value, str), optional=True)
-    )
-    pod: PodOptions | None = field(
-        default=None,
-        validator=_must_be("PodOptions", lambda value: isinstance(value, PodOptions), optional=True),
-    )
-    agent: AgentOptions | None = field(
-        default=None,
-        validator=_must_be("AgentOptions", lambda value: isinstance(value, AgentOptions), optional=True),
-    )
-    cache: str | None = field(
-        default=None, validator=_must_be("a path or URL", lambda value: isinstance(value, str), optional=True)
-    )
+    output_prefix: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
+    pod: PodOptions | None = field(default=None, validator=_instance_of(PodOptions, "PodOptions"))
+    agent: AgentOptions | None = field(default=None, validator=_instance_of(AgentOptions, "AgentOptions"))
+    cache: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
     """Where results are kept by what they were made from, for any map to use."""
-    size: int = field(default=Factory(_size_of_items, takes_self=True), validator=_whole(0, MAX_ITEMS))
-
-    parallelism: int = field(default=100, validator=_whole(1, MAX_ITEMS))
-    batch: int = field(default=1, validator=_whole(1, MAX_ITEMS))
-    retries: int = field(default=0, validator=_whole(0, MAX_RETRIES))
-    system_retries: int = field(default=3, validator=_whole(0, MAX_RETRIES))
-    min_successes: int | None = field(default=None, validator=_whole(0, MAX_ITEMS, optional=True))
-    min_success_ratio: float | None = field(default=None, validator=_ratio)
-    keep_going: bool = field(default=False, validator=_flag)
-    interruptible: bool = field(default=False, validator=_flag)
-    timeout_seconds: float | None = field(default=None, validator=_seconds)
-    unschedulable_timeout_seconds: float | None = field(default=SYSTEM_TIMEOUT_SECONDS, validator=_seconds)
-    """How long a job waits for a spot node. None: for ever."""
-    start_timeout_seconds: float | None = field(default=SYSTEM_TIMEOUT_SECONDS, validator=_seconds)
-    """How long a job that has a node may take to start. None: for ever."""
+    size: int = setting(Factory(_size_of_items, takes_self=True), "How many items there are.", **_SIZE)
 
     def __attrs_post_init__(self) -> None:
-        if self.min_successes is not None and self.min_success_ratio is not None:
-            raise ValueError("give min_successes or min_success_ratio, not both")
+        super().__attrs_post_init__()
         if self.threshold > self.size:
             raise ValueError(f"min_successes is {self.min_successes}, but there are only {self.size} items")
         for name, column in (self.items or {}).items():

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from attrs import field, frozen
 
-from arraynode.core.agent import MAX_VERSION, ROUTE_TIMEOUT_SECONDS
-from arraynode.core.spec import MAX_ITEMS, MAX_RETRIES, SYSTEM_TIMEOUT_SECONDS
+from arraynode.core.agent import AgentOptions
+from arraynode.core.settings import about
+from arraynode.core.spec import MAX_ITEMS, Policy
 from arraynode.document.checking import checked
-from arraynode.document.schema import JsonObject, Quantity, about, from_json, schema_of
+from arraynode.document.schema import JsonObject, Quantity, from_json, schema_of
 from arraynode.document.schema import to_json as to_json
 
 GROUP = "arraynode.dev"
@@ -21,8 +22,6 @@ PhaseName = Literal["Pending", "Running", "Gathering", "Succeeded", "Failed", "A
 
 _OBJECT_NAME = {"pattern": r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "maxLength": 253}
 _POD_FIELDS = ("image", "resources", "maxMemory", "env", "secrets", "podTemplate", "interruptible")
-_COUNT = {"minimum": 1, "maximum": MAX_ITEMS}
-_BUDGET = {"minimum": 0, "maximum": MAX_RETRIES}
 
 
 @frozen(kw_only=True)
@@ -49,22 +48,7 @@ class ItemSource:
 
 
 @frozen(kw_only=True)
-class AgentTask:
-    """What to ask of an agent."""
-
-    task_type: str = field(metadata=about("The type of task, which picks the agent.", minLength=1))
-    version: int = field(
-        default=0, metadata=about("The version of that type.", minimum=0, maximum=MAX_VERSION)
-    )
-    custom: JsonObject = field(factory=dict, metadata=about("The task template's custom settings."))
-    route_timeout_seconds: float = field(
-        default=ROUTE_TIMEOUT_SECONDS,
-        metadata=about("How long an item waits for an agent to take it; 0 is for ever.", minimum=0),
-    )
-
-
-@frozen(kw_only=True)
-class MapDocumentSpec:
+class MapDocumentSpec(Policy):
     """What to run for which items. Only parallelism can change once the resource exists."""
 
     items: ItemSource = field(
@@ -76,7 +60,9 @@ class MapDocumentSpec:
             "The program and its arguments, with {{placeholders}}. Optional with agent.", minItems=1
         ),
     )
-    agent: AgentTask | None = field(default=None, metadata=about("Run each item on an agent, not in a pod."))
+    agent: AgentOptions | None = field(
+        default=None, metadata=about("Run each item on an agent, not in a pod.")
+    )
     inputs: Mapping[str, str] = field(
         factory=dict, metadata=about("Types of inputs by name, such as int or list[file].")
     )
@@ -89,30 +75,6 @@ class MapDocumentSpec:
     )
     cache: str | None = field(
         default=None, metadata=about("Where results are kept for any map to reuse.", minLength=1)
-    )
-
-    parallelism: int | None = field(
-        default=None, metadata=about("How many run at once. The controller's default is 100.", **_COUNT)
-    )
-    batch: int = field(
-        default=1, metadata=about("How many consecutive items share a process or pod.", **_COUNT)
-    )
-    retries: int = field(default=0, metadata=about("How many more times a failed item is tried.", **_BUDGET))
-    system_retries: int = field(
-        default=3, metadata=about("The same, for an item that was not at fault.", **_BUDGET)
-    )
-    min_successes: int | None = field(
-        default=None, metadata=about("How many items must succeed, if not all.", minimum=0, maximum=MAX_ITEMS)
-    )
-    min_success_ratio: float | None = field(
-        default=None,
-        metadata=about("The share that must succeed, in place of minSuccesses.", minimum=0, maximum=1),
-    )
-    keep_going: bool = field(
-        default=False, metadata=about("Run the other items even when the map can no longer succeed.")
-    )
-    timeout_seconds: float | None = field(
-        default=None, metadata=about("End an attempt that runs longer.", minimum=0, exclusiveMinimum=True)
     )
 
     image: str | None = field(
@@ -136,15 +98,6 @@ class MapDocumentSpec:
     )
     storage_secret: str | None = field(
         default=None, metadata=about("The Secret with the S3 keys, if not the controller's.", **_OBJECT_NAME)
-    )
-    interruptible: bool = field(default=False, metadata=about("The pods may run on spot nodes."))
-    unschedulable_timeout_seconds: float = field(
-        default=SYSTEM_TIMEOUT_SECONDS,
-        metadata=about("How long to wait for a spot node; 0 is for ever.", minimum=0),
-    )
-    start_timeout_seconds: float = field(
-        default=SYSTEM_TIMEOUT_SECONDS,
-        metadata=about("How long a pod may take to start; 0 is for ever.", minimum=0),
     )
     pool: str | None = field(
         default=None,
@@ -237,4 +190,7 @@ def parse_spec(mapping: Mapping[str, Any]) -> MapDocumentSpec:
         raise ValueError("spec.command is missing")
     if "agent" in given and (name := next(filter(given.get, _POD_FIELDS), None)):
         raise ValueError(f"spec.{name} is for pods, and a map with spec.agent has none")
+    if product := given["items"].get("product"):
+        # The API server does not keep the order of an object's keys.
+        given["items"]["product"] = dict(sorted(product.items()))
     return from_json(MapDocumentSpec, given)

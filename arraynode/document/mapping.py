@@ -9,11 +9,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from arraynode.core.agent import AgentOptions
+from attrs import fields_dict
+
 from arraynode.core.pod import PodOptions
-from arraynode.core.spec import ArraySpec
+from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.task import Task
-from arraynode.document.fields import MAX_RESOURCE_ITEMS, AgentTask, MapDocumentSpec
+from arraynode.document.fields import MAX_RESOURCE_ITEMS, MapDocumentSpec
 from arraynode.items import url_glob
 from arraynode.items.columns import URL, Column
 from arraynode.items.sources import (
@@ -27,10 +28,9 @@ from arraynode.items.sources import (
 )
 from arraynode.items.structured import check_size, type_of
 from copilot import storage
+from copilot.formats.table import table_digest
 from copilot.formats.types import ValueType, check_name, parse_type
 from copilot.formats.values import map_files
-
-_PARALLELISM = 100
 
 
 def urls_of(doc: MapDocumentSpec) -> Iterable[str]:
@@ -65,12 +65,18 @@ def resolve(
     for url in urls_of(doc):
         check(url)
     _require_prefix(doc)
-    items = items_of(doc, None, limit=MAX_RESOURCE_ITEMS)
+    spec, items = as_resource(doc, name=name, uid=uid, folder=None)
     for url in files_in(items.rows(), items.inputs):
         check(url)
+    return spec, items
+
+
+def as_resource(doc: MapDocumentSpec, *, name: str, uid: str, folder: str | None) -> tuple[ArraySpec, Items]:
+    """The spec and the items, within the limits of a resource."""
+    items = items_of(doc, folder, limit=MAX_RESOURCE_ITEMS)
     size = sum(1 for _ in items.rows())
     check_size(size, "spec.items", MAX_RESOURCE_ITEMS)
-    return spec_of(doc, name=name, uid=uid, size=size, input_types=items.inputs), items
+    return spec_of(doc, name=name, uid=uid, size=size, input_types=items.inputs, folder=folder), items
 
 
 def spec_of(
@@ -83,49 +89,46 @@ def spec_of(
     folder: str | None = None,
 ) -> ArraySpec:
     """The spec of a map whose items are known. With no `folder` it does no I/O."""
+    types, constants = constants_of(doc, folder)
+    inputs = {name: str(kind) for name, kind in input_types.items()} | types
     return ArraySpec(
         name=name,
         uid=uid,
         size=size,
-        task=task_of(doc, input_types, folder),
+        task=Task(command=doc.command or (), inputs=inputs, outputs=doc.outputs, constants=constants),
         output_prefix=_require_prefix(doc).rstrip("/") or "/",
         cache=doc.cache and (doc.cache.rstrip("/") or "/"),
-        agent=_agent_options(doc.agent) if doc.agent else None,
-        pod=None
-        if doc.agent
-        else PodOptions(
-            image=doc.image or "",
-            resources=doc.resources,
-            max_memory=None if doc.max_memory is None else str(doc.max_memory),
-            env=doc.env,
-            secrets=doc.secrets,
-            template=doc.pod_template,
-            copilot_image=doc.copilot_image,
-            storage_secret=doc.storage_secret,
-        ),
-        parallelism=doc.parallelism or _PARALLELISM,
-        batch=doc.batch,
-        retries=doc.retries,
-        system_retries=doc.system_retries,
-        min_successes=doc.min_successes,
-        min_success_ratio=doc.min_success_ratio,
-        keep_going=doc.keep_going,
-        interruptible=doc.interruptible,
-        timeout_seconds=doc.timeout_seconds,
-        unschedulable_timeout_seconds=doc.unschedulable_timeout_seconds or None,
-        start_timeout_seconds=doc.start_timeout_seconds or None,
+        agent=doc.agent,
+        pod=None if doc.agent else _pod_options(doc),
+        **{name: getattr(doc, name) for name in fields_dict(Policy)},
     )
 
 
-def _agent_options(agent: AgentTask) -> AgentOptions:
-    limit = agent.route_timeout_seconds or None
-    return AgentOptions(agent.task_type, agent.version, agent.custom, route_timeout_seconds=limit)
+def _pod_options(doc: MapDocumentSpec) -> PodOptions:
+    return PodOptions(
+        image=doc.image or "",
+        resources=doc.resources,
+        max_memory=doc.max_memory,
+        env=doc.env,
+        secrets=doc.secrets,
+        template=doc.pod_template,
+        copilot_image=doc.copilot_image,
+        storage_secret=doc.storage_secret,
+    )
 
 
-def task_of(doc: MapDocumentSpec, input_types: Mapping[str, str | ValueType], folder: str | None) -> Task:
-    types, constants = constants_of(doc, folder)
-    inputs = {name: str(kind) for name, kind in input_types.items()} | types
-    return Task(command=doc.command or (), inputs=inputs, outputs=doc.outputs, constants=constants)
+def measure(items: Items, task: Task) -> tuple[int, str]:
+    """Read every item once, which checks it, for their number and their digest."""
+    size = 0
+
+    def counted() -> Iterator[dict[str, Any]]:
+        nonlocal size
+        for row in items.rows():
+            size += 1
+            yield row
+
+    digest = table_digest(task.signature.inputs, task.constants, counted())
+    return size, digest
 
 
 def items_of(doc: MapDocumentSpec, folder: str | None, *, limit: int | None = None) -> Items:
@@ -177,9 +180,7 @@ def _read_items(doc: MapDocumentSpec, folder: str | None, limit: int | None) -> 
         wanted = wanted_by(doc.command or (), doc.constants)
         return from_file(located(source.file, folder), types, wanted, limit=limit)
     if source.product is not None:
-        # The API server does not keep the order of an object's keys.
-        lists = dict(sorted(source.product.items()))
-        items = from_product(lists, types, source="spec.items.product", folder=folder, limit=limit)
+        items = from_product(source.product, types, source="spec.items.product", folder=folder, limit=limit)
     else:
         items = from_values(source.values, types, source="spec.items.values", folder=folder)
     _refuse_retyped(items, types)

@@ -1,16 +1,20 @@
 """From attrs classes to the OpenAPI schema that Kubernetes takes, and between their instances and JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from inspect import cleandoc
 from types import NoneType, UnionType
 from typing import Any, Literal, NewType, TypeVar, Union, get_args, get_origin
 
 import attrs
+from cattrs import Converter
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
+
+from arraynode.core.settings import PYTHON_ONLY
 
 Quantity = NewType("Quantity", str)
 """Such as `256Mi`. In JSON it may be a whole number too."""
-JsonObject = dict[str, Any]
+JsonObject = Mapping[str, Any]
 """An object whose fields the API server keeps without knowing them."""
 Schema = dict[str, Any]
 
@@ -22,11 +26,6 @@ _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _QUANTITY = r"^([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$"
 
 
-def about(description: str, **keywords: Any) -> Schema:
-    """A field's metadata: its description, and OpenAPI keywords such as `minimum`."""
-    return {"description": description, **keywords}
-
-
 def json_name(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(word.capitalize() for word in rest)
@@ -35,7 +34,7 @@ def json_name(name: str) -> str:
 @cache
 def schema_of(cls: type) -> Schema:
     """The result is shared, so it must not be changed."""
-    fields = attrs.fields(cls)
+    fields = [field for field in attrs.fields(cls) if field.metadata != PYTHON_ONLY]
     schema = {
         "type": "object",
         "description": cleandoc(cls.__doc__ or ""),
@@ -47,36 +46,57 @@ def schema_of(cls: type) -> Schema:
 
 def to_json(instance: Any) -> Any:
     """Plain JSON with camelCase names. A field that is None is left out."""
-    if attrs.has(type(instance)):
-        values = attrs.asdict(instance, recurse=False)
-        return {json_name(name): to_json(value) for name, value in values.items() if value is not None}
-    if isinstance(instance, Mapping):
-        return {key: to_json(value) for key, value in instance.items()}
-    return [to_json(value) for value in instance] if isinstance(instance, list | tuple) else instance
+    return _converter().unstructure(instance)
 
 
 def from_json(cls: type[_T], checked: Mapping[str, Any]) -> _T:
     """Build an instance from JSON that fits its schema."""
-    fields = {json_name(field.name): field for field in attrs.fields(cls)}  # type: ignore[arg-type]
-    return cls(**{fields[key].name: _built(fields[key].type, value) for key, value in checked.items()})
+    return _converter().structure(checked, cls)
 
 
-def _built(kind: Any, value: Any) -> Any:
-    kind = _required(kind)
-    if attrs.has(kind):
-        return from_json(kind, value)
-    if get_origin(kind) is tuple:
-        return tuple(_built(get_args(kind)[0], element) for element in value)
-    if get_origin(kind) is Mapping:
-        return {key: _built(get_args(kind)[1], element) for key, element in value.items()}
-    return str(value) if kind is Quantity else value
+@cache
+def _converter() -> Converter:
+    converter = Converter(detailed_validation=False, unstruct_collection_overrides={Sequence: list})
+    converter.register_structure_hook_factory(attrs.has, _reader)
+    converter.register_unstructure_hook_factory(attrs.has, _writer)
+    # A number stays as it was written: a float cannot hold every whole number.
+    converter.register_structure_hook(float, lambda number, _kind: number)
+    return converter
+
+
+def _reader(cls: type, converter: Converter) -> Callable[..., Any]:
+    return make_dict_structure_fn(cls, converter, **_json_fields(cls))
+
+
+def _writer(cls: type, converter: Converter) -> Callable[[Any], dict[str, Any]]:
+    write: Callable[[Any], dict[str, Any]] = make_dict_unstructure_fn(cls, converter, **_json_fields(cls))
+    return lambda instance: {name: value for name, value in write(instance).items() if value is not None}
+
+
+def _json_fields(cls: type) -> dict[str, Any]:
+    zero_for_none: dict[str, Any] = {
+        "struct_hook": lambda limit, _kind: limit or None,
+        "unstruct_hook": lambda limit: limit or 0,
+    }
+    return {
+        field.name: override(rename=json_name(field.name), **(zero_for_none if _zero_is_none(field) else {}))
+        for field in attrs.fields(cls)
+    }
+
+
+def _zero_is_none(field: "attrs.Attribute[Any]") -> bool:
+    """The API server replaces null with the default, so a limit that has one is lifted with 0."""
+    is_optional = NoneType in get_args(field.type)
+    return is_optional and field.default is not None and "exclusiveMinimum" in field.metadata
 
 
 def _field_schema(field: "attrs.Attribute[Any]") -> Schema:
-    schema = {**_type_schema(field.type), **field.metadata}
-    if isinstance(field.default, int | float):
-        schema["default"] = field.default
-    return schema
+    """A keyword that the field's metadata sets to None is left out."""
+    default = field.default if isinstance(field.default, int | float) else None
+    schema = {**_type_schema(field.type), "default": default, **field.metadata}
+    if _zero_is_none(field):
+        del schema["exclusiveMinimum"]
+    return {keyword: value for keyword, value in schema.items() if value is not None}
 
 
 def _type_schema(kind: Any) -> Schema:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from functools import partial
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from arraynode.items import url_glob
 from arraynode.items.columns import Column
@@ -63,6 +63,16 @@ def from_glob(pattern: str, types: Mapping[str, str]) -> Items:
         raise ValueError(f"no {noun} matches {pattern!r}")
     paths = sorted(found)
     return Items({LONE_INPUT: str(item_type)}, lambda: ({LONE_INPUT: path} for path in paths))
+
+
+def outside(folder: str | os.PathLike[str], matches: Items) -> Items:
+    """A glob's matches, without those that lie in `folder`."""
+    inside = os.path.join(os.path.abspath(folder), "")
+
+    def rows() -> Iterator[dict[str, Any]]:
+        return (row for row in matches.rows() if not os.path.abspath(row[LONE_INPUT]).startswith(inside))
+
+    return evolve(matches, rows=rows)
 
 
 def from_lists(lists: Mapping[str, Sequence[Any]], types: Mapping[str, str]) -> Items:

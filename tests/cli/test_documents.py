@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from arraynode.cli import commands
-from arraynode.cli.document_plan import plan_document
-from arraynode.cli.flags import RunFlags
+from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.document.file import opened
 from arraynode.document.mapping import items_of
 from arraynode.items.yaml_file import read_document, to_yaml
@@ -36,9 +35,7 @@ def read(*lines):
 
 
 def plan(flags):
-    given = commands.run.make_context("run", flags.split()).params
-    del given["folder"]
-    return plan_document(RunFlags.of(given), Path("run"))[0]
+    return plan_run(RunFlags.of(commands.run.make_context("run", flags.split())), Path("run"))[0]
 
 
 def test_the_example_runs_locally_from_another_folder_and_resumes(cli):
@@ -88,7 +85,7 @@ def test_flags_override_the_document_and_the_rest_stays(monkeypatch):
         *("items: {range: 2}", ECHO, "retries: 2", "systemRetries: 5", "minSuccesses: 1", "keepGoing: true"),
         *("timeoutSeconds: 9", "image: a", "resources: {cpu: 1, memory: 1Gi}", "env: {A: a, B: b}"),
         "outputPrefix: memory://b/p",
-        "copilotImage: pilot",
+        "copilotImage: copilot",
         head=HEAD.replace("name: m", "name: m, namespace: ours"),
     )
     spec = plan(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from arraynode.cli import commands
-from arraynode.cli.flags import RunFlags, plan_run
+from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.hosting.setup import start
 from arraynode.storage.prefix import OtherRun
 from tests.cli.shell import snapshot
@@ -35,14 +35,13 @@ def kubeconfig(tmp_path, monkeypatch):
 
 def set_up(flags):
     """Do all that `run` does before it starts a task, and return the plan as the folder keeps it."""
-    given = commands.run.make_context("run", [*f"--range 2 --dir run {flags}".split(), "--", "true"]).params
-    path = given.pop("folder")
-    with start(path, *plan_run(RunFlags.of(given), path)) as folder:
+    ctx = commands.run.make_context("run", [*f"--range 2 {flags}".split(), "--", "true"])
+    with start(Path("run"), *plan_run(RunFlags.of(ctx), Path("run"))) as folder:
         return folder.store.plan()
 
 
 def test_every_flag_is_kept_in_the_run_folder(monkeypatch):
-    monkeypatch.setenv("ARRAYNODE_COPILOT_IMAGE", "pilot")
+    monkeypatch.setenv("ARRAYNODE_COPILOT_IMAGE", "copilot")
     monkeypatch.setenv("ARRAYNODE_STORAGE_SECRET", "overridden")
     Path("pod.yaml").write_text("spec: {priority: 3}")
     plan = set_up(
@@ -54,7 +53,7 @@ def test_every_flag_is_kept_in_the_run_folder(monkeypatch):
     assert (plan.context, plan.namespace) == ("two", "two-ns")
     assert pod.resources == {"cpu": "500m", "memory": "1Gi", "nvidia.com/gpu": "2"}
     assert (pod.env, pod.secrets, pod.template["spec"]) == ({"A": "b=c"}, ("s",), {"priority": 3})
-    assert (pod.image, pod.copilot_image, pod.storage_secret) == ("i", "pilot", "keys")
+    assert (pod.image, pod.copilot_image, pod.storage_secret) == ("i", "copilot", "keys")
     assert spec.interruptible
     assert (spec.unschedulable_timeout_seconds, spec.start_timeout_seconds) == (None, 120)
     assert plan.cluster.spot_node_selector == {"pool": "spot"}
@@ -89,7 +88,7 @@ def test_another_map_or_place_is_refused(flags, named):
 
 
 def test_the_environment_does_not_trouble_a_local_run(monkeypatch):
-    monkeypatch.setenv("ARRAYNODE_COPILOT_IMAGE", "pilot")
+    monkeypatch.setenv("ARRAYNODE_COPILOT_IMAGE", "copilot")
     monkeypatch.setenv("ARRAYNODE_STORAGE_SECRET", "keys")
     assert set_up("").spec.pod is None
 
@@ -110,7 +109,7 @@ def test_the_environment_does_not_trouble_a_local_run(monkeypatch):
         (f"{PODS} --start-timeout 0", "--start-timeout"),
         (f"{PODS} --pod-template absent.yaml", "pod template from absent.yaml"),
         (f"{PODS} --output n:int --output-prefix s3://b/p", "docker build"),
-        (f"{PODS} --output n:int --copilot-image pilot", "s3://"),
+        (f"{PODS} --output n:int --copilot-image copilot", "s3://"),
     ],
 )
 def test_a_map_that_cannot_run_is_refused_and_leaves_nothing(tmp_path, flags, named):

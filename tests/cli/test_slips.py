@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from arraynode.cli.runnable import refuse_line_of_shell
+from arraynode.document.command import refuse_line_of_shell
 from tests.cli.shell import sh
 
 

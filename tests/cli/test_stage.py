@@ -2,9 +2,9 @@
 
 import pytest
 
-from arraynode.cli.staging import staged
 from arraynode.document.fields import parse_spec
 from arraynode.document.mapping import resolve
+from arraynode.document.staging import staged
 from arraynode.storage.prefix import claim
 from copilot import storage
 from tests.cli.test_documents import HEAD

@@ -16,6 +16,16 @@ def test_what_is_not_named_stays():
     assert changed(SPEC, image="tools:2").pod == evolve(POD, image="tools:2")
 
 
+def test_variables_and_secrets_add_to_those_of_the_pod():
+    pod = changed(changed(SPEC, env={"A": "a", "B": "b"}, secrets=["s"]), env={"B": "c"}, secrets=["t"]).pod
+    assert (pod.env, pod.secrets) == ({"A": "a", "B": "c"}, ("s", "t"))
+
+
+def test_a_map_with_no_pods_has_no_memory_to_change():
+    with pytest.raises(ValueError, match=r"^memory is for pods"):
+        changed(evolve(SPEC, pod=None), memory="1Gi")
+
+
 def test_one_threshold_replaces_the_other():
     assert changed(SPEC, min_success_ratio=1).threshold == 2
 
@@ -38,7 +48,8 @@ def test_more_memory_drops_only_a_cap_that_it_has_passed(memory, cap):
         ({"task": evolve(TASK, inputs={"x": "str"})}, "no other types"),
         ({"task": evolve(TASK, outputs={"y": "int"})}, "no other types"),
         ({"task": None}, "no other types"),
-        ({"pod": None, "memory": "1Gi"}, "memory is for pods"),
+        ({"secrets": "keys"}, "secrets must be a list"),
+        ({"pod": None}, "pod is fixed"),
     ],
 )
 def test_a_change_that_cannot_be_made_is_refused(changes, message):

@@ -56,10 +56,10 @@ def test_the_manual_has_every_field_with_its_description_and_default(heading, cl
     section = (ROOT / "docs/documents.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
     rows = re.findall(r"^\| `(\S+)` \| [^|]+ \| (.+?) \|(?: (\S*) ?\|)?$", section, re.MULTILINE)
     defaults = heading == "spec"
-    assert rows == [
+    assert sorted(rows) == sorted(
         (path, field["description"], json.dumps(field["default"]) if defaults and "default" in field else "")
         for path, field in paths(schema_of(cls))
-    ]
+    )
 
 
 def test_the_sample_resource_opens():

@@ -1,4 +1,4 @@
-"""The command `stage`: from a document that names local files to one that a controller can run."""
+"""From a document that names local files to one that a controller can run."""
 
 import hashlib
 import json
@@ -8,12 +8,11 @@ from typing import Any
 
 from attrs import evolve
 
-from arraynode.cli.runnable import refuse_line_of_shell
-from arraynode.document.fields import MAX_RESOURCE_ITEMS, ItemSource
-from arraynode.document.file import Document, opened
-from arraynode.document.mapping import constants_of, files_in, items_of, spec_of
+from arraynode.document.command import refuse_line_of_shell
+from arraynode.document.fields import ItemSource
+from arraynode.document.file import opened
+from arraynode.document.mapping import as_resource, constants_of, files_in
 from arraynode.items.sources import Items
-from arraynode.items.structured import check_size
 from arraynode.storage.prefix import STAGED
 from arraynode.storage.staging import with_copies
 from arraynode.storage.uploads import Uploads
@@ -29,7 +28,10 @@ def staged(path: str, output_prefix: str | None) -> dict[str, Any]:
             raise ValueError("spec.outputPrefix or --output-prefix must be a URL, such as s3://bucket/folder")
         if document.spec.cache is not None and storage.is_local(document.spec.cache):
             raise ValueError("spec.cache must be a URL, such as s3://bucket/cache")
-        items = _checked_items(document, prefix)
+        # Nothing is uploaded for a document that the controller would refuse.
+        refuse_line_of_shell(document.spec.command or ())
+        doc = evolve(document.spec, output_prefix=prefix)
+        _, items = as_resource(doc, name="staged", uid="staged", folder=document.folder)
         constant_types, constants = constants_of(document.spec, document.folder)
     # The types go with it, as the API server turns 1.0 into 1.
     types = items.inputs | constant_types
@@ -43,17 +45,6 @@ def staged(path: str, output_prefix: str | None) -> dict[str, Any]:
             spec["items"] = {"file": _store_rows(map(copied, items.rows()), place, uploads.finish)}
         uploads.finish()
     return document.plain | {"spec": spec}
-
-
-def _checked_items(document: Document, prefix: str) -> Items:
-    """Nothing is uploaded for a document that the controller would refuse."""
-    doc, folder = evolve(document.spec, output_prefix=prefix), document.folder
-    refuse_line_of_shell(doc.command or ())
-    items = items_of(doc, folder, limit=MAX_RESOURCE_ITEMS)
-    size = sum(1 for _ in items.rows())
-    check_size(size, "spec.items", MAX_RESOURCE_ITEMS)
-    spec_of(doc, name="staged", uid="staged", size=size, input_types=items.inputs, folder=folder)
-    return items
 
 
 def _needs_this_disk(source: ItemSource, items: Items) -> bool:

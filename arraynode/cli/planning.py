@@ -1,0 +1,242 @@
+"""From a document and the flags over it to a plan and its items. All is checked, and nothing is written.
+
+A command line with no file is a document that has only the items and the task.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, cast
+
+import click
+from attrs import evolve, fields_dict, frozen
+
+from arraynode.cli.exits import say
+from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, TASK, given, spelled
+from arraynode.core.agent import AgentOptions
+from arraynode.core.pod import PodOptions
+from arraynode.core.spec import MAX_ITEMS, ArraySpec
+from arraynode.core.task import Task
+from arraynode.document.changes import changed, overridden
+from arraynode.document.fields import ItemSource, MapDocumentSpec
+from arraynode.document.file import Document, opened
+from arraynode.document.mapping import items_of, located, measure, spec_of
+from arraynode.document.pod_template import read_pod_template
+from arraynode.executors.cpus import cpu_count
+from arraynode.hosting.executors import placed
+from arraynode.hosting.folder import own_places, stored_location, stored_prefix
+from arraynode.hosting.plan import Cluster, Plan
+from arraynode.items.columns import Column
+from arraynode.items.sources import Items, outside, read_constants
+from arraynode.storage.publish_names import Publication, check_names
+from copilot.formats.types import parse_type
+
+_FIELDS_AS_FLAGS = {
+    r"^spec\.items\.range": "the range",
+    r"^spec\.items\.product": "--product",
+    r"^spec\.constants\.": "--const ",
+    r"^spec\.inputs\.(.*?):": r"input '\1':",
+}
+
+
+@frozen(kw_only=True)
+class RunFlags:
+    """What the user gave. Each mapping has the flags of one group, by their keywords."""
+
+    command: Sequence[str]
+    is_document: bool
+    """If so, `command` is the document's path."""
+    executor: str | None
+    dry_run: bool
+    task: Mapping[str, Any]
+    policy: Mapping[str, Any]
+    agents: Mapping[str, Any]
+    pods: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, ctx: click.Context) -> Self:
+        return cls(
+            command=ctx.params.get("command", ()),
+            is_document=ctx.meta.get(IS_DOCUMENT, False),
+            executor=ctx.params["executor"],
+            dry_run=ctx.params.get("dry_run", False),
+            task=given(ctx, TASK),
+            policy=given(ctx, POLICY),
+            agents=given(ctx, AGENTS),
+            pods=given(ctx, PODS),
+        )
+
+
+def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
+    with (_document_in_file if flags.is_document else _document_in_flags)(flags) as document:
+        items = items_of(document.spec, document.folder)
+        if document.spec.items.glob is not None:
+            # With the run's own files, `**` would find other items when the run is repeated.
+            items = outside(folder, items)
+        spec = _spec(document, items, folder)
+    plan = plan_of(spec, items, flags, folder)
+    if document.spec.pool is not None:
+        say(f"arraynode: the pool {document.spec.pool} is ignored, as only the controller keeps pools")
+    return plan, items
+
+
+def plan_of(spec: ArraySpec, items: Items, flags: RunFlags, folder: Path) -> Plan:
+    """`spec` with the flags laid over it, and with the size of the items."""
+    policy, task = dict(flags.policy), cast(Task, spec.task)
+    names = policy.pop("publish", None)
+    if "output_prefix" in policy:
+        policy["output_prefix"] = stored_prefix(policy["output_prefix"], folder)
+    if "cache" in policy:
+        policy["cache"] = stored_location("--cache", policy["cache"])
+    # A wrong policy is refused before a million items are read.
+    plan = _on_executor(Plan(spec=overridden(spec, **policy), items_digest="", cwd=os.getcwd()), flags)
+    size, digest = measure(items, task)
+    plan = evolve(plan, spec=evolve(plan.spec, size=size), items_digest=digest)
+    if names:
+        publication = Publication(names, plan.cwd)
+        reserved = [*own_places(folder, plan.spec.output_prefix), *filter(None, [plan.spec.cache])]
+        check_names(publication, task, items.rows(), reserved)
+        plan = evolve(plan, publication=publication)
+    return placed(plan, folder) if plan.cluster and not flags.dry_run else plan
+
+
+def plan_retry(plan: Plan, changes: Mapping[str, Any]) -> Plan:
+    if "memory" in changes and plan.spec.pod is None:
+        raise ValueError(f"--memory is for pods, and this run has the {plan.executor} executor")
+    return evolve(plan, spec=changed(plan.spec, **changes))
+
+
+def name_of(folder: Path) -> str:
+    """What a map is called if it has no name of its own."""
+    return os.path.basename(os.path.abspath(folder)) or "run"
+
+
+@contextmanager
+def _document_in_file(flags: RunFlags) -> Iterator[Document]:
+    path, *rest = flags.command
+    if rest:
+        raise ValueError(
+            f"run takes one document, and {rest[0]!r:.60} follows {path}; a command goes after --"
+        )
+    _refuse_any(flags.task, f"cannot be given with a document: put it in the spec of {path}")
+    with opened(path) as document:
+        yield document
+
+
+@contextmanager
+def _document_in_flags(flags: RunFlags) -> Iterator[Document]:
+    """Whatever is refused inside the block is refused in the name of a flag, and not of a field."""
+    source = {name: flags.task[name] for name in fields_dict(ItemSource) if name in flags.task}
+    if len(source) != 1:
+        raise ValueError("give exactly one of --range, --glob, --items and --product, before the command")
+    types = dict.fromkeys(source.get("product", ()), "str") | flags.task.get("inputs", {})
+    if "product" in source:
+        source["product"] = {
+            name: _factor(name, text, types[name]) for name, text in source["product"].items()
+        }
+    constant_types, constants = read_constants(flags.task.get("constants", {}), types)
+    spec = MapDocumentSpec(
+        items=ItemSource(**source),
+        command=tuple(flags.command),
+        inputs=types | constant_types,
+        outputs=flags.task.get("outputs", {}),
+        constants=constants,
+        agent=_agent_options(None, flags.agents) if flags.executor == "agent" else None,
+        keep_going=True,
+    )
+    try:
+        yield Document({"spec": {}}, spec, "")
+    except ValueError as error:
+        message = str(error)
+        for field, flag in _FIELDS_AS_FLAGS.items():
+            message = re.sub(field, flag, message)
+        raise ValueError(message) from None
+
+
+def _factor(name: str, text: str, type_name: str) -> list[Any]:
+    if not text:
+        raise ValueError(f"--product {name} has no values")
+    try:
+        return list(map(Column(parse_type(type_name)).cell, text.split(",")))
+    except ValueError as error:
+        raise ValueError(f"--product {name}: {error}") from None
+
+
+def _spec(document: Document, items: Items, folder: Path) -> ArraySpec:
+    """The document's spec, with the defaults and places of a run folder. Its size is not known yet."""
+    doc = document.spec
+    doc = evolve(
+        doc,
+        output_prefix=stored_prefix(
+            doc.output_prefix and located(doc.output_prefix, document.folder), folder
+        ),
+        cache=doc.cache and stored_location("spec.cache", located(doc.cache, document.folder)),
+        parallelism=doc.parallelism if "parallelism" in document.plain["spec"] else cpu_count(),
+    )
+    spec = spec_of(
+        doc,
+        name=document.metadata.get("name") or name_of(folder),
+        uid=os.urandom(16).hex(),
+        size=MAX_ITEMS,
+        input_types=items.inputs,
+        folder=document.folder,
+    )
+    return overridden(spec, namespace=document.metadata.get("namespace")) if spec.pod else spec
+
+
+def _on_executor(plan: Plan, flags: RunFlags) -> Plan:
+    spec = plan.spec
+    executor = flags.executor or ("agent" if spec.agent else "local")
+    if executor != "agent":
+        if spec.agent:
+            raise ValueError(f"the document has spec.agent, so it cannot run with --executor {executor}")
+        _refuse_any(flags.agents, "is for agents: add --executor agent")
+    if executor == "kubernetes":
+        return _on_pods(plan, dict(flags.pods))
+    _refuse_any(flags.pods, "is for pods: add --executor kubernetes")
+    if executor == "agent":
+        spec = evolve(spec, pod=None, agent=_agent_options(spec.agent, flags.agents))
+        return evolve(plan, spec=spec, agents=_agents_file(flags.agents.get("agents")))
+    return evolve(plan, spec=evolve(spec, pod=None), env=spec.pod.env if spec.pod else {})
+
+
+def _refuse_any(flags: Mapping[str, Any], reason: str) -> None:
+    if flags:
+        raise ValueError(f"{spelled(next(iter(flags)))} {reason}")
+
+
+def _on_pods(plan: Plan, flags: dict[str, Any]) -> Plan:
+    """An empty name, as a shell variable that is not set gives, counts as none."""
+    pod = plan.spec.pod or PodOptions()
+    cluster = Cluster(**{name: flags.pop(name) for name in fields_dict(Cluster) if name in flags})
+    if "pod_template" in flags:
+        flags["template"] = read_pod_template(flags.pop("pod_template"))
+    if not (flags.get("image") or pod.image or flags.get("template") or pod.template):
+        raise ValueError("--executor kubernetes needs --image, or a --pod-template that names one")
+    fallbacks = {
+        "image": pod.image,
+        "namespace": pod.namespace,
+        "copilot_image": pod.copilot_image or os.environ.get("ARRAYNODE_COPILOT_IMAGE") or None,
+        "storage_secret": pod.storage_secret or os.environ.get("ARRAYNODE_STORAGE_SECRET") or None,
+    }
+    flags |= {name: flags.get(name) or fallback for name, fallback in fallbacks.items()}
+    return evolve(plan, spec=overridden(plan.spec, pod=pod, **flags), cluster=cluster)
+
+
+def _agent_options(base: AgentOptions | None, flags: Mapping[str, Any]) -> AgentOptions:
+    options = {name: value for name, value in flags.items() if name != "agents"}
+    if "task_type" in options:
+        options["task_type"], options["version"] = options["task_type"]
+    elif base is None:
+        raise ValueError("--executor agent needs --task-type TYPE[:VERSION]")
+    return evolve(base, **options) if base else AgentOptions(**options)
+
+
+def _agents_file(path: str | None) -> str:
+    if path is None:
+        raise ValueError("a map over agents needs --agents FILE, which says where they are")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"--agents {path} must be a plain file, as it is read again on a resume")
+    return os.path.abspath(path)
