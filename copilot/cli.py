@@ -1,4 +1,4 @@
-"""`arraynode-copilot`: what runs before and after a raw container."""
+"""`arraynode-copilot`: a whole attempt, or what runs before and after its task."""
 
 import os
 import sys
@@ -8,13 +8,16 @@ from typing import Any, NoReturn
 
 import click
 
-from copilot.formats.records import Commit, ErrorRecord, Record, read_record, write_record
+from copilot.formats.records import Commit, ErrorRecord, read_record
 from copilot.formats.table import ItemTable
+from copilot.formats.task import TaskFile
 from copilot.formats.types import Signature, ValueType
 from copilot.job.download import download_inputs
-from copilot.job.upload import BadOutput, prepare_outputs, upload_outputs
+from copilot.job.failures import Failure
+from copilot.job.steps import Steps
+from copilot.job.upload import prepare_outputs
 
-TASK_FAILED, BAD_USAGE, STORAGE_FAILED = 1, 2, 3
+TASK_FAILED, BAD_USAGE, STORAGE_FAILED, STOPPED = 1, 2, 3, 143
 
 
 def _output_types(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, ValueType]:
@@ -27,10 +30,18 @@ def _output_types(_context: object, _option: object, texts: tuple[str, ...]) -> 
         raise click.BadParameter(str(error)) from None
 
 
-def _option(name: str, kind: Any, help: str, *, required: bool = True) -> Callable[..., Any]:
+def _option(
+    name: str, kind: Any, help: str, *, required: bool = True, multiple: bool = False
+) -> Callable[..., Any]:
     variable = f"ARRAYNODE_{name.upper()}"
     return click.option(
-        f"--{name}", type=kind, envvar=variable, show_envvar=True, required=required, help=help
+        f"--{name}",
+        type=kind,
+        envvar=variable,
+        show_envvar=True,
+        required=required,
+        multiple=multiple,
+        help=help,
     )
 
 
@@ -49,7 +60,7 @@ _declared = click.option(
 
 @click.group()
 def main() -> None:
-    """Move one item's data between storage and a task's folders."""
+    """Run a map's attempts, or move one item's data between storage and a task's folders."""
 
 
 @main.command()
@@ -83,15 +94,33 @@ def upload(
     with _short_errors():
         if isinstance(read_record(prefix, index, attempt), Commit):
             return
-        record: Record = ErrorRecord("user", f"exit code {exit_code}", f"exit code {exit_code}")
-        if exit_code == 0:
-            try:
-                record = upload_outputs(outputs, types, prefix, index, attempt)
-            except BadOutput as bad:
-                record = ErrorRecord(bad.kind, bad.cause, bad.message)
-        write_record(prefix, index, attempt, record)
+        steps = Steps(prefix, None, (), types)
+        record = steps.judge(index, attempt, exit_code, outputs, "")
+        steps.store(index, attempt, record)
     if isinstance(record, ErrorRecord):
-        _fail(record.message, TASK_FAILED)
+        _fail(record.message or record.cause, TASK_FAILED)
+
+
+@main.command()
+@_prefix
+@_option("index", click.IntRange(min=0), "The item's index. Repeat it for a batch.", multiple=True)
+@_option("attempt", click.IntRange(min=0), "The attempt's number, once for each index.", multiple=True)
+@click.option("--task", metavar="JSON", help="The task, in place of task.json under the prefix.")
+def run(prefix: str, index: tuple[int, ...], attempt: tuple[int, ...], task: str | None) -> None:
+    """Run whole attempts here, in order. An attempt that has a record is not run again."""
+    from copilot.job.run import run_job
+
+    if len(index) != len(attempt) or len(set(index)) < len(index):
+        raise click.UsageError("give each --index once, with one --attempt for each")
+    with _short_errors():
+        given = None if task is None else TaskFile.decode(os.fsencode(task), "--task")
+        records = run_job(prefix, given, list(zip(index, attempt, strict=True)))
+    exit_code = 0
+    for item, record in records.items():
+        if isinstance(record, ErrorRecord):
+            click.echo(f"Error: item {item}: {record.cause}\n{record.message}".strip(), err=True)
+            exit_code = {"stopped": STOPPED, "fatal": BAD_USAGE}.get(record.verdict, TASK_FAILED)
+    sys.exit(exit_code)
 
 
 @main.command(hidden=True)
@@ -99,7 +128,7 @@ def upload(
 @click.option("--message-file", type=click.Path(dir_okay=False), help="Where to say why it gave up.")
 def pod(plan: str, message_file: str | None) -> NoReturn:
     """Serve the attempts of the pod that this runs in."""
-    from copilot.pod.pilot import serve
+    from copilot.pod.stages import serve
 
     serve(plan, message_file)
 
@@ -108,6 +137,8 @@ def pod(plan: str, message_file: str | None) -> NoReturn:
 def _short_errors() -> Iterator[None]:
     try:
         yield
+    except Failure as failure:
+        _fail(failure.record.message, BAD_USAGE if failure.record.verdict == "fatal" else STORAGE_FAILED)
     except (ValueError, FileNotFoundError, PermissionError) as error:
         _fail(str(error), BAD_USAGE)
     except OSError as error:

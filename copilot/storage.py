@@ -24,6 +24,10 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _CHUNK_BYTES = 1 << 20
 
 
+class DiskError(OSError):
+    """A local disk failed, perhaps because it is full. No attempt pays for that."""
+
+
 def is_local(url: str) -> bool:
     return url.startswith("file://") or not _URL.match(url)
 
@@ -108,7 +112,7 @@ def writing(url: str) -> Iterator[BinaryIO]:
         with suppress(OSError):
             os.unlink(partial)
         raise
-    _sync(folder)
+    sync(folder)
 
 
 def put(path: str, url: str, *, move: bool = False) -> None:
@@ -156,7 +160,7 @@ def make_folder(url: str) -> None:
         make_folder(parent := os.path.dirname(path))
         with suppress(FileExistsError):
             os.mkdir(path)
-        _sync(parent)
+        sync(parent)
 
 
 def remove(url: str) -> None:
@@ -184,18 +188,19 @@ def _renamed(source: str, target: str) -> bool:
     if os.stat(source).st_nlink > 1:
         return False
     make_folder(folder := os.path.dirname(target) or ".")
-    _sync(source)
+    sync(source)
     try:
         os.replace(source, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EACCES):
             raise
         return False
-    _sync(folder)
+    sync(folder)
     return True
 
 
-def _sync(path: str) -> None:
+def sync(path: str | os.PathLike[str]) -> None:
+    """Make a local file's content, or a folder's list of names, survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

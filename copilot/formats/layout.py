@@ -29,6 +29,11 @@ def checkpoint_url(prefix: str, index: int) -> str:
     return join(item_prefix(prefix, index), "checkpoint.tar")
 
 
+def checkpoint_folders(prefix: str) -> str:
+    """On a disk, checkpoints are not packed: this holds a folder for each."""
+    return join(prefix, ".checkpoints")
+
+
 def attempt_prefix(prefix: str, index: int, attempt: int) -> str:
     return join(prefix, str(index), str(attempt))
 

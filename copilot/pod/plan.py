@@ -8,6 +8,8 @@ from copilot.formats.documents import compact_json, parse_document
 
 VERSION = 1
 SHARED_FOLDER = "/arraynode"
+UID_VARIABLE = "ARRAYNODE_MAP_UID"
+"""Set in the copilot's container. An older copilot would refuse a plan with one more field."""
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
 

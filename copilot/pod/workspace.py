@@ -6,21 +6,20 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from copilot.formats import layout
 from copilot.formats.records import Span
-from copilot.pod.checkpoint import Checkpoint
+from copilot.job.checkpoints import PackedCheckpoint
+from copilot.job.failures import TAIL_BYTES
 from copilot.pod.plan import Plan
-
-_TAIL_BYTES = 4096
 
 
 class Workspace:
-    def __init__(self, plan: Plan, index: int, attempt: int) -> None:
+    def __init__(self, plan: Plan, uid: str | None, index: int, attempt: int) -> None:
         self.index, self.attempt = index, attempt
         self.folder = Path(plan.folder, str(index))
         self.inputs, self.outputs = self.folder / "inputs", self.folder / "outputs"
         self.span: Span | None = None
-        self.checkpoint = Checkpoint(layout.checkpoint_url(plan.prefix, index), self.folder)
+        self.checkpoint = PackedCheckpoint(plan.prefix, uid, index, attempt, str(self.folder))
+        """The copilot packs it, as the task's container may be dead. The wrapper unpacks it, to own it."""
         self._containers = plan.containers
 
     def write_orders(self, argv: Sequence[str], output_folders: Iterable[str]) -> None:
@@ -47,7 +46,7 @@ class Workspace:
                 os.mkfifo(f"{self.log(stream, container)}.pipe")
 
     def _checkpoint_orders(self) -> Iterator[str]:
-        yield f"export ARRAYNODE_CHECKPOINT={shlex.quote(str(self.checkpoint.folder))}"
+        yield f"export ARRAYNODE_CHECKPOINT={shlex.quote(self.checkpoint.folder)}"
         if self.checkpoint.is_stored:
             yield f"unpack_checkpoint {shlex.quote(str(self.checkpoint.fetched))}"
 
@@ -57,8 +56,8 @@ class Workspace:
 
     def error_tail(self, container: str | None = None) -> str:
         with open(self.log("stderr", container), "rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            return log.read(_TAIL_BYTES).decode(errors="replace").strip()
+            log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+            return log.read(TAIL_BYTES).decode(errors="replace").strip()
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

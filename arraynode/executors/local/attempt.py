@@ -89,7 +89,7 @@ class AttemptRun:
         with Blame(lambda error: Failure(Verdict.FATAL, "the item table cannot be read", error)):
             row = place.table.row(index)
         with Blame(failures.of_download):
-            values = download_inputs(row, place.signature.inputs, scratch.inputs, link_local=True)
+            values = download_inputs(row, place.signature.inputs, scratch.inputs, link_from=place.cwd)
         try:
             return place.command.render(values, index=index, outputs_dir=scratch.outputs)
         except ValueError as error:

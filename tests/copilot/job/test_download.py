@@ -51,13 +51,14 @@ def test_files_in_collections_keep_their_extensions(prefix, tmp_path):
 
 def test_a_linked_file_keeps_its_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("a.txt").write_text("a")
-    assert download("in", "file", "a.txt", link_local=True) == "a.txt"
-    assert Path("in/x").samefile("a.txt")
+    Path("cwd").mkdir()
+    Path("cwd/a.txt").write_text("a")
+    assert download("in", "file", "a.txt", link_from=str(tmp_path / "cwd")) == "a.txt"
+    assert Path("in/x").samefile("cwd/a.txt")
 
 
-@pytest.mark.parametrize("link_local", [False, True])
+@pytest.mark.parametrize("link_from", [None, "/"])
 @pytest.mark.parametrize("type", ["file", "dir"])
-def test_a_missing_input_is_named(type, link_local, prefix, tmp_path):
+def test_a_missing_input_is_named(type, link_from, prefix, tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
-        download(tmp_path / "in", type, storage.join(prefix, "absent"), link_local=link_local)
+        download(tmp_path / "in", type, storage.join(prefix, "absent"), link_from=link_from)

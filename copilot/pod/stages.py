@@ -14,24 +14,36 @@ from typing import Any, NoReturn, TypeVar
 
 from attrs import evolve
 
-from copilot.formats.records import ErrorRecord, Record, Span
+from copilot.backoff import Backoff
+from copilot.formats.records import Commit, ErrorRecord, Record, Span
+from copilot.formats.types import Signature
+from copilot.job import failures
+from copilot.job.failures import Failure
+from copilot.job.steps import Steps
 from copilot.pod.channel import Channel, Report
-from copilot.pod.plan import Plan, decode_plan
-from copilot.pod.transfers import SHARED_CAUSE, TRANSFER_FAILED, GiveUp, Transfers
+from copilot.pod.plan import UID_VARIABLE, Plan, decode_plan
+from copilot.pod.transfers import Transfers
 from copilot.pod.workspace import Workspace
 from copilot.storage import StorageUnavailable
 
-TASK_LOST, TIMED_OUT, STOPPED = 1, 4, 128 + signal.SIGTERM
+TASK_LOST, SHARED_CAUSE, TRANSFER_FAILED, TIMED_OUT, STOPPED = 1, 2, 3, 4, 128 + signal.SIGTERM
 
 # It bounds the disk that a batch takes.
 _ATTEMPTS_IN_HAND = 2
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
 # Kubernetes shares 12 KiB among the messages of all containers, and keeps the end of one that is too long.
 _MESSAGE_BYTES = 1024
 
 T = TypeVar("T")
 _Handover = asyncio.Queue[tuple[Workspace, ErrorRecord | None] | None]
 """An attempt with its failure so far, or None after the last."""
+
+
+class GiveUp(Exception):
+    """Ends the copilot with attempts unrecorded. The first line is a few words that many pods can share."""
+
+    def __init__(self, exit_code: int, cause: object, detail: object = "") -> None:
+        super().__init__(f"{cause}\n{detail}".strip())
+        self.exit_code = exit_code
 
 
 def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
@@ -42,7 +54,7 @@ def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
     gc.set_threshold(100_000)
     exit_code = 0
     try:
-        asyncio.run(_fly(encoded_plan))
+        asyncio.run(_serve(encoded_plan))
     except GiveUp as reason:
         exit_code = reason.exit_code
         print(reason, file=sys.stderr, flush=True)
@@ -53,15 +65,15 @@ def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
     os._exit(exit_code)
 
 
-async def _fly(encoded_plan: str) -> None:
+async def _serve(encoded_plan: str) -> None:
     try:
         plan = decode_plan(encoded_plan)
     except ValueError as error:
         raise GiveUp(SHARED_CAUSE, "the copilot's image does not match this arraynode", error) from error
-    await _Pilot(plan).fly()
+    await _Stages(plan).serve()
 
 
-class _Pilot:
+class _Stages:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._stop = asyncio.Event()
@@ -69,7 +81,9 @@ class _Pilot:
             asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
         self._reports: asyncio.Queue[Report] = asyncio.Queue()
         self._channels = [Channel(plan, name, self._reports.put_nowait) for name in plan.containers]
-        self._transfers = Transfers(plan)
+        outputs = Signature.parse({}, plan.outputs).outputs
+        self._steps = Steps(plan.prefix, os.environ.get(UID_VARIABLE) or None, plan.command, outputs)
+        self._transfers = Transfers(plan, self._steps)
         self._threads = ThreadPoolExecutor(2)
         self._room = asyncio.Semaphore(_ATTEMPTS_IN_HAND)
         self._fetched: _Handover = asyncio.Queue()
@@ -77,7 +91,7 @@ class _Pilot:
         self._running: Workspace | None = None
         self._fetch_error: Exception | None = None
 
-    async def fly(self) -> None:
+    async def serve(self) -> None:
         """Return once every attempt has a record. Raise GiveUp otherwise."""
         stop = asyncio.create_task(self._stop.wait())
         fetching, running, recording = map(asyncio.create_task, (self._fetch(), self._run(), self._record()))
@@ -104,12 +118,15 @@ class _Pilot:
     async def _fetch(self) -> None:
         try:
             for index, attempt in self._plan.attempts:
-                space = Workspace(self._plan, index, attempt)
-                has_past = await self._patiently(self._transfers.has_past, space)
-                if has_past and await self._patiently(self._transfers.has_record, space):
+                space = Workspace(self._plan, self._steps.uid, index, attempt)
+                has_past = await self._transfer(self._transfers.has_past, space)
+                record = (
+                    await self._transfer(self._steps.earlier_record, index, attempt) if has_past else None
+                )
+                if record:
                     continue
                 await self._room.acquire()
-                failure = await self._patiently(self._transfers.prepare, space, has_past)
+                failure = await self._transfer(self._transfers.prepare, space, has_past)
                 self._fetched.put_nowait((space, failure))
         except Exception as error:
             # The attempts ahead of this one still run, so that it is this one that pays.
@@ -144,7 +161,7 @@ class _Pilot:
                     if failure := self._judge(await self._reports.get(), space):
                         return failure
         except TimeoutError:
-            raise GiveUp(TIMED_OUT, "timed out", f"It was stopped after {limit:g} s.") from None
+            raise GiveUp(TIMED_OUT, failures.of_timeout(limit or 0)) from None
         finally:
             space.span = Span.since(started_at)
         return None
@@ -157,21 +174,27 @@ class _Pilot:
         if report.how == "out-of-memory":
             return ErrorRecord("user", f"{whose}out of memory", tail)
         if report.how == "exited":
-            return ErrorRecord("user", f"{whose}exit code {report.code}", tail)
+            record = failures.of_exit(report.code, tail).record
+            return evolve(record, cause=whose + record.cause)
         if not is_task:
             raise GiveUp(SHARED_CAUSE, f"{whose}command not found")
-        if "{{" in (program := self._plan.command[0]):
-            return ErrorRecord("permanent", "command not found", tail)
-        raise GiveUp(SHARED_CAUSE, f"command not found: {program}")
+        if (failure := failures.of_program(self._plan.command[0], tail)).record.verdict == "fatal":
+            raise GiveUp(SHARED_CAUSE, failure)
+        return failure.record
 
     async def _record(self) -> None:
         while item := await self._finished.get():
             space, failure = item
-            record: Record = failure or await self._patiently(self._transfers.store_outputs, space)
-            record = await self._patiently(self._transfers.store_logs, space, record) or record
-            if isinstance(record, ErrorRecord):
+            record: Record = failure or await self._transfer(self._transfers.store_outputs, space)
+            record = await self._transfer(self._transfers.store_logs, space, record) or record
+            if isinstance(record, ErrorRecord) and space.span:
                 await self._store_checkpoint(space)
-            await self._patiently(self._transfers.store_record, space, evolve(record, span=space.span))
+            await self._transfer(
+                self._steps.store, space.index, space.attempt, evolve(record, span=space.span)
+            )
+            if isinstance(record, Commit):
+                await self._transfer(space.checkpoint.discard)
+            await self._transfer(space.remove)
             self._room.release()
             self._finished.task_done()
 
@@ -191,11 +214,11 @@ class _Pilot:
         if task.busy:
             await asyncio.wait([task.gone], timeout=self._plan.grace_seconds + 3)
         if task.gone.done() or not task.busy:
-            await self._patiently(self._transfers.store_checkpoint, space)
+            await self._transfer(space.checkpoint.save)
 
-    async def _patiently(self, transfer: Callable[..., T], *arguments: object) -> T:
+    async def _transfer(self, transfer: Callable[..., T], *arguments: object) -> T:
         """Wait out an outage of storage, with back-off."""
-        pause, since = _FIRST_PAUSE_SECONDS, None
+        backoff, since = Backoff(), None
         while True:
             try:
                 return await asyncio.wrap_future(self._threads.submit(transfer, *arguments))
@@ -204,8 +227,12 @@ class _Pilot:
                 if time.monotonic() - since >= self._plan.storage_seconds:
                     raise GiveUp(TRANSFER_FAILED, "storage is out of reach", error) from error
                 print(f"waiting for storage: {error}", flush=True)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            except Failure as failure:
+                is_shared = failure.record.verdict == "fatal"
+                raise GiveUp(SHARED_CAUSE if is_shared else TRANSFER_FAILED, failure) from failure
+            except OSError as error:
+                raise GiveUp(TRANSFER_FAILED, "the pod's volume cannot be used", error) from error
+            await asyncio.sleep(backoff.next())
 
 
 async def _first(*futures: "asyncio.Future[Any]") -> None:

@@ -1,0 +1,247 @@
+"""One attempt whose task is a process of this machine, from its inputs to its record."""
+
+import errno
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, TypeVar
+
+from attrs import evolve
+
+from copilot import storage
+from copilot.backoff import backoff_seconds
+from copilot.formats import layout
+from copilot.formats.records import Commit, ErrorRecord, Record, Span
+from copilot.job import failures
+from copilot.job.failures import Blame, Failure
+from copilot.job.logs import Log
+from copilot.job.loop import Loop, Routine, wait
+from copilot.job.process import Process
+from copilot.job.scratch import is_empty
+from copilot.job.steps import Steps
+from copilot.job.workplace import SmallLogs, Workplace
+
+T = TypeVar("T")
+
+STOPPED = ErrorRecord("stopped", "stopped", "")
+"""Never stored: an attempt that was cut short may run again."""
+
+_SHOW_SECONDS = 0.2
+_SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Stopped(Exception):
+    """The job was told to stop."""
+
+
+class Shortage(Exception):
+    """Something that the whole map needs is short for the moment."""
+
+
+class JobControl:
+    """Joins a job's attempts to whoever started them: orders go in, and progress comes out."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.routine: Routine | None = None
+        self.is_stopped = self.is_abandoned = False
+
+    def stop(self, *, abandon: bool = False) -> None:
+        """With `abandon`, not even a record or a log is worth waiting for storage."""
+        self.is_stopped, self.is_abandoned = True, self.is_abandoned or abandon
+        if self.routine:
+            self.loop.wake(self.routine)
+
+    def timeout_seconds(self) -> float | None:
+        return None
+
+    def note_running(self, index: int, started_at: float) -> None:
+        """A task has started."""
+
+    def note_not_running(self, waiting: str = "") -> None:
+        """No task runs, so no timeout does. `waiting` is what holds the job up, if anything does."""
+
+    async def retry(self, action: Callable[[], T], *, blocks: bool = True, stoppable: bool = True) -> T:
+        """Wait out what is not a failure. An action that `blocks` runs on another thread."""
+        tries = 0
+        while True:
+            if stoppable and self.is_stopped:
+                raise Stopped
+            try:
+                result = await self.loop.in_background(action) if blocks else action()
+            except (storage.StorageUnavailable, Shortage) as error:
+                self.note_not_running(
+                    str(error) if isinstance(error, Shortage) else "storage is out of reach"
+                )
+            else:
+                if tries:
+                    self.note_not_running()
+                return result
+            if not (self.is_abandoned or (stoppable and self.is_stopped)):
+                await wait(backoff_seconds(tries := tries + 1, first=0.1))
+            if self.is_abandoned:
+                raise Stopped
+
+
+class AttemptRun:
+    def __init__(self, control: JobControl, place: Workplace, steps: Steps, index: int, number: int) -> None:
+        self._control, self._place, self._steps = control, place, steps
+        self._index, self._number = index, number
+        self._scratch = place.take_scratch()
+        self._checkpoint = place.checkpoint(index, number, self._scratch)
+        self._stdout = Log(place.small_log_bytes, partial(self._locate_log, "stdout"))
+        self._stderr = Log(place.small_log_bytes, partial(self._locate_log, "stderr"))
+        self._span: Span | None = None
+
+    async def run(self, *, may_have_begun: bool, has_file_inputs: bool, read_up_to: int) -> Record | None:
+        """Return how it ended, or None if it was stopped before its task began.
+
+        Raise OSError if the disk is full.
+        """
+        place, scratch = self._place, self._scratch
+        try:
+            try:
+                blocks = may_have_begun or has_file_inputs or scratch.has_outputs or not place.is_local
+                prepare = partial(self._prepare, may_have_begun, read_up_to)
+                argv = await self._control.retry(prepare, blocks=blocks)
+                record = await self._judge(await self._execute(argv))
+            except Stopped:
+                record = STOPPED
+            except Exception as error:
+                record = _record_of(error)
+            if isinstance(record, ErrorRecord) and record is not STOPPED:
+                failures.raise_if_disk_is_full(place.disks, self._stderr.tail)
+            record = await self._save(record)
+            return None if record is STOPPED and not self._span else record
+        finally:
+            place.free_scratches.append(scratch)
+
+    def _prepare(self, may_have_begun: bool, read_up_to: int) -> list[str]:
+        scratch, steps = self._scratch, self._steps
+        if may_have_begun:
+            with Blame(failures.of_upload):
+                self._place.wipe(self._index, self._number)
+        scratch.reset()
+        scratch.has_outputs = True
+        for name in steps.output_folders:
+            os.mkdir(f"{scratch.outputs}/{name}")
+        argv = steps.prepare(
+            self._index, scratch.inputs, scratch.outputs, read_up_to=read_up_to, link_from=self._place.cwd
+        )
+        self._checkpoint.restore()
+        return argv
+
+    async def _execute(self, argv: list[str]) -> int:
+        process = await self._control.retry(partial(self._spawn, argv), blocks=False)
+        started_at = time.time()
+        try:
+            self._scratch.note_session(process.pid)
+            self._control.note_running(self._index, started_at)
+            return await self._follow(process)
+        except Exception:
+            await process.kill()
+            raise
+        finally:
+            self._span = Span.since(started_at)
+            self._control.note_not_running()
+            for each in (process, self._stdout, self._stderr):
+                each.close()
+
+    def _spawn(self, argv: list[str]) -> Process:
+        place, program_word = self._place, self._steps.command[0]
+        env = {
+            **place.environment,
+            b"ARRAYNODE_INPUTS": os.fsencode(self._scratch.inputs),
+            b"ARRAYNODE_OUTPUTS": os.fsencode(self._scratch.outputs),
+            b"ARRAYNODE_CHECKPOINT": os.fsencode(self._checkpoint.folder),
+            b"ARRAYNODE_INDEX": b"%d" % self._index,
+            b"ARRAYNODE_ATTEMPT": b"%d" % self._number,
+        }
+        try:
+            program = place.program(argv[0], is_shared=argv[0] == program_word)
+            return Process(argv, program, env, place.cwd, (self._stdout.write, self._stderr.write))
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                raise Shortage(f"no process can be started: {error.strerror}") from error
+            raise failures.of_spawn(error, program_word, place.cwd) from error
+
+    async def _follow(self, process: Process) -> int:
+        """Return the exit code of a task that was left to run to its end."""
+        control, stdout, stderr = self._control, self._stdout, self._stderr
+        began = shown = now = time.monotonic()
+        limit, is_late = control.timeout_seconds() or math.inf, False
+        while process.exit_code is None and not (control.is_stopped or is_late):
+            if (stdout.changed or stderr.changed) and now >= shown + _SHOW_SECONDS:
+                self._place.show(self._index, self._number, self._small_logs)
+                stdout.changed, stderr.changed, shown = False, False, now
+            # A task is late only if it is seen to run past its limit: the loop may have been busy.
+            is_late = now >= began + limit and now >= began + (limit := control.timeout_seconds() or math.inf)
+            next_show = shown + _SHOW_SECONDS if stdout.changed or stderr.changed else math.inf
+            await process.follow(min(began + limit, next_show) - now)
+            now = time.monotonic()
+        if process.exit_code is None:
+            was_stopped = control.is_stopped
+            await process.terminate()
+            await process.finish()
+            raise Stopped if was_stopped else failures.of_timeout(limit, stderr.tail)
+        await process.finish()
+        return process.exit_code
+
+    async def _judge(self, exit_code: int) -> Record:
+        scratch, steps = self._scratch, self._steps
+        scratch.has_outputs = bool(steps.outputs) or not is_empty(scratch.outputs)
+        record: Record = Commit({})
+        if exit_code or scratch.has_outputs:
+            arguments = (self._index, self._number, exit_code, scratch.outputs, self._stderr.tail)
+            judge = partial(steps.judge, *arguments, move=self._place.is_local)
+            record = await self._control.retry(judge, blocks=not exit_code)
+        if self._control.is_stopped:
+            raise Stopped
+        return record
+
+    async def _save(self, record: Record) -> Record:
+        """Return how the attempt ended after all: one whose commit was refused has failed."""
+        is_stopped, logs = record is STOPPED, self._small_logs
+        if not is_stopped:
+            record = evolve(record, span=self._span)
+        has_files = is_stopped or self._steps.outputs or None in logs or not is_empty(self._checkpoint.folder)
+        if not has_files and self._place.save_later(self._index, self._number, logs, record):
+            return record
+        try:
+            # A write that got no answer may have landed, so a stop cannot call this off.
+            await self._control.retry(partial(self._store, None if is_stopped else record), stoppable=False)
+        except Stopped:
+            return STOPPED
+        except Failure as failure:
+            # A failure stands even if storage refuses its record.
+            return await self._save(failure.record) if isinstance(record, Commit) else record
+        return record
+
+    def _store(self, record: Record | None) -> None:
+        # Only a task that ran has a checkpoint that is newer than the stored one.
+        if self._span and not isinstance(record, Commit):
+            self._checkpoint.save()
+        with Blame(failures.of_upload):
+            self._stdout.store()
+            self._stderr.store()
+            self._place.save(self._index, self._number, self._small_logs, record, bool(self._steps.outputs))
+        if isinstance(record, Commit):
+            self._checkpoint.discard()
+
+    @property
+    def _small_logs(self) -> SmallLogs:
+        return self._stdout.small, self._stderr.small
+
+    def _locate_log(self, stream: Literal["stdout", "stderr"]) -> tuple[str, str]:
+        url = layout.log_url(self._place.prefix, self._index, self._number, stream)
+        return storage.local_path(url) if self._place.is_local else f"{self._scratch.folder}/{stream}", url
+
+
+def _record_of(error: Exception) -> ErrorRecord:
+    if isinstance(error, Failure):
+        return error.record
+    if failures.is_disk_trouble(error):
+        raise error
+    return ErrorRecord("system", f"executor error: {type(error).__name__}", str(error))

@@ -1,0 +1,175 @@
+"""What an item's attempts leave for each other. Trouble with that does not change how an attempt ended."""
+
+import contextlib
+import hashlib
+import os
+import sys
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from copilot import storage
+from copilot.formats import layout
+from copilot.job import failures, scratch
+from copilot.job.failures import Blame, Failure
+
+VERSION = 1
+_VERSION_HEADER, _UID_HEADER, _ATTEMPT_HEADER = "ARRAYNODE.version", "ARRAYNODE.uid", "ARRAYNODE.attempt"
+_OWNER = "owner"
+
+
+class Checkpoint(Protocol):
+    """One attempt's hold on its item's checkpoint."""
+
+    folder: str
+
+    def restore(self) -> None:
+        """Make the folder, with what the last attempt left in it."""
+
+    def save(self) -> None:
+        """Keep what the task left for the next attempt."""
+
+    def discard(self) -> None:
+        """The item has committed."""
+
+
+class PackedCheckpoint:
+    """One tar file under the prefix, so that it is stored whole or not at all."""
+
+    def __init__(self, prefix: str, uid: str | None, index: int, attempt: int, workspace: str) -> None:
+        self.folder = f"{workspace}/checkpoint"
+        self.fetched = Path(workspace, "fetched.tar")
+        """Whoever unpacks it removes it, once all of it is unpacked."""
+        self.is_stored = False
+        self._url, self._packed = layout.checkpoint_url(prefix, index), f"{workspace}/packed.tar"
+        self._uid, self._index, self._attempt = uid, index, attempt
+
+    def fetch(self) -> None:
+        self.fetched.unlink(missing_ok=True)
+        with Blame(failures.of_download):
+            try:
+                storage.get(self._url, str(self.fetched))
+            except FileNotFoundError:
+                return
+        self.fetched.chmod(0o644)
+        try:
+            with tarfile.open(self.fetched, "r:") as archive:
+                archive.getmembers()
+                version, uid = int(archive.pax_headers[_VERSION_HEADER]), archive.pax_headers.get(_UID_HEADER)
+        except (tarfile.TarError, KeyError, ValueError) as error:
+            raise self._unreadable("is damaged: remove it, and the item starts afresh") from error
+        if version > VERSION:
+            raise self._unreadable(f"has format version {version}, which is too new: upgrade arraynode")
+        self.is_stored = uid is None or self._uid in (None, uid)
+        if not self.is_stored:
+            self.fetched.unlink()
+
+    def restore(self) -> None:
+        scratch.remove(self.folder)
+        os.mkdir(self.folder)
+        self.fetch()
+        if self.is_stored:
+            try:
+                with tarfile.open(self.fetched, "r:") as archive:
+                    archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # From Python 3.11.4.
+                    archive.extractall(self.folder)
+            except (tarfile.TarError, KeyError) as error:
+                raise self._unreadable(f"cannot be unpacked: {error}") from error
+            self.fetched.unlink()
+
+    def save(self) -> None:
+        if self.fetched.exists():
+            return
+        with _at_worst_saying(f"the checkpoint of item {self._index} was not saved"):
+            is_folder = os.path.isdir(self.folder) and not os.path.islink(self.folder)
+            if not (names := os.listdir(self.folder) if is_folder else []):
+                self.discard()
+                return
+            headers = {_VERSION_HEADER: str(VERSION), _ATTEMPT_HEADER: str(self._attempt)}
+            headers |= {_UID_HEADER: self._uid} if self._uid else {}
+            with tarfile.open(self._packed, "w", pax_headers=headers) as archive:
+                for name in names:
+                    archive.add(f"{self.folder}/{name}", name, filter=_unless_special)
+            storage.put(self._packed, self._url)
+
+    def discard(self) -> None:
+        if self.is_stored:
+            with _at_worst_saying(f"the checkpoint of item {self._index} was not removed"):
+                storage.remove_file(self._url)
+
+    def _unreadable(self, fault: str) -> Failure:
+        return Failure("permanent", "its checkpoint cannot be read", f"{self._url} {fault}")
+
+
+class CheckpointFolders:
+    """A folder for each item, which its attempts work in, in place, so that no death can lose it."""
+
+    def __init__(self, root: str, uid: str) -> None:
+        owner = uid.encode(errors="surrogatepass")
+        os.makedirs(root, mode=0o700, exist_ok=True)
+        if not storage.exists(f"{root}/{_OWNER}"):
+            storage.write_bytes(f"{root}/{_OWNER}", owner)
+        elif storage.read_bytes(f"{root}/{_OWNER}") != owner:
+            root = f"{root}-{hashlib.sha256(owner).hexdigest()[:16]}"
+            os.makedirs(root, mode=0o700, exist_ok=True)
+        self._root = root
+        self._spares: list[str] = []
+
+    def of(self, index: int) -> "FolderCheckpoint":
+        return FolderCheckpoint(f"{self._root}/{index}", self._spares)
+
+    def close(self, *, is_only_user: bool) -> None:
+        with contextlib.suppress(OSError):
+            for spare in self._spares:
+                scratch.remove(spare)
+            if is_only_user and os.listdir(self._root) in ([], [_OWNER]):
+                scratch.remove(self._root)
+
+
+class FolderCheckpoint:
+    """A committed item's empty folder is a spare, which is renamed for the next item.
+
+    Removing one frees a disk block, which can take a quarter as long as a whole short task.
+    """
+
+    def __init__(self, folder: str, spares: list[str]) -> None:
+        self.folder, self._spares = folder, spares
+
+    def restore(self) -> None:
+        with contextlib.suppress(IndexError):
+            spare = self._spares.pop()
+            # A rename never replaces a folder that holds something.
+            with contextlib.suppress(OSError):
+                os.rename(spare, self.folder)
+                return
+            scratch.remove(spare)
+        if not os.path.isdir(self.folder):
+            scratch.remove(self.folder)
+            os.mkdir(self.folder)
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError):
+            os.rmdir(self.folder)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            scratch.remove(self.folder)
+
+    def recycle(self) -> None:
+        """In place of `discard`, for a folder that is known to be empty."""
+        self._spares.append(self.folder)
+
+
+def _unless_special(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    return None if member.isdev() else member
+
+
+@contextlib.contextmanager
+def _at_worst_saying(complaint: str) -> Iterator[None]:
+    try:
+        yield
+    except storage.StorageUnavailable:
+        raise
+    except (OSError, RecursionError) as error:
+        print(f"{complaint}: {error}", file=sys.stderr, flush=True)

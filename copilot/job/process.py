@@ -1,0 +1,139 @@
+"""One task's process: its start, its output and its end."""
+
+import errno
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from copilot.backoff import Backoff
+from copilot.job import orphans
+from copilot.job.loop import wait
+
+GRACE_SECONDS = 2.0
+_READ_BYTES = 1 << 16
+_READS_AFTER_EXIT = 32
+
+
+class Process:
+    """A task in a session of its own. `sinks` take its stdout and its stderr."""
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        program: str,
+        env: Mapping[bytes, bytes],
+        cwd: str,
+        sinks: Sequence[Callable[[bytes], None]],
+    ) -> None:
+        self._pipes: dict[int, Callable[[bytes], None]] = {}
+        self._pidfd: int | None = None
+        ends = []
+        try:
+            for sink in sinks:
+                ours, theirs = os.pipe()
+                self._pipes[ours] = sink
+                ends.append(theirs)
+            self._child = subprocess.Popen(
+                argv,
+                executable=program,
+                stdin=subprocess.DEVNULL,
+                stdout=ends[0],
+                stderr=ends[1],
+                cwd=cwd,
+                env=env,
+                start_new_session=True,
+            )
+            self.pid = self._child.pid
+            self._raise_if_stillborn()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for end in ends:
+                os.close(end)
+        self.exit_code: int | None = None
+        """Below 0, it is minus the signal that killed the task."""
+        try:
+            self._pidfd = os.pidfd_open(self.pid)
+        except (AttributeError, OSError):  # macOS, and Linux before 5.3
+            self._between_checks = Backoff(first=0.001, longest=0.05)
+
+    async def follow(self, seconds: float) -> None:
+        """Wait at most that long for output or the exit, and take it in."""
+        descriptors = list(self._pipes)
+        if self.exit_code is None and self._pidfd is None:
+            seconds = min(seconds, self._between_checks.next())
+        elif self.exit_code is None and self._pidfd is not None:
+            descriptors.append(self._pidfd)
+        events = await wait(seconds, descriptors)
+        for pipe, event in events.items():
+            if pipe in self._pipes:
+                self._read(pipe, event)
+        if self._pidfd is None or self._pidfd in events:
+            self.exit_code = self._child.poll()
+
+    async def terminate(self) -> None:
+        """Ask the session to end, and give all of it the grace: a shell dies before its children."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        orphans.signal_sessions({self.pid}, signal.SIGTERM)
+        while (self.exit_code is None or self._pipes) and (left := deadline - time.monotonic()) > 0:
+            await self.follow(left)
+        await self.kill()
+
+    async def kill(self) -> None:
+        """Kill the whole session, and return once it is gone."""
+        deadline, pause = time.monotonic() + orphans.KILL_SECONDS, Backoff(first=0.002, longest=0.1)
+        while orphans.signal_sessions({self.pid}, signal.SIGKILL) and time.monotonic() < deadline:
+            await wait(pause.next())
+        self.exit_code = self._child.poll()
+
+    async def finish(self) -> None:
+        """After the exit: end what the task left running, and read the rest of its output."""
+        self._drain()
+        # Whoever still holds a pipe was left behind, perhaps in a group of its own.
+        if self._pipes or self._has_group():
+            await self.kill()
+            self._drain()
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            os.close(pipe)
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+
+    def _read(self, pipe: int, event: int) -> None:
+        if event & select.POLLIN and (data := os.read(pipe, _READ_BYTES)):
+            self._pipes[pipe](data)
+        else:
+            del self._pipes[pipe]
+            os.close(pipe)
+
+    def _drain(self) -> None:
+        """Read what the pipes hold, and no more: a daemon that left the session may write for ever."""
+        for pipe in list(self._pipes):
+            poll = select.poll()
+            poll.register(pipe, select.POLLIN)
+            for _ in range(_READS_AFTER_EXIT):
+                if pipe not in self._pipes or not (events := poll.poll(0)):
+                    break
+                self._read(*events[0])
+
+    def _has_group(self) -> bool:
+        try:
+            os.killpg(self.pid, 0)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def _raise_if_stillborn(self) -> None:
+        """Until a child has its own session it shares our Ctrl-C, which the task must not pay for."""
+        try:
+            if os.getsid(self.pid) == self.pid:
+                return
+        except ProcessLookupError:
+            return
+        self._child.wait()
+        raise InterruptedError(errno.EINTR, os.strerror(errno.EINTR))

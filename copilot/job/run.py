@@ -1,0 +1,110 @@
+"""`arraynode-copilot run`: a whole job on this machine, for a backend that can only start a command."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.records import ErrorRecord, Record
+from copilot.formats.task import TaskFile
+from copilot.formats.types import Signature
+from copilot.job import scratch
+from copilot.job.attempt import STOPPED, AttemptRun, JobControl, Stopped
+from copilot.job.checkpoints import CheckpointFolders
+from copilot.job.loop import Loop
+from copilot.job.orphans import Watchdog
+from copilot.job.process import GRACE_SECONDS
+from copilot.job.steps import Steps
+from copilot.job.workplace import Workplace
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_STOP_SECONDS = GRACE_SECONDS + 20
+"""After a stop, how long the task's end and the upload of its logs and checkpoint may take."""
+
+
+def run_job(prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]]) -> dict[int, Record]:
+    """Run the attempts in order, and return how each that was reached ended, by index."""
+    with contextlib.ExitStack() as stack:
+        loop = stack.enter_context(contextlib.closing(Loop(_start_thread)))
+        job = _Job(loop, prefix, task, attempts)
+        for number in _STOP_SIGNALS:
+            # Under nohup, SIGHUP stays ignored.
+            if (before := signal.getsignal(number)) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, before)
+                signal.signal(number, job.on_signal)
+        job.routine = loop.start(job.run(stack))
+        while not job.is_over and time.monotonic() < job.deadline:
+            loop.run_once(job.deadline)
+    return job.records
+
+
+def _start_thread(call: Callable[[], None]) -> None:
+    threading.Thread(target=call, daemon=True).start()
+
+
+class _Job(JobControl):
+    def __init__(
+        self, loop: Loop, prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]]
+    ) -> None:
+        super().__init__(loop)
+        self._prefix, self._task, self._attempts = prefix, task, attempts
+        self.records: dict[int, Record] = {attempts[0][0]: STOPPED}
+        self.is_over, self.deadline = False, math.inf
+
+    def on_signal(self, *_: object) -> None:
+        # The task may have got the same signal and exited 0, so the flag cannot wait for the loop.
+        self.is_stopped, self.deadline = True, min(self.deadline, time.monotonic() + _STOP_SECONDS)
+        self.loop.call_soon(self.stop)
+
+    def timeout_seconds(self) -> float | None:
+        return self._task.timeout_seconds if self._task else None
+
+    def note_not_running(self, waiting: str = "") -> None:
+        if waiting:
+            print(f"waiting: {waiting}", file=sys.stderr, flush=True)
+
+    async def run(self, stack: contextlib.ExitStack) -> None:
+        with contextlib.suppress(Stopped):
+            url = layout.task_url(self._prefix)
+            task = self._task = self._task or TaskFile.decode(
+                await self.retry(partial(storage.read_bytes, url)), url
+            )
+            steps = Steps(self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
+            place = _open_workplace(self._prefix, task.uid, stack)
+            for index, number in self._attempts:
+                self.records[index] = STOPPED
+                record = await self.retry(partial(steps.earlier_record, index, number))
+                record = record or await AttemptRun(self, place, steps, index, number).run(
+                    may_have_begun=True, has_file_inputs=True, read_up_to=self._attempts[-1][0]
+                )
+                record = self.records[index] = record or STOPPED
+                if isinstance(record, ErrorRecord) and (
+                    record.ends_job or record.verdict in ("fatal", "stopped")
+                ):
+                    break
+        self.is_over = True
+
+
+def _open_workplace(prefix: str, uid: str, stack: contextlib.ExitStack) -> Workplace:
+    checkpoints = None
+    if storage.is_local(prefix):
+        # A prefix that this machine cannot see must not come into being here.
+        os.stat(path := os.path.abspath(storage.local_path(prefix)))
+        checkpoints = CheckpointFolders(layout.checkpoint_folders(path), uid)
+    folder = tempfile.mkdtemp(prefix="arraynode-")
+    stack.callback(scratch.remove, folder)
+    watchdog = stack.enter_context(contextlib.closing(Watchdog()))
+    stack.enter_context(watchdog.watching(folder))
+    stack.callback(watchdog.end_tasks)
+    place = Workplace(
+        prefix, uid, folder=folder, checkpoints=checkpoints, cwd=os.getcwd(), env={}, mark=watchdog.mark
+    )
+    return stack.enter_context(contextlib.closing(place))

@@ -1,0 +1,80 @@
+"""The steps of an attempt before and after its task, wherever that runs.
+
+Each blocks, raises Failure, and may be taken again after StorageUnavailable.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from copilot.command.placeholders import Command
+from copilot.formats.records import ErrorRecord, Record, read_record, write_record
+from copilot.formats.table import ItemTable
+from copilot.formats.types import Signature, ValueType
+from copilot.job import failures
+from copilot.job.download import download_inputs
+from copilot.job.failures import Blame, Failure
+from copilot.job.upload import BadOutput, expected_folders, upload_outputs
+
+
+class Steps:
+    """For the attempts of one task under one prefix. Safe to share between threads."""
+
+    def __init__(
+        self, prefix: str, uid: str | None, command: Sequence[str], outputs: Mapping[str, ValueType]
+    ) -> None:
+        self.prefix, self.uid, self.command, self.outputs = prefix, uid, command, outputs
+        self.output_folders = expected_folders(outputs, command)
+        self._rows: dict[int, dict[str, Any]] = {}
+
+    def earlier_record(self, index: int, attempt: int) -> Record | None:
+        """An attempt that has one must not run again."""
+        with Blame(failures.of_download):
+            try:
+                return read_record(self.prefix, index, attempt, self.uid)
+            except ValueError as error:
+                # It may have been a commit.
+                return ErrorRecord("system", "its record is damaged", str(error))
+
+    def prepare(
+        self, index: int, inputs: str, outputs: str, *, read_up_to: int, link_from: str | None = None
+    ) -> list[str]:
+        """Fill the inputs folder, and return the task's arguments. Later rows come in the same read."""
+        with Blame(failures.of_table):
+            if (row := self._rows.get(index)) is None:
+                rows = self._table.run_of_rows(index, max(index, min(read_up_to, self._table.size - 1)))
+                row, self._rows = rows[0], dict(enumerate(rows, index))
+        with Blame(failures.of_input):
+            values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)
+        try:
+            return self._command.render(values, index=index, outputs_dir=outputs)
+        except ValueError as error:
+            raise failures.of_value(error) from error
+
+    def judge(
+        self, index: int, attempt: int, exit_code: int, outputs: str, stderr: str, *, move: bool = False
+    ) -> Record:
+        """The record of a task that ran to its end. The files that a commit names are stored by then."""
+        if exit_code:
+            return failures.of_exit(exit_code, stderr).record
+        with Blame(failures.of_upload):
+            try:
+                return upload_outputs(outputs, self.outputs, self.prefix, index, attempt, move=move)
+            except BadOutput as bad:
+                return ErrorRecord(bad.kind, bad.cause, f"{bad.message}\n{stderr}".strip())
+
+    def store(self, index: int, attempt: int, record: Record) -> None:
+        """The attempt's last write."""
+        with Blame(failures.of_upload):
+            write_record(self.prefix, index, attempt, record, self.uid)
+
+    @functools.cached_property
+    def _table(self) -> ItemTable:
+        return ItemTable(self.prefix)
+
+    @functools.cached_property
+    def _command(self) -> Command:
+        try:
+            return Command(self.command, Signature(self._table.inputs, self.outputs))
+        except ValueError as error:
+            raise Failure("fatal", "the command does not fit the item table", error) from error

@@ -1,0 +1,90 @@
+"""What the attempts of one map share on one machine: folders, environment, and where records go."""
+
+import os
+import shutil
+from collections.abc import Mapping
+
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.records import Record, write_record
+from copilot.job import orphans
+from copilot.job.checkpoints import Checkpoint, CheckpointFolders, PackedCheckpoint
+from copilot.job.scratch import Scratch
+
+SmallLogs = tuple[bytes | None, bytes | None]
+"""The stdout and the stderr. None stands for a log that has its own file."""
+
+
+class Workplace:
+    """This one keeps each record and log in a file, so that many machines can share the prefix.
+
+    Scratch folders go in `folder`. With no `checkpoints`, each is packed and stored under the prefix.
+    """
+
+    small_log_bytes = 0
+
+    def __init__(
+        self,
+        prefix: str,
+        uid: str,
+        *,
+        folder: str,
+        checkpoints: CheckpointFolders | None,
+        cwd: str,
+        env: Mapping[str, str],
+        mark: str,
+    ) -> None:
+        self.prefix, self.uid, self.cwd = prefix, uid, cwd
+        self.is_local = storage.is_local(prefix)
+        self.disks = [folder, cwd, *([storage.local_path(prefix)] if self.is_local else [])]
+        added = {**env, "PWD": cwd, orphans.MARK: mark}
+        self.environment = {**os.environb, **{os.fsencode(name): os.fsencode(added[name]) for name in added}}
+        self._folder, self._checkpoints = folder, checkpoints
+        self._programs: dict[str, str] = {}
+        self._scratches: list[Scratch] = []
+        self.free_scratches: list[Scratch] = []
+
+    def take_scratch(self) -> Scratch:
+        """Put it in `free_scratches` afterwards."""
+        if self.free_scratches:
+            return self.free_scratches.pop()
+        self._scratches.append(Scratch(f"{self._folder}/{len(self._scratches)}"))
+        return self._scratches[-1]
+
+    def checkpoint(self, index: int, attempt: int, scratch: Scratch) -> Checkpoint:
+        if self._checkpoints:
+            return self._checkpoints.of(index)
+        return PackedCheckpoint(self.prefix, self.uid, index, attempt, scratch.folder)
+
+    def program(self, word: str, *, is_shared: bool) -> str:
+        """Search PATH once for a program that all items share."""
+        if found := self._programs.get(word):
+            return found
+        folders = os.fsdecode(self.environment.get(b"PATH", os.defpath)).split(os.pathsep)
+        path = os.pathsep.join(os.path.join(self.cwd, folder) for folder in folders)
+        found = word if "/" in word else shutil.which(word, path=path)
+        if found and is_shared:
+            self._programs[word] = found
+        return found or word
+
+    def wipe(self, index: int, attempt: int) -> None:
+        """Remove what an interrupted attempt left, so that it can run again."""
+        storage.remove(layout.attempt_prefix(self.prefix, index, attempt))
+
+    def show(self, index: int, attempt: int, logs: SmallLogs) -> None:
+        """Let readers follow a running task."""
+
+    def save(
+        self, index: int, attempt: int, logs: SmallLogs, record: Record | None, has_outputs: bool
+    ) -> None:
+        """Store the logs and then the record, durably."""
+        if record:
+            write_record(self.prefix, index, attempt, record, self.uid)
+
+    def save_later(self, index: int, attempt: int, logs: SmallLogs, record: Record) -> bool:
+        """Offer the record of an attempt that left no file, to be saved with others. False declines."""
+        return False
+
+    def close(self) -> None:
+        while self._scratches:
+            self._scratches.pop().close()
