@@ -10,7 +10,7 @@ from arraynode.items.columns import Column
 from arraynode.items.names import LONE_INPUT, declared_types, same_name
 from arraynode.items.sheet_layout import find_layout
 from arraynode.items.sheets import Sheet
-from arraynode.items.structured import Structured, check_size, line_records, list_records, read_document
+from arraynode.items.structured import Structured, check_size, line_records, listed, read_document
 from arraynode.items.text_file import TextFile
 from copilot.formats.types import parse_type
 
@@ -89,18 +89,9 @@ def _json(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> 
 
 
 def _document(file: TextFile, document: Any, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
-    structured = partial(Structured, types=types, wanted=wanted, source=file.name, folder=file.folder)
-    if isinstance(document, list):
-        check_size(len(document), file.name)
-        # With no items there is nothing to contradict the names that the task uses.
-        return structured(lambda: enumerate(document), [] if document else list(wanted) or [LONE_INPUT])
-    if not isinstance(document, dict) or not document:
+    if not (isinstance(document, list) or (isinstance(document, dict) and document)):
         raise ValueError(f"{file.name} must hold an array of items, or an object of equally long lists")
-    try:
-        records = list_records(document)
-    except ValueError as error:
-        raise ValueError(f"{file.name}: {error}") from None
-    return structured(records, document)
+    return listed(document, types, wanted, source=file.name, folder=file.folder)
 
 
 def _starts_with_objects(file: TextFile, count: int) -> list[dict[str, Any]]:
@@ -126,9 +117,8 @@ def _unlabelled_json(file: TextFile, types: Mapping[str, str], wanted: Collectio
     if first := _starts_with_objects(file, 1):
         return None if _lacks_item(first[0], wanted) else _json_lines(file, types, wanted)
     if wanted and LONE_INPUT not in wanted and not _has_header(file, wanted):
-        return _json(
-            file, types, wanted
-        )  # Lines cannot give these names, so say what is wrong with the JSON.
+        # Lines cannot give these names, so say what is wrong with the JSON.
+        return _json(file, types, wanted)
     return None
 
 

@@ -10,7 +10,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from attrs import evolve, frozen
@@ -19,7 +18,7 @@ from arraynode.items import url_glob
 from arraynode.items.columns import Column
 from arraynode.items.item_files import Reader, open_reader
 from arraynode.items.names import LONE_INPUT, declared_types
-from arraynode.items.structured import Records, Structured, check_size, list_records
+from arraynode.items.structured import Structured, check_size, list_records, listed
 from arraynode.items.text_file import TextFile
 from copilot import storage
 from copilot.formats.types import ValueType, check_name, parse_type
@@ -86,17 +85,9 @@ def from_lists(lists: Mapping[str, Sequence[Any]], types: Mapping[str, str]) -> 
 
 def from_values(values: object, types: Mapping[str, str], *, source: str, folder: str | None) -> Items:
     """A list of values or of objects, or an object of equally long lists."""
-    if isinstance(values, list):
-        records: Records = partial(enumerate, values)
-        names = [] if values else list(types) or [LONE_INPUT]
-    elif isinstance(values, Mapping) and values:
-        try:
-            records, names = list_records(values), list(values)
-        except ValueError as error:
-            raise ValueError(f"{source}: {error}") from None
-    else:
+    if not (isinstance(values, list) or (isinstance(values, Mapping) and values)):
         raise ValueError(f"{source} must be a list, or an object of equally long lists, not {values!r:.60}")
-    return _checked(Structured(records, names, types, list(types), source=source, folder=folder), source)
+    return _checked(listed(values, types, list(types), source=source, folder=folder), source)
 
 
 def from_product(

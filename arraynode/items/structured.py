@@ -86,6 +86,27 @@ class Structured:
         return classes
 
 
+def listed(
+    values: list[Any] | Mapping[str, Any],
+    types: Mapping[str, str],
+    wanted: Collection[str],
+    *,
+    source: str,
+    folder: str | None,
+) -> Structured:
+    """A list of values or of objects, or an object of equally long lists."""
+    if isinstance(values, list):
+        check_size(len(values), source)
+        # With no items there is nothing to contradict the names that the task uses.
+        names = [] if values else list(wanted) or [LONE_INPUT]
+        return Structured(lambda: enumerate(values), names, types, wanted, source=source, folder=folder)
+    try:
+        records = list_records(values)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+    return Structured(records, values, types, wanted, source=source, folder=folder)
+
+
 def _usable(key: str) -> str:
     try:
         check_name(key)

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tests.cli.in_process import cli as cli
 from tests.cli.shell import Shell, sh, snapshot
 
 
@@ -10,7 +11,7 @@ from tests.cli.shell import Shell, sh, snapshot
     [
         ("--range 3 --retires 1", "--retires"),
         ("--range -1", "--range"),
-        ("--range 10000001", "10,000,000"),
+        ("--range 10000001", "the range has more than 10,000,000"),
         ("--range 3 -j 0", "-j"),
         ("", "--range"),
         ("--range 3 --glob *", "exactly one"),
@@ -20,6 +21,8 @@ from tests.cli.shell import Shell, sh, snapshot
         ("--range 3 --const a=1 --const a=2", "twice"),
         ("--range 3 --const item=1", "--const item"),
         ("--range 3 --output n:integer", "integer"),
+        ("--range 3 --input item:integer", "arraynode: input 'item': unknown type"),
+        ("--product index=1", "arraynode: --product: "),
         ("--range 3 --input nobody:int", "nobody"),
         ("--items absent.csv", "absent.csv"),
         ("--items uneven.json", "long"),

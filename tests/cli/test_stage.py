@@ -7,6 +7,7 @@ from arraynode.document.mapping import resolve
 from arraynode.document.staging import staged
 from arraynode.storage.prefix import claim
 from copilot import storage
+from tests.cli.in_process import cli as cli
 from tests.cli.test_documents import HEAD
 
 SPEC = """spec:
