@@ -1,4 +1,4 @@
-"""The host of a map of a Python function.
+"""A map of a Python function, on a host of its own.
 
 Its status lives in memory. Only results outlast a call, and the next call maps the items that have none.
 """
@@ -6,7 +6,7 @@ Its status lives in memory. Only results outlast a call, and the next call maps 
 import math
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from operator import length_hint
 from pathlib import Path
@@ -17,20 +17,20 @@ from attrs import evolve
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.status import Status
+from arraynode.executors import BackendExecutor
 from arraynode.executors.cpus import cpu_count
+from arraynode.functions.backend import WorkerBackend
 from arraynode.functions.calls import Calls
 from arraynode.functions.display import Display
-from arraynode.functions.executor import WorkerExecutor
 from arraynode.functions.fingerprint import fingerprint
 from arraynode.functions.saved import open_saved
-from arraynode.node import ArrayNode
+from arraynode.hosting.host import Host
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MAX_AUTO_BATCH = 512
+_MAX_AUTO_BATCH = 2048
 _MIN_ITEMS_ADMITTED = 128
-_ROUND_SECONDS = 0.1
 
 
 @overload
@@ -127,24 +127,25 @@ def _listed(items: Iterable[Item]) -> list[Item]:
 def _drive(asked: ArraySpec, calls: Calls, display: Display, *, auto: bool) -> Status:
     processes = asked.parallelism
     batch = min(math.ceil(asked.size / (8 * processes)), _MAX_AUTO_BATCH) if auto else asked.batch
-    # The executor bounds the processes and times the items. The node admits enough to keep it busy.
+    # The backend bounds the processes and times the items. The node admits enough to keep it busy.
     jobs = min(max(2 * processes + 2, _MIN_ITEMS_ADMITTED // batch), MAX_ITEMS)
     spec = evolve(asked, batch=batch, parallelism=jobs, timeout_seconds=None)
-    with WorkerExecutor(
+    backend = WorkerBackend(
         calls,
         processes=processes,
         show=display.show,
         timeout_seconds=asked.timeout_seconds,
         whole_jobs=not auto,
-    ) as executor:
-        node, status = ArrayNode(spec, executor=executor), Status.initial(spec)
-        while not status.done:
-            result = node.reconcile(status)
-            status = result.status
-            display.update(status)
-            if not status.phase.final:
-                executor.work(min(result.requeue_after or 0, _ROUND_SECONDS))
-    return status
+    )
+    with BackendExecutor(backend) as executor, Host(executor) as host:
+        run = host.submit(spec)
+        while True:
+            backend.work()
+            with suppress(TimeoutError):
+                run.wait(timeout=0)  # It raises what stops the host's rounds.
+            display.update(status := run.status)
+            if status.done:
+                return status
 
 
 def _annotated(index: int, error: Exception, trace: str) -> Exception:

@@ -3,22 +3,25 @@ from contextlib import ExitStack
 import pytest
 
 from arraynode import ArraySpec
+from arraynode.executors import BackendExecutor
+from arraynode.functions.backend import WorkerBackend
 from arraynode.functions.calls import Calls
-from arraynode.functions.executor import WorkerExecutor
 from arraynode.testing import ExecutorContract
 
 
 class OnePerMap(dict):
-    """The contract has several maps, and a WorkerExecutor serves one."""
+    """The contract has several maps, and a WorkerBackend serves one."""
+
+    traits = WorkerBackend.traits
 
     def __getattr__(self, method):
         return lambda spec, *args, **kwargs: getattr(self[spec.uid], method)(spec, *args, **kwargs)
 
 
-class TestWorkerExecutor(ExecutorContract):
+class TestWorkerBackend(ExecutorContract):
     @pytest.fixture(autouse=True)
     def open_executors(self, tmp_path):
-        self.folder, self.calls, self.executor = tmp_path, {}, OnePerMap()
+        self.folder, self.calls, self.backends, self.executor = tmp_path, {}, {}, OnePerMap()
         with ExitStack() as self.stack:
             yield
 
@@ -40,13 +43,12 @@ class TestWorkerExecutor(ExecutorContract):
         return ArraySpec(name=name, size=len(fates))
 
     def open(self, name):
-        self.executor[name] = self.stack.enter_context(
-            WorkerExecutor(self.calls[name], processes=1, show=print)
-        )
+        self.backends[name] = WorkerBackend(self.calls[name], processes=1, show=print)
+        self.executor[name] = self.stack.enter_context(BackendExecutor(self.backends[name]))
 
     def wait(self):
-        for executor in self.executor.values():
-            executor.work(0.02)
+        for backend in self.backends.values():
+            backend.work()
 
     def restart(self):
         self.stack.close()

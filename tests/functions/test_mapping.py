@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import arraynode
@@ -136,3 +137,30 @@ def test_a_bad_option_is_named(name, value):
 def test_too_many_items_are_refused():
     with pytest.raises(ValueError, match="at most 10,000,000"):
         arraynode.map(abs, range(10**12))
+
+
+def test_items_are_pickled_on_the_callers_thread():
+    class ThreadId:
+        def __reduce__(self):
+            return int, (threading.get_ident(),)
+
+    assert arraynode.map(abs, [ThreadId()]) == [threading.get_ident()]
+
+
+def test_a_call_leaves_no_thread_process_or_descriptor_however_it_ends():
+    def held():
+        process = psutil.Process()
+        return {*threading.enumerate(), *process.children()}, process.num_fds()
+
+    before, descriptors = held()
+    assert arraynode.map(abs, [-1]) == [1]
+    with pytest.raises(TypeError):
+        arraynode.map(time.sleep, [600, "no"], parallelism=2)
+    assert held()[0] <= before
+    assert held()[1] <= descriptors
+
+
+def test_an_error_in_the_hosts_round_is_raised_in_the_caller(monkeypatch):
+    monkeypatch.setattr(arraynode.ArrayNode, "reconcile", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        arraynode.map(abs, [0])

@@ -1,22 +1,25 @@
-"""The executor behind `arraynode.map`.
+"""The backend of `arraynode.map`.
 
 A job's items are handed to idle workers in index order, in chunks, so one job may keep several workers
-busy. The executor therefore bounds the processes and times the items itself: the node would stop a whole
-job for one overdue item. It has no thread, and makes progress while its host waits in `work`.
+busy. The backend therefore bounds the processes and times the items itself: the node would stop a whole
+job for one overdue item.
+
+The executor's threads only list and flag jobs. All else happens in `work`, on the caller's own thread, which
+is where pickling, printing, errors and Ctrl-C belong.
 """
 
 import math
 import selectors
 import time
 from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Self
+from itertools import filterfalse
 
 from attrs import Factory, define
 
 from arraynode.core.jobs import COMMITTED, STOPPED
-from arraynode.core.spec import ArraySpec
-from arraynode.executors import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
+from arraynode.executors import Backend, JobState, Outcome, Stage, Submission, Traits, Verdict
 from arraynode.functions.calls import Calls, unpickle_error
 from arraynode.functions.process import Answer, Process, Show
 from arraynode.functions.program import PAUSED, READY
@@ -26,7 +29,10 @@ _SLICE_SECONDS = 0.05
 _CHUNK_BYTES = 1 << 20
 _CHUNK_GROWTH = 4
 _EXIT_SECONDS = 1.0
-_POLL_SECONDS = 0.02
+_SHORTEST_TURN_SECONDS = 0.001
+_LONGEST_TURN_SECONDS = 0.02
+_PROGRESS_SECONDS = 0.1
+_QUEUED = JobState(Stage.QUEUED, outcomes={})
 
 
 @define(eq=False)
@@ -34,6 +40,8 @@ class _Job:
     queue: deque[int]
     outcomes: dict[int, Outcome]
     unsettled: int
+    is_cancelled: bool
+    state: JobState = _QUEUED
 
 
 @define(eq=False)
@@ -48,8 +56,11 @@ class _Worker:
     item_began: float = 0.0
 
 
-class WorkerExecutor:
+class WorkerBackend(Backend):
     """Serves one map. With `whole_jobs`, a job goes to one worker in one piece."""
+
+    traits = Traits(outlives_host=False)
+    finds_jobs = False
 
     def __init__(
         self,
@@ -65,61 +76,78 @@ class WorkerExecutor:
         self._show = show
         self._timeout_seconds = timeout_seconds or math.inf
         self._whole_jobs = whole_jobs
-        self._jobs: dict[Attempt, _Job] = {}
+        self._jobs: dict[str, _Job] = {}
         self._workers: dict[Process, _Worker] = {}
         self._selector = selectors.DefaultSelector()
-        self._has_news = False
+        self._with_news: set[_Job] = set()
+        self._news_at = self._reported_at = time.monotonic()
 
-    def observe(self, spec: ArraySpec) -> Observation:
-        running = {worker.job: worker.chunk[0] for worker in self._workers.values() if worker.chunk}
-        reports = {}
-        for key, job in self._jobs.items():
-            stage = Stage.RUNNING if job in running else Stage.QUEUED if job.unsettled else Stage.ENDED
-            reports[key] = JobReport(stage, current=running.get(job), outcomes=dict(job.outcomes))
-        return Observation(reports)
+    def submit(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            self._list(job, is_cancelled=False)
 
-    def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
-        if job.key not in self._jobs:
-            results = self._calls.results
-            queue = deque(index for index, _ in job.attempts if index not in results)
-            outcomes = {index: COMMITTED for index, _ in job.attempts if index in results}
-            self._jobs[job.key] = _Job(queue, outcomes, unsettled=len(queue))
+    def poll(self) -> Mapping[str, JobState]:
+        return {name: job.state for name, job in self._jobs.items()}
 
-    def stop(self, spec: ArraySpec, job: Job) -> None:
-        self.launch(spec, job, inherited=True)
-        self._end(self._jobs[job.key])
+    def cancel(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            self._list(job, is_cancelled=True).is_cancelled = True
 
-    def release(self, spec: ArraySpec, key: Attempt) -> None:
-        if job := self._jobs.pop(key, None):
-            self._end(job)
+    def remove(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            self._jobs.pop(job.name, None)
+        self.wake()
 
-    def work(self, seconds: float) -> None:
-        """Feed the workers and take their answers, for that long or until a job ends or an item fails."""
-        deadline = time.monotonic() + seconds
-        self._has_news = False
-        self._feed()
-        while True:
-            wait = 0 if self._has_news else min(deadline - time.monotonic(), _POLL_SECONDS)
-            for process in {key.data for key, _ in self._selector.select(wait)}:
+    def work(self) -> None:
+        """Feed the workers and take their answers for a moment, or until a job ends or an item fails."""
+        now = time.monotonic()
+        # The host answers news within milliseconds, so turns are short after news and grow from there.
+        deadline = now + min(max((now - self._news_at) / 4, _SHORTEST_TURN_SECONDS), _LONGEST_TURN_SECONDS)
+        jobs = [job for job in self._jobs.copy().values() if job.state.stage is not Stage.ENDED]
+        for job in jobs:
+            if job.is_cancelled or not job.unsettled:
+                self._end(job)
+        self._feed(jobs)
+        while not self._with_news and (seconds_left := deadline - time.monotonic()) > 0:
+            for process in {key.data for key, _ in self._selector.select(seconds_left)}:
                 self._take(self._workers[process], process.receive())
             for worker in list(self._workers.values()):
                 self._check(worker)
-            self._feed()
-            if self._has_news or time.monotonic() >= deadline:
-                return
+            self._feed(jobs)
+        if now >= self._reported_at + _PROGRESS_SECONDS:
+            self._reported_at = now
+            self._report(jobs)
+        if self._with_news:
+            self._news_at = time.monotonic()
+            self._report(self._with_news)
+            self._with_news.clear()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
+    def close(self) -> None:
+        workers, self._workers = self._workers, {}
         deadline = time.monotonic() + _EXIT_SECONDS
         with self._selector, ExitStack() as ends:
-            for process, worker in self._workers.items():
+            for process, worker in workers.items():
                 process.dismiss()
                 ends.callback(process.kill, deadline if worker.ready and not worker.chunk else 0)
 
-    def _feed(self) -> None:
-        waiting = [job for job in self._jobs.values() if job.queue]
+    def _list(self, submission: Submission, *, is_cancelled: bool) -> _Job:
+        if submission.name not in self._jobs:
+            indexes = [index for index, _ in submission.job.attempts]
+            outcomes = dict.fromkeys(self._calls.results.keys() & indexes, COMMITTED)
+            queue = deque(filterfalse(outcomes.__contains__, indexes))
+            self._jobs[submission.name] = _Job(queue, outcomes, len(queue), is_cancelled)
+        return self._jobs[submission.name]
+
+    def _report(self, jobs: Iterable[_Job]) -> None:
+        running = {worker.job: worker.chunk[0] for worker in self._workers.values() if worker.chunk}
+        for job in jobs:
+            stage = Stage.RUNNING if job in running else Stage.QUEUED if job.unsettled else Stage.ENDED
+            if stage is not Stage.QUEUED or job.outcomes:
+                job.state = JobState(stage, current=running.get(job), outcomes=dict(job.outcomes))
+        self.wake()
+
+    def _feed(self, jobs: list[_Job]) -> None:
+        waiting = [job for job in jobs if job.queue]
         queued = sum(len(job.queue) for job in waiting)
         free = [worker for worker in self._workers.values() if not worker.chunk]
         wanted = len(waiting) if self._whole_jobs else queued
@@ -128,10 +156,10 @@ class WorkerExecutor:
             self._workers[process] = _Worker(process)
             process.send(self._calls.greeting)
         # Chunks shrink as the queue does, so that the workers finish together.
-        share = math.ceil(queued / (2 * self._processes))
+        fair_size = math.ceil(queued / (2 * self._processes))
         for worker in free:
             if worker.ready and (job := next((job for job in waiting if job.queue), None)):
-                self._hand_out(worker, job, min(worker.chunk_size, share))
+                self._hand_out(worker, job, min(worker.chunk_size, fair_size))
 
     def _hand_out(self, worker: _Worker, job: _Job, most: int) -> None:
         items: list[bytes] = []
@@ -174,17 +202,21 @@ class WorkerExecutor:
             self._retire(worker)
             if not worker.ready:
                 raise ChildProcessError(f"a worker ended with {process.describe_end()} as it started")
-            self._blame(worker, ChildProcessError(f"the worker ended with {process.describe_end()}"))
+            self._fail_running_item(
+                worker, ChildProcessError(f"the worker ended with {process.describe_end()}")
+            )
         elif worker.chunk and time.monotonic() - worker.item_began > self._timeout_seconds:
             overdue = worker.chunk[0]
             self._take(worker, process.receive())
             if worker.chunk and worker.chunk[0] == overdue:
                 self._retire(worker)
                 if worker.chunk and worker.chunk[0] == overdue:
-                    self._blame(worker, TimeoutError(f"timed out after {self._timeout_seconds} s"))
+                    self._fail_running_item(
+                        worker, TimeoutError(f"timed out after {self._timeout_seconds} s")
+                    )
                 self._take_back(worker)
 
-    def _blame(self, worker: _Worker, error: Exception) -> None:
+    def _fail_running_item(self, worker: _Worker, error: Exception) -> None:
         if worker.job and worker.chunk:
             index = worker.chunk.popleft()
             self._calls.fail(index, error)
@@ -198,6 +230,7 @@ class WorkerExecutor:
                 job.outcomes[worker.chunk[0]] = STOPPED
         job.queue.clear()
         job.unsettled = 0
+        self._with_news.add(job)
 
     def _retire(self, worker: _Worker) -> None:
         del self._workers[worker.process]
@@ -212,4 +245,4 @@ class WorkerExecutor:
         job.outcomes[index] = outcome
         job.unsettled -= 1
         if not job.unsettled or outcome is not COMMITTED:
-            self._has_news = True
+            self._with_news.add(job)
