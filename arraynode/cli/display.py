@@ -10,11 +10,11 @@ from typing import Self
 
 from attrs import evolve
 
-from arraynode.cli.exits import write_all
-from arraynode.cli.progress import choose_progress
+from arraynode.cli.exits import say, write_all
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import RunFolder
+from arraynode.report.progress import Progress
 from arraynode.storage.archive import Archive
 from arraynode.storage.overlap import overlapped
 from copilot.storage import StorageUnavailable
@@ -30,7 +30,7 @@ class Display:
 
     def __init__(self, folder: RunFolder, status: Status) -> None:
         self._folder = folder
-        self._progress = choose_progress(status)
+        self._progress = Progress(lines=True, write=partial(say, end=""))
         self._shares_terminal = os.isatty(_STDOUT)
         self._status = status
         self._printed = 0
@@ -89,7 +89,7 @@ class Display:
         except Exception as error:
             self._error = error
         finally:
-            self._progress.close()
+            self._progress.__exit__()
 
     def _print_finished(self, archive: Archive, status: Status) -> None:
         ended = takewhile(lambda subtask: subtask.phase.final or status.done, status.subtasks(self._printed))

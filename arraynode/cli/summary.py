@@ -3,14 +3,14 @@
 import re
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from arraynode.cli.estimate import Estimate
 from arraynode.cli.exits import describe
-from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import EVENTS, RunFolder
+from arraynode.report.counts import Estimate, describe_counts, visible_counts
 from arraynode.sinks.sqlite import recent_rate
 from arraynode.storage.archive import Archive
 from copilot.formats.records import ErrorRecord
@@ -21,24 +21,6 @@ _TAIL_LINES = 5
 _LINE_LENGTH = 200
 # A task's colours and cursor moves are not for this terminal.
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SHOWN = ("succeeded", "failed", "aborted", "running", "retrying", "pending")
-
-
-def visible_label(phase: SubtaskPhase, *, tasks_live: bool) -> str:
-    """A phase as a person means it. What is only queued, or died with its runner, is pending."""
-    waits = phase is SubtaskPhase.QUEUED or (phase is SubtaskPhase.RUNNING and not tasks_live)
-    return "pending" if waits else phase.label
-
-
-def visible_counts(status: Status, *, tasks_live: bool) -> dict[str, int]:
-    counts = dict.fromkeys(_SHOWN, 0)
-    for phase, count in status.counts().items():
-        counts[visible_label(phase, tasks_live=tasks_live)] += count
-    return counts
-
-
-def describe_counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
 
 
 def status_document(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str, Any]:

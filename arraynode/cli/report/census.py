@@ -5,11 +5,11 @@ from collections import Counter
 
 from attrs import Factory, define
 
-from arraynode.cli.summary import visible_label
 from arraynode.core.errors import RANGES_SHOWN, ErrorGroup
 from arraynode.core.packed import PAGE_LENGTH
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
+from arraynode.report.counts import visible_label
 
 STATES = ("succeeded", "recovered", "failed", "aborted", "running", "retrying", "pending")
 """As `status` counts them, but that a success after a failed attempt is told apart."""

@@ -1,0 +1,54 @@
+"""How far a map is, as a person counts: items by state, a rate, and the time left at that rate."""
+
+from collections.abc import Mapping
+
+from attrs import frozen
+
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.status import Status
+
+_SHOWN = ("succeeded", "failed", "aborted", "running", "retrying", "pending")
+
+
+def visible_label(phase: SubtaskPhase, *, tasks_live: bool) -> str:
+    """A phase as a person means it. What is only queued, or died with its runner, is pending."""
+    waits = phase is SubtaskPhase.QUEUED or (phase is SubtaskPhase.RUNNING and not tasks_live)
+    return "pending" if waits else phase.label
+
+
+def visible_counts(status: Status, *, tasks_live: bool) -> dict[str, int]:
+    counts = dict.fromkeys(_SHOWN, 0)
+    for phase, count in status.counts().items():
+        counts[visible_label(phase, tasks_live=tasks_live)] += count
+    return counts
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
+
+
+@frozen
+class Estimate:
+    per_second: float
+    items_left: int
+
+    @property
+    def seconds_left(self) -> float:
+        return self.items_left / self.per_second
+
+    def __str__(self) -> str:
+        return f"{_rate(self.per_second)}, {_clock(self.seconds_left)} left"
+
+
+def _rate(per_second: float) -> str:
+    if per_second >= 100:
+        return f"{per_second:,.0f}/s"
+    if per_second >= 1:
+        return f"{per_second:.1f}/s"
+    return f"{per_second * 60:.1f}/min" if per_second * 60 >= 1 else f"{per_second * 3600:.1f}/h"
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
