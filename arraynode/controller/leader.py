@@ -196,7 +196,7 @@ class Leader:
         log.warning(
             "%s is tried again in %g s: %s",
             reconciler.resource if reconciler else key,
-            self._queue.failed(key),
+            self._queue.failed(key, 1),
             error,
             exc_info=not isinstance(error, ApiError | Unreachable | OSError),
         )

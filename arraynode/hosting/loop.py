@@ -8,9 +8,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from attrs import Factory, define, evolve
 
+from arraynode.core.spec import ArraySpec
 from arraynode.executors import Executor, traits_of
 from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
 from arraynode.hosting.store import Conflict, SavedMap, Store
@@ -26,6 +28,36 @@ _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 10.0
 
 
+class NotYet(Exception):
+    """From a store or a hook: the map cannot have a round now. That is no failure, so no back-off."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+class Hooks:
+    """Where a host can add to what its loop does. As they stand, they add nothing."""
+
+    gather_seconds = 0.0
+    """How long wake-ups pile up before a turn, so that jobs that end together share a write."""
+    first_backoff_seconds = 0.125
+
+    def around_turn(self, uid: str, turn: Callable[[], float | None]) -> float | None:
+        """`turn` reads the map and makes its round. It returns the seconds to the next turn, if any."""
+        return turn()
+
+    def around_round(self, saved: SavedMap, make_round: Callable[[int | None], Round]) -> Round:
+        """`make_round` admits at most that many more jobs, and saves the status."""
+        return make_round(None)
+
+    def executor_for(self, spec: ArraySpec, default: Executor) -> Executor:
+        """Any other than the loop's own must call `wake_soon` when it has news."""
+        return default
+
+    def log_failure(self, uid: str, error: Exception, seconds: float) -> None:
+        log.warning("the map %s is tried again in %g s: %s", uid, seconds, error)
+
+
 @define
 class _ActiveMap:
     node: ArrayNode
@@ -36,13 +68,19 @@ class Loop:
     """Runs on threads of its own from `start` to `close`. With one worker, one thread calls the executor."""
 
     def __init__(
-        self, executor: Executor, store: Store, *, sink: Sink | None = None, workers: int = 1
+        self,
+        executor: Executor,
+        store: Store,
+        *,
+        sink: Sink | None = None,
+        workers: int = 1,
+        hooks: Hooks | None = None,
     ) -> None:
         self.store = store
         self.traits = traits_of(executor)
         self.poll_seconds = math.inf if self.traits.subscribe else _POLL_SECONDS
         """The longest wait between rounds. Lower it for a store that others change without a `wake`."""
-        self._executor, self._sink = executor, sink
+        self._executor, self._sink, self._hooks = executor, sink, hooks or Hooks()
         self._queue: WorkQueue[str] = WorkQueue()
         self._active: dict[str, _ActiveMap] = {}
         self._errors: dict[str, Exception] = {}
@@ -58,18 +96,18 @@ class Loop:
         for uid in self.store.uids():
             self._queue.add(uid)
         if self.traits.subscribe:
-            self._unsubscribe = self.traits.subscribe(self._queue.add)
+            self._unsubscribe = self.traits.subscribe(self.wake_soon)
         for worker in self._workers:
             worker.start()
 
-    def close(self, patience_seconds: float = _CLOSE_SECONDS) -> None:
+    def close(self, timeout_seconds: float = _CLOSE_SECONDS) -> None:
         """Let the rounds that have begun end. A save that comes later still has to win its swap."""
         if self._is_closed:
             return
         self._is_closed = True
         self._queue.close()
         self._unsubscribe()
-        deadline = time.monotonic() + patience_seconds
+        deadline = time.monotonic() + timeout_seconds
         for worker in self._workers:
             worker.join(max(0, deadline - time.monotonic()))
         for uid in list(self._watchers):
@@ -79,6 +117,10 @@ class Loop:
         """Run a round at once, as the store has changed."""
         self._errors.pop(uid, None)
         self._queue.add(uid, urgent=True)
+
+    def wake_soon(self, uid: str) -> None:
+        """Ask for a round that may wait for more news, or for the end of a back-off."""
+        self._queue.add(uid, self._hooks.gather_seconds)
 
     def check(self, uid: str) -> None:
         """Raise what keeps the map from going on, if waiting is not likely to mend it."""
@@ -103,53 +145,58 @@ class Loop:
     def _work(self) -> None:
         while (uid := self._queue.take()) is not None:
             try:
-                wait_seconds = self._turn(uid)
+                wait_seconds = self._hooks.around_turn(uid, partial(self._turn, uid))
             except Conflict:
-                self._queue.done(uid, 0)
+                self._queue.done(uid, self._hooks.gather_seconds)
             except Exception as error:
                 self._failed(uid, error)
             else:
                 self._errors.pop(uid, None)
+                if wait_seconds is not None:
+                    wait_seconds = max(wait_seconds, self._hooks.gather_seconds)
                 active = self._active.get(uid)
                 self._queue.done(uid, wait_seconds, pause_seconds=active.pace.pause_seconds if active else 0)
 
     def _turn(self, uid: str) -> float | None:
-        """Returns the seconds until the map's next turn, if nothing wakes it. None: nothing is left to do."""
-        saved = self.store.read(uid)
-        if saved is None or (saved.status.done and uid not in self._active):
-            self._active.pop(uid, None)
-            self._tell(uid)
-            return None
         try:
-            result = self._round(saved)
+            saved = self.store.read(uid)
+            if saved and (uid in self._active or not saved.status.done):
+                result = self._hooks.around_round(saved, partial(self._round_and_save, saved))
+                if result.requeue_after is not None:
+                    return min(result.requeue_after, self.poll_seconds)
+        except NotYet as not_yet:
+            return not_yet.seconds
+        self._active.pop(uid, None)
+        self._tell(uid)
+        return None
+
+    def _round_and_save(self, saved: SavedMap, slots: int | None) -> Round:
+        try:
+            result = self._round(saved, slots)
         except Exception as error:
-            self._errors[uid] = error
+            self._errors[saved.spec.uid] = error
             raise
         if result.status.revision != saved.status.revision:
             self.store.write(evolve(saved, status=result.status), replacing=saved)
-            self._tell(uid)
-        if result.requeue_after is None:
-            del self._active[uid]
-            self._tell(uid)
-            return None
-        return min(result.requeue_after, self.poll_seconds)
+            self._tell(saved.spec.uid)
+        return result
 
-    def _round(self, saved: SavedMap) -> Round:
+    def _round(self, saved: SavedMap, slots: int | None) -> Round:
         spec, status = saved.spec, saved.status
         if (active := self._active.get(spec.uid)) is None:
             node = ArrayNode(
                 spec,
-                executor=self._executor,
+                executor=self._hooks.executor_for(spec, self._executor),
                 sink=self._sink,
                 clock=self.traits.clock,
-                on_change=self._queue.add,
+                on_change=self.wake_soon,
             )
             active = self._active[spec.uid] = _ActiveMap(node)
         active.node.spec = spec
         if saved.abort_reason is not None:
             return active.node.abort(status, saved.abort_reason)
-        if not self.traits.queues:
-            return active.node.reconcile(status)
+        if slots is not None or not self.traits.queues:
+            return active.node.reconcile(status, slots)
         pace, live = active.pace, status.live
         pace.processes, pace.batch = spec.parallelism, spec.batch
         result = active.node.reconcile(status, max(pace.window - live, 0), ahead=MAX_AHEAD)
@@ -160,9 +207,9 @@ class Loop:
         """A store that is away comes back. One that is damaged or full needs a person."""
         if isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno in DISK_TROUBLE):
             self._errors[uid] = error
-        seconds = self._queue.failed(uid)
+        seconds = self._queue.failed(uid, self._hooks.first_backoff_seconds)
         if not (uid in self._errors and uid in self._watchers):
-            log.warning("the map %s is tried again in %g s: %s", uid, seconds, error)
+            self._hooks.log_failure(uid, error, seconds)
         self._tell(uid)
 
     def _tell(self, uid: str) -> None:

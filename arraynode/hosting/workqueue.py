@@ -10,7 +10,6 @@ from typing import Generic, TypeVar
 
 from copilot.backoff import backoff_seconds
 
-FIRST_BACKOFF_SECONDS = 0.125
 MAX_BACKOFF_SECONDS = 64.0
 
 Key = TypeVar("Key", bound=Hashable)
@@ -62,11 +61,11 @@ class WorkQueue(Generic[Key]):
             self._failures.pop(key, None)
             self._put_back(key, math.inf if requeue_after is None else requeue_after, pause_seconds)
 
-    def failed(self, key: Key) -> float:
-        """Returns the seconds until the key's next turn."""
+    def failed(self, key: Key, first_seconds: float) -> float:
+        """Returns the seconds until the key's next turn, which double with each failure in a row."""
         with self._lock:
             failures = self._failures[key] = self._failures.get(key, 0) + 1
-            seconds = backoff_seconds(failures, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
+            seconds = backoff_seconds(failures, first_seconds, MAX_BACKOFF_SECONDS)
             self._put_back(key, seconds, seconds)
             return seconds
 

@@ -55,7 +55,7 @@ def test_errors_back_off_up_to_64_seconds_until_a_success(queue, clock):
     queue.add("a")
     for seconds in (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 64):
         assert drain(queue) == ["a"]
-        assert queue.failed("a") == seconds
+        assert queue.failed("a", 0.125) == seconds
         queue.add("a")
         clock.now += seconds / 2
         assert drain(queue) == []
@@ -63,12 +63,12 @@ def test_errors_back_off_up_to_64_seconds_until_a_success(queue, clock):
     drain(queue)
     queue.done("a", requeue_after=0)
     drain(queue)
-    assert queue.failed("a") == 0.125
+    assert queue.failed("a", 0.125) == 0.125
 
 
 def test_a_back_off_holds_up_no_other_key_and_no_urgent_request(queue):
     queue.add("a")
-    queue.failed(queue.take())
+    queue.failed(queue.take(), 1)
     queue.add("b")
     assert drain(queue) == ["b"]
     queue.add("a", urgent=True)
