@@ -4,6 +4,7 @@ from arraynode.testing.contracts import ExecutorContract, SinkContract
 from arraynode.testing.faults import Crash, Fault, Faults, FaultyExecutor, FaultySink, FaultyStore
 from arraynode.testing.memory_sink import MemorySink
 from arraynode.testing.pods import SimulatedPods
+from arraynode.testing.task_contract import TaskContract
 
 __all__ = [
     "Crash",
@@ -16,4 +17,5 @@ __all__ = [
     "MemorySink",
     "SimulatedPods",
     "SinkContract",
+    "TaskContract",
 ]

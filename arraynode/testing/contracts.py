@@ -16,10 +16,18 @@ from arraynode.node import ArrayNode
 from arraynode.sinks import AlreadyExists, AlreadyTerminal, Event, Sink
 
 
-def _expect(actual: object, expected: object) -> None:
+def expect(actual: object, expected: object) -> None:
     # Not `assert`: pytest explains that only in test modules, and `python -O` drops it.
     if actual != expected:
         raise AssertionError(f"expected {expected!r}, got {actual!r}")
+
+
+def until(holds: Callable[[], object], wait: Callable[[], None], tries: int) -> None:
+    for _ in range(tries):
+        if holds():
+            return
+        wait()
+    raise AssertionError("the executor did not get there in time")
 
 
 def _job(*indexes: int) -> Job:
@@ -52,17 +60,17 @@ class ExecutorContract(ABC):
     def test_a_job_is_listed_from_its_launch_until_its_release(self) -> None:
         spec, job = self._ready("succeed"), _job(0)
         self.executor.launch(spec, job, inherited=False)
-        _expect(list(self.executor.observe(spec).jobs), [job.key])
-        _expect(self._verdicts(spec, job), {0: Verdict.COMMITTED})
+        expect(list(self.executor.observe(spec).jobs), [job.key])
+        expect(self._verdicts(spec, job), {0: Verdict.COMMITTED})
         self.wait()
-        _expect(list(self.executor.observe(spec).jobs), [job.key])
+        expect(list(self.executor.observe(spec).jobs), [job.key])
         self._release(spec, job)
 
     def test_a_failed_task_is_the_users_failure_and_has_a_cause(self) -> None:
         spec, job = self._ready("fail"), _job(0)
         self.executor.launch(spec, job, inherited=False)
-        _expect(self._verdicts(spec, job), {0: Verdict.USER})
-        _expect(bool(self._report(spec, job).outcomes[0].cause), True)
+        expect(self._verdicts(spec, job), {0: Verdict.USER})
+        expect(bool(self._report(spec, job).outcomes[0].cause), True)
         self._release(spec, job)
 
     def test_repeated_calls_change_nothing(self) -> None:
@@ -72,7 +80,7 @@ class ExecutorContract(ABC):
         self._verdicts(spec, job)
         self.executor.launch(spec, job, inherited=False)
         self.executor.stop(spec, job)
-        _expect((self._verdicts(spec, job), self.runs(spec)), ({0: Verdict.COMMITTED}, [0]))
+        expect((self._verdicts(spec, job), self.runs(spec)), ({0: Verdict.COMMITTED}, [0]))
         self._release(spec, job)
         self._release(spec, job)
 
@@ -80,7 +88,7 @@ class ExecutorContract(ABC):
         spec, job = self._ready("hang"), _job(0)
         self._start(spec, job, current=0)
         self.executor.stop(spec, job)
-        _expect(self._verdicts(spec, job), {0: Verdict.STOPPED})
+        expect(self._verdicts(spec, job), {0: Verdict.STOPPED})
         self._release(spec, job)
 
     def test_release_removes_a_job_that_still_runs(self) -> None:
@@ -91,13 +99,13 @@ class ExecutorContract(ABC):
     def test_stopping_a_job_that_never_was_starts_nothing(self) -> None:
         spec, job = self._ready("succeed"), _job(0)
         self.executor.stop(spec, job)
-        _expect((self._verdicts(spec, job), self.runs(spec)), ({}, []))
+        expect((self._verdicts(spec, job), self.runs(spec)), ({}, []))
         self._release(spec, job)
 
     def test_an_inherited_job_that_never_ran_is_run(self) -> None:
         spec, job = self._ready("succeed"), _job(0)
         self.executor.launch(spec, job, inherited=True)
-        _expect((self._verdicts(spec, job), self.runs(spec)), ({0: Verdict.COMMITTED}, [0]))
+        expect((self._verdicts(spec, job), self.runs(spec)), ({0: Verdict.COMMITTED}, [0]))
         self._release(spec, job)
 
     def test_a_commit_outlives_its_job_and_the_executor(self) -> None:
@@ -111,25 +119,25 @@ class ExecutorContract(ABC):
         self.executor.launch(spec, launched, inherited=True)
         self.executor.stop(spec, stopped)
         for job in (launched, stopped):
-            _expect(self._verdicts(spec, job), {job.key.index: Verdict.COMMITTED})
+            expect(self._verdicts(spec, job), {job.key.index: Verdict.COMMITTED})
             self._release(spec, job)
-        _expect(sorted(self.runs(spec)), [0, 1])
+        expect(sorted(self.runs(spec)), [0, 1])
 
     def test_a_batch_goes_on_past_a_failure_and_not_past_a_stop(self) -> None:
         spec, job = self._ready("succeed", "fail", "hang", "succeed"), _job(0, 1, 2, 3)
         self._start(evolve(spec, batch=4), job, current=2)
         self.executor.stop(spec, job)
-        _expect(self._verdicts(spec, job), {0: Verdict.COMMITTED, 1: Verdict.USER, 2: Verdict.STOPPED})
-        _expect(sorted(self.runs(spec)), [0, 1, 2])
+        expect(self._verdicts(spec, job), {0: Verdict.COMMITTED, 1: Verdict.USER, 2: Verdict.STOPPED})
+        expect(sorted(self.runs(spec)), [0, 1, 2])
         self._release(spec, job)
 
     def test_maps_are_kept_apart(self) -> None:
         good, bad, job = self._ready("succeed"), self._ready("fail"), _job(0)
         self.executor.launch(good, job, inherited=False)
-        _expect(dict(self.executor.observe(bad).jobs), {})
+        expect(dict(self.executor.observe(bad).jobs), {})
         self.executor.launch(bad, job, inherited=True)
         for spec, verdict in ((good, Verdict.COMMITTED), (bad, Verdict.USER)):
-            _expect(self._verdicts(spec, job), {0: verdict})
+            expect(self._verdicts(spec, job), {0: verdict})
             self._release(spec, job)
 
     def test_a_node_runs_a_map_on_it(self) -> None:
@@ -142,19 +150,15 @@ class ExecutorContract(ABC):
             return status.done
 
         self._until(is_done)
-        _expect([each.phase.label for each in status.subtasks()], ["succeeded", "failed", "succeeded"])
-        _expect((status.phase, sorted(self.runs(spec))), (MapPhase.SUCCEEDED, [0, 1, 1, 2]))
+        expect([each.phase.label for each in status.subtasks()], ["succeeded", "failed", "succeeded"])
+        expect((status.phase, sorted(self.runs(spec))), (MapPhase.SUCCEEDED, [0, 1, 1, 2]))
 
     def clock(self) -> float:
         """The clock that the executor's reports are on."""
         return time.time()
 
     def _until(self, holds: Callable[[], object]) -> None:
-        for _ in range(self.patience):
-            if holds():
-                return
-            self.wait()
-        raise AssertionError("the executor did not get there in time")
+        until(holds, self.wait, self.patience)
 
     def _ready(self, *fates: str) -> ArraySpec:
         spec = self.spec(fates)
@@ -167,7 +171,7 @@ class ExecutorContract(ABC):
     def _start(self, spec: ArraySpec, job: Job, current: int) -> None:
         self.executor.launch(spec, job, inherited=False)
         self._until(lambda: self._report(spec, job).current == current and current in self.runs(spec))
-        _expect(self._report(spec, job).stage, Stage.RUNNING)
+        expect(self._report(spec, job).stage, Stage.RUNNING)
 
     def _verdicts(self, spec: ArraySpec, job: Job) -> dict[int, Verdict]:
         self._until(lambda: self._report(spec, job).stage is Stage.ENDED)
@@ -190,15 +194,15 @@ class SinkContract(ABC):
     def test_a_later_event_replaces_what_it_names_and_keeps_the_rest(self) -> None:
         retrying, other = Subtask(0, SubtaskPhase.RETRYING, 0, "evicted"), Subtask(1, SubtaskPhase.RUNNING, 0)
         self._send(1, retrying, other)
-        _expect(self.held("map", 0, 0), (MapPhase.RUNNING, retrying))
+        expect(self.held("map", 0, 0), (MapPhase.RUNNING, retrying))
         self._send(7, succeeded := Subtask(0, SubtaskPhase.SUCCEEDED, 1))
-        _expect([self.held("map", 0, index)[1] for index in (0, 1)], [succeeded, other])
+        expect([self.held("map", 0, index)[1] for index in (0, 1)], [succeeded, other])
 
     def test_a_version_that_was_passed_already_exists_and_is_discarded(self) -> None:
         self._send(5, running := Subtask(0, SubtaskPhase.RUNNING, 0))
         for version in (5, 4):
             self._refused(AlreadyExists, version, MapPhase.RUNNING)
-        _expect(self.held("map", 0, 0), (MapPhase.RUNNING, running))
+        expect(self.held("map", 0, 0), (MapPhase.RUNNING, running))
 
     def test_a_final_phase_never_changes(self) -> None:
         self._send(5)
@@ -206,7 +210,7 @@ class SinkContract(ABC):
         self._refused(AlreadyExists, 0, MapPhase.ABORTED)
         self._refused(AlreadyTerminal, 6, MapPhase.RUNNING)
         self._refused(AlreadyTerminal, 0, MapPhase.SUCCEEDED)
-        _expect(self.held("map", 0, 0), (MapPhase.ABORTED, aborted))
+        expect(self.held("map", 0, 0), (MapPhase.ABORTED, aborted))
 
     def test_maps_and_generations_are_kept_apart(self) -> None:
         self._send(0, failed := Subtask(0, SubtaskPhase.FAILED, 0, "oom"), phase=MapPhase.FAILED)
@@ -215,8 +219,8 @@ class SinkContract(ABC):
             self.sink.send(
                 Event(uid=uid, generation=generation, phase=MapPhase.RUNNING, version=1, subtasks=(running,))
             )
-            _expect(self.held(uid, generation, 0), (MapPhase.RUNNING, running))
-        _expect(self.held("map", 0, 0), (MapPhase.FAILED, failed))
+            expect(self.held(uid, generation, 0), (MapPhase.RUNNING, running))
+        expect(self.held("map", 0, 0), (MapPhase.FAILED, failed))
 
     def _send(self, version: int, *subtasks: Subtask, phase: MapPhase = MapPhase.RUNNING) -> None:
         self.sink.send(Event(uid="map", phase=phase, version=version, subtasks=subtasks))

@@ -7,6 +7,7 @@ from attrs import Factory, define
 
 from arraynode.core.jobs import VANISHED, Attempt, Job, JobReport, Observation, Outcome, Stage
 from arraynode.core.spec import ArraySpec
+from arraynode.executors import Traits
 from arraynode.testing.cluster import EVICTED, FATES, Pod, Records
 
 _UNCREATED = JobReport(Stage.QUEUED)
@@ -50,6 +51,7 @@ class SimulatedPods:
         """The most pods that may live at once. Creates past it are refused, and tried again on each tick."""
         self.stop_seconds = 1.0
         """How long a pod takes to die."""
+        self.traits = Traits(clock=self.clock)
         self._outcome = outcome
         self._trace = trace
         self._mistake: Exception | None = None
