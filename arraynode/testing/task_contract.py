@@ -44,7 +44,7 @@ class TaskContract(ABC):
 
     @abstractmethod
     def leftovers(self) -> Sized:
-        """The test's processes, pods or jobs that still exist, as told by something other than the executor."""
+        """The test's tasks or pods that still exist, as told by something other than the executor."""
 
     def test_typed_values_and_files_make_the_round_trip(self) -> None:
         script = "".join(f'cp "$ARRAYNODE_INPUTS/{name}" "$ARRAYNODE_OUTPUTS"; ' for name in _VALUES)
