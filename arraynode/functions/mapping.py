@@ -5,6 +5,7 @@ Its status lives in memory. Only results outlast a call, and the next call maps 
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import islice
@@ -21,10 +22,10 @@ from arraynode.executors import BackendExecutor
 from arraynode.executors.cpus import cpu_count
 from arraynode.functions.backend import WorkerBackend
 from arraynode.functions.calls import Calls
-from arraynode.functions.display import Display
 from arraynode.functions.fingerprint import fingerprint
 from arraynode.functions.saved import open_saved
 from arraynode.hosting.host import Host
+from arraynode.report.progress import Progress, write_text
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -108,7 +109,7 @@ def map(
         if missing:
             save = (lambda subtask, body: saved.add(missing[subtask], body)) if saved else None
             calls = Calls(function, [items[index] for index in missing], save)
-            with Display(progress, total=len(items), resumed=len(results)) as display:
+            with Progress(bar=progress, stays=True, done_before=len(results)) as display:
                 status = _drive(evolve(asked, size=len(missing)), calls, display, auto=batch == "auto")
             results.update((missing[subtask], result) for subtask, result in calls.results.items())
             for subtask in status.columns.phase.find(SubtaskPhase.FAILED.value):
@@ -124,7 +125,11 @@ def _listed(items: Iterable[Item]) -> list[Item]:
     raise ValueError(f"a map takes at most {MAX_ITEMS:,} items")
 
 
-def _drive(asked: ArraySpec, calls: Calls, display: Display, *, auto: bool) -> Status:
+def _drive(asked: ArraySpec, calls: Calls, display: Progress, *, auto: bool) -> Status:
+    def show(stream: str, text: str) -> None:
+        display.make_way(ends_line=text.endswith("\n"))
+        write_text(getattr(sys, stream), text)
+
     processes = asked.parallelism
     batch = min(math.ceil(asked.size / (8 * processes)), _MAX_AUTO_BATCH) if auto else asked.batch
     # The backend bounds the processes and times the items. The node admits enough to keep it busy.
@@ -133,7 +138,7 @@ def _drive(asked: ArraySpec, calls: Calls, display: Display, *, auto: bool) -> S
     backend = WorkerBackend(
         calls,
         processes=processes,
-        show=display.show,
+        show=show,
         timeout_seconds=asked.timeout_seconds,
         whole_jobs=not auto,
     )
