@@ -132,7 +132,7 @@ def _column(values: list[Any], name: str, types: Mapping[str, Any]) -> list[Any]
     declared = same_name(name, types)
     if declared is None:
         has_text = any(isinstance(value, str) for value in values)
-        return [_as_text(each) if has_text else _unspoilt(each) for each in values]
+        return [_as_text(each) if has_text else _as_written(each) for each in values]
     with suppress(ValueError):  # A wrong type is refused later, by its path.
         kind = leaf = parse_type(types[declared])
         while leaf.inner:
@@ -141,7 +141,7 @@ def _column(values: list[Any], name: str, types: Mapping[str, Any]) -> list[Any]
             return list(map(_as_text, values))
         if kind.required == leaf and leaf.kind != "json":
             # Read as a cell of a sheet is: 010 is ten, and not eight.
-            return list(map(_unspoilt, values))
+            return list(map(_as_written, values))
     return values
 
 
@@ -150,14 +150,14 @@ def _as_text(value: Any) -> Any:
         return list(map(_as_text, value))
     if isinstance(value, dict):
         return {name: _as_text(each) for name, each in value.items()}
-    return json.dumps(value) if isinstance(value, int | float) else _unspoilt(value)
+    return json.dumps(value) if isinstance(value, int | float) else _as_written(value)
 
 
-def _unspoilt(value: Any) -> Any:
+def _as_written(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_unspoilt, value))
+        return list(map(_as_written, value))
     if isinstance(value, dict):
-        return {name: _unspoilt(each) for name, each in value.items()}
+        return {name: _as_written(each) for name, each in value.items()}
     return str(value) if isinstance(value, Respelt) else value
 
 
