@@ -22,7 +22,7 @@ from arraynode.executors import Executor, traits_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
 from arraynode.storage.cache.keys import Surroundings
-from arraynode.storage.results import Result, read_results
+from arraynode.storage.results import Result
 from arraynode.storage.transfers import Transfers
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,12 @@ class ArrayNode:
         self.spec = spec
         """May be replaced between rounds by one with another policy."""
         self._executor = executor
-        self._traits = traits_of(executor)
+        self._traits = traits = traits_of(executor)
         self._clock = clock
         self._reporter = Reporter(sink)
-        self._transfers = Transfers(on_change, Surroundings(self._traits.cwd, self._traits.env))
+        self._transfers = Transfers(
+            on_change, Surroundings(traits.cwd, traits.env), traits.needs_uploads, traits.recent
+        )
         self._newest: Status | None = None
         self._just_admitted: tuple[int, frozenset[int]] = (0, frozenset())
         """The revision that the last round made, and the batches that it admitted."""
@@ -84,8 +86,8 @@ class ArrayNode:
         return Round(next_generation(self._newest_of(status), only), requeue_after=0)
 
     def results(self, status: Status) -> Iterator[Result]:
-        """Stream one result for each item, in order."""
-        return read_results(self.spec, status)
+        """Stream one result for each item, in order. One that is lost or another's raises ValueError."""
+        return self._transfers.results(self.spec, status)
 
     def _round(
         self, given: Status, slots: int | None = None, ahead: int = 0, abort_reason: str | None = None

@@ -14,7 +14,6 @@ from arraynode.core.spec import ArraySpec
 from arraynode.document import mapping
 from arraynode.document.fields import MapDocumentSpec
 from arraynode.storage import prefix
-from arraynode.storage.staging import stage_items
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable
@@ -49,11 +48,11 @@ class Preparer:
             raise InterruptedError("the map is no longer this controller's to stage")
         # Storage cannot look and write in one step, so two maps that name one prefix take turns.
         with self._claim_on(place):
-            prefix.claim(place, resource.uid)
+            # Without `uploads` nothing is copied from the local disk, even if the items have just changed.
+            table = prefix.claim_and_stage(spec, items)
         if storage.exists(layout.attempt_prefix(place, 0, 0)):
             raise ValueError(f"the map has run under {place}, but its status is lost: make a new resource")
-        # Without `for_pods` nothing is copied from the local disk, even if the items have just changed.
-        return _staged(stage_items(place, items, spec.task))
+        return _staged(table)
 
     def adopt(self, resource: Resource, document: MapDocumentSpec) -> Staged:
         """For a map that has begun. Its items file may be gone by now."""

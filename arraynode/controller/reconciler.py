@@ -11,7 +11,7 @@ from arraynode.controller import reporting
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.pools.grants import Claim, Pools
 from arraynode.controller.preparation import Preparer, Staged
-from arraynode.controller.resource import MAX_MESSAGE_LENGTH, Resource, timestamp
+from arraynode.controller.resource import Resource, timestamp
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
@@ -156,7 +156,7 @@ class MapReconciler:
 
     def _end_unbegun(self, phase: MapPhase, reason: str) -> float | None:
         empty = Status.initial(ArraySpec(name=self.resource.name, uid=self.resource.uid, size=0))
-        self._save(evolve(empty, phase=phase, reason=storable(reason, MAX_MESSAGE_LENGTH), done=True))
+        self._save(evolve(empty, phase=phase, reason=storable(reason), done=True))
         return None
 
     def _stall(self, reason: str, error: Exception) -> float:

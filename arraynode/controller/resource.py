@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 FIELD_MANAGER = "arraynode-controller"
 FINALIZER = f"{GROUP}/pods"
-MAX_MESSAGE_LENGTH = 1000
 _VERSIONS_REMEMBERED = 64
 _DELETES_AT_ONCE = 50
 
@@ -105,7 +104,7 @@ class Resource:
 
     def announce(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
         """Post an Event. It is only a courtesy, so one that fails is not tried again."""
-        message, now = storable(message, MAX_MESSAGE_LENGTH), timestamp()
+        message, now = storable(message), timestamp()
         log.info("%s: %s: %r", self, reason, message)
         event = {
             "metadata": {"generateName": f"{self.name[:50].rstrip('.-')}-"},

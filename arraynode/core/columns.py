@@ -85,9 +85,6 @@ class Columns:
                 start = _end_of_batch(first, batch)
         return list(map(Attempt, firsts, self.attempt.take(firsts)))
 
-    def count_jobs(self, batch: int) -> int:
-        return self.held.count(1) if batch == 1 else len(self.job_keys(batch))
-
     def members_of(self, key: Attempt, batch: int) -> list[int]:
         if batch == 1:
             return [key.index]

@@ -10,8 +10,6 @@ from arraynode.core.packed import PackedArray
 from arraynode.core.phases import MapPhase, SubtaskPhase, check_move
 from arraynode.core.status import Status
 
-MAX_MESSAGE_LENGTH = 1000
-
 
 class Draft:
     def __init__(self, status: Status) -> None:
@@ -54,7 +52,7 @@ class Draft:
 
     def move_map(self, phase: MapPhase, reason: str = "") -> None:
         check_move(self.phase, phase)
-        self.phase, self.reason = phase, storable(reason, MAX_MESSAGE_LENGTH)
+        self.phase, self.reason = phase, storable(reason)
 
     def freeze(self) -> Status:
         self.flush()
@@ -65,7 +63,7 @@ class Draft:
             self.base,
             phase=self.phase,
             reason=self.reason,
-            waiting=storable(self.waiting, MAX_MESSAGE_LENGTH),
+            waiting=storable(self.waiting),
             causes=tuple(self.causes),
             backoffs=tuple((until_ms, tuple(due_at[until_ms])) for until_ms in sorted(due_at)),
             columns=self.columns,

@@ -6,6 +6,7 @@ from attrs import frozen
 
 MAX_CAUSES = 64
 MAX_CAUSE_LENGTH = 200
+MAX_MESSAGE_LENGTH = 1000
 OTHER_CAUSES = "other causes"
 RANGES_SHOWN = 20
 
@@ -38,7 +39,7 @@ def group_by_cause(failures: Iterable[tuple[int, str]]) -> list[ErrorGroup]:
     return sorted(groups, key=lambda group: -group.count)
 
 
-def storable(text: str, max_length: int) -> str:
+def storable(text: str, max_length: int = MAX_MESSAGE_LENGTH) -> str:
     """Text that any store or sink takes. A file's name may hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")[:max_length]
 

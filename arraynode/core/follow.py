@@ -33,7 +33,7 @@ class Follower:
 
     def follow_all(self, seen: Observation) -> None:
         columns = self.draft.columns
-        keys = columns.job_keys(self.spec.batch)
+        keys = self.draft.base.job_keys
         news = [
             (report, indexes)
             for key, phase in zip(keys, columns.phases([key.index for key in keys]), strict=True)

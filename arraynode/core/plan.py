@@ -19,7 +19,7 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
     if not seen.ready:
         return Plan()
     columns, batch = status.columns, spec.batch
-    wanted = columns.job_keys(batch)
+    wanted = status.job_keys
     # Jobs that the status does not want take room too, for as long as they live.
     alive = {key for key, report in seen.jobs.items() if report.stage is not Stage.ENDED}
     busy = {key.index // batch for key in alive}

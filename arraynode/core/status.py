@@ -1,6 +1,7 @@
 """All that a host must keep of a map between rounds."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from attrs import frozen
@@ -8,6 +9,7 @@ from attrs import frozen
 from arraynode.core import stored
 from arraynode.core.columns import Columns
 from arraynode.core.errors import ErrorGroup, group_by_cause
+from arraynode.core.jobs import Attempt
 from arraynode.core.packed import PAGE_LENGTH
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -74,7 +76,17 @@ class Status:
     @property
     def live(self) -> int:
         """How many jobs hold a slot."""
-        return self.columns.count_jobs(self.batch)
+        return self.columns.held.count(1) if self.batch == 1 else len(self.job_keys)
+
+    @cached_property
+    def job_keys(self) -> tuple[Attempt, ...]:
+        """The key of each job that holds a slot, ascending."""
+        return tuple(self.columns.job_keys(self.batch))
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether some attempt counts. If none does, nothing under the prefix is known to be this map's."""
+        return self.columns.phase.count(SubtaskPhase.PENDING.value) < self.size
 
     def counts(self) -> dict[SubtaskPhase, int]:
         return {phase: self.columns.phase.count(phase.value) for phase in SubtaskPhase}

@@ -24,7 +24,8 @@ MAX_ADMISSIONS = 10_000
 class Transfer:
     """How the work on storage that a map's phase calls for is going.
 
-    A PENDING map is staged and a GATHERING one is gathered. One that has ended is not done until this is.
+    A PENDING map is staged and a GATHERING one is gathered. A RUNNING one does not wait, and minds only an
+    error. One that has ended is not done until this is.
     """
 
     finished: bool = False
@@ -64,6 +65,8 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     if draft.phase is MapPhase.PENDING:
         _take_hits(draft, facts.transfer.hits)
         _await_transfer(draft, facts.transfer, then=MapPhase.RUNNING)
+    elif draft.phase is MapPhase.RUNNING and facts.transfer.error:
+        draft.move_map(MapPhase.FAILED, facts.transfer.error)
 
     next_deadline = _follow_jobs(spec, draft, facts)
     admitted: frozenset[int] = frozenset()
@@ -124,12 +127,15 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     if facts.seen.blocked or not facts.seen.ready:
         return frozenset()
     columns = draft.columns
-    room = min(spec.parallelism + facts.ahead - columns.count_jobs(spec.batch), MAX_ADMISSIONS)
+    waiting, live = set(draft.backoffs), columns.held.count(1)
+    if spec.batch > 1:
+        keys = (
+            draft.base.job_keys if columns.held is draft.base.columns.held else columns.job_keys(spec.batch)
+        )
+        waiting, live = waiting | {key.index // spec.batch for key in keys}, len(keys)
+    room = min(spec.parallelism + facts.ahead - live, MAX_ADMISSIONS)
     if facts.slots is not None:
         room = min(room, facts.slots)
-    waiting = set(draft.backoffs)
-    if spec.batch > 1:
-        waiting.update(key.index // spec.batch for key in columns.job_keys(spec.batch))
     due = groupby(columns.due.nonzero(), lambda index: index // spec.batch)
     ready = (list(members) for batch, members in due if batch not in waiting)
     jobs = [_alike(columns, members) for members in islice(ready, max(0, room))]

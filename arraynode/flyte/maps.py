@@ -16,8 +16,9 @@ from arraynode.flyte.messages import Location, read_literals, read_template
 from arraynode.flyte.pods import pod_options
 from arraynode.flyte.slicing import slice_inputs
 from arraynode.flyte.translation import LITERALS, Setting, fixed_paths, is_raw, translate
+from arraynode.storage.archive import reading_result
 from arraynode.storage.flyte_literals import none_literal, to_literal, value_type
-from arraynode.storage.results import LostResult, read_results
+from arraynode.storage.results import read_results
 from copilot import storage
 
 _OUT_OF_REACH = {
@@ -86,10 +87,8 @@ class FlyteMap:
         names = list(self.template.interface.outputs.variables)
         gathered = LiteralMap(literals={name: Literal(collection={}) for name in names})
         for result in read_results(spec, status) if names else ():
-            try:
+            with reading_result(result.index):
                 literals = self._literals(result.outputs)
-            except (ValueError, FileNotFoundError) as error:
-                raise LostResult(f"item {result.index} succeeded, but its result is lost: {error}") from error
             for name in names:
                 gathered.literals[name].collection.literals.append(literals[name])
         url = storage.join(spec.output_prefix, "outputs.pb")

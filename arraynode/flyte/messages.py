@@ -10,10 +10,9 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from copilot import storage
+from arraynode.storage.archive import chunks_of
 
 MAX_BYTES = 1 << 30
-_CHUNK_BYTES = 1 << 20
 
 Location = str | os.PathLike[str]
 
@@ -51,9 +50,8 @@ def _parse(kind: Any, url: Location) -> Any:
 
 def _read(url: Location) -> bytes:
     data = bytearray()
-    with storage.reading(os.fspath(url)) as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            data += chunk
-            if len(data) > MAX_BYTES:
-                raise ValueError(f"{url} is larger than {MAX_BYTES >> 30} GiB")
+    for chunk in chunks_of(os.fspath(url)):
+        data += chunk
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"{url} is larger than {MAX_BYTES >> 30} GiB")
     return bytes(data)

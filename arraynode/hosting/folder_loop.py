@@ -13,7 +13,6 @@ from arraynode.hosting.executors import open_executor
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.folder_store import Store
 from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
-from arraynode.hosting.retrying import drop_old_results
 from arraynode.node import ArrayNode, Round
 
 # Another process's request to abort wakes nobody, and the caller may have been told to stop.
@@ -35,7 +34,6 @@ def rounds(folder: RunFolder) -> Generator[Status, None, None]:
     status = folder.store.status()
     if status.done:
         return
-    drop_old_results(folder, status)
     with folder.open_sink() as sink, open_executor(folder, on_change) as executor:
         node = ArrayNode(_node_spec(folder), executor=executor, sink=sink, on_change=on_change)
         while True:

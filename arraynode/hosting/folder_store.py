@@ -1,11 +1,10 @@
 """The SQLite file that holds a run's plan and its status."""
 
-import errno
 import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from attrs import evolve
 
 from arraynode.core.status import Status
 from arraynode.hosting.plan import Plan
-from arraynode.storage.journal import DAMAGE_CODES
+from arraynode.storage import sqlite_errors
 from copilot import storage
 
 FORMAT_VERSION = 1
@@ -174,16 +173,5 @@ class Store:
             return self._db.execute(f"UPDATE run SET {change}", values).rowcount > 0
 
 
-@contextmanager
-def plain_errors(path: Path) -> Iterator[None]:
-    """Tell a damaged file (ValueError) from a disk that fails or is full (OSError)."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise Damaged(path, "it holds garbage") from error
-    except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-        if code in DAMAGE_CODES:
-            raise Damaged(path, f"{error!s:.60}") from error
-        number = errno.ENOSPC if code == sqlite3.SQLITE_FULL else errno.EIO
-        raise OSError(number, str(error), os.fspath(path)) from error
+def plain_errors(path: Path) -> AbstractContextManager[None]:
+    return sqlite_errors.plain_errors(path, Damaged)

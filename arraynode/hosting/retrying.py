@@ -4,11 +4,8 @@ from collections.abc import Iterable
 
 from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
-from arraynode.core.status import Status
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.plan import Plan
-from copilot import storage
-from copilot.formats import layout
 
 
 def begin_generation(folder: RunFolder, plan: Plan, only: Iterable[int] | None) -> None:
@@ -18,9 +15,3 @@ def begin_generation(folder: RunFolder, plan: Plan, only: Iterable[int] | None) 
     if status.phase is not MapPhase.SUCCEEDED or following.columns.due.count(1):
         folder.store.begin_generation(plan, following, replacing=status)
         folder.plan = plan
-
-
-def drop_old_results(folder: RunFolder, status: Status) -> None:
-    """A map that succeeded with some failures has gathered results, which a new generation makes stale."""
-    if status.generation and status.phase is MapPhase.PENDING:
-        storage.remove_file(layout.results_url(folder.prefix))

@@ -20,7 +20,6 @@ from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
 from arraynode.storage.prefix import OtherRun
-from arraynode.storage.staging import stage_items
 from copilot import storage
 
 
@@ -74,28 +73,20 @@ def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
 
 
 def _take_prefix(folder: RunFolder, held: ExitStack, undo: ExitStack) -> None:
-    is_local = storage.is_local(folder.prefix)
-    if is_local:
+    if storage.is_local(folder.prefix):
         _make_folders(Path(folder.prefix), undo)
     held.enter_context(folder.prefix_taken())
-    prefix.claim(folder.prefix, folder.plan.spec.uid)
-    if is_local:
-        undo.callback(_remove_contents, Path(folder.prefix), last=prefix.OWNER)
 
 
 def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
-    is_local = storage.is_local(folder.prefix)
     try:
         folder.open_sink().close()
-        table = stage_items(folder.prefix, items, folder.task, for_pods=not folder.plan.is_local)
-        if table.digest != folder.plan.items_digest:
-            raise ValueError("the items changed while they were being read")
-    except ValueError:
-        if not is_local:
-            undo.callback(prefix.give_up, folder.prefix)
-        raise
-    except BaseException:
-        if not is_local:
+        plan = folder.plan
+        prefix.claim_and_stage(folder.spec, items, uploads=not plan.is_local, items_digest=plan.items_digest)
+    except BaseException as error:
+        if storage.is_local(folder.prefix) or isinstance(error, ValueError):
+            undo.callback(prefix.give_up, folder.prefix, folder.spec.uid)
+        else:
             # Only this folder can go on with what is uploaded, so it stays.
             undo.pop_all()
         raise

@@ -11,6 +11,7 @@ from typing import Any, Self
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.sinks import Event, check_order
+from arraynode.storage.sqlite_errors import plain_errors
 
 FORMAT_VERSION = 1
 
@@ -55,20 +56,16 @@ class SqliteSink:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._lock = threading.Lock()
         self._greeted: set[int] = set()
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        try:
-            self._prepare(path)
-        except BaseException:
-            self._db.close()
-            raise
+        with plain_errors(path):
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            try:
+                self._prepare(path)
+            except BaseException:
+                self._db.close()
+                raise
 
     def _prepare(self, path: str | os.PathLike[str]) -> None:
-        try:
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}")
         if version == 0:

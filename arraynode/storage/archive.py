@@ -5,19 +5,61 @@ in the attempt's own folder. Readers need not know which.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Literal, Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, Self, TypeVar
 
 from arraynode.storage.journal import Journal
+from arraynode.storage.overlap import overlapped
 from arraynode.storage.recent import RecentCommits
-from copilot import storage
+from copilot import remote, storage
 from copilot.formats import layout, records
 from copilot.formats.records import Commit, Origin, Record, origin_of
 
 Stream = Literal["stdout", "stderr"]
 
+_T = TypeVar("_T")
 _CHUNK_BYTES = 1 << 20
+
+
+class LostResult(ValueError):
+    """The status says that an item succeeded, but storage does not have its result."""
+
+
+@contextmanager
+def reading_result(index: int) -> Iterator[None]:
+    """Around the reading of a success: whatever is missing or damaged raises LostResult."""
+    try:
+        yield
+    except LostResult:
+        raise
+    except (ValueError, FileNotFoundError) as error:
+        raise LostResult(f"item {index} succeeded, but its result is lost: {error}") from error
+
+
+def names_in(folder: str) -> list[str]:
+    """The files and folders directly in a local or remote folder, which need not exist."""
+    try:
+        if storage.is_local(folder):
+            return os.listdir(storage.local_path(folder))
+        with remote.file_system(folder) as (fs, path):
+            return [name.rpartition("/")[2] for name in fs.ls(path, detail=False) if name[-1] != "/"]
+    except FileNotFoundError:
+        return []
+
+
+def indexes_in(folder: str, size: int) -> set[int]:
+    """The items of a map that have something in the folder under their index."""
+    names = (name for name in names_in(folder) if name.isdecimal() and name == str(int(name)))
+    return {index for index in map(int, names) if index < size}
+
+
+def chunks_of(url: str, start: int = 0) -> Iterator[bytes]:
+    with storage.reading(url) as file:
+        if start:  # A pipe cannot seek.
+            file.seek(start)
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
 
 
 class Archive:
@@ -48,12 +90,27 @@ class Archive:
         if self._journal:
             self._journal.close()
 
+    def in_order(self, reads: Iterable[Callable[[], _T]]) -> Iterator[_T]:
+        """Make the calls and yield their results. Those on a bucket overlap."""
+        return (read() for read in reads) if self.is_local else overlapped(reads)
+
     def record(self, index: int, attempt: int) -> Record | None:
         """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""
         if self._journal and (data := self._journal.get(index, attempt, "record")) is not None:
             origin = origin_of(self._uid, index, attempt)
             return records.decode(data, f"the record of item {index} in {self.prefix}", origin)
         return self._record_file(index, attempt)
+
+    def commit(self, index: int, attempt: int) -> Commit:
+        """The record of an attempt that is known to have succeeded. Raises LostResult."""
+        with reading_result(index):
+            if not isinstance(record := self.record(index, attempt), Commit):
+                raise ValueError(f"attempt {attempt} has no commit record under {self.prefix}")
+        return record
+
+    def used_items(self, size: int) -> set[int]:
+        """The items of which some attempt has left something."""
+        return indexes_in(self.prefix, size) | (self._journal.items() if self._journal else set())
 
     def _record_file(self, index: int, attempt: int) -> Record | None:
         known = self._recent and self._recent.get(self.prefix, Origin(self._uid or "", index, attempt))
@@ -71,13 +128,8 @@ class Archive:
             if rest := data[start:]:
                 yield rest
             return
-        try:
-            with storage.reading(layout.log_url(self.prefix, index, attempt, stream)) as log:
-                log.seek(start)
-                while chunk := log.read(_CHUNK_BYTES):
-                    yield chunk
-        except FileNotFoundError:
-            return
+        with suppress(FileNotFoundError):
+            yield from chunks_of(layout.log_url(self.prefix, index, attempt, stream), start)
 
     def log_head(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
         """The first `size` bytes of a log, or all of a shorter one."""
@@ -123,12 +175,11 @@ class Archive:
 
         It is durable after the next `sync`.
         """
-        if self._journal and not (has_outputs and record):
-            data = records.encode(record, origin_of(self._uid, index, attempt)) if record else None
-            self._journal.put(index, attempt, data, stdout, stderr)
+        if self._journal and record and not has_outputs:
+            self.save_all([(index, attempt, stdout, stderr, record)])
             return
         if self._journal:
-            self._journal.put(index, attempt, None, stdout, stderr)
+            self._journal.put((index, attempt, None, stdout, stderr))
         else:
             logs: dict[Stream, bytes | None] = {"stdout": stdout, "stderr": stderr}
             for stream, data in logs.items():
@@ -137,11 +188,24 @@ class Archive:
         if record:
             records.write_record(self.prefix, index, attempt, record, self._uid)
 
-    def wipe(self, index: int, attempt: int) -> None:
-        """Remove what an interrupted attempt left, so that it can run again."""
+    def save_all(self, ends: Iterable[tuple[int, int, bytes | None, bytes | None, Record]]) -> None:
+        """As `save` for attempts that have no outputs. On a local disk they share one transaction."""
+        rows = []
+        for index, attempt, stdout, stderr, record in ends:
+            if self._journal:
+                data = records.encode(record, origin_of(self._uid, index, attempt))
+                rows.append((index, attempt, data, stdout, stderr))
+            else:
+                self.save(index, attempt, stdout, stderr, record)
+        if self._journal:
+            self._journal.put(*rows)
+
+    def wipe(self, index: int, attempt: int | None = None) -> None:
+        """Remove what an attempt left, or all attempts of the item, so that it can run again."""
         if self._journal:
             self._journal.delete(index, attempt)
-        storage.remove(layout.attempt_prefix(self.prefix, index, attempt))
+        folder = layout.item_prefix(self.prefix, index)
+        storage.remove(folder if attempt is None else layout.attempt_prefix(self.prefix, index, attempt))
 
     def sync(self) -> None:
         if self._journal:

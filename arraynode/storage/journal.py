@@ -4,13 +4,15 @@ A write survives the death of the process at once, and a power cut only after `s
 many short attempts share one fsync.
 """
 
-import errno
 import os
 import sqlite3
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
+
+from arraynode.storage.sqlite_errors import plain_errors
+from copilot import storage
 
 FILE_NAME = "journal.sqlite"
 VERSION = 1
@@ -29,24 +31,10 @@ _BUSY_SECONDS = 60
 _ROWS_AT_ONCE = 2000
 # Writers wait for each other, except that SQLite refuses one of two that turn a new file to WAL at once.
 _OPENING = threading.Lock()
-DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
-
-
-class JournalError(OSError):
-    """The disk failed the journal. SQLite names a full disk only in some of the ways it meets one."""
-
-
-def fsync(path: str | Path) -> None:
-    """Make a file's content, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Journal:
-    """Safe to share between threads. Damage raises ValueError, and a failing disk JournalError."""
+    """Safe to share between threads. Damage raises ValueError, and a failing disk DiskError."""
 
     def __init__(self, folder: str, *, writable: bool) -> None:
         self._path = Path(folder, FILE_NAME).absolute()
@@ -54,11 +42,8 @@ class Journal:
         self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
         if writable:
-            try:
-                with _OPENING:
-                    self._db = self._open_to_write()
-            except sqlite3.DatabaseError as error:
-                raise self._explain(error) from error
+            with _OPENING, plain_errors(self._path):
+                self._db = self._open_to_write()
 
     def get(self, index: int, attempt: int, part: Part) -> bytes | None:
         rows = self._execute(f"SELECT {part} FROM attempts WHERE item = ? AND attempt = ?", index, attempt)
@@ -78,19 +63,25 @@ class Journal:
             yield from rows
             after = rows[-1][:2]
 
-    def put(
-        self, index: int, attempt: int, record: bytes | None, stdout: bytes | None, stderr: bytes | None
-    ) -> None:
-        """Replace all that is held for the attempt."""
-        self._execute("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", index, attempt, record, stdout, stderr)
+    def put(self, *rows: tuple[int, int, bytes | None, bytes | None, bytes | None]) -> None:
+        """Replace all that is held for each (index, attempt, record, stdout, stderr), in one transaction."""
+        if self._db is None:
+            raise ValueError(f"{self._path} is not open for writing")
+        with self._lock, plain_errors(self._path), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            self._db.executemany("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", rows)
 
-    def delete(self, index: int, attempt: int) -> None:
-        self._execute("DELETE FROM attempts WHERE item = ? AND attempt = ?", index, attempt)
+    def items(self) -> set[int]:
+        return {index for (index,) in self._execute("SELECT DISTINCT item FROM attempts")}
+
+    def delete(self, index: int, attempt: int | None) -> None:
+        """With no `attempt`, all of the item's."""
+        self._execute("DELETE FROM attempts WHERE item = ? AND attempt = ifnull(?, attempt)", index, attempt)
 
     def sync(self) -> None:
         # Every write is in the write-ahead log, or was moved on by a checkpoint, which syncs.
         # Syncing the log from outside SQLite does not hold up the writers.
-        fsync(self._wal)
+        storage.sync(self._wal)
 
     def close(self) -> None:
         with self._lock:
@@ -98,12 +89,9 @@ class Journal:
                 self._db.close()
 
     def _execute(self, statement: str, *values: object) -> list[Any]:
-        with self._lock:
-            try:
-                self._db = self._db or self._open_to_read()
-                return self._db.execute(statement, values).fetchall() if self._db else []
-            except sqlite3.DatabaseError as error:
-                raise self._explain(error) from error
+        with self._lock, plain_errors(self._path):
+            self._db = self._db or self._open_to_read()
+            return self._db.execute(statement, values).fetchall() if self._db else []
 
     def _open_to_write(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +101,7 @@ class Journal:
             db.execute("PRAGMA synchronous = NORMAL")
             if version == 0:
                 db.executescript(_SCHEMA)
-            fsync(self._path.parent)
+            storage.sync(self._path.parent)
         except BaseException:
             db.close()
             raise
@@ -149,11 +137,3 @@ class Journal:
             db.close()
             raise
         return db, version
-
-    def _explain(self, error: sqlite3.DatabaseError) -> Exception:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code in DAMAGE_CODES:
-            return ValueError(f"{self._path} is damaged: {error}")
-        return JournalError(
-            errno.ENOSPC if code == sqlite3.SQLITE_FULL else errno.EIO, str(error), str(self._path)
-        )

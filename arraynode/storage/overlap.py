@@ -4,9 +4,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
+
+Background = Callable[[Callable[[], Any]], "Future[Any]"]
+"""Has a call made later. Calls that wait for each other are handed over in order."""
 
 
 def in_background(call: Callable[[], _T]) -> "Future[_T]":

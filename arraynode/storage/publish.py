@@ -19,12 +19,11 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.storage.archive import Archive
-from arraynode.storage.overlap import in_background, overlapped
+from arraynode.storage.overlap import in_background
 from arraynode.storage.publish_names import Publication, namers
-from arraynode.storage.results import LostResult
 from arraynode.storage.staging import given_table
 from copilot import storage
-from copilot.formats.records import Commit, resolve_outputs
+from copilot.formats.records import resolve_outputs
 from copilot.formats.table import ItemTable
 from copilot.formats.types import ValueType
 from copilot.formats.values import to_text
@@ -84,24 +83,23 @@ class Publisher:
         if phases.count(succeeded) == self._count:
             return
         table = given_table(self._prefix, self._task)
-        with Archive(self._prefix) as archive:
+        with Archive(self._prefix, status.uid) as archive:
             copies = (
                 partial(self._publish, archive, table, index, status.subtask(index).attempt)
                 for index in phases.find(succeeded)
                 if not (self._published[index] or self._leaving.is_set())
             )
-            for index in (copy() for copy in copies) if archive.is_local else overlapped(copies):
+            for index in archive.in_order(copies):
                 self._published[index] = True
                 self._count += 1
 
     def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
-        if not isinstance(commit := archive.record(index, attempt), Commit):
-            raise LostResult(f"item {index} succeeded, but its result is gone from {self._prefix}")
+        commit = archive.commit(index, attempt)
         outputs = resolve_outputs(commit, self._output_types, self._prefix, index, attempt)
         inputs = table.row(index)
         for namer in self._namers:
             name = namer.name(index, inputs)
-            with _workbench(name) as folder:
+            with _draft_folder(name) as folder:
                 if not self._output_types:
                     _place(_written(archive.log(index, attempt, "stdout"), folder), name)
                 elif outputs[namer.output] is not None or namer.type.kind != "optional":
@@ -110,7 +108,7 @@ class Publisher:
 
 
 @contextmanager
-def _workbench(name: str) -> Iterator[Path]:
+def _draft_folder(name: str) -> Iterator[Path]:
     """Where a copy is made: beside its name, and always in one place, so a repeat clears up after a kill."""
     if storage.is_local(name):
         folder = Path(name).with_name(f".partial-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}")

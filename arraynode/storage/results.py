@@ -5,29 +5,25 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from attrs import frozen
+from attrs import asdict, evolve, frozen
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
-from arraynode.core.task import Task
-from arraynode.storage.archive import Archive
-from arraynode.storage.overlap import overlapped
-from arraynode.storage.staging import given_table
+from arraynode.storage.archive import Archive, reading_result
+from arraynode.storage.archive import LostResult as LostResult
+from arraynode.storage.prefix import own_table
+from arraynode.storage.recent import RecentCommits
+from arraynode.storage.staging import task_and_prefix
 from copilot import storage
 from copilot.formats.layout import results_url
-from copilot.formats.records import Commit, ErrorRecord, resolve_outputs
-from copilot.formats.table import ItemTable
+from copilot.formats.records import ErrorRecord, resolve_outputs
 from copilot.formats.types import ValueType
 from copilot.formats.values import map_files
 
 MAX_STDOUT_BYTES = 4 << 20
 
 _Values = dict[str, Any]
-
-
-class LostResult(ValueError):
-    """The status says that an item succeeded, but storage does not have its result."""
 
 
 class Printed(dict[str, Any]):
@@ -46,56 +42,55 @@ class Result:
     error: str | None
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "index": self.index,
-            "phase": self.phase.label,
-            "attempts": self.attempts,
-            "inputs": self.inputs,
-            "outputs": self.outputs,
-            "error": self.error,
-        }
+        return asdict(self, recurse=False) | {"phase": self.phase.label}
 
 
 def read_results(
-    spec: ArraySpec, status: Status, start: int = 0, stop: int | None = None
+    spec: ArraySpec,
+    status: Status,
+    start: int = 0,
+    stop: int | None = None,
+    *,
+    items_digest: str = "",
+    recent: RecentCommits | None = None,
 ) -> Iterator[Result]:
-    """Stream the results of items `start` to `stop`, finished or not."""
+    """Stream the results of items `start` to `stop`, finished or not. Raises OtherRun or LostResult.
+
+    Reading them all compares the spec's items with the stored ones, unless their digest is given.
+    """
+    is_part = start > 0 or stop is not None
     stop = status.size if stop is None else min(stop, status.size)
     if start >= stop:
         return
     subtasks = status.subtasks(start, stop)
-    if spec.task is None or spec.output_prefix is None:
+    if spec.task is None:
         yield from (_without_storage(spec, subtask) for subtask in subtasks)
         return
-    prefix = spec.output_prefix
-    table = _open_table(prefix, spec.task, status.size)
-    rows = table.rows() if start == 0 else map(table.row, range(start, stop))
-    with Archive(prefix) as archive:
-        reader = _Reader(prefix, dict(spec.task.signature.outputs), archive, spec.agent is not None)
-        reads = (partial(reader.result, subtask, row) for subtask, row in zip(subtasks, rows, strict=False))
-        if storage.is_local(prefix):
-            yield from (read() for read in reads)
-        else:
-            yield from overlapped(reads)
-
-
-def gather(spec: ArraySpec, status: Status) -> None:
-    """Write results.jsonl, which appears whole or not at all."""
-    if spec.task is None or spec.output_prefix is None:
-        return
-    with storage.writing(results_url(spec.output_prefix)) as stream:
-        for result in read_results(spec, status):
-            stream.write(json.dumps(result.to_dict()).encode() + b"\n")
-
-
-def _open_table(prefix: str, task: Task, size: int) -> ItemTable:
     try:
-        table = given_table(prefix, task)
-    except FileNotFoundError:
-        raise LostResult(f"the item table under {prefix} is missing") from None
-    if table.size != size:
-        raise LostResult(f"the item table under {prefix} has {table.size:,} items, not {size:,}")
-    return table
+        table = own_table(
+            evolve(spec, items=None) if is_part and status.has_begun else spec, status, items_digest
+        )
+    except (ValueError, NotADirectoryError):
+        if status.has_begun or spec.items is None:
+            raise
+        # The map was refused, or has not been staged. Each item has its place, and the reason.
+        yield from (_without_storage(spec, each._replace(cause=status.reason)) for each in subtasks)
+        return
+    task, prefix = task_and_prefix(spec)
+    rows = table.rows() if start == 0 else map(table.row, range(start, stop))
+    with Archive(prefix, spec.uid, recent=recent) as archive:
+        reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None)
+        reads = (partial(reader.result, subtask, row) for subtask, row in zip(subtasks, rows, strict=False))
+        yield from archive.in_order(reads)
+
+
+def gather(
+    spec: ArraySpec, status: Status, *, items_digest: str = "", recent: RecentCommits | None = None
+) -> None:
+    """Write results.jsonl, which appears whole or not at all."""
+    with storage.writing(results_url(task_and_prefix(spec)[1])) as stream:
+        for result in read_results(spec, status, items_digest=items_digest, recent=recent):
+            stream.write(json.dumps(result.to_dict()).encode() + b"\n")
 
 
 def _check_present(name: str, path: str, _kind: str) -> None:
@@ -112,7 +107,6 @@ def _without_storage(spec: ArraySpec, subtask: Subtask) -> Result:
 
 @frozen
 class _Reader:
-    prefix: str
     output_types: dict[str, ValueType]
     archive: Archive
     is_over_agents: bool
@@ -124,24 +118,20 @@ class _Reader:
 
     def _outputs(self, subtask: Subtask) -> _Values:
         index, attempt = subtask.index, subtask.attempt
-        try:
-            record = self.archive.record(index, attempt)
-            if not isinstance(record, Commit):
-                raise ValueError(f"attempt {attempt} has no commit record under {self.prefix}")
+        with reading_result(index):
+            record = self.archive.commit(index, attempt)
             if missing := sorted(self.output_types.keys() - record.outputs.keys()):
                 raise ValueError(f"its record has no output {missing[0]!r}")
             if not self.output_types and record.stdout is not None:
                 return Printed(stdout=record.stdout)
             if not self.output_types:
                 return dict(record.outputs) if self.is_over_agents else self._stdout(index, attempt)
-            outputs = resolve_outputs(record, self.output_types, self.prefix, index, attempt)
+            outputs = resolve_outputs(record, self.output_types, self.archive.prefix, index, attempt)
             # In object storage this would cost a request a file.
-            if storage.is_local(self.prefix):
+            if self.archive.is_local:
                 for name, kind in self.output_types.items():
                     map_files(outputs[name], kind, partial(_check_present, name))
             return outputs
-        except ValueError as error:
-            raise LostResult(f"item {index} succeeded, but its result is lost: {error}") from error
 
     def _stdout(self, index: int, attempt: int) -> _Values:
         data = bytearray()

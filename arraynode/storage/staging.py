@@ -1,45 +1,81 @@
 """Writes a map's items under its prefix, once, as the table that subtasks read.
 
-Pods cannot read this machine's files. For them `inputs/` holds copies, which the table names, and a second
-table with the paths as they were given. That one tells whether items are the same, and goes into the results.
+Pods and agents cannot read this machine's files. For them `inputs/` holds copies, which the table names, and
+a second table with the paths as they were given. That one tells whether items are the same, and goes into
+the results.
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.items.sources import Items, from_lists
+from arraynode.items.sources import Items, from_lists, from_values
 from arraynode.storage.uploads import Uploads
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable, table_digest, write_table
-from copilot.formats.task import TaskFile
 from copilot.formats.types import ValueType, parse_type
 from copilot.formats.values import map_files
 
 _INPUTS = "inputs"
 
 
-class OtherItems(ValueError):
-    """The prefix belongs to a map over other items, whose results must not be taken for ours."""
+class OtherRun(ValueError):
+    """A folder or a prefix is taken by a different map, whose results must not pass for ours."""
 
 
-def stage_items(prefix: str, items: Items, task: Task, *, for_pods: bool = False) -> ItemTable:
-    """Write the item table, or make sure that the one there holds the same items. Returns them as given."""
+def task_and_prefix(spec: ArraySpec) -> tuple[Task, str]:
+    """For work that only a map with a task has."""
+    if spec.task is None or spec.output_prefix is None:
+        raise ValueError("the map has no task")
+    return spec.task, spec.output_prefix
+
+
+def stage(spec: ArraySpec) -> None:
+    """Put the spec's items under its prefix without claiming it, as a test of an executor needs."""
+    if spec.task and spec.output_prefix and spec.items is not None:
+        items = listed_items(spec.items, spec.task)
+        stage_items(spec.output_prefix, items, spec.task, uploads=spec.pod is not None)
+
+
+def listed_items(lists: Mapping[str, Any], task: Task, cwd: str | None = "") -> Items:
+    """A spec's items. Their local files must exist, seen from `cwd`, unless that is None."""
+    types = {name: text for name, text in task.inputs.items() if name in lists}
+    if not (lists and _has_files(task)) or (cwd is not None and os.path.abspath(cwd) == os.getcwd()):
+        return from_lists(lists, types)
+    if cwd is not None:
+        from_values(lists, types, source="the lists", folder=cwd)
+    # With a folder, the paths would be joined to it. The table keeps them as they were given.
+    return from_values(lists, types, source="the lists", folder=None)
+
+
+def digest_of_items(items: Items, task: Task) -> str:
+    """The digest that their table has. Raises ValueError if they do not fit the task."""
     _check_fit(items, task)
-    if _has_table(prefix):
-        return _same(given_table(prefix, task), prefix, items, task)
-    inputs, place = task.signature.inputs, storage.join(prefix, _INPUTS)
-    if not (for_pods and _may_have_copies(prefix, task)):
-        return write_table(prefix, inputs, task.constants, items.rows())
-    if resuming := _has_table(place):
-        given = _same(ItemTable(place), prefix, items, task)
-    else:
-        given = write_table(place, inputs, task.constants, items.rows())
-    with Uploads(place, resuming=resuming) as uploads:
-        _write_with_copies(prefix, given, uploads)
+    return table_digest(task.signature.inputs, task.constants, items.rows())
+
+
+def stage_items(
+    prefix: str, items: Items, task: Task, digest: str = "", *, uploads: bool = False, cwd: str = ""
+) -> ItemTable:
+    """Write the item table, or make sure that the one there holds the same items. Returns them as given."""
+    digest = digest or digest_of_items(items, task)
+    place = storage.join(prefix, _INPUTS)
+    needs_copies = uploads and _may_have_copies(prefix, task)
+    found = same_table(prefix, task, digest)
+    if found and storage.exists(layout.table_urls(prefix)[0]):
+        return found
+    given = write_table(
+        place if needs_copies else prefix, task.signature.inputs, task.constants, items.rows()
+    )
+    if given.digest != digest:
+        raise ValueError("the items changed while they were being read")
+    if needs_copies:
+        with Uploads(place, resuming=found is not None, cwd=cwd) as copies:
+            _write_with_copies(prefix, given, copies)
     return given
 
 
@@ -51,52 +87,23 @@ def given_table(prefix: str, task: Task) -> ItemTable:
     return ItemTable(prefix)
 
 
-def stage(spec: ArraySpec) -> None:
-    """Make sure that the spec's items are under its prefix. A map with no task has nothing to stage."""
-    task, prefix = spec.task, spec.output_prefix
-    if task is None or prefix is None:
-        return
-    if spec.items is not None:
-        types = {name: text for name, text in task.inputs.items() if name in spec.items}
-        stage_items(prefix, from_lists(spec.items, types), task, for_pods=spec.pod is not None)
-        return
+def same_table(prefix: str, task: Task, digest: str) -> ItemTable | None:
+    """The given table, if there is one. Raises OtherRun if it has another digest."""
     try:
-        size = ItemTable(prefix).size
+        table = given_table(prefix, task)
     except FileNotFoundError:
-        raise ValueError(f"the map has no items, and there is no item table under {prefix}") from None
-    if size != spec.size:
-        raise OtherItems(f"{prefix} holds {size:,} items, but the map's size is {spec.size:,}")
+        return None
+    if table.digest != digest:
+        raise OtherRun(f"{prefix} holds a map over other items, types or constants")
+    return table
 
 
-def task_file_of(spec: ArraySpec, task: Task) -> TaskFile:
-    return TaskFile(spec.uid, task.command, task.outputs, spec.timeout_seconds)
-
-
-def write_task_file(prefix: str, task_file: TaskFile) -> None:
-    """Keep under the prefix what `arraynode-copilot run` needs beside the item table."""
-    url, data = layout.task_url(prefix), task_file.encode().encode() + b"\n"
-    with suppress(FileNotFoundError):
-        if storage.read_bytes(url) == data:
-            return
-    storage.write_bytes(url, data)
+def _has_files(task: Task) -> bool:
+    return any(kind.has_files for kind in task.signature.inputs.values())
 
 
 def _may_have_copies(prefix: str, task: Task) -> bool:
-    return any(kind.has_files for kind in task.signature.inputs.values()) and not storage.is_local(prefix)
-
-
-def _has_table(prefix: str) -> bool:
-    try:
-        ItemTable(prefix)
-    except FileNotFoundError:
-        return False
-    return True
-
-
-def _same(table: ItemTable, prefix: str, items: Items, task: Task) -> ItemTable:
-    if table.digest != table_digest(task.signature.inputs, task.constants, items.rows()):
-        raise OtherItems(f"{prefix} holds a map over other items, types or constants")
-    return table
+    return _has_files(task) and not storage.is_local(prefix)
 
 
 def with_copies(

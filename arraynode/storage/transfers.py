@@ -1,76 +1,95 @@
-"""Stages a map's items, uses its cache and gathers its results in the background. A round does not wait."""
+"""Does a map's work on storage in the background, so that a round does not wait for it."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
+
+from attrs import Factory, define, evolve, field
 
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Transfer
+from arraynode.core.task import Task
 from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import look_up
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.cache.writer import CacheWriter
-from arraynode.storage.overlap import in_background
-from arraynode.storage.results import gather
-from arraynode.storage.staging import stage, task_file_of, write_task_file
+from arraynode.storage.leftovers import clear_leftovers
+from arraynode.storage.overlap import Background, in_background
+from arraynode.storage.prefix import OtherRun, claim_and_stage, own_table
+from arraynode.storage.recent import RecentCommits
+from arraynode.storage.results import Result, gather, read_results
+from arraynode.storage.staging import listed_items, task_and_prefix
+from copilot import storage
+from copilot.formats import layout
 from copilot.formats.task import TaskFile
-from copilot.storage import StorageUnavailable
+
+log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 2.0
 
 
+@define
 class Transfers:
     """Serves one map. Every transfer can be repeated, so a new host just starts again."""
 
-    def __init__(self, on_change: Callable[[str], None] | None, surroundings: Surroundings | None) -> None:
-        self._on_change = on_change or (lambda _uid: None)
-        self._surroundings = surroundings or Surroundings()
-        self._purpose: tuple[int, MapPhase] | None = None
-        self._future: Future[Sequence[int] | None] = Future()
-        self._future.set_result(None)
-        self._lookup = Scan()
-        self._cache_writer: CacheWriter | None = None
-        self._task_file: TaskFile | None = None
-        self._started_at = 0.0
-        self._waiting = ""
+    _on_change: Callable[[str], None] | None
+    _surroundings: Surroundings
+    _needs_uploads: bool
+    _recent: RecentCommits | None
+    _background: Background = in_background
+
+    _first_task: Task | None = field(init=False, default=None)
+    """The one that the prefix's owner was made from, though the host may replace the spec."""
+    _items_digest: str = field(init=False, default="")
+    _purpose: object = field(init=False, default=None)
+    _future: "Future[Sequence[int]] | None" = field(init=False, default=None)
+    _scan: Scan = field(init=False, default=Factory(Scan))
+    _cache_writer: CacheWriter | None = field(init=False, default=None)
+    _started_at: float = field(init=False, default=0.0)
+    _waiting: str = field(init=False, default="")
 
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Transfer:
         """Start the transfers that the saved status calls for, and say how they are going."""
-        if spec.task is None or spec.output_prefix is None:
+        if spec.task is None:
             return Transfer(finished=True)
+        if self._first_task is None or (status.phase is MapPhase.PENDING and not status.has_begun):
+            self._first_task = spec.task
         if status.phase is MapPhase.PENDING:
-            return self._follow(spec, status, now)
-        self._lookup.stopped = True
-        if status.phase is MapPhase.RUNNING and self._future.done():
-            task_file = task_file_of(spec, spec.task)
-            if task_file != self._task_file or self._future.exception():
-                self._task_file = task_file
-                self._future = in_background(partial(write_task_file, spec.output_prefix, task_file))
-        stored = self._keep(spec, status, now, aborting)
-        if status.phase is MapPhase.GATHERING:
-            return self._follow(spec, status, now)
-        return Transfer(finished=stored)
+            # A map that is aborted before it has begun leaves the prefix as it is.
+            return Transfer() if aborting and not status.has_begun else self._follow(spec, status, now)
+        self._scan.stopped = True
+        stored = self._store_in_cache(spec, status, now, aborting)
+        return Transfer(finished=stored) if status.phase.final else self._follow(spec, status, now)
 
-    def _keep(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> bool:
+    def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
+        return read_results(self._as_claimed(spec), status, items_digest=self._items_digest)
+
+    def _as_claimed(self, spec: ArraySpec) -> ArraySpec:
+        return evolve(spec, task=self._first_task) if self._first_task else spec
+
+    def _store_in_cache(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> bool:
         if not spec.cache or status.done:
             return True
         if self._cache_writer is None or self._cache_writer.generation != status.generation:
-            self._cache_writer = CacheWriter(status, self._surroundings, partial(self._on_change, spec.uid))
+            self._cache_writer = CacheWriter(status, self._surroundings, partial(self._submit, spec.uid))
         return self._cache_writer.advance(spec, status, now, aborting=aborting)
 
     def _follow(self, spec: ArraySpec, status: Status, now: float) -> Transfer:
-        if self._purpose != (status.generation, status.phase):
-            self._start(spec, status, now)
+        purpose = (status.generation, status.phase, spec.task, spec.timeout_seconds)
+        if self._future is None or self._purpose != purpose:
+            self._purpose, self._future = purpose, self._start(spec, status, now)
         if not self._future.done():
             return Transfer(waiting=self._waiting)
         try:
             hits = self._future.result()
-        except StorageUnavailable as error:
+        except storage.StorageUnavailable as error:
             self._waiting = str(error)
             if not 0 <= now - self._started_at < RETRY_SECONDS:
-                self._start(spec, status, now)
+                self._future = self._start(spec, status, now)
             return Transfer(waiting=self._waiting)
         except (ValueError, FileNotFoundError, PermissionError) as error:
             return Transfer(error=str(error))
@@ -79,24 +98,60 @@ class Transfers:
             self._purpose = None
             raise
         self._waiting = ""
-        return Transfer(finished=True, hits=hits or ())
+        return Transfer(finished=True, hits=hits)
 
-    def _start(self, spec: ArraySpec, status: Status, now: float) -> None:
-        self._purpose, self._started_at = (status.generation, status.phase), now
-        if status.phase is MapPhase.PENDING:
-            self._lookup = Scan()
-            self._future = in_background(partial(self._prepare, spec, status, self._lookup, self._future))
-        else:
-            self._future = in_background(partial(gather, spec, status))
-        self._future.add_done_callback(lambda _: self._on_change(spec.uid))
+    def _start(self, spec: ArraySpec, status: Status, now: float) -> "Future[Sequence[int]]":
+        self._scan.stopped = True
+        self._started_at, self._scan = now, Scan()
+        earlier, scan, claimed = self._future, self._scan, self._as_claimed(spec)
 
-    def _prepare(
-        self, spec: ArraySpec, status: Status, scan: Scan, earlier: "Future[Sequence[int] | None]"
-    ) -> Sequence[int]:
-        # The look-up of an aborted generation may still be writing the same attempts.
-        wait([earlier])
-        stage(spec)
-        if spec.task and spec.output_prefix:
-            self._task_file = task_file_of(spec, spec.task)
-            write_task_file(spec.output_prefix, self._task_file)
-        return look_up(spec, status, self._surroundings, scan)
+        def transfer() -> Sequence[int]:
+            # The work for an earlier phase or generation may still be writing the same files.
+            wait([earlier] if earlier else [])
+            if status.phase is MapPhase.PENDING:
+                return self._prepare(spec, status, scan)
+            if status.phase is MapPhase.RUNNING:
+                _confirm(spec, claimed, status)
+            else:
+                gather(claimed, status, items_digest=self._items_digest, recent=self._recent)
+            return ()
+
+        return self._submit(spec.uid, transfer)
+
+    def _submit(self, uid: str, work: Callable[[], Sequence[int]]) -> "Future[Sequence[int]]":
+        future = self._background(work)
+        if on_change := self._on_change:
+            future.add_done_callback(lambda _: on_change(uid))
+        return future
+
+    def _prepare(self, spec: ArraySpec, status: Status, scan: Scan) -> Sequence[int]:
+        (task, prefix), cwd = task_and_prefix(spec), self._surroundings.cwd
+        items = None if spec.items is None else listed_items(spec.items, task, cwd)
+        uploads = self._needs_uploads or spec.pod is not None
+        self._items_digest = claim_and_stage(spec, items, status, uploads=uploads, cwd=cwd).digest
+        if self._recent:
+            self._recent.forget(prefix)
+        has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
+        _write_task_file(spec)
+        return look_up(spec, status, self._surroundings, scan, may_have_checkpoints=not has_no_checkpoints)
+
+
+def _confirm(spec: ArraySpec, claimed: ArraySpec, status: Status) -> None:
+    """For a map that runs, which does not wait for this. Only a prefix that is another's fails it."""
+    try:
+        own_table(evolve(claimed, items=None), status, adopt=True)
+        _write_task_file(spec)
+    except (OtherRun, storage.StorageUnavailable):
+        raise
+    except (OSError, ValueError) as error:
+        log.warning("the prefix of map %s cannot be checked: %s", spec.uid, error)
+
+
+def _write_task_file(spec: ArraySpec) -> None:
+    """It holds what `arraynode-copilot run` needs beside the item table."""
+    task, prefix = task_and_prefix(spec)
+    data = f"{TaskFile(spec.uid, task.command, task.outputs, spec.timeout_seconds).encode()}\n".encode()
+    with suppress(FileNotFoundError):
+        if storage.read_bytes(layout.task_url(prefix)) == data:
+            return
+    storage.write_bytes(layout.task_url(prefix), data)

@@ -1,4 +1,4 @@
-"""Copies the local files and folders that items name to where pods can fetch them.
+"""Copies the local files and folders that items name to where pods and agents can fetch them.
 
 A copy is `<place>/<hash>/<its own name>`. The hash covers the path and each file's size and time of change,
 and a file is stored whole or not at all. So a copy that is there is the right one, and staging can resume.
@@ -26,10 +26,10 @@ _REMEMBERED = 100_000
 
 
 class Uploads:
-    """With `resuming`, each copy is looked for before it is made."""
+    """With `resuming`, each copy is looked for before it is made. Relative paths start in `cwd`."""
 
-    def __init__(self, place: str, *, resuming: bool) -> None:
-        self._place = place
+    def __init__(self, place: str, *, resuming: bool, cwd: str = "") -> None:
+        self._place, self._cwd = place, os.path.abspath(cwd)
         self._look_first = resuming
         self._urls: dict[tuple[str, str], str] = {}
         self._pending: deque[Future[None]] = deque()
@@ -47,7 +47,7 @@ class Uploads:
         """Start to copy a `file` or `dir`, unless that was done, and return its URL. A URL stays as it is."""
         if not storage.is_local(path):
             return path
-        path = os.path.join(os.getcwd(), storage.local_path(path))
+        path = os.path.join(self._cwd, storage.local_path(path))
         key = (os.path.realpath(path), os.path.basename(os.path.abspath(path)) or "root")
         if key not in self._urls:
             if len(self._urls) >= _REMEMBERED:

@@ -2,10 +2,11 @@
 
 import pytest
 
+from arraynode import ArraySpec, Task
 from arraynode.document.fields import parse_spec
 from arraynode.document.mapping import resolve
 from arraynode.document.staging import staged
-from arraynode.storage.prefix import claim
+from arraynode.storage.prefix import claim_and_stage
 from copilot import storage
 from tests.cli.in_process import cli as cli
 from tests.cli.test_documents import HEAD
@@ -49,9 +50,10 @@ def test_a_staged_glob_suits_a_resource_and_leaves_the_prefix_free(cli, monkeypa
     _, items = resolve(parse_spec(staged("map.yaml", prefix)["spec"]), name="m", uid="u")
     (row,) = items.rows()
     assert (items.inputs, storage.read_bytes(row["item"])) == ({"item": "file"}, b"a")
-    claim(prefix, "u")
+    task = Task(command=["true"], inputs=items.inputs)
+    claim_and_stage(ArraySpec(name="u", task=task, size=1, output_prefix=prefix), items)
     with pytest.raises(ValueError, match="another run"):
-        claim(prefix, "v")
+        claim_and_stage(ArraySpec(name="v", task=task, size=1, output_prefix=prefix), items)
 
 
 def test_a_document_with_no_url_for_its_results_is_refused(cli):

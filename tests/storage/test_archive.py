@@ -16,6 +16,12 @@ def sample(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "a name with ?#%41")
 
 
+def test_many_attempts_are_saved_at_once(tmp_path):
+    with Archive(str(tmp_path), "map", writable=True) as archive:
+        archive.save_all([(index, 0, b"%d" % index, None, Commit({})) for index in range(3)])
+        assert (archive.commit(2, 0), archive.log_head(2, 0, "stdout", 9)) == (Commit({}), b"2")
+
+
 def test_the_sample_journal_still_reads(sample):
     with Archive(str(sample)) as archive:
         assert archive.record(0, 0) == Commit({})

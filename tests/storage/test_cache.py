@@ -5,18 +5,16 @@ import json
 import os
 import shutil
 import threading
-import time
 from pathlib import Path
 
 import pytest
 from attrs import evolve
 
-from arraynode import ArrayNode, ArraySpec, Status
+from arraynode import ArraySpec
 from arraynode.core.agent import AgentOptions
 from arraynode.core.phases import MapPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.task import Task
-from arraynode.executors.local import LocalExecutor
 from arraynode.storage.archive import Archive
 from arraynode.storage.cache import contents, entries
 from arraynode.storage.cache import writer as keeper
@@ -25,6 +23,7 @@ from arraynode.storage.cache.keys import KEY_BYTES, Keys, Surroundings
 from arraynode.storage.staging import stage
 from copilot import storage
 from copilot.formats.table import ItemTable
+from tests.storage.driving import drive, files_under
 
 SAMPLE = Path(__file__).parents[1] / "samples/cache"
 COPY = "cat {{x}} > {{outputs.copy}}; echo out; echo err >&2"
@@ -45,17 +44,8 @@ class Maps:
             (self.folder / f"{number}.txt").write_text(text)
         return [str(self.folder / f"{number}.txt") for number in range(len(texts))]
 
-    def drive(self, spec, status=None, *, until=lambda status: status.done, abort=False, env=None):
-        """Each call is a new host."""
-        status, wake, deadline = status or Status.initial(spec), threading.Event(), time.monotonic() + 120
-        with LocalExecutor(cwd=self.folder, env=env, on_change=lambda _: wake.set()) as executor:
-            self.node = ArrayNode(spec, executor=executor, on_change=lambda _: wake.set())
-            while not until(status):
-                assert time.monotonic() < deadline, status
-                wake.clear()
-                result = (self.node.abort if abort else self.node.reconcile)(status)
-                status = result.status
-                wake.wait(min(result.requeue_after or 0, 0.05))
+    def drive(self, spec, status=None, **options):
+        self.node, status = drive(spec, status, cwd=self.folder, **options)
         return status
 
     def run(self, spec, status=None, **options):
@@ -236,6 +226,26 @@ def test_a_retry_is_stored_only_if_its_checkpoint_cannot_be_of_other_content(map
     (maps.folder / "mended").touch()
     maps.files("changed")
     assert (maps.run(spec, retry), len(maps.stored("entries"))) == (2, 1)
+
+
+def test_a_success_is_stored_only_under_the_task_that_made_it(maps):
+    files = maps.files("a", "b")
+    first = maps.spec("grep a {{x}}", files, "file")
+    admitted = maps.drive(first, until=lambda status: status.live)
+    failed = maps.drive(evolve(first, cache=None), admitted)
+    mended = maps.spec("echo mended", files, "file")
+    assert maps.run(evolve(first, task=mended.task), maps.node.retry(failed).status) == 1
+    assert maps.outputs == [{"stdout": "a\n"}, {"stdout": "mended\n"}]
+    assert (maps.run(mended), maps.outputs) == (1, [{"stdout": "mended\n"}] * 2)
+
+
+def test_a_map_that_is_refused_neither_restores_hits_nor_stores_results(maps):
+    maps.run(maps.spec("echo one", ["a"]))
+    used = maps.spec("echo two", ["a"], cache=None)
+    maps.run(used)
+    before = files_under(maps.folder)
+    assert maps.drive(maps.spec("echo one", ["a"], output_prefix=used.output_prefix)).phase is MapPhase.FAILED
+    assert files_under(maps.folder) == before
 
 
 @pytest.mark.parametrize("keeps_cache", [True, False])

@@ -1,9 +1,11 @@
 import pytest
 
 from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.items.sources import from_lists, from_range
-from arraynode.storage.staging import OtherItems, stage, stage_items
+from arraynode.storage.prefix import claim_and_stage
+from arraynode.storage.staging import OtherRun, stage, stage_items
 from copilot.formats.table import ItemTable
 
 
@@ -22,7 +24,7 @@ def test_staging_the_same_items_again_changes_nothing(tmp_path):
 @pytest.mark.parametrize(("items", "constant"), [([1, 0], [1, 2]), ([0], [1, 2]), ([0, 1], [3])])
 def test_other_items_or_constants_are_refused(tmp_path, items, constant):
     stage_items(str(tmp_path), from_range(2, {}), task())
-    with pytest.raises(OtherItems):
+    with pytest.raises(OtherRun):
         stage_items(str(tmp_path), from_lists({"item": items}, {}), task(constant))
 
 
@@ -44,10 +46,13 @@ def test_a_spec_without_items_needs_a_table_of_its_size(tmp_path):
     def spec(**rest):
         return ArraySpec(name="m", task=task(), output_prefix=str(tmp_path), **rest)
 
+    def claim(size):
+        claim_and_stage(spec(size=size), None, Status.initial(spec(size=size)))
+
     with pytest.raises(ValueError, match="no item table"):
-        stage(spec(size=2))
+        claim(2)
     stage(spec(items={"item": [5, 6]}))
-    stage(spec(size=2))
+    claim(2)
     assert ItemTable(str(tmp_path)).row(1)["item"] == 6
-    with pytest.raises(OtherItems, match="holds 2 items"):
-        stage(spec(size=3))
+    with pytest.raises(OtherRun, match="holds 2 items"):
+        claim(3)

@@ -6,7 +6,7 @@ import pytest
 
 from arraynode import ArraySpec, PodOptions, Task
 from arraynode.storage import uploads
-from arraynode.storage.staging import OtherItems, given_table, stage
+from arraynode.storage.staging import OtherRun, given_table, stage
 from copilot import storage
 from copilot.formats.table import ItemTable
 
@@ -67,7 +67,7 @@ def test_the_same_items_are_known_by_the_paths_that_were_given(prefix, copied):
     stage(spec(prefix))
     assert copied == []
     assert given_table(prefix, TASK).row(2) == {"reads": ["c.txt"], "genome": "genome/"}
-    with pytest.raises(OtherItems):
+    with pytest.raises(OtherRun):
         stage(spec(prefix, READS[::-1]))
 
 
@@ -84,7 +84,7 @@ def test_staging_goes_on_where_it_stopped_and_copies_an_edited_file_again(prefix
         stage(spec(prefix))
     with pytest.raises(FileNotFoundError):
         ItemTable(prefix)
-    with pytest.raises(OtherItems):
+    with pytest.raises(OtherRun):
         stage(spec(prefix, READS[::-1]))
     monkeypatch.setattr(storage, "put", put)
     copied.clear()

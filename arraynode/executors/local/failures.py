@@ -6,9 +6,8 @@ import signal
 from collections.abc import Callable, Iterable
 
 from arraynode.core.jobs import COMMITTED, Outcome, Verdict
-from arraynode.storage.journal import JournalError
 from copilot.formats.records import Commit, ErrorRecord, Record
-from copilot.storage import StorageUnavailable
+from copilot.storage import DiskError, StorageUnavailable
 
 _DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
@@ -50,7 +49,7 @@ class Blame:
 
 
 def is_disk_trouble(error: Exception) -> bool:
-    return isinstance(error, JournalError) or (isinstance(error, OSError) and error.errno in _DISK_TROUBLE)
+    return isinstance(error, DiskError) or (isinstance(error, OSError) and error.errno in _DISK_TROUBLE)
 
 
 def outcome_of(record: Record) -> Outcome:

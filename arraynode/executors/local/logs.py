@@ -6,9 +6,9 @@ from pathlib import Path
 
 from arraynode.core.jobs import Attempt
 from arraynode.storage.archive import Archive, Stream
-from arraynode.storage.journal import fsync
 from copilot import storage
 from copilot.formats import layout
+from copilot.storage import sync as fsync
 
 SMALL_BYTES = 16 << 10
 _TAIL_BYTES = 2 << 10

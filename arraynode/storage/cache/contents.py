@@ -11,10 +11,10 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from arraynode.storage import uploads
+from arraynode.storage.archive import chunks_of
 from arraynode.storage.overlap import overlapped
 from copilot import remote, storage
 
-_CHUNK_BYTES = 1 << 20
 _REMEMBERED = 100_000
 _READS_AT_ONCE = 8
 _SECOND_NS = 10**9
@@ -71,12 +71,6 @@ def _remote_leaf(name: str, url: str, info: dict[str, Any]) -> Leaf:
     if not revisions:
         raise ValueError(f"{url} has no ETag or time of change")
     return Leaf(name, url, is_folder=False, stamp=f"{info.get('size')} {revisions}")
-
-
-def chunks_of(url: str) -> Iterator[bytes]:
-    with storage.reading(url) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
 
 
 def digest_of(chunks: Iterable[bytes]) -> str:

@@ -19,8 +19,8 @@ from attrs import frozen
 
 from arraynode.core.jobs import Attempt
 from arraynode.core.task import Task
-from arraynode.storage.archive import Archive, Stream
-from arraynode.storage.cache.contents import Leaf, chunks_of, digest_of, leaves
+from arraynode.storage.archive import Archive, Stream, chunks_of
+from arraynode.storage.cache.contents import Leaf, digest_of, leaves
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.documents import compact_json, parse_document
@@ -43,7 +43,7 @@ class Unreadable(Miss):
 
 
 @frozen
-class Entry:
+class StoredResult:
     commit: Commit
     logs: dict[str, bytes]
     """The small ones."""
@@ -60,7 +60,7 @@ class Entries:
         self._url, self._archive, self._tick = url, archive, tick
         self._outputs = task.signature.outputs
 
-    def read(self, key: bytes) -> Entry:
+    def read(self, key: bytes) -> StoredResult:
         url = self._place("entries", key.hex())
         with _reading():
             body, _, checksum = storage.read_bytes(url, *_whole(url)).partition(b"\n")
@@ -81,7 +81,7 @@ class Entries:
             return False
         return True
 
-    def restore(self, entry: Entry, attempt: Attempt) -> None:
+    def restore(self, entry: StoredResult, attempt: Attempt) -> None:
         """Give the attempt its files, logs and, last, its commit. Durable after the archive's next sync."""
         folder = layout.attempt_prefix(self._archive.prefix, *attempt)
         for name in entry.folders:
@@ -93,9 +93,7 @@ class Entries:
 
     def store(self, key: bytes, attempt: Attempt) -> None:
         """Replaces what is there, which is how damage is repaired."""
-        commit = self._archive.record(*attempt)
-        if not isinstance(commit, Commit):
-            raise ValueError(f"item {attempt.index} has no commit record")
+        commit = self._archive.commit(*attempt)
         logs, files, folders = {}, [], []
         for name, leaf in self._output_leaves(commit, attempt):
             if leaf.is_folder:
@@ -162,14 +160,14 @@ def _checksum(key: bytes, body: bytes) -> bytes:
     return digest_of([key, body]).encode() + b"\n"
 
 
-def _decoded(document: dict[str, Any]) -> Entry:
+def _decoded(document: dict[str, Any]) -> StoredResult:
     files = [(name, bytes.fromhex(blob).hex(), bool(flag)) for name, blob, flag in document["files"]]
     folders = list(document["folders"])
     for name in [*folders, *(name for name, _, _ in files)]:
         if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
             raise ValueError(f"{name!r} is not a path inside an attempt's folder")
     logs = {stream: base64.b64decode(text) for stream, text in document["logs"].items()}
-    return Entry(Commit(dict(document["outputs"])), logs, files, folders)
+    return StoredResult(Commit(dict(document["outputs"])), logs, files, folders)
 
 
 def _verified(chunks: Iterable[bytes], expected: str, error: Exception) -> Iterator[bytes]:

@@ -32,7 +32,7 @@ _Row = Mapping[str, Any]
 
 @frozen
 class Surroundings:
-    """What an executor adds to a spec. One that adds anything has this as its attribute `surroundings`."""
+    """What an executor adds to a spec, from its traits."""
 
     cwd: str = ""
     """Where relative paths start."""
@@ -57,7 +57,7 @@ class Keys:
         self._cwd = surroundings.cwd
         self._mapped = {name: kind for name, kind in table.inputs.items() if name not in table.constants}
         self._with_files = {name: kind for name, kind in table.inputs.items() if kind.has_files}
-        setting = _text([task.command, _setting(spec, surroundings)])
+        setting = setting_of(spec, task, surroundings)
         used = placeholders_in(task.command, task.signature)
         # Items with no input of their own differ in nothing but the index.
         self._by_index = not self._mapped or "ARRAYNODE_INDEX" in setting or ("index", ()) in used
@@ -103,8 +103,12 @@ class Keys:
         return os.path.join(os.path.abspath(self._cwd), storage.local_path(path))
 
 
-def _setting(spec: ArraySpec, surroundings: Surroundings) -> object:
-    """All that the spec says about how a task runs and could change its result."""
+def setting_of(spec: ArraySpec, task: Task, surroundings: Surroundings) -> str:
+    """The command, and all that the spec says about how it runs and could change its result."""
+    return _text([task.command, _environment(spec, surroundings)])
+
+
+def _environment(spec: ArraySpec, surroundings: Surroundings) -> object:
     if surroundings.env is not None:
         return ["process", dict(surroundings.env)]
     if agent := spec.agent:

@@ -13,39 +13,42 @@ from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries, Miss, Unreadable
 from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, Keys, Surroundings, notes_url, read_notes
-from arraynode.storage.cache.scan import FailureLimit, Scan
+from arraynode.storage.cache.scan import FailureLimit, Scan, items_per_thread
+from arraynode.storage.staging import task_and_prefix
 from copilot import storage
 from copilot.formats.table import ItemTable
 
-_BEGUN = "cache-used"
+BEGUN = "cache-used"
 """An empty file under the prefix, there before any hit is."""
 _PAGE = 4096
-_QUICK_ITEMS_PER_THREAD = 256
 
 
-def look_up(spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan) -> Sequence[int]:
+def look_up(
+    spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan, *, may_have_checkpoints: bool
+) -> Sequence[int]:
     """Return the hits, ascending. Only trouble with the prefix raises: any with the cache is a miss.
 
     An earlier look-up may have left hits that no status recorded, and that are hits no longer. A commit
     among those would pass for the task's own, so they are wiped, even if the map has lost its cache since.
     """
-    task, prefix, hits = spec.task, spec.output_prefix, array("I")
-    if task is None or prefix is None:
-        return hits
-    repeated = storage.exists(storage.join(prefix, _BEGUN))
+    (task, prefix), hits = task_and_prefix(spec), array("I")
+    repeated = storage.exists(storage.join(prefix, BEGUN))
     if not (repeated or spec.cache):
         return hits
-    with Archive(prefix, writable=True) as archive:
+    with Archive(prefix, spec.uid, writable=True) as archive:
         if repeated:
-            for _ in scan.each(lambda each: archive.wipe(*each), _next_attempts(status), _share(prefix)):
-                pass
+            scan.run(lambda each: archive.wipe(*each), _next_attempts(status), prefix)
         if spec.cache:
-            storage.write_bytes(storage.join(prefix, _BEGUN), b"")
+            storage.write_bytes(storage.join(prefix, BEGUN), b"")
             table = ItemTable(prefix)
             keys = Keys(spec, task, table, surroundings)
-            finder = _Finder(keys, Entries(spec.cache, task, archive, scan.tick), archive)
+            finder = _Finder(
+                keys, Entries(spec.cache, task, archive, scan.tick), archive, may_have_checkpoints
+            )
             due = _with_rows(_next_attempts(status), table)
-            per_thread = 1 if keys.has_files or task.outputs else min(_share(prefix), _share(spec.cache))
+            per_thread = (
+                1 if keys.has_files or task.outputs else min(map(items_per_thread, (prefix, spec.cache)))
+            )
             with storage.writing(notes_url(prefix)) as notes:
                 for index, note in scan.each(finder.find, due, per_thread):
                     if note is None:
@@ -58,7 +61,8 @@ def look_up(spec: ArraySpec, status: Status, surroundings: Surroundings, scan: S
 
 
 class _Finder:
-    def __init__(self, keys: Keys, entries: Entries, archive: Archive) -> None:
+    def __init__(self, keys: Keys, entries: Entries, archive: Archive, may_have_checkpoints: bool) -> None:
+        self._may_have_checkpoints = may_have_checkpoints
         self._keys, self._entries, self._archive = keys, entries, archive
         self._hasher = Hasher()
         self._inputs = FailureLimit("items whose files cannot be read run without the cache")
@@ -71,7 +75,8 @@ class _Finder:
         if note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt):
             return attempt.index, None
         # A retry may go on from a checkpoint that was made from the files as they were before.
-        if attempt.number and self._keys.has_files and note != self._earlier_note(attempt.index):
+        may_go_on = attempt.number and self._may_have_checkpoints
+        if may_go_on and self._keys.has_files and note != self._earlier_note(attempt.index):
             return attempt.index, NO_NOTE
         return attempt.index, note
 
@@ -110,11 +115,6 @@ class _Finder:
             return False
         self._cache.reset()
         return True
-
-
-def _share(url: str) -> int:
-    """A request is worth a thread of its own, and a small local read is not."""
-    return _QUICK_ITEMS_PER_THREAD if storage.is_local(url) else 1
 
 
 def _next_attempts(status: Status) -> Iterator[Attempt]:

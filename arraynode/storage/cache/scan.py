@@ -1,12 +1,14 @@
 """One pass over some items in the background, which can be stopped, and gives up on what keeps failing."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 from arraynode.storage.overlap import overlapped
+from copilot import storage
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +16,12 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 _AT_ONCE = 8
 _FAILURES_IN_A_ROW = 8
+_QUICK_ITEMS_PER_THREAD = 256
+
+
+def items_per_thread(url: str) -> int:
+    """A request is worth a thread of its own, and a small local read is not."""
+    return _QUICK_ITEMS_PER_THREAD if storage.is_local(url) else 1
 
 
 class Stopped(Exception):
@@ -30,6 +38,10 @@ class Scan:
         if self.stopped:
             raise Stopped
         self.ticks += 1
+
+    def run(self, work: Callable[[_T], None], items: Iterable[_T], url: str) -> None:
+        """Do a small piece of work under `url` for each item."""
+        deque(self.each(work, items, items_per_thread(url)), maxlen=0)
 
     def each(self, work: Callable[[_T], _R], items: Iterable[_T], per_thread: int = 1) -> Iterator[_R]:
         """Yield the results in order. When this raises, no work is still going on."""

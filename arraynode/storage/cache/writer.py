@@ -17,7 +17,8 @@ from arraynode.storage.cache.contents import stamp_of
 from arraynode.storage.cache.entries import Entries
 from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, Keys, Surroundings, read_notes
 from arraynode.storage.cache.scan import FailureLimit, Scan, Stopped
-from arraynode.storage.overlap import in_background
+from arraynode.storage.overlap import Background
+from arraynode.storage.staging import task_and_prefix
 from copilot.formats.table import ItemTable
 
 ABORT_SECONDS = 3.0
@@ -34,9 +35,9 @@ _PAGE = 4096
 class CacheWriter:
     """Serves one generation of one map. Nothing that goes wrong here is more than a warning."""
 
-    def __init__(self, status: Status, surroundings: Surroundings, wake: Callable[[], None]) -> None:
+    def __init__(self, status: Status, surroundings: Surroundings, background: Background) -> None:
         self.generation = status.generation
-        self._surroundings, self._wake = surroundings, wake
+        self._surroundings, self._background = surroundings, background
         self._settled = zeros(status.size)
         """The subtasks that are stored, or never will be."""
         self._inherited = status.columns.phase
@@ -66,8 +67,7 @@ class CacheWriter:
     def _start(self, spec: ArraySpec, status: Status, now: float, *, is_last: bool) -> None:
         self._started_at, self._is_last, self._failed = now, is_last, False
         self._failures.reset()
-        self._pass = in_background(partial(self._run, spec, status))
-        self._pass.add_done_callback(lambda _: self._wake())
+        self._pass = self._background(partial(self._run, spec, status))
 
     def _gives_up(self, now: float, aborting: bool) -> bool:
         mark = "abort" if aborting else self._scan.ticks
@@ -87,13 +87,11 @@ class CacheWriter:
             self._fail(error)
 
     def _store_all(self, spec: ArraySpec, status: Status) -> None:
-        task, prefix = spec.task, spec.output_prefix
-        if task is None or prefix is None or not spec.cache:
-            return
+        task, prefix = task_and_prefix(spec)
         table = ItemTable(prefix)
         keys = Keys(spec, task, table, self._surroundings)
-        with Archive(prefix) as archive:
-            entries = Entries(spec.cache, task, archive, self._scan.tick)
+        with Archive(prefix, spec.uid) as archive:
+            entries = Entries(str(spec.cache), task, archive, self._scan.tick)
             for page in self._pages(status):
                 # Stamps are taken after the status was saved, so they hold for every item that it shows.
                 store = partial(self._store, table, keys, entries, cache(stamp_of))
@@ -130,7 +128,7 @@ class CacheWriter:
         try:
             row = table.row(index) if keys.has_files else {}
             if keys.sealed(index, row, key, stamps) != note:
-                raise ValueError(f"the inputs of item {index} changed after the map began")
+                raise ValueError(f"the inputs of item {index} changed after the map began, or its task did")
             inherited = self._inherited.take([index]) == [SubtaskPhase.SUCCEEDED.value]
             if not (inherited and entries.holds(key)):
                 entries.store(key, attempt)
