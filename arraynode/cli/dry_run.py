@@ -38,7 +38,6 @@ def _print_commands(task: Task, items: Items) -> None:
 
 def _print_first_pod(spec: ArraySpec, cluster: Cluster, task: Task, items: Items) -> None:
     from arraynode.executors.kubernetes import manifest
-    from arraynode.executors.kubernetes.roster import with_roster
     from arraynode.items.yaml_file import to_yaml
 
     tolerations: tuple[Any, ...] = cluster.spot_tolerations
@@ -47,4 +46,4 @@ def _print_first_pod(spec: ArraySpec, cluster: Cluster, task: Task, items: Items
     attempts = tuple(Attempt(index, 0) for index in range(min(spec.batch, spec.size)))
     job = Job(attempts, spot=spec.interruptible)
     row = None if manifest.needs_copilot(spec) else {**task.constants, **next(items.rows())}
-    sys.stdout.write(to_yaml([with_roster(manifest.build_pod(spec, job, defaults, row), job)]))
+    sys.stdout.write(to_yaml([manifest.build_pod(spec, job, defaults, row)]))

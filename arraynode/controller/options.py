@@ -8,7 +8,7 @@ from attrs import Factory, field, frozen, validators
 
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.lease import LeaseTimings
-from arraynode.executors.kubernetes.names import check_namespace
+from arraynode.kube.client import check_namespace
 
 
 def _check_namespace(_options: object, _attribute: object, name: str | None) -> None:

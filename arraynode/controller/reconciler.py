@@ -18,7 +18,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.document.fields import MapDocumentSpec, parse_spec
 from arraynode.executors import Executor
-from arraynode.executors.kubernetes.refusals import delay_for
+from arraynode.executors.actions import wait_for
 from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS, ArrayNode
 from arraynode.storage.overlap import in_background
@@ -94,7 +94,7 @@ class MapReconciler:
                 return self._end_unbegun(MapPhase.FAILED, str(error))
             return self._stall("CannotResume", error)
         except OSError as error:
-            self._save(status, delay_for(error).reason)
+            self._save(status, wait_for(error, "records cannot be stored").reason)
             return RETRY_SECONDS
         if node is None:
             if not self.resource.status:

@@ -7,9 +7,9 @@ from typing import Literal
 
 from arraynode.core.errors import storable
 from arraynode.document.fields import API_VERSION, GROUP
-from arraynode.executors.kubernetes.names import MAP_LABEL, map_id
-from arraynode.executors.kubernetes.settings import pods_path
-from arraynode.kube.client import ApiError, Client, Object, Unreachable
+from arraynode.executors.backend import map_id
+from arraynode.executors.kubernetes import MAP_LABEL
+from arraynode.kube.client import ApiError, Client, Object, Unreachable, pods_path
 
 log = logging.getLogger(__name__)
 

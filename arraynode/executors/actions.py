@@ -24,13 +24,13 @@ REPEAT_SECONDS = 5.0
 """How long a job may stay listed before it is cancelled or removed again."""
 
 
-def wait_for(error: Exception) -> Wait:
+def wait_for(error: Exception, hindered: str = "the executor cannot go on") -> Wait:
     if isinstance(error, Wait):
         return error
     if isinstance(error, StorageUnavailable):
         return Wait("storage is out of reach")
     if isinstance(error, OSError):
-        return Wait(f"the executor cannot go on: {error.strerror or type(error).__name__}")
+        return Wait(f"{hindered}: {error.strerror or type(error).__name__}")
     log.error("the executor met an unexpected error", exc_info=error)
     return Wait(f"the executor met an unexpected {type(error).__name__}")
 
@@ -118,10 +118,9 @@ class Actions:
                 _write_record(job, attempt, job.ending)
         except (OSError, ValueError) as error:
             is_fatal = job.ending and job.ending.verdict is Verdict.FATAL
-            if not (
-                failure := job.ending if is_fatal else storage_failure(error, job.map.spec.output_prefix)
-            ):
-                raise
+            failure = job.ending if is_fatal else storage_failure(error, job.map.spec.output_prefix)
+            if not failure:
+                raise wait_for(error, "records cannot be stored") from None
             left = [index for index, _ in job.job.attempts if index not in job.outcomes]
             job.outcomes = job.outcomes | dict.fromkeys(left[:1], failure.outcome)
 
@@ -155,7 +154,8 @@ def _write_record(job: TrackedJob, attempt: Attempt, ending: Ending) -> None:
     if ending is STOPPED and state:
         ending = evolve(ending, message=state.detail)
     # A job's times are an attempt's only if it ran nothing else.
-    ending = evolve(ending, span=ending.span if len(job.job.attempts) == 1 else None)
+    span = ((state and state.ending) or ending).span
+    ending = evolve(ending, span=span if len(job.job.attempts) == 1 else None)
     is_bare = bool(state and not state.writes_records)
     outcome = job.map.records.write(job.job, attempt, ending, job.log, is_bare=is_bare)
     job.outcomes, job.is_recorded = job.outcomes | {attempt.index: outcome}, True

@@ -5,11 +5,12 @@ next depends only on the job's state, never on which event led to it.
 """
 
 import logging
+import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import Self
@@ -22,7 +23,14 @@ from arraynode.executors.actions import Actions, wait_for
 from arraynode.executors.backend import Backend, JobFailed, JobState, Wait, job_name, parse_job_name
 from arraynode.executors.records import MapRecords
 from arraynode.executors.scheduler import Scheduler
-from arraynode.executors.tracked import MAX_SUBMITS_AT_ONCE, Action, SubmitPace, TrackedJob, TrackedMap
+from arraynode.executors.tracked import (
+    MAX_SUBMITS_AT_ONCE,
+    Action,
+    MapKey,
+    SubmitPace,
+    TrackedJob,
+    TrackedMap,
+)
 from arraynode.executors.traits import OnChange
 from arraynode.storage.recent import RecentCommits
 from copilot.backoff import Backoff, backoff_seconds
@@ -48,7 +56,7 @@ class BackendExecutor:
         )
         self._callbacks = [on_change] if on_change else []
         self._lock = threading.Lock()
-        self._maps: dict[tuple[str, str | None], TrackedMap] = {}
+        self._maps: dict[MapKey, TrackedMap] = {}
         self._found: dict[str, dict[Attempt, JobState]] = {}
         """By map id: the listed jobs that no node has asked about. Nothing is done about them until then."""
         self._changed: set[TrackedMap] = set()
@@ -59,8 +67,9 @@ class BackendExecutor:
         self._poll_trouble = ""
         self._calls, self._storage = Scheduler(backend.calls_at_once), Scheduler(_STORAGE_THREADS)
         self._timers = Scheduler(1)
-        self._poll_is_due = threading.Event()
-        backend.wake = self._poll_is_due.set
+        # Not an Event: a Ctrl-C inside its `set` would leave its lock held.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._poll_now = backend.wake = partial(self._wakes.put, None)
         self._poller = threading.Thread(target=self._keep_polling, name="arraynode-poll", daemon=True)
         self._poller.start()
 
@@ -75,7 +84,7 @@ class BackendExecutor:
         if self._is_closed:
             return
         self._is_closed = True
-        self._poll_is_due.set()
+        self._poll_now()
         try:
             for scheduler in (self._timers, self._calls, self._storage):
                 scheduler.close()
@@ -121,11 +130,12 @@ class BackendExecutor:
         return partial(self._callbacks.remove, callback)
 
     def _map(self, spec: ArraySpec) -> TrackedMap:
-        tracked = self._maps.get((spec.uid, spec.output_prefix))
+        key = MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
+        tracked = self._maps.get(key)
         if tracked is None:
             records = MapRecords(spec.output_prefix, spec.uid, self._recent)
             pace = SubmitPace(min(MAX_SUBMITS_AT_ONCE, self._backend.calls_at_once))
-            tracked = TrackedMap(spec, list(self._backend.map_ids(spec)), records, pace)
+            tracked = TrackedMap(spec, key, records, pace)
             self._adopt(tracked)
         elif tracked.spec is not spec:
             before, tracked.spec = tracked.spec, spec
@@ -133,7 +143,7 @@ class BackendExecutor:
                 for job in list(tracked.jobs.values()):
                     self._advance(job)
             if before.parallelism != spec.parallelism:
-                self._poll_is_due.set()
+                self._poll_now()
         return tracked
 
     def _job(self, spec: ArraySpec, job: Job, *, inherited: bool) -> TrackedJob:
@@ -142,7 +152,7 @@ class BackendExecutor:
             if known.unclaimed:
                 known.job, known.unclaimed = job, False
             return known
-        new = self._add(TrackedJob(tracked, job_name(tracked.ids[0], job.key), job, inherited))
+        new = self._add(TrackedJob(tracked, job_name(tracked.key.ids[0], job.key), job, inherited))
         if inherited:
             new.needs_look_up, new.may_be_hidden = True, not self._backend.finds_jobs
             if self._backend.finds_jobs:
@@ -150,12 +160,12 @@ class BackendExecutor:
         return new
 
     def _add(self, job: TrackedJob) -> TrackedJob:
-        tracked = self._maps[job.map.spec.uid, job.map.spec.output_prefix] = job.map
+        tracked = self._maps[job.map.key] = job.map
         tracked.jobs[job.job.key], tracked.reports[job.job.key] = job, job.report
         return job
 
     def _adopt(self, tracked: TrackedMap) -> None:
-        for map_id in tracked.ids:
+        for map_id in tracked.key.ids:
             for key, state in self._found.pop(map_id, {}).items():
                 job = tracked.jobs.get(key) or self._add(
                     TrackedJob(tracked, "", Job((key,)), inherited=True, unclaimed=tracked.spec.batch > 1)
@@ -168,7 +178,7 @@ class BackendExecutor:
 
     def _await_poll(self, job: TrackedJob) -> None:
         job.first_poll, job.awaits_poll = self._polls_begun + 1, True
-        self._poll_is_due.set()
+        self._poll_now()
 
     def _asked_for(self, job: TrackedJob) -> None:
         self._advance(job)
@@ -216,7 +226,7 @@ class BackendExecutor:
         tracked.fatal.discard(key)
         job.drop_log()
         if not tracked.jobs:
-            self._maps.pop((tracked.spec.uid, tracked.spec.output_prefix), None)
+            self._maps.pop(tracked.key, None)
             self._storage.submit(tracked.records.close)
         if not (tracked.jobs and job.is_judged):
             self._to_wake.add(tracked.spec.uid)
@@ -304,7 +314,7 @@ class BackendExecutor:
         if wait:
             seconds = max(wait.at_least_seconds, backoff_seconds(jobs[0].failures))
         elif action in _BACKEND_ACTIONS:
-            self._poll_is_due.set()
+            self._poll_now()
         if seconds is not None:
             for job in jobs:
                 job.resting |= {action}
@@ -318,7 +328,6 @@ class BackendExecutor:
     def _keep_polling(self) -> None:
         backoff = Backoff()
         while not self._is_closed:
-            self._poll_is_due.clear()
             pause_seconds, cpu_before = self._backend.poll_seconds, time.thread_time()
             try:
                 self._poll()
@@ -329,9 +338,16 @@ class BackendExecutor:
                 with self._changing():
                     self._note_poll(wait.reason, has_polled=self._has_polled)
             time.sleep(min((time.thread_time() - cpu_before) * _REST_PER_POLL, _MAX_REST_SECONDS))
-            while not (self._is_closed or self._poll_is_due.wait(pause_seconds)):
-                if self._maps or self._was_asked:
-                    break
+            while not (self._is_woken_within(pause_seconds) or self._maps or self._was_asked):
+                pass
+
+    def _is_woken_within(self, seconds: float) -> bool:
+        with suppress(queue.Empty):
+            self._wakes.get(timeout=seconds)
+            while not self._wakes.empty():
+                self._wakes.get()
+            return True
+        return False
 
     def _poll(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import enum
 import math
 import time
+from typing import NamedTuple
 
 from attrs import Factory, define, evolve
 
@@ -221,12 +222,19 @@ class SubmitPace:
         return seconds
 
 
+class MapKey(NamedTuple):
+    uid: str
+    prefix: str | None
+    ids: tuple[str, ...]
+    """See `Backend.map_ids`."""
+
+
 @define(eq=False)
 class TrackedMap:
     """Kept for just as long as the map has a job."""
 
     spec: ArraySpec
-    ids: list[str]
+    key: MapKey
     records: MapRecords
     pace: SubmitPace
     jobs: dict[Attempt, TrackedJob] = Factory(dict)

@@ -7,8 +7,7 @@ from attrs import evolve
 from flyteidl.core.tasks_pb2 import Resources, TaskTemplate
 
 from arraynode.core.pod import PodOptions
-from arraynode.executors.kubernetes.containers import mount
-from arraynode.executors.kubernetes.template import read_template
+from arraynode.executors.kubernetes.template import mount, read_template
 from arraynode.flyte.translation import fixed_paths, is_raw
 
 _RESOURCES = {

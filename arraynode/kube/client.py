@@ -6,6 +6,7 @@ are left out: they are slow, and refuse bodies that the server takes.
 
 import json
 import os
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,7 +24,24 @@ _MAX_RETRY_AFTER_SECONDS = 300
 _CONNECTIONS = 32
 _PAGE_SIZE = 500
 _CHUNK_BYTES = 1 << 16
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+def api_path(api_version: str, plural: str, namespace: str | None = None, name: str = "") -> str:
+    """The path of one object, or with no `name` of a collection. With no `namespace`, the cluster's."""
+    root = "apis" if "/" in api_version else "api"
+    parts = (root, api_version, namespace and f"namespaces/{namespace}", plural, name)
+    return "".join(f"/{part}" for part in parts if part)
+
+
+def pods_path(namespace: str | None, name: str = "") -> str:
+    return api_path("v1", "pods", namespace, name)
+
+
+def check_namespace(name: str) -> None:
+    if not _NAMESPACE.fullmatch(name):
+        raise ValueError(f"{name!r:.80} cannot be a namespace: use lower-case letters, digits and hyphens")
 
 
 class ApiError(Exception):
@@ -102,6 +120,30 @@ class Client:
         response = self._send(method, path, query, REQUEST_SECONDS + CONNECT_SECONDS, data, content_type)
         with _translating():
             return parse(response.data)
+
+    def get(self, path: str) -> Object | None:
+        """None if there is no such object."""
+        try:
+            return self.request("GET", path)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return None
+
+    def delete(self, path: str, uid: str) -> bool:
+        """Returns False if the object with that uid was gone already."""
+        try:
+            self.request("DELETE", path, {"preconditions": {"uid": uid}})
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            return False
+        return True
+
+    def apply(self, path: str, body: Object, manager: str) -> Object:
+        """A server-side apply that takes over its fields. A resourceVersion makes it compare-and-swap."""
+        query = {"fieldManager": manager, "force": "true"}
+        return self.request("PATCH", path, body, query=query, content_type="application/apply-patch+yaml")
 
     @contextmanager
     def stream(self, path: str, query: Mapping[str, object], silence_seconds: float) -> Iterator[Stream]:

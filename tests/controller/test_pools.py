@@ -11,7 +11,7 @@ from arraynode.controller.pools.sharing import Demand, share_out
 from arraynode.controller.pools.status import GONE, PoolReconciler, describe
 from arraynode.core.jobs import Stage
 from arraynode.document.fields import Holder
-from arraynode.executors.kubernetes.names import map_id
+from arraynode.executors.backend import map_id
 from arraynode.testing import SimulatedPods
 
 POOL = ("team", "gpus")

@@ -328,6 +328,7 @@ def test_the_memory_and_the_threads_of_a_finished_map_are_freed(bench):
     bench.run()
     assert kept()
     bench.release()
+    bench.backend.submitted.clear()
     until(lambda: not kept())
     bench.executor.close()
     until(lambda: set(threading.enumerate()) <= threads)

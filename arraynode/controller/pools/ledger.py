@@ -7,7 +7,7 @@ from attrs import Factory, define
 from arraynode.controller.pools.sharing import Demand, share_out
 from arraynode.core.jobs import Attempt
 from arraynode.core.status import Status
-from arraynode.executors.kubernetes.names import map_id
+from arraynode.executors.backend import map_id
 
 Census = Mapping[str, frozenset[Attempt]]
 """A pool's live pods, by the id of their map."""

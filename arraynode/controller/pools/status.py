@@ -11,12 +11,10 @@ from attrs import define
 from arraynode.controller.pools.grants import Key, Pools, pod_labels
 from arraynode.controller.pools.ledger import Census, Pool
 from arraynode.controller.resource import FIELD_MANAGER
-from arraynode.core.jobs import Attempt, Stage
+from arraynode.core.jobs import Attempt
 from arraynode.document.fields import API_VERSION, Holder, PoolStatus, to_json
-from arraynode.executors.kubernetes.names import identify
-from arraynode.executors.kubernetes.reading import read_pod
-from arraynode.executors.kubernetes.settings import pods_path
-from arraynode.kube.client import ApiError, Client, Object, list_pages
+from arraynode.executors.kubernetes import live_job
+from arraynode.kube.client import ApiError, Client, Object, list_pages, pods_path
 
 MAX_HOLDERS = 100
 GONE = "(deleted maps)"
@@ -66,7 +64,7 @@ class PoolReconciler:
         alive: defaultdict[str, set[Attempt]] = defaultdict(set)
         for page in list_pages(self._client, pods_path(namespace), {"labelSelector": selector}):
             for pod in page["items"] or ():
-                if (identity := identify(pod)) and read_pod(pod).stage is not Stage.ENDED:
+                if identity := live_job(pod):
                     alive[identity[0]].add(identity[1])
         return {owner: frozenset(keys) for owner, keys in alive.items()}
 

@@ -1,5 +1,7 @@
-"""Runs each job as a pod."""
+"""Runs each job as a pod. Whoever counts or sweeps a map's pods finds them by `MAP_LABEL`."""
 
 from arraynode.executors.kubernetes.executor import KubernetesExecutor
+from arraynode.executors.kubernetes.names import MAP_LABEL
+from arraynode.executors.kubernetes.reading import live_job
 
-__all__ = ["KubernetesExecutor"]
+__all__ = ["MAP_LABEL", "KubernetesExecutor", "live_job"]

@@ -9,12 +9,20 @@ from arraynode.core.jobs import Job
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.executors.kubernetes.containers import add_secret, set_resources, set_variables
-from arraynode.executors.kubernetes.inline import input_files, run_inline
 from arraynode.executors.kubernetes.names import DOMAIN, pod_labels, pod_name
-from arraynode.executors.kubernetes.piloted import check_pilotable, run_piloted
-from arraynode.executors.kubernetes.template import COPILOT, PRIMARY_ANNOTATION, Json, Template, read_template
+from arraynode.executors.kubernetes.template import (
+    COPILOT,
+    PRIMARY_ANNOTATION,
+    Json,
+    Template,
+    add_secret,
+    read_template,
+    set_resources,
+    set_variables,
+)
 from arraynode.executors.kubernetes.template import COPILOT_CONTAINERS as COPILOT_CONTAINERS
+from arraynode.executors.kubernetes.with_copilot import check_for_copilot, run_with_copilot
+from arraynode.executors.kubernetes.without_copilot import input_files, run_without_copilot
 from copilot import storage
 
 _TASK_ANNOTATION = f"{DOMAIN}/task-container"
@@ -63,10 +71,10 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     files = None if row is None else input_files(row, task.signature.inputs)
     if row is not None and files is not None:
-        run_inline(pod, task, job.key.index, row, files)
+        run_without_copilot(pod, task, job.key.index, row, files)
     else:
         image = _copilot_image(pod, spec, defaults, "the item's values need a copilot to carry them")
-        run_piloted(pod, spec, task, job, image, options.storage_secret or defaults.storage_secret)
+        run_with_copilot(pod, spec, task, job, image, options.storage_secret or defaults.storage_secret)
     if job.spot:
         _allow_spot(pod, defaults)
     metadata: Json = {
@@ -134,7 +142,7 @@ def _copilot_image(pod: Template, spec: ArraySpec, defaults: Defaults, need: str
         raise ValueError(
             f"{need}, and a pod cannot reach a local folder: give --output-prefix s3://BUCKET/PATH"
         )
-    check_pilotable(pod, spec.batch)
+    check_for_copilot(pod, spec.batch)
     return image
 
 

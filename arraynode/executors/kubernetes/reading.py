@@ -8,18 +8,20 @@ import math
 from collections.abc import Iterator
 from datetime import datetime
 
-from attrs import frozen
+from attrs import evolve, frozen
 
-from arraynode.core.jobs import Stage, Verdict
+from arraynode.core.jobs import Attempt, Stage, Verdict
+from arraynode.executors.backend import Ending, JobState
 from arraynode.executors.kubernetes import manifest
-from arraynode.executors.kubernetes.endings import SUCCEEDED, Ending
-from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION
-from arraynode.kube.client import Object
+from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
+from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
 
 CANNOT_RUN = "the command cannot be run: check that the image has it"
-DELETED = Ending(Verdict.SYSTEM, "its pod was deleted", "The pod was deleted before it had finished.")
 
+_DELETED = Ending(Verdict.SYSTEM, "its pod was deleted", "The pod was deleted before it had finished.")
+_SUCCEEDED = Ending(Verdict.COMMITTED, message="arraynode: the pod's log could not be fetched")
+"""An ending's message is stored only in place of a log."""
 _NO_IMAGE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable"}
 _ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 _DISRUPTIONS = {
@@ -37,51 +39,41 @@ _COPILOT_EXITS = {2: Verdict.FATAL, 3: Verdict.SYSTEM, 4: Verdict.USER}
 _NO_COPILOT = "the copilot's image has no copilot in it: build it from copilot/Dockerfile"
 
 
-@frozen(kw_only=True)
+@frozen
 class Reading:
     """All that is kept of a pod."""
 
     name: str
+    path: str
     uid: str
-    stage: Stage
-    """ENDED once nothing of the pod runs."""
-    since: float
-    working: bool
-    """Whether the task itself runs now, and so its timeout does."""
-    waiting: str
-    """Why it does not run yet, in words that stay the same while the reason does."""
-    detail: str
-    """The cluster's own account of that."""
-    ending: Ending | None
-    """Set once its fate is known. Unless it is ENDED too, it will not end well by itself: remove it."""
-    has_copilot: bool
-    timeout_seconds: float
-    """How long its copilot lets each command run. Infinite if nothing in the pod keeps the time."""
     log_container: str
     """The container whose log tells the story. Empty if that one never ran."""
-    span: Span | None
-    """When the task's container ran, in whole seconds, once it has ended."""
+    state: JobState
 
 
 def read_pod(pod: Object) -> Reading:
-    view = _View(pod)
+    view, metadata = _View(pod), pod["metadata"]
     stage, since = view.progress()
     waiting, detail = view.wait() if stage not in (Stage.RUNNING, Stage.ENDED) else ("", "")
     ending = view.ending()
-    return Reading(
-        name=pod["metadata"]["name"],
-        uid=pod["metadata"]["uid"],
-        stage=stage,
-        since=since,
-        working=stage is Stage.RUNNING and not ending and not all(map(view.end_of, view.deciding)),
-        waiting=waiting,
-        detail=detail,
-        ending=ending,
-        has_copilot=manifest.has_copilot(pod),
+    # Once the task is over and only its upload is left, no timeout may fire.
+    task_is_over = stage is Stage.RUNNING and all(map(view.end_of, view.deciding))
+    state = JobState(
+        stage,
+        math.inf if task_is_over else since,
+        waiting,
+        ending and evolve(ending, span=view.span()),
+        detail,
         timeout_seconds=view.timeout_seconds(),
-        log_container=view.log_container(),
-        span=view.span(),
+        writes_records=manifest.has_copilot(pod),
     )
+    path = pods_path(metadata["namespace"], metadata["name"])
+    return Reading(metadata["name"], path, metadata["uid"], view.log_container(), state)
+
+
+def live_job(pod: Object) -> tuple[str, Attempt] | None:
+    """The map's id and the job's key, if the pod is a job's and something of it may still run."""
+    return identity if (identity := identify(pod)) and not _View(pod).finished else None
 
 
 class _View:
@@ -108,6 +100,7 @@ class _View:
         return started
 
     def span(self) -> Span | None:
+        """When the task's container ran, in whole seconds, once it has ended."""
         end = self.end_of(self.task)
         if not (end.get("startedAt") and end.get("finishedAt")) or end.get("reason") == "StartError":
             return None
@@ -158,10 +151,11 @@ class _View:
         if failure := next(filter(None, map(self._failure_of, self._by_blame())), None):
             return failure
         if all(map(self.end_of, self.deciding)):
-            return SUCCEEDED
+            return _SUCCEEDED
         return Ending(Verdict.SYSTEM, "its pod ended before the task did", self.status.get("message", ""))
 
     def timeout_seconds(self) -> float:
+        """How long its copilot lets each command run. Infinite if nothing in the pod keeps the time."""
         try:
             return float((self.metadata.get("annotations") or {})[TIMEOUT_ANNOTATION])
         except (KeyError, ValueError):
@@ -207,7 +201,7 @@ class _View:
         if target.get("status") == "True" and (deleting or self.finished):
             cause = _DISRUPTIONS.get(target.get("reason", ""), "evicted")
             return Ending(Verdict.SYSTEM, cause, target.get("message", ""))
-        return DELETED if deleting else None
+        return _DELETED if deleting else None
 
     def _failure_of(self, name: str) -> Ending | None:
         end = self.end_of(name)

@@ -1,7 +1,7 @@
-"""Checks a user's pod template, and finds the task's container in it."""
+"""A user's pod template, checked, and the edits that turn its containers into a job's."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import frozen
@@ -15,6 +15,7 @@ COPILOT_CONTAINERS = frozenset({COPILOT, SETUP})
 Json = dict[str, Any]
 
 _TASK = "task"
+_ONLY_REQUESTED = ("cpu", "ephemeral-storage")
 _POD_SHAPE: Json = {
     "containers": [{}],
     "initContainers": [{}],
@@ -68,6 +69,56 @@ def read_template(template: Mapping[str, Any] | None) -> Template:
     annotations = {key: text for key, text in given.items() if not str(key).startswith(f"{DOMAIN}/")}
     task = _find_task(spec["containers"], annotations.get(PRIMARY_ANNOTATION))
     return Template(metadata.get("labels", {}), annotations, spec, task, overrides)
+
+
+def literal(text: str) -> str:
+    """Kubernetes expands `$(NAME)` in commands and variables, and reads `$$` as `$`."""
+    return text.replace("$", "$$")
+
+
+def set_command(container: Json, argv: Sequence[str]) -> None:
+    container["command"] = [literal(word) for word in argv]
+    container.pop("args", None)
+
+
+def set_variables(container: Json, variables: Mapping[str, str]) -> None:
+    _set_env(container, [{"name": name, "value": literal(str(text))} for name, text in variables.items()])
+
+
+def add_secret(container: Json, secret: str) -> None:
+    """`NAME` gives all its keys as variables, and `VARIABLE=NAME/KEY` gives one."""
+    variable, equals, source = secret.rpartition("=")
+    name, slash, key = source.partition("/")
+    if name and not (equals or slash):
+        container.setdefault("envFrom", []).append({"secretRef": {"name": name}})
+    elif variable and name and key:
+        _set_env(container, [{"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}])
+    else:
+        # It is not quoted: someone may have given the secret's value by mistake.
+        raise ValueError("a secret must be given as NAME or VARIABLE=NAME/KEY")
+
+
+def set_resources(container: Json, amounts: Mapping[str, str]) -> None:
+    """Each amount is a request. Memory and devices, such as GPUs, are limited to it."""
+    for name, amount in amounts.items():
+        resources = container.setdefault("resources", {})
+        resources.setdefault("requests", {})[name] = amount
+        # A lower limit left over from the template would make the pod invalid.
+        if name not in _ONLY_REQUESTED or name in resources.get("limits", {}):
+            resources.setdefault("limits", {})[name] = amount
+
+
+def mount(container: Json, volume: str, path: str) -> None:
+    container.setdefault("volumeMounts", []).append({"name": volume, "mountPath": path})
+
+
+def _set_env(container: Json, entries: list[Json]) -> None:
+    # Ours come first, so that the template's variables can refer to them.
+    names = {entry["name"] for entry in entries}
+    if entries:
+        container["env"] = entries + [
+            each for each in container.get("env", ()) if each.get("name") not in names
+        ]
 
 
 def _take_our_containers(spec: Json) -> dict[str, Json]:

@@ -1,5 +1,6 @@
 """The races and refusals that a real cluster cannot be made to show on demand."""
 
+import hashlib
 import math
 import threading
 
@@ -9,11 +10,12 @@ from attrs import evolve
 from arraynode import ArrayNode, ArraySpec, MapPhase, Status, Task
 from arraynode.core.jobs import COMMITTED, STOPPED, VANISHED, Attempt, Job, Outcome, Stage, Verdict
 from arraynode.core.pod import PodOptions
-from arraynode.executors.kubernetes import KubernetesExecutor, finishing, starting, tracker
+from arraynode.executors import actions
+from arraynode.executors.kubernetes import KubernetesExecutor, backend, pods
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod
-from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, pod_name
-from arraynode.executors.kubernetes.roster import with_roster
+from arraynode.executors.kubernetes.names import MAP_LABEL, TIMEOUT_ANNOTATION, pod_name
 from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
+from arraynode.kube.client import Client
 from arraynode.storage.archive import Archive
 from arraynode.storage.staging import stage
 from copilot import storage
@@ -49,7 +51,7 @@ class Bench:
             self.api.become(self.name, status)
 
     def plant(self, job=JOB):
-        self.api.add(with_roster(build_pod(self.spec, job, Defaults(), {"n": 0}), job))
+        self.api.add(build_pod(self.spec, job, Defaults(), {"n": 0}))
 
     @property
     def seen(self):
@@ -91,7 +93,9 @@ class Gate:
 
 
 @pytest.fixture
-def bench(api, tmp_path):
+def bench(api, tmp_path, monkeypatch):
+    monkeypatch.setattr(actions, "FOLLOW_SECONDS", 0.02)
+    monkeypatch.setattr(backend.PodBackend, "poll_seconds", 0.05)
     bench = Bench(api, tmp_path)
     yield bench
     bench.executor.close()
@@ -105,7 +109,7 @@ def test_a_success_is_stored_before_it_is_reported_and_its_pod_stays_until_relea
     assert (bench.archive.record(0, 0), bench.log(), list(api.pods)) == (Commit({}), api.log, [bench.name])
     bench.executor.release(bench.spec, JOB.key)
     until(lambda: not bench.seen.jobs)
-    assert (api.pods, bench.executor._tracker.shares, set(bench.woken)) == ({}, {}, {"m"})
+    assert (api.pods, bench.executor._maps, set(bench.woken)) == ({}, {}, {"m"})
     assert [each["verb"] for each in api.requests if each["verb"] != "watch"] == [
         "list",
         "create",
@@ -164,7 +168,8 @@ def test_a_create_with_no_answer_is_awaited_after_a_release(api, bench):
     bench.start().launch(bench.spec, JOB, inherited=False)
     until(lambda: bench.seen.blocked)
     bench.executor.release(bench.spec, JOB.key)
-    until(lambda: api.asked("get"))
+    polls = bench.executor._polls_begun
+    until(lambda: bench.executor._polls_begun > polls + 2)
     assert list(bench.seen.jobs) == [JOB.key]
     bench.plant()
     until(lambda: not bench.seen.jobs)
@@ -172,8 +177,7 @@ def test_a_create_with_no_answer_is_awaited_after_a_release(api, bench):
 
 
 def test_a_create_with_no_answer_is_forgotten_once_it_cannot_take_effect(api, bench, monkeypatch):
-    for name in ("REQUEST_SECONDS", "CONNECT_SECONDS", "RECHECK_SECONDS"):
-        monkeypatch.setattr(starting, name, 0.2)
+    monkeypatch.setattr(backend, "MAY_APPEAR_SECONDS", 0.2)
     api.always["create"] = HANG_UP
     bench.start().launch(bench.spec, JOB, inherited=False)
     until(lambda: api.asked("create"))
@@ -257,7 +261,7 @@ def test_a_passing_refusal_blocks_the_map_and_spends_nothing(api, bench, refusal
     ],
 )
 def test_a_missing_permission_fails_the_map_at_once(api, bench, monkeypatch, verb, refusal, cause, creates):
-    monkeypatch.setattr(finishing, "RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr(actions, "REPEAT_SECONDS", 0.05)
     api.always[verb], bench.spec = refusal, evolve(bench.spec, keep_going=True)
     status = bench.run_map()
     assert (status.phase, api.pods) == (MapPhase.FAILED, {})
@@ -266,14 +270,14 @@ def test_a_missing_permission_fails_the_map_at_once(api, bench, monkeypatch, ver
 
 
 def test_a_denial_just_after_a_restart_is_waited_out_but_not_for_ever(api, bench, monkeypatch):
-    monkeypatch.setattr(finishing, "RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr(actions, "REPEAT_SECONDS", 0.05)
     bench.launch("running")
     until(lambda: bench.report.stage is Stage.RUNNING)
     api.faults["watch"] = [forbidden("watch")]
     api.send_to_watches(b"")
     until(lambda: len(api.asked("watch")) == 3 and not bench.seen.blocked)
     assert bench.report.current == 0
-    monkeypatch.setattr(tracker, "DENIAL_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(pods, "DENIAL_GRACE_SECONDS", 0)
     api.always["watch"] = forbidden("watch")
     api.send_to_watches(b"")
     assert (bench.outcomes()[0].verdict, api.pods) == (Verdict.FATAL, {})
@@ -293,6 +297,21 @@ def test_a_finished_pod_that_may_not_be_deleted_is_left_with_a_warning(api, benc
     bench.executor.release(bench.spec, JOB.key)
     until(lambda: not bench.seen.jobs)
     assert "left behind: no permission to delete pods" in caplog.text
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_map_that_had_to_leave_a_pod_behind_makes_no_more_until_it_may_delete(api, bench, is_mended):
+    api.faults["delete"] = [forbidden("delete")] * (1 if is_mended else 2)
+    bench.launch("succeeded")
+    bench.outcomes()
+    bench.executor.release(bench.spec, JOB.key)
+    until(lambda: not bench.seen.jobs)
+    bench.executor.launch(bench.spec, second := Job((Attempt(1, 0),)), inherited=False)
+    if is_mended:
+        until(lambda: list(api.pods) == [pod_name(bench.spec, second.key)])
+    else:
+        outcomes = until(lambda: bench.seen.jobs[second.key].outcomes)
+        assert (outcomes[1].verdict, list(api.pods)) == (Verdict.FATAL, [bench.name])
 
 
 @pytest.mark.parametrize(
@@ -318,7 +337,7 @@ def test_storage_out_of_reach_holds_the_report_back(bench, monkeypatch):
 
 
 def test_a_log_that_the_node_will_not_give_does_not_cost_the_result(api, bench, monkeypatch):
-    monkeypatch.setattr(finishing, "_LOG_TRIES", 2)
+    monkeypatch.setattr(backend, "LOG_TRIES", 2)
     api.always["log"] = (500, {})
     bench.launch("succeeded")
     assert bench.outcomes() == {0: COMMITTED}
@@ -356,7 +375,8 @@ def test_an_inherited_job_that_had_started_and_has_no_pod_has_vanished(api, benc
 def test_a_found_batch_is_followed_and_only_the_item_that_ran_pays_however_often_it_is_judged(api, bench):
     bench.plant(BATCH)
     api.become(bench.name, "running")
-    bench.start()
+    bench.spec = evolve(bench.spec, batch=4)
+    bench.start().launch(bench.spec, BATCH, inherited=True)
     until(lambda: bench.report.current == 0)
     bench.archive.save(0, 0, None, None, Commit({}))
     until(lambda: bench.report.current == 1)
@@ -364,7 +384,7 @@ def test_a_found_batch_is_followed_and_only_the_item_that_ran_pays_however_often
     api.become(bench.name, "oom-killed")
     expected = {0: COMMITTED, 1: Outcome(Verdict.USER, "out of memory")}
     assert bench.outcomes() == expected
-    bench.start()
+    bench.start().launch(bench.spec, BATCH, inherited=True)
     assert bench.outcomes() == expected
 
 
@@ -384,7 +404,8 @@ def test_the_node_times_a_pod_only_under_a_shorter_limit_than_its_copilots(api, 
 
 
 def test_a_template_saved_from_a_batchs_pod_does_not_pass_on_its_attempts(bench):
-    saved = with_roster(build_pod(bench.spec, BATCH, Defaults(), {"n": 0}), BATCH)
+    saved = build_pod(bench.spec, BATCH, Defaults(), {"n": 0})
+    saved["metadata"]["annotations"]["arraynode.dev/attempts"] = "0:0 1:2 3:0"
     bench.spec = evolve(bench.spec, pod=PodOptions(image="busybox", template={"metadata": saved["metadata"]}))
     bench.launch("succeeded")
     bench.outcomes()
@@ -398,3 +419,56 @@ def test_a_job_that_is_launched_before_the_first_list_is_created_after_it(api, b
     bench.executor.launch(bench.spec, JOB, inherited=False)
     gate.opened.set()
     until(lambda: bench.name in api.pods)
+
+
+def test_a_final_refusal_is_fatal_and_its_record_has_the_servers_words(api, bench):
+    api.always["create"] = _, status = captured_error("422-invalid-pod-name")
+    bench.start().launch(bench.spec, JOB, inherited=False)
+    assert bench.outcomes() == {0: Outcome(Verdict.FATAL, "the pod is invalid: correct metadata.name")}
+    assert bench.archive.record(0, 0).message == status["message"]
+
+
+@pytest.mark.parametrize(("program", "verdict"), [("echo", Verdict.FATAL), ("tool{{n}}", Verdict.PERMANENT)])
+def test_a_missing_program_fails_the_map_only_if_every_item_runs_it(bench, program, verdict):
+    bench.spec = evolve(bench.spec, task=evolve(bench.spec.task, command=[program]))
+    bench.launch("start-error")
+    assert bench.outcomes()[0].verdict is verdict
+
+
+def test_a_pod_that_ends_and_is_deleted_between_two_polls_keeps_its_ending(api, bench):
+    bench.launch("running")
+    until(lambda: bench.report.current == 0)
+    known = bench.executor._backend._pods
+    with bench.executor._lock:
+        api.become(bench.name, "succeeded")
+        api.remove(bench.name)
+        until(lambda: all(pod.is_gone for pod in list(known._pods.values())))
+    assert bench.outcomes() == {0: COMMITTED}
+    until(lambda: not (known._pods or known._unwatched or known._gone_uids))
+
+
+def test_a_pod_that_is_labelled_with_the_uid_alone_is_adopted(api, bench):
+    pod, old_id = build_pod(bench.spec, JOB, Defaults(), {"n": 0}), hashlib.sha256(b"m").hexdigest()[:20]
+    pod["metadata"]["name"], pod["metadata"]["labels"][MAP_LABEL] = f"m-{old_id}-0-0", old_id
+    api.become(api.add(pod)["metadata"]["name"], "succeeded")
+    bench.start().launch(bench.spec, JOB, inherited=True)
+    assert (bench.outcomes(), bench.log(), api.asked("create")) == ({0: COMMITTED}, api.log, [])
+    bench.executor.release(bench.spec, JOB.key)
+    until(lambda: not api.pods)
+
+
+def test_a_pod_is_not_that_of_a_map_with_its_uid_and_another_prefix_or_namespace(bench):
+    bench.plant()
+    executor = bench.start()
+    for change in ({"output_prefix": f"{bench.spec.output_prefix}2"}, {"pod": PodOptions(namespace="other")}):
+        assert executor.observe(evolve(bench.spec, **change)).jobs == {}
+    assert list(bench.seen.jobs) == [JOB.key]
+
+
+def test_it_uses_a_client_that_it_is_given_and_leaves_it_open(api, bench):
+    client, closed = Client(api.kubeconfig), []
+    client.close = lambda: closed.append(client)
+    bench.executor = KubernetesExecutor(client=client)
+    until(lambda: bench.seen.ready)
+    bench.executor.close()
+    assert (bench.executor.namespace, closed) == ("demo", [])

@@ -92,6 +92,7 @@ def test_the_template_is_kept_and_only_the_copilot_gets_the_storage_secret():
         name: each["envFrom"][0]["secretRef"]["name"] for name, each in found.items() if "envFrom" in each
     }
     assert secrets == {"main": "all", "arraynode-copilot": "keys"}
+    assert variables(found["arraynode-copilot"]) == {"ARRAYNODE_MAP_UID": spec_of().uid}
     assert variables(found["main"])["TOKEN"] == {"secretKeyRef": {"name": "api", "key": "key"}}
 
 

@@ -5,11 +5,16 @@ from hypothesis import strategies as st
 
 from arraynode.core.jobs import Attempt
 from arraynode.core.spec import ArraySpec
-from arraynode.executors.kubernetes.names import identify, is_ours, map_id, pod_labels, pod_name
+from arraynode.executors.backend import job_name, map_id
+from arraynode.executors.kubernetes.names import identify, job_name_of, map_ids, pod_labels, pod_name
 
 
 def pod_of(spec, key):
-    return {"metadata": {"name": pod_name(spec, key), "labels": pod_labels(spec, key)}}
+    return {"metadata": {"name": pod_name(spec, key), "labels": pod_labels(spec, key), "namespace": "demo"}}
+
+
+def is_ours(pod, spec, key):
+    return job_name_of(pod) in [job_name(each, key) for each in map_ids(spec, "demo")]
 
 
 @given(st.text(min_size=1) | st.text("a-_ B", min_size=20), st.integers(0, 10**7), st.integers(0, 10**9))
@@ -29,5 +34,6 @@ def test_other_pods_are_not_ours():
     spec, key = ArraySpec(name="a", size=1), Attempt(0, 0)
     assert is_ours(pod := pod_of(spec, key), spec, key)
     assert not is_ours(pod, ArraySpec(name="a", uid="other", size=1), key)
+    assert not is_ours({"metadata": pod["metadata"] | {"namespace": "other"}}, spec, key)
     assert not is_ours({"metadata": pod["metadata"] | {"labels": None}}, spec, key)
     assert not is_ours({"metadata": pod["metadata"] | {"name": "a-copy-for-debugging"}}, spec, key)

@@ -102,10 +102,10 @@ def test_a_map_waits_for_its_service_account(cluster, tmp_path):
     assert host.status.phase is MapPhase.SUCCEEDED
 
 
-def piloted_map(cluster, script, size=2, **options):
+def copilot_map(cluster, script, size=2, **options):
     pod = {"copilot_image": cluster.copilot_image, "storage_secret": cluster.storage_secret, **options}
     return ArraySpec(
-        name="piloted",
+        name="copilot",
         task=Task(command=["sh", "-c", script], inputs={"n": "int"}, outputs={"n": "int"}),
         items={"n": range(size)},
         output_prefix=cluster.prefix,
@@ -123,7 +123,7 @@ def finished(cluster, spec):
 
 
 def test_in_a_batch_only_the_item_that_hangs_times_out(cluster):
-    spec = piloted_map(cluster, "test {{n}} = 1 && sleep 600; echo {{n}} > {{outputs.n}}", size=3)
+    spec = copilot_map(cluster, "test {{n}} = 1 && sleep 600; echo {{n}} > {{outputs.n}}", size=3)
     status = finished(cluster, evolve(spec, batch=3, timeout_seconds=3, system_retries=0))
     assert [(each.phase.label, each.attempt, each.cause) for each in status.subtasks()] == [
         ("succeeded", 0, ""),
@@ -133,13 +133,13 @@ def test_in_a_batch_only_the_item_that_hangs_times_out(cluster):
 
 
 def test_an_image_with_no_copilot_in_it_fails_the_map_at_once(cluster):
-    status = finished(cluster, piloted_map(cluster, "true", copilot_image=cluster.busybox_image))
+    status = finished(cluster, copilot_map(cluster, "true", copilot_image=cluster.busybox_image))
     assert status.subtask(0).cause.startswith("the copilot's image has no copilot in it")
     assert (status.subtask(0).attempt, status.subtask(1).phase.label) == (0, "pending")
 
 
 def test_a_missing_bucket_fails_the_map_before_any_pod(cluster):
-    status = finished(cluster, evolve(piloted_map(cluster, "true"), output_prefix="s3://absent/run"))
+    status = finished(cluster, evolve(copilot_map(cluster, "true"), output_prefix="s3://absent/run"))
     assert (status.phase, status.subtask(0).phase.label) == (MapPhase.FAILED, "pending")
     assert "no such bucket: absent" in status.reason
 
@@ -157,7 +157,7 @@ def test_a_bucket_that_goes_after_staging_is_fatal_and_starts_no_pod(cluster, tm
 
 def test_a_pods_wait_for_storage_is_not_timed(cluster, s3_proxy, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", cluster.s3_endpoint)
-    spec = piloted_map(cluster, "echo 1 > {{outputs.n}}", size=1, storage_secret=s3_proxy.storage_secret)
+    spec = copilot_map(cluster, "echo 1 > {{outputs.n}}", size=1, storage_secret=s3_proxy.storage_secret)
     s3_proxy.cut()
     with KubernetesExecutor(namespace=cluster.namespace) as executor:
         host = Host(evolve(spec, timeout_seconds=3, system_retries=0), executor)

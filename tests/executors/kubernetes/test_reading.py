@@ -1,3 +1,4 @@
+import math
 from datetime import datetime
 
 import pytest
@@ -65,9 +66,8 @@ PODS = {
 
 
 def summary(pod):
-    reading = read_pod(pod)
-    ending = reading.ending
-    return reading.stage, (ending.verdict, ending.cause) if ending else reading.waiting
+    state = read_pod(pod).state
+    return state.stage, (state.ending.verdict, state.ending.cause) if state.ending else state.waiting
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CAPTURED / "pods").iterdir()))
@@ -89,7 +89,7 @@ def test_an_exit_is_not_believed_before_the_kubelet_has_had_its_say():
     pod = captured_pod("succeeded")
     pod["status"]["phase"] = "Running"
     assert summary(pod) == (RUNNING, "")
-    assert not read_pod(pod).working
+    assert read_pod(pod).state.since == math.inf
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_an_exit_is_not_believed_before_the_kubelet_has_had_its_say():
     ],
 )
 def test_the_message_has_the_clusters_own_words(name, words):
-    assert words in read_pod(captured_pod(name)).ending.message
+    assert words in read_pod(captured_pod(name)).state.ending.message
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_stage_counts_from_the_end_of_the_second_that_the_pod_names(name):
     else:
         (scheduled,) = (each for each in pod["status"]["conditions"] if each["type"] == "PodScheduled")
         scheduled["lastTransitionTime"] = began
-    assert read_pod(pod).since == datetime.fromisoformat("2030-01-01T00:00:08Z").timestamp()
+    assert read_pod(pod).state.since == datetime.fromisoformat("2030-01-01T00:00:08Z").timestamp()
 
 
 RUNS = {"running": {"startedAt": "2030-01-01T00:00:00Z"}}
@@ -169,5 +169,6 @@ def test_a_pod_is_timed_by_its_tasks_container_once_that_has_run():
     pod = captured_pod("succeeded")
     end = pod["status"]["containerStatuses"][0]["state"]["terminated"]
     end.update(startedAt="1970-01-02T00:00:00Z", finishedAt="1970-01-02T00:01:05Z")
-    assert read_pod(pod).span == (86_400, 65)
-    assert [read_pod(captured_pod(name)).span for name in ("running", "start-error")] == [None, None]
+    assert read_pod(pod).state.ending.span == (86_400, 65)
+    running, never_ran = (read_pod(captured_pod(name)).state.ending for name in ("running", "start-error"))
+    assert (running, never_ran.span) == (None, None)

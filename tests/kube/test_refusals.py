@@ -1,19 +1,17 @@
 import pytest
 
-from arraynode.core.jobs import Verdict
-from arraynode.executors.kubernetes.endings import Delay
-from arraynode.executors.kubernetes.refusals import read_refusal
 from arraynode.kube.client import ApiError
+from arraynode.kube.refusals import Refusal, read_create_error
 from tests.kube.api_server import CAPTURED, captured_error
 
 TOO_LARGE = "the pod is too large: shorten its command, variables or template"
 ERRORS = {
     "403-namespace-terminating": "the namespace demo is being deleted: name another",
-    "403-quota-exceeded": Delay("the quota quota of namespace demo is used up"),
+    "403-quota-exceeded": Refusal("the quota quota of namespace demo is used up"),
     "403-quota-must-specify": "the quota quota requires requests.cpu for: primary: set the pod's resources",
     "403-rbac": "no permission to create pods in namespace demo: grant it with a Role",
     "404-not-found": "there is no namespace demo: create it, or name another",
-    "409-conflict": Delay("the Kubernetes API server answers 409"),
+    "409-conflict": Refusal("the Kubernetes API server answers 409"),
     "413-too-large-3.2mb": TOO_LARGE,
     "422-annotations-too-long": "the pod is invalid: correct metadata.annotations",
     "422-invalid-pod-name": "the pod is invalid: correct metadata.name",
@@ -25,11 +23,8 @@ OTHERS = {"409-already-exists", "410-gone-on-watch"}
 
 
 def meaning(code, status):
-    refusal = read_refusal(ApiError(code, status), "demo")
-    if isinstance(refusal, Delay):
-        return refusal
-    assert (refusal.verdict, refusal.message) == (Verdict.FATAL, status["message"])
-    return refusal.cause
+    refusal = read_create_error(ApiError(code, status), "demo")
+    return refusal.reason if refusal.is_final else refusal
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in (CAPTURED / "api-errors").iterdir()} - OTHERS))
@@ -40,9 +35,9 @@ def test_each_captured_error_waits_or_fails_the_map(name):
 @pytest.mark.parametrize(
     ("code", "message", "expected"),
     [
-        (429, "Too many requests", Delay("the Kubernetes API server asks for fewer requests")),
-        (500, "etcdserver: leader changed", Delay("the Kubernetes API server is out of reach")),
-        (500, 'failed calling webhook "w": EOF', Delay("an admission webhook is out of reach")),
+        (429, "Too many requests", Refusal("the Kubernetes API server asks for fewer requests")),
+        (500, "etcdserver: leader changed", Refusal("the Kubernetes API server is out of reach")),
+        (500, 'failed calling webhook "w": EOF', Refusal("an admission webhook is out of reach")),
         (
             403,
             'admission webhook "w" denied TOKEN=abc',

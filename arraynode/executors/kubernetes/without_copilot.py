@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from arraynode.core.task import Task
-from arraynode.executors.kubernetes.containers import mount, set_command, set_variables
 from arraynode.executors.kubernetes.names import DOMAIN
-from arraynode.executors.kubernetes.template import Json, Template
+from arraynode.executors.kubernetes.template import Json, Template, mount, set_command, set_variables
 from copilot.command.placeholders import Command
 from copilot.formats.types import COLLECTIONS, ValueType
 from copilot.formats.values import checked, to_text
@@ -34,7 +33,7 @@ def input_files(values: Mapping[str, Any], types: Mapping[str, ValueType]) -> di
     return files
 
 
-def run_inline(
+def run_without_copilot(
     pod: Template, task: Task, index: int, row: Mapping[str, Any], files: Mapping[str, str]
 ) -> None:
     set_command(

@@ -3,11 +3,21 @@
 from arraynode.core.jobs import Job
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.executors.kubernetes.containers import add_secret, literal, mount, set_command
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION
-from arraynode.executors.kubernetes.template import COPILOT, PRIMARY_ANNOTATION, SETUP, Json, Template
+from arraynode.executors.kubernetes.template import (
+    COPILOT,
+    PRIMARY_ANNOTATION,
+    SETUP,
+    Json,
+    Template,
+    add_secret,
+    literal,
+    mount,
+    set_command,
+    set_variables,
+)
 from copilot.pod.launch import copilot_command, setup_command, wrapper_command
-from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, Plan
+from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, UID_VARIABLE, Plan
 
 _VOLUME = "arraynode"
 _USER = 65532
@@ -15,7 +25,7 @@ _DEFAULT_GRACE_SECONDS = 30
 _LONGEST_START_SECONDS = 3600
 
 
-def check_pilotable(pod: Template, batch: int) -> None:
+def check_for_copilot(pod: Template, batch: int) -> None:
     if batch > MAX_ATTEMPTS:
         raise ValueError(f"a pod takes a batch of at most {MAX_ATTEMPTS:,} items, not {batch:,}")
     advice = f"name the task's container in the annotation {PRIMARY_ANNOTATION}"
@@ -29,7 +39,9 @@ def check_pilotable(pod: Template, batch: int) -> None:
             )
 
 
-def run_piloted(pod: Template, spec: ArraySpec, task: Task, job: Job, image: str, secret: str | None) -> None:
+def run_with_copilot(
+    pod: Template, spec: ArraySpec, task: Task, job: Job, image: str, secret: str | None
+) -> None:
     grace = pod.spec.get("terminationGracePeriodSeconds")
     plan = Plan(
         prefix=spec.output_prefix or "",
@@ -50,6 +62,7 @@ def run_piloted(pod: Template, spec: ArraySpec, task: Task, job: Job, image: str
         container["command"] = wrapper + container["command"]
         mount(container, _VOLUME, SHARED_FOLDER)
     copilot = _our_container(pod, COPILOT, image, copilot_command(plan), memory="256Mi")
+    set_variables(copilot, {UID_VARIABLE: spec.uid})
     if secret:
         add_secret(copilot, secret)
     setup = _our_container(pod, SETUP, image, setup_command(plan), memory="64Mi")

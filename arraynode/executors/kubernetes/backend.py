@@ -1,0 +1,196 @@
+"""Creates, lists and deletes the pods of jobs. The job table does the rest."""
+
+import logging
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from arraynode.core.jobs import Stage, Verdict
+from arraynode.core.spec import ArraySpec
+from arraynode.executors.backend import Backend, JobFailed, JobState, Submission, Wait
+from arraynode.executors.kubernetes import manifest, names
+from arraynode.executors.kubernetes.pods import KnownPod, KnownPods
+from arraynode.executors.kubernetes.reading import CANNOT_RUN
+from arraynode.executors.records import storage_failure
+from arraynode.executors.traits import Traits
+from arraynode.kube.client import (
+    CONNECT_SECONDS,
+    REQUEST_SECONDS,
+    ApiError,
+    Client,
+    Object,
+    Unreachable,
+    check_namespace,
+    pods_path,
+)
+from arraynode.kube.refusals import Refusal, may_take_effect, read_create_error, read_error
+from arraynode.kube.watch import Watch
+from copilot.formats.table import ItemTable
+
+log = logging.getLogger(__name__)
+
+MAY_APPEAR_SECONDS = REQUEST_SECONDS + CONNECT_SECONDS
+LOG_TRIES = 5
+_REMOVED_LOG = b"unable to retrieve container logs for "
+"""The kubelet's answer, as if it were the log, once it has removed the container."""
+
+
+class PodBackend(Backend):
+    traits = Traits(needs_uploads=True)
+    jobs_per_call = 1
+    calls_at_once = 16
+
+    def __init__(
+        self, client: Client, namespace: str, defaults: manifest.Defaults, *, all_namespaces: bool
+    ) -> None:
+        check_namespace(namespace)
+        self._client, self._namespace, self._defaults = client, namespace, defaults
+        self._all_namespaces = all_namespaces
+        self._last_table: tuple[ArraySpec, ItemTable] | None = None
+        # The job table replaces `wake` later, so it is looked up at each call.
+        self._pods = KnownPods(lambda: self.wake())
+        path = pods_path(None if all_namespaces else namespace)
+        self._watch = Watch(client, path, self._pods, label_selector=names.MAP_LABEL)
+
+    def close(self) -> None:
+        self._watch.close()
+
+    def check(self, spec: ArraySpec) -> None:
+        check_namespace(namespace := self._namespace_of(spec))
+        if namespace != self._namespace and not self._all_namespaces:
+            raise ValueError(
+                f"the map is in namespace {namespace}, but the executor watches only {self._namespace}"
+            )
+        manifest.check(spec, self._defaults)
+
+    def map_ids(self, spec: ArraySpec) -> Sequence[str]:
+        return names.map_ids(spec, self._namespace_of(spec))
+
+    def submit(self, jobs: Sequence[Submission]) -> None:
+        [job] = jobs
+        if denial := self._pods.denial:
+            raise JobFailed(denial.verdict, denial.cause, denial.message)
+        # A map whose pods may not be deleted fails here, and so leaves no more of them.
+        for left in self._pods.left_behind(self.map_ids(job.spec)[0])[:1]:
+            self._delete(left)
+        body, pod = self._build(job), None
+        if self._pods.expect(job.name):
+            try:
+                pod = self._create(job, body)
+            finally:
+                self._pods.created(job.name, pod)
+
+    def poll(self) -> Mapping[str, JobState]:
+        for pod in self._pods.doubted():
+            try:
+                found = self._get(pod.reading.path)
+            except JobFailed as denied:
+                self._pods.confirm(pod, denied.ending)
+                continue
+            if found and found["metadata"]["uid"] == pod.reading.uid:
+                self._pods.confirm(pod, None)
+            else:
+                self._pods.lose(pod)
+        return self._pods.states()
+
+    def cancel(self, jobs: Sequence[Submission]) -> None:
+        for pod in filter(None, (self._pods.get(job.name) for job in jobs)):
+            try:
+                self._delete(pod)
+            except JobFailed as denied:
+                if pod.reading.state.stage is not Stage.ENDED:
+                    raise Wait(denied.ending.cause) from None
+                log.warning("the pod %s is left behind: %s", pod.reading.name, denied.ending.cause)
+                self._pods.leave_behind(pod)
+
+    def log(self, job: Submission) -> Iterable[bytes] | None:
+        """A log that the node will not give is left after a few tries."""
+        pod, task = self._pods.get(job.name), job.spec.task
+        if pod and pod.ending and pod.ending.cause == CANNOT_RUN and task and "{{" in task.command[0]:
+            # Each item names its own program, so the others may well run.
+            raise JobFailed(Verdict.PERMANENT, CANNOT_RUN, pod.ending.message)
+        if not (pod and pod.reading.log_container) or pod.is_gone or pod.log_failures >= LOG_TRIES:
+            return None
+        chunks = self._stream_log(pod)
+        first = next(chunks, b"")
+        if pod.log_failures >= LOG_TRIES or first.startswith(_REMOVED_LOG):
+            chunks.close()
+            return None
+        return chain([first], chunks)
+
+    def _namespace_of(self, spec: ArraySpec) -> str:
+        return (spec.pod and spec.pod.namespace) or self._namespace
+
+    def _build(self, job: Submission) -> Object:
+        spec = job.spec
+        row = None if manifest.needs_copilot(spec) else self._row(spec, job.job.key.index)
+        try:
+            return manifest.build_pod(spec, job.job, self._defaults, row)
+        except ValueError as error:
+            raise JobFailed(Verdict.PERMANENT, "its values cannot be put in a pod", str(error)) from None
+
+    def _row(self, spec: ArraySpec, index: int) -> dict[str, Any]:
+        try:
+            if not ((last := self._last_table) and last[0] is spec):
+                last = self._last_table = spec, ItemTable(spec.output_prefix or "")
+            return last[1].row(index)
+        except (OSError, ValueError) as error:
+            if failure := storage_failure(error, spec.output_prefix):
+                raise JobFailed(failure.verdict, failure.cause, failure.message) from None
+            raise
+
+    def _create(self, job: Submission, body: Object) -> Object | None:
+        """None if an earlier create made the pod, and it has gone again."""
+        namespace = self._namespace_of(job.spec)
+        try:
+            return self._client.request("POST", pods_path(namespace), body)
+        except (ApiError, Unreachable) as error:
+            if not (isinstance(error, ApiError) and error.reason == "AlreadyExists"):
+                seconds = MAY_APPEAR_SECONDS if may_take_effect(error) else 0
+                raise _failure(read_create_error(error, namespace), error, seconds) from None
+        pod = self._get(pods_path(namespace, body["metadata"]["name"]), MAY_APPEAR_SECONDS)
+        if pod and names.job_name_of(pod) != job.name:
+            raise JobFailed(
+                Verdict.SYSTEM, "its pod's name is taken", "A pod that is not this map's has its name."
+            )
+        return pod
+
+    def _get(self, path: str, may_appear_seconds: float = 0) -> Object | None:
+        try:
+            return self._client.get(path)
+        except (ApiError, Unreachable) as error:
+            raise self._failure_of(error, may_appear_seconds) from None
+
+    def _delete(self, pod: KnownPod) -> None:
+        """The watch will say when the pod is gone. With no watch, the answer to the next delete does."""
+        try:
+            if not (pod.is_gone or self._client.delete(pod.reading.path, pod.reading.uid)):
+                self._pods.lose(pod)
+        except (ApiError, Unreachable) as error:
+            raise self._failure_of(error) from None
+
+    def _stream_log(self, pod: KnownPod) -> Generator[bytes, None, None]:
+        path, query = f"{pod.reading.path}/log", {"container": pod.reading.log_container}
+        try:
+            with self._client.stream(path, query, REQUEST_SECONDS) as stream:
+                yield from stream.chunks()
+        except (ApiError, Unreachable) as error:
+            code = error.code if isinstance(error, ApiError) else None
+            if code in (400, 404) and not self._pods.is_recovering:
+                pod.log_failures = LOG_TRIES
+                return
+            pod.log_failures += not (self._pods.is_recovering or code in (401, 403, 429))
+            raise self._failure_of(error) from None
+
+    def _failure_of(self, error: Exception, may_appear_seconds: float = 0) -> JobFailed | Wait:
+        refusal = read_error(error)
+        return _failure(
+            Refusal(refusal.reason) if self._pods.is_recovering else refusal, error, may_appear_seconds
+        )
+
+
+def _failure(refusal: Refusal, error: Exception, may_appear_seconds: float) -> JobFailed | Wait:
+    if refusal.is_final:
+        return JobFailed(Verdict.FATAL, refusal.reason, str(error))
+    seconds = error.retry_after_seconds if isinstance(error, ApiError) else 0
+    return Wait(refusal.reason, at_least_seconds=seconds, may_appear_seconds=may_appear_seconds)

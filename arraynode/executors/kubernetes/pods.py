@@ -1,0 +1,175 @@
+"""The pods that exist, as the watch and the answers to requests tell it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from attrs import define, evolve
+
+from arraynode.core import jobs
+from arraynode.core.jobs import Stage, Verdict
+from arraynode.executors.backend import Ending, JobState, Wait
+from arraynode.executors.kubernetes.names import job_name_of
+from arraynode.executors.kubernetes.reading import Reading, read_pod
+from arraynode.kube.client import ApiError, Object
+from arraynode.kube.refusals import read_error
+
+DENIAL_GRACE_SECONDS = 30.0
+"""An API server that has just restarted may deny everything until it has read its roles."""
+
+_VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its pod was gone before its end was seen.")
+
+
+@define(eq=False)
+class KnownPod:
+    job_name: str
+    reading: Reading
+    ending: Ending | None = None
+    """The first that was seen: removing a pod must not change how it ended."""
+    is_gone: bool = False
+    log_failures: int = 0
+
+    def state(self, denial: Ending | None) -> JobState:
+        state = self.reading.state
+        if self.is_gone:
+            state = evolve(state, stage=Stage.ENDED, ending=state.ending or _VANISHED)
+        if self.ending and self.ending != state.ending:
+            return evolve(state, ending=evolve(self.ending, span=(state.ending or self.ending).span))
+        return evolve(state, ending=denial) if denial and not state.ending else state
+
+
+class KnownPods:
+    """The watch's listener. Any thread may call it, and `wake` is called after each change."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.denial: Ending | None = None
+        """Set if the watch is down and will stay so."""
+        self._wake, self._lock = wake, threading.Lock()
+        self._pods: dict[str, KnownPod] = {}
+        self._unwatched: dict[str, bool] = {}
+        """The jobs whose pods the watch has yet to show, and for each whether a new list has lacked it."""
+        self._left_behind: set[str] = set()
+        """The jobs whose pods have ended and may not be deleted. They are listed no more."""
+        self._gone_uids: set[str] = set()
+        """The pods that an answer said were gone, though the watch may still tell of them."""
+        self._trouble = ""
+        self._has_listed = self._has_watched = False
+        self._denials_count_from = 0.0
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether the API server is away or only just back, so that its errors say nothing of any one pod."""
+        return bool(self._trouble) and not self.denial
+
+    def get(self, job_name: str) -> KnownPod | None:
+        return self._pods.get(job_name)
+
+    def states(self) -> dict[str, JobState]:
+        """A pod that has gone is listed one last time, so that its ending is not lost."""
+        with self._lock:
+            if not self.denial and (self._trouble or not self._has_listed):
+                raise Wait(self._trouble)
+            listed = [pod for name, pod in self._pods.items() if name not in self._left_behind]
+            for name in [name for name, pod in self._pods.items() if pod.is_gone]:
+                del self._pods[name]
+                self._left_behind.discard(name)
+                self._wake()
+            return {pod.job_name: pod.state(self.denial) for pod in listed}
+
+    def doubted(self) -> list[KnownPod]:
+        """The pods that a list lacked: each is newer than that list, or has come and gone unseen."""
+        with self._lock:
+            names = [name for name, was_lacking in self._unwatched.items() if was_lacking]
+            return [self._pods[name] for name in names if name in self._pods and not self._trouble]
+
+    def left_behind(self, map_id: str) -> list[KnownPod]:
+        with self._lock:
+            return [self._pods[name] for name in self._left_behind if name.startswith(f"{map_id}-")]
+
+    def expect(self, job_name: str) -> bool:
+        """Call it before a create, and `created` after. Returns False if the job has a pod already."""
+        with self._lock:
+            if is_new := job_name not in self._pods:
+                self._unwatched[job_name] = False
+            return is_new
+
+    def created(self, job_name: str, pod: Object | None) -> None:
+        with self._lock:
+            if pod is None:
+                self._unwatched.pop(job_name, None)
+            elif job_name in self._unwatched:
+                # Otherwise the watch has shown it, and may know more than this answer does.
+                self._see(job_name, read_pod(pod))
+        self._wake()
+
+    def confirm(self, pod: KnownPod, denial: Ending | None) -> None:
+        """A doubted pod exists, or else it cannot be followed."""
+        with self._lock:
+            pod.ending = pod.ending or denial
+            if pod.job_name in self._unwatched:
+                self._unwatched[pod.job_name] = False
+
+    def lose(self, pod: KnownPod) -> None:
+        with self._lock:
+            if not pod.is_gone:
+                self._gone_uids.add(pod.reading.uid)
+                self._unwatched.pop(pod.job_name, None)
+            pod.is_gone = True
+        self._wake()
+
+    def leave_behind(self, pod: KnownPod) -> None:
+        with self._lock:
+            if not pod.is_gone:
+                self._left_behind.add(pod.job_name)
+
+    def listed(self, objects: Iterator[Object]) -> None:
+        readings = [(name, read_pod(pod)) for pod in objects if (name := job_name_of(pod))]
+        present = {reading.uid for _, reading in readings}
+        with self._lock:
+            self._gone_uids &= present
+            self._unwatched = dict.fromkeys(self._unwatched, True)
+            for name, pod in self._pods.items():
+                pod.is_gone |= pod.reading.uid not in present and name not in self._unwatched
+            for name, reading in readings:
+                self._show(name, reading, deleted=False)
+            self._has_listed = True
+        self._wake()
+
+    def changed(self, changed: Object, *, deleted: bool) -> None:
+        if name := job_name_of(changed):
+            reading = read_pod(changed)
+            with self._lock:
+                self._show(name, reading, deleted=deleted)
+            self._wake()
+
+    def connection(self, error: Exception | None) -> None:
+        refusal, now = read_error(error) if error else None, time.monotonic()
+        trouble = refusal.reason if refusal else ""
+        with self._lock:
+            if trouble != self._trouble and self._has_watched:
+                self._denials_count_from = now + DENIAL_GRACE_SECONDS
+            self._has_watched |= error is None
+            never_logged_in = isinstance(error, ApiError) and error.code == 401 and not self._has_watched
+            is_denied = never_logged_in or (refusal and refusal.is_final and now >= self._denials_count_from)
+            self._trouble = trouble
+            self.denial = Ending(Verdict.FATAL, trouble, str(error)) if is_denied else None
+        self._wake()
+
+    def _show(self, job_name: str, reading: Reading, *, deleted: bool) -> None:
+        if reading.uid in self._gone_uids:
+            if deleted:
+                self._gone_uids.remove(reading.uid)
+        elif pod := self._see(job_name, reading):
+            pod.is_gone = deleted
+            self._unwatched.pop(job_name, None)
+
+    def _see(self, job_name: str, reading: Reading) -> KnownPod | None:
+        """None for a copy of the job's pod under another name."""
+        pod = self._pods.setdefault(job_name, KnownPod(job_name, reading))
+        if pod.reading.path != reading.path:
+            return None
+        if pod.reading.uid != reading.uid:
+            # A create that was given up on has taken effect after the job's pod had gone.
+            pod.ending = pod.ending or _VANISHED
+        pod.reading, pod.ending = reading, pod.ending or reading.state.ending
+        return pod
