@@ -144,6 +144,8 @@ class Backend(ABC):
     """With more than 1, the methods must be safe to call from several threads."""
     finds_jobs = True
     """Whether `poll` lists the jobs of an earlier host. If not, they are submitted or cancelled again."""
+    reads_records = False
+    """Whether it looks up an inherited job's records itself, and reports them as `outcomes`."""
 
     wake: Callable[[], None] = staticmethod(lambda: None)
     """Call it from any thread to have `poll` called now."""

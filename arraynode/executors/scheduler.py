@@ -26,6 +26,8 @@ class Scheduler:
         self._changed = threading.Condition(self._lock)
         self._idle = 0
         self._closed = False
+
+    def start(self) -> None:
         with self._lock:
             self._add_thread()
 

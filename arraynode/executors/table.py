@@ -71,7 +71,12 @@ class BackendExecutor:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._poll_now = backend.wake = partial(self._wakes.put, None)
         self._poller = threading.Thread(target=self._keep_polling, name="arraynode-poll", daemon=True)
-        self._poller.start()
+        try:
+            for threads in (self._timers, self._calls, self._storage, self._poller):
+                threads.start()
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +93,8 @@ class BackendExecutor:
         try:
             for scheduler in (self._timers, self._calls, self._storage):
                 scheduler.close()
-            self._poller.join(1)
+            if self._poller.is_alive():
+                self._poller.join(1)
         finally:
             with self._lock:
                 maps, self._maps = self._maps.values(), {}
@@ -154,7 +160,7 @@ class BackendExecutor:
             return known
         new = self._add(TrackedJob(tracked, job_name(tracked.key.ids[0], job.key), job, inherited))
         if inherited:
-            new.needs_look_up, new.may_be_hidden = True, not self._backend.finds_jobs
+            self._doubt(new)
             if self._backend.finds_jobs:
                 self._await_poll(new)
         return new
@@ -175,6 +181,11 @@ class BackendExecutor:
                     job.see(state)
                     self._to_wake.add(tracked.spec.uid)
                     self._asked_for(job)
+
+    def _doubt(self, job: TrackedJob) -> None:
+        """The job may have begun without this table having seen it."""
+        job.inherited = True
+        job.needs_look_up, job.may_be_hidden = not self._backend.reads_records, not self._backend.finds_jobs
 
     def _await_poll(self, job: TrackedJob) -> None:
         job.first_poll, job.awaits_poll = self._polls_begun + 1, True
@@ -289,8 +300,7 @@ class BackendExecutor:
             self._later(pace.failed(wait.reason, wait.at_least_seconds), partial(self._changed.add, tracked))
             is_refusal = wait is error and len(jobs) == 1 and not wait.may_appear_seconds
             for job in () if is_refusal else jobs:
-                job.inherited = job.needs_look_up = True
-                job.may_be_hidden = not self._backend.finds_jobs
+                self._doubt(job)
                 if wait.may_appear_seconds and job.state is None:
                     job.may_appear_until = time.monotonic() + wait.may_appear_seconds
                 self._await_poll(job)

@@ -204,6 +204,14 @@ def test_a_backend_that_finds_no_jobs_is_given_the_rest_of_an_inherited_batch(be
     assert (job.name, job.job.attempts, job.inherited) == (bench.name, BATCH.attempts[1:], True)
 
 
+def test_a_backend_that_reads_records_is_given_even_a_recorded_job(bench):
+    bench.save(JOB.key, Commit({}))
+    bench.start(finds_jobs=False)
+    bench.backend.reads_records = True
+    bench.executor.launch(bench.spec, JOB, inherited=True)
+    assert until(lambda: bench.backend.submitted)[0].inherited
+
+
 def test_a_hidden_job_that_commits_as_it_is_cancelled_has_committed(bench):
     bench.start(finds_jobs=False, cancel=[lambda: bench.save(JOB.key, Commit({}))]).stop(bench.spec, JOB)
     assert (bench.outcomes(), bench.backend.cancelled) == ({0: COMMITTED}, [bench.name])

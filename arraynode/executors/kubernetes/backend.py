@@ -52,6 +52,10 @@ class PodBackend(Backend):
         path = pods_path(None if all_namespaces else namespace)
         self._watch = Watch(client, path, self._pods, label_selector=names.MAP_LABEL)
 
+    @property
+    def is_watching(self) -> bool:
+        return self._pods.is_watching
+
     def close(self) -> None:
         self._watch.close()
 

@@ -40,8 +40,13 @@ class KubernetesExecutor(BackendExecutor):
         """Where the pods of a map that names no namespace go."""
         self.context = self._client.context
         """The name of the kubeconfig's context in use. None with a pod's own service account."""
-        backend = PodBackend(self._client, self.namespace, defaults, all_namespaces=all_namespaces)
-        super().__init__(backend, on_change=on_change)
+        self._pod_backend = PodBackend(self._client, self.namespace, defaults, all_namespaces=all_namespaces)
+        super().__init__(self._pod_backend, on_change=on_change)
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the watch of pods is open."""
+        return self._pod_backend.is_watching
 
     def close(self) -> None:
         """Stop watching. Pods run on, for the next executor to adopt."""

@@ -57,6 +57,10 @@ class KnownPods:
         self._denials_count_from = 0.0
 
     @property
+    def is_watching(self) -> bool:
+        return self._has_listed and not self._trouble
+
+    @property
     def is_recovering(self) -> bool:
         """Whether the API server is away or only just back, so that its errors say nothing of any one pod."""
         return bool(self._trouble) and not self.denial

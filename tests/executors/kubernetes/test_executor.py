@@ -129,10 +129,12 @@ def test_it_is_not_ready_before_the_first_list_and_wakes_the_map_when_it_is(api,
     bench.executor = KubernetesExecutor(kubeconfig=api.kubeconfig, on_change=bench.woken.append)
     until(lambda: bench.seen.blocked == "the Kubernetes API server is out of reach" and len(api.requests) > 1)
     assert not bench.seen.ready
+    assert not bench.executor.is_watching
     bench.woken.clear()
     api.always.clear()
     until(lambda: bench.woken)
     assert bench.seen.ready
+    assert bench.executor.is_watching
 
 
 @pytest.mark.parametrize("call", ["stop", "release"])
