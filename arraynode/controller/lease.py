@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from attrs import frozen
 
 from arraynode.controller.resource import FIELD_MANAGER
-from arraynode.kube.client import ApiError, Client, Object, Unreachable
+from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Election:
         self.term = 0
         """Rises whenever this candidate leads after a gap, however short, in which another may have."""
         self._client, self._identity, self._timings = client, identity, timings
-        self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._leases = api_path("coordination.k8s.io/v1", "leases", namespace)
         self._path = f"{self._leases}/{LEASE_NAME}"
         self._record: Object = {}
         self._changed_at = 0.0
@@ -97,14 +97,9 @@ class Election:
         self._leads_until = sent_at + self._timings.renew_deadline_seconds
 
     def _read(self) -> Object | None:
-        try:
-            lease = self._client.request("GET", self._path)
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            # The holder of a Lease that was deleted may still be acting, so its last record stands.
-            return None
-        if (record := lease.get("spec") or {}) != self._record:
+        lease = self._client.get(self._path)
+        # The holder of a Lease that was deleted may still be acting, so its last record stands.
+        if lease and (record := lease.get("spec") or {}) != self._record:
             self._record, self._changed_at = record, time.monotonic()
         return lease
 
@@ -127,10 +122,5 @@ class Election:
     def _apply(self, lease: Object, record: Object) -> None:
         """The resourceVersion that was read lets only one candidate through."""
         metadata = {key: lease["metadata"][key] for key in ("name", "uid", "resourceVersion")}
-        self._client.request(
-            "PATCH",
-            self._path,
-            {"apiVersion": lease["apiVersion"], "kind": "Lease", "metadata": metadata, "spec": record},
-            query={"fieldManager": FIELD_MANAGER, "force": "true"},
-            content_type="application/apply-patch+yaml",
-        )
+        body = {"apiVersion": lease["apiVersion"], "kind": "Lease", "metadata": metadata, "spec": record}
+        self._client.apply(self._path, body, FIELD_MANAGER)

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
 from weakref import WeakValueDictionary
 
 from attrs import Factory, evolve, frozen
@@ -12,61 +14,58 @@ from arraynode.controller.resource import Resource
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.document import mapping
-from arraynode.document.fields import MapDocumentSpec
+from arraynode.document.fields import MapDocumentSpec, parse_spec
+from arraynode.executors import BackendExecutor
 from arraynode.storage import prefix
+from arraynode.storage.overlap import in_background
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable
 
 
 @frozen
-class Staged:
-    """What a spec needs to know of the items, once they are under the prefix."""
-
-    size: int
-    input_types: Mapping[str, str]
-
-
-@frozen
 class Preparer:
-    """Its methods raise ValueError for a map that cannot run, and OSError as storage does."""
+    """Serves all maps. Its methods raise ValueError for one that cannot run, and OSError as storage does."""
 
     allowlist: Allowlist
-    check_spec: Callable[[ArraySpec], None]
+    executor_for: Callable[[ArraySpec], BackendExecutor]
     may_act: Callable[[], bool]
-    _claims: WeakValueDictionary[str, threading.Lock] = Factory(WeakValueDictionary)
+    wake: Callable[[str], None]
+    _prefix_locks: WeakValueDictionary[str, threading.Lock] = Factory(WeakValueDictionary)
     _lock: threading.Lock = Factory(threading.Lock)
 
-    def stage(self, resource: Resource, document: MapDocumentSpec) -> Staged:
+    def stage(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
         """For a map that has not begun: check it, take its prefix and write its items there."""
         place = self._allowed_prefix(document)
         spec, items = mapping.resolve(
             document, name=resource.name, uid=resource.uid, check_url=self.allowlist.check
         )
-        self.check_spec(_placed(spec, resource, document))
-        if spec.task is None or resource.is_gone or not self.may_act():
+        self.executor_for(spec).check(_placed(spec, resource, document))
+        if resource.is_gone or not self.may_act():
             raise InterruptedError("the map is no longer this controller's to stage")
         # Storage cannot look and write in one step, so two maps that name one prefix take turns.
-        with self._claim_on(place):
+        with self._lock:
+            prefix_lock = self._prefix_locks.setdefault(place.rstrip("/"), threading.Lock())
+        with prefix_lock:
             # Without `uploads` nothing is copied from the local disk, even if the items have just changed.
             table = prefix.claim_and_stage(spec, items)
         if storage.exists(layout.attempt_prefix(place, 0, 0)):
             raise ValueError(f"the map has run under {place}, but its status is lost: make a new resource")
-        return _staged(table)
+        return table
 
-    def adopt(self, resource: Resource, document: MapDocumentSpec) -> Staged:
+    def adopt(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
         """For a map that has begun. Its items file may be gone by now."""
         place = self._allowed_prefix(document)
         prefix.check_owner(place, resource.uid)
-        return _staged(ItemTable(place))
+        return ItemTable(place)
 
-    def spec(self, resource: Resource, document: MapDocumentSpec, staged: Staged) -> ArraySpec:
+    def spec(self, resource: Resource, document: MapDocumentSpec, table: ItemTable) -> ArraySpec:
         """No I/O, so a worker calls it whenever the resource is edited."""
         self._allowed_prefix(document)
         spec = mapping.spec_of(
-            document, name=resource.name, uid=resource.uid, size=staged.size, input_types=staged.input_types
+            document, name=resource.name, uid=resource.uid, size=table.size, input_types=table.inputs
         )
-        self.check_spec(spec := _placed(spec, resource, document))
+        self.executor_for(spec).check(spec := _placed(spec, resource, document))
         return spec
 
     def _allowed_prefix(self, document: MapDocumentSpec) -> str:
@@ -76,13 +75,37 @@ class Preparer:
             self.allowlist.check(url)
         return document.output_prefix
 
-    def _claim_on(self, place: str) -> threading.Lock:
-        with self._lock:
-            return self._claims.setdefault(place.rstrip("/"), threading.Lock())
 
+class Preparation:
+    """How far one map is prepared."""
 
-def _staged(table: ItemTable) -> Staged:
-    return Staged(table.size, {name: str(kind) for name, kind in table.inputs.items()})
+    def __init__(self, preparer: Preparer, resource: Resource) -> None:
+        self.spec: ArraySpec | None = None
+        self._preparer, self._resource = preparer, resource
+        self._table: Future[ItemTable] | None = None
+        self._generation = 0
+        """The resource's, when the spec was made."""
+
+    def advance(self, *, has_begun: bool) -> ArraySpec | None:
+        """None while the items are being staged or found. The end of that wakes the map."""
+        preparer, resource = self._preparer, self._resource
+        if self._generation == resource.generation:
+            return self.spec
+        if self._table is None:
+            prepare = preparer.adopt if has_begun else preparer.stage
+            self._table = in_background(partial(prepare, resource, self._document()))
+            self._table.add_done_callback(lambda _: preparer.wake(resource.uid))
+        if not self._table.done():
+            return None
+        if error := self._table.exception():
+            self._table = None
+            raise error
+        self.spec = preparer.spec(resource, self._document(), self._table.result())
+        self._generation = resource.generation
+        return self.spec
+
+    def _document(self) -> MapDocumentSpec:
+        return parse_spec(self._resource.body.get("spec", {}))
 
 
 def _placed(spec: ArraySpec, resource: Resource, document: MapDocumentSpec) -> ArraySpec:

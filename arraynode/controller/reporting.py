@@ -9,7 +9,6 @@ from arraynode.document.fields import MAX_ERRORS, Condition, MapDocumentStatus, 
 from arraynode.kube.client import Object
 
 _CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled")
-_MAX_TEXT_LENGTH = 1000
 
 
 def read_state(shown: Object) -> Status | None:
@@ -24,7 +23,7 @@ def read_state(shown: Object) -> Status | None:
 def report(status: Status | None, waiting: str, before: Object, generation: int, now: str) -> Object:
     """`status` is None while the items are being read. `before` is the status that the resource has."""
     shown = _summary(status) if status else MapDocumentStatus()
-    shown = evolve(shown, waiting=_text(shown.waiting or waiting), observed_generation=generation)
+    shown = evolve(shown, waiting=storable(shown.waiting or waiting), observed_generation=generation)
     phase = status.phase if status else MapPhase.PENDING
     facts = {
         "Succeeded": phase is MapPhase.SUCCEEDED,
@@ -41,7 +40,7 @@ def report(status: Status | None, waiting: str, before: Object, generation: int,
 
 def report_stall(reason: str, message: str, before: Object, generation: int, now: str) -> Object:
     """Say why the map cannot go on, and keep all else, so that whoever mends it has what they need."""
-    message, kept = _text(message), ours(before)
+    message, kept = storable(message), ours(before)
     others = [each for each in kept["conditions"] if each["type"] != "Stalled"]
     stalled = _condition("Stalled", True, reason, message, before, generation, now)
     return kept | {"waiting": message, "observedGeneration": generation, "conditions": [*others, stalled]}
@@ -65,7 +64,7 @@ def _summary(status: Status) -> MapDocumentStatus:
         failed=counts[SubtaskPhase.FAILED],
         running=counts[SubtaskPhase.RUNNING],
         pending=status.size - ended - counts[SubtaskPhase.RUNNING],
-        reason=_text(status.reason),
+        reason=storable(status.reason),
         waiting=status.waiting,
         errors=tuple(map(str, errors)),
         state=status.to_dict(),
@@ -87,7 +86,3 @@ def _condition(
         observed_generation=generation,
     )
     return dict(to_json(condition))
-
-
-def _text(text: str) -> str:
-    return storable(text, _MAX_TEXT_LENGTH)

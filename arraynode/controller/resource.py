@@ -2,14 +2,18 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal
 
+from arraynode.controller.pools.grants import pool_of
 from arraynode.core.errors import storable
 from arraynode.document.fields import API_VERSION, GROUP
 from arraynode.executors.backend import map_id
 from arraynode.executors.kubernetes import MAP_LABEL
-from arraynode.kube.client import ApiError, Client, Object, Unreachable, pods_path
+from arraynode.hosting.store import Conflict
+from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path, pods_path
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +24,10 @@ _DELETES_AT_ONCE = 50
 
 
 class Resource:
-    """The watch calls `hear`, and one worker at a time calls the rest. They raise ApiError or Unreachable."""
+    """The watch calls `note_version`. One worker at a time calls the rest. A stale write is a Conflict."""
 
-    def __init__(self, client: Client, metadata: Object) -> None:
+    def __init__(self, client: Client, listed: Object) -> None:
+        metadata, self.pool = listed["metadata"], pool_of(listed)
         self.namespace: str = metadata["namespace"]
         self.name: str = metadata["name"]
         self.uid: str = metadata["uid"]
@@ -30,10 +35,9 @@ class Resource:
         """What our last read or write returned. Empty until the next read if that is in doubt."""
         self.is_gone = False
         self._client = client
-        self._path = f"/apis/{API_VERSION}/namespaces/{self.namespace}/arraynodes/{self.name}"
-        self._heard = ""
-        self._known: deque[str] = deque(maxlen=_VERSIONS_REMEMBERED)
-        self._answered = ""
+        self._path = api_path(API_VERSION, "arraynodes", self.namespace, self.name)
+        self._watched_version = self._version_at_refresh = ""
+        self._known_versions: deque[str] = deque(maxlen=_VERSIONS_REMEMBERED)
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
@@ -54,22 +58,18 @@ class Resource:
     def reference(self) -> Object:
         return {"apiVersion": API_VERSION, "kind": "ArrayNode", "name": self.name, "uid": self.uid}
 
-    def hear(self, version: str) -> bool:
+    def note_version(self, version: str) -> bool:
         """Note a version that the watch has shown. Returns False for the echo of our own write."""
-        self._heard = version
-        return version not in self._known
+        self._watched_version = version
+        return version not in self._known_versions
 
     def refresh(self) -> None:
         """Read afresh, unless nobody else has written since our last read or write."""
-        heard = self._heard
-        if not self.is_gone and not (self.body and (heard == self._answered or heard in self._known)):
-            try:
-                self._keep(self._client.request("GET", self._path))
-            except ApiError as error:
-                if error.code != 404:
-                    raise
-                self.is_gone = True
-        self._answered = heard
+        watched = self._watched_version
+        is_fresh = self.body and (watched == self._version_at_refresh or watched in self._known_versions)
+        if not (self.is_gone or is_fresh):
+            self._keep(self._client.get(self._path))
+        self._version_at_refresh = watched
 
     def save_status(self, status: Object) -> None:
         self._apply("/status", {}, {"status": status})
@@ -85,25 +85,24 @@ class Resource:
         if self._is_finalizer_foreign():
             # An apply cannot remove what another manager owns too, as after a restore from a backup.
             patch = {"metadata": self._guard() | {"finalizers": others}}
-            self._patch("", patch, "application/merge-patch+json", {})
+            query, merge = {"fieldManager": FIELD_MANAGER}, "application/merge-patch+json"
+            self._write(
+                lambda: self._client.request("PATCH", self._path, patch, query=query, content_type=merge)
+            )
         else:
             self._apply("", {}, {})
 
     def delete_pods(self) -> bool:
         """Delete some of the map's pods, whatever its status says. Returns whether any is left."""
-        path = pods_path(self.namespace)
-        found = self._client.request("GET", path, query={"labelSelector": f"{MAP_LABEL}={map_id(self.uid)}"})
+        query = {"labelSelector": f"{MAP_LABEL}={map_id(self.uid)}"}
+        found = self._client.request("GET", pods_path(self.namespace), query=query)
         pods = [pod["metadata"] for pod in found["items"] or ()]
         for pod in [pod for pod in pods if "deletionTimestamp" not in pod][:_DELETES_AT_ONCE]:
-            try:
-                self._client.request("DELETE", f"{path}/{pod['name']}")
-            except ApiError as error:
-                if error.code != 404:
-                    raise
+            self._client.delete(pods_path(self.namespace, pod["name"]), pod["uid"])
         return bool(pods)
 
-    def announce(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
-        """Post an Event. It is only a courtesy, so one that fails is not tried again."""
+    def post_event(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
+        """An Event is only a courtesy, so one that fails is not tried again."""
         message, now = storable(message), timestamp()
         log.info("%s: %s: %r", self, reason, message)
         event = {
@@ -118,7 +117,7 @@ class Resource:
             "count": 1,
         }
         try:
-            self._client.request("POST", f"/api/v1/namespaces/{self.namespace}/events", event)
+            self._client.request("POST", api_path("v1", "events", self.namespace), event)
         except (ApiError, Unreachable) as error:
             log.warning("%s: an event is lost: %s", self, error)
 
@@ -141,18 +140,22 @@ class Resource:
     def _apply(self, subresource: str, metadata: Object, fields: Object) -> None:
         metadata = {"name": self.name, **self._guard(), **metadata}
         body = {"apiVersion": API_VERSION, "kind": "ArrayNode", "metadata": metadata, **fields}
-        self._patch(subresource, body, "application/apply-patch+yaml", {"force": "true"})
+        self._write(partial(self._client.apply, self._path + subresource, body, FIELD_MANAGER))
 
-    def _patch(self, subresource: str, body: Object, content_type: str, query: Object) -> None:
+    def _write(self, request: Callable[[], Object]) -> None:
         # A write that raises may have landed, so the next round must read.
         self.body = {}
-        path, query = self._path + subresource, {"fieldManager": FIELD_MANAGER, **query}
-        self._keep(self._client.request("PATCH", path, body, query=query, content_type=content_type))
+        try:
+            self._keep(request())
+        except ApiError as error:
+            if error.code == 409:
+                raise Conflict(error.message) from error
+            raise
 
-    def _keep(self, body: Object) -> None:
-        if body["metadata"]["uid"] == self.uid:
+    def _keep(self, body: Object | None) -> None:
+        if body and body["metadata"]["uid"] == self.uid:
             self.body = body
-            self._known.append(body["metadata"]["resourceVersion"])
+            self._known_versions.append(body["metadata"]["resourceVersion"])
         else:
             self.is_gone = True
 

@@ -16,7 +16,8 @@ from arraynode.controller.lease import LEASE_NAME, LeaseTimings
 from arraynode.controller.manifests import crds
 from arraynode.controller.resource import FIELD_MANAGER, FINALIZER, Resource
 from arraynode.document.fields import API_VERSION
-from arraynode.kube.client import ApiError, Client
+from arraynode.hosting.store import Conflict
+from arraynode.kube.client import Client
 from tests import waiting
 
 QUICK = LeaseTimings(duration_seconds=6, renew_deadline_seconds=3, retry_seconds=0.3)
@@ -205,15 +206,15 @@ def test_a_map_waits_for_storage(rig, s3_proxy):
 
 
 def test_a_write_from_an_old_read_is_refused_and_creates_nothing(rig):
-    metadata = rig.create("old")["metadata"]
-    edited, deleted = Resource(rig.client, metadata), Resource(rig.client, metadata)
+    made = rig.create("old")
+    edited, deleted = Resource(rig.client, made), Resource(rig.client, made)
     edited.refresh()
     rig.patch("old", {"spec": {"parallelism": 3}})
-    with pytest.raises(ApiError, match="modified"):
+    with pytest.raises(Conflict, match="modified"):
         edited.save_status({"phase": "Running"})
     deleted.refresh()
     rig.delete("old")
-    with pytest.raises(ApiError, match="uid mismatch"):
+    with pytest.raises(Conflict, match="uid mismatch"):
         deleted.add_finalizer()
     assert rig.client.request("GET", rig.maps)["items"] == []
 

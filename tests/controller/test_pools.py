@@ -12,14 +12,14 @@ from arraynode.controller.pools.status import GONE, PoolReconciler, describe
 from arraynode.core.jobs import Stage
 from arraynode.document.fields import Holder
 from arraynode.executors.backend import map_id
+from arraynode.hosting.store import SavedMap
 from arraynode.testing import SimulatedPods
 
-POOL = ("team", "gpus")
+POOL = "team/gpus"
 
 
 class Map:
     def __init__(self, name, fate, **policy):
-        self.key = ("team", name)
         self.spec = ArraySpec(name=name, **policy)
         self.pods = SimulatedPods(fate)
         self.saved = Status.initial(self.spec)
@@ -59,7 +59,7 @@ class World:
         self.count()
 
     def elect(self):
-        self.pools = Pools(wake_map=lambda key: self.woken.add(key[1]), wake_pool=lambda key: None)
+        self.pools = Pools(wake=lambda key: key == POOL or self.woken.add(key))
         self.resize(self.capacity)
         for name, each in self.maps.items():
             each.restart()
@@ -80,22 +80,22 @@ class World:
 
     def tear_off(self, name):
         self.deleted.append(self.maps.pop(name))
-        self.pools.forget(("team", name))
+        self.pools.forget(POOL, name)
 
-    def census(self):
+    def live_pods(self):
         return {map_id(each.spec.uid): each.alive() for each in self.everyone() if each.alive()}
 
     def count(self):
-        self.pools.count(POOL, self.census)
+        self.pools.recount(POOL, self.live_pods)
 
-    def claim(self, each, status):
-        return self.pools.claim(each.key, "gpus", each.spec, status, each.pods.observe(each.spec))
+    def grant(self, each, status):
+        return self.pools.grant(POOL, SavedMap(spec=each.spec, status=status), each.pods.observe(each.spec))
 
     def propose(self, each, status):
-        with self.claim(each, status) as claim:
-            claim.proposed = each.node.reconcile(status, slots=claim.slots).status
-        each.waiting = claim.waiting
-        return claim.proposed
+        with self.grant(each, status) as grant:
+            grant.proposed = each.node.reconcile(status, slots=grant.slots).status
+        each.waiting = grant.waiting
+        return grant.proposed
 
     def settle(self):
         for _ in range(1000):
@@ -129,7 +129,7 @@ class World:
         return {each.spec.name: len(each.pods.live) for each in self.everyone() if each.pods.live}
 
     def status(self):
-        with self.pools.reading(POOL) as (_, pool):
+        with self.pools.reading(POOL) as pool:
             return describe(pool, generation=1)
 
 
@@ -187,7 +187,7 @@ def test_a_map_whose_round_raises_leaves_free_slots_to_others():
     world = World(0)
     broken, _ = world.add("broken"), world.add("other", hang)
     world.settle()
-    with pytest.raises(OSError, match="disk"), world.claim(broken, broken.saved):
+    with pytest.raises(OSError, match="disk"), world.grant(broken, broken.saved):
         raise OSError("disk")
     world.resize(4)
     world.settle()
@@ -256,17 +256,17 @@ def test_a_torn_off_map_holds_its_slots_just_as_long_as_its_pods_live(new_leader
     assert world.live() == {"gone": 2, "heir": 1}
 
 
-def test_a_census_that_began_before_a_map_left_frees_nothing():
+def test_a_list_of_pods_that_began_before_a_map_left_frees_nothing():
     world = World(3)
 
-    def slow_census():
-        census = world.census()
+    def slow_list():
+        pods = world.live_pods()
         world.add("gone", hang)
         world.settle()
         world.tear_off("gone")
-        return census
+        return pods
 
-    world.pools.count(POOL, slow_census)
+    world.pools.recount(POOL, slow_list)
     assert world.status().used == 3
 
 
@@ -299,8 +299,10 @@ def test_a_pools_status_is_written_only_when_it_changes_and_at_most_once_a_secon
 
     class Server:
         def request(self, method, path, body=None, **_):
-            if method == "GET":
-                return {"items": [], "metadata": {}}
+            assert method == "GET"
+            return {"items": [], "metadata": {}}
+
+        def apply(self, path, body, manager):
             assert body["metadata"]["resourceVersion"] == "7"
             written.append(body["status"]["used"])
             world.pools.pool_changed(world.resource | {"status": body["status"]})
@@ -366,15 +368,15 @@ class Storm:
         each = self.any_map()
         if each not in self.open_rounds:
             stack, base = ExitStack(), self.random.choice([each.saved] * 9 + each.history[-3:])
-            self.open_rounds[each] = stack, base, stack.enter_context(self.world.claim(each, base))
+            self.open_rounds[each] = stack, base, stack.enter_context(self.world.grant(each, base))
             return
-        stack, base, claim = self.open_rounds.pop(each)
+        stack, base, grant = self.open_rounds.pop(each)
         with stack:
-            claim.proposed = each.node.reconcile(base, slots=claim.slots).status
+            grant.proposed = each.node.reconcile(base, slots=grant.slots).status
         if self.random.random() < 0.7:
-            each.save(base, claim.proposed)
+            each.save(base, grant.proposed)
         elif base is each.saved:
-            each.in_transit.append((base, claim.proposed))
+            each.in_transit.append((base, grant.proposed))
 
     def land(self):
         if (each := self.any_map()).in_transit:

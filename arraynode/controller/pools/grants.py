@@ -1,14 +1,7 @@
-"""The leader's account of who holds what, and the grant for each round.
+"""The leader's accounts of all pools, and the slots that each round of a map is granted.
 
 Nothing here is stored. A new leader makes a new `Pools`, which counts the saved statuses and the live pods
-before it grants anything. The controller calls:
-
-    pool_changed, map_changed   from its watches, for each resource that is listed or changes
-    maps_listed                 once every ArrayNode of the first list has been through `map_changed`
-    claim                       around each round of a map that names a pool, aborts included
-    forget                      once a map is gone, and the executor will create no more pods for it
-
-The pods of such a map must carry `pod_labels(pool)`. `status.PoolReconciler` serves `wake_pool`.
+before it grants anything. A pool's key is `NAMESPACE/NAME`, and a map never changes its pool.
 """
 
 import hashlib
@@ -19,193 +12,164 @@ from contextlib import contextmanager, suppress
 
 from attrs import define
 
-from arraynode.controller.pools.ledger import Census, Member, Pool
+from arraynode.controller.pools.account import LivePods, Member, Pool
 from arraynode.controller.pools.sharing import admissible
 from arraynode.core.jobs import Observation, Stage
-from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.executors.kubernetes.names import DOMAIN
+from arraynode.document.fields import GROUP
+from arraynode.hosting.store import SavedMap
 from arraynode.kube.client import Object
 
-Key = tuple[str, str]
-"""A resource's namespace and name."""
+
+def pool_of(array_node: Object) -> str | None:
+    """The key of the pool that the resource names."""
+    name = array_node.get("spec", {}).get("pool")
+    return f"{array_node['metadata']['namespace']}/{name}" if name else None
+
+
+def is_pool_key(key: str) -> bool:
+    return "/" in key
 
 
 def pod_labels(pool_name: str) -> dict[str, str]:
     """By this a pool finds its pods, even those whose map is gone. A name may be too long for a label."""
-    return {f"{DOMAIN}/pool": hashlib.sha256(pool_name.encode()).hexdigest()[:20]}
+    return {f"{GROUP}/pool": hashlib.sha256(pool_name.encode()).hexdigest()[:20]}
 
 
 @define
-class Claim:
+class Grant:
     slots: int
-    """For `reconcile(status, slots=...)`."""
     waiting: str
     """Why the map gets no slot, if a person would want to know."""
     proposed: Status | None = None
-    """Set this to the round's status before saving it. Else the whole grant stays reserved."""
+    """Set this to the round's status, to hand back the slots that the round did not use."""
 
 
 class Pools:
-    """Safe to share between threads. It holds no lock while it wakes a map or a pool."""
+    """Safe to share between threads. `wake` is given a map's uid or a pool's key, with no lock held."""
 
-    def __init__(self, *, wake_map: Callable[[Key], None], wake_pool: Callable[[Key], None]) -> None:
-        self._wake_map, self._wake_pool = wake_map, wake_pool
+    def __init__(self, wake: Callable[[str], None]) -> None:
+        self._wake = wake
         self._lock = threading.Lock()
-        self._pools: dict[Key, Pool] = {}
-        self._resources: dict[Key, Object] = {}
-        self._pool_of: dict[Key, Key] = {}
-        self._turns = itertools.count()
+        self._pools: dict[str, Pool] = {}
+        self._places = itertools.count()
         self._has_all_maps = False
 
     def pool_changed(self, resource: Object, deleted: bool = False) -> None:
-        key = _key_of(resource)
-        with self._changing(key) as pool:
-            was_missing = pool.capacity is None
-            if deleted:
-                self._resources.pop(key, None)
-                pool.capacity = None
-            else:
-                self._resources[key] = resource
-                pool.capacity = resource["spec"]["capacity"]
-            to_tell = list(pool.members) if was_missing != deleted else []
-        for name in to_tell:
-            self._wake_map((key[0], name))
+        with self._changing("{namespace}/{name}".format_map(resource["metadata"])) as pool:
+            came_or_went = (pool.resource is None) != deleted
+            pool.resource = None if deleted else resource
+            to_tell = list(pool.members) if came_or_went else []
+        for uid in to_tell:
+            self._wake(uid)
 
     def map_changed(self, resource: Object) -> None:
         """Count a map by its saved status, so that a pool waits for no map's round."""
-        key, pool_name = _key_of(resource), resource.get("spec", {}).get("pool")
-        if not pool_name:
+        if (key := pool_of(resource)) is None:
             return
-        status = None
-        # The pods of a map with a damaged status are still counted, by the census.
+        metadata, status = resource["metadata"], None
+        # The pods of a map with a damaged status are still counted, when the pool's pods are listed.
         with suppress(KeyError, ValueError):
             status = Status.from_dict(resource["status"]["state"])
-        with self._membership(key, pool_name, resource["metadata"]["uid"]) as (_, member):
+        with self._changing(key) as pool:
+            member = self._member(pool, metadata["uid"], metadata["name"])
             if status:
-                member.see(status)
-            if "deletionTimestamp" in resource["metadata"]:
+                member.note_saved(status)
+            if "deletionTimestamp" in metadata:
                 member.wants = 0
 
     def maps_listed(self) -> None:
+        """Every ArrayNode of the first list has been through `map_changed`."""
         with self._lock:
             self._has_all_maps = True
-            keys = list(self._resources)
+            keys = list(self._pools)
         for key in keys:
-            self._wake_pool(key)
+            self._wake(key)
 
     @contextmanager
-    def claim(
-        self,
-        map_key: Key,
-        pool_name: str,
-        spec: ArraySpec,
-        status: Status,
-        seen: Observation,
-        *,
-        aborting: bool = False,
-    ) -> Iterator[Claim]:
-        """Reserve slots for one round on the saved `status`. `seen` is `executor.observe(spec)`.
+    def grant(self, key: str, saved: SavedMap, seen: Observation) -> Iterator[Grant]:
+        """Reserve slots for one round and its save. `seen` is what the executor observes of the map.
 
         The save must be a compare-and-swap. Nobody has to say how it went: the next status tells.
-        If the block raises, the map wants nothing more until its next claim.
+        If the block raises, the map wants nothing more until its next round.
         """
-        more = admissible(spec, status) if seen.ready and not seen.blocked and not aborting else 0
-        with self._membership(map_key, pool_name, spec.uid) as (pool, member):
-            member.see(status)
+        spec, status = saved.spec, saved.status
+        may_admit = seen.ready and not seen.blocked and saved.abort_reason is None
+        more = admissible(spec, status) if may_admit else 0
+        with self._changing(key) as pool:
+            member = self._member(pool, spec.uid, spec.name)
+            member.note_saved(status)
             if seen.ready and not status.done:
-                member.alive = frozenset(
-                    key for key, job in seen.jobs.items() if job.stage is not Stage.ENDED
-                )
-                member.observed = True
+                alive = (job for job, report in seen.jobs.items() if report.stage is not Stage.ENDED)
+                member.alive, member.has_rounds = frozenset(alive), True
             earlier, slots = member.reserved, 0
             if status.revision == member.revision:
                 member.wants = status.live + more
                 slots = self._reserve(pool, member)
-            claim = Claim(slots, _why_waiting(pool_name, pool, member) if more else "")
+            grant = Grant(slots, _why_waiting(key.partition("/")[2], pool, member) if more else "")
         try:
-            yield claim
-        except BaseException:
-            with self._lock:
-                member.wants = 0
-            raise
+            yield grant
         finally:
-            with self._changing((map_key[0], pool_name)):
-                if claim.proposed and member.revision == status.revision:
-                    member.reserved = max(earlier, claim.proposed.live)
+            with self._changing(key):
+                if grant.proposed is None:
+                    member.wants = 0
+                elif member.revision == status.revision:
+                    member.reserved = max(earlier, grant.proposed.live)
 
-    def forget(self, map_key: Key) -> None:
-        with self._lock:
-            key = self._pool_of.pop(map_key, None)
-        if key:
-            with self._changing(key) as pool:
-                pool.remove(map_key[1])
+    def forget(self, key: str, uid: str) -> None:
+        """For a map for which the executor will create no more pods."""
+        with self._changing(key) as pool:
+            pool.remove(uid)
 
-    def count(self, key: Key, take_census: Callable[[], Census]) -> None:
+    def recount(self, key: str, list_pods: Callable[[], LivePods]) -> None:
         """Check a pool's account against its live pods."""
         with self._lock:
             if not self._has_all_maps or key not in self._pools:
                 return
             departures = self._pools[key].departures
-        census = take_census()
+        live_pods = list_pods()
         with self._changing(key) as pool:
-            # A map that left meanwhile may have pods that are newer than the census.
+            # A map that left meanwhile may have pods that are newer than the list.
             if pool.departures == departures:
-                pool.take(census)
+                pool.recount(live_pods)
 
     @contextmanager
-    def reading(self, key: Key) -> Iterator[tuple[Object | None, Pool]]:
-        """A pool's resource, if it exists, and its account, which stands still during the block."""
+    def reading(self, key: str) -> Iterator[Pool]:
+        """The pool's account stands still during the block."""
         with self._lock:
-            yield self._resources.get(key), self._pools.get(key) or Pool()
+            yield self._pools.get(key) or Pool()
+
+    def _member(self, pool: Pool, uid: str, name: str) -> Member:
+        return pool.members.setdefault(uid, Member(name, next(self._places)))
 
     def _reserve(self, pool: Pool, member: Member) -> int:
         live = len(member.admitted)
         if granted := pool.grants().get(member, 0):
-            member.turn = member.next_turn if member.offered else next(self._turns)
+            member.place = member.next_place if member.offered else next(self._places)
         member.reserved, member.offered = max(live, member.reserved) + granted, 0
         return member.reserved - live
 
     @contextmanager
-    def _membership(self, map_key: Key, pool_name: str, uid: str) -> Iterator[tuple[Pool, Member]]:
-        namespace, name = map_key
-        key = namespace, pool_name
-        if self._pool_of.get(map_key, key) != key:
-            self.forget(map_key)
-        with self._changing(key) as pool:
-            if name in pool.members and pool.members[name].uid != uid:
-                pool.remove(name)
-            if name not in pool.members:
-                pool.members[name] = Member(uid, next(self._turns))
-            self._pool_of[map_key] = key
-            yield pool, pool.members[name]
-
-    @contextmanager
-    def _changing(self, key: Key) -> Iterator[Pool]:
+    def _changing(self, key: str) -> Iterator[Pool]:
         """Hold the lock. Then wake the pool, and each map that can have more than it was last offered."""
         with self._lock:
             pool = self._pools.setdefault(key, Pool())
             yield pool
             grants, to_wake = pool.grants(), []
-            for name, member in sorted(pool.members.items(), key=lambda item: item[1].turn):
+            for uid, member in sorted(pool.members.items(), key=lambda item: item[1].place):
                 before, member.offered = member.offered, grants.get(member, 0)
                 if member.offered > before:
-                    member.next_turn = next(self._turns)
-                    to_wake.append(name)
-            exists = pool.capacity is not None
-            if not exists and not pool.members:
+                    member.next_place = next(self._places)
+                    to_wake.append(uid)
+            if pool.resource:
+                to_wake.append(key)
+            elif not pool.members:
                 del self._pools[key]
-        for name in to_wake:
-            self._wake_map((key[0], name))
-        if exists:
-            self._wake_pool(key)
-
-
-def _key_of(resource: Object) -> Key:
-    return resource["metadata"]["namespace"], resource["metadata"]["name"]
+        for each in to_wake:
+            self._wake(each)
 
 
 def _why_waiting(name: str, pool: Pool, member: Member) -> str:
-    if pool.capacity is None:
+    if pool.resource is None:
         return f"there is no SlotPool named {name} in this namespace"
-    return f"the SlotPool {name} has no free slot" if pool.counted and not member.held else ""
+    return f"the SlotPool {name} has no free slot" if pool.is_counted and not member.held else ""

@@ -8,20 +8,20 @@ from functools import partial
 
 from attrs import define
 
-from arraynode.controller.pools.grants import Key, Pools, pod_labels
-from arraynode.controller.pools.ledger import Census, Pool
+from arraynode.controller.pools.account import LivePods, Pool
+from arraynode.controller.pools.grants import Pools, pod_labels
 from arraynode.controller.resource import FIELD_MANAGER
 from arraynode.core.jobs import Attempt
 from arraynode.document.fields import API_VERSION, Holder, PoolStatus, to_json
 from arraynode.executors.kubernetes import live_job
-from arraynode.kube.client import ApiError, Client, Object, list_pages, pods_path
+from arraynode.kube.client import ApiError, Client, Object, api_path, list_pages, pods_path
 
 MAX_HOLDERS = 100
 GONE = "(deleted maps)"
 PACE_SECONDS = 1.0
-"""The least time between two writes of a pool's status, or between two censuses."""
-CENSUS_SECONDS = 60.0
-"""The time between censuses of a settled pool, which find a pod that a dead leader's create brought late."""
+"""The least time between two writes of a pool's status, or between two lists of its pods."""
+RECOUNT_SECONDS = 60.0
+"""How often a settled pool lists its pods, to find one that a dead leader's create brought late."""
 
 
 @define
@@ -35,50 +35,43 @@ class PoolReconciler:
 
     def __init__(self, client: Client, pools: Pools, clock: Callable[[], float] = time.monotonic) -> None:
         self._client, self._pools, self._clock = client, pools, clock
-        self._times: dict[Key, _Times] = {}
+        self._times: dict[str, _Times] = {}
 
-    def reconcile(self, key: Key) -> float | None:
+    def reconcile(self, key: str) -> float | None:
         """Returns the seconds until the next call, if nothing wakes it. Raises ApiError or Unreachable."""
         times = self._times.setdefault(key, _Times())
-        with self._pools.reading(key) as (resource, pool):
-            is_due = resource is not None and self._clock() >= _next_census(pool, times)
+        with self._pools.reading(key) as pool:
+            is_due = pool.resource is not None and self._clock() >= _next_recount(pool, times)
         if is_due:
-            self._pools.count(key, partial(self._census, key))
+            self._pools.recount(key, partial(self._list_pods, *key.split("/")))
             times.counted = self._clock()
-        with self._pools.reading(key) as (resource, pool):
-            if resource is None:
+        with self._pools.reading(key) as pool:
+            if (resource := pool.resource) is None:
                 del self._times[key]
                 return None
-            status = to_json(describe(pool, resource["metadata"]["generation"])) if pool.counted else None
-            next_call = _next_census(pool, times)
+            status = to_json(describe(pool, resource["metadata"]["generation"])) if pool.is_counted else None
+            next_call = _next_recount(pool, times)
         if status is not None and status != resource.get("status"):
             if self._clock() >= times.written + PACE_SECONDS:
-                self._write(key, resource, status)
+                self._write(resource["metadata"], status)
                 times.written = self._clock()
             next_call = min(next_call, times.written + PACE_SECONDS)
         return max(0, next_call - self._clock())
 
-    def _census(self, key: Key) -> Census:
-        namespace, name = key
+    def _list_pods(self, namespace: str, name: str) -> LivePods:
         selector = ",".join(f"{label}={value}" for label, value in pod_labels(name).items())
         alive: defaultdict[str, set[Attempt]] = defaultdict(set)
         for page in list_pages(self._client, pods_path(namespace), {"labelSelector": selector}):
-            for pod in page["items"] or ():
-                if identity := live_job(pod):
-                    alive[identity[0]].add(identity[1])
-        return {owner: frozenset(keys) for owner, keys in alive.items()}
+            for owner, job in filter(None, map(live_job, page["items"] or ())):
+                alive[owner].add(job)
+        return {owner: frozenset(jobs) for owner, jobs in alive.items()}
 
-    def _write(self, key: Key, resource: Object, status: Object) -> None:
-        namespace, name = key
-        metadata = {"name": name, "resourceVersion": resource["metadata"]["resourceVersion"]}
+    def _write(self, metadata: Object, status: Object) -> None:
+        path = api_path(API_VERSION, "slotpools", metadata["namespace"], metadata["name"])
+        guard = {key: metadata[key] for key in ("name", "resourceVersion")}
+        body = {"apiVersion": API_VERSION, "kind": "SlotPool", "metadata": guard, "status": status}
         try:
-            self._client.request(
-                "PATCH",
-                f"/apis/{API_VERSION}/namespaces/{namespace}/slotpools/{name}/status",
-                {"apiVersion": API_VERSION, "kind": "SlotPool", "metadata": metadata, "status": status},
-                query={"fieldManager": FIELD_MANAGER, "force": "true"},
-                content_type="application/apply-patch+yaml",
-            )
+            self._client.apply(f"{path}/status", body, FIELD_MANAGER)
         except ApiError as error:
             # The pool was edited or deleted, which the watch is about to tell.
             if error.code not in (404, 409):
@@ -88,15 +81,15 @@ class PoolReconciler:
 def describe(pool: Pool, generation: int) -> PoolStatus:
     """The largest holders come first, so that a long list loses only maps that hold little."""
     holders = [
-        Holder(name=name, slots=member.held, wants=member.wants)
-        for name, member in pool.members.items()
+        Holder(name=member.name, slots=member.held, wants=member.wants)
+        for member in pool.members.values()
         if member.held or member.wants
     ]
-    if pool.strays:
-        holders.append(Holder(name=GONE, slots=sum(pool.strays.values())))
+    if pool.left_behind:
+        holders.append(Holder(name=GONE, slots=pool.left_behind))
     holders.sort(key=lambda holder: (-holder.slots, holder.name))
     return PoolStatus(used=pool.used, holders=tuple(holders[:MAX_HOLDERS]), observed_generation=generation)
 
 
-def _next_census(pool: Pool, times: _Times) -> float:
-    return times.counted + (CENSUS_SECONDS if pool.is_settled else PACE_SECONDS)
+def _next_recount(pool: Pool, times: _Times) -> float:
+    return times.counted + (RECOUNT_SECONDS if pool.is_settled else PACE_SECONDS)

@@ -8,7 +8,7 @@ from arraynode.kube.client import Object
 log = logging.getLogger(__name__)
 
 
-class Collection:
+class ChangeListener:
     """Turns a watch's lists into changes, so that what was deleted while it was down is noticed too."""
 
     def __init__(

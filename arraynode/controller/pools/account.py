@@ -1,0 +1,101 @@
+"""Who holds the slots of one pool. No I/O, clock or lock."""
+
+from collections.abc import Mapping
+
+from attrs import Factory, define
+
+from arraynode.controller.pools.sharing import Demand, share_out
+from arraynode.core.jobs import Attempt
+from arraynode.core.status import Status
+from arraynode.executors.backend import map_id
+from arraynode.kube.client import Object
+
+LivePods = Mapping[str, frozenset[Attempt]]
+"""What a list of a pool's pods finds alive, by the id of their map."""
+
+
+@define(eq=False)
+class Member:
+    """One map of a pool."""
+
+    name: str
+    place: int
+    """In the queue for slots: drawn when the map joined or was last served. The lowest has waited longest."""
+    revision: int = -1
+    admitted: frozenset[Attempt] = frozenset()
+    """The jobs of its newest saved status."""
+    alive: frozenset[Attempt] = frozenset()
+    reserved: int = 0
+    """The most jobs that a status made from this revision may hold.
+
+    A save that seems lost can still land, until a later revision shows which one did.
+    """
+    wants: int = 0
+    has_rounds: bool = False
+    """Whether the map's own rounds keep `alive` true. Until they do, lists of the pool's pods do."""
+    offered: int = 0
+    """The free slots that are set aside for the map's next round."""
+    next_place: int = 0
+    """Its place once it takes the offered slots. Drawn with the offer, so a quick round gains nothing."""
+
+    @property
+    def unwanted(self) -> int:
+        return len(self.alive - self.admitted)
+
+    @property
+    def held(self) -> int:
+        return max(len(self.admitted), self.reserved) + self.unwanted
+
+    def note_saved(self, status: Status) -> None:
+        if status.revision > self.revision:
+            self.revision, self.reserved = status.revision, 0
+            self.admitted = frozenset(status.columns.job_keys(status.batch))
+            if status.phase.final:
+                self.wants = 0
+            if status.done:
+                self.alive, self.has_rounds = frozenset(), False
+
+
+@define(eq=False)
+class Pool:
+    resource: Object | None = None
+    """None while maps name a SlotPool that does not exist."""
+    members: dict[str, Member] = Factory(dict)
+    """By uid."""
+    left_behind: int = 0
+    """The slots that the pods of deleted maps hold."""
+    is_counted: bool = False
+    """Whether its pods have been listed. Until then it grants nothing."""
+    departures: int = 0
+
+    @property
+    def used(self) -> int:
+        return sum(member.held for member in self.members.values()) + self.left_behind
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the maps' own rounds will tell of every slot that comes free."""
+        unfollowed = any(member.alive and not member.has_rounds for member in self.members.values())
+        return self.is_counted and not self.left_behind and not unfollowed
+
+    def grants(self) -> dict[Member, int]:
+        if self.resource is None or not self.is_counted:
+            return {}
+        queue = sorted((each for each in self.members.values() if each.wants), key=lambda each: each.place)
+        demands = [Demand(each.held, each.wants + each.unwanted) for each in queue]
+        free = self.resource["spec"]["capacity"] - self.used
+        return dict(zip(queue, share_out(free, demands), strict=True))
+
+    def remove(self, uid: str) -> None:
+        """The map's slots stay taken until a list that begins after this finds its pods gone."""
+        if (member := self.members.pop(uid, None)) and member.held:
+            self.left_behind += member.held
+            self.departures += 1
+
+    def recount(self, live_pods: LivePods) -> None:
+        members = {map_id(uid): member for uid, member in self.members.items()}
+        for owner, member in members.items():
+            if not member.has_rounds:
+                member.alive = live_pods.get(owner, frozenset())
+        self.left_behind = sum(len(pods) for owner, pods in live_pods.items() if owner not in members)
+        self.is_counted = True

@@ -1,0 +1,170 @@
+"""ArrayNode resources as the loop's store: each gives a spec from its document, and keeps the status."""
+
+from typing import NoReturn
+
+from attrs import evolve
+
+from arraynode.controller import reporting
+from arraynode.controller.monitoring import Metrics
+from arraynode.controller.pools.grants import Pools
+from arraynode.controller.preparation import Preparation, Preparer
+from arraynode.controller.resource import Resource, timestamp
+from arraynode.core.errors import storable
+from arraynode.core.phases import MapPhase
+from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
+from arraynode.executors.actions import wait_for
+from arraynode.hosting.loop import NotYet
+from arraynode.hosting.store import SavedMap
+from arraynode.kube.client import Object
+from arraynode.node import BUSY_SECONDS
+
+DELETED = "the resource was deleted"
+RETRY_SECONDS = 5.0
+"""The wait before a map that is stalled, or could not reach storage, is tried again."""
+
+
+class StoredMap:
+    """One resource, as a map. One worker at a time uses it."""
+
+    def __init__(self, resource: Resource, preparer: Preparer, pools: Pools, metrics: Metrics) -> None:
+        self.resource = resource
+        self.pool_waiting = ""
+        """Why its pool gives it no slot, which the resource shows beside the status."""
+        self._preparer, self._pools, self._metrics = preparer, pools, metrics
+        self._preparation = Preparation(preparer, resource)
+        self._is_stalled = self._is_sweeping = False
+
+    def read(self) -> SavedMap | None:
+        """None once the map needs no more rounds. If it cannot have one now, the resource says why."""
+        resource, self._is_stalled = self.resource, False
+        resource.refresh()
+        if resource.is_gone or self._is_sweeping:
+            return None
+        if not resource.is_deleted:
+            resource.add_finalizer()
+        try:
+            status = reporting.read_state(resource.status)
+            if status and status.uid != resource.uid:
+                raise ValueError("the state is of another resource: it was copied, or restored from a backup")
+        except ValueError as error:
+            self._stall("UnreadableState", error)
+        if status is None and resource.is_deleted:
+            self._end_unbegun(MapPhase.ABORTED, DELETED)
+            return None
+        if status and status.done and self._preparation.spec is None:
+            self.save(status)
+            return None
+        if (spec := self._prepared_spec(status)) is None:
+            return None
+        abort_reason = DELETED if resource.is_deleted else None
+        return SavedMap(spec=spec, status=status or Status.initial(spec), abort_reason=abort_reason)
+
+    def save(self, status: Status | None, waiting: str = "") -> None:
+        """Write only if the resource would show something new, and post an Event for a new phase."""
+        resource, before = self.resource, self.resource.status
+        shown = reporting.report(status, waiting, before, resource.generation, timestamp())
+        if not self._write(shown) or status is None or shown["phase"] == before.get("phase"):
+            return
+        if status.phase is MapPhase.RUNNING:
+            resource.post_event("Normal", "Started", f"items: {status.size:,}")
+        elif status.phase is MapPhase.SUCCEEDED:
+            resource.post_event("Normal", "Succeeded", f"{shown['succeeded']:,} of {status.size:,} succeeded")
+        elif status.phase.final:
+            resource.post_event("Warning", shown["phase"], status.reason)
+
+    def after_turn(self, wait_seconds: float | None) -> float | None:
+        """Takes and returns the seconds until the next turn, if any. A deleted map is aborted, then swept."""
+        resource = self.resource
+        if resource.is_deleted:
+            if wait_seconds is None:
+                self._is_sweeping = True
+                wait_seconds = self._sweep()
+            elif self._may_sweep_early():
+                self._is_sweeping, wait_seconds = True, 0
+        if wait_seconds is None:
+            # A finished resource may stay for months, so only its name is kept.
+            self._preparation, resource.body = Preparation(self._preparer, resource), {}
+        return wait_seconds
+
+    def _may_sweep_early(self) -> bool:
+        """An abort waits for storage to say how each pod ended. A deletion does not.
+
+        Agents' jobs have no label to be swept up by, so only a map that is stalled leaves them.
+        """
+        if "agent" in self.resource.body.get("spec", {}):
+            return self._is_stalled
+        return bool(self.resource.status.get("waiting"))
+
+    def _sweep(self) -> float | None:
+        """Remove every pod, then the finalizer. This needs no state, no valid spec and no storage."""
+        if spec := self._preparation.spec:
+            executor = self._preparer.executor_for(spec)
+            for key in executor.observe(spec).jobs:
+                executor.release(spec, key)
+            if executor.observe(spec).jobs:
+                return BUSY_SECONDS
+        if self.resource.delete_pods():
+            return BUSY_SECONDS
+        self._leave_pool()
+        self.resource.remove_finalizer()
+        return None
+
+    def _leave_pool(self) -> None:
+        if self.resource.pool:
+            self._pools.forget(self.resource.pool, self.resource.uid)
+
+    def _prepared_spec(self, status: Status | None) -> ArraySpec | None:
+        """None for a map that is refused."""
+        try:
+            spec = self._preparation.advance(has_begun=status is not None)
+        except (ValueError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            if status:
+                self._stall("CannotResume", error)
+            self._end_unbegun(MapPhase.FAILED, str(error))
+            return None
+        except OSError as error:
+            self.save(status, wait_for(error, "records cannot be stored").reason)
+            raise NotYet(RETRY_SECONDS) from error
+        if spec is None:
+            if not self.resource.status:
+                self.save(None)
+            raise NotYet(RETRY_SECONDS)
+        return spec
+
+    def _end_unbegun(self, phase: MapPhase, reason: str) -> None:
+        empty = Status.initial(ArraySpec(name=self.resource.name, uid=self.resource.uid, size=0))
+        self.save(evolve(empty, phase=phase, reason=storable(reason), done=True))
+
+    def _stall(self, reason: str, error: Exception) -> NoReturn:
+        """The map has begun and cannot go on. Its pods and its state are left for whoever mends it."""
+        resource, self._is_stalled = self.resource, True
+        shown = reporting.report_stall(reason, str(error), resource.status, resource.generation, timestamp())
+        if self._write(shown):
+            self._leave_pool()
+            resource.post_event("Warning", reason, str(error))
+        raise NotYet(RETRY_SECONDS)
+
+    def _write(self, shown: Object) -> bool:
+        if shown == reporting.ours(self.resource.status):
+            return False
+        self.resource.save_status(shown)
+        self._metrics.status_writes.inc()
+        return True
+
+
+class ResourceStore:
+    """Only the loop uses it, so a write always follows the read that it replaces."""
+
+    def __init__(self) -> None:
+        self.maps: dict[str, StoredMap] = {}
+
+    def uids(self) -> list[str]:
+        return list(self.maps)
+
+    def read(self, uid: str) -> SavedMap | None:
+        return self.maps[uid].read()
+
+    def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
+        stored = self.maps[saved.spec.uid]
+        stored.save(saved.status, stored.pool_waiting)
