@@ -174,7 +174,7 @@ class Backend(ABC):
         """Raise ValueError for a map that could not run here."""
 
     def map_ids(self, spec: ArraySpec) -> Sequence[str]:
-        """How the names of a map's jobs begin. New jobs get the first."""
+        """How the names of a map's jobs begin. Only an inherited job may have any but the first."""
         return [map_id(spec.uid, spec.output_prefix)]
 
     def close(self) -> None:  # noqa: B027 - optional

@@ -155,6 +155,10 @@ class BackendExecutor:
     def _job(self, spec: ArraySpec, job: Job, *, inherited: bool) -> TrackedJob:
         tracked = self._map(spec)
         if known := tracked.jobs.get(job.key):
+            if known.unclaimed and not inherited and known.name != job_name(tracked.key.ids[0], job.key):
+                # No host has launched this job, so the one that was found under an older id is another map's.
+                self._forget(known)
+                return self._job(spec, job, inherited=False)
             if known.unclaimed:
                 known.job, known.unclaimed = job, False
             return known
@@ -172,11 +176,13 @@ class BackendExecutor:
 
     def _adopt(self, tracked: TrackedMap) -> None:
         for map_id in tracked.key.ids:
+            is_older = map_id != tracked.key.ids[0]
+            unclaimed = is_older or tracked.spec.batch > 1
             for key, state in self._found.pop(map_id, {}).items():
                 job = tracked.jobs.get(key) or self._add(
-                    TrackedJob(tracked, "", Job((key,)), inherited=True, unclaimed=tracked.spec.batch > 1)
+                    TrackedJob(tracked, "", Job((key,)), inherited=True, unclaimed=unclaimed)
                 )
-                if job.state is None:
+                if job.state is None and (job.inherited or not is_older):
                     job.name = job_name(map_id, key)
                     job.see(state)
                     self._to_wake.add(tracked.spec.uid)

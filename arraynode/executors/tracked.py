@@ -42,7 +42,7 @@ class TrackedJob:
     job: Job
     inherited: bool = False
     unclaimed: bool = False
-    """It was found, and only the node knows the rest of its batch."""
+    """It was found, and only the node knows the rest of its batch, or that it is the map's own."""
     stopping: bool = False
     released: bool = False
 
@@ -142,6 +142,8 @@ class TrackedJob:
     def next_action(self) -> Action | None:
         if self.awaits_poll or (self.is_unwanted and self.may_appear_until):
             return None
+        if self.unclaimed and not self.released:
+            return None
         if self.is_alive:
             return (
                 Action.CANCEL if self.is_unwanted else Action.FOLLOW if self._has_records_coming() else None
@@ -152,7 +154,7 @@ class TrackedJob:
             return Action.CANCEL
         if self.released:
             return Action.REMOVE if self.is_listed else Action.FORGET
-        if self.is_judged or self.unclaimed:
+        if self.is_judged:
             return None
         return Action.JUDGE if self.is_unwanted or self.state else Action.SUBMIT
 

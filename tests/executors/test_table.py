@@ -15,10 +15,9 @@ from arraynode.executors.backend import job_name, map_id
 from arraynode.executors.tracked import MAX_SUBMITS_AT_ONCE, SubmitPace, TrackedJob, TrackedMap
 from arraynode.storage.archive import Archive
 from copilot.formats.records import Commit, ErrorRecord
+from tests.executors.one_job import BATCH, JOB, OneJob
 from tests.waiting import until
 
-JOB = Job((Attempt(0, 0),))
-BATCH = Job((Attempt(0, 0), Attempt(1, 2), Attempt(3, 0)))
 RUNNING = JobState(Stage.RUNNING)
 EXIT_3 = Ending(Verdict.USER, "exit code 3", "It failed.")
 
@@ -61,7 +60,7 @@ class HandBackend(Backend):
         return self.printed
 
 
-class Bench:
+class Bench(OneJob):
     def __init__(self, folder):
         self.spec = ArraySpec(name="m", size=20, task=Task(command=["true"]), output_prefix=str(folder))
         self.name = job_name(map_id("m", self.spec.output_prefix), JOB.key)
@@ -79,18 +78,6 @@ class Bench:
     def run(self, job=JOB, **options):
         self.start(**options).launch(self.spec, job, inherited=False)
         until(lambda: self.report.current == 0)
-
-    @property
-    def seen(self):
-        return self.executor.observe(self.spec)
-
-    @property
-    def report(self):
-        return self.seen.jobs[JOB.key]
-
-    def outcomes(self):
-        until(lambda: self.report.stage is Stage.ENDED)
-        return self.report.outcomes
 
     def release(self):
         self.executor.release(self.spec, JOB.key)

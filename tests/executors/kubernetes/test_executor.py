@@ -20,14 +20,12 @@ from arraynode.storage.archive import Archive
 from arraynode.storage.staging import stage
 from copilot import storage
 from copilot.formats.records import Commit
+from tests.executors.one_job import BATCH, JOB, OneJob
 from tests.kube.api_server import HANG_UP, PASS, captured_error, forbidden
 from tests.waiting import until
 
-JOB = Job((Attempt(0, 0),))
-BATCH = Job((Attempt(0, 0), Attempt(1, 2), Attempt(3, 0)))
 
-
-class Bench:
+class Bench(OneJob):
     def __init__(self, api, folder):
         self.api, self.executor, self.woken = api, None, []
         task = Task(command=["echo", "{{n}}"], inputs={"n": "int"})
@@ -52,18 +50,6 @@ class Bench:
 
     def plant(self, job=JOB):
         self.api.add(build_pod(self.spec, job, Defaults(), {"n": 0}))
-
-    @property
-    def seen(self):
-        return self.executor.observe(self.spec)
-
-    @property
-    def report(self):
-        return self.seen.jobs[JOB.key]
-
-    def outcomes(self):
-        until(lambda: self.report.stage is Stage.ENDED)
-        return self.report.outcomes
 
     def log(self, stream="stdout"):
         return b"".join(self.archive.log(0, 0, stream))
@@ -449,10 +435,20 @@ def test_a_pod_that_ends_and_is_deleted_between_two_polls_keeps_its_ending(api, 
     until(lambda: not (known._pods or known._unwatched or known._gone_uids))
 
 
-def test_a_pod_that_is_labelled_with_the_uid_alone_is_adopted(api, bench):
+def plant_with_the_uid_alone(api, bench):
     pod, old_id = build_pod(bench.spec, JOB, Defaults(), {"n": 0}), hashlib.sha256(b"m").hexdigest()[:20]
     pod["metadata"]["name"], pod["metadata"]["labels"][MAP_LABEL] = f"m-{old_id}-0-0", old_id
     api.become(api.add(pod)["metadata"]["name"], "succeeded")
+
+
+def test_a_new_job_does_not_take_the_result_of_a_pod_that_is_labelled_with_the_uid_alone(api, bench):
+    plant_with_the_uid_alone(api, bench)
+    bench.launch("exit-1")
+    assert bench.outcomes() == {0: Outcome(Verdict.USER, "exit code 1")}
+
+
+def test_an_inherited_job_adopts_a_pod_that_is_labelled_with_the_uid_alone(api, bench):
+    plant_with_the_uid_alone(api, bench)
     bench.start().launch(bench.spec, JOB, inherited=True)
     assert (bench.outcomes(), bench.log(), api.asked("create")) == ({0: COMMITTED}, api.log, [])
     bench.executor.release(bench.spec, JOB.key)
