@@ -1,8 +1,12 @@
 import os
+import signal
+from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.cli.in_process import InProcess
+from tests.cli.shell import Shell
 from tests.kube.api_server import ApiServer
 
 pytest_plugins = ["tests.cluster.plugin"]
@@ -30,6 +34,14 @@ def no_ambient_cloud():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_ignored_signals():
+    """`nohup` and a shell's `&` ignore signals, and children would inherit that. A handler they do not."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport():
     return refuse_skip_in_ci((yield))
@@ -46,6 +58,16 @@ def refuse_skip_in_ci(report):
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI. {reason}"
     return report
+
+
+@pytest.fixture
+def cli(tmp_path, request):
+    """The commands in a scratch folder: as calls, or as processes where a real cluster is the subject."""
+    is_real = request.node.get_closest_marker("cluster")
+    with closing(
+        Shell(tmp_path) if is_real else InProcess(tmp_path, request.getfixturevalue("capfd"))
+    ) as shell:
+        yield shell
 
 
 @pytest.fixture

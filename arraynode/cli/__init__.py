@@ -5,7 +5,8 @@ import sys
 import click
 
 from arraynode.cli.commands import arraynode
-from arraynode.cli.exits import Exit, describe, say
+from arraynode.cli.exits import Exit
+from arraynode.report.streams import describe, say
 
 
 def main() -> None:

@@ -9,8 +9,9 @@ import click
 from arraynode.cli import flags
 from arraynode.cli.agents import agents
 from arraynode.cli.controller import controller
-from arraynode.cli.exits import Exit, say
+from arraynode.cli.exits import Exit
 from arraynode.cli.flyte import flyte
+from arraynode.report.streams import say
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -128,9 +129,9 @@ def results(folder: Path, form: str) -> None:
 )
 def report(folder: Path, output: Path) -> None:
     """Write one HTML page that shows what happened."""
-    from arraynode.cli.report import write_report
+    from arraynode.cli import reading
 
-    write_report(folder, output)
+    reading.write_report(folder, output)
 
 
 @arraynode.command()
@@ -142,10 +143,11 @@ def report(folder: Path, output: Path) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until it ends.")
 def logs(folder: Path, index: int, attempt: int | None, follow: bool) -> None:
     """Print an item's stdout to stdout, and its stderr to stderr."""
-    from arraynode.cli import logs
+    from arraynode.hosting.run import Run
+    from arraynode.report.logs import print_logs
 
     _end_quietly_when_unread()
-    logs.print_logs(folder, index, attempt, follow=follow)
+    print_logs(Run.open(folder), index, attempt, follow=follow)
 
 
 @arraynode.command()

@@ -2,31 +2,29 @@
 
 import os
 import shlex
+import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from arraynode.cli.display import Display
-from arraynode.cli.dry_run import print_plan
-from arraynode.cli.exits import Exit, describe, say
-from arraynode.cli.patience import patiently
-from arraynode.cli.planning import RunFlags, plan_retry, plan_run
-from arraynode.cli.runnable import check_runnable
+from arraynode.cli.exits import Exit
+from arraynode.cli.planning import RunFlags, check_retry_flags, plan_run
 from arraynode.cli.signals import interrupt_on_signals, interruptions_deferred
 from arraynode.cli.spellings import indexes
-from arraynode.cli.summary import pods_left, summarize
 from arraynode.core.phases import MapPhase
-from arraynode.core.status import Status
-from arraynode.core.task import Task
+from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.folder_loop import rounds
+from arraynode.hosting.folder_run import FolderRun
 from arraynode.hosting.lock import Busy
-from arraynode.hosting.retrying import begin_generation
+from arraynode.hosting.plan import Plan
+from arraynode.hosting.run import LOOK_SECONDS, Run
+from arraynode.hosting.runner import drive, when_storage_answers
 from arraynode.hosting.setup import start
-from arraynode.storage.publish import Publisher
-
-_ABORT_POLL_SECONDS = 0.1
+from arraynode.items.sources import Items
+from arraynode.report.ordered_stdout import OrderedStdout
+from arraynode.report.streams import describe, say
+from arraynode.report.summary import command_on, jobs_left, summarize
 
 
 def run(path: Path | None, flags: RunFlags) -> Exit:
@@ -34,111 +32,115 @@ def run(path: Path | None, flags: RunFlags) -> Exit:
     chosen = path or Path(".arraynode", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
     plan, items = plan_run(flags, chosen)
     if flags.dry_run:
-        return print_plan(plan, cast(Task, plan.spec.task), items)
-    check_runnable(plan)
+        sys.stdout.buffer.writelines(map(os.fsencode, kind_of(plan).preview(plan, items)))
+        return Exit.OK
+    kind_of(plan).check(plan)
+    return run_plan(chosen, plan, items, names_folder=path is None)
+
+
+def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False) -> Exit:
     with ExitStack() as held:
         try:
-            folder = patiently(lambda: held.enter_context(start(chosen, plan, items)))
+            folder = when_storage_answers(lambda: held.enter_context(start(path, plan, items)), say)
         except (KeyboardInterrupt, OSError):
-            if (chosen / STORE).exists():
-                say(f"arraynode: set-up stopped. To go on, repeat this run with --dir {_quoted(chosen)}")
+            if (path / STORE).exists():
+                quoted = shlex.quote(os.fspath(path))
+                say(f"arraynode: set-up stopped. To go on, repeat this run with --dir {quoted}")
             raise
-        if path is None:
-            say(f"run folder: {chosen}")
-        return _drive(folder)
+        if names_folder:
+            say(f"run folder: {path}")
+        return _drive(FolderRun(folder))
 
 
 def resume(path: Path) -> Exit:
-    interrupt_on_signals()
     with ExitStack() as held:
-        folder = patiently(lambda: held.enter_context(RunFolder.open(path)))
-        patiently(lambda: held.enter_context(folder.taken()))
-        if not (folder.store.status().phase.final or folder.store.abort_reason()):
-            check_runnable(folder.plan)
-        return _drive(folder)
+        return _drive(_taken(path, held))
 
 
 def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
-    interrupt_on_signals()
     with ExitStack() as held:
-        folder = patiently(lambda: held.enter_context(RunFolder.open(path)))
-        patiently(lambda: held.enter_context(folder.taken()))
-        status = folder.store.status()
-        plan, only = plan_retry(folder.plan, changes), indexes(ranges, status.size)
-        check_runnable(plan)
+        run = _taken(path, held)
+        saved = run.folder.store.saved()
+        check_retry_flags(run.folder.plan, changes)
+        status, only = saved.status, indexes(ranges, saved.status.size)
         if status.done:
-            begin_generation(folder, plan, only)
-        elif status.generation and only is None and not (status.partial or folder.store.abort_reason()):
+            run.retry(only, **changes)
+        elif status.generation and only is None and not (status.partial or saved.abort_reason):
             say("going on with the retry that was stopped")
-            folder.store.replace_plan(plan)
-            folder.plan = plan
+            run.amend(**changes)
         else:
-            raise ValueError(f"the map has not ended. To go on with it: arraynode resume {_quoted(path)}")
-        return _drive(folder)
+            raise ValueError(f"the map has not ended. To go on with it: {command_on(run, 'resume')}")
+        return _drive(run)
 
 
 def scale(path: Path, parallelism: int) -> None:
-    with RunFolder.open(path, offline=True) as folder:
-        folder.store.set_parallelism(parallelism)
-        when = "now" if folder.has_runner() else "its next resume or retry"
-        say(f"the map runs {parallelism:,} at once from {when}")
+    run = Run.open(path)
+    run.scale(parallelism)
+    when = "now" if run.folder.has_runner() else "its next resume or retry"
+    say(f"the map runs {parallelism:,} at once from {when}")
 
 
 def abort(path: Path) -> Exit:
     interrupt_on_signals()
-    with RunFolder.open(path, offline=True) as folder:
-        if (status := folder.store.status()).done:
-            say(f"nothing to abort: the map has {_ended(status.phase)} already")
-            return Exit.OK
-        folder.store.request_abort("aborted by the user")
-        while not (now := folder.store.status()).done and now.generation == status.generation:
-            if folder.has_runner():
-                time.sleep(_ABORT_POLL_SECONDS)
-            else:
-                patiently(lambda: _finish_alone(folder))
-        say(summarize(folder, folder.store.status(), has_runner=False))
+    run = Run.open(path)
+    if (status := run.status).done:
+        say(f"nothing to abort: the map has {_ended(status.phase)} already")
+        return Exit.OK
+    run.abort("aborted by the user")
+    while not (now := run.status).done and now.generation == status.generation:
+        if run.folder.has_runner():
+            time.sleep(LOOK_SECONDS / 2)
+        else:
+            when_storage_answers(lambda: _finish_alone(run.folder), say)
+    say(summarize(run, has_runner=False))
     return Exit.OK
 
 
+def _taken(path: Path, held: ExitStack) -> FolderRun:
+    interrupt_on_signals()
+    run = Run.open(path)
+    when_storage_answers(run.folder.check_data, say)
+    when_storage_answers(lambda: held.enter_context(run.folder.taken()), say)
+    return run
+
+
 def _finish_alone(folder: RunFolder) -> None:
-    try:
-        with (
-            folder.taken(),
-            interruptions_deferred() as check_interrupted,
-            closing(rounds(folder)) as statuses,
-        ):
-            reasons = {""}
-            for status in statuses:
-                if folder.plan.agents and status.waiting not in reasons:
-                    reasons.add(status.waiting)
-                    say(f"waiting: {status.waiting}")
-                check_interrupted()
-    except Busy:
-        # A runner came first. It will see the request.
-        time.sleep(_ABORT_POLL_SECONDS)
+    """A runner that comes first will see the request to abort."""
+    reasons = {""}
+    with (
+        suppress(Busy),
+        folder.taken(),
+        interruptions_deferred() as check_interrupted,
+        closing(drive(folder)) as statuses,
+    ):
+        for status in statuses:
+            if status.waiting not in reasons:
+                reasons.add(status.waiting)
+                say(f"waiting: {status.waiting}")
+            check_interrupted()
 
 
-def _drive(folder: RunFolder) -> Exit:
-    status = folder.store.status()
-    if status.done:
-        say(f"the map has {_ended(status.phase)} already, so nothing is run{_how_to_retry(folder, status)}")
-    publisher = Publisher(folder.plan.publication, folder.task, folder.prefix, status)
+def _drive(run: FolderRun) -> Exit:
+    if (status := run.status).done:
+        advice = f". To run what did not succeed: {command_on(run, 'retry')}"
+        advice = "" if status.phase is MapPhase.SUCCEEDED else advice
+        say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
     try:
-        with Display(folder, status) as display, publisher:
-            with interruptions_deferred() as check_interrupted, closing(rounds(folder)) as statuses:
+        with OrderedStdout(run) as stdout, run.folder.publisher() as publisher:
+            with interruptions_deferred() as check_interrupted, closing(drive(run.folder)) as statuses:
                 for status in statuses:
-                    display.show(status)
+                    stdout.show(status)
                     publisher.show(status)
                     check_interrupted()
             publisher.finish()
-            display.finish()
+            stdout.finish()
     except (KeyboardInterrupt, BrokenPipeError):
-        say(f"arraynode: interrupted. {_how_to_resume(folder)}")
+        say(f"arraynode: interrupted. {_how_to_resume(run)}")
         return Exit.INTERRUPTED
     except OSError as error:
-        say(f"arraynode: stopped: {describe(error)}. {_how_to_resume(folder)}")
+        say(f"arraynode: stopped: {describe(error)}. {_how_to_resume(run)}")
         return Exit.FAILED
-    say(summarize(folder, status, has_runner=False))
+    say(summarize(run, has_runner=False))
     return Exit.OK if status.phase is MapPhase.SUCCEEDED else Exit.FAILED
 
 
@@ -146,16 +148,5 @@ def _ended(phase: MapPhase) -> str:
     return "been aborted" if phase is MapPhase.ABORTED else phase.label
 
 
-def _how_to_retry(folder: RunFolder, status: Status) -> str:
-    if status.phase is MapPhase.SUCCEEDED:
-        return ""
-    return f". To run what did not succeed: arraynode retry {_quoted(folder.path)}"
-
-
-def _how_to_resume(folder: RunFolder) -> str:
-    advice = f"No result is lost; to go on: arraynode resume {_quoted(folder.path)}"
-    return "\n".join([advice, *pods_left(folder, folder.store.status())])
-
-
-def _quoted(path: Path) -> str:
-    return shlex.quote(os.fspath(path))
+def _how_to_resume(run: FolderRun) -> str:
+    return "\n".join([f"No result is lost; to go on: {command_on(run, 'resume')}", *jobs_left(run)])

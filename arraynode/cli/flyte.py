@@ -52,22 +52,16 @@ flyte.params += [
 
 def _run(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None) -> Exit:
     from arraynode.cli import driving
-    from arraynode.cli.patience import patiently
     from arraynode.cli.signals import interrupt_on_signals
-    from arraynode.hosting.folder import RunFolder
-    from arraynode.hosting.setup import start
+    from arraynode.hosting.run import Run
+    from arraynode.hosting.runner import when_storage_answers
+    from arraynode.report.streams import say
 
     interrupt_on_signals()
     plan, items = _plan(task, given, path, raw_prefix)
-
-    def set_up() -> None:
-        with start(path, plan, items):
-            pass
-
-    patiently(set_up)
-    if (code := driving.resume(path)) is Exit.OK:
-        with RunFolder.open(path, offline=True) as folder:
-            click.echo(patiently(lambda: task.gather(folder.spec, folder.store.status())))
+    if (code := driving.run_plan(path, plan, items)) is Exit.OK:
+        run = Run.open(path)
+        click.echo(when_storage_answers(lambda: task.gather(run.spec, run.status), say))
     return code
 
 

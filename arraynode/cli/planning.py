@@ -13,23 +13,23 @@ from typing import Any, Self, cast
 import click
 from attrs import evolve, fields_dict, frozen
 
-from arraynode.cli.exits import say
 from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, TASK, given, spelled
 from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
-from arraynode.document.changes import changed, overridden
+from arraynode.document.changes import overridden
 from arraynode.document.fields import ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of
 from arraynode.document.pod_template import read_pod_template
 from arraynode.executors.cpus import cpu_count
-from arraynode.hosting.executors import placed
 from arraynode.hosting.folder import own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Cluster, Plan
+from arraynode.hosting.setup import settled
 from arraynode.items.columns import Column
 from arraynode.items.sources import Items, outside, read_constants
+from arraynode.report.streams import say
 from arraynode.storage.publish_names import Publication, check_names
 from copilot.formats.types import parse_type
 
@@ -99,13 +99,12 @@ def plan_of(spec: ArraySpec, items: Items, flags: RunFlags, folder: Path) -> Pla
         reserved = [*own_places(folder, plan.spec.output_prefix), *filter(None, [plan.spec.cache])]
         check_names(publication, task, items.rows(), reserved)
         plan = evolve(plan, publication=publication)
-    return placed(plan, folder) if plan.cluster and not flags.dry_run else plan
+    return plan if flags.dry_run else settled(plan, folder)
 
 
-def plan_retry(plan: Plan, changes: Mapping[str, Any]) -> Plan:
+def check_retry_flags(plan: Plan, changes: Mapping[str, Any]) -> None:
     if "memory" in changes and plan.spec.pod is None:
         raise ValueError(f"--memory is for pods, and this run has the {plan.executor} executor")
-    return evolve(plan, spec=changed(plan.spec, **changes))
 
 
 def name_of(folder: Path) -> str:

@@ -1,34 +1,46 @@
-"""The commands `status` and `results`. They take no lock, so they work while the map runs."""
+"""The commands that only read. They take no lock, so they work while the map runs."""
 
 import json
-import sys
 from pathlib import Path
 
-from arraynode.cli.summary import status_document, summarize
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.run import Run
+from arraynode.report.html.facts import gather_facts
+from arraynode.report.html.page import render
 from arraynode.report.results_csv import write_csv
-from arraynode.storage.results import read_results
+from arraynode.report.streams import STDOUT, write_all
+from arraynode.report.summary import status_document, summarize
 
 
 def print_status(path: Path, *, as_json: bool) -> None:
-    with RunFolder.open(path, offline=True) as folder:
-        # In this order, a runner that ends in between is not taken for one that was stopped.
-        has_runner = folder.has_runner()
-        status = folder.store.status()
-        if as_json:
-            print(json.dumps(status_document(folder, status, has_runner=has_runner)), flush=True)
-        else:
-            print(summarize(folder, status, has_runner=has_runner), flush=True)
+    run = Run.open(path)
+    # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
+    has_runner = run.folder.has_runner()
+    if as_json:
+        print(json.dumps(status_document(run, has_runner=has_runner)), flush=True)
+    else:
+        print(summarize(run, has_runner=has_runner), flush=True)
 
 
 def print_results(path: Path, *, as_csv: bool) -> None:
-    with RunFolder.open(path) as folder:
-        results = read_results(folder.spec, folder.store.status())
-        # UTF-8 whatever the locale, with line ends as the format has them.
-        with open(
-            sys.stdout.fileno(), "w", encoding="utf-8", errors="surrogateescape", newline="", closefd=False
-        ) as out:
-            if as_csv:
-                write_csv(folder.task, results, out)
-            else:
-                out.writelines(json.dumps(result.to_dict()) + "\n" for result in results)
+    run = Run.open(path)
+    # UTF-8 whatever the locale, with line ends as the format has them.
+    with open(STDOUT, "w", encoding="utf-8", errors="surrogateescape", newline="", closefd=False) as out:
+        if as_csv:
+            write_csv(run.folder.plan.task, run.results(), out)
+        else:
+            out.writelines(json.dumps(result.to_dict()) + "\n" for result in run.results())
+
+
+def write_report(path: Path, target: Path) -> None:
+    run = Run.open(path)
+    is_inside = any(
+        target.resolve().is_relative_to(Path(home).resolve()) for home in (path, run.folder.prefix)
+    )
+    if is_inside and target.exists() and target.suffix not in (".html", ".htm"):
+        raise ValueError(f"{target} belongs to the run: give the report another name")
+    page = render(gather_facts(run)).encode(errors="backslashreplace")
+    if target == Path("-"):
+        write_all(STDOUT, page)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(page)

@@ -1,83 +1,134 @@
-"""The executor that a plan asks for."""
+"""The executors that a run folder can name, one row each. Nothing else asks which of them a plan has."""
 
+import os
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
-from attrs import evolve
+from attrs import evolve, frozen
 
+from arraynode.core.spec import MAX_ITEMS
+from arraynode.document.command import SHELL_HINT, refuse_line_of_shell
 from arraynode.executors import Executor
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.local import LocalExecutor
-from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.plan import Plan
+from arraynode.hosting import dry_run
+from arraynode.hosting.plan import Cluster, Plan
+from arraynode.items.sources import Items
 
 if TYPE_CHECKING:
     from arraynode.executors.kubernetes import KubernetesExecutor
 
 
-def open_executor(folder: RunFolder, on_change: Callable[[str], None]) -> AbstractContextManager[Executor]:
-    plan = folder.plan
-    if plan.cluster is not None:
-        return _kubernetes(plan, on_change)
-    if plan.agents is not None:
-        return _agents(plan.agents, plan.cwd, on_change)
-    return LocalExecutor(
-        processes=plan.spec.parallelism,
-        cwd=plan.cwd,
-        work_dir=folder.work_dir,
-        env=plan.env,
-        on_change=on_change,
+@frozen(kw_only=True)
+class ExecutorKind:
+    """What is known of an executor without opening it, which may take a cluster or a file that is gone."""
+
+    open: Callable[[Plan, str], AbstractContextManager[Executor]]
+    """Takes the plan, and a folder for scratch files."""
+    check: Callable[[Plan], None]
+    """Before each run, refuses once what would fail every item."""
+    settle: Callable[[Plan, Callable[[], Plan | None]], Plan] = lambda plan, earlier: plan
+    """Fills in what a plan leaves to the surroundings. `earlier` gives the plan that the folder has."""
+    preview: Callable[[Plan, Items], Iterator[str]] = dry_run.commands
+    needs_uploads: bool = True
+    has_journal: bool = False
+    """The records of a task with no outputs are in the journal of a local prefix."""
+    jobs_left: str = ""
+    """Says where `{count}` jobs of `{plan}` are when their runner has gone. Empty: they end with it."""
+    live_log_note: str = ""
+    """Says why a running item's log is not in storage yet. Empty: it is."""
+    clock_note: str = ""
+    """Says how far the times in its records can be trusted."""
+
+    @property
+    def outlives_host(self) -> bool:
+        return bool(self.jobs_left)
+
+
+def kind_of(plan: Plan) -> ExecutorKind:
+    return _KINDS[plan.executor]
+
+
+def _open_local(plan: Plan, work_dir: str) -> LocalExecutor:
+    # The spec's parallelism is the only bound, so a change of it needs no word to the executor.
+    return LocalExecutor(processes=MAX_ITEMS, cwd=plan.cwd, work_dir=work_dir, env=plan.env)
+
+
+def _check_local(plan: Plan) -> None:
+    refuse_line_of_shell(plan.task.command)
+    if not os.path.isdir(plan.cwd):
+        raise ValueError(f"the tasks ran in {plan.cwd}, which is gone: repeat the `run` from its new place")
+    program = plan.task.command[0]
+    if not program or "{{" in program:
+        return
+    path = os.pathsep.join(
+        os.path.join(plan.cwd, entry) for entry in os.get_exec_path({**os.environ, **plan.env})
+    )
+    if not shutil.which(os.path.join(plan.cwd, program) if os.sep in program else program, path=path):
+        hint = SHELL_HINT if " " in program else ""
+        raise ValueError(f"the command {program!r} is not found or not executable{hint}")
+
+
+def _open_kubernetes(plan: Plan, _work_dir: str = "") -> "KubernetesExecutor":
+    from arraynode.executors.kubernetes import KubernetesExecutor
+
+    cluster = plan.cluster or Cluster()
+    return KubernetesExecutor(
+        namespace=plan.namespace,
+        context=cluster.context,
+        spot_tolerations=cluster.spot_tolerations,
+        spot_node_selector=cluster.spot_node_selector,
     )
 
 
-@contextmanager
-def _agents(path: str, cwd: str, on_change: Callable[[str], None]) -> Iterator[Executor]:
-    with AgentRegistry(path) as registry:
-        from arraynode.executors.agents.executor import AgentExecutor
-
-        with AgentExecutor(registry, on_change=on_change, cwd=cwd) as executor:
-            yield executor
-
-
-def placed(plan: Plan, path: Path) -> Plan:
+def _settle_pods(plan: Plan, earlier: Callable[[], Plan | None]) -> Plan:
     """Refuse a map of pods that cannot run, and settle its context and namespace.
 
     The kubeconfig's current ones may change while pods run, so those that the folder has come first.
     """
-    plan = _with_defaults(plan, *_place_in(path))
-    with _kubernetes(plan) as executor:
-        plan = _with_defaults(plan, plan.context or executor.context, executor.namespace)
+    if before := earlier():
+        plan = _with_defaults(plan, before.context, before.namespace)
+    with _open_kubernetes(plan) as executor:
+        plan = _with_defaults(plan, executor.context, executor.namespace)
         executor.check(plan.spec)
     return plan
 
 
-def _place_in(path: Path) -> tuple[str | None, str | None]:
-    with suppress(ValueError):  # Set-up names the damage.
-        if (path / STORE).is_file():
-            with RunFolder(path) as folder:
-                return folder.plan.context, folder.plan.namespace
-    return None, None
-
-
 def _with_defaults(plan: Plan, context: str | None, namespace: str | None) -> Plan:
-    if plan.cluster is None or plan.spec.pod is None:
-        return plan
+    cluster, pod = plan.cluster, plan.spec.pod
     return evolve(
         plan,
-        cluster=evolve(plan.cluster, context=plan.context or context),
-        spec=evolve(plan.spec, pod=evolve(plan.spec.pod, namespace=plan.namespace or namespace)),
+        cluster=cluster and evolve(cluster, context=plan.context or context),
+        spec=evolve(plan.spec, pod=pod and evolve(pod, namespace=plan.namespace or namespace)),
     )
 
 
-def _kubernetes(plan: Plan, on_change: Callable[[str], None] | None = None) -> "KubernetesExecutor":
-    from arraynode.executors.kubernetes import KubernetesExecutor
+@contextmanager
+def _open_agents(plan: Plan, _work_dir: str) -> Iterator[Executor]:
+    with AgentRegistry(str(plan.agents)) as registry:
+        from arraynode.executors.agents.executor import AgentExecutor
 
-    return KubernetesExecutor(
-        namespace=plan.namespace,
-        context=plan.context,
-        spot_tolerations=plan.cluster.spot_tolerations if plan.cluster else (),
-        spot_node_selector=plan.cluster.spot_node_selector if plan.cluster else None,
-        on_change=on_change,
-    )
+        with AgentExecutor(registry, cwd=plan.cwd) as executor:
+            yield executor
+
+
+_KINDS = {
+    "local": ExecutorKind(open=_open_local, check=_check_local, needs_uploads=False, has_journal=True),
+    "kubernetes": ExecutorKind(
+        open=_open_kubernetes,
+        check=lambda plan: refuse_line_of_shell(plan.task.command),
+        settle=_settle_pods,
+        preview=dry_run.first_pod,
+        jobs_left="pods (up to {count:,}) keep running in the namespace {plan.namespace}",
+        live_log_note="is in a pod: its log is stored when it ends, and `kubectl logs` has it now",
+        clock_note="A pod with no copilot is timed to the whole second.",
+    ),
+    "agent": ExecutorKind(
+        open=_open_agents,
+        check=lambda plan: AgentRegistry(str(plan.agents)).close(),
+        jobs_left="jobs (up to {count:,}) keep running at their agents",
+        clock_note="An agent's job is timed up to the poll that saw it end.",
+    ),
+}

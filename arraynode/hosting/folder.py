@@ -14,17 +14,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
-from attrs import evolve
-
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
-from arraynode.core.status import Subtask
-from arraynode.core.task import Task
+from arraynode.core.status import Status, Subtask
 from arraynode.hosting import lock
-from arraynode.hosting.folder_store import Damaged, Store, plain_errors
+from arraynode.hosting.executors import ExecutorKind, kind_of
+from arraynode.hosting.folder_store import DEFAULT_PREFIX, Damaged, FolderStore
+from arraynode.hosting.plan import Plan
 from arraynode.sinks.sqlite import SqliteSink
 from arraynode.storage import prefix
 from arraynode.storage.archive import Archive
+from arraynode.storage.publish import Publisher
+from arraynode.storage.recent import RecentCommits
 from arraynode.storage.staging import given_table
 from copilot import storage
 
@@ -32,7 +33,6 @@ STORE = "run.db"
 EVENTS = "events.db"
 PYTHON_MAP = "python-map.json"
 """Marks a folder in which `arraynode.map` keeps its results."""
-_DATA = "data"
 _WORK = "work"
 _RECORDS_SAMPLED = 20
 
@@ -40,7 +40,7 @@ _RECORDS_SAMPLED = 20
 def stored_prefix(given: str | None, folder: Path) -> str:
     """The output prefix as a plan keeps it: relative if it is inside the run folder."""
     if given is None:
-        return _DATA
+        return DEFAULT_PREFIX
     if not storage.is_local(given):
         return given.rstrip("/")
     place, home = Path(storage.local_path(given)).resolve(), folder.resolve()
@@ -63,7 +63,7 @@ def stored_location(what: str, given: str) -> str:
 
 def own_places(folder: Path, prefix: str | None) -> list[str]:
     """The full names of what a run keeps. `prefix` is as a plan has it."""
-    names = (STORE, EVENTS, _WORK, prefix or _DATA)
+    names = (STORE, EVENTS, _WORK, prefix or DEFAULT_PREFIX)
     return [os.path.abspath(folder / name) if storage.is_local(name) else name for name in names]
 
 
@@ -71,68 +71,63 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         """Open the store and nothing else. All but set-up should use `open`."""
         self.path = path
-        self.store = Store(path / STORE)
-        try:
-            self.plan = self.store.plan()
-        except BaseException:
-            self.store.close()
-            raise
+        """As it was given, for messages."""
+        self.home = path.absolute()
+        self.store = FolderStore(path / STORE)
+        self.recent: RecentCommits | None = None
+        """What this process's executor has read, if it drives the map."""
 
     @classmethod
-    @contextmanager
-    def open(cls, path: Path, *, offline: bool = False) -> Iterator[Self]:
-        """Open a run folder for reading, which takes no lock, and check that it is whole.
-
-        With `offline`, a prefix that is not on this machine goes unchecked, so it may be out of reach.
-        """
+    def open(cls, path: Path) -> Self:
+        """Check that the folder is whole, and take no lock. A remote prefix may be out of reach."""
         if not path.exists():
             raise ValueError(f"there is no run folder at {path}")
         if (path / PYTHON_MAP).exists():
             raise ValueError(f"{path} holds results of arraynode.map: call that again to read or resume them")
         if not (path / STORE).is_file():
             raise ValueError(f"{path} is not a run folder, or is damaged: it has no {STORE}")
-        with cls(path) as folder:
-            if not folder.store.is_set_up():
-                advice = "try again in a moment" if folder.has_runner() else "repeat its `arraynode run`"
-                raise ValueError(f"{path} is not fully set up: {advice}")
-            if not offline or storage.is_local(folder.prefix):
-                folder.check_data()
-            yield folder
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.store.close()
+        folder = cls(path)
+        if not folder.store.is_set_up():
+            advice = "try again in a moment" if folder.has_runner() else "repeat its `arraynode run`"
+            raise ValueError(f"{path} is not fully set up: {advice}")
+        if storage.is_local(folder.prefix):
+            folder.check_data()
+        return folder
 
     @property
-    def prefix(self) -> str:
-        stored = self.plan.spec.output_prefix or _DATA
-        return os.fspath(self.path.absolute() / stored) if storage.is_local(stored) else stored
+    def plan(self) -> Plan:
+        return self.store.plan()
+
+    @property
+    def kind(self) -> ExecutorKind:
+        return kind_of(self.plan)
 
     @property
     def spec(self) -> ArraySpec:
-        return evolve(self.plan.spec, output_prefix=self.prefix)
+        return self.store.saved().spec
 
     @property
-    def task(self) -> Task:
-        if self.plan.spec.task is None:
-            raise Damaged(self.path / STORE, "its plan has no task")
-        return self.plan.spec.task
+    def status(self) -> Status:
+        return self.store.saved().status
+
+    @property
+    def prefix(self) -> str:
+        return str(self.spec.output_prefix)
 
     @property
     def work_dir(self) -> str:
-        return os.fspath(self.path.absolute() / _WORK)
+        return os.fspath(self.home / _WORK)
 
     def has_runner(self) -> bool:
-        return lock.is_locked(self.path)
+        return lock.is_locked(self.home)
 
     @contextmanager
     def taken(self) -> Iterator[None]:
         """Become the folder's one runner, or raise `Busy`."""
-        with lock.locked(self.path), self.prefix_taken():
-            self.plan = self.store.plan()
+        with lock.locked(self.home, name=self.path), self.prefix_taken():
             self.check_resumable()
+            if not (self.status.phase.final or self.store.saved().abort_reason):
+                self.kind.check(self.plan)
             yield
 
     @contextmanager
@@ -144,13 +139,18 @@ class RunFolder:
             yield
 
     def open_sink(self) -> SqliteSink:
-        with plain_errors(self.path / EVENTS):
-            return SqliteSink(self.path / EVENTS)
+        return SqliteSink(self.home / EVENTS)
+
+    def open_archive(self) -> Archive:
+        return Archive(self.prefix, self.spec.uid, recent=self.recent)
+
+    def publisher(self) -> Publisher:
+        return Publisher(self.plan.publication, self.plan.task, self.prefix, self.status)
 
     def check_data(self) -> None:
         prefix.check_owner(self.prefix, self.plan.spec.uid)
         try:
-            table = given_table(self.prefix, self.task)
+            table = given_table(self.prefix, self.plan.task)
         except FileNotFoundError as error:
             raise Damaged(self.prefix, "its item table is missing") from error
         if table.digest != self.plan.items_digest:
@@ -160,12 +160,12 @@ class RunFolder:
 
     def check_resumable(self) -> None:
         """Find damage before more work is done on top of it."""
-        events = self.path / EVENTS
+        events = self.home / EVENTS
         if not events.is_file() or events.stat().st_size == 0:
-            raise Damaged(events, "it is missing or empty")
+            raise Damaged(self.path / EVENTS, "it is missing or empty")
         self.open_sink().close()
-        with Archive(self.prefix) as archive:
-            for subtask in self.store.status().subtasks(0, _RECORDS_SAMPLED):
+        with self.open_archive() as archive:
+            for subtask in self.status.subtasks(0, _RECORDS_SAMPLED):
                 self.check_record(archive, subtask)
 
     def check_record(self, archive: Archive, subtask: Subtask) -> None:

@@ -1,10 +1,11 @@
-"""The SQLite file that holds a run's plan and its status."""
+"""The SQLite file that holds a run folder's plan and its status, as a store of one map."""
 
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+import threading
+import weakref
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from attrs import evolve
 
 from arraynode.core.status import Status
 from arraynode.hosting.plan import Plan
-from arraynode.storage import sqlite_errors
+from arraynode.hosting.store import Conflict, SavedMap
+from arraynode.storage.sqlite_errors import plain_errors
 from copilot import storage
 
 FORMAT_VERSION = 1
+DEFAULT_PREFIX = "data"
 _BUSY_TIMEOUT_SECONDS = 60
 _SCHEMA = """
 CREATE TABLE run (
@@ -36,29 +39,31 @@ class Damaged(ValueError):
         super().__init__(f"{place} is damaged ({detail}): restore it, or start again with another --dir")
 
 
-class StaleStatus(ValueError):
-    """The status in the store is not the one that the round began with."""
-
-
-class Store:
-    """One run's row. Any number of processes may have it open.
+class FolderStore:
+    """Any number of processes may have it open. It closes by itself when it is dropped.
 
     It keeps SQLite's rollback journal: unlike a write-ahead log, that leaves one file to copy, and
     can be read on a network or read-only disk.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._data_version: int | None = None
-        with plain_errors(self._path):
+        self._path, self._home = path, path.absolute().parent
+        self._lock = threading.RLock()
+        self._last_read: tuple[int, Plan, SavedMap] | None = None
+        """With SQLite's `data_version` of that time, which only another connection's write changes."""
+        with plain_errors(path, Damaged):
             self._db = sqlite3.connect(
                 f"{path.absolute().as_uri()}?mode=rw",
                 uri=True,
                 timeout=_BUSY_TIMEOUT_SECONDS,
                 isolation_level=None,
+                check_same_thread=False,
             )
+        self.close = weakref.finalize(self, self._db.close)
+        self.close.atexit = False  # A runner's thread may still be saving.
         try:
-            self._check()
+            self._check_format()
+            self._current()
         except BaseException:
             self.close()
             raise
@@ -76,39 +81,64 @@ class Store:
             )
             storage.write_bytes(os.fspath(path), db.serialize())
 
-    def close(self) -> None:
-        self._db.close()
+    def uids(self) -> list[str]:
+        return [self.plan().spec.uid]
+
+    def read(self, uid: str) -> SavedMap | None:
+        saved = self.saved()
+        return saved if saved.spec.uid == uid else None
+
+    def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
+        with self._lock:
+            with plain_errors(self._path, Damaged), self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                version, plan, current = self._current()
+                if current is not replacing and current != replacing:
+                    raise Conflict(f"{self._path} has changed since it was read")
+                if saved.spec is not current.spec:
+                    plan = evolve(plan, spec=evolve(saved.spec, output_prefix=plan.spec.output_prefix))
+                    self._set(plan=json.dumps(cattrs.unstructure(plan)))
+                status = json.dumps(saved.status.to_dict())
+                self._set(abort_reason=saved.abort_reason, revision=saved.status.revision, status=status)
+            self._last_read = version, plan, saved
+
+    def saved(self) -> SavedMap:
+        """The one map. Its output prefix is a full path or a URL, which the plan's need not be."""
+        return self._current()[2]
 
     def plan(self) -> Plan:
-        text = self._read("plan")
+        return self._current()[1]
+
+    def replace_plan(self, plan: Plan) -> None:
+        self._set(plan=json.dumps(cattrs.unstructure(plan)))
+
+    def is_set_up(self) -> bool:
+        """Whether every other file of the run was written. From then on, a missing one is damage."""
+        return bool(self._row("SELECT set_up FROM run")[0])
+
+    def mark_set_up(self) -> None:
+        self._set(set_up=1)
+
+    def _current(self) -> tuple[int, Plan, SavedMap]:
+        with self._lock:
+            (version,) = self._row("PRAGMA data_version")
+            if self._last_read is None or self._last_read[0] != version:
+                plan, status, abort_reason = self._row("SELECT plan, status, abort_reason FROM run")
+                plan = self._plan(plan)
+                prefix = plan.spec.output_prefix or DEFAULT_PREFIX
+                prefix = os.fspath(self._home / prefix) if storage.is_local(prefix) else prefix
+                spec = evolve(plan.spec, output_prefix=prefix)
+                saved = SavedMap(spec=spec, status=self._status(status), abort_reason=abort_reason)
+                self._last_read = version, plan, saved
+            return self._last_read
+
+    def _plan(self, text: str) -> Plan:
         try:
             return cattrs.structure(json.loads(text), Plan)
         except (ValueError, TypeError, cattrs.BaseValidationError) as error:
             raise Damaged(self._path, "its plan cannot be read") from error
 
-    def replace_plan(self, plan: Plan) -> None:
-        self._write("plan = ?", json.dumps(cattrs.unstructure(plan)))
-
-    def set_parallelism(self, parallelism: int) -> None:
-        """Takes no lock on the folder: its runner finds the change."""
-        with self._transaction():
-            plan = self.plan()
-            self.replace_plan(evolve(plan, spec=evolve(plan.spec, parallelism=parallelism)))
-
-    def changed_elsewhere(self) -> bool:
-        """Whether another process may have written since the last call."""
-        before, self._data_version = self._data_version, int(self._one("PRAGMA data_version"))
-        return before != self._data_version
-
-    def begin_generation(self, plan: Plan, status: Status, *, replacing: Status) -> None:
-        """Save both in one step, and forget a request to abort the generation before."""
-        with self._transaction():
-            self.save(status, replacing=replacing)
-            self.replace_plan(plan)
-            self._write("abort_reason = NULL")
-
-    def status(self) -> Status:
-        text = self._read("status")
+    def _status(self, text: str) -> Status:
         try:
             return Status.from_dict(json.loads(text))
         except (json.JSONDecodeError, TypeError) as error:
@@ -116,62 +146,24 @@ class Store:
         except ValueError as error:
             raise ValueError(f"{self._path}: {error}") from error
 
-    def save(self, status: Status, *, replacing: Status) -> None:
-        """Compare and swap: save `status` only if the store still holds `replacing`."""
-        changed = self._write(
-            "revision = ?, status = ? WHERE revision = ?",
-            status.revision,
-            json.dumps(status.to_dict()),
-            replacing.revision,
-        )
-        if not changed:
-            raise StaleStatus(f"another process changed {self._path} while this one ran the map")
-
-    def is_set_up(self) -> bool:
-        """Whether every other file of the run was written. From then on, a missing one is damage."""
-        return bool(self._read("set_up"))
-
-    def mark_set_up(self) -> None:
-        self._write("set_up = 1")
-
-    def abort_reason(self) -> str | None:
-        reason = self._read("abort_reason")
-        return None if reason is None else str(reason)
-
-    def request_abort(self, reason: str) -> None:
-        """Ask whichever runner has the map, now or later, to abort it."""
-        self._write("abort_reason = ? WHERE abort_reason IS NULL", reason)
-
-    def _check(self) -> None:
-        version = self._one("PRAGMA user_version")
+    def _check_format(self) -> None:
+        (version,) = self._row("PRAGMA user_version")
         if version > FORMAT_VERSION:
             raise ValueError(
                 f"{self._path} has format version {version}, and this arraynode reads up to "
                 f"{FORMAT_VERSION}: upgrade arraynode"
             )
-        if version != FORMAT_VERSION or self._one("PRAGMA quick_check") != "ok":
+        if version != FORMAT_VERSION or self._row("PRAGMA quick_check")[0] != "ok":
             raise Damaged(self._path, "it is not a whole run store")
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with plain_errors(self._path), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            yield
-
-    def _read(self, column: str) -> Any:
-        return self._one(f"SELECT {column} FROM run")
-
-    def _one(self, query: str) -> Any:
-        with plain_errors(self._path):
+    def _row(self, query: str) -> Any:
+        with self._lock, plain_errors(self._path, Damaged):
             rows = self._db.execute(query).fetchall()
         if not rows:
             raise Damaged(self._path, "it holds no run")
-        return rows[0][0]
+        return rows[0]
 
-    def _write(self, change: str, *values: object) -> bool:
-        with plain_errors(self._path):
-            return self._db.execute(f"UPDATE run SET {change}", values).rowcount > 0
-
-
-def plain_errors(path: Path) -> AbstractContextManager[None]:
-    return sqlite_errors.plain_errors(path, Damaged)
+    def _set(self, **columns: object) -> None:
+        with self._lock, plain_errors(self._path, Damaged):
+            self._last_read = None
+            self._db.execute(f"UPDATE run SET {', '.join(f'{name} = :{name}' for name in columns)}", columns)

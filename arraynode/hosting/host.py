@@ -88,7 +88,7 @@ class Host:
                 with suppress(queue.Empty):
                     to_look_at.append(news.get(timeout=LOOK_SECONDS))
                 for run in to_look_at:
-                    if run in waiting and run._look().done:
+                    if run in waiting and run._status_at_end() is not None:
                         del waiting[run]
                         yield run
 

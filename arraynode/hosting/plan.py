@@ -7,6 +7,7 @@ from attrs import evolve, field, frozen, validators
 
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
+from arraynode.core.task import Task
 from arraynode.storage.publish_names import Publication
 
 OTHER_ITEMS = "other items"
@@ -42,9 +43,10 @@ class Plan:
         return "kubernetes" if self.cluster else "agent" if self.agents else "local"
 
     @property
-    def is_local(self) -> bool:
-        """Whether the tasks are processes of the runner's. Any others outlive it."""
-        return self.executor == "local"
+    def task(self) -> Task:
+        if self.spec.task is None:
+            raise ValueError("the run's plan has no task")
+        return self.spec.task
 
     @property
     def context(self) -> str | None:
@@ -56,10 +58,9 @@ class Plan:
 
     def difference(self, other: "Plan") -> str | None:
         """Name what makes `other` a different map, if anything does. Policy does not."""
-        ours, theirs = self.spec.task, other.spec.task
-        if (ours and ours.command) != (theirs and theirs.command):
+        if self.task.command != other.task.command:
             return "another command"
-        if ours != theirs:
+        if self.task != other.task:
             return "other inputs, constants or outputs"
         if difference := self._executor_difference(other):
             return difference
@@ -95,8 +96,7 @@ class Plan:
 
     def _reads_files(self) -> bool:
         """If so, the same relative paths may name other files from another folder."""
-        task = self.spec.task
-        return task is not None and any(kind.has_files for kind in task.signature.inputs.values())
+        return any(kind.has_files for kind in self.task.signature.inputs.values())
 
 
 def _asked_of_agent(spec: ArraySpec) -> object:

@@ -2,24 +2,30 @@
 
 import asyncio
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import evolve
 
 from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
-from arraynode.core.status import Status
+from arraynode.core.status import Status, Subtask
 from arraynode.document.changes import changed
 from arraynode.hosting.loop import Loop
 from arraynode.hosting.store import Conflict, SavedMap, Store
 from arraynode.storage.archive import Archive, Stream
+from arraynode.storage.prefix import own_table
 from arraynode.storage.results import Result, read_results
+
+if TYPE_CHECKING:
+    from arraynode.hosting.folder_run import FolderRun
 
 # Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
 LOOK_SECONDS = 0.2
@@ -32,6 +38,14 @@ class Run:
         self._store, self._uid, self._loop = store, uid, loop
         self._last_read: SavedMap | None = None
         """Held so that a store need not read the spec's items again."""
+
+    @classmethod
+    def open(cls, ref: str | os.PathLike[str]) -> "FolderRun":
+        """The map in a run folder. Its `wait` drives the map, or follows the process that does."""
+        from arraynode.hosting.folder import RunFolder
+        from arraynode.hosting.folder_run import FolderRun
+
+        return FolderRun(RunFolder.open(Path(ref)))
 
     def __repr__(self) -> str:
         return f"<Run {self._uid!r}>"
@@ -53,7 +67,7 @@ class Run:
         """
         deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), threading.Event()
         with self._watching(news.set):
-            while not (status := self._look()).done:
+            while (status := self._status_at_end()) is None:
                 if (seconds_left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError(f"the map {self._uid} is not done after {timeout:g} s")
                 news.wait(min(seconds_left, LOOK_SECONDS))
@@ -73,17 +87,12 @@ class Run:
     ) -> str:
         """What an item's latest attempt has printed: its stdout and then its stderr, or only one."""
         saved = self._read()
-        if not 0 <= index < saved.status.size:
-            raise ValueError(f"there is no item {index}: the map has {saved.status.size:,}, counted from 0")
-        subtask = saved.status.subtask(index)
-        if attempt is not None and not 0 <= attempt < subtask.attempts:
-            raise ValueError(
-                f"item {index} has no attempt {attempt}: it made {subtask.attempts}, counted from 0"
-            )
-        if saved.spec.output_prefix is None or not subtask.attempts:
+        subtask = subtask_of(saved.status, index, attempt)
+        if saved.spec.task is None or saved.spec.output_prefix is None or not subtask.attempts:
             return ""
         streams: tuple[Stream, ...] = (stream,) if stream else ("stdout", "stderr")
         number = subtask.attempt if attempt is None else attempt
+        own_table(saved.spec, saved.status)
         with Archive(saved.spec.output_prefix, self._uid) as archive:
             data = b"".join(chunk for each in streams for chunk in archive.log(index, number, each))
         return data.decode(errors="replace")
@@ -99,8 +108,7 @@ class Run:
             spec, following = changed(saved.spec, **changes), next_generation(saved.status, indexes)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved
-            if self._loop:
-                self._loop.traits.check(spec)
+            self._check(spec)
             return evolve(saved, spec=spec, status=following, abort_reason=None)
 
         self._change(retried)
@@ -121,7 +129,7 @@ class Run:
     async def _wait_async(self) -> Status:
         news = asyncio.Event()
         with self._watching(partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)):
-            while not (status := self._look()).done:
+            while (status := self._status_at_end()) is None:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), LOOK_SECONDS)
                 news.clear()
@@ -130,11 +138,17 @@ class Run:
     def _watching(self, callback: Callable[[], Any]) -> AbstractContextManager[None]:
         return self._loop.watching(self._uid, callback) if self._loop else nullcontext()
 
-    def _look(self) -> Status:
-        """The status, for someone who means to wait for more."""
-        if not (status := self.status).done and self._loop:
+    def _status_at_end(self) -> Status | None:
+        """None while there is more to wait for. Raises what keeps the map from going on."""
+        if (status := self.status).done:
+            return status
+        if self._loop:
             self._loop.check(self._uid)
-        return status
+        return None
+
+    def _check(self, spec: ArraySpec) -> None:
+        if self._loop:
+            self._loop.traits.check(spec)
 
     def _read(self) -> SavedMap:
         if (saved := self._store.read(self._uid)) is None:
@@ -146,6 +160,16 @@ class Run:
         update(self._store, self._uid, lambda saved: change(saved or self._read()))
         if self._loop:
             self._loop.wake(self._uid)
+
+
+def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtask:
+    """Raises ValueError unless the map has that item, and the item has made that attempt."""
+    if not 0 <= index < status.size:
+        raise ValueError(f"there is no item {index}: the map has {status.size:,}, counted from 0")
+    subtask = status.subtask(index)
+    if attempt is not None and not 0 <= attempt < subtask.attempts:
+        raise ValueError(f"item {index} has no attempt {attempt}: it made {subtask.attempts}, counted from 0")
+    return subtask
 
 
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:

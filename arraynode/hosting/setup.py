@@ -14,8 +14,9 @@ from pathlib import Path
 from attrs import evolve
 
 from arraynode.hosting import lock
+from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.folder_store import Store
+from arraynode.hosting.folder_store import FolderStore
 from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
@@ -32,7 +33,7 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
             held.enter_context(lock.locked(path))
             if not (path / STORE).exists():
                 _create_store(path, plan, undo)
-            folder = held.enter_context(RunFolder(path))
+            folder = RunFolder(path)
             if difference := folder.plan.difference(plan):
                 raise _refusal(folder, difference)
             if folder.store.is_set_up():
@@ -45,6 +46,17 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
             _adopt_policy(folder, plan)
             undo.pop_all()
         yield folder
+
+
+def settled(plan: Plan, path: Path) -> Plan:
+    """The plan with what its executor settles before a run, such as the namespace of its pods."""
+
+    def earlier() -> Plan | None:
+        with suppress(ValueError):  # `start` names the damage.
+            return RunFolder(path).plan if (path / STORE).is_file() else None
+        return None
+
+    return kind_of(plan).settle(plan, earlier)
 
 
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:
@@ -68,7 +80,7 @@ def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
         raise ValueError(
             f"{path} is not empty and is not a run folder (it has no {STORE}): use another --dir"
         )
-    Store.create(path / STORE, plan)
+    FolderStore.create(path / STORE, plan)
     undo.callback(_remove_contents, path, last=STORE)
 
 
@@ -81,8 +93,8 @@ def _take_prefix(folder: RunFolder, held: ExitStack, undo: ExitStack) -> None:
 def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
     try:
         folder.open_sink().close()
-        plan = folder.plan
-        prefix.claim_and_stage(folder.spec, items, uploads=not plan.is_local, items_digest=plan.items_digest)
+        uploads, digest = folder.kind.needs_uploads, folder.plan.items_digest
+        prefix.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
     except BaseException as error:
         if storage.is_local(folder.prefix) or isinstance(error, ValueError):
             undo.callback(prefix.give_up, folder.prefix, folder.spec.uid)
@@ -96,11 +108,10 @@ def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
 def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
     kept = folder.plan.spec
     plan = evolve(plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid))
-    if folder.store.status().done:
+    if folder.status.done:
         plan = evolve(folder.plan, publication=plan.publication)
     if plan != folder.plan:
         folder.store.replace_plan(plan)
-        folder.plan = plan
 
 
 def _remove_if_empty(path: Path) -> None:

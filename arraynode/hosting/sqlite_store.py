@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.hosting import lock
-from arraynode.hosting.folder_store import plain_errors
 from arraynode.hosting.store import Conflict, SavedMap
+from arraynode.storage.sqlite_errors import plain_errors
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x41524E44

@@ -22,7 +22,7 @@ _MAX_LINE_GAP_SECONDS = 60.0
 def write_text(stream: TextIO | None, text: str) -> None:
     """Write at once, whatever the stream can encode. Under pythonw there is no stream."""
     if stream:
-        encoding = stream.encoding or "utf-8"
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         stream.write(text.encode(encoding, "replace").decode(encoding))
         stream.flush()
 
@@ -43,7 +43,8 @@ class Progress:
         done_before: int = 0,
         write: Callable[[str], None] = lambda text: write_text(sys.stderr, text),
     ) -> None:
-        is_terminal = bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
+        # What stands in for stderr may have only `write` and `flush`.
+        is_terminal = getattr(sys.stderr, "isatty", bool)() and os.environ.get("TERM") != "dumb"
         is_watched = is_terminal or type(sys.stderr).__module__.startswith("ipykernel")
         self._bar = _Bar(write, is_terminal=is_terminal) if (is_watched if bar is None else bar) else None
         self._lines, self._stays, self._done_before, self._write = lines, stays, done_before, write

@@ -1,4 +1,4 @@
-"""The `arraynode` command as a call, for tests whose subject is not the process."""
+"""The `arraynode` command as a call. Only `start` makes a process."""
 
 import io
 import signal
@@ -36,9 +36,3 @@ class InProcess(Shell):
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, done.stderr
         return done
-
-
-@pytest.fixture
-def cli(tmp_path, capfd):
-    """A test module that imports this fixture uses it in place of the one that starts processes."""
-    return InProcess(tmp_path, capfd)

@@ -11,7 +11,6 @@ from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.document.file import opened
 from arraynode.document.mapping import items_of
 from arraynode.items.yaml_file import read_document, to_yaml
-from tests.cli.in_process import cli as cli
 from tests.cli.test_pod_flags import use_context
 
 ROOT = Path(__file__).parents[2]

@@ -5,7 +5,6 @@ import subprocess
 
 import yaml
 
-from tests.cli.in_process import cli as cli
 from tests.cli.shell import sh
 
 

@@ -7,7 +7,8 @@ import sys
 # the first write of the item table and of the results.
 FLAKY = """
 import itertools, sys
-from arraynode.cli import display, main
+from arraynode.cli import main
+from arraynode.report import ordered_stdout
 from copilot import remote, storage
 
 reads, writes = itertools.count(), {"items.json", "results.jsonl"}
@@ -24,7 +25,7 @@ def flaky_put(path, url, **options):
         raise storage.StorageUnavailable("storage is out of reach")
     put(path, url, **options)
 
-remote.Stream.readinto, storage.put, display._RETRY_SECONDS = flaky_readinto, flaky_put, 0.01
+remote.Stream.readinto, storage.put, ordered_stdout._RETRY_SECONDS = flaky_readinto, flaky_put, 0.01
 main()
 """
 

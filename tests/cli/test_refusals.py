@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-from tests.cli.in_process import cli as cli
 from tests.cli.shell import Shell, sh, snapshot
 
 

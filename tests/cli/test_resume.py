@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.shell import WAIT, sh
+from tests.cli.shell import WAIT, Shell, sh
 from tests.waiting import is_gone, until
 
 # Item 0 ends at once, and the others wait.
@@ -87,7 +87,8 @@ def test_a_disk_that_takes_no_more_stops_the_run_and_spends_nothing(cli):
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
     run = ("run --range 400 --system-retries 0 --dir run", "printf", r"%01000d\n", "{{item}}")
-    assert "arraynode resume run" in cli(*run, code=1, preexec_fn=limit_file_size).stderr.splitlines()[-1]
+    limited = Shell(cli.cwd)(*run, code=1, preexec_fn=limit_file_size)
+    assert "arraynode resume run" in limited.stderr.splitlines()[-1]
     assert list(map(int, cli("resume run").stdout.split())) == list(range(400))
 
 

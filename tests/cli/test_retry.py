@@ -25,7 +25,8 @@ def test_of_1000_items_exactly_the_7_that_failed_run_again_in_a_new_generation(c
 
     assert cli("retry run").stdout.split() == list(map(str, range(1000)))
     assert sorted(map(int, (cli.cwd / "ran").read_text().split())) == bad
-    with RunFolder.open(cli.cwd / "run") as folder, folder.open_sink() as sink:
+    folder = RunFolder.open(cli.cwd / "run")
+    with folder.open_sink() as sink:
         uid = folder.spec.uid
         assert [sink.phase_of(uid, 0), sink.phase_of(uid, 1)] == [MapPhase.FAILED, MapPhase.SUCCEEDED]
         assert [sink.subtask_of(uid, index, 1)[1:3] for index in range(1000)] == [

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from arraynode.document.command import refuse_line_of_shell
-from tests.cli.in_process import cli as cli
 from tests.cli.shell import sh
 
 

@@ -8,7 +8,6 @@ from arraynode.document.mapping import resolve
 from arraynode.document.staging import staged
 from arraynode.storage.prefix import claim_and_stage
 from copilot import storage
-from tests.cli.in_process import cli as cli
 from tests.cli.test_documents import HEAD
 
 SPEC = """spec:

@@ -5,7 +5,6 @@ import pytest
 
 import arraynode
 from arraynode.functions.saved import MARKER, open_saved
-from arraynode.hosting.folder import RunFolder
 
 SAMPLE = Path(__file__).parents[1] / "samples/python-map/v1"
 
@@ -50,8 +49,8 @@ def test_a_folder_that_is_busy_or_anothers_is_refused(folder):
 
 
 def test_the_commands_say_what_the_folder_is(folder):
-    with pytest.raises(ValueError, match=r"arraynode\.map"), RunFolder.open(folder):
-        pass
+    with pytest.raises(ValueError, match=r"arraynode\.map"):
+        arraynode.Run.open(folder)
 
 
 def test_only_what_failed_runs_again_and_an_edit_runs_all(tmp_path):

@@ -6,8 +6,10 @@ from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.hosting.folder_store import Damaged, StaleStatus, Store
+from arraynode.hosting.folder_store import Damaged, FolderStore
 from arraynode.hosting.plan import Plan
+from arraynode.hosting.run import Run
+from arraynode.hosting.store import Conflict
 
 TASK = Task(
     command=["echo", "{{item}}", "\udcff"],
@@ -21,7 +23,7 @@ PLAN = Plan(spec=SPEC, items_digest="d", cwd="/")
 
 @pytest.fixture
 def path(tmp_path):
-    Store.create(tmp_path / "run.db", PLAN)
+    FolderStore.create(tmp_path / "run.db", PLAN)
     return tmp_path / "run.db"
 
 
@@ -30,32 +32,47 @@ def tamper(path, statement):
         db.execute(statement)
 
 
+def with_status(saved, **changes):
+    return evolve(saved, status=evolve(saved.status, revision=1, **changes))
+
+
 def test_the_plan_comes_back_as_it_went_in(path):
-    with closing(Store(path)) as store:
-        assert store.plan() == PLAN
+    assert FolderStore(path).plan() == PLAN
 
 
 def test_a_save_on_a_stale_read_is_refused(path):
-    with closing(Store(path)) as first, closing(Store(path)) as second:
-        read = first.status()
-        first.save(evolve(read, revision=1, waiting="first"), replacing=read)
-        with pytest.raises(StaleStatus):
-            second.save(evolve(read, revision=1, waiting="second"), replacing=read)
-        assert second.status().waiting == "first"
+    first, second = FolderStore(path), FolderStore(path)
+    read = second.read("u")
+    first.write(with_status(read, waiting="first"), replacing=read)
+    with pytest.raises(Conflict):
+        second.write(with_status(read, waiting="second"), replacing=read)
+    assert second.read("u").status.waiting == "first"
 
 
-def test_a_request_to_abort_survives_the_runners_saves(path):
-    with closing(Store(path)) as runner, closing(Store(path)) as user:
-        read = runner.status()
-        user.request_abort("enough")
-        runner.save(evolve(read, revision=1), replacing=read)
-        assert runner.abort_reason() == "enough"
+def test_a_request_to_abort_and_a_scale_survive_the_runners_saves(path):
+    runner, user = FolderStore(path), Run(FolderStore(path), "u")
+    for change in (lambda: user.abort("enough"), lambda: user.scale(7)):
+        read = runner.read("u")
+        change()
+        with pytest.raises(Conflict):
+            runner.write(with_status(read), replacing=read)
+    read = runner.read("u")
+    runner.write(with_status(read), replacing=read)
+    saved = FolderStore(path).read("u")
+    assert (saved.abort_reason, saved.spec.parallelism, saved.status.revision) == ("enough", 7, 1)
+
+
+def test_a_change_of_the_spec_leaves_the_folders_own_path_out_of_the_file(path):
+    run = Run(FolderStore(path), "u")
+    run.scale(7)
+    assert run.spec.output_prefix == str(path.parent / "data")
+    assert FolderStore(path).plan() == evolve(PLAN, spec=evolve(SPEC, parallelism=7))
 
 
 def test_a_newer_format_is_refused(path):
     tamper(path, "PRAGMA user_version = 2")
     with pytest.raises(ValueError, match="upgrade arraynode"):
-        Store(path)
+        FolderStore(path)
 
 
 @pytest.mark.parametrize(
@@ -64,5 +81,5 @@ def test_a_newer_format_is_refused(path):
 )
 def test_a_store_without_its_plan_is_damaged(path, statement):
     tamper(path, statement)
-    with closing(Store(path)) as store, pytest.raises(Damaged):
-        store.plan()
+    with pytest.raises(Damaged):
+        FolderStore(path)

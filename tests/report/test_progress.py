@@ -2,7 +2,11 @@ import io
 import re
 import sys
 import time
+from types import SimpleNamespace
 
+import pytest
+
+import arraynode
 from arraynode import ArraySpec, Status
 from arraynode.report.progress import Meter, Progress
 
@@ -67,3 +71,12 @@ def test_a_program_with_no_stderr_may_ask_for_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", None)
     with Progress(bar=True, stays=True) as progress:
         progress.update(STATUS)
+
+
+@pytest.mark.parametrize("progress", [False, None])
+def test_streams_need_only_write_and_flush(monkeypatch, progress):
+    written = []
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(f"sys.{name}", SimpleNamespace(write=written.append, flush=lambda: None))
+    assert arraynode.map(print, ["a"], progress=progress) == [None]
+    assert written == ["a\n"]

@@ -11,15 +11,15 @@ from typing import Any
 
 from attrs import Factory, define, frozen
 
-from arraynode.cli.exits import describe
-from arraynode.cli.report.census import Census, take_census
-from arraynode.cli.report.timing import Timing
-from arraynode.cli.summary import last_words
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.folder_run import FolderRun
+from arraynode.report.html.census import Census, take_census
+from arraynode.report.html.timing import Timing
+from arraynode.report.streams import describe
+from arraynode.report.summary import last_words
 from arraynode.storage.archive import Archive
-from arraynode.storage.overlap import overlapped
 from arraynode.storage.staging import given_table
 from copilot.formats.records import Commit, Record
 
@@ -57,18 +57,21 @@ class Facts:
     inputs: dict[int, str] = Factory(dict)
     examples: dict[str, list[Example]] = Factory(dict)
     trouble: str = ""
+    clock_note: str = ""
 
 
-def gather_facts(folder: RunFolder) -> Facts:
+def gather_facts(run: FolderRun) -> Facts:
+    folder = run.folder
     has_runner = folder.has_runner()
-    status, spec = folder.store.status(), folder.spec
-    census = take_census(status, tasks_live=has_runner or not folder.plan.is_local)
-    command = _cut(shlex.join(folder.task.command))
+    status, spec = run.status, run.spec
+    census = take_census(status, tasks_live=has_runner or folder.kind.outlives_host)
+    command = _cut(shlex.join(folder.plan.task.command))
     facts = Facts(spec.name, command, folder.plan.executor, spec.parallelism, status, has_runner, census)
+    facts.clock_note = folder.kind.clock_note
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
-    with Archive(folder.prefix) as archive, _noting(facts, OSError):
+    with folder.open_archive() as archive, _noting(facts, OSError):
         with _noting(facts, ValueError):
-            _read_times(facts, archive, is_journaled=folder.plan.is_local and not folder.task.outputs)
+            _read_times(facts, archive, is_journaled=folder.kind.has_journal and not folder.plan.task.outputs)
         with _noting(facts, ValueError):
             _read_examples(facts, archive)
         with _noting(facts, ValueError):
@@ -92,7 +95,7 @@ def _read_times(facts: Facts, archive: Archive, *, is_journaled: bool) -> None:
     else:
         attempts = _sample(facts, LOCAL_SAMPLE if archive.is_local else REMOTE_SAMPLE)
         reads = (partial(_look_up, archive, *attempt) for attempt in attempts)
-        found = (read() for read in reads) if archive.is_local else overlapped(reads)
+        found = archive.in_order(reads)
         ended = len(attempts)
     for item, attempt, record in found:
         if record and record.span:
@@ -131,11 +134,13 @@ def _read_examples(facts: Facts, archive: Archive) -> None:
 
 
 def _read_inputs(facts: Facts, folder: RunFolder) -> None:
-    table = given_table(folder.prefix, folder.task)
+    table = given_table(folder.prefix, folder.plan.task)
     items = {timed.item for timed in facts.timing.slowest()}
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):
-        row = {name: value for name, value in table.row(item).items() if name not in folder.task.constants}
+        row = {
+            name: value for name, value in table.row(item).items() if name not in folder.plan.task.constants
+        }
         facts.inputs[item] = _cut(", ".join(f"{name} = {_plain(value)}" for name, value in row.items()))
 
 

@@ -63,15 +63,15 @@ def test_a_million_random_outcomes_fit_in_5_mb_and_each_can_be_found(cli, visit)
     causes = draw.choices(range(64), k=size)
     phases[999_999], causes[999_999] = SubtaskPhase.FAILED.value, 63
     cli(f"run --dir run --range {size} -j 1 --fail-fast", "false", code=1)
-    with RunFolder.open(cli.cwd / "run") as folder:
-        old = folder.store.status()
-        columns = evolve(
-            old.columns,
-            phase=old.columns.phase.put(dict(enumerate(phases))),
-            cause=old.columns.cause.put(dict(enumerate(causes))),
-        )
-        texts = tuple(f"{number} {HOSTILE}" for number in range(64))
-        folder.store.save(evolve(old, columns=columns, causes=texts), replacing=old)
+    store = RunFolder.open(cli.cwd / "run").store
+    old = store.saved()
+    columns = evolve(
+        old.status.columns,
+        phase=old.status.columns.phase.put(dict(enumerate(phases))),
+        cause=old.status.columns.cause.put(dict(enumerate(causes))),
+    )
+    texts = tuple(f"{number} {HOSTILE}" for number in range(64))
+    store.write(evolve(old, status=evolve(old.status, columns=columns, causes=texts)), replacing=old)
     cli("report run -o report.html")
     assert (cli.cwd / "report.html").stat().st_size < 5_000_000
 

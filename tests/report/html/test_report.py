@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from arraynode.cli.report import facts, write_report
+from arraynode.cli.reading import write_report
+from arraynode.report.html import facts
 from arraynode.storage.archive import Archive
 from copilot.formats.records import Commit, Span, decode, encode
 from copilot.storage import StorageUnavailable

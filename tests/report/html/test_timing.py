@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arraynode.cli.report.charts import spread, timeline
-from arraynode.cli.report.timing import Timing
+from arraynode.report.html.charts import spread, timeline
+from arraynode.report.html.timing import Timing
 from copilot.formats.records import Span
 
 

@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from arraynode.cli.exits import describe
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import EVENTS, RunFolder
+from arraynode.hosting.folder_run import FolderRun
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
+from arraynode.report.streams import describe
 from arraynode.sinks.sqlite import recent_rate
 from arraynode.storage.archive import Archive
 from copilot.formats.records import ErrorRecord
@@ -23,7 +24,8 @@ _LINE_LENGTH = 200
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def status_document(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str, Any]:
+def status_document(run: FolderRun, *, has_runner: bool) -> dict[str, Any]:
+    folder, status = run.folder, run.status
     estimate = _estimate(folder, status) if has_runner else None
     return {
         "name": folder.spec.name,
@@ -49,7 +51,8 @@ def status_document(folder: RunFolder, status: Status, *, has_runner: bool) -> d
     }
 
 
-def summarize(folder: RunFolder, status: Status, *, has_runner: bool) -> str:
+def summarize(run: FolderRun, *, has_runner: bool) -> str:
+    folder, status = run.folder, run.status
     stopped = not (status.done or has_runner)
     counts = describe_counts(_counts(folder, status, has_runner=has_runner))
     size = f"{status.size:,} item{'' if status.size == 1 else 's'}"
@@ -64,32 +67,30 @@ def summarize(folder: RunFolder, status: Status, *, has_runner: bool) -> str:
         lines.append(f"backlog: {backlog}")
     lines.extend(_errors(folder, status))
     if stopped:
-        lines.append(f"to go on: arraynode resume {shlex.quote(str(folder.path))}")
-        lines.extend(pods_left(folder, status))
+        lines.append(f"to go on: {command_on(run, 'resume')}")
+        lines.extend(jobs_left(run))
     return "\n".join(lines)
 
 
-def pods_left(folder: RunFolder, status: Status) -> Iterator[str]:
-    """A line about the pods or agents' jobs that outlive their runner, if there can be any."""
-    plan = folder.plan
-    if not plan.is_local and status.live:
-        what, where = (
-            ("jobs", "at their agents") if plan.agents else ("pods", f"in the namespace {plan.namespace}")
-        )
-        yield (
-            f"its {what} (up to {status.live:,}) keep running {where}: "
-            f"a resume adopts them, and `arraynode abort {shlex.quote(str(folder.path))}` ends them"
-        )
+def command_on(run: FolderRun, verb: str) -> str:
+    return f"arraynode {verb} {shlex.quote(str(run.folder.path))}"
+
+
+def jobs_left(run: FolderRun) -> Iterator[str]:
+    """A line about the jobs that outlive their runner, if there can be any."""
+    if run.folder.kind.outlives_host and (count := run.status.live):
+        jobs = run.folder.kind.jobs_left.format(count=count, plan=run.folder.plan)
+        yield f"its {jobs}: a resume adopts them, and `{command_on(run, 'abort')}` ends them"
 
 
 def _counts(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str, int]:
-    return visible_counts(status, tasks_live=has_runner or not folder.plan.is_local)
+    return visible_counts(status, tasks_live=has_runner or folder.kind.outlives_host)
 
 
 def _estimate(folder: RunFolder, status: Status) -> Estimate | None:
     if status.phase is not MapPhase.RUNNING:
         return None
-    rate = recent_rate(folder.path / EVENTS, status.uid, status.generation, time.time())
+    rate = recent_rate(folder.home / EVENTS, status.uid, status.generation, time.time())
     left = sum(count for phase, count in status.counts().items() if not phase.final)
     return Estimate(rate, left) if rate else None
 
@@ -113,7 +114,7 @@ def _errors(folder: RunFolder, status: Status) -> Iterator[str]:
     if not (groups := status.errors()):
         return
     readable = True
-    with Archive(folder.prefix) as archive:
+    with folder.open_archive() as archive:
         for group in groups[:_MAX_CAUSES]:
             yield str(group)
             try:

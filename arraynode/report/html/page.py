@@ -9,17 +9,13 @@ from datetime import UTC, datetime
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
-from arraynode.cli.report import charts
-from arraynode.cli.report.census import STATES, Cause
-from arraynode.cli.report.facts import Facts
-from arraynode.cli.report.markup import Child, counted, duration, tag
+from arraynode.report.html import charts
+from arraynode.report.html.census import STATES, Cause
+from arraynode.report.html.facts import Facts
+from arraynode.report.html.markup import Child, counted, duration, tag
 
 _LABELS = {state: state for state in STATES} | {"recovered": "succeeded on a retry"}
 _MARKS = {"recovered": "•", "failed": "✕", "aborted": "/", "running": "▸", "retrying": "↻"}
-_CLOCKS = {
-    "kubernetes": "A pod with no copilot is timed to the whole second.",
-    "agent": "An agent's job is timed up to the poll that saw it end.",
-}
 
 
 def render(facts: Facts) -> str:
@@ -157,7 +153,7 @@ def _caveats(facts: Facts) -> Iterator[str]:
         )
     if not facts.status.done:
         yield "Attempts that had not ended are left out. "
-    yield _CLOCKS.get(facts.executor, "")
+    yield facts.clock_note
 
 
 def _slowest(facts: Facts) -> Element:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from arraynode.cli.report.markup import duration, tag
-from arraynode.cli.report.timing import STEPS_PER_DECADE, Timing, seconds_at
+from arraynode.report.html.markup import duration, tag
+from arraynode.report.html.timing import STEPS_PER_DECADE, Timing, seconds_at
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 46, 20, 10, 22
 _PLOT_WIDTH = _WIDTH - _LEFT - _RIGHT

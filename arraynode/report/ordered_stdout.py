@@ -10,39 +10,36 @@ from typing import Self
 
 from attrs import evolve
 
-from arraynode.cli.exits import say, write_all
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.folder_run import FolderRun
 from arraynode.report.progress import Progress
+from arraynode.report.streams import STDOUT, say, write_all
 from arraynode.storage.archive import Archive
-from arraynode.storage.overlap import overlapped
 from copilot.storage import StorageUnavailable
 
-_STDOUT = 1
 _LEAVE_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
 _HEAD_BYTES = 1 << 20
 
 
-class Display:
+class OrderedStdout:
     """Writes from a thread of its own, so that a slow reader or slow storage holds up no round."""
 
-    def __init__(self, folder: RunFolder, status: Status) -> None:
-        self._folder = folder
+    def __init__(self, run: FolderRun) -> None:
+        self._folder = run.folder
         self._progress = Progress(lines=True, write=partial(say, end=""))
-        self._shares_terminal = os.isatty(_STDOUT)
-        self._status = status
+        self._shares_terminal = os.isatty(STDOUT)
+        self._status = run.status
         self._printed = 0
         self._offset = 0
         """How much of the next item's stdout is printed, in case storage fails in the middle of it."""
         self._error: Exception | None = None
         self._leaving = False
         self._news = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="display", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="arraynode-stdout", daemon=True)
 
     def __enter__(self) -> Self:
-        self._news.set()
         self._thread.start()
         return self
 
@@ -70,31 +67,33 @@ class Display:
 
     def _work(self) -> None:
         try:
-            while not self._leaving:
-                self._news.wait()
-                self._news.clear()
-                status = self._status
-                try:
-                    # Kept open, it would stop the executor from folding the journal into one file.
-                    with Archive(self._folder.prefix) as archive:
-                        self._print_finished(archive, status)
-                except StorageUnavailable as error:
-                    self._progress.update(evolve(self._status, waiting=str(error)))
-                    time.sleep(_RETRY_SECONDS)
-                    self._news.set()
-                    continue
-                if status.done:
-                    return
-                self._progress.update(status)
+            with self._progress:
+                while not (self._leaving or self._catch_up()):
+                    self._news.wait()
         except Exception as error:
             self._error = error
-        finally:
-            self._progress.__exit__()
+
+    def _catch_up(self) -> bool:
+        """Returns whether there is nothing more to print."""
+        self._news.clear()
+        status = self._status
+        try:
+            # Kept open, it would stop the executor from folding the journal into one file.
+            with self._folder.open_archive() as archive:
+                self._print_finished(archive, status)
+        except StorageUnavailable as error:
+            self._progress.update(evolve(self._status, waiting=str(error)))
+            time.sleep(_RETRY_SECONDS)
+            self._news.set()
+            return False
+        if not status.done:
+            self._progress.update(status)
+        return status.done or self._leaving
 
     def _print_finished(self, archive: Archive, status: Status) -> None:
         ended = takewhile(lambda subtask: subtask.phase.final or status.done, status.subtasks(self._printed))
         reads = (partial(self._begin, archive, subtask) for subtask in ended)
-        for subtask, head in (read() for read in reads) if archive.is_local else overlapped(reads):
+        for subtask, head in archive.in_order(reads):
             if self._leaving:
                 return
             for chunk in self._unprinted(archive, subtask, head):
@@ -121,5 +120,5 @@ class Display:
     def _write(self, chunk: bytes) -> None:
         if self._shares_terminal and chunk:
             self._progress.make_way(ends_line=chunk.endswith(b"\n"))
-        write_all(_STDOUT, chunk)
+        write_all(STDOUT, chunk)
         self._offset += len(chunk)
