@@ -1,6 +1,5 @@
 """One attempt whose task is a process of this machine, from its inputs to its record."""
 
-import errno
 import math
 import os
 import time
@@ -20,7 +19,7 @@ from copilot.job.logs import Log
 from copilot.job.loop import Loop, Routine, wait
 from copilot.job.process import Process
 from copilot.job.scratch import is_empty
-from copilot.job.steps import Steps
+from copilot.job.steps import Steps, earlier_record
 from copilot.job.workplace import SmallLogs, Workplace
 
 T = TypeVar("T")
@@ -29,15 +28,10 @@ STOPPED = ErrorRecord("stopped", "stopped", "")
 """Never stored: an attempt that was cut short may run again."""
 
 _SHOW_SECONDS = 0.2
-_SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Stopped(Exception):
     """The job was told to stop."""
-
-
-class Shortage(Exception):
-    """Something that the whole map needs is short for the moment."""
 
 
 class JobControl:
@@ -71,10 +65,12 @@ class JobControl:
                 raise Stopped
             try:
                 result = await self.loop.in_background(action) if blocks else action()
-            except (storage.StorageUnavailable, Shortage) as error:
-                self.note_not_running(
-                    str(error) if isinstance(error, Shortage) else "storage is out of reach"
-                )
+            except storage.StorageUnavailable:
+                self.note_not_running("storage is out of reach")
+            except OSError as error:
+                if not failures.is_shortage(error):
+                    raise
+                self.note_not_running(f"no process can be started: {error.strerror}")
             else:
                 if tries:
                     self.note_not_running()
@@ -89,8 +85,6 @@ class AttemptRun:
     def __init__(self, control: JobControl, place: Workplace, steps: Steps, index: int, number: int) -> None:
         self._control, self._place, self._steps = control, place, steps
         self._index, self._number = index, number
-        self._scratch = place.take_scratch()
-        self._checkpoint = place.checkpoint(index, number, self._scratch)
         self._stdout = Log(place.small_log_bytes, partial(self._locate_log, "stdout"))
         self._stderr = Log(place.small_log_bytes, partial(self._locate_log, "stderr"))
         self._span: Span | None = None
@@ -100,23 +94,39 @@ class AttemptRun:
 
         Raise OSError if the disk is full.
         """
-        place, scratch = self._place, self._scratch
+        place, control = self._place, self._control
         try:
-            try:
-                blocks = may_have_begun or has_file_inputs or scratch.has_outputs or not place.is_local
-                prepare = partial(self._prepare, may_have_begun, read_up_to)
-                argv = await self._control.retry(prepare, blocks=blocks)
-                record = await self._judge(await self._execute(argv))
-            except Stopped:
-                record = STOPPED
-            except Exception as error:
-                record = _record_of(error)
-            if isinstance(record, ErrorRecord) and record is not STOPPED:
-                failures.raise_if_disk_is_full(place.disks, self._stderr.tail)
-            record = await self._save(record)
-            return None if record is STOPPED and not self._span else record
+            if may_have_begun and (record := await control.retry(self._look_up, stoppable=False)):
+                return record
+            scratch = self._scratch = await control.retry(place.take_scratch, blocks=False)
+        except Stopped:
+            return None
+        except Failure as failure:
+            return failure.record
+        self._checkpoint = place.checkpoint(self._index, self._number, scratch)
+        blocks = may_have_begun or has_file_inputs or scratch.has_outputs or not place.is_local
+        try:
+            return await self._run(partial(self._prepare, may_have_begun, read_up_to), blocks)
         finally:
             place.free_scratches.append(scratch)
+
+    async def _run(self, prepare: Callable[[], list[str]], blocks: bool) -> Record | None:
+        try:
+            argv = await self._control.retry(prepare, blocks=blocks)
+            record = await self._judge(await self._execute(argv))
+        except Stopped:
+            return await self._save(STOPPED) if self._span else None
+        except Exception as error:
+            record = _record_of(error)
+        if isinstance(record, ErrorRecord):
+            failures.raise_if_disk_is_full(self._place.disks, self._stderr.tail)
+        return await self._save(record)
+
+    def _look_up(self) -> Record | None:
+        record = earlier_record(partial(self._place.record, self._index, self._number))
+        if isinstance(record, Commit):
+            self._place.discard_checkpoint(self._index)
+        return record
 
     def _prepare(self, may_have_begun: bool, read_up_to: int) -> list[str]:
         scratch, steps = self._scratch, self._steps
@@ -163,8 +173,8 @@ class AttemptRun:
             program = place.program(argv[0], is_shared=argv[0] == program_word)
             return Process(argv, program, env, place.cwd, (self._stdout.write, self._stderr.write))
         except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno in _SHORTAGES:
-                raise Shortage(f"no process can be started: {error.strerror}") from error
+            if failures.is_shortage(error):
+                raise
             raise failures.of_spawn(error, program_word, place.cwd) from error
 
     async def _follow(self, process: Process) -> int:

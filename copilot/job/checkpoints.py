@@ -119,20 +119,23 @@ class CheckpointFolders:
     def of(self, index: int) -> "FolderCheckpoint":
         return FolderCheckpoint(f"{self._root}/{index}", self._spares)
 
-    def close(self, *, is_only_user: bool) -> None:
+    def recycle(self, index: int) -> None:
+        """Keep a committed item's empty folder, to be renamed for the next item.
+
+        Removing one frees a disk block, which can take a quarter as long as a whole short task.
+        """
+        self._spares.append(f"{self._root}/{index}")
+
+    def close(self) -> None:
+        """Remove the folders that hold nothing. No task of the map may be running, on any machine."""
         with contextlib.suppress(OSError):
-            for spare in self._spares:
-                scratch.remove(spare)
-            if is_only_user and os.listdir(self._root) in ([], [_OWNER]):
+            for name in os.listdir(self._root):
+                FolderCheckpoint(f"{self._root}/{name}", []).save()
+            if os.listdir(self._root) in ([], [_OWNER]):
                 scratch.remove(self._root)
 
 
 class FolderCheckpoint:
-    """A committed item's empty folder is a spare, which is renamed for the next item.
-
-    Removing one frees a disk block, which can take a quarter as long as a whole short task.
-    """
-
     def __init__(self, folder: str, spares: list[str]) -> None:
         self.folder, self._spares = folder, spares
 
@@ -155,10 +158,6 @@ class FolderCheckpoint:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             scratch.remove(self.folder)
-
-    def recycle(self) -> None:
-        """In place of `discard`, for a folder that is known to be empty."""
-        self._spares.append(self.folder)
 
 
 def _unless_special(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -12,6 +12,7 @@ TAIL_BYTES = 4 << 10
 """How much of the end of its stderr goes into a failed attempt's record."""
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 _FULL_BYTES = 64 << 10
 _LOW_BYTES = 1 << 30
@@ -36,9 +37,14 @@ class Blame:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if isinstance(error, OSError | ValueError) and not (
-            isinstance(error, StorageUnavailable) or is_disk_trouble(error)
+            isinstance(error, StorageUnavailable) or is_shortage(error) or is_disk_trouble(error)
         ):
             raise self._failure_of(error) from error
+
+
+def is_shortage(error: Exception) -> bool:
+    """Whether the machine has no process or descriptor to spare for the moment."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def is_disk_trouble(error: Exception) -> bool:

@@ -81,8 +81,7 @@ class _Job(JobControl):
             place = _open_workplace(self._prefix, task.uid, stack)
             for index, number in self._attempts:
                 self.records[index] = STOPPED
-                record = await self.retry(partial(steps.earlier_record, index, number))
-                record = record or await AttemptRun(self, place, steps, index, number).run(
+                record = await AttemptRun(self, place, steps, index, number).run(
                     may_have_begun=True, has_file_inputs=True, read_up_to=self._attempts[-1][0]
                 )
                 record = self.records[index] = record or STOPPED
@@ -104,7 +103,6 @@ def _open_workplace(prefix: str, uid: str, stack: contextlib.ExitStack) -> Workp
     watchdog = stack.enter_context(contextlib.closing(Watchdog()))
     stack.enter_context(watchdog.watching(folder))
     stack.callback(watchdog.end_tasks)
-    place = Workplace(
+    return Workplace(
         prefix, uid, folder=folder, checkpoints=checkpoints, cwd=os.getcwd(), env={}, mark=watchdog.mark
     )
-    return stack.enter_context(contextlib.closing(place))

@@ -16,7 +16,6 @@ class Scratch:
             os.makedirs(each, exist_ok=True)
         self.has_outputs = False
         """Whether the outputs folder may hold something."""
-        self._note = os.open(f"{folder}/{orphans.NOTE_NAME}", os.O_WRONLY | os.O_CREAT, 0o600)
 
     def reset(self) -> None:
         """Leave two empty folders, whatever the last task did to them."""
@@ -28,10 +27,11 @@ class Scratch:
                 os.makedirs(folder)
 
     def note_session(self, pid: int) -> None:
-        os.pwrite(self._note, orphans.note(pid), 0)
-
-    def close(self) -> None:
-        os.close(self._note)
+        note = os.open(f"{self.folder}/{orphans.NOTE_NAME}", os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            os.write(note, orphans.note(pid))
+        finally:
+            os.close(note)
 
 
 def is_empty(folder: str) -> bool:

@@ -4,17 +4,27 @@ Each blocks, raises Failure, and may be taken again after StorageUnavailable.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from copilot.command.placeholders import Command
-from copilot.formats.records import ErrorRecord, Record, read_record, write_record
+from copilot.formats.records import ErrorRecord, Record, write_record
 from copilot.formats.table import ItemTable
 from copilot.formats.types import Signature, ValueType
 from copilot.job import failures
 from copilot.job.download import download_inputs
 from copilot.job.failures import Blame, Failure
 from copilot.job.upload import BadOutput, expected_folders, upload_outputs
+
+
+def earlier_record(read: Callable[[], Record | None]) -> Record | None:
+    """An attempt that has one must not run again."""
+    with Blame(failures.of_download):
+        try:
+            return read()
+        except ValueError as error:
+            # It may have been a commit.
+            return ErrorRecord("system", "its record is damaged", str(error))
 
 
 class Steps:
@@ -26,15 +36,6 @@ class Steps:
         self.prefix, self.uid, self.command, self.outputs = prefix, uid, command, outputs
         self.output_folders = expected_folders(outputs, command)
         self._rows: dict[int, dict[str, Any]] = {}
-
-    def earlier_record(self, index: int, attempt: int) -> Record | None:
-        """An attempt that has one must not run again."""
-        with Blame(failures.of_download):
-            try:
-                return read_record(self.prefix, index, attempt, self.uid)
-            except ValueError as error:
-                # It may have been a commit.
-                return ErrorRecord("system", "its record is damaged", str(error))
 
     def prepare(
         self, index: int, inputs: str, outputs: str, *, read_up_to: int, link_from: str | None = None

@@ -1,12 +1,13 @@
 """What the attempts of one map share on one machine: folders, environment, and where records go."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Mapping
 
 from copilot import storage
 from copilot.formats import layout
-from copilot.formats.records import Record, write_record
+from copilot.formats.records import Record, read_record, write_record
 from copilot.job import orphans
 from copilot.job.checkpoints import Checkpoint, CheckpointFolders, PackedCheckpoint
 from copilot.job.scratch import Scratch
@@ -41,20 +42,24 @@ class Workplace:
         self.environment = {**os.environb, **{os.fsencode(name): os.fsencode(added[name]) for name in added}}
         self._folder, self._checkpoints = folder, checkpoints
         self._programs: dict[str, str] = {}
-        self._scratches: list[Scratch] = []
+        self._numbers = itertools.count()
         self.free_scratches: list[Scratch] = []
 
     def take_scratch(self) -> Scratch:
         """Put it in `free_scratches` afterwards."""
         if self.free_scratches:
             return self.free_scratches.pop()
-        self._scratches.append(Scratch(f"{self._folder}/{len(self._scratches)}"))
-        return self._scratches[-1]
+        return Scratch(f"{self._folder}/{next(self._numbers)}")
 
     def checkpoint(self, index: int, attempt: int, scratch: Scratch) -> Checkpoint:
         if self._checkpoints:
             return self._checkpoints.of(index)
         return PackedCheckpoint(self.prefix, self.uid, index, attempt, scratch.folder)
+
+    def discard_checkpoint(self, index: int) -> None:
+        """For an item that committed just before its runner died."""
+        if self._checkpoints:
+            self._checkpoints.of(index).discard()
 
     def program(self, word: str, *, is_shared: bool) -> str:
         """Search PATH once for a program that all items share."""
@@ -67,6 +72,9 @@ class Workplace:
             self._programs[word] = found
         return found or word
 
+    def record(self, index: int, attempt: int) -> Record | None:
+        return read_record(self.prefix, index, attempt, self.uid)
+
     def wipe(self, index: int, attempt: int) -> None:
         """Remove what an interrupted attempt left, so that it can run again."""
         storage.remove(layout.attempt_prefix(self.prefix, index, attempt))
@@ -77,14 +85,10 @@ class Workplace:
     def save(
         self, index: int, attempt: int, logs: SmallLogs, record: Record | None, has_outputs: bool
     ) -> None:
-        """Store the logs and then the record, durably."""
+        """Store the logs and then the record."""
         if record:
             write_record(self.prefix, index, attempt, record, self.uid)
 
     def save_later(self, index: int, attempt: int, logs: SmallLogs, record: Record) -> bool:
         """Offer the record of an attempt that left no file, to be saved with others. False declines."""
         return False
-
-    def close(self) -> None:
-        while self._scratches:
-            self._scratches.pop().close()

@@ -120,10 +120,7 @@ class _Stages:
             for index, attempt in self._plan.attempts:
                 space = Workspace(self._plan, self._steps.uid, index, attempt)
                 has_past = await self._transfer(self._transfers.has_past, space)
-                record = (
-                    await self._transfer(self._steps.earlier_record, index, attempt) if has_past else None
-                )
-                if record:
+                if has_past and await self._transfer(self._transfers.has_record, space):
                     continue
                 await self._room.acquire()
                 failure = await self._transfer(self._transfers.prepare, space, has_past)

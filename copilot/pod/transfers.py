@@ -12,10 +12,10 @@ from attrs import evolve
 
 from copilot import storage
 from copilot.formats import layout
-from copilot.formats.records import Commit, ErrorRecord, Record
+from copilot.formats.records import Commit, ErrorRecord, Record, read_record
 from copilot.job import failures
 from copilot.job.failures import Blame, Failure
-from copilot.job.steps import Steps
+from copilot.job.steps import Steps, earlier_record
 from copilot.pod.plan import Plan
 from copilot.pod.workspace import Workspace
 
@@ -38,6 +38,10 @@ class Transfers:
             found = storage.has_folder(layout.item_prefix(self._plan.prefix, space.index))
         self._is_past_the_started |= space.attempt == 0 and not found
         return found
+
+    def has_record(self, space: Workspace) -> bool:
+        where = self._plan.prefix, space.index, space.attempt
+        return earlier_record(lambda: read_record(*where, self._steps.uid)) is not None
 
     def prepare(self, space: Workspace, has_past: bool) -> ErrorRecord | None:
         """Fill the workspace, or return why this attempt alone cannot run."""

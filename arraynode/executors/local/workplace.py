@@ -1,100 +1,99 @@
-"""What all attempts of one map share: its storage, its command and its scratch space."""
+"""A map's workplace under the local executor: small logs and records share the journal."""
 
 import contextlib
-import functools
 import hashlib
 import os
-import secrets
-import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from arraynode.core.spec import ArraySpec
-from arraynode.executors.local import orphans, scratch
-from arraynode.executors.local.checkpoints import Checkpoints
-from arraynode.executors.local.scratch import Scratch
 from arraynode.storage.archive import Archive
 from copilot import storage
-from copilot.command.placeholders import Command
-from copilot.formats.table import ItemTable
+from copilot.formats import layout
+from copilot.formats.records import Commit, Record
+from copilot.job import orphans, scratch
+from copilot.job.checkpoints import CheckpointFolders
+from copilot.job.workplace import SmallLogs, Workplace
+
+Unsaved = tuple[int, int, bytes | None, bytes | None, Record]
+"""An attempt's index, number, stdout, stderr and record."""
 
 
-class Workplace:
+class JournalWorkplace(Workplace):
     """Opening one first ends and removes what an earlier executor left of the map."""
 
-    def __init__(self, spec: ArraySpec, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
-        if spec.task is None or spec.output_prefix is None:
-            raise ValueError(f"the map {spec.name!r} has no task to run")
-        self.cwd = cwd
-        self.prefix = spec.output_prefix
-        self.signature = spec.task.signature
-        self.command = Command(spec.task.command, self.signature)
-        self.words = spec.task.command
-        self._programs: dict[str, str] = {}
-        self._slots: dict[int, Scratch] = {}
+    small_log_bytes = 16 << 10
 
-        local = os.path.realpath(storage.local_path(self.prefix)) if storage.is_local(self.prefix) else None
-        name = hashlib.sha256(repr((spec.uid, local or self.prefix, os.getuid())).encode()).hexdigest()[:24]
+    def __init__(
+        self,
+        prefix: str,
+        uid: str,
+        *,
+        cwd: str,
+        work_dir: str | None,
+        env: Mapping[str, str],
+        watchdog: orphans.Watchdog,
+        is_inherited: bool,
+    ) -> None:
+        local = os.path.realpath(storage.local_path(prefix)) if storage.is_local(prefix) else None
+        name = hashlib.sha256(repr((uid, local or prefix, os.getuid())).encode()).hexdigest()[:24]
         if local and not work_dir:
             root = Path(local, ".scratch")  # On the same disk, outputs are moved and not copied.
         else:
             root = Path(work_dir or tempfile.gettempdir(), f"arraynode-{name}")
-        kept = Path(local, ".checkpoints") if local else root.with_name(f"{root.name}-checkpoints")
-        # The second half keeps a late watchdog of an earlier executor away from this one's tasks.
-        mark = f"{name}-{secrets.token_hex(8)}"
-        self._folder = root / mark.removeprefix(f"{name}-")
-        self.disks = [str(self._folder), cwd, *([local] if local else [])]
-        self.environment = {
-            **os.environb,
-            **{os.fsencode(name): os.fsencode(env[name]) for name in env},
-            b"PWD": os.fsencode(cwd),
-            orphans.MARK.encode(): mark.encode(),
-        }
-
+        kept = layout.checkpoint_folders(local) if local else f"{root}-checkpoints"
+        # The watchdog's mark keeps the late watchdog of an earlier executor away from this one's tasks.
+        folder, mark = str(root / watchdog.mark), f"{name}-{watchdog.mark}"
+        for each in (root, kept):
+            if os.path.lexists(each) and os.getuid() not in (0, os.lstat(each).st_uid):
+                raise ValueError(f"the scratch folder {each} belongs to another user")
+        if is_inherited or os.path.lexists(root):
+            orphans.end_orphans(name, map(str, root.glob("*")), sparing=watchdog.mark)
+            scratch.remove(root)
         with contextlib.ExitStack() as stack:
-            _take_over(root, name)
+            root.mkdir(mode=0o700, parents=True)
             stack.callback(scratch.remove, root)
-            _check_ours(kept)
-            self.checkpoints = stack.enter_context(contextlib.closing(Checkpoints(kept)))
-            self.archive = stack.enter_context(Archive(self.prefix, writable=True))
-            stack.callback(orphans.Watchdog(mark, self._folder).dismiss)
-            stack.callback(orphans.end_orphans, mark, self._folder)
+            stack.enter_context(watchdog.watching(folder))
+            self._folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, uid)))
+            self._archive = stack.enter_context(Archive(prefix, uid, writable=True))
             self._clean_up = stack.pop_all()
+        super().__init__(prefix, uid, folder=folder, checkpoints=self._folders, cwd=cwd, env=env, mark=mark)
+        self._unsaved: list[Unsaved] = []
 
-    @functools.cached_property
-    def table(self) -> ItemTable:
-        """Opened at the first attempt, as the items may be staged only after the map is first observed."""
-        return ItemTable(self.prefix)
+    def record(self, index: int, attempt: int) -> Record | None:
+        return self._archive.record(index, attempt)
 
-    def scratch(self, slot: int) -> Scratch:
-        if slot not in self._slots:
-            self._slots[slot] = Scratch(self._folder / str(slot))
-            self._clean_up.callback(self._slots[slot].close)
-        return self._slots[slot]
+    def wipe(self, index: int, attempt: int) -> None:
+        self._archive.wipe(index, attempt)
 
-    def program(self, word: str) -> str:
-        """Search PATH once for the map's command, and not for every item."""
-        if found := self._programs.get(word):
-            return found
-        folders = os.fsdecode(self.environment.get(b"PATH", os.defpath)).split(os.pathsep)
-        path = os.pathsep.join(os.path.join(self.cwd, folder) for folder in folders)
-        found = word if "/" in word else shutil.which(word, path=path)
-        if found and word == self.words[0]:
-            self._programs[word] = found
-        return found or word
+    def show(self, index: int, attempt: int, logs: SmallLogs) -> None:
+        if self.is_local:
+            self._archive.save(index, attempt, *logs)
+
+    def save(
+        self, index: int, attempt: int, logs: SmallLogs, record: Record | None, has_outputs: bool
+    ) -> None:
+        self._archive.save(index, attempt, *logs, record, has_outputs=has_outputs)
+
+    def save_later(self, index: int, attempt: int, logs: SmallLogs, record: Record) -> bool:
+        if not self.is_local:
+            return False
+        self._unsaved.append((index, attempt, *logs, record))
+        if isinstance(record, Commit):
+            self._folders.recycle(index)
+        else:
+            self._folders.of(index).save()
+        return True
+
+    def take_unsaved(self) -> list[Unsaved]:
+        unsaved, self._unsaved = self._unsaved, []
+        return unsaved
+
+    def flush(self, unsaved: Sequence[Unsaved]) -> None:
+        """Save these, and make them durable with all that was saved before."""
+        if unsaved:
+            self._archive.save_all(unsaved)
+        self._archive.sync()
 
     def close(self) -> None:
         self._clean_up.close()
-
-
-def _check_ours(folder: Path) -> None:
-    if os.path.lexists(folder) and folder.lstat().st_uid != os.getuid() and os.getuid() != 0:
-        raise ValueError(f"the scratch folder {folder} belongs to another user")
-
-
-def _take_over(root: Path, name: str) -> None:
-    _check_ours(root)
-    orphans.end_orphans(name, root)
-    scratch.remove(root)
-    root.mkdir(mode=0o700, parents=True)

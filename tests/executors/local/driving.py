@@ -4,13 +4,15 @@ import psutil
 
 from arraynode.core.jobs import Attempt, Job, Stage
 from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
 from arraynode.core.task import Task
+from arraynode.node import ArrayNode
 from arraynode.storage.archive import Archive
 from arraynode.storage.staging import stage
 from tests.waiting import until
 
 
-def make_spec(prefix, command, *, items=(0, 1, 2, 3), kind="int", outputs=None, keep_going=True):
+def make_spec(prefix, command, *, items=(0, 1, 2, 3), kind="int", outputs=None, keep_going=True, **policy):
     """A command given as one string is a shell script."""
     argv = ["sh", "-c", command] if isinstance(command, str) else command
     spec = ArraySpec(
@@ -19,6 +21,7 @@ def make_spec(prefix, command, *, items=(0, 1, 2, 3), kind="int", outputs=None, 
         items={"item": list(items)},
         output_prefix=str(prefix),
         keep_going=keep_going,
+        **policy,
     )
     stage(spec)
     return spec
@@ -36,6 +39,13 @@ def reach(executor, spec, one, stage=Stage.ENDED):
 def run(executor, spec, index=0, *, inherited=False):
     executor.launch(spec, job(index), inherited=inherited)
     return reach(executor, spec, job(index)).outcomes[index]
+
+
+def drive(executor, spec):
+    """Run the whole map under a node, and return its last status."""
+    node, statuses = ArrayNode(spec, executor=executor), [Status.initial(spec)]
+    until(lambda: statuses.append(node.reconcile(statuses[-1]).status) or statuses[-1].done)
+    return statuses[-1]
 
 
 def record(spec, index=0):

@@ -1,4 +1,5 @@
 import os
+import time
 import uuid
 
 import pytest
@@ -7,7 +8,8 @@ from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Stage, Verdict
 from arraynode.executors.local import LocalExecutor
 from copilot import storage
 from copilot.formats.records import Commit, resolve_outputs
-from tests.executors.local.driving import job, log, make_spec, process_in, reach, record, run
+from copilot.job import process, steps
+from tests.executors.local.driving import drive, job, log, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
 
 
@@ -63,7 +65,7 @@ def test_the_log_of_a_running_task_can_be_read(executor, prefix, lines):
 def test_each_failure_has_its_verdict_and_a_record(executor, prefix, command, verdict, cause):
     spec = make_spec(prefix, command)
     assert run(executor, spec) == Outcome(verdict, cause)
-    assert record(spec).cause == cause
+    assert (record(spec).verdict, record(spec).cause) == (verdict.value, cause)
 
 
 def test_a_failure_keeps_the_tail_of_stderr(executor, prefix):
@@ -120,7 +122,13 @@ def test_what_a_finished_task_left_running_is_ended(executor, prefix, monkeypatc
 
 
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores SIGTERM"])
-def test_a_stopped_task_ends_with_its_children_and_never_commits(executor, prefix, tmp_path, trap):
+@pytest.mark.parametrize("pidfd", [True, False])
+def test_a_stopped_task_ends_with_its_children_and_never_commits(
+    executor, prefix, tmp_path, monkeypatch, trap, pidfd
+):
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
+    if not pidfd:
+        monkeypatch.delattr(os, "pidfd_open", raising=False)
     spec = make_spec(prefix, f"trap '{trap}' TERM; echo so far; sleep 600 & echo $! > pid; wait")
     executor.launch(spec, job(0), inherited=False)
     child = process_in(tmp_path / "pid")
@@ -159,3 +167,47 @@ def test_a_script_with_no_interpreter_line_gets_advice(executor, prefix, tmp_pat
     spec = make_spec(prefix, ["./task"])
     assert run(executor, spec).verdict is Verdict.FATAL
     assert "#!/bin/sh" in record(spec).message
+
+
+def test_a_task_with_no_outputs_can_report_a_failure_which_the_next_does_not_find(executor, prefix):
+    spec = make_spec(prefix, '[ {{index}} = 1 ] || echo no > "$ARRAYNODE_OUTPUTS/_ERROR"')
+    assert run(executor, spec, 0) == Outcome(Verdict.USER, "the task wrote _ERROR")
+    assert run(executor, spec, 1) == COMMITTED
+
+
+def test_a_task_that_runs_past_its_timeout_is_ended_and_the_batch_goes_on(executor, prefix):
+    script = "[ {{index}} = 1 ] || { trap 'exit 0' TERM; sleep 600 & wait; }"
+    spec = make_spec(prefix, script, timeout_seconds=0.5)
+    executor.launch(spec, job(0, 1), inherited=False)
+    assert reach(executor, spec, job(0)).outcomes == {0: Outcome(Verdict.USER, "timed out"), 1: COMMITTED}
+
+
+@pytest.mark.parametrize("transfer", ["download_inputs", "upload_outputs"])
+def test_a_timeout_does_not_count_transfers(executor, prefix, monkeypatch, transfer):
+    quick = getattr(steps, transfer)
+    monkeypatch.setattr(steps, transfer, lambda *given, **named: time.sleep(0.8) or quick(*given, **named))
+    spec = make_spec(
+        prefix, "sleep 0.1; echo 1 > {{outputs.n}}", items=[0], outputs={"n": "int"}, timeout_seconds=0.7
+    )
+    assert drive(executor, spec).phase.name == "SUCCEEDED"
+
+
+def test_a_relative_file_item_is_found_from_the_executors_folder(executor, prefix, tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("text ")
+    monkeypatch.chdir(tmp_path)
+    spec = make_spec(prefix, 'cat {{item}} "$ARRAYNODE_INPUTS/item"', items=["a.txt"], kind="file")
+    monkeypatch.chdir(prefix)
+    assert (run(executor, spec), log(spec)) == (COMMITTED, b"text text ")
+
+
+def test_a_changed_task_is_used_from_the_next_job_on(executor, prefix):
+    assert run(executor, make_spec(prefix, ["false"]), 0).cause == "exit code 1"
+    assert run(executor, make_spec(prefix, ["true"]), 1) == COMMITTED
+
+
+def test_maps_of_one_name_under_two_prefixes_keep_their_own_results(executor, tmp_path):
+    specs = [make_spec(tmp_path / day, ["echo", day]) for day in ("monday", "tuesday")]
+    assert [(run(executor, spec), log(spec)) for spec in specs] == [
+        (COMMITTED, b"monday\n"),
+        (COMMITTED, b"tuesday\n"),
+    ]

@@ -1,4 +1,5 @@
 import pytest
+from attrs import evolve
 
 from arraynode.core.jobs import COMMITTED, STOPPED
 from arraynode.executors.local import LocalExecutor
@@ -62,3 +63,18 @@ def test_a_task_that_put_a_file_in_its_folders_place_gets_a_folder_again(executo
     run(executor, spec)
     assert outcomes(executor, spec, job(0, number=1)) == {0: COMMITTED}
     assert not (prefix / ".checkpoints/0").exists()
+
+
+@pytest.mark.parametrize(("uid", "seen"), [("test", "0\n0\n"), ("another", "0\n")])
+def test_a_checkpoint_is_for_its_own_map_only(prefix, tmp_path, uid, seen):
+    for number, owner in enumerate(["test", uid]):
+        with LocalExecutor(cwd=tmp_path) as executor:
+            outcomes(executor, evolve(make_spec(prefix, NOTE + "false"), uid=owner), job(0, number=number))
+    assert (tmp_path / "seen-0").read_text() == seen
+
+
+def test_a_checkpoint_from_before_they_had_an_owner_is_used(executor, prefix, tmp_path):
+    (prefix / ".checkpoints/0").mkdir(parents=True)
+    (prefix / ".checkpoints/0/notes").write_text("old\n")
+    assert run(executor, make_spec(prefix, NOTE), inherited=True) == COMMITTED
+    assert (tmp_path / "seen-0").read_text() == "old\n0\n"

@@ -1,10 +1,12 @@
 import threading
 
+import psutil
 import pytest
+from attrs import evolve
 
 from arraynode.core.jobs import COMMITTED, Outcome, Stage, Verdict
 from arraynode.executors.local import LocalExecutor
-from tests.executors.local.driving import job, log, make_spec, process_in, reach, run
+from tests.executors.local.driving import drive, job, log, make_spec, process_in, reach, run
 from tests.waiting import is_gone, until
 
 
@@ -96,3 +98,39 @@ def test_a_faulty_callback_stops_nothing(prefix):
 def test_a_bad_number_of_processes_is_refused(processes):
     with pytest.raises(ValueError, match="processes must be"):
         LocalExecutor(processes=processes)
+
+
+def running(executor, spec):
+    return {key.index for key, report in executor.observe(spec).jobs.items() if report.stage is Stage.RUNNING}
+
+
+def test_each_map_has_its_own_live_bound_within_the_executors(prefix, tmp_path):
+    one, other = (make_spec(prefix / name, ["sleep", "600"], parallelism=1) for name in "ab")
+    with LocalExecutor(processes=3) as executor:
+        launch(executor, one, 0, 1, 2, 3)
+        launch(executor, other, 0, 1)
+        until(lambda: running(executor, one) == running(executor, other) == {0})
+        one = evolve(one, parallelism=4)
+        until(lambda: running(executor, one) == {0, 1})
+        executor.resize(9)
+        until(lambda: running(executor, one) == {0, 1, 2, 3})
+        assert running(executor, other) == {0}
+
+
+def test_running_tasks_take_no_thread_each(prefix):
+    spec = make_spec(prefix, ["sleep", "600"], items=range(30), parallelism=30)
+    before = threading.active_count()
+    with LocalExecutor(processes=30) as executor:
+        launch(executor, spec, *range(30))
+        until(lambda: len(running(executor, spec)) == 30)
+        assert threading.active_count() < before + 10
+
+
+def test_maps_that_are_done_hold_nothing(executor, prefix):
+    me, counts = psutil.Process(), []
+    for number in range(6):
+        drive(executor, make_spec(prefix / str(number), ["true"], items=[0]))
+        assert [path for path in (prefix / str(number)).iterdir() if path.is_dir()] == []
+        counts.append((len(me.children()), me.num_fds()))
+    assert counts[-1] <= counts[0]
+    until(lambda: [each.name for each in threading.enumerate()].count("arraynode-jobs") == 0)

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Verdict
-from arraynode.executors.local import LocalExecutor, orphans
+from arraynode.executors.local import LocalExecutor
+from copilot.job import orphans
 from tests.executors.local.driving import job, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
 
@@ -94,15 +95,14 @@ def test_a_new_executor_ends_what_outlived_the_watchdog(executor, prefix, tmp_pa
     assert not is_gone(task)
 
     spec = make_spec(prefix, script)
-    until(lambda: executor.observe(spec).ready)
+    assert run(executor, spec, inherited=True) == COMMITTED
     assert is_gone(task)
     assert not note.parent.exists()
-    assert run(executor, spec, inherited=True) == COMMITTED
 
 
 def test_a_child_that_our_ctrl_c_kills_before_it_has_a_session_costs_nothing(executor, prefix, monkeypatch):
     spec = make_spec(prefix, ["true"])
-    until(lambda: executor.observe(spec).ready)
+    run(executor, spec, 1)
 
     def interrupted(*_, **__):
         monkeypatch.undo()
@@ -117,7 +117,7 @@ def test_a_process_that_only_has_a_noted_id_is_spared(tmp_path):
         (tmp_path / "0").mkdir()
         born = psutil.Process(stranger.pid).create_time()
         (tmp_path / "0" / orphans.NOTE_NAME).write_text(f"{stranger.pid} {born - 60}")
-        orphans.end_orphans("no-such-mark", tmp_path)
+        orphans.end_orphans("no-such-mark", [tmp_path])
         assert stranger.poll() is None
 
 
@@ -171,3 +171,19 @@ def test_a_full_disk_stops_the_run_and_charges_nothing(small_disk, tmp_path, tar
     (tmp_path / "mended").touch()
     with LocalExecutor(cwd=tmp_path) as second:
         assert run(second, spec, 1, inherited=True) == COMMITTED
+
+
+def test_a_fatal_verdict_is_still_fatal_after_a_restart(executor, prefix):
+    spec = make_spec(prefix, ["no-such-program"])
+    assert (outcome := run(executor, spec)).verdict is Verdict.FATAL
+    executor.close()
+    with LocalExecutor() as second:
+        assert run(second, spec, inherited=True) == outcome
+
+
+def test_a_commit_that_follows_a_lost_record_in_its_batch_is_not_run_again(executor, prefix, tmp_path):
+    spec = make_spec(prefix, "echo {{index}} >> runs")
+    run(executor, spec, 1)
+    executor.launch(spec, job(0, 1, started=True), inherited=True)
+    assert reach(executor, spec, job(0)).outcomes == {0: COMMITTED, 1: COMMITTED}
+    assert (tmp_path / "runs").read_text().split() == ["1", "0"]

@@ -1,0 +1,161 @@
+"""The local backend: one thread, whose event loop watches every task of every map."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from arraynode.core.jobs import Stage
+from arraynode.core.spec import ArraySpec
+from arraynode.executors.backend import Backend, JobState, Submission
+from arraynode.executors.local.queue import MapQueue
+from arraynode.executors.local.workplace import JournalWorkplace
+from arraynode.executors.scheduler import Scheduler
+from arraynode.executors.traits import Traits
+from copilot.job.loop import Loop
+from copilot.job.orphans import Watchdog
+from copilot.job.process import GRACE_SECONDS
+
+_TRANSFER_THREADS = 16
+_CLOSE_SECONDS = GRACE_SECONDS + 3
+"""A job that takes longer to stop is in a transfer, and will start nothing after it."""
+_QUEUED = JobState(Stage.QUEUED)
+
+
+class LocalBackend(Backend):
+    """The job table's calls only leave orders for the loop, and read what the loop has published."""
+
+    finds_jobs = False
+    reads_records = True
+
+    def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
+        self.traits = Traits(queues=True, outlives_host=False, cwd=cwd, env=env)
+        self._new_workplace = partial(JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env)
+        self._processes, self._slots_in_use = processes, 0
+        self._states: dict[str, JobState] = {}
+        self._queues: dict[tuple[str, str | None], MapQueue] = {}
+        self._with_room: set[MapQueue] = set()
+        self._order = itertools.count()
+        self._watchdog: Watchdog | None = None
+        self._deadline = math.inf
+        self._transfers = Scheduler(_TRANSFER_THREADS)
+        self.loop = Loop(self._transfers.submit)
+        self._thread = threading.Thread(target=self._run_loop, name="arraynode-local", daemon=True)
+        self._thread.start()
+
+    def check(self, spec: ArraySpec) -> None:
+        if spec.task is None or spec.output_prefix is None:
+            raise ValueError(f"the map {spec.name!r} has no task to run")
+
+    def submit(self, jobs: Sequence[Submission]) -> None:
+        self._list(jobs)
+
+    def poll(self) -> Mapping[str, JobState]:
+        # A map's parallelism may have changed.
+        self.loop.call_soon(lambda: self._with_room.update(self._queues.values()))
+        return self._states.copy()
+
+    def cancel(self, jobs: Sequence[Submission]) -> None:
+        # An earlier host's job is listed until its processes are gone and its records are read.
+        self._list([job for job in jobs if job.inherited], stopped=True)
+        self.loop.call_soon(partial(self._stop, jobs))
+
+    def remove(self, jobs: Sequence[Submission]) -> None:
+        self.loop.call_soon(partial(self._remove, jobs))
+
+    def resize(self, processes: int) -> None:
+        self._processes = processes
+        self.loop.call_soon(lambda: None)
+
+    def fault_of(self, spec: ArraySpec) -> Exception | None:
+        queue = self._queues.get((spec.uid, spec.output_prefix))
+        return queue.fault if queue else None
+
+    def close(self) -> None:
+        self.loop.call_soon(self._begin_closing)
+        try:
+            self._thread.join()
+        finally:  # A second Ctrl-C cuts the grace short, not the clean-up.
+            self._deadline = 0
+            self.loop.call_soon(lambda: None)
+            self._thread.join()
+            with ExitStack() as stack:
+                stack.callback(self._transfers.close)
+                if self._watchdog:
+                    stack.callback(self._watchdog.close)
+                    for queue in self._queues.values():
+                        if queue.place:
+                            stack.callback(queue.place.close)
+                    self._watchdog.end_tasks()
+
+    def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]:
+        self.check(spec)
+        watchdog = self._watchdog = self._watchdog or Watchdog()
+        prefix = str(spec.output_prefix)
+        return partial(self._new_workplace, prefix, spec.uid, watchdog=watchdog, is_inherited=is_inherited)
+
+    def note_room(self, queue: MapQueue, *, freed_slots: int = 0) -> None:
+        self._slots_in_use -= freed_slots
+        self._with_room.add(queue)
+
+    def publish(self, states: Mapping[str, JobState | None]) -> None:
+        """None takes a job off the list."""
+        for name, state in states.items():
+            if state:
+                self._states[name] = state
+            else:
+                del self._states[name]
+        self.wake()
+
+    def forget(self, queue: MapQueue) -> None:
+        del self._queues[queue.spec.uid, queue.spec.output_prefix]
+
+    def _list(self, jobs: Sequence[Submission], *, stopped: bool = False) -> None:
+        if new := [job for job in jobs if job.name not in self._states]:
+            self._states.update(dict.fromkeys((job.name for job in new), _QUEUED))
+            self.loop.call_soon(partial(self._add, new, stopped))
+
+    def _add(self, jobs: Sequence[Submission], stopped: bool) -> None:
+        key = jobs[0].spec.uid, jobs[0].spec.output_prefix
+        queue = self._queues[key] = self._queues.get(key) or MapQueue(self, jobs[0])
+        for job in jobs:
+            queue.add(job, next(self._order))
+            if stopped:
+                queue.stop(job.name)
+        self.note_room(queue)
+
+    def _stop(self, jobs: Sequence[Submission]) -> None:
+        if queue := self._queues.get((jobs[0].spec.uid, jobs[0].spec.output_prefix)):
+            for job in jobs:
+                queue.stop(job.name)
+
+    def _remove(self, jobs: Sequence[Submission]) -> None:
+        if queue := self._queues.get((jobs[0].spec.uid, jobs[0].spec.output_prefix)):
+            queue.remove(job.name for job in jobs)
+            self.note_room(queue)
+
+    def _begin_closing(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + _CLOSE_SECONDS)
+        for queue in self._queues.values():
+            queue.close()
+
+    def _run_loop(self) -> None:
+        while self._deadline == math.inf or (
+            time.monotonic() < self._deadline and any(queue.is_served for queue in self._queues.values())
+        ):
+            self.loop.run_once(self._deadline)
+            self._start_jobs()
+        self.loop.close()
+
+    def _start_jobs(self) -> None:
+        """In the order in which they came, whatever their map."""
+        while self._with_room and self._slots_in_use < self._processes:
+            heads = [(job, queue) for queue in self._with_room if (job := queue.next_in_line())]
+            self._with_room = {queue for _, queue in heads}
+            if heads:
+                job, queue = min(heads, key=lambda head: head[0].order)
+                self._slots_in_use += 1
+                queue.start(job)

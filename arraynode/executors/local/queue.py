@@ -1,0 +1,239 @@
+"""One map's jobs: which may start, running them, and reporting on them once their records are durable.
+
+All of it runs on the event loop's thread.
+"""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Protocol
+
+from arraynode.core.jobs import STOPPED, Outcome, Stage, Verdict
+from arraynode.core.spec import ArraySpec
+from arraynode.core.task import Task
+from arraynode.executors.backend import JobState, Submission
+from arraynode.executors.local.workplace import JournalWorkplace
+from arraynode.executors.records import outcome_of
+from copilot.job.attempt import AttemptRun, JobControl
+from copilot.job.loop import Loop, Routine, wait
+from copilot.job.steps import Steps
+
+_GROUP_SECONDS = 0.025
+"""News waits this long for more: a group shares one fsync and one round of the node."""
+_ROWS_AT_ONCE = 64
+
+
+class Owner(Protocol):
+    """What a map's queue needs of the backend."""
+
+    loop: Loop
+
+    def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]: ...
+
+    def note_room(self, queue: "MapQueue", *, freed_slots: int = 0) -> None: ...
+
+    def publish(self, states: Mapping[str, JobState | None]) -> None: ...
+
+    def forget(self, queue: "MapQueue") -> None: ...
+
+
+class LocalJob(JobControl):
+    def __init__(self, queue: "MapQueue", loop: Loop, submission: Submission, order: int) -> None:
+        super().__init__(loop)
+        self._queue, self.submission, self.order = queue, submission, order
+        self.outcomes: dict[int, Outcome] = {}
+        self.stage, self._since = Stage.QUEUED, 0.0
+        self._current: int | None = None
+        self._waiting = ""
+
+    def timeout_seconds(self) -> float | None:
+        return self.submission.spec.timeout_seconds
+
+    def note_running(self, index: int, started_at: float) -> None:
+        self.stage, self._current, self._since = Stage.RUNNING, index, started_at
+        self._queue.note_news(self)
+
+    def note_not_running(self, waiting: str = "") -> None:
+        self.stage, self._current, self._waiting = Stage.QUEUED, None, waiting
+        self._queue.note_news(self)
+
+    def note_ended(self) -> None:
+        self.stage, self._since, self._waiting = Stage.ENDED, time.time(), ""
+        self._queue.note_news(self)
+
+    def state(self) -> JobState:
+        return JobState(
+            self.stage,
+            self._since,
+            self._waiting,
+            # The job table leaves this limit to the job, and has the node enforce a shorter one.
+            timeout_seconds=self.timeout_seconds() or math.inf,
+            outcomes=dict(self.outcomes),
+            current=self._current,
+            blocks_map=bool(self._waiting),
+        )
+
+    async def run(self, place: JournalWorkplace, steps: Steps, has_file_inputs: bool) -> None:
+        """A job that was stopped before its turn only reads the records that an earlier host left."""
+        job, inherited, had_no_turn = self.submission.job, self.submission.inherited, self.is_stopped
+        for index, number in job.attempts:
+            if self.is_stopped and not inherited:
+                break
+            record = await AttemptRun(self, place, steps, index, number).run(
+                may_have_begun=inherited, has_file_inputs=has_file_inputs, read_up_to=index + _ROWS_AT_ONCE
+            )
+            if record:
+                outcome = self.outcomes[index] = outcome_of(record)
+                if outcome.verdict is Verdict.FATAL:
+                    break
+        if had_no_turn and inherited and job.started:
+            unfinished = [index for index, _ in job.attempts if index not in self.outcomes]
+            self.outcomes |= dict.fromkeys(unfinished[:1], STOPPED)
+
+
+class MapQueue:
+    """It holds a workplace for as long as it has a job."""
+
+    def __init__(self, owner: Owner, submission: Submission) -> None:
+        self._owner, self._loop, self._latest = owner, owner.loop, submission
+        self.jobs: dict[str, LocalJob] = {}
+        self.place: JournalWorkplace | None = None
+        self.fault: Exception | None = None
+        """What stopped the map. No attempt pays for it, and another executor can resume."""
+        self.is_served = True
+        self._waiting: OrderedDict[str, LocalJob] = OrderedDict()
+        self._running: set[LocalJob] = set()
+        self._slots_in_use = 0
+        self._failed: set[str] = set()
+        self._news: set[LocalJob] = set()
+        self._removed: list[str] = []
+        self._is_closing = self._is_urgent = False
+        self._task: tuple[Task, Steps, bool] | None = None
+        self._server: Routine = self._loop.start(self._serve())
+
+    @property
+    def spec(self) -> ArraySpec:
+        return self._latest.spec
+
+    def add(self, submission: Submission, order: int) -> None:
+        job = LocalJob(self, self._loop, submission, order)
+        self.jobs[submission.name] = self._waiting[submission.name] = job
+        self._latest = submission
+        self._unlist_removed()
+
+    def next_in_line(self) -> LocalJob | None:
+        """After a failure nothing starts until its job is removed: the node may want to end the map."""
+        if not self.place or self._failed or self.fault or self._slots_in_use >= self.spec.parallelism:
+            return None
+        return next(iter(self._waiting.values()), None)
+
+    def start(self, job: LocalJob) -> None:
+        assert self.place is not None
+        del self._waiting[job.submission.name]
+        slots = int(not job.is_stopped)
+        self._slots_in_use += slots
+        self._running.add(job)
+        job.routine = self._loop.start(self._run(job, self.place, slots))
+
+    def stop(self, name: str) -> None:
+        if job := self.jobs.get(name):
+            job.stop()
+            if self.place and name in self._waiting:
+                self.start(job)
+
+    def remove(self, names: Iterable[str]) -> None:
+        """The last jobs stay listed until the workplace is closed, so a map that is done holds nothing."""
+        removed = [name for name in names if self.jobs.pop(name, None)]
+        self._failed.difference_update(removed)
+        self._removed += removed
+        if self.jobs:
+            self._unlist_removed()
+        else:
+            self._loop.wake(self._server)
+
+    def close(self) -> None:
+        """End the running tasks, and save what had finished."""
+        self._is_closing = True
+        self._waiting.clear()
+        for job in self._running:
+            job.stop(abandon=True)
+        self._loop.wake(self._server)
+
+    def note_news(self, job: LocalJob) -> None:
+        if not self._news:
+            self._loop.wake(self._server)
+        self._news.add(job)
+
+    async def _run(self, job: LocalJob, place: JournalWorkplace, slots: int) -> None:
+        try:
+            await job.run(place, *self._steps(place))
+            verdicts = {outcome.verdict for outcome in job.outcomes.values()} - {Verdict.COMMITTED}
+            if slots and verdicts and (Verdict.FATAL in verdicts or not self.spec.keep_going):
+                self._failed.add(job.submission.name)
+            job.note_ended()
+        except Exception as error:
+            self._fail(error)
+        self._running.remove(job)
+        self._slots_in_use -= slots
+        self._owner.note_room(self, freed_slots=slots)
+        if self._failed or self.fault or not self._waiting:
+            # The slot stays idle, so the news is worth more than a shared fsync.
+            self._is_urgent = True
+            self._loop.wake(self._server)
+
+    def _steps(self, place: JournalWorkplace) -> tuple[Steps, bool]:
+        """The steps of the map's task as it is now, and whether that has files to fetch."""
+        task = self.spec.task
+        assert task is not None
+        if self._task is None or self._task[0] is not task:
+            inputs, outputs = task.signature.inputs, task.signature.outputs
+            steps = Steps(place.prefix, place.uid, task.command, outputs)
+            self._task = task, steps, any(type.has_files for type in inputs.values())
+        return self._task[1:]
+
+    def _fail(self, error: Exception) -> None:
+        self.fault = self.fault or error
+        # A change of state wakes the host, whose next `observe` raises the fault.
+        blocked = JobState(Stage.QUEUED, waiting="the executor cannot go on", blocks_map=True)
+        self._owner.publish(dict.fromkeys(self.jobs, blocked))
+
+    async def _serve(self) -> None:
+        try:
+            while self.jobs and not self._is_closing:
+                is_inherited = any(job.submission.inherited for job in self.jobs.values())
+                opener = self._owner.opener(self.spec, is_inherited=is_inherited)
+                place = self.place = await self._loop.in_background(opener)
+                for job in [job for job in self._waiting.values() if job.is_stopped]:
+                    self.start(job)
+                self._owner.note_room(self)
+                await self._report(place)
+                if not self._is_closing:
+                    self.place = self._task = None
+                    await self._loop.in_background(place.close)
+        except Exception as error:
+            self._fail(error)
+        self.is_served = False
+        if not (self.jobs or self.place):
+            self._owner.forget(self)
+            self._unlist_removed()
+
+    def _unlist_removed(self) -> None:
+        if self._removed:
+            self._owner.publish(dict.fromkeys(self._removed))
+            self._removed.clear()
+
+    async def _report(self, place: JournalWorkplace) -> None:
+        """Until the map has no job, and none follows at once."""
+        while self._news or (self._running if self._is_closing else self.jobs):
+            if not self._news:
+                await wait()
+            if not self._is_urgent:
+                await wait(_GROUP_SECONDS)
+            news, self._news, self._is_urgent = self._news, set(), False
+            states = {job.submission.name: job.state() for job in news}
+            if place.is_local and any(job.outcomes for job in news):
+                await self._loop.in_background(partial(place.flush, place.take_unsaved()))
+            if states and not self.fault:
+                self._owner.publish(states)
