@@ -16,7 +16,7 @@ from copilot.job.failures import Blame, Failure
 
 VERSION = 1
 _VERSION_HEADER, _UID_HEADER, _ATTEMPT_HEADER = "ARRAYNODE.version", "ARRAYNODE.uid", "ARRAYNODE.attempt"
-_OWNER = "owner"
+_OWNER = "owner-"
 
 
 class Checkpoint(Protocol):
@@ -103,16 +103,19 @@ class PackedCheckpoint:
 
 
 class CheckpointFolders:
-    """A folder for each item, which its attempts work in, in place, so that no death can lose it."""
+    """A folder for each item, which its attempts work in, in place, so that no death can lose it.
+
+    An empty file in `root` names the map. If it names another, this map gets a root of its own beside it.
+    """
 
     def __init__(self, root: str, uid: str) -> None:
-        owner = uid.encode(errors="surrogatepass")
+        digest = hashlib.sha256(uid.encode(errors="surrogatepass")).hexdigest()[:16]
+        self._owner = _OWNER + digest
         os.makedirs(root, mode=0o700, exist_ok=True)
-        if not storage.exists(f"{root}/{_OWNER}"):
-            storage.write_bytes(f"{root}/{_OWNER}", owner)
-        elif storage.read_bytes(f"{root}/{_OWNER}") != owner:
-            root = f"{root}-{hashlib.sha256(owner).hexdigest()[:16]}"
+        if any(name.startswith(_OWNER) and name != self._owner for name in os.listdir(root)):
+            root = f"{root}-{digest}"
             os.makedirs(root, mode=0o700, exist_ok=True)
+        Path(root, self._owner).touch()
         self._root = root
         self._spares: list[str] = []
 
@@ -131,7 +134,7 @@ class CheckpointFolders:
         with contextlib.suppress(OSError):
             for name in os.listdir(self._root):
                 FolderCheckpoint(f"{self._root}/{name}", []).save()
-            if os.listdir(self._root) in ([], [_OWNER]):
+            if os.listdir(self._root) == [self._owner]:
                 scratch.remove(self._root)
 
 
