@@ -36,6 +36,7 @@ class Process:
                 ours, theirs = os.pipe()
                 self._pipes[ours] = sink
                 ends.append(theirs)
+            # os.posix_spawn is lighter, but can neither set the folder nor close our other descriptors.
             self._child = subprocess.Popen(
                 argv,
                 executable=program,

@@ -44,7 +44,7 @@ class LocalJob(JobControl):
         super().__init__(loop)
         self._queue, self.submission, self.order = queue, submission, order
         self.outcomes: dict[int, Outcome] = {}
-        self.stage, self._since = Stage.QUEUED, 0.0
+        self.stage, self._since, self._limit = Stage.QUEUED, 0.0, math.inf
         self._current: int | None = None
         self._waiting = ""
 
@@ -53,6 +53,7 @@ class LocalJob(JobControl):
 
     def note_running(self, index: int, started_at: float) -> None:
         self.stage, self._current, self._since = Stage.RUNNING, index, started_at
+        self._limit = self.timeout_seconds() or math.inf
         self._queue.note_news(self)
 
     def note_not_running(self, waiting: str = "") -> None:
@@ -69,7 +70,7 @@ class LocalJob(JobControl):
             self._since,
             self._waiting,
             # The job table leaves this limit to the job, and has the node enforce a shorter one.
-            timeout_seconds=self.timeout_seconds() or math.inf,
+            timeout_seconds=self._limit,
             outcomes=dict(self.outcomes),
             current=self._current,
             blocks_map=bool(self._waiting),
@@ -155,7 +156,7 @@ class MapQueue:
 
     def close(self) -> None:
         """End the running tasks, and save what had finished."""
-        self._is_closing = True
+        self._is_closing = self._is_urgent = True
         self._waiting.clear()
         for job in self._running:
             job.stop(abandon=True)

@@ -127,10 +127,10 @@ def test_running_tasks_take_no_thread_each(prefix):
 
 
 def test_maps_that_are_done_hold_nothing(executor, prefix):
-    me, counts = psutil.Process(), []
+    me, counts, threads = psutil.Process(), [], threading.active_count()
     for number in range(6):
         drive(executor, make_spec(prefix / str(number), ["true"], items=[0]))
         assert [path for path in (prefix / str(number)).iterdir() if path.is_dir()] == []
         counts.append((len(me.children()), me.num_fds()))
     assert counts[-1] <= counts[0]
-    until(lambda: [each.name for each in threading.enumerate()].count("arraynode-jobs") == 0)
+    until(lambda: threading.active_count() <= threads)
