@@ -105,11 +105,11 @@ class PackedCheckpoint:
 class CheckpointFolders:
     """A folder for each item, which its attempts work in, in place, so that no death can lose it.
 
-    An empty file in `root` names the map. If it names another, this map gets a root of its own beside it.
+    An empty file in `root` names the map that owns it. Any other map gets a root of its own beside it.
     """
 
-    def __init__(self, root: str, uid: str) -> None:
-        digest = hashlib.sha256(uid.encode(errors="surrogatepass")).hexdigest()[:16]
+    def __init__(self, root: str, owner: str) -> None:
+        digest = hashlib.sha256(owner.encode(errors="surrogatepass")).hexdigest()[:16]
         self._owner = _OWNER + digest
         os.makedirs(root, mode=0o700, exist_ok=True)
         if any(name.startswith(_OWNER) and name != self._owner for name in os.listdir(root)):

@@ -42,6 +42,7 @@ class LocalBackend(Backend):
         self._watchdog: Watchdog | None = None
         self._deadline = math.inf
         self._transfers = Scheduler(_TRANSFER_THREADS)
+        self._transfers.start()
         self.loop = Loop(self._transfers.submit)
         self._thread = threading.Thread(target=self._run_loop, name="arraynode-local", daemon=True)
         self._thread.start()
@@ -92,10 +93,8 @@ class LocalBackend(Backend):
                     self._watchdog.end_tasks()
 
     def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]:
-        self.check(spec)
         watchdog = self._watchdog = self._watchdog or Watchdog()
-        prefix = str(spec.output_prefix)
-        return partial(self._new_workplace, prefix, spec.uid, watchdog=watchdog, is_inherited=is_inherited)
+        return partial(self._new_workplace, spec, watchdog=watchdog, is_inherited=is_inherited)
 
     def note_room(self, queue: MapQueue, *, freed_slots: int = 0) -> None:
         self._slots_in_use -= freed_slots

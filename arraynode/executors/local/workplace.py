@@ -7,7 +7,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from arraynode.core.spec import ArraySpec
 from arraynode.storage.archive import Archive
+from arraynode.storage.staging import task_and_prefix
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Commit, Record
@@ -26,8 +28,7 @@ class JournalWorkplace(Workplace):
 
     def __init__(
         self,
-        prefix: str,
-        uid: str,
+        spec: ArraySpec,
         *,
         cwd: str,
         work_dir: str | None,
@@ -35,6 +36,7 @@ class JournalWorkplace(Workplace):
         watchdog: orphans.Watchdog,
         is_inherited: bool,
     ) -> None:
+        (task, prefix), uid = task_and_prefix(spec), spec.uid
         local = os.path.realpath(storage.local_path(prefix)) if storage.is_local(prefix) else None
         name = hashlib.sha256(repr((uid, local or prefix, os.getuid())).encode()).hexdigest()[:24]
         if local and not work_dir:
@@ -42,6 +44,8 @@ class JournalWorkplace(Workplace):
         else:
             root = Path(work_dir or tempfile.gettempdir(), f"arraynode-{name}")
         kept = layout.checkpoint_folders(local) if local else f"{root}-checkpoints"
+        # When the task changes, the node discards only the checkpoints that are under the prefix.
+        owner = uid if local else repr((uid, task.command, sorted(env.items())))
         # The watchdog's mark keeps the late watchdog of an earlier executor away from this one's tasks.
         folder, mark = str(root / watchdog.mark), f"{name}-{watchdog.mark}"
         for each in (root, kept):
@@ -54,7 +58,7 @@ class JournalWorkplace(Workplace):
             root.mkdir(mode=0o700, parents=True)
             stack.callback(scratch.remove, root)
             stack.enter_context(watchdog.watching(folder))
-            self._folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, uid)))
+            self._folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
             self._archive = stack.enter_context(Archive(prefix, uid, writable=True))
             self._clean_up = stack.pop_all()
         super().__init__(prefix, uid, folder=folder, checkpoints=self._folders, cwd=cwd, env=env, mark=mark)

@@ -78,3 +78,11 @@ def test_a_checkpoint_from_before_they_had_an_owner_is_used(executor, prefix, tm
     (prefix / ".checkpoints/0/notes").write_text("old\n")
     assert run(executor, make_spec(prefix, NOTE), inherited=True) == COMMITTED
     assert (tmp_path / "seen-0").read_text() == "old\n0\n"
+
+
+def test_with_a_bucket_a_changed_command_gets_no_checkpoint_of_the_old_one(tmp_path):
+    for number, end in enumerate(["false", "true"]):
+        spec = make_spec(f"memory://{tmp_path.name}", NOTE + end)
+        with LocalExecutor(cwd=tmp_path, work_dir=tmp_path) as executor:
+            outcomes(executor, spec, job(0, number=number))
+    assert (tmp_path / "seen-0").read_text() == "0\n"
