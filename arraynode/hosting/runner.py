@@ -4,6 +4,7 @@ import atexit
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
@@ -36,7 +37,8 @@ def drive(folder: RunFolder) -> Generator[Status, None, None]:
     with (
         folder.open_sink() as sink,
         folder.kind.open(folder.plan, folder.work_dir) as executor,
-        closing(Loop(executor, folder.store, sink=sink, hooks=generation)) as loop,
+        # A loop is freed only by the garbage collector, and must not keep the store open until then.
+        closing(Loop(executor, weakref.proxy(folder.store), sink=sink, hooks=generation)) as loop,
     ):
         folder.recent = loop.traits.recent
         loop.poll_seconds = min(loop.poll_seconds, LOOK_SECONDS)  # Another process's write wakes nobody.
