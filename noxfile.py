@@ -15,6 +15,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 # The shells that placeholders are tested in, each with its Debian package.
 SHELLS = {"busybox": "busybox-static", "ksh93": "ksh93u+m", "mksh": "mksh", "zsh": "zsh"}
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+ON_EVERY_CORE = ("--numprocesses=auto", "--dist=worksteal")
 OLDEST, *_, NEWEST = nox.project.python_versions(PROJECT)
 # flytekit stops at Python 3.12, so later versions leave these tests out.
 NEED_FLYTEKIT = [
@@ -66,16 +67,20 @@ def provide_browser(session: nox.Session) -> None:
     session.run(*install, env={"DEBIAN_FRONTEND": "noninteractive"}, external=True, silent=True)
 
 
+def pytest_command(session: nox.Session) -> list[str]:
+    probe = "import sys; print(sys.version_info >= (3, 13))"
+    too_new = str(session.run("python", "-c", probe, silent=True, log=False)).strip() == "True"
+    return ["pytest", *(f"--ignore={path}" for path in NEED_FLYTEKIT if too_new)]
+
+
 def run_tests(session: nox.Session) -> None:
     provide(session, SHELLS)
     provide_browser(session)
-    probe = "import sys; print(sys.version_info >= (3, 13))"
-    too_new = str(session.run("python", "-c", probe, silent=True, log=False)).strip() == "True"
-    pytest = ["pytest", *(f"--ignore={path}" for path in NEED_FLYTEKIT if too_new)]
+    pytest = pytest_command(session)
     if session.posargs:
         session.run(*pytest, *session.posargs)
         return
-    session.run(*pytest, "-m", "not cluster", "--numprocesses=auto", "--dist=worksteal")
+    session.run(*pytest, "-m", "not cluster", *ON_EVERY_CORE)
     # These mostly wait for pods, so more of them run at once than there are cores.
     session.run(*pytest, "-m", "cluster", "--numprocesses=4", "--dist=worksteal")
 
@@ -95,6 +100,14 @@ def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after `--` go to pytest."""
     install(session, "test")
     run_tests(session)
+
+
+@nox.session
+def quick(session: nox.Session) -> None:
+    """Run the tests that need no server and are not slow by nature. Arguments after `--` go to pytest."""
+    install(session, "test")
+    provide(session, SHELLS)
+    session.run(*pytest_command(session), "-m", "not cluster and not slow", *ON_EVERY_CORE, *session.posargs)
 
 
 @nox.session

@@ -13,6 +13,18 @@ pytest_plugins = ["tests.cluster.plugin"]
 
 IN_CI = os.environ.get("CI") == "true"
 
+# Long by nature: they start flytekit's servers or programs, drive a browser, or soak.
+SLOW = (
+    "tests/cli/test_agent_runs.py",
+    "tests/cli/test_retry_elsewhere.py",
+    "tests/cli/test_soak.py",
+    "tests/executors/agents/test_executor.py",
+    "tests/executors/agents/test_registry.py",
+    "tests/flyte/test_running.py",
+    "tests/hosting/test_finished_maps.py::test_on_agents",
+    "tests/report/html/test_in_browser.py",
+)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -40,6 +52,11 @@ def no_ignored_signals():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW):
+        item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

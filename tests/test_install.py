@@ -61,6 +61,7 @@ def test_the_wheel_holds_and_names_its_licence(unpacked):
     assert "License-Expression: Apache-2.0" in (info / "METADATA").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_the_readmes_example_runs_from_the_wheel(unpacked, tmp_path):
     env = os.environ | {"PATH": PATH, "PYTHONPATH": str(unpacked), "PYTHONDONTWRITEBYTECODE": "1"}
     where = [sys.executable, "-c", "import arraynode; print(arraynode.__file__)"]

@@ -8,8 +8,9 @@ from tests.cli.shell import sh
 
 
 @pytest.mark.timeout(300)
-def test_of_1000_shuffled_rows_only_the_3_changed_files_run_and_a_changed_constant_runs_all(cli, tmp_path):
-    names = [f"{number}.txt" for number in range(1000)]
+@pytest.mark.parametrize("rows", [50, pytest.param(1000, marks=pytest.mark.slow)])
+def test_of_shuffled_rows_only_the_3_changed_files_run_and_a_changed_constant_runs_all(cli, tmp_path, rows):
+    names = [f"{number}.txt" for number in range(rows)]
     for name in names:
         (tmp_path / name).write_text(f"{name}\n")
 
@@ -22,7 +23,7 @@ def test_of_1000_shuffled_rows_only_the_3_changed_files_run_and_a_changed_consta
         return sorted((tmp_path / "ran").read_text().split())
 
     assert run("first", "a") == sorted(names)
-    changed = ["17.txt", "500.txt", "999.txt"]
+    changed = sorted(names[number] for number in (17, rows // 2, -1))
     for name in changed:
         (tmp_path / name).write_text(f"new {name}\n")
     random.Random(7).shuffle(names)
