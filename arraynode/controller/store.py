@@ -14,8 +14,7 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.executors.actions import wait_for
-from arraynode.hosting.loop import NotYet
-from arraynode.hosting.store import SavedMap
+from arraynode.hosting.store import NotYet, SavedMap
 from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS
 

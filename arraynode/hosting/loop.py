@@ -15,7 +15,7 @@ from attrs import Factory, define, evolve
 from arraynode.core.spec import ArraySpec
 from arraynode.executors import Executor, traits_of
 from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
-from arraynode.hosting.store import Conflict, SavedMap, Store
+from arraynode.hosting.store import Conflict, NotYet, SavedMap, Store
 from arraynode.hosting.workqueue import WorkQueue
 from arraynode.node import ArrayNode, Round
 from arraynode.sinks import Sink
@@ -26,13 +26,6 @@ DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 _POLL_SECONDS = 0.05
 """The time between rounds on an executor that wakes nobody."""
 _CLOSE_SECONDS = 10.0
-
-
-class NotYet(Exception):
-    """From a store or a hook: the map cannot have a round now. That is no failure, so no back-off."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
 
 
 class Hooks:
@@ -154,8 +147,8 @@ class Loop:
                 self._errors.pop(uid, None)
                 if wait_seconds is not None:
                     wait_seconds = max(wait_seconds, self._hooks.gather_seconds)
-                active = self._active.get(uid)
-                self._queue.done(uid, wait_seconds, pause_seconds=active.pace.pause_seconds if active else 0)
+                pause_seconds = self._active[uid].pace.pause_seconds if uid in self._active else 0
+                self._queue.done(uid, wait_seconds, pause_seconds=pause_seconds)
 
     def _turn(self, uid: str) -> float | None:
         try:

@@ -26,6 +26,13 @@ class Conflict(Exception):
     """The store no longer holds what was read."""
 
 
+class NotYet(Exception):
+    """The map cannot have a round now: the loop asks again after `seconds`, and counts no failure."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
 class Store(Protocol):
     """Called from several threads. A call that raises is made again, after a fresh read."""
 

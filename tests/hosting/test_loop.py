@@ -5,8 +5,8 @@ import time
 from contextlib import closing, contextmanager
 
 from arraynode import ArraySpec, MemoryStore, Run, Status
-from arraynode.hosting.loop import Hooks, Loop, NotYet
-from arraynode.hosting.store import SavedMap
+from arraynode.hosting.loop import Hooks, Loop
+from arraynode.hosting.store import NotYet, SavedMap
 from arraynode.testing import SimulatedPods
 from tests.waiting import until
 
