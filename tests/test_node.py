@@ -5,16 +5,35 @@ import json
 import random
 
 import pytest
+from attrs import evolve
 
 from arraynode import ArrayNode, ArraySpec, MapPhase, Status, SubtaskPhase
+from arraynode.core.columns import Columns
+from arraynode.core.packed import PAGE_LENGTH, PackedArray
 from arraynode.testing import MemorySink, SimulatedPods
 from tests.host import Host, fates
 
 
-@pytest.mark.timeout(600)
+def one_percent(size):
+    return set(random.Random(1).sample(range(size), size // 100))
+
+
+def columns_after_success(size, retried):
+    blank = PackedArray.flags(size)
+    phase = blank.put(dict.fromkeys(range(size), SubtaskPhase.SUCCEEDED.value))
+    return evolve(Columns.initial(size), phase=phase, attempt=blank.put(dict.fromkeys(retried, 1)), due=blank)
+
+
 def test_a_million_subtasks_with_one_percent_retried_fit_in_64_kb():
-    size = 1_000_000
-    retried = set(random.Random(1).sample(range(size), size // 100))
+    """The next test shows that a map ends with these columns."""
+    spec = ArraySpec(name="demo", size=1_000_000)
+    status = evolve(Status.initial(spec), columns=columns_after_success(spec.size, one_percent(spec.size)))
+    assert len(json.dumps(status.to_dict())) <= 64_000
+
+
+def test_a_map_of_two_pages_ends_with_only_phases_and_attempts_in_its_status():
+    size = PAGE_LENGTH + 1000
+    retried = one_percent(size)
     spec = ArraySpec(name="demo", size=size, parallelism=10_000, retries=1)
     pods = SimulatedPods(lambda index, attempt: "fail" if index in retried and not attempt else "succeed")
     sink = MemorySink()
@@ -25,7 +44,8 @@ def test_a_million_subtasks_with_one_percent_retried_fit_in_64_kb():
         saved = node.reconcile(status).status.to_dict()
         pods.tick()
 
-    assert len(json.dumps(saved)) <= 64_000
+    assert status.columns == columns_after_success(size, retried)
+    assert len(json.dumps(saved)) <= 64_000 * size / 1_000_000 + 500
     assert (status.phase, status.counts()[SubtaskPhase.SUCCEEDED]) == (MapPhase.SUCCEEDED, size)
     assert {subtask.index for subtask in status.subtasks() if subtask.attempt} == retried
     assert all(sink.subtask(subtask.index) == subtask for subtask in status.subtasks())

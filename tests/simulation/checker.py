@@ -68,8 +68,10 @@ class Seen:
 
 
 class Checker:
-    def __init__(self, spec, fate_of):
+    def __init__(self, spec, fate_of, storage):
         self.spec = spec
+        self.storage = storage
+        """The checker of the bucket, if the map has a task."""
         self.fate_of = fate_of
         self.generation = 0
         self.saved = Seen()
@@ -83,7 +85,6 @@ class Checker:
         self.live = set()
         self.created_by_this_node = set()
         self.committed = {}
-        self.cached = set()
         self.failures = defaultdict(list)
         self.evictions_saved = defaultdict(set)
         self.last_failed = {}
@@ -159,12 +160,13 @@ class Checker:
     def launching(self, job):
         wanted = any(map(self.is_wanted, job.attempts)) and self.known.phase not in FINAL
         require(wanted, "launch only what is saved", job)
+        if self.storage:
+            self.storage.launching(job, self.generation)
         for index, _ in job.attempts:
             kills = (
                 self.failures[index].count(("user", "oom")) if self.batch_of(index) not in self.haunted else 9
             )
             require(job.memory_doublings <= min(kills, self.doublings), "only a kill earns more memory", job)
-            require(self.generation or index not in self.cached, "a hit starts nothing", job)
             evictions = len(self.evictions_saved[index])
             last_try = evictions and evictions >= self.spec.system_retries and not job.started
             require(not (job.spot and last_try), "the last system retry is off spot", job)
@@ -232,6 +234,8 @@ class Checker:
         # A parallelism that was lowered is reached as jobs end.
         require(status.live <= max(self.spec.parallelism, self.slots_held), "parallelism", status.live)
         self.slots_held = status.live
+        if self.storage:
+            self.storage.status_saved(status)
         for subtask in newly:
             if subtask.phase.label == "retrying" and subtask.cause == "evicted":
                 self.evictions_saved[subtask.index].add(subtask.attempt)
@@ -241,7 +245,7 @@ class Checker:
     def check_end(self, subtask):
         index, phase = subtask.index, subtask.phase.label
         if phase == "succeeded":
-            hit = index in self.cached and (self.generation, subtask.attempt) == (0, 0)
+            hit = self.storage and self.storage.may_hit(subtask, self.generation)
             require(
                 hit or self.committed.get(index) == subtask.attempt,
                 "a success is that item's commit",
@@ -273,10 +277,11 @@ class Checker:
 
         phases = [phase for phase, _ in states]
         require(set(phases) <= FINAL | {"pending"}, "the map finishes", phases)
-        require(
-            [(each.index, each.phase.label) for each in results] == list(enumerate(phases)),
-            "results in order",
-        )
+        if self.storage:
+            results = self.storage.check_results(status, results)
+        if results is not None:
+            places = [(each.index, each.phase.label) for each in results]
+            require(places == list(enumerate(phases)), "results in order")
         lost = [
             i for i in self.committed if phases[i] != "succeeded" and self.batch_of(i) not in self.haunted
         ]
@@ -285,6 +290,7 @@ class Checker:
         needed = self.needed
         successes = phases.count("succeeded")
         fatal = any(what == "fatal" for ends in self.failures.values() for what, _ in ends)
+        fatal |= bool(self.storage and self.storage.is_anothers)
         justified = {
             "succeeded": successes >= needed
             and (self.generation > 0 or set(phases) <= {"succeeded", "failed"}),

@@ -12,16 +12,17 @@ from random import Random
 from tests.simulation.world import ACTIONS, SETTINGS, World
 
 # Time must pass and faults must strike often, and an abort must leave most maps time to get somewhere.
-WEIGHTS = [{"wait": 24, "inject": 12, "delete": 4, "retry": 4, "abort": 1}.get(name, 2) for name in ACTIONS]
+_WEIGHTS = {"wait": 24, "inject": 12, "delete": 4, "retry": 4, "abort": 1, "take_over_prefix": 0.3}
+WEIGHTS = [_WEIGHTS.get(name, 2) for name in ACTIONS]
 
 
-def run_schedule(seed, say=lambda *words: None):
+def run_schedule(seed, say=lambda *words: None, **fixed_settings):
     random = Random(seed)
 
     def draw(table):
         return {name: random.choice(choices) for name, choices in table.items()}
 
-    say(settings := draw(SETTINGS))
+    say(settings := draw(SETTINGS) | fixed_settings)
     world = World(**settings)
     try:
         for action in random.choices(list(ACTIONS), WEIGHTS, k=random.randint(4, 36)):

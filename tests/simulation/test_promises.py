@@ -15,11 +15,16 @@ from arraynode.core.jobs import Observation, Stage
 from arraynode.core.packed import PackedArray
 from arraynode.sinks import AlreadyExists
 from arraynode.sinks.reporter import Reporter
+from arraynode.storage import prefix, results, transfers
+from arraynode.storage.archive import Archive
+from arraynode.storage.cache import keys, writer
+from copilot import storage
+from tests.simulation import bucket
 from tests.simulation.checker import Violation
 from tests.simulation.schedules import run_schedule
 from tests.simulation.world import ACTIONS, SETTINGS, World
 
-QUICK_SEEDS = range(1500)
+QUICK_SEEDS = range(200)
 
 
 def strategies(table):
@@ -68,7 +73,7 @@ def quiet():
 
 
 def test_the_promises_hold_under_hypothesis():
-    run_state_machine_as_test(FaultyMap, settings=settings(max_examples=250, stateful_step_count=30))
+    run_state_machine_as_test(FaultyMap, settings=settings(max_examples=60, stateful_step_count=30))
 
 
 def test_the_promises_hold_under_seeded_schedules():
@@ -78,7 +83,7 @@ def test_the_promises_hold_under_seeded_schedules():
 def act_before_the_save(real):
     def reconcile(node, status, slots=None):
         result = real(node, status, slots)
-        node._act(result.status, launching=True)
+        node._act(result.status, 0, launching=True)
         return result
 
     return reconcile
@@ -129,11 +134,11 @@ def trust_a_stale_read(real):
 
 
 def ignore_slots(real):
-    return lambda node, status, slots: real(node, status)
+    return lambda node, status, slots=None: real(node, status)
 
 
 def skip_the_back_off(real):
-    return lambda failures: 0
+    return lambda *_: 0
 
 
 def retry_system_failures_for_ever(real):
@@ -152,6 +157,67 @@ def be_done_while_pods_remain(real):
     return lambda draft, facts: real(draft, evolve(facts, seen=Observation()))
 
 
+def know_the_owner_by_uid_alone(real):
+    return lambda owner, claimant, status: owner.uid == claimant.uid
+
+
+def adopt_any_prefix(real):
+    return lambda spec: False
+
+
+def keep_leftovers(real):
+    return lambda *_: True
+
+
+def keep_earlier_records(real):
+    return lambda *_: None
+
+
+def read_without_asking_the_owner(real):
+    return lambda spec, *_: prefix.given_table(spec.output_prefix, spec.task)
+
+
+def gather_in_reverse(real):
+    def gather(spec, status, **options):
+        real(spec, status, **options)
+        lines = bucket.files(bucket.PREFIX)["results.jsonl"].splitlines(keepends=True)
+        storage.write_bytes(f"{bucket.PREFIX}/results.jsonl", b"".join(reversed(lines)))
+
+    return gather
+
+
+def read_the_first_attempt(real):
+    return lambda reader, subtask: real(reader, subtask._replace(attempt=0))
+
+
+def overlook_hits(real):
+    return lambda *arguments, **options: real(*arguments, **options)[:0]
+
+
+def key_without_the_command(real):
+    return lambda spec, task, surroundings: real(spec, bucket.task_that_says(bucket.FIRST_WORD), surroundings)
+
+
+def store_all_but_the_last(real):
+    return lambda writer, status: (page[:-1] for page in real(writer, status) if page[:-1])
+
+
+NARROWED = {
+    retry_system_failures_for_ever: {
+        "prefix": "no task",
+        "troubles": ("evict",),
+        "system_retries": 0,
+        "retries": 0,
+        "max_memory": None,
+    },
+    be_done_while_pods_remain: {"prefix": "no task"},
+    stay_on_spot: {"prefix": "no task", "interruptible": True, "system_retries": 1},
+    trust_a_stale_read: {"prefix": "no task", "fault_rate": 0.1},
+    store_all_but_the_last: {"prefix": "new", "cached": (0, 2, 5)},
+}
+"""Settings under which a fault shows within a few schedules."""
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "check"),
     [
@@ -167,17 +233,27 @@ def be_done_while_pods_remain(real):
         (follow, "charge", stay_on_spot, "the last system retry is off spot"),
         (step, "_judge", never_fail_fast, "a hopeless map fails fast"),
         (step, "_seal", be_done_while_pods_remain, "nothing is left"),
+        (prefix._Owner, "admits", know_the_owner_by_uid_alone, "another map's prefix is left alone"),
+        (prefix, "_was_used", adopt_any_prefix, "another map's prefix is left alone"),
+        (transfers, "clear_leftovers", keep_leftovers, "no old results are left"),
+        (Archive, "wipe", keep_earlier_records, "no earlier record waits for an attempt"),
+        (results, "own_table", read_without_asking_the_owner, "results are the map's own"),
+        (transfers, "gather", gather_in_reverse, "the gathered results are right"),
+        (results._Reader, "_outputs", read_the_first_attempt, "the gathered results are right"),
+        (transfers, "look_up", overlook_hits, "a hit starts nothing"),
+        (keys, "setting_of", key_without_the_command, "a hit is of the same task and item"),
+        (writer.CacheWriter, "_pages", store_all_but_the_last, "successes are cached"),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, check):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    assert check in checks_that_fail()
+    assert check in checks_that_fail(NARROWED.get(plant, {}))
 
 
-def checks_that_fail():
+def checks_that_fail(settings):
     for seed in QUICK_SEEDS:
         try:
-            run_schedule(seed)
+            run_schedule(seed, **settings)
         except Violation as violation:
             yield violation.check

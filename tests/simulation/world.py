@@ -6,7 +6,6 @@ from random import Random
 from attrs import evolve
 
 from arraynode import ArrayNode, ArraySpec, MapPhase, PodOptions, Status
-from arraynode.core.step import Transfer
 from arraynode.sinks import AlreadyTerminal, Event
 from arraynode.testing import (
     Crash,
@@ -18,7 +17,9 @@ from arraynode.testing import (
     MemorySink,
     SimulatedPods,
 )
+from tests.simulation import bucket
 from tests.simulation.checker import Checker, require
+from tests.simulation.storage_checker import StorageChecker
 
 SETTINGS = {
     "size": [3, 0, 1, 2, 4, 5, 8],
@@ -31,6 +32,15 @@ SETTINGS = {
     "interruptible": [False, True],
     "max_memory": [None, "3Mi"],
     "cached": [(), (), (0, 2, 5)],
+    "prefix": [
+        *["new"] * 6,
+        *["no task"] * 4,
+        *["same map"] * 2,
+        "other uid",
+        "other task",
+        "other items",
+        "no owner",
+    ],
     "timeout_seconds": [None, 0.5, 4],
     "system_timeout_seconds": [3, None],
     "troubles": [
@@ -61,14 +71,25 @@ ACTIONS = {
     "scale": {"parallelism": [1, 2, 8]},
     "land_late_create": {},
     "abort": {},
-    "retry": {"some": [False, True]},
+    "retry": {"some": [False, True], "word": [None, "second", bucket.FIRST_WORD]},
+    "take_over_prefix": {},
 }
 """Each is a method of World, with the choices for its arguments. A round follows each."""
 
 
 class World:
     def __init__(
-        self, *, threshold, max_memory, cached, system_timeout_seconds, troubles, fault_rate, seed, **policy
+        self,
+        *,
+        threshold,
+        max_memory,
+        cached,
+        prefix,
+        system_timeout_seconds,
+        troubles,
+        fault_rate,
+        seed,
+        **policy,
     ):
         if isinstance(threshold, float):
             policy["min_success_ratio"] = threshold
@@ -82,15 +103,44 @@ class World:
             **policy,
         )
         self.random, self.troubles, self.fates = Random(seed), troubles, {}
-        self.checker = Checker(self.spec, self.fates.get)
+        self.storage = self.next_task = None
+        self.spec_for_pods = self.spec
+        """Simulated pods run no command, so it has no task. `pod_event` leaves the records for them."""
+        if prefix != "no task":
+            self.spec = evolve(bucket.with_task(self.spec), cache=bucket.CACHE if cached else None)
+            self.fill_bucket(prefix, cached)
+        self.checker = Checker(self.spec, self.fates.get, self.storage)
         self.faults = Faults(fault_rate, seed)
-        self.pods = SimulatedPods(self.draw_fate, trace=self.checker.pod_event)
+        self.pods = SimulatedPods(self.draw_fate, trace=self.pod_event)
         self.sink = MemorySink()
         self.status = Status.initial(self.spec)
         self.store, self.token = FaultyStore(self.status.to_dict(), self.faults), 0
         self.skew, self.slots, self.request, self.late_creates = 0, None, None, []
-        self.cached = [index for index in cached if index < self.spec.size]
+        self.is_hurried = False
+        """An abort or a jump of the clock may have cut short the storing in the cache."""
         self.restart()
+
+    def fill_bucket(self, prefix, cached):
+        spec = self.spec
+        bucket.Bucket.store.clear()
+        if cached:
+            bucket.put_files(bucket.CACHE, bucket.cache_files(cached))
+        earlier = {
+            "same map": spec,
+            "other uid": evolve(spec, uid="other"),
+            "other task": bucket.with_task(spec, "other"),
+            "other items": evolve(spec, size=spec.size or 1, items={"x": range(spec.size or 1)}),
+            "no owner": spec,
+        }.get(prefix)
+        if earlier:
+            bucket.leave_finished_map(earlier, "earlier", has_owner=prefix != "no owner")
+        self.storage = StorageChecker(spec, cached, is_refused=prefix not in ("new", "same map"))
+        self.is_prefix_new = prefix == "new"
+
+    def pod_event(self, what, attempt):
+        if what == "committed" and self.storage:
+            self.storage.committed(attempt, bucket.run_attempt(attempt))
+        self.checker.pod_event(what, attempt)
 
     def draw_fate(self, index, attempt):
         troubled = self.troubles and self.random.random() < 0.45
@@ -101,6 +151,7 @@ class World:
     # The host.
 
     def round(self):
+        self.background.run()
         try:
             token, saved = self.store.read(fresh=self.first_round)
             self.first_round = False
@@ -119,7 +170,9 @@ class World:
         if token != self.token:
             self.token, self.status = token, Status.from_dict(saved)
             self.checker.status_saved(self.status)
-        self.request = None
+            if self.next_task and not self.status.done:
+                self.spec = self.node.spec = self.storage.spec = evolve(self.spec, task=self.next_task)
+        self.request = self.next_task = None
         return result
 
     def reconcile(self, status):
@@ -142,6 +195,25 @@ class World:
                 self.evict_what_no_timeout_ends()
         self.checker.finished(self.status, self.node.results(self.status))
         require(self.round().status == self.status, "an idle round changes nothing")
+        if self.spec.cache:
+            self.storage.check_cache(self.results_from_the_cache(), is_complete=not self.is_hurried)
+
+    def results_from_the_cache(self):
+        """What a later map over the same task and items has before it runs anything."""
+        spec = evolve(self.spec, uid="later", output_prefix="simulated://later")
+        node = self.new_node(spec, executor=WatchedExecutor(self))
+        return node.results(node.reconcile(Status.initial(spec)).status)
+
+    def new_node(self, spec, **options):
+        node = ArrayNode(spec, **options)
+        self.background = bucket.Background(
+            is_slow=lambda: self.troubles and self.random.random() < 0.25,
+            draw_outage=lambda: (
+                self.random.randrange(9) if self.troubles and self.random.random() < 0.2 else None
+            ),
+        )
+        node._transfers = evolve(node._transfers, background=self.background)
+        return node
 
     def evict_what_no_timeout_ends(self):
         for attempt in self.pods.live:
@@ -165,13 +237,12 @@ class World:
         self.pods.restart()
         self.checker.node_restarted()
         self.first_round = True
-        self.node = ArrayNode(
+        self.node = self.new_node(
             self.spec,
             executor=WatchedExecutor(self),
             sink=FaultySink(WatchedSink(self), self.faults),
             clock=lambda: self.pods.clock() + self.skew,
         )
-        self.node._transfers = SimulatedStorage(self)
 
     def evict(self, index):
         self.pods.evict(index)
@@ -193,27 +264,37 @@ class World:
 
     def skew_clock(self, seconds):
         self.skew = seconds
+        self.is_hurried = True
 
     def limit_slots(self, slots):
         self.slots = slots
 
     def scale(self, parallelism):
         # A create that a quota holds back was within the parallelism when it was asked for.
-        if not self.pods.observe(self.spec).blocked:
+        if not self.pods.observe(self.spec_for_pods).blocked:
             self.spec = self.node.spec = self.checker.spec = evolve(self.spec, parallelism=parallelism)
 
     def land_late_create(self):
         if self.late_creates and self.pods.quota is None:
             self.checker.late_create = True
-            self.pods.launch(self.spec, self.late_creates.pop(), inherited=False)
+            self.pods.launch(self.spec_for_pods, self.late_creates.pop(), inherited=False)
             self.checker.late_create = False
 
     def abort(self):
-        self.checker.abort_asked = True
+        self.checker.abort_asked = self.is_hurried = True
         self.request = lambda status: self.node.abort(status, "asked to")
 
-    def retry(self, some):
+    def take_over_prefix(self):
+        if self.storage:
+            bucket.clear(bucket.PREFIX)
+            bucket.leave_finished_map(evolve(self.spec, uid="usurper"), "usurper")
+            self.storage.taken_over()
+
+    def retry(self, some, word):
         if self.status.done:
+            # Until an attempt counts, another task on a used prefix is another map.
+            if word and self.storage and (self.status.has_begun or (self.is_prefix_new and self.spec.size)):
+                self.next_task = bucket.task_that_says(word)
             unsuccessful = [each.index for each in self.status.subtasks() if each.phase.label != "succeeded"]
             self.first_round = True
             self.request = lambda status: self.node.retry(status, unsuccessful[::2] if some else None)
@@ -224,17 +305,23 @@ class WatchedExecutor(FaultyExecutor):
         super().__init__(world.pods, world.faults)
         self.world = world
 
+    def observe(self, spec):
+        return super().observe(self.world.spec_for_pods)
+
+    def stop(self, spec, job):
+        super().stop(self.world.spec_for_pods, job)
+
     def launch(self, spec, job, *, inherited):
         self.world.checker.launching(job)
         try:
-            super().launch(spec, job, inherited=inherited)
+            super().launch(self.world.spec_for_pods, job, inherited=inherited)
         except Crash:
             self.world.late_creates.append(job)
             raise
 
     def release(self, spec, key):
         self.world.checker.releasing(key)
-        super().release(spec, key)
+        super().release(self.world.spec_for_pods, key)
 
 
 class WatchedSink:
@@ -244,17 +331,3 @@ class WatchedSink:
     def send(self, event):
         self.world.sink.send(event)
         self.world.checker.event_taken(event)
-
-
-class SimulatedStorage:
-    """Stands in for staging, the cache and gathering. Its work ends in a round of its own choosing."""
-
-    def __init__(self, world):
-        self.world = world
-
-    def advance(self, spec, status, now, *, aborting=False):
-        if self.world.troubles and self.world.random.random() < 0.3:
-            return Transfer()
-        hits = self.world.cached if status.phase is MapPhase.PENDING and status.generation == 0 else []
-        self.world.checker.cached.update(hits)
-        return Transfer(finished=True, hits=hits)

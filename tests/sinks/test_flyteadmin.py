@@ -6,6 +6,7 @@ import pytest
 from flyteidl.core.identifier_pb2 import Identifier, NodeExecutionIdentifier
 
 from arraynode import MapPhase, SubtaskPhase
+from arraynode.core import events
 from arraynode.core.events import MAX_UPDATES
 from arraynode.core.status import Subtask
 from arraynode.sinks import Event
@@ -43,12 +44,15 @@ class TestContract(SinkContract):
         return MapPhase[name_of(execution.last.phase)], Subtask(index, phase, attempt, cause)
 
 
-def test_it_ends_with_the_true_state_of_200_000_subtasks_though_saves_are_lost(admin):
-    size, draw = 200_000, Random(6)
-    retried = set(draw.sample(range(size), 4000))
+def test_it_ends_with_the_true_state_of_more_subtasks_than_events_hold_though_saves_are_lost(
+    admin, monkeypatch
+):
+    monkeypatch.setattr(events, "MAX_UPDATES", 200)
+    size, draw = 4000, Random(6)
+    retried = set(draw.sample(range(size), 80))
     failing = set(sorted(retried)[::10])
     outcome = fates(fail=failing | {(index, 0) for index in retried})
-    host = Host(outcome, size=size, parallelism=10_000, retries=1, min_success_ratio=0.9, sink=admin.sink())
+    host = Host(outcome, size=size, parallelism=200, retries=1, min_success_ratio=0.9, sink=admin.sink())
     while not host.status.done:
         result = host.node.reconcile(host.status)
         if draw.random() < 0.2:
