@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from copilot.formats.records import Commit
+from copilot.formats.records import Commit, read_record
 
 pytestmark = pytest.mark.cluster
 
@@ -96,3 +96,14 @@ def test_a_checkpoint_that_cannot_be_used_fails_its_item_alone_and_is_kept(rig, 
     assert (rig.record().cause, rig.record(1)) == ("its checkpoint cannot be read", Commit({}))
     assert complaint in rig.record().message
     assert stored(rig).read_bytes() == data
+
+
+def test_a_pod_that_knows_its_map_signs_its_record_and_uses_no_other_maps_checkpoint(rig):
+    for attempt, uid in enumerate(["other", "map"]):
+        shutil.rmtree(rig.folder / "shared/containers", ignore_errors=True)
+        rig.set_up(ENTER + "echo $ARRAYNODE_ATTEMPT >> n; exit 1", attempts=[(0, attempt)])
+        wrapper, copilot = rig.wrapper(), rig.copilot(ARRAYNODE_MAP_UID=uid)
+        assert (wrapper.wait(), copilot.wait()) == (1, 0)
+    assert contents(rig) == {"n": b"1\n"}
+    with pytest.raises(ValueError, match="another map"):
+        read_record(rig.prefix, 0, 1, "other")
