@@ -46,12 +46,16 @@ def no_ambient_cloud():
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
-def no_ignored_signals():
-    """`nohup` and a shell's `&` ignore signals, and children would inherit that. A handler they do not."""
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+@pytest.fixture(autouse=True)
+def signals_as_in_a_terminal():
+    """`nohup` and a shell's `&` ignore signals, which children inherit, unlike a handler.
+
+    flytekit takes over Ctrl-C as it is imported.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
         if signal.getsignal(number) is signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else lambda *_: None)
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_itemcollected(item):

@@ -97,12 +97,11 @@ def test_status_results_and_logs_show_a_running_map(cli):
         "run --range 100 -j 2 --dir run", *sh(f"echo hi; [ {{{{item}}}} -lt 60 ] && exit; {WAIT}; echo bye")
     )
     expected = {"succeeded": 60, "failed": 0, "aborted": 0, "running": 2, "retrying": 0, "pending": 38}
-    cli.started(60)
     cli.started(61)
     until(lambda: cli.status()["counts"] == expected)
     assert cli.status()["parallelism"] == 2
     assert [result["phase"] for result in cli.results()[59:62]] == ["succeeded", "running", "running"]
-    assert cli("logs run 60").stdout == "hi\n"
+    assert until(lambda: cli("logs run 60").stdout) == "hi\n"
     follower = cli.start("logs run 60 --follow")
     assert follower.stdout.readline() == "hi\n"
     cli.go()
