@@ -88,6 +88,8 @@ def gather(
     spec: ArraySpec, status: Status, *, items_digest: str = "", recent: RecentCommits | None = None
 ) -> None:
     """Write results.jsonl, which appears whole or not at all."""
+    if not status.size:
+        own_table(spec, status, items_digest)  # With no result to read, nothing else would ask for the owner.
     with storage.writing(results_url(task_and_prefix(spec)[1])) as stream:
         for result in read_results(spec, status, items_digest=items_digest, recent=recent):
             stream.write(json.dumps(result.to_dict()).encode() + b"\n")

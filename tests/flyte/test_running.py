@@ -2,12 +2,19 @@ import functools
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 from flytekit import FlyteDirectory, FlyteFile, TaskMetadata, map_task
 
+from tests.cli.in_process import InProcess
 from tests.flyte import tasks
 from tests.flyte.serialising import literals, raw_task, read_outputs, save, spec_of
 
 RUN = "flyte task.pb inputs.pb --dir run"
+
+
+@pytest.fixture
+def shell(shell, capfd):
+    return InProcess(shell.cwd, capfd)
 
 
 def outputs(shell, **kinds):

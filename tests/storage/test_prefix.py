@@ -123,6 +123,14 @@ def test_a_prefix_that_was_taken_over_fails_the_map(other, until):
     assert Path("p/results.jsonl").read_bytes() == gathered
 
 
+def test_a_map_of_no_items_does_not_gather_into_a_prefix_that_was_taken_over():
+    _, status = drive(times(2, ()), until=is_running)
+    shutil.rmtree("p")
+    drive(times(2, uid="second"))
+    assert drive(times(2, ()), status)[1].phase is MapPhase.FAILED
+    assert len(Path("p/results.jsonl").read_text().splitlines()) == 2
+
+
 def test_a_running_map_fails_as_soon_as_a_new_node_finds_its_prefix_taken():
     _, status = drive(times(2), until=is_running)
     shutil.rmtree("p")
