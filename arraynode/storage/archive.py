@@ -176,10 +176,11 @@ class Archive:
         It is durable after the next `sync`.
         """
         if self._journal and record and not has_outputs:
-            self.save_all([(index, attempt, stdout, stderr, record)])
+            encoded = records.encode(record, origin_of(self._uid, index, attempt))
+            self._journal.put(index, attempt, encoded, stdout, stderr)
             return
         if self._journal:
-            self._journal.put((index, attempt, None, stdout, stderr))
+            self._journal.put(index, attempt, None, stdout, stderr)
         else:
             logs: dict[Stream, bytes | None] = {"stdout": stdout, "stderr": stderr}
             for stream, data in logs.items():
@@ -187,18 +188,6 @@ class Archive:
                     storage.write_bytes(layout.log_url(self.prefix, index, attempt, stream), data)
         if record:
             records.write_record(self.prefix, index, attempt, record, self._uid)
-
-    def save_all(self, ends: Iterable[tuple[int, int, bytes | None, bytes | None, Record]]) -> None:
-        """As `save` for attempts that have no outputs. On a local disk they share one transaction."""
-        rows = []
-        for index, attempt, stdout, stderr, record in ends:
-            if self._journal:
-                data = records.encode(record, origin_of(self._uid, index, attempt))
-                rows.append((index, attempt, data, stdout, stderr))
-            else:
-                self.save(index, attempt, stdout, stderr, record)
-        if self._journal:
-            self._journal.put(*rows)
 
     def wipe(self, index: int, attempt: int | None = None) -> None:
         """Remove what an attempt left, or all attempts of the item, so that it can run again."""

@@ -63,13 +63,13 @@ class Journal:
             yield from rows
             after = rows[-1][:2]
 
-    def put(self, *rows: tuple[int, int, bytes | None, bytes | None, bytes | None]) -> None:
-        """Replace all that is held for each (index, attempt, record, stdout, stderr), in one transaction."""
+    def put(
+        self, index: int, attempt: int, record: bytes | None, stdout: bytes | None, stderr: bytes | None
+    ) -> None:
+        """Replace all that is held for the attempt."""
         if self._db is None:
             raise ValueError(f"{self._path} is not open for writing")
-        with self._lock, plain_errors(self._path), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            self._db.executemany("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", rows)
+        self._execute("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", index, attempt, record, stdout, stderr)
 
     def items(self) -> set[int]:
         return {index for (index,) in self._execute("SELECT DISTINCT item FROM attempts")}

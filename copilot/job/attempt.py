@@ -89,7 +89,7 @@ class AttemptRun:
         self._stderr = Log(place.small_log_bytes, partial(self._locate_log, "stderr"))
         self._span: Span | None = None
 
-    async def run(self, *, may_have_begun: bool, has_file_inputs: bool, read_up_to: int) -> Record | None:
+    async def run(self, *, may_have_begun: bool, read_up_to: int) -> Record | None:
         """Return how it ended, or None if it was stopped before its task began.
 
         Raise OSError if the disk is full.
@@ -104,7 +104,7 @@ class AttemptRun:
         except Failure as failure:
             return failure.record
         self._checkpoint = place.checkpoint(self._index, self._number, scratch)
-        blocks = may_have_begun or has_file_inputs or scratch.has_outputs or not place.is_local
+        blocks = may_have_begun or self._steps.may_fetch_files or scratch.has_outputs or not place.is_local
         try:
             return await self._run(partial(self._prepare, may_have_begun, read_up_to), blocks)
         finally:
@@ -216,12 +216,11 @@ class AttemptRun:
         is_stopped, logs = record is STOPPED, self._small_logs
         if not is_stopped:
             record = evolve(record, span=self._span)
-        has_files = is_stopped or self._steps.outputs or None in logs or not is_empty(self._checkpoint.folder)
-        if not has_files and self._place.save_later(self._index, self._number, logs, record):
-            return record
+        has_files = bool(self._steps.outputs) or None in logs or not is_empty(self._checkpoint.folder)
+        store = partial(self._store, None if is_stopped else record)
         try:
             # A write that got no answer may have landed, so a stop cannot call this off.
-            await self._control.retry(partial(self._store, None if is_stopped else record), stoppable=False)
+            await self._control.retry(store, blocks=has_files or self._place.save_blocks, stoppable=False)
         except Stopped:
             return STOPPED
         except Failure as failure:

@@ -1,4 +1,8 @@
-"""What an item's attempts leave for each other. Trouble with that does not change how an attempt ended."""
+"""What an item's attempts leave for each other. Trouble with that does not change how an attempt ended.
+
+An attempt calls `restore` for a folder with what the last one left. Then it calls `discard` if it committed,
+and else `save`.
+"""
 
 import contextlib
 import hashlib
@@ -7,7 +11,6 @@ import sys
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
 
 from copilot import storage
 from copilot.formats import layout
@@ -17,21 +20,6 @@ from copilot.job.failures import Blame, Failure
 VERSION = 1
 _VERSION_HEADER, _UID_HEADER, _ATTEMPT_HEADER = "ARRAYNODE.version", "ARRAYNODE.uid", "ARRAYNODE.attempt"
 _OWNER = "owner-"
-
-
-class Checkpoint(Protocol):
-    """One attempt's hold on its item's checkpoint."""
-
-    folder: str
-
-    def restore(self) -> None:
-        """Make the folder, with what the last attempt left in it."""
-
-    def save(self) -> None:
-        """Keep what the task left for the next attempt."""
-
-    def discard(self) -> None:
-        """The item has committed."""
 
 
 class PackedCheckpoint:
@@ -118,16 +106,17 @@ class CheckpointFolders:
         Path(root, self._owner).touch()
         self._root = root
         self._spares: list[str] = []
+        """The empty folders of committed items, to be renamed for the next items.
+
+        Removing one frees a disk block, which can take a quarter as long as a whole short task.
+        """
 
     def of(self, index: int) -> "FolderCheckpoint":
         return FolderCheckpoint(f"{self._root}/{index}", self._spares)
 
-    def recycle(self, index: int) -> None:
-        """Keep a committed item's empty folder, to be renamed for the next item.
-
-        Removing one frees a disk block, which can take a quarter as long as a whole short task.
-        """
-        self._spares.append(f"{self._root}/{index}")
+    def remove_spares(self) -> None:
+        for spare in self._spares:
+            FolderCheckpoint(spare, []).save()
 
     def close(self) -> None:
         """Remove the folders that hold nothing. No task of the map may be running, on any machine."""
@@ -159,8 +148,11 @@ class FolderCheckpoint:
             os.rmdir(self.folder)
 
     def discard(self) -> None:
-        with contextlib.suppress(OSError):
-            scratch.remove(self.folder)
+        if scratch.is_empty(self.folder):
+            self._spares.append(self.folder)
+        else:
+            with contextlib.suppress(OSError):
+                scratch.remove(self.folder)
 
 
 def _unless_special(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -82,7 +82,7 @@ class _Job(JobControl):
             for index, number in self._attempts:
                 self.records[index] = STOPPED
                 record = await AttemptRun(self, place, steps, index, number).run(
-                    may_have_begun=True, has_file_inputs=True, read_up_to=self._attempts[-1][0]
+                    may_have_begun=True, read_up_to=self._attempts[-1][0]
                 )
                 record = self.records[index] = record or STOPPED
                 if isinstance(record, ErrorRecord) and (
@@ -98,6 +98,7 @@ def _open_workplace(prefix: str, uid: str, stack: contextlib.ExitStack) -> Workp
         # A prefix that this machine cannot see must not come into being here.
         os.stat(path := os.path.abspath(storage.local_path(prefix)))
         checkpoints = CheckpointFolders(layout.checkpoint_folders(path), uid)
+        stack.callback(checkpoints.remove_spares)
     folder = tempfile.mkdtemp(prefix="arraynode-")
     stack.callback(scratch.remove, folder)
     watchdog = stack.enter_context(contextlib.closing(Watchdog()))

@@ -35,6 +35,8 @@ class Steps:
     ) -> None:
         self.prefix, self.uid, self.command, self.outputs = prefix, uid, command, outputs
         self.output_folders = expected_folders(outputs, command)
+        self.may_fetch_files = True
+        """Whether `prepare` may take long. Known once it has read the item table."""
         self._rows: dict[int, dict[str, Any]] = {}
 
     def prepare(
@@ -45,6 +47,7 @@ class Steps:
             if (row := self._rows.get(index)) is None:
                 rows = self._table.run_of_rows(index, max(index, min(read_up_to, self._table.size - 1)))
                 row, self._rows = rows[0], dict(enumerate(rows, index))
+                self.may_fetch_files = any(type.has_files for type in self._table.inputs.values())
         with Blame(failures.of_input):
             values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)
         try:

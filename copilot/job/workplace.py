@@ -9,7 +9,7 @@ from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Record, read_record, write_record
 from copilot.job import orphans
-from copilot.job.checkpoints import Checkpoint, CheckpointFolders, PackedCheckpoint
+from copilot.job.checkpoints import CheckpointFolders, FolderCheckpoint, PackedCheckpoint
 from copilot.job.scratch import Scratch
 
 SmallLogs = tuple[bytes | None, bytes | None]
@@ -23,6 +23,8 @@ class Workplace:
     """
 
     small_log_bytes = 0
+    save_blocks = True
+    """Whether `save` may wait for a disk or a network, even for an attempt that left no file."""
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class Workplace:
             return self.free_scratches.pop()
         return Scratch(f"{self._folder}/{next(self._numbers)}")
 
-    def checkpoint(self, index: int, attempt: int, scratch: Scratch) -> Checkpoint:
+    def checkpoint(self, index: int, attempt: int, scratch: Scratch) -> FolderCheckpoint | PackedCheckpoint:
         if self._checkpoints:
             return self._checkpoints.of(index)
         return PackedCheckpoint(self.prefix, self.uid, index, attempt, scratch.folder)
@@ -88,7 +90,3 @@ class Workplace:
         """Store the logs and then the record."""
         if record:
             write_record(self.prefix, index, attempt, record, self.uid)
-
-    def save_later(self, index: int, attempt: int, logs: SmallLogs, record: Record) -> bool:
-        """Offer the record of an attempt that left no file, to be saved with others. False declines."""
-        return False

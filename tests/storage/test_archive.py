@@ -16,9 +16,10 @@ def sample(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "a name with ?#%41")
 
 
-def test_many_attempts_are_saved_at_once(tmp_path):
+def test_a_saved_attempt_reads_back_before_any_sync(tmp_path):
     with Archive(str(tmp_path), "map", writable=True) as archive:
-        archive.save_all([(index, 0, b"%d" % index, None, Commit({})) for index in range(3)])
+        for index in range(3):
+            archive.save(index, 0, b"%d" % index, None, Commit({}))
         assert (archive.commit(2, 0), archive.log_head(2, 0, "stdout", 9)) == (Commit({}), b"2")
 
 

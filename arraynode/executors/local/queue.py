@@ -6,37 +6,25 @@ All of it runs on the event loop's thread.
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import Protocol
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from arraynode.core.jobs import STOPPED, Outcome, Stage, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.core.task import Task
 from arraynode.executors.backend import JobState, Submission
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.records import outcome_of
+from arraynode.storage.staging import task_and_prefix
 from copilot.job.attempt import AttemptRun, JobControl
 from copilot.job.loop import Loop, Routine, wait
 from copilot.job.steps import Steps
 
+if TYPE_CHECKING:
+    from arraynode.executors.local.backend import LocalBackend
+
 _GROUP_SECONDS = 0.025
 """News waits this long for more: a group shares one fsync and one round of the node."""
 _ROWS_AT_ONCE = 64
-
-
-class Owner(Protocol):
-    """What a map's queue needs of the backend."""
-
-    loop: Loop
-
-    def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]: ...
-
-    def note_room(self, queue: "MapQueue", *, freed_slots: int = 0) -> None: ...
-
-    def publish(self, states: Mapping[str, JobState | None]) -> None: ...
-
-    def forget(self, queue: "MapQueue") -> None: ...
 
 
 class LocalJob(JobControl):
@@ -76,14 +64,14 @@ class LocalJob(JobControl):
             blocks_map=bool(self._waiting),
         )
 
-    async def run(self, place: JournalWorkplace, steps: Steps, has_file_inputs: bool) -> None:
+    async def run(self, place: JournalWorkplace, steps: Steps) -> None:
         """A job that was stopped before its turn only reads the records that an earlier host left."""
         job, inherited, had_no_turn = self.submission.job, self.submission.inherited, self.is_stopped
         for index, number in job.attempts:
             if self.is_stopped and not inherited:
                 break
             record = await AttemptRun(self, place, steps, index, number).run(
-                may_have_begun=inherited, has_file_inputs=has_file_inputs, read_up_to=index + _ROWS_AT_ONCE
+                may_have_begun=inherited, read_up_to=index + _ROWS_AT_ONCE
             )
             if record:
                 outcome = self.outcomes[index] = outcome_of(record)
@@ -97,8 +85,8 @@ class LocalJob(JobControl):
 class MapQueue:
     """It holds a workplace for as long as it has a job."""
 
-    def __init__(self, owner: Owner, submission: Submission) -> None:
-        self._owner, self._loop, self._latest = owner, owner.loop, submission
+    def __init__(self, backend: "LocalBackend", submission: Submission) -> None:
+        self._backend, self._loop, self._latest = backend, backend.loop, submission
         self.jobs: dict[str, LocalJob] = {}
         self.place: JournalWorkplace | None = None
         self.fault: Exception | None = None
@@ -111,7 +99,7 @@ class MapQueue:
         self._news: set[LocalJob] = set()
         self._removed: list[str] = []
         self._is_closing = self._is_urgent = False
-        self._task: tuple[Task, Steps, bool] | None = None
+        self._steps: Steps | None = None
         self._server: Routine = self._loop.start(self._serve())
 
     @property
@@ -169,7 +157,7 @@ class MapQueue:
 
     async def _run(self, job: LocalJob, place: JournalWorkplace, slots: int) -> None:
         try:
-            await job.run(place, *self._steps(place))
+            await job.run(place, self._current_steps(place))
             verdicts = {outcome.verdict for outcome in job.outcomes.values()} - {Verdict.COMMITTED}
             if slots and verdicts and (Verdict.FATAL in verdicts or not self.spec.keep_going):
                 self._failed.add(job.submission.name)
@@ -178,51 +166,48 @@ class MapQueue:
             self._fail(error)
         self._running.remove(job)
         self._slots_in_use -= slots
-        self._owner.note_room(self, freed_slots=slots)
+        self._backend.note_room(self, freed_slots=slots)
         if self._failed or self.fault or not self._waiting:
             # The slot stays idle, so the news is worth more than a shared fsync.
             self._is_urgent = True
             self._loop.wake(self._server)
 
-    def _steps(self, place: JournalWorkplace) -> tuple[Steps, bool]:
-        """The steps of the map's task as it is now, and whether that has files to fetch."""
-        task = self.spec.task
-        assert task is not None
-        if self._task is None or self._task[0] is not task:
-            inputs, outputs = task.signature.inputs, task.signature.outputs
-            steps = Steps(place.prefix, place.uid, task.command, outputs)
-            self._task = task, steps, any(type.has_files for type in inputs.values())
-        return self._task[1:]
+    def _current_steps(self, place: JournalWorkplace) -> Steps:
+        """A retry may have changed the command."""
+        task, _ = task_and_prefix(self.spec)
+        if self._steps is None or self._steps.command != task.command:
+            self._steps = Steps(place.prefix, place.uid, task.command, task.signature.outputs)
+        return self._steps
 
     def _fail(self, error: Exception) -> None:
         self.fault = self.fault or error
         # A change of state wakes the host, whose next `observe` raises the fault.
         blocked = JobState(Stage.QUEUED, waiting="the executor cannot go on", blocks_map=True)
-        self._owner.publish(dict.fromkeys(self.jobs, blocked))
+        self._backend.publish(dict.fromkeys(self.jobs, blocked))
 
     async def _serve(self) -> None:
         try:
             while self.jobs and not self._is_closing:
                 is_inherited = any(job.submission.inherited for job in self.jobs.values())
-                opener = self._owner.opener(self.spec, is_inherited=is_inherited)
+                opener = self._backend.opener(self.spec, is_inherited=is_inherited)
                 place = self.place = await self._loop.in_background(opener)
                 for job in [job for job in self._waiting.values() if job.is_stopped]:
                     self.start(job)
-                self._owner.note_room(self)
+                self._backend.note_room(self)
                 await self._report(place)
                 if not self._is_closing:
-                    self.place = self._task = None
+                    self.place = self._steps = None
                     await self._loop.in_background(place.close)
         except Exception as error:
             self._fail(error)
         self.is_served = False
         if not (self.jobs or self.place):
-            self._owner.forget(self)
+            self._backend.forget(self)
             self._unlist_removed()
 
     def _unlist_removed(self) -> None:
         if self._removed:
-            self._owner.publish(dict.fromkeys(self._removed))
+            self._backend.publish(dict.fromkeys(self._removed))
             self._removed.clear()
 
     async def _report(self, place: JournalWorkplace) -> None:
@@ -235,6 +220,6 @@ class MapQueue:
             news, self._news, self._is_urgent = self._news, set(), False
             states = {job.submission.name: job.state() for job in news}
             if place.is_local and any(job.outcomes for job in news):
-                await self._loop.in_background(partial(place.flush, place.take_unsaved()))
+                await self._loop.in_background(place.sync)
             if states and not self.fault:
-                self._owner.publish(states)
+                self._backend.publish(states)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from arraynode.core.spec import ArraySpec
@@ -12,13 +12,10 @@ from arraynode.storage.archive import Archive
 from arraynode.storage.staging import task_and_prefix
 from copilot import storage
 from copilot.formats import layout
-from copilot.formats.records import Commit, Record
+from copilot.formats.records import Record
 from copilot.job import orphans, scratch
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.workplace import SmallLogs, Workplace
-
-Unsaved = tuple[int, int, bytes | None, bytes | None, Record]
-"""An attempt's index, number, stdout, stderr and record."""
 
 
 class JournalWorkplace(Workplace):
@@ -58,11 +55,11 @@ class JournalWorkplace(Workplace):
             root.mkdir(mode=0o700, parents=True)
             stack.callback(scratch.remove, root)
             stack.enter_context(watchdog.watching(folder))
-            self._folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
+            folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
             self._archive = stack.enter_context(Archive(prefix, uid, writable=True))
             self._clean_up = stack.pop_all()
-        super().__init__(prefix, uid, folder=folder, checkpoints=self._folders, cwd=cwd, env=env, mark=mark)
-        self._unsaved: list[Unsaved] = []
+        super().__init__(prefix, uid, folder=folder, checkpoints=folders, cwd=cwd, env=env, mark=mark)
+        self.save_blocks = not self.is_local
 
     def record(self, index: int, attempt: int) -> Record | None:
         return self._archive.record(index, attempt)
@@ -79,24 +76,8 @@ class JournalWorkplace(Workplace):
     ) -> None:
         self._archive.save(index, attempt, *logs, record, has_outputs=has_outputs)
 
-    def save_later(self, index: int, attempt: int, logs: SmallLogs, record: Record) -> bool:
-        if not self.is_local:
-            return False
-        self._unsaved.append((index, attempt, *logs, record))
-        if isinstance(record, Commit):
-            self._folders.recycle(index)
-        else:
-            self._folders.of(index).save()
-        return True
-
-    def take_unsaved(self) -> list[Unsaved]:
-        unsaved, self._unsaved = self._unsaved, []
-        return unsaved
-
-    def flush(self, unsaved: Sequence[Unsaved]) -> None:
-        """Save these, and make them durable with all that was saved before."""
-        if unsaved:
-            self._archive.save_all(unsaved)
+    def sync(self) -> None:
+        """Make all that was saved survive a power cut. It survives the death of this process at once."""
         self._archive.sync()
 
     def close(self) -> None:

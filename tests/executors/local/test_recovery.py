@@ -173,6 +173,22 @@ def test_a_full_disk_stops_the_run_and_charges_nothing(small_disk, tmp_path, tar
         assert run(second, spec, 1, inherited=True) == COMMITTED
 
 
+def test_a_record_is_written_before_the_next_task_starts(executor, prefix, monkeypatch):
+    """So a `kill -9` costs at most the tasks that were running."""
+    spec, popen, recorded = make_spec(prefix, ["true"]), subprocess.Popen, []
+
+    def count_records(argv, **options):
+        if argv == ["true"]:
+            recorded.append(sum(record(spec, index) is not None for index in range(4)))
+        return popen(argv, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", count_records)
+    for one in (job(0, 1), job(2), job(3)):
+        executor.launch(spec, one, inherited=False)
+    reach(executor, spec, job(3))
+    assert recorded == [0, 1, 2, 3]
+
+
 def test_a_fatal_verdict_is_still_fatal_after_a_restart(executor, prefix):
     spec = make_spec(prefix, ["no-such-program"])
     assert (outcome := run(executor, spec)).verdict is Verdict.FATAL
