@@ -205,6 +205,16 @@ def test_a_map_waits_for_storage(rig, s3_proxy):
     assert rig.wait("patient", "Succeeded")["waiting"] == ""
 
 
+def test_a_deletion_does_not_wait_for_storage(rig, cluster, s3_proxy):
+    rig.start()
+    template = {"spec": {"terminationGracePeriodSeconds": 1}}
+    rig.create("doomed", command=["sleep", "600"], podTemplate=template)
+    until(lambda: rig.get("doomed").get("status", {}).get("running") == 2)
+    s3_proxy.cut()
+    rig.delete("doomed")
+    assert cluster.pods() == []
+
+
 def test_a_write_from_an_old_read_is_refused_and_creates_nothing(rig):
     made = rig.create("old")
     edited, deleted = Resource(rig.client, made), Resource(rig.client, made)
