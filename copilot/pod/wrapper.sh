@@ -81,6 +81,21 @@ wait_for() {
     while _an_woken=''; wait "$1" 2>&-; _an_status=$?; [ "$_an_woken" ]; do :; done
 }
 
+# Wait for a tee to copy the rest of its pipe, however slowly the container's log is taken. Only a daemon that
+# left the task's group can keep the pipe open, and then the tee is killed once the pipe is empty, or at last.
+# With no such writer, opening the pipe blocks, so nothing is killed.
+drain() {
+    {
+        _an_count=30
+        while true <"$2"; "$_an_box" sleep 1; read -t 0 <"$2" && [ $((_an_count -= 1)) != 0 ]; do :; done
+        kill -KILL "$1"
+    } >/dev/null 2>&1 3<&- 4>&- 6<&- &
+    _an_guard=$!
+    wait_for "$1"
+    kill -KILL "$_an_guard" 2>&-
+    wait_for "$_an_guard"
+}
+
 execute() {
     _an_log=$_an_folder/$_an_name
     "$_an_box" tee "$_an_log.stdout" <"$_an_log.stdout.pipe" 3<&- 4>&- &
@@ -93,13 +108,8 @@ execute() {
     _an_code=$_an_status
     kill -KILL "-$_an_task" 2>&-
     _an_task=''
-    # A daemon that left the task's group may keep its output open for ever.
-    { read -r -t 2 _an_key <&6; kill -KILL "$_an_out" "$_an_err"; } >&- 2>&- 3<&- 4>&- &
-    _an_guard=$!
-    wait_for "$_an_out"
-    wait_for "$_an_err"
-    kill -KILL "$_an_guard" 2>&-
-    wait_for "$_an_guard"
+    drain "$_an_out" "$_an_log.stdout.pipe"
+    drain "$_an_err" "$_an_log.stderr.pipe"
 }
 
 # The task must not start from a part of its checkpoint.

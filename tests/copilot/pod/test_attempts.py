@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import psutil
@@ -117,6 +118,21 @@ def test_what_a_task_leaves_running_holds_nothing_up(rig):
     assert (rig.record(), rig.stored_log("stdout")) == (Commit({}), "over\n")
     stat = Path(f"/proc/{rig.text('child').strip()}/stat")
     until(lambda: not stat.exists() or ") Z" in stat.read_text())
+
+
+@pytest.mark.parametrize("daemon", ["true", "setsid sleep 10"])
+def test_stdout_is_whole_though_the_runtime_is_slow_to_take_the_containers_log(rig, daemon):
+    os.mkfifo(rig.folder / "task.log")
+    with open(os.open(rig.folder / "task.log", os.O_RDONLY | os.O_NONBLOCK), "rb") as log:
+        # More than one pipe holds and less than two, so the task ends while its output is still on the way.
+        rig.set_up(f"{daemon} & seq 1 20000; touch printed")
+        processes = [rig.wrapper(), rig.copilot()]
+        rig.wait_for("printed")
+        time.sleep(2.5)
+        os.set_blocking(log.fileno(), True)
+        log.read()
+    assert [process.wait() for process in processes] == [0, 0]
+    assert len(rig.stored_log("stdout").split()) == 20000
 
 
 def test_no_commit_comes_before_every_container_has_succeeded(rig):
