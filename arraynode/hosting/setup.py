@@ -97,12 +97,18 @@ def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
         prefix.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
     except BaseException as error:
         if storage.is_local(folder.prefix) or isinstance(error, ValueError):
-            undo.callback(prefix.give_up, folder.prefix, folder.spec.uid)
+            undo.callback(_give_up, folder.prefix, folder.spec.uid)
         else:
             # Only this folder can go on with what is uploaded, so it stays.
             undo.pop_all()
         raise
     folder.store.mark_set_up()
+
+
+def _give_up(place: str, uid: str) -> None:
+    """Storage that refused the set-up may refuse this too, and must not hide the first refusal."""
+    with suppress(PermissionError, FileNotFoundError):
+        prefix.give_up(place, uid)
 
 
 def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
