@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,6 +16,7 @@ from arraynode.executors.local.queue import MapQueue
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.traits import Traits
+from copilot.job.failures import is_shortage
 from copilot.job.loop import Loop
 from copilot.job.orphans import Watchdog
 from copilot.job.process import GRACE_SECONDS
@@ -22,6 +24,8 @@ from copilot.job.process import GRACE_SECONDS
 _TRANSFER_THREADS = 16
 _CLOSE_SECONDS = GRACE_SECONDS + 3
 """A job that takes longer to stop is in a transfer, and will start nothing after it."""
+SPARE_WORKPLACES = 16
+"""A workplace holds descriptors, so only this many more maps than processes have one at a time."""
 _QUEUED = JobState(Stage.QUEUED)
 
 
@@ -38,6 +42,9 @@ class LocalBackend(Backend):
         self._states: dict[str, JobState] = {}
         self._queues: dict[tuple[str, str | None], MapQueue] = {}
         self._with_room: set[MapQueue] = set()
+        self._awaiting_turn: OrderedDict[MapQueue, bool] = OrderedDict()
+        """The maps that have no workplace yet, and whether each has a job to stop."""
+        self._turns_in_use = 0
         self._order = itertools.count()
         self._watchdog: Watchdog | None = None
         self._deadline = math.inf
@@ -73,7 +80,8 @@ class LocalBackend(Backend):
 
     def fault_of(self, spec: ArraySpec) -> Exception | None:
         queue = self._queues.get((spec.uid, spec.output_prefix))
-        return queue.fault if queue else None
+        fault = queue.fault if queue else None
+        return None if fault and is_shortage(fault) else fault
 
     def close(self) -> None:
         self.loop.call_soon(self._begin_closing)
@@ -95,6 +103,18 @@ class LocalBackend(Backend):
     def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]:
         watchdog = self._watchdog = self._watchdog or Watchdog()
         return partial(self._new_workplace, spec, watchdog=watchdog, is_inherited=is_inherited)
+
+    def ask_for_turn(self, queue: MapQueue) -> None:
+        self._awaiting_turn[queue] = False
+
+    def hurry(self, queue: MapQueue) -> None:
+        """A stop does not wait for other maps to end."""
+        if queue in self._awaiting_turn:
+            self._awaiting_turn[queue] = True
+            self._awaiting_turn.move_to_end(queue, last=False)
+
+    def end_turn(self) -> None:
+        self._turns_in_use -= 1
 
     def note_room(self, queue: MapQueue, *, freed_slots: int = 0) -> None:
         self._slots_in_use -= freed_slots
@@ -146,8 +166,18 @@ class LocalBackend(Backend):
             time.monotonic() < self._deadline and any(queue.is_served for queue in self._queues.values())
         ):
             self.loop.run_once(self._deadline)
+            self._give_turns()
             self._start_jobs()
         self.loop.close()
+
+    def _give_turns(self) -> None:
+        while self._awaiting_turn:
+            queue, is_stopping = next(iter(self._awaiting_turn.items()))
+            if self._turns_in_use >= self._processes + SPARE_WORKPLACES * (2 if is_stopping else 1):
+                return
+            del self._awaiting_turn[queue]
+            self._turns_in_use += 1
+            queue.take_turn()
 
     def _start_jobs(self) -> None:
         """In the order in which they came, whatever their map."""

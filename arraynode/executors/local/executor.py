@@ -38,7 +38,7 @@ class LocalExecutor(BackendExecutor):
         super().__init__(self._local, on_change=on_change)
 
     def observe(self, spec: ArraySpec) -> Observation:
-        """Raise OSError once the disk was found full. Nothing was spent, and a new executor resumes."""
+        """Raise OSError while a full disk holds the map up. Nothing is spent, and it is tried again."""
         if self._is_closed:
             raise RuntimeError("the executor is closed")
         if fault := self._local.fault_of(spec):

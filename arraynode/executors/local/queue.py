@@ -15,6 +15,7 @@ from arraynode.executors.backend import JobState, Submission
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.records import outcome_of
 from arraynode.storage.staging import task_and_prefix
+from copilot.backoff import Backoff
 from copilot.job.attempt import AttemptRun, JobControl
 from copilot.job.loop import Loop, Routine, wait
 from copilot.job.steps import Steps
@@ -25,12 +26,17 @@ if TYPE_CHECKING:
 _GROUP_SECONDS = 0.025
 """News waits this long for more: a group shares one fsync and one round of the node."""
 _ROWS_AT_ONCE = 64
+IDLE_SECONDS = 2.0
+"""A map whose jobs have all ended keeps its workplace this long. Its host may never release them."""
+FAULT_PAUSE_SECONDS = 2.0
+"""The first pause before a map that met a fault is tried again. It doubles, up to a minute."""
 
 
 class LocalJob(JobControl):
     def __init__(self, queue: "MapQueue", loop: Loop, submission: Submission, order: int) -> None:
         super().__init__(loop)
         self._queue, self.submission, self.order = queue, submission, order
+        self.may_have_begun = submission.inherited
         self.outcomes: dict[int, Outcome] = {}
         self.stage, self._since, self._limit = Stage.QUEUED, 0.0, math.inf
         self._current: int | None = None
@@ -66,31 +72,31 @@ class LocalJob(JobControl):
 
     async def run(self, place: JournalWorkplace, steps: Steps) -> None:
         """A job that was stopped before its turn only reads the records that an earlier host left."""
-        job, inherited, had_no_turn = self.submission.job, self.submission.inherited, self.is_stopped
+        job, may_have_begun, had_no_turn = self.submission.job, self.may_have_begun, self.is_stopped
         for index, number in job.attempts:
-            if self.is_stopped and not inherited:
+            if self.is_stopped and not may_have_begun:
                 break
             record = await AttemptRun(self, place, steps, index, number).run(
-                may_have_begun=inherited, read_up_to=index + _ROWS_AT_ONCE
+                may_have_begun=may_have_begun, read_up_to=index + _ROWS_AT_ONCE
             )
             if record:
                 outcome = self.outcomes[index] = outcome_of(record)
                 if outcome.verdict is Verdict.FATAL:
                     break
-        if had_no_turn and inherited and job.started:
+        if had_no_turn and may_have_begun and job.started:
             unfinished = [index for index, _ in job.attempts if index not in self.outcomes]
             self.outcomes |= dict.fromkeys(unfinished[:1], STOPPED)
 
 
 class MapQueue:
-    """It holds a workplace for as long as it has a job."""
+    """From when its turn comes, it holds a workplace for as long as it has work and no fault."""
 
     def __init__(self, backend: "LocalBackend", submission: Submission) -> None:
         self._backend, self._loop, self._latest = backend, backend.loop, submission
         self.jobs: dict[str, LocalJob] = {}
         self.place: JournalWorkplace | None = None
         self.fault: Exception | None = None
-        """What stopped the map. No attempt pays for it, and another executor can resume."""
+        """What stopped the map for now, such as a full disk. No attempt pays for it."""
         self.is_served = True
         self._waiting: OrderedDict[str, LocalJob] = OrderedDict()
         self._running: set[LocalJob] = set()
@@ -98,7 +104,7 @@ class MapQueue:
         self._failed: set[str] = set()
         self._news: set[LocalJob] = set()
         self._removed: list[str] = []
-        self._is_closing = self._is_urgent = False
+        self._is_closing = self._is_urgent = self._has_turn = False
         self._steps: Steps | None = None
         self._server: Routine = self._loop.start(self._serve())
 
@@ -111,6 +117,8 @@ class MapQueue:
         self.jobs[submission.name] = self._waiting[submission.name] = job
         self._latest = submission
         self._unlist_removed()
+        if not (self._has_turn or self.fault):
+            self._loop.wake(self._server)
 
     def next_in_line(self) -> LocalJob | None:
         """After a failure nothing starts until its job is removed: the node may want to end the map."""
@@ -131,6 +139,12 @@ class MapQueue:
             job.stop()
             if self.place and name in self._waiting:
                 self.start(job)
+            elif not self._has_turn:
+                self._backend.hurry(self)
+
+    def take_turn(self) -> None:
+        self._has_turn = True
+        self._loop.wake(self._server)
 
     def remove(self, names: Iterable[str]) -> None:
         """The last jobs stay listed until the workplace is closed, so a map that is done holds nothing."""
@@ -164,6 +178,8 @@ class MapQueue:
             job.note_ended()
         except Exception as error:
             self._fail(error)
+            job.may_have_begun, self._waiting[job.submission.name] = True, job
+            self._waiting.move_to_end(job.submission.name, last=False)
         self._running.remove(job)
         self._slots_in_use -= slots
         self._backend.note_room(self, freed_slots=slots)
@@ -182,28 +198,53 @@ class MapQueue:
     def _fail(self, error: Exception) -> None:
         self.fault = self.fault or error
         # A change of state wakes the host, whose next `observe` raises the fault.
-        blocked = JobState(Stage.QUEUED, waiting="the executor cannot go on", blocks_map=True)
+        blocked = JobState(Stage.QUEUED, waiting=f"the executor cannot go on: {self.fault}", blocks_map=True)
         self._backend.publish(dict.fromkeys(self.jobs, blocked))
 
     async def _serve(self) -> None:
-        try:
-            while self.jobs and not self._is_closing:
-                is_inherited = any(job.submission.inherited for job in self.jobs.values())
-                opener = self._backend.opener(self.spec, is_inherited=is_inherited)
-                place = self.place = await self._loop.in_background(opener)
-                for job in [job for job in self._waiting.values() if job.is_stopped]:
-                    self.start(job)
-                self._backend.note_room(self)
-                await self._report(place)
-                if not self._is_closing:
-                    self.place = self._steps = None
-                    await self._loop.in_background(place.close)
-        except Exception as error:
-            self._fail(error)
+        pauses = Backoff(FAULT_PAUSE_SECONDS, longest=60)
+        while self.jobs and not self._is_closing:
+            if not (self._waiting or self._news):
+                await wait()
+                continue
+            self._backend.ask_for_turn(self)
+            if any(job.is_stopped for job in self._waiting.values()):
+                self._backend.hurry(self)
+            while not (self._has_turn or self._is_closing):
+                await wait()
+            if self._is_closing:
+                break
+            try:
+                await self._use_workplace()
+            except Exception as error:
+                self._fail(error)
+            self._has_turn = False
+            self._backend.end_turn()
+            if self.fault and self.jobs and not self._is_closing:
+                await wait(pauses.next())
+                self.fault, self._news = None, set(self.jobs.values())
         self.is_served = False
         if not (self.jobs or self.place):
             self._backend.forget(self)
             self._unlist_removed()
+
+    async def _use_workplace(self) -> None:
+        is_inherited = any(job.may_have_begun for job in self.jobs.values())
+        opener = self._backend.opener(self.spec, is_inherited=is_inherited)
+        place = self.place = await self._loop.in_background(opener)
+        for job in [job for job in self._waiting.values() if job.is_stopped]:
+            self.start(job)
+        self._backend.note_room(self)
+        while self._news or self._running or (self.jobs and not (self._is_closing or self.fault)):
+            if not self._news:
+                await wait(IDLE_SECONDS)
+            if self._news:
+                await self._report(place)
+            elif not (self._running or self._waiting):
+                break
+        if not self._is_closing:
+            self.place = self._steps = None
+            await self._loop.in_background(place.close)
 
     def _unlist_removed(self) -> None:
         if self._removed:
@@ -211,15 +252,14 @@ class MapQueue:
             self._removed.clear()
 
     async def _report(self, place: JournalWorkplace) -> None:
-        """Until the map has no job, and none follows at once."""
-        while self._news or (self._running if self._is_closing else self.jobs):
-            if not self._news:
-                await wait()
-            if not self._is_urgent:
-                await wait(_GROUP_SECONDS)
-            news, self._news, self._is_urgent = self._news, set(), False
-            states = {job.submission.name: job.state() for job in news}
-            if place.is_local and any(job.outcomes for job in news):
+        if not self._is_urgent:
+            await wait(_GROUP_SECONDS)
+        news, self._news, self._is_urgent = self._news, set(), False
+        states = {job.submission.name: job.state() for job in news}
+        if place.is_local and any(job.outcomes for job in news):
+            try:
                 await self._loop.in_background(place.sync)
-            if states and not self.fault:
-                self._backend.publish(states)
+            except OSError as error:
+                self._fail(error)
+        if states and not self.fault:
+            self._backend.publish({name: state for name, state in states.items() if name in self.jobs})

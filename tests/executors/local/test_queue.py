@@ -1,11 +1,12 @@
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
 from attrs import evolve
 
 from arraynode.core.jobs import COMMITTED, Outcome, Stage, Verdict
-from arraynode.executors.local import LocalExecutor
+from arraynode.executors.local import LocalExecutor, backend, queue
 from tests.executors.local.driving import drive, job, log, make_spec, process_in, reach, run
 from tests.waiting import is_gone, until
 
@@ -124,6 +125,35 @@ def test_running_tasks_take_no_thread_each(prefix):
         launch(executor, spec, *range(30))
         until(lambda: len(running(executor, spec)) == 30)
         assert threading.active_count() < before + 10
+
+
+def test_maps_that_wait_hold_no_descriptors_and_can_be_stopped(executor, prefix, tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "SPARE_WORKPLACES", 1)
+    specs = [make_spec(prefix / str(n), "until [ -e open ]; do sleep 0.01; done") for n in range(8)]
+    for spec in specs:
+        launch(executor, spec, 0)
+    until(lambda: any(running(executor, spec) for spec in specs))
+    until(lambda: len(list(prefix.glob("*/.scratch"))) >= 2)
+    assert len(list(prefix.glob("*/.scratch"))) == 2
+
+    specs.remove(stopped := next(spec for spec in specs if not Path(spec.output_prefix, ".scratch").exists()))
+    executor.stop(stopped, job(0))
+    assert reach(executor, stopped, job(0)).outcomes == {}
+    executor.release(stopped, job(0).key)
+    (tmp_path / "open").touch()
+    while specs:
+        spec = until(
+            lambda: next((each for each in specs if executor.observe(each).jobs[0, 0].outcomes), None)
+        )
+        executor.release(spec, job(0).key)
+        specs.remove(spec)
+
+
+def test_maps_that_nobody_releases_do_not_hold_up_the_others(executor, prefix, monkeypatch):
+    monkeypatch.setattr(backend, "SPARE_WORKPLACES", 0)
+    monkeypatch.setattr(queue, "IDLE_SECONDS", 0.01)
+    one, other = (make_spec(prefix / name, ["true"]) for name in "ab")
+    assert [run(executor, one, 0), run(executor, other), run(executor, one, 1)] == [COMMITTED] * 3
 
 
 def test_maps_that_are_done_hold_nothing(executor, prefix):

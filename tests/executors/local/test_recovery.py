@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Verdict
-from arraynode.executors.local import LocalExecutor
+from arraynode.executors.local import LocalExecutor, queue, workplace
 from copilot.job import orphans
 from tests.executors.local.driving import job, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
@@ -171,6 +171,26 @@ def test_a_full_disk_stops_the_run_and_charges_nothing(small_disk, tmp_path, tar
     (tmp_path / "mended").touch()
     with LocalExecutor(cwd=tmp_path) as second:
         assert run(second, spec, 1, inherited=True) == COMMITTED
+
+
+@pytest.mark.parametrize("failing", ["__init__", "save", "sync"])
+def test_a_map_goes_on_once_the_disk_has_room(executor, prefix, tmp_path, monkeypatch, failing):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def outcomes():
+        with contextlib.suppress(OSError):
+            return [dict(report.outcomes) for report in executor.observe(spec).jobs.values()]
+
+    monkeypatch.setattr(queue, "FAULT_PAUSE_SECONDS", 0.05)
+    spec = make_spec(prefix, "echo {{index}} >> runs")
+    with monkeypatch.context() as disk:
+        disk.setattr(workplace.JournalWorkplace, failing, full)
+        executor.launch(spec, job(0, 1), inherited=False)
+        executor.launch(spec, job(2), inherited=False)
+        until(lambda: outcomes() is None)
+    until(lambda: outcomes() == [{0: COMMITTED, 1: COMMITTED}, {2: COMMITTED}])
+    assert (tmp_path / "runs").read_text().split()[-3:] == ["0", "1", "2"]
 
 
 def test_a_record_is_written_before_the_next_task_starts(executor, prefix, monkeypatch):
