@@ -15,7 +15,7 @@ from copilot.formats.types import Signature, ValueType
 from copilot.job.download import download_inputs
 from copilot.job.failures import Failure
 from copilot.job.steps import Steps
-from copilot.job.upload import prepare_outputs
+from copilot.job.upload import expected_folders
 
 TASK_FAILED, BAD_USAGE, STORAGE_FAILED, STOPPED = 1, 2, 3, 143
 
@@ -77,7 +77,8 @@ def download(prefix: str, index: int, inputs: str, outputs: str | None, types: d
         table = ItemTable(prefix)
         download_inputs(table.row(index), table.inputs, inputs)
         if outputs:
-            prepare_outputs(outputs, types)
+            for name in ("", *expected_folders(types, ())):
+                os.makedirs(os.path.join(outputs, name), exist_ok=True)
 
 
 @main.command()

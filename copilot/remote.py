@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+CHUNK_BYTES = 1 << 20
 _S3 = ("s3", "s3a")
 _MAX_PARTS = 10_000
 _SHORT_BYTES = 64 << 10
@@ -91,11 +92,11 @@ def has_keys_below(url: str) -> bool:
         return bool(fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{key}/", MaxKeys=1).get("Contents"))
 
 
-def open_file(url: str, buffer_bytes: int) -> BinaryIO:
+def open_file(url: str) -> BinaryIO:
     """A stream costs S3 a request before its first read. Most files are short, and come whole in one."""
     if is_s3(url) and len(head := read_range(url, 0, _SHORT_BYTES)) < _SHORT_BYTES:
         return io.BytesIO(head)
-    return io.BufferedReader(Stream(url), buffer_bytes)
+    return io.BufferedReader(Stream(url), CHUNK_BYTES)
 
 
 def read_range(url: str, start: int, end: int | None) -> bytes:

@@ -19,9 +19,9 @@ from copilot.remote import StorageUnavailable as StorageUnavailable
 
 EMPTY_FOLDER_MARK = ".arraynode-empty"
 """Object stores have no folders, so an empty one is kept as this file."""
+PARTIAL_PREFIX = ".partial-"
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_CHUNK_BYTES = 1 << 20
 
 
 class DiskError(OSError):
@@ -76,7 +76,7 @@ def reading(url: str) -> Iterator[BinaryIO]:
         with open(local_path(url), "rb") as file:
             yield file
     else:
-        with remote.open_file(url, _CHUNK_BYTES) as file:
+        with remote.open_file(url) as file:
             yield file
 
 
@@ -101,7 +101,7 @@ def writing(url: str) -> Iterator[BinaryIO]:
     path = local_path(url)
     folder = os.path.dirname(path) or "."
     make_folder(folder)
-    partial = os.path.join(folder, f".partial-{os.urandom(8).hex()}")
+    partial = os.path.join(folder, PARTIAL_PREFIX + os.urandom(8).hex())
     try:
         with open(partial, "xb") as file:
             yield file
@@ -121,7 +121,7 @@ def put(path: str, url: str, *, move: bool = False) -> None:
         remote.put_file(path, url)
     elif not (move and _renamed(path, local_path(url))):
         with open(path, "rb") as source, writing(url) as copy:
-            shutil.copyfileobj(source, copy, _CHUNK_BYTES)
+            shutil.copyfileobj(source, copy, remote.CHUNK_BYTES)
             os.fchmod(copy.fileno(), os.fstat(source.fileno()).st_mode & 0o777)
 
 
@@ -131,7 +131,7 @@ def get(url: str, path: str) -> None:
         shutil.copy(local_path(url), path)
     else:
         with reading(url) as source, open(path, "wb") as target:
-            shutil.copyfileobj(source, target, _CHUNK_BYTES)
+            shutil.copyfileobj(source, target, remote.CHUNK_BYTES)
 
 
 def get_folder(url: str, path: str) -> None:

@@ -6,7 +6,6 @@
 A record is a checksum of the rest, an index, a length, and a pickle of that length.
 """
 
-import json
 import os
 import pickle
 import struct
@@ -18,9 +17,11 @@ from typing import Any, BinaryIO
 
 from arraynode.hosting import lock
 from arraynode.hosting.folder import PYTHON_MAP as MARKER
+from copilot import storage
+from copilot.formats.documents import parse_document
 
 FORMAT_VERSION = 1
-_UNFINISHED_MARKER = f"{MARKER}.new"
+_UNFINISHED_MARKERS = (f"{MARKER}.new", storage.PARTIAL_PREFIX)
 _CHECKSUM = struct.Struct("<I")
 _PLACE = struct.Struct("<QQ")
 
@@ -57,26 +58,10 @@ def open_saved(folder: Path, fingerprint: str) -> Iterator[SavedResults]:
         raise ValueError(f"{folder} is not a folder")
     folder.mkdir(parents=True, exist_ok=True)
     with lock.locked(folder):
-        if not (folder / MARKER).exists():
-            _claim(folder)
-        _check_version(folder / MARKER)
+        if not (marker := folder / MARKER).exists():
+            if not all(name.startswith(_UNFINISHED_MARKERS) for name in os.listdir(folder)):
+                raise ValueError(f"{folder} holds other files: give arraynode.map a folder of its own")
+            storage.write_bytes(str(marker), b'{"version": %d}\n' % FORMAT_VERSION)
+        parse_document(marker.read_bytes(), str(marker), FORMAT_VERSION)
         with open(folder / f"{fingerprint}.results", "a+b") as file:
             yield SavedResults(file)
-
-
-def _claim(folder: Path) -> None:
-    if set(os.listdir(folder)) - {_UNFINISHED_MARKER}:
-        raise ValueError(f"{folder} holds other files: give arraynode.map a folder of its own")
-    with open(folder / _UNFINISHED_MARKER, "w") as file:
-        print(json.dumps({"version": FORMAT_VERSION}), file=file, flush=True)
-        os.fsync(file.fileno())
-    os.replace(folder / _UNFINISHED_MARKER, folder / MARKER)
-
-
-def _check_version(marker: Path) -> None:
-    try:
-        is_newer = json.loads(marker.read_bytes())["version"] > FORMAT_VERSION
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{marker} is damaged: restore it, or use another dir") from error
-    if is_newer:
-        raise ValueError(f"{marker.parent} was written by a newer arraynode: upgrade, or use another dir")

@@ -15,6 +15,7 @@ Background = Callable[[Callable[[], Any]], "Future[Any]"]
 def in_background(call: Callable[[], _T]) -> "Future[_T]":
     """A pool's threads are joined at exit, so Ctrl-C would wait for a long transfer. This one is not."""
     future: Future[_T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -22,7 +23,7 @@ def in_background(call: Callable[[], _T]) -> "Future[_T]":
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="arraynode-storage", daemon=True).start()
+    threading.Thread(target=run, name="arraynode-background", daemon=True).start()
     return future
 
 

@@ -1,7 +1,7 @@
 """Finds out how each placeholder in a shell script is quoted, and whether the shell would evaluate it.
 
-This reads only as much of the grammar as that takes. Text never goes into the script itself (see command.py),
-so a misreading of the quotes can garble an argument but cannot turn it into code.
+This reads only as much of the grammar as that takes. Text never goes into the script itself
+(see placeholders.py), so a misreading of the quotes can garble an argument but cannot turn it into code.
 """
 
 import re

@@ -14,7 +14,7 @@ from copilot.backoff import backoff_seconds
 from copilot.formats import layout
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.job import failures
-from copilot.job.failures import Blame, Failure
+from copilot.job.failures import Failure, blame
 from copilot.job.logs import Log
 from copilot.job.loop import Loop, Routine, wait
 from copilot.job.process import Process
@@ -131,7 +131,7 @@ class AttemptRun:
     def _prepare(self, may_have_begun: bool, read_up_to: int) -> list[str]:
         scratch, steps = self._scratch, self._steps
         if may_have_begun:
-            with Blame(failures.of_upload):
+            with blame(failures.of_upload):
                 self._place.wipe(self._index, self._number)
         scratch.reset()
         scratch.has_outputs = True
@@ -232,7 +232,7 @@ class AttemptRun:
         # Only a task that ran has a checkpoint that is newer than the stored one.
         if self._span and not isinstance(record, Commit):
             self._checkpoint.save()
-        with Blame(failures.of_upload):
+        with blame(failures.of_upload):
             self._stdout.store()
             self._stderr.store()
             self._place.save(self._index, self._number, self._small_logs, record, bool(self._steps.outputs))

@@ -15,7 +15,7 @@ from pathlib import Path
 from copilot import storage
 from copilot.formats import layout
 from copilot.job import failures, scratch
-from copilot.job.failures import Blame, Failure
+from copilot.job.failures import Failure, blame
 
 VERSION = 1
 _VERSION_HEADER, _UID_HEADER, _ATTEMPT_HEADER = "ARRAYNODE.version", "ARRAYNODE.uid", "ARRAYNODE.attempt"
@@ -35,7 +35,7 @@ class PackedCheckpoint:
 
     def fetch(self) -> None:
         self.fetched.unlink(missing_ok=True)
-        with Blame(failures.of_download):
+        with blame(failures.of_download):
             try:
                 storage.get(self._url, str(self.fetched))
             except FileNotFoundError:

@@ -8,26 +8,20 @@ from typing import Any
 from attrs import evolve, frozen
 
 from copilot.formats.layout import OUTPUTS_FOLDER
-from copilot.formats.records import Verdict
 from copilot.formats.types import COLLECTIONS, ValueType
 from copilot.formats.values import MAX_DEPTH, checked_key, from_text
+from copilot.job.failures import Failure
 
 MAX_VALUE_BYTES = 16 << 20
 MAX_ENTRIES = 100_000
 
 
-class BadOutput(ValueError):
+class BadOutput(Failure):
     """An output is missing, mistyped or unsafe, or the task reported a failure in its place."""
-
-    def __init__(self, cause: str, message: str, kind: Verdict = "user") -> None:
-        super().__init__(message)
-        self.cause = cause
-        self.message = message
-        self.kind = kind
 
 
 @frozen
-class Entry:
+class OutputPath:
     """A regular file or a folder inside the outputs folder."""
 
     name: str
@@ -45,10 +39,10 @@ class OutputReader:
     def __init__(self, folder: str) -> None:
         parent, name = os.path.split(os.path.abspath(folder))
         # The last name stays unresolved, in case the task put a link in the folder's place.
-        self._root = Entry("", os.path.join(os.path.realpath(parent), name), is_folder=True)
+        self._root = OutputPath("", os.path.join(os.path.realpath(parent), name), is_folder=True)
         self._output, self._declared = "", ValueType("str")
         self._bytes_left, self._entries_left = MAX_VALUE_BYTES, MAX_ENTRIES
-        self.to_store: list[Entry] = []
+        self.to_store: list[OutputPath] = []
 
     def read(self, name: str, type: ValueType) -> Any:
         self._output, self._declared = name, type.required
@@ -60,20 +54,20 @@ class OutputReader:
         except PermissionError as error:
             raise self._bad("cannot be read", str(error)) from None
 
-    def _find(self, name: str) -> Entry | None:
+    def _find(self, name: str) -> OutputPath | None:
         if os.path.islink(self._root.real_path):
             raise self._bad("leads out of the outputs folder", "the folder itself is a link")
         names = os.listdir(self._root.real_path) if os.path.isdir(self._root.real_path) else []
         exact = self._entry(self._root, name) if name in names else None
         others = sorted(each for each in names if each.startswith(f"{name}."))
-        # An empty folder of that name may be just the one that `prepare_outputs` made.
+        # An empty folder of that name may be just the one that was made for the task.
         if exact and not (others and exact.is_folder and not os.listdir(exact.real_path)):
             return exact
         if len(others) > 1:
             raise self._bad("is ambiguous", f"it could be {others[0]!r} or {others[1]!r}")
         return self._entry(self._root, others[0]) if others else None
 
-    def _value(self, entry: Entry, type: ValueType) -> Any:
+    def _value(self, entry: OutputPath, type: ValueType) -> Any:
         kind = type.required.kind
         if kind in COLLECTIONS and entry.is_folder:
             return (self._list if kind == "list" else self._map)(entry, type.required)
@@ -90,7 +84,7 @@ class OutputReader:
             detail = "it is not UTF-8 text" if isinstance(error, UnicodeError) else str(error)
             raise self._mistyped(f"in {entry.name!r}, {detail}" if entry.parents[1:] else detail) from None
 
-    def _list(self, folder: Entry, type: ValueType) -> list[Any]:
+    def _list(self, folder: OutputPath, type: ValueType) -> list[Any]:
         children, element = self._children(folder), type.element
         stems = [os.path.basename(child.name).partition(".")[0] for child in children]
         places = [int(stem) for stem in stems if re.fullmatch("[0-9]+", stem)]
@@ -102,7 +96,7 @@ class OutputReader:
             raise self._mistyped(f"the names in {folder.name!r} must be 0, 1, 2 and so on, with no gap")
         return [self._value(child, element) for child in children]
 
-    def _map(self, folder: Entry, type: ValueType) -> dict[str, Any]:
+    def _map(self, folder: OutputPath, type: ValueType) -> dict[str, Any]:
         children = self._children(folder)
         try:
             keys = [checked_key(os.path.basename(child.name)) for child in children]
@@ -110,7 +104,7 @@ class OutputReader:
             raise self._mistyped(str(error)) from None
         return {key: self._value(child, type.element) for key, child in zip(keys, children, strict=True)}
 
-    def _keep(self, entry: Entry) -> None:
+    def _keep(self, entry: OutputPath) -> None:
         if not os.access(entry.real_path, os.R_OK):
             raise self._bad("cannot be read", f"{entry.name!r} is not readable")
         children = self._children(entry) if entry.is_folder else []
@@ -119,7 +113,7 @@ class OutputReader:
         for child in children:
             self._keep(child)
 
-    def _contents(self, entry: Entry) -> bytes:
+    def _contents(self, entry: OutputPath) -> bytes:
         self._bytes_left -= (size := os.path.getsize(entry.real_path))
         if self._bytes_left < 0:
             raise self._bad(
@@ -128,7 +122,7 @@ class OutputReader:
         with open(entry.real_path, "rb") as file:
             return file.read(size)
 
-    def _children(self, folder: Entry) -> list[Entry]:
+    def _children(self, folder: OutputPath) -> list[OutputPath]:
         if len(folder.parents) > MAX_DEPTH:
             raise self._bad("is nested too deeply", f"the limit is {MAX_DEPTH} folders")
         names = []
@@ -143,9 +137,9 @@ class OutputReader:
         if self._entries_left < 0:
             raise self._bad("has too many files", f"the limit is {MAX_ENTRIES:,}; pack them into an archive")
 
-    def _entry(self, folder: Entry, name: str) -> Entry:
+    def _entry(self, folder: OutputPath, name: str) -> OutputPath:
         path = os.path.join(folder.real_path, name)
-        entry = Entry(
+        entry = OutputPath(
             os.path.join(folder.name, name), path, False, (*folder.parents, folder.real_path), folder.linked
         )
         if os.path.islink(path):
@@ -155,7 +149,7 @@ class OutputReader:
             raise self._bad("is not a regular file", f"{entry.name!r} is a pipe, socket or device")
         return evolve(entry, is_folder=True) if stat.S_ISDIR(mode) else entry
 
-    def _followed(self, link: Entry) -> Entry:
+    def _followed(self, link: OutputPath) -> OutputPath:
         target = os.path.realpath(link.real_path)
         if os.path.commonpath((target, self._root.real_path)) != self._root.real_path:
             raise self._bad(
@@ -170,7 +164,7 @@ class OutputReader:
 
     def _bad(self, fault: str, detail: str) -> BadOutput:
         cause = f"output {self._output!r} {fault}"
-        return BadOutput(cause, f"{cause}: {detail}")
+        return BadOutput("user", cause, f"{cause}: {detail}")
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:

@@ -50,7 +50,7 @@ def _error_document(data: bytes) -> BadOutput:
 
 def _failure(kind: Verdict, cause: str, detail: bytes = b"") -> BadOutput:
     text = detail.decode("utf-8-sig", errors="replace").strip()
-    return BadOutput(cause, f"{cause}: {text}" if text else cause, kind)
+    return BadOutput(kind, cause, f"{cause}: {text}" if text else cause)
 
 
 def _bytes(value: int | bytes) -> bytes:

@@ -21,7 +21,10 @@ class Scratch:
         """Leave two empty folders, whatever the last task did to them."""
         for folder in (self.inputs, self.outputs) if self.has_outputs else (self.inputs,):
             try:
-                _empty(folder)
+                if not _is_usable(folder):
+                    raise NotADirectoryError(folder)
+                for name in os.listdir(folder):
+                    os.unlink(f"{folder}/{name}")
             except OSError:
                 remove(folder)
                 os.makedirs(folder)
@@ -46,13 +49,6 @@ def _is_usable(folder: str) -> bool:
     """Whether it is still a folder, and no link, that we may write in."""
     mode = os.lstat(folder).st_mode
     return stat.S_ISDIR(mode) and mode & stat.S_IRWXU == stat.S_IRWXU
-
-
-def _empty(folder: str) -> None:
-    if not _is_usable(folder):
-        raise NotADirectoryError(folder)
-    for name in os.listdir(folder):
-        os.unlink(f"{folder}/{name}")
 
 
 def remove(path: str | Path) -> None:

@@ -7,19 +7,22 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from attrs import evolve
+
 from copilot.command.placeholders import Command
 from copilot.formats.records import ErrorRecord, Record, write_record
 from copilot.formats.table import ItemTable
 from copilot.formats.types import Signature, ValueType
 from copilot.job import failures
 from copilot.job.download import download_inputs
-from copilot.job.failures import Blame, Failure
-from copilot.job.upload import BadOutput, expected_folders, upload_outputs
+from copilot.job.failures import Failure, blame
+from copilot.job.outputs import BadOutput
+from copilot.job.upload import expected_folders, upload_outputs
 
 
 def earlier_record(read: Callable[[], Record | None]) -> Record | None:
     """An attempt that has one must not run again."""
-    with Blame(failures.of_download):
+    with blame(failures.of_download):
         try:
             return read()
         except ValueError as error:
@@ -36,19 +39,18 @@ class Steps:
         self.prefix, self.uid, self.command, self.outputs = prefix, uid, command, outputs
         self.output_folders = expected_folders(outputs, command)
         self.may_fetch_files = True
-        """Whether `prepare` may take long. Known once it has read the item table."""
+        """Whether `prepare` may take long. Whoever knows that no input is a file may clear it."""
         self._rows: dict[int, dict[str, Any]] = {}
 
     def prepare(
         self, index: int, inputs: str, outputs: str, *, read_up_to: int, link_from: str | None = None
     ) -> list[str]:
         """Fill the inputs folder, and return the task's arguments. Later rows come in the same read."""
-        with Blame(failures.of_table):
+        with blame(failures.of_table):
             if (row := self._rows.get(index)) is None:
                 rows = self._table.run_of_rows(index, max(index, min(read_up_to, self._table.size - 1)))
                 row, self._rows = rows[0], dict(enumerate(rows, index))
-                self.may_fetch_files = any(type.has_files for type in self._table.inputs.values())
-        with Blame(failures.of_input):
+        with blame(failures.of_input):
             values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)
         try:
             return self._command.render(values, index=index, outputs_dir=outputs)
@@ -61,15 +63,15 @@ class Steps:
         """The record of a task that ran to its end. The files that a commit names are stored by then."""
         if exit_code:
             return failures.of_exit(exit_code, stderr).record
-        with Blame(failures.of_upload):
+        with blame(failures.of_upload):
             try:
                 return upload_outputs(outputs, self.outputs, self.prefix, index, attempt, move=move)
             except BadOutput as bad:
-                return ErrorRecord(bad.kind, bad.cause, f"{bad.message}\n{stderr}".strip())
+                return evolve(bad.record, message=f"{bad.record.message}\n{stderr}".strip())
 
     def store(self, index: int, attempt: int, record: Record) -> None:
         """The attempt's last write."""
-        with Blame(failures.of_upload):
+        with blame(failures.of_upload):
             write_record(self.prefix, index, attempt, record, self.uid)
 
     @functools.cached_property

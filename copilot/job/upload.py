@@ -1,4 +1,4 @@
-"""Makes the outputs folder ready for a task, and stores what the task left in it."""
+"""What a task expects in its outputs folder, and storing what it left there."""
 
 import os
 import re
@@ -8,18 +8,8 @@ from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Commit
 from copilot.formats.types import COLLECTIONS, ValueType
-from copilot.job.outputs import BadOutput as BadOutput
 from copilot.job.outputs import OutputReader
 from copilot.job.reported import raise_reported
-
-
-def prepare_outputs(
-    folder: str | os.PathLike[str], output_types: Mapping[str, ValueType], command: Sequence[str] = ()
-) -> None:
-    """Make the outputs folder, and the folders that the task expects in it."""
-    os.makedirs(folder, exist_ok=True)
-    for name in expected_folders(output_types, command):
-        os.makedirs(os.path.join(folder, name), exist_ok=True)
 
 
 def expected_folders(output_types: Mapping[str, ValueType], command: Sequence[str]) -> list[str]:

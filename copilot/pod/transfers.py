@@ -14,7 +14,7 @@ from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Commit, ErrorRecord, Record, read_record
 from copilot.job import failures
-from copilot.job.failures import Blame, Failure
+from copilot.job.failures import Failure, blame
 from copilot.job.steps import Steps, earlier_record
 from copilot.pod.plan import Plan
 from copilot.pod.workspace import Workspace
@@ -34,7 +34,7 @@ class Transfers:
         # Items take their turns in order: once one has not had its first, no later one has.
         if self._is_past_the_started and space.attempt == 0:
             return False
-        with Blame(failures.of_download):
+        with blame(failures.of_download):
             found = storage.has_folder(layout.item_prefix(self._plan.prefix, space.index))
         self._is_past_the_started |= space.attempt == 0 and not found
         return found
@@ -67,7 +67,7 @@ class Transfers:
 
     def store_logs(self, space: Workspace, record: Record | None = None) -> Record | None:
         """Returns the record. In a batch, a commit takes a short stdout with it, in place of a file."""
-        with Blame(failures.of_upload):
+        with blame(failures.of_upload):
             stdout = None
             if isinstance(record, Commit) and len(self._plan.attempts) > 1:
                 stdout = _short_text(space.log("stdout"))

@@ -34,7 +34,7 @@ def test_a_torn_or_damaged_record_is_missing_and_can_be_added_again(folder):
         assert load(folder) == {2: "c", 1: None}
 
 
-@pytest.mark.parametrize(("marker", "message"), [('{"version": 2}', "newer"), ("{", "damaged")])
+@pytest.mark.parametrize(("marker", "message"), [('{"version": 2}', "version 2.* upgrade"), ("{", "damaged")])
 def test_an_unreadable_folder_is_refused(folder, marker, message):
     (folder / MARKER).write_text(marker)
     with pytest.raises(ValueError, match=message):

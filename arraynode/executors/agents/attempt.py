@@ -87,7 +87,7 @@ class _AttemptRun:
         job = self._job
         if job.is_stopping:
             return None
-        row = await job.stored(partial(job.inputs.row, self._attempt.index))
+        row = await job.stored(lambda: job.inputs.table().row(self._attempt.index))
         try:
             request = create_request(self._spec, self._attempt, row, job.inputs.cwd)
         except ValueError as error:

@@ -1,10 +1,8 @@
 """Blocking calls, each on a thread. Every agent has its own limit, so one that hangs delays no other."""
 
 import asyncio
-import threading
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +12,7 @@ from flyteidl.service.agent_pb2_grpc import AsyncAgentServiceStub, SyncAgentServ
 from arraynode.executors.agents.config import Agent
 from arraynode.executors.agents.handles import Handle
 from arraynode.executors.agents.registry import AgentRegistry
+from arraynode.storage.overlap import in_background
 
 CALLS_PER_AGENT = 16
 SYNC_CALLS_PER_AGENT = 128
@@ -38,7 +37,7 @@ class Calls:
 
     async def storage(self, call: Callable[[], _T]) -> _T:
         async with self._storage:
-            return await _on_thread(call)
+            return await asyncio.wrap_future(in_background(call))
 
     async def create(self, agent: Agent, request: agent_pb2.CreateTaskRequest) -> bytes:
         return bytes((await self._unary(agent, "CreateTask", request)).resource_meta)
@@ -66,26 +65,12 @@ class Calls:
         stream = SyncAgentServiceStub(self.registry.channel(agent)).ExecuteTaskSync(
             iter(messages), timeout=agent.timeout_seconds("ExecuteTaskSync")
         )
-        return _on_thread(partial(_read_answer, stream)), stream.cancel
+        return asyncio.wrap_future(in_background(partial(_read_answer, stream))), stream.cancel
 
     async def _unary(self, agent: Agent, name: str, request: object) -> Any:
         method = getattr(AsyncAgentServiceStub(self.registry.channel(agent)), name)
-        return await _on_thread(partial(method, request, timeout=agent.timeout_seconds(name)))
-
-
-def _on_thread(call: Callable[[], _T]) -> "asyncio.Future[_T]":
-    """The thread is not joined at exit, as a pool's would be, and outlives a caller that is cancelled."""
-    future: Future[_T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="arraynode-agent-call", daemon=True).start()
-    return asyncio.wrap_future(future)
+        call = partial(method, request, timeout=agent.timeout_seconds(name))
+        return await asyncio.wrap_future(in_background(call))
 
 
 def _naming(handle: Handle) -> dict[str, Any]:

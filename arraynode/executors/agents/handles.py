@@ -2,7 +2,7 @@
 
 import base64
 
-from attrs import frozen
+from attrs import asdict, frozen
 
 from arraynode.core.jobs import Attempt
 from copilot import storage
@@ -23,14 +23,8 @@ class Handle:
 
 
 def write_handle(prefix: str, attempt: Attempt, handle: Handle) -> None:
-    document = {
-        "version": VERSION,
-        "endpoint": handle.endpoint,
-        "task_type": handle.task_type,
-        "task_version": handle.task_version,
-        "resource_meta": base64.b64encode(handle.resource_meta).decode(),
-        "created_at": handle.created_at,
-    }
+    meta = base64.b64encode(handle.resource_meta).decode()
+    document = {"version": VERSION, **asdict(handle), "resource_meta": meta}
     storage.write_bytes(_url(prefix, attempt), f"{compact_json(document)}\n".encode())
 
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from attrs import Factory, define, evolve
@@ -26,18 +26,12 @@ class Closed(Exception):
     """The executor is closing. The job is left as it is, for the next one to adopt."""
 
 
-@define
 class MapInputs:
     """Shared by the jobs of one map, and gone with the last of them."""
 
-    prefix: str
-    cwd: str
-    _table: ItemTable | None = None
-
-    def row(self, index: int) -> dict[str, Any]:
-        if self._table is None:
-            self._table = ItemTable(self.prefix)
-        return self._table.row(index)
+    def __init__(self, prefix: str, cwd: str) -> None:
+        self.prefix, self.cwd = prefix, cwd
+        self.table = cache(partial(ItemTable, prefix))
 
 
 @define(eq=False)

@@ -193,6 +193,7 @@ class MapQueue:
         task, _ = task_and_prefix(self.spec)
         if self._steps is None or self._steps.command != task.command:
             self._steps = Steps(place.prefix, place.uid, task.command, task.signature.outputs)
+            self._steps.may_fetch_files = any(type.has_files for type in task.signature.inputs.values())
         return self._steps
 
     def _fail(self, error: Exception) -> None:

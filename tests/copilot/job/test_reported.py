@@ -2,7 +2,8 @@ import pytest
 from flyteidl.core.errors_pb2 import ErrorDocument
 
 from copilot.formats.types import parse_type
-from copilot.job.upload import BadOutput, upload_outputs
+from copilot.job.outputs import BadOutput
+from copilot.job.upload import upload_outputs
 
 
 def upload(folder, name="n"):
@@ -13,7 +14,7 @@ def failure(folder):
     (folder / "n").write_text("1")
     with pytest.raises(BadOutput) as caught:
         upload(folder)
-    return caught.value.kind, caught.value.cause, caught.value.message
+    return caught.value.record.verdict, caught.value.record.cause, caught.value.record.message
 
 
 def document(kind="RECOVERABLE", origin="USER"):

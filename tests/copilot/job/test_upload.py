@@ -8,7 +8,8 @@ from copilot.formats.records import decode, encode, resolve_outputs
 from copilot.formats.types import Signature
 from copilot.job import outputs
 from copilot.job.download import download_inputs
-from copilot.job.upload import BadOutput, prepare_outputs, upload_outputs
+from copilot.job.outputs import BadOutput
+from copilot.job.upload import expected_folders, upload_outputs
 
 
 @pytest.fixture
@@ -17,7 +18,8 @@ def task(tmp_path):
 
     def run(type, script, prefix=str(tmp_path / "prefix"), folder=tmp_path / "out", move=False):
         signature, argv = Signature.parse({}, {"x": type}), ["sh", "-ec", script]
-        prepare_outputs(folder, signature.outputs, argv)
+        for name in ("", *expected_folders(signature.outputs, argv)):
+            (folder / name).mkdir(parents=True, exist_ok=True)
         rendered = Command(argv, signature).render({}, index=3, outputs_dir=str(folder))
         subprocess.run(rendered, cwd=folder, check=True)
         commit = upload_outputs(folder, signature.outputs, prefix, 3, 1, move=move)
@@ -107,5 +109,5 @@ def test_a_bad_output_is_named_and_nothing_is_stored(task, type, script, fault, 
     monkeypatch.setattr(outputs, "MAX_ENTRIES", 100)
     with pytest.raises(BadOutput) as refusal:
         task(type, script)
-    assert refusal.value.cause == f"output 'x' {fault}"
+    assert refusal.value.record.cause == f"output 'x' {fault}"
     assert not (tmp_path / "prefix").exists()
