@@ -31,8 +31,16 @@ def test_a_million_subtasks_with_one_percent_retried_fit_in_64_kb():
     assert len(json.dumps(status.to_dict())) <= 64_000
 
 
-def test_a_map_of_two_pages_ends_with_only_phases_and_attempts_in_its_status():
-    size = PAGE_LENGTH + 1000
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("size", "max_bytes"),
+    [
+        (PAGE_LENGTH + 1000, 0.064 * (PAGE_LENGTH + 1000) + 500),
+        pytest.param(1_000_000, 64_000, marks=pytest.mark.slow),
+    ],
+    ids=["two pages", "a million"],
+)
+def test_a_map_ends_with_only_phases_and_attempts_in_its_status(size, max_bytes):
     retried = one_percent(size)
     spec = ArraySpec(name="demo", size=size, parallelism=10_000, retries=1)
     pods = SimulatedPods(lambda index, attempt: "fail" if index in retried and not attempt else "succeed")
@@ -45,7 +53,7 @@ def test_a_map_of_two_pages_ends_with_only_phases_and_attempts_in_its_status():
         pods.tick()
 
     assert status.columns == columns_after_success(size, retried)
-    assert len(json.dumps(saved)) <= 64_000 * size / 1_000_000 + 500
+    assert len(json.dumps(saved)) <= max_bytes
     assert (status.phase, status.counts()[SubtaskPhase.SUCCEEDED]) == (MapPhase.SUCCEEDED, size)
     assert {subtask.index for subtask in status.subtasks() if subtask.attempt} == retried
     assert all(sink.subtask(subtask.index) == subtask for subtask in status.subtasks())

@@ -72,12 +72,16 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-def test_the_promises_hold_under_hypothesis():
-    run_state_machine_as_test(FaultyMap, settings=settings(max_examples=60, stateful_step_count=30))
+@pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.slow)])
+def test_the_promises_hold_under_hypothesis(examples):
+    run_state_machine_as_test(FaultyMap, settings=settings(max_examples=examples, stateful_step_count=30))
 
 
-def test_the_promises_hold_under_seeded_schedules():
-    assert set(map(run_schedule, QUICK_SEEDS)) == {"succeeded", "failed", "aborted"}
+@pytest.mark.parametrize(
+    "seeds", [QUICK_SEEDS, pytest.param(range(QUICK_SEEDS.stop, 1500), marks=pytest.mark.slow)], ids=str
+)
+def test_the_promises_hold_under_seeded_schedules(seeds):
+    assert set(map(run_schedule, seeds)) == {"succeeded", "failed", "aborted"}
 
 
 def act_before_the_save(real):

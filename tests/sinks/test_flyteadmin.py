@@ -44,15 +44,20 @@ class TestContract(SinkContract):
         return MapPhase[name_of(execution.last.phase)], Subtask(index, phase, attempt, cause)
 
 
+@pytest.mark.parametrize(
+    ("size", "max_updates"), [(4000, 200), pytest.param(200_000, MAX_UPDATES, marks=pytest.mark.slow)]
+)
 def test_it_ends_with_the_true_state_of_more_subtasks_than_events_hold_though_saves_are_lost(
-    admin, monkeypatch
+    admin, monkeypatch, size, max_updates
 ):
-    monkeypatch.setattr(events, "MAX_UPDATES", 200)
-    size, draw = 4000, Random(6)
-    retried = set(draw.sample(range(size), 80))
+    monkeypatch.setattr(events, "MAX_UPDATES", max_updates)
+    draw = Random(6)
+    retried = set(draw.sample(range(size), size // 50))
     failing = set(sorted(retried)[::10])
     outcome = fates(fail=failing | {(index, 0) for index in retried})
-    host = Host(outcome, size=size, parallelism=200, retries=1, min_success_ratio=0.9, sink=admin.sink())
+    host = Host(
+        outcome, size=size, parallelism=size // 20, retries=1, min_success_ratio=0.9, sink=admin.sink()
+    )
     while not host.status.done:
         result = host.node.reconcile(host.status)
         if draw.random() < 0.2:
