@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from arraynode.executors.kubernetes import KubernetesExecutor
     from arraynode.executors.local import LocalExecutor
     from arraynode.functions.mapping import map as map
+    from arraynode.hosting.folder_store import Damaged
     from arraynode.hosting.host import Host
     from arraynode.hosting.lock import Busy
     from arraynode.hosting.run import Run
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from arraynode.hosting.store import Conflict, MemoryStore, SavedMap, Store
     from arraynode.node import ArrayNode, Round
     from arraynode.storage.results import LostResult, Result
-    from copilot.storage import NoSuchBucket, StorageUnavailable
+    from arraynode.storage.staging import OtherRun
+    from copilot.storage import DiskError, NoSuchBucket, StorageUnavailable
 
 # Not `map`: a star import would hide the built-in one.
 __all__ = [
@@ -33,6 +35,8 @@ __all__ = [
     "ArraySpec",
     "Busy",
     "Conflict",
+    "Damaged",
+    "DiskError",
     "Host",
     "KubernetesExecutor",
     "LocalExecutor",
@@ -40,6 +44,7 @@ __all__ = [
     "MapPhase",
     "MemoryStore",
     "NoSuchBucket",
+    "OtherRun",
     "PodOptions",
     "Result",
     "Round",
@@ -66,6 +71,7 @@ _HOMES = {
     "arraynode.executors.kubernetes": ["KubernetesExecutor"],
     "arraynode.executors.local": ["LocalExecutor"],
     "arraynode.functions.mapping": ["map"],
+    "arraynode.hosting.folder_store": ["Damaged"],
     "arraynode.hosting.host": ["Host"],
     "arraynode.hosting.lock": ["Busy"],
     "arraynode.hosting.run": ["Run"],
@@ -73,7 +79,8 @@ _HOMES = {
     "arraynode.hosting.store": ["Conflict", "MemoryStore", "SavedMap", "Store"],
     "arraynode.node": ["ArrayNode", "Round"],
     "arraynode.storage.results": ["LostResult", "Result"],
-    "copilot.storage": ["NoSuchBucket", "StorageUnavailable"],
+    "arraynode.storage.staging": ["OtherRun"],
+    "copilot.storage": ["DiskError", "NoSuchBucket", "StorageUnavailable"],
 }
 
 if not TYPE_CHECKING:

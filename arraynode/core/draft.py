@@ -17,6 +17,7 @@ class Draft:
         self.phase = status.phase
         self.reason = status.reason
         self.waiting = ""
+        self.claim = status.claim
         self.causes = list(status.causes)
         self.backoffs = {batch: until_ms for until_ms, batches in status.backoffs for batch in batches}
         self.columns = status.columns
@@ -64,6 +65,7 @@ class Draft:
             phase=self.phase,
             reason=self.reason,
             waiting=storable(self.waiting),
+            claim=self.claim,
             causes=tuple(self.causes),
             backoffs=tuple((until_ms, tuple(due_at[until_ms])) for until_ms in sorted(due_at)),
             columns=self.columns,

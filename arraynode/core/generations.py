@@ -50,6 +50,7 @@ def next_generation(status: Status, only: Iterable[int] | None = None) -> Status
         generation=status.generation + 1,
         phase=MapPhase.PENDING,
         partial=due != unsuccessful,
+        claim=status.claim,
         causes=tuple(causes),
         columns=columns,
     )

@@ -55,6 +55,8 @@ class Status:
     phase_version: int = 0
     partial: bool = False
     """This generation leaves some unsuccessful subtasks out, so it does not fail fast."""
+    claim: str = ""
+    """The digest under which the map took its prefix, by which it knows that even with another task."""
     causes: tuple[str, ...] = ()
     backoffs: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Each time, in milliseconds, with the batches whose back-off ends then."""
@@ -70,7 +72,7 @@ class Status:
         return cls(**stored.decode(saved))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON, which always has the same keys and no null."""
+        """Plain JSON, which has no null and never loses a key."""
         return stored.encode(self)
 
     @property

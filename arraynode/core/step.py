@@ -33,6 +33,8 @@ class Transfer:
     waiting: str = ""
     hits: Sequence[int] = ()
     """Once staged: the due subtasks, ascending, whose next attempt got its commit record from the cache."""
+    claim: str = ""
+    """For the status to keep, once it is known."""
 
 
 @frozen(kw_only=True)
@@ -58,6 +60,8 @@ class Step:
 
 def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     draft = Draft(status)
+    if facts.transfer.claim and not status.done:
+        draft.claim = facts.transfer.claim
     if taken := facts.delivery.taken:
         draft.fill("unreported", [subtask.index for subtask in taken.subtasks], False)
     if facts.abort_reason is not None and not draft.phase.final:

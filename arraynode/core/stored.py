@@ -1,6 +1,6 @@
 """The JSON form of a status.
 
-It holds no null and no key that comes and goes, so it survives a JSON merge patch, and no float, so its
+It holds no null and no key that goes again, so it survives a JSON merge patch, and no float, so its
 checksum survives any JSON library. A host may keep keys of its own beside these.
 """
 
@@ -40,7 +40,9 @@ def encode(status: Any) -> dict[str, Any]:
         "backoffs": [[until_ms, *batches] for until_ms, batches in status.backoffs],
         "columns": status.columns.encode(),
     }
-    return {"version": FORMAT_VERSION, **saved, "checksum": checksum(saved)}
+    # The first release has no claim, and must still find the checksum right.
+    claim = {"claim": status.claim} if status.claim else {}
+    return {"version": FORMAT_VERSION, **saved, **claim, "checksum": checksum(saved)}
 
 
 def decode(saved: object) -> dict[str, Any]:
@@ -77,6 +79,7 @@ def _fields(saved: Mapping[str, Any]) -> dict[str, Any]:
     _require(not caused or columns.cause.largest() < len(causes), "a failure has no cause")
     return {name: saved[name] for name in _SCALARS} | {
         "phase": _PHASES[saved["phase"]],
+        "claim": str(saved.get("claim", "")),
         "causes": tuple(causes),
         "backoffs": tuple(_backoff(entry, size) for entry in saved["backoffs"]),
         "columns": columns,

@@ -20,7 +20,7 @@ from arraynode.hosting.folder_store import FolderStore
 from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
-from arraynode.storage.prefix import OtherRun
+from arraynode.storage.staging import OtherRun
 from copilot import storage
 
 

@@ -4,6 +4,7 @@ On a local disk, small logs and the records of a task with no outputs share the 
 in the attempt's own folder. Readers need not know which.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -44,11 +45,11 @@ def names_in(folder: str) -> list[str]:
             return os.listdir(storage.local_path(folder))
         with remote.file_system(folder) as (fs, path):
             return [name.rpartition("/")[2] for name in fs.ls(path, detail=False) if name[-1] != "/"]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def indexes_in(folder: str, size: int) -> set[int]:
+def indexes_in(folder: str, size: float = math.inf) -> set[int]:
     """The items of a map that have something in the folder under their index."""
     names = (name for name in names_in(folder) if name.isdecimal() and name == str(int(name)))
     return {index for index in map(int, names) if index < size}
@@ -108,9 +109,19 @@ class Archive:
                 raise ValueError(f"attempt {attempt} has no commit record under {self.prefix}")
         return record
 
-    def used_items(self, size: int) -> set[int]:
-        """The items of which some attempt has left something."""
+    def named_items(self, size: int) -> set[int]:
+        """The items that may have left something. A folder of the user's can have an item's name too."""
         return indexes_in(self.prefix, size) | (self._journal.items() if self._journal else set())
+
+    def has_attempts(self, size: int) -> bool:
+        """Whether any attempt has left something."""
+        if self._journal and self._journal.items():
+            return True
+        return any(map(self._attempts_with_folders, indexes_in(self.prefix, size)))
+
+    def _attempts_with_folders(self, index: int) -> list[int]:
+        item = layout.item_prefix(self.prefix, index)
+        return [number for number in indexes_in(item) if names_in(storage.join(item, str(number)))]
 
     def _record_file(self, index: int, attempt: int) -> Record | None:
         known = self._recent and self._recent.get(self.prefix, Origin(self._uid or "", index, attempt))
@@ -193,8 +204,8 @@ class Archive:
         """Remove what an attempt left, or all attempts of the item, so that it can run again."""
         if self._journal:
             self._journal.delete(index, attempt)
-        folder = layout.item_prefix(self.prefix, index)
-        storage.remove(folder if attempt is None else layout.attempt_prefix(self.prefix, index, attempt))
+        for number in self._attempts_with_folders(index) if attempt is None else [attempt]:
+            storage.remove(layout.attempt_prefix(self.prefix, index, number))
 
     def sync(self) -> None:
         if self._journal:

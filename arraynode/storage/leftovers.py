@@ -32,7 +32,7 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
     if not status.has_begun:
         # The same map has run here under a status that is lost. Its input files may have changed since.
         with Archive(prefix, spec.uid) as archive:
-            used = archive.used_items(spec.size)
+            used = archive.named_items(spec.size)
         if used:
             with Archive(prefix, spec.uid, writable=True) as archive:
                 scan.run(archive.wipe, used, prefix)

@@ -1,7 +1,7 @@
 """An output prefix belongs to one map, which writes its owner there before anything else.
 
 The owner is the map's uid, with a digest of its first task and items, since a uid may be only a name.
-A retry may change the task, so the digest counts only in the first generation.
+The task may change later, so the map's status keeps that digest as its claim.
 """
 
 import hashlib
@@ -18,8 +18,8 @@ from arraynode.core.status import Status
 from arraynode.items.sources import Items
 from arraynode.storage.archive import Archive, LostResult, names_in
 from arraynode.storage.cache.lookup import BEGUN
-from arraynode.storage.staging import OtherRun as OtherRun
 from arraynode.storage.staging import (
+    OtherRun,
     digest_of_items,
     given_table,
     listed_items,
@@ -36,6 +36,8 @@ FORMAT_VERSION = 1
 OWNER = "owner.json"
 STAGED = "staged"
 """The folder that `arraynode stage` fills before any run takes the prefix."""
+REFUSED = "refused"
+"""The claim of a map that found its prefix taken."""
 _DRAFT = re.compile(r"\.partial-[0-9a-f]{16}")  # as `storage.writing` names them
 
 
@@ -46,9 +48,10 @@ class _Owner:
     """Empty in the first release's files."""
 
     def admits(self, claimant: Self, status: Status | None) -> bool:
-        """A retry of a map of which nothing ran is still a first generation: it may have been refused."""
-        is_retried = status is not None and status.generation > 0 and status.has_begun
-        return self.uid == claimant.uid and (is_retried or self.digest in ("", claimant.digest))
+        claim = status.claim if status else ""
+        # A status with no claim, as the first release's, cannot show what its task was before a retry.
+        is_retried = status is not None and not claim and status.generation > 0 and status.has_begun
+        return self.uid == claimant.uid and (is_retried or self.digest in ("", claim, claimant.digest))
 
 
 def claim_and_stage(
@@ -91,8 +94,8 @@ def _claim(spec: ArraySpec, status: Status | None, items_digest: str) -> None:
     if owner is None:
         _create_owner(prefix, ours)
     elif not owner.admits(ours, status):
-        # A map that never ran may be retried with another task. One that was refused stays so.
-        if status is None or not status.generation or _was_used(spec):
+        # A map that was aborted before its claim was saved may be retried with another task.
+        if status is None or status.claim or not status.generation or _was_used(spec):
             raise OtherRun(f"{place} holds a map with another task: choose a new one")
         storage.write_bytes(storage.join(prefix, OWNER), _encoded(ours))
 
@@ -122,6 +125,12 @@ def own_table(spec: ArraySpec, status: Status, items_digest: str = "", *, adopt:
     if adopt and owner is None:
         _create_owner(prefix, ours)
     return table
+
+
+def claim_on(prefix: str) -> str:
+    """For the status of a map that has just been found to own the prefix."""
+    owner = _read_owner(prefix)
+    return owner.digest if owner else ""
 
 
 def check_owner(prefix: str, uid: str) -> None:
@@ -169,11 +178,11 @@ def _was_used(spec: ArraySpec) -> bool:
     if storage.exists(layout.results_url(prefix)):
         return True
     with Archive(prefix, spec.uid) as archive:
-        used = archive.used_items(spec.size)
-        if used and spec.cache and storage.exists(storage.join(prefix, BEGUN)):
+        if spec.cache and storage.exists(storage.join(prefix, BEGUN)):
             # A hit has no time at which it ran.
-            return any((record := archive.record(index, 0)) and record.span for index in used)
-    return bool(used)
+            records = (archive.record(index, 0) for index in archive.named_items(spec.size))
+            return any(record and record.span for record in records)
+        return archive.has_attempts(spec.size)
 
 
 def _owner_for(spec: ArraySpec, items_digest: str) -> _Owner:
@@ -205,10 +214,12 @@ def _encoded(owner: _Owner) -> bytes:
 def _read_owner(prefix: str) -> _Owner | None:
     url = storage.join(prefix, OWNER)
     try:
-        document = json.loads(storage.read_bytes(url, 0, 1 << 16))
-        version, uid = int(document["version"]), str(document["uid"])
+        data = storage.read_bytes(url, 0, 1 << 16)
     except FileNotFoundError:
         return None
+    try:
+        document = json.loads(data)
+        version, uid = int(document["version"]), str(document["uid"])
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(url, "it names no run") from error
     if version > FORMAT_VERSION:

@@ -34,13 +34,6 @@ def task_and_prefix(spec: ArraySpec) -> tuple[Task, str]:
     return spec.task, spec.output_prefix
 
 
-def stage(spec: ArraySpec) -> None:
-    """Put the spec's items under its prefix without claiming it, as a test of an executor needs."""
-    if spec.task and spec.output_prefix and spec.items is not None:
-        items = listed_items(spec.items, spec.task)
-        stage_items(spec.output_prefix, items, spec.task, uploads=spec.pod is not None)
-
-
 def listed_items(lists: Mapping[str, Any], task: Task, cwd: str | None = "") -> Items:
     """A spec's items. Their local files must exist, seen from `cwd`, unless that is None."""
     types = {name: text for name, text in task.inputs.items() if name in lists}

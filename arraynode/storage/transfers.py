@@ -12,17 +12,16 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Transfer
-from arraynode.core.task import Task
 from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import look_up
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.cache.writer import CacheWriter
 from arraynode.storage.leftovers import clear_leftovers
 from arraynode.storage.overlap import Background, in_background
-from arraynode.storage.prefix import OtherRun, claim_and_stage, own_table
+from arraynode.storage.prefix import REFUSED, claim_and_stage, claim_on, own_table
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.results import Result, gather, read_results
-from arraynode.storage.staging import listed_items, task_and_prefix
+from arraynode.storage.staging import OtherRun, listed_items, task_and_prefix
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.task import TaskFile
@@ -42,8 +41,8 @@ class Transfers:
     _recent: RecentCommits | None
     _background: Background = in_background
 
-    _first_task: Task | None = field(init=False, default=None)
-    """The one that the prefix's owner was made from, though the host may replace the spec."""
+    _claim: str = field(init=False, default="")
+    """Known here before a saved status has it."""
     _items_digest: str = field(init=False, default="")
     _purpose: object = field(init=False, default=None)
     _future: "Future[Sequence[int]] | None" = field(init=False, default=None)
@@ -56,20 +55,18 @@ class Transfers:
         """Start the transfers that the saved status calls for, and say how they are going."""
         if spec.task is None:
             return Transfer(finished=True)
-        if self._first_task is None or (status.phase is MapPhase.PENDING and not status.has_begun):
-            self._first_task = spec.task
+        return evolve(self._advance(spec, status, now, aborting), claim=self._claim)
+
+    def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
+        return read_results(spec, status, items_digest=self._items_digest)
+
+    def _advance(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> Transfer:
         if status.phase is MapPhase.PENDING:
             # A map that is aborted before it has begun leaves the prefix as it is.
             return Transfer() if aborting and not status.has_begun else self._follow(spec, status, now)
         self._scan.stopped = True
         stored = self._store_in_cache(spec, status, now, aborting)
         return Transfer(finished=stored) if status.phase.final else self._follow(spec, status, now)
-
-    def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
-        return read_results(self._as_claimed(spec), status, items_digest=self._items_digest)
-
-    def _as_claimed(self, spec: ArraySpec) -> ArraySpec:
-        return evolve(spec, task=self._first_task) if self._first_task else spec
 
     def _store_in_cache(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> bool:
         if not spec.cache or status.done:
@@ -103,17 +100,18 @@ class Transfers:
     def _start(self, spec: ArraySpec, status: Status, now: float) -> "Future[Sequence[int]]":
         self._scan.stopped = True
         self._started_at, self._scan = now, Scan()
-        earlier, scan, claimed = self._future, self._scan, self._as_claimed(spec)
+        earlier, scan = self._future, self._scan
 
         def transfer() -> Sequence[int]:
             # The work for an earlier phase or generation may still be writing the same files.
             wait([earlier] if earlier else [])
+            claimed = evolve(status, claim=self._claim or status.claim)
             if status.phase is MapPhase.PENDING:
-                return self._prepare(spec, status, scan)
+                return self._prepare(spec, claimed, scan)
             if status.phase is MapPhase.RUNNING:
-                _confirm(spec, claimed, status)
+                self._confirm(spec, claimed)
             else:
-                gather(claimed, status, items_digest=self._items_digest, recent=self._recent)
+                gather(spec, claimed, items_digest=self._items_digest, recent=self._recent)
             return ()
 
         return self._submit(spec.uid, transfer)
@@ -128,23 +126,28 @@ class Transfers:
         (task, prefix), cwd = task_and_prefix(spec), self._surroundings.cwd
         items = None if spec.items is None else listed_items(spec.items, task, cwd)
         uploads = self._needs_uploads or spec.pod is not None
-        self._items_digest = claim_and_stage(spec, items, status, uploads=uploads, cwd=cwd).digest
+        try:
+            self._items_digest = claim_and_stage(spec, items, status, uploads=uploads, cwd=cwd).digest
+        except OtherRun:
+            self._claim = status.claim or REFUSED
+            raise
+        self._claim = claim_on(prefix)
         if self._recent:
             self._recent.forget(prefix)
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
         _write_task_file(spec)
         return look_up(spec, status, self._surroundings, scan, may_have_checkpoints=not has_no_checkpoints)
 
-
-def _confirm(spec: ArraySpec, claimed: ArraySpec, status: Status) -> None:
-    """For a map that runs, which does not wait for this. Only a prefix that is another's fails it."""
-    try:
-        own_table(evolve(claimed, items=None), status, adopt=True)
-        _write_task_file(spec)
-    except (OtherRun, storage.StorageUnavailable):
-        raise
-    except (OSError, ValueError) as error:
-        log.warning("the prefix of map %s cannot be checked: %s", spec.uid, error)
+    def _confirm(self, spec: ArraySpec, status: Status) -> None:
+        """For a map that runs, which does not wait for this. Only a prefix that is another's fails it."""
+        try:
+            own_table(evolve(spec, items=None), status, adopt=True)
+            self._claim = claim_on(task_and_prefix(spec)[1])
+            _write_task_file(spec)
+        except (OtherRun, storage.StorageUnavailable):
+            raise
+        except (OSError, ValueError) as error:
+            log.warning("the prefix of map %s cannot be checked: %s", spec.uid, error)
 
 
 def _write_task_file(spec: ArraySpec) -> None:

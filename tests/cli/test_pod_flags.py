@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from arraynode import OtherRun
 from arraynode.cli import commands
 from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.hosting.setup import start
-from arraynode.storage.prefix import OtherRun
 from tests.cli.shell import snapshot
 
 PODS = "--executor kubernetes --image i"

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from arraynode import ArrayNode, LocalExecutor, Status
+from arraynode.storage.staging import listed_items, stage_items
 
 
 def drive(
@@ -38,3 +39,10 @@ def files_under(folder):
     """SQLite's side files come and go with its readers."""
     paths = (path for path in Path(folder).rglob("*") if path.is_file() and "journal" not in path.name)
     return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def stage(spec):
+    """Put the spec's items under its prefix without claiming it, as the first release's nodes did."""
+    if spec.task and spec.items is not None:
+        items = listed_items(spec.items, spec.task)
+        stage_items(spec.output_prefix, items, spec.task, uploads=spec.pod is not None)

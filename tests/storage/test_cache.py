@@ -20,10 +20,9 @@ from arraynode.storage.cache import contents, entries
 from arraynode.storage.cache import writer as keeper
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.keys import KEY_BYTES, Keys, Surroundings
-from arraynode.storage.staging import stage
 from copilot import storage
 from copilot.formats.table import ItemTable
-from tests.storage.driving import drive, files_under
+from tests.storage.driving import drive, files_under, stage
 
 SAMPLE = Path(__file__).parents[1] / "samples/cache"
 COPY = "cat {{x}} > {{outputs.copy}}; echo out; echo err >&2"

@@ -9,16 +9,17 @@ from pathlib import Path
 import pytest
 from attrs import evolve
 
-from arraynode import ArrayNode, ArraySpec, LocalExecutor, MapPhase, PodOptions, Status, Task
+from arraynode import ArrayNode, ArraySpec, LocalExecutor, MapPhase, OtherRun, PodOptions, Status, Task
 from arraynode.executors import Observation, Traits
-from arraynode.storage.prefix import OtherRun, claim_and_stage, give_up
+from arraynode.storage.prefix import claim_and_stage, give_up
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.results import LostResult
-from arraynode.storage.staging import listed_items, stage
+from arraynode.storage.staging import listed_items
 from copilot import storage
 from copilot.formats.records import Commit, Origin
 from copilot.formats.table import ItemTable
-from tests.storage.driving import drive, files_under, values
+from tests.storage.driving import drive, files_under, stage, values
+from tests.waiting import until
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -174,10 +175,24 @@ def test_a_prefix_that_holds_no_result_is_taken(found):
     assert Path("p/2024/1").exists() == (found == "other files")
 
 
-def test_a_folder_of_the_users_that_is_named_as_an_item_is_refused_and_kept():
-    Path("p/1/0").mkdir(parents=True)
+def test_a_folder_of_the_users_that_is_named_as_an_attempt_is_refused_and_kept():
+    storage.write_bytes("p/1/0/notes", b"mine")
     assert drive(times(2))[1].phase is MapPhase.FAILED
-    assert Path("p/1/0").exists()
+    assert Path("p/1/0/notes").exists()
+
+
+@pytest.mark.parametrize("has_items", [True, False])
+def test_the_users_files_in_an_items_folder_outlast_a_map_and_its_second_run(has_items):
+    stage(spec := times(2))
+    for name in ("p/1/notes", "p/0/7"):
+        storage.write_bytes(name, b"mine")
+    for _ in range(2):
+        assert values(*drive(spec if has_items else evolve(spec, items=None))) == [2, 4]
+    assert Path("p/1/notes").read_text() == Path("p/0/7").read_text() == "mine"
+
+
+def test_an_unknown_kind_of_url_is_not_called_damage():
+    assert "damaged" not in drive(times(2, output_prefix="zz://a/b"))[1].reason
 
 
 def test_a_spec_with_no_items_adopts_a_table_but_not_the_records_beside_it():
@@ -209,6 +224,48 @@ def test_a_task_that_the_host_changes_in_mid_map_goes_on():
         node.spec = times(3)
         _, status = drive(node.spec, status, node=node)
     assert (status.phase, len(values(node, status))) == (MapPhase.SUCCEEDED, 2)
+
+
+@pytest.mark.parametrize("was_stored_by_the_first_release", [False, True])
+def test_a_changed_task_outlasts_a_restart_and_a_move_of_the_prefix(was_stored_by_the_first_release):
+    _, status = drive(times(2), until=lambda status: status.live)
+    if was_stored_by_the_first_release:
+        Path("p/owner.json").unlink()
+        _, status = drive(times(2), evolve(status, claim=""), executor=Idle(), until=lambda now: now.claim)
+    _, status = drive(times(3), Status.from_dict(status.to_dict()))
+    Path("p").rename("moved")
+    reader = ArrayNode(times(3, output_prefix="moved"), executor=Idle())
+    assert (status.phase, values(reader, status)) == (MapPhase.SUCCEEDED, [3, 6])
+
+
+def test_a_task_may_change_before_the_claim_is_saved():
+    node = ArrayNode(times(2), executor=Idle())
+    initial = Status.initial(node.spec)
+    until(lambda: is_running(node.reconcile(initial).status))
+    node.spec = times(3)
+    assert (
+        drive(node.spec, initial, node=node, executor=Idle(), until=is_running)[1].phase is MapPhase.RUNNING
+    )
+
+
+def test_a_retried_map_neither_serves_nor_clears_a_namesake_that_took_its_place():
+    spec = times(1, task=script("[ {{n}} = 1 ] && echo 1 > {{outputs.v}}"), keep_going=True)
+    node, status = drive(spec)
+    node, status = drive(spec, node.retry(status).status)
+    shutil.rmtree("p")
+    drive(times(100))
+    before = files_under("p")
+    with pytest.raises(OtherRun):
+        list(node.results(status))
+    assert "p holds" in drive(spec, node.retry(status).status)[1].reason
+    assert files_under("p") == before
+
+
+def test_a_refused_map_does_not_take_the_prefix_of_a_namesake_that_has_no_record_yet():
+    _, first = drive(times(2), executor=Idle(), until=is_running)
+    node, refused = drive(times(100))
+    assert drive(times(100), node.retry(refused).status)[1].phase is MapPhase.FAILED
+    assert values(*drive(times(2), first)) == [2, 4]
 
 
 def test_a_map_that_never_ran_can_be_retried_with_another_task():

@@ -13,11 +13,11 @@ from arraynode.node import ArrayNode
 from arraynode.report.results_csv import write_csv
 from arraynode.storage.archive import Archive
 from arraynode.storage.results import MAX_STDOUT_BYTES, LostResult, Result, gather, read_results
-from arraynode.storage.staging import stage
 from arraynode.testing import SimulatedPods
 from copilot import storage
 from copilot.formats.layout import results_url
 from copilot.formats.records import Commit, ErrorRecord, write_record
+from tests.storage.driving import stage
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "results" / "results.jsonl"
 

@@ -5,8 +5,9 @@ from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.items.sources import from_lists, from_range
 from arraynode.storage.prefix import claim_and_stage
-from arraynode.storage.staging import OtherRun, stage, stage_items
+from arraynode.storage.staging import OtherRun, stage_items
 from copilot.formats.table import ItemTable
+from tests.storage.driving import stage
 
 
 def task(constant=(1, 2)):

@@ -6,9 +6,10 @@ import pytest
 
 from arraynode import ArraySpec, PodOptions, Task
 from arraynode.storage import uploads
-from arraynode.storage.staging import OtherRun, given_table, stage
+from arraynode.storage.staging import OtherRun, given_table
 from copilot import storage
 from copilot.formats.table import ItemTable
+from tests.storage.driving import stage
 
 TASK = Task(
     command=["true"], inputs={"reads": "list[file]", "genome": "dir"}, constants={"genome": "genome/"}

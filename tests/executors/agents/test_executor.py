@@ -23,11 +23,11 @@ from arraynode.executors.agents.calls import Calls
 from arraynode.executors.agents.handles import Handle, read_handle
 from arraynode.executors.agents.job import AgentJob, MapInputs
 from arraynode.storage.flyte_literals import to_literal
-from arraynode.storage.staging import stage
 from arraynode.testing import ExecutorContract
 from copilot.formats.types import parse_type
 from tests.executors.agents.connectors import Calculator, Resource, Warehouse, agents_file, running, squared
 from tests.executors.agents.servers import ConnectorServer
+from tests.storage.driving import stage
 from tests.waiting import until
 
 

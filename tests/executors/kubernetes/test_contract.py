@@ -9,8 +9,8 @@ from arraynode.core.pod import PodOptions
 from arraynode.executors.kubernetes import KubernetesExecutor
 from arraynode.kube.client import ApiError, Client
 from arraynode.kube.watch import Watch
-from arraynode.storage.staging import stage
 from arraynode.testing import ExecutorContract
+from tests.storage.driving import stage
 
 # A container's first process ignores SIGTERM unless it has a trap.
 SCRIPT = (

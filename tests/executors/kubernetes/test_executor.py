@@ -17,11 +17,11 @@ from arraynode.executors.kubernetes.names import MAP_LABEL, TIMEOUT_ANNOTATION, 
 from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
 from arraynode.kube.client import Client
 from arraynode.storage.archive import Archive
-from arraynode.storage.staging import stage
 from copilot import storage
 from copilot.formats.records import Commit
 from tests.executors.one_job import BATCH, JOB, OneJob
 from tests.kube.api_server import HANG_UP, PASS, captured_error, forbidden
+from tests.storage.driving import stage
 from tests.waiting import until
 
 

@@ -8,7 +8,7 @@ from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.node import ArrayNode
 from arraynode.storage.archive import Archive
-from arraynode.storage.staging import stage
+from tests.storage.driving import stage
 from tests.waiting import until
 
 
