@@ -143,11 +143,11 @@ def report(folder: Path, output: Path) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until it ends.")
 def logs(folder: Path, index: int, attempt: int | None, follow: bool) -> None:
     """Print an item's stdout to stdout, and its stderr to stderr."""
-    from arraynode.hosting.run import Run
+    from arraynode.hosting.folder import RunFolder
     from arraynode.report.logs import print_logs
 
     _end_quietly_when_unread()
-    print_logs(Run.open(folder), index, attempt, follow=follow)
+    print_logs(RunFolder.open(folder), index, attempt, follow=follow)
 
 
 @arraynode.command()

@@ -18,7 +18,7 @@ from arraynode.hosting.folder import STORE, RunFolder
 from arraynode.hosting.folder_run import FolderRun
 from arraynode.hosting.lock import Busy
 from arraynode.hosting.plan import Plan
-from arraynode.hosting.run import LOOK_SECONDS, Run
+from arraynode.hosting.run import LOOK_SECONDS, amend
 from arraynode.hosting.runner import drive, when_storage_answers
 from arraynode.hosting.setup import start
 from arraynode.items.sources import Items
@@ -49,7 +49,7 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
             raise
         if names_folder:
             say(f"run folder: {path}")
-        return _drive(FolderRun(folder))
+        return _drive(folder)
 
 
 def resume(path: Path) -> Exit:
@@ -59,49 +59,49 @@ def resume(path: Path) -> Exit:
 
 def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
     with ExitStack() as held:
-        run = _taken(path, held)
-        saved = run.folder.store.saved()
-        check_retry_flags(run.folder.plan, changes)
+        folder = _taken(path, held)
+        saved = folder.store.saved()
+        check_retry_flags(folder.plan, changes)
         status, only = saved.status, indexes(ranges, saved.status.size)
         if status.done:
-            run.retry(only, **changes)
+            FolderRun(folder).retry(only, **changes)
         elif status.generation and only is None and not (status.partial or saved.abort_reason):
             say("going on with the retry that was stopped")
-            run.amend(**changes)
+            amend(folder.store, status.uid, **changes)
         else:
-            raise ValueError(f"the map has not ended. To go on with it: {command_on(run, 'resume')}")
-        return _drive(run)
+            raise ValueError(f"the map has not ended. To go on with it: {command_on(folder, 'resume')}")
+        return _drive(folder)
 
 
 def scale(path: Path, parallelism: int) -> None:
-    run = Run.open(path)
-    run.scale(parallelism)
-    when = "now" if run.folder.has_runner() else "its next resume or retry"
+    folder = RunFolder.open(path)
+    FolderRun(folder).scale(parallelism)
+    when = "now" if folder.has_runner() else "its next resume or retry"
     say(f"the map runs {parallelism:,} at once from {when}")
 
 
 def abort(path: Path) -> Exit:
     interrupt_on_signals()
-    run = Run.open(path)
-    if (status := run.status).done:
+    folder = RunFolder.open(path)
+    if (status := folder.status).done:
         say(f"nothing to abort: the map has {_ended(status.phase)} already")
         return Exit.OK
-    run.abort("aborted by the user")
-    while not (now := run.status).done and now.generation == status.generation:
-        if run.folder.has_runner():
+    FolderRun(folder).abort("aborted by the user")
+    while not (now := folder.status).done and now.generation == status.generation:
+        if folder.has_runner():
             time.sleep(LOOK_SECONDS / 2)
         else:
-            when_storage_answers(lambda: _finish_alone(run.folder), say)
-    say(summarize(run, has_runner=False))
+            when_storage_answers(lambda: _finish_alone(folder), say)
+    say(summarize(folder, has_runner=False))
     return Exit.OK
 
 
-def _taken(path: Path, held: ExitStack) -> FolderRun:
+def _taken(path: Path, held: ExitStack) -> RunFolder:
     interrupt_on_signals()
-    run = Run.open(path)
-    when_storage_answers(run.folder.check_data, say)
-    when_storage_answers(lambda: held.enter_context(run.folder.taken()), say)
-    return run
+    folder = RunFolder.open(path)
+    when_storage_answers(folder.check_data, say)
+    when_storage_answers(lambda: held.enter_context(folder.taken()), say)
+    return folder
 
 
 def _finish_alone(folder: RunFolder) -> None:
@@ -120,14 +120,14 @@ def _finish_alone(folder: RunFolder) -> None:
             check_interrupted()
 
 
-def _drive(run: FolderRun) -> Exit:
-    if (status := run.status).done:
-        advice = f". To run what did not succeed: {command_on(run, 'retry')}"
+def _drive(folder: RunFolder) -> Exit:
+    if (status := folder.status).done:
+        advice = f". To run what did not succeed: {command_on(folder, 'retry')}"
         advice = "" if status.phase is MapPhase.SUCCEEDED else advice
         say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
     try:
-        with OrderedStdout(run) as stdout, run.folder.publisher() as publisher:
-            with interruptions_deferred() as check_interrupted, closing(drive(run.folder)) as statuses:
+        with OrderedStdout(folder) as stdout, folder.publisher() as publisher:
+            with interruptions_deferred() as check_interrupted, closing(drive(folder)) as statuses:
                 for status in statuses:
                     stdout.show(status)
                     publisher.show(status)
@@ -135,12 +135,12 @@ def _drive(run: FolderRun) -> Exit:
             publisher.finish()
             stdout.finish()
     except (KeyboardInterrupt, BrokenPipeError):
-        say(f"arraynode: interrupted. {_how_to_resume(run)}")
+        say(f"arraynode: interrupted. {_how_to_resume(folder)}")
         return Exit.INTERRUPTED
     except OSError as error:
-        say(f"arraynode: stopped: {describe(error)}. {_how_to_resume(run)}")
+        say(f"arraynode: stopped: {describe(error)}. {_how_to_resume(folder)}")
         return Exit.FAILED
-    say(summarize(run, has_runner=False))
+    say(summarize(folder, has_runner=False))
     return Exit.OK if status.phase is MapPhase.SUCCEEDED else Exit.FAILED
 
 
@@ -148,5 +148,5 @@ def _ended(phase: MapPhase) -> str:
     return "been aborted" if phase is MapPhase.ABORTED else phase.label
 
 
-def _how_to_resume(run: FolderRun) -> str:
-    return "\n".join([f"No result is lost; to go on: {command_on(run, 'resume')}", *jobs_left(run)])
+def _how_to_resume(folder: RunFolder) -> str:
+    return "\n".join([f"No result is lost; to go on: {command_on(folder, 'resume')}", *jobs_left(folder)])

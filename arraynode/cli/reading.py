@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from arraynode.hosting.run import Run
+from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.folder_run import FolderRun
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.report.results_csv import write_csv
@@ -12,33 +13,31 @@ from arraynode.report.summary import status_document, summarize
 
 
 def print_status(path: Path, *, as_json: bool) -> None:
-    run = Run.open(path)
+    folder = RunFolder.open(path)
     # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
-    has_runner = run.folder.has_runner()
+    has_runner = folder.has_runner()
     if as_json:
-        print(json.dumps(status_document(run, has_runner=has_runner)), flush=True)
+        print(json.dumps(status_document(folder, has_runner=has_runner)), flush=True)
     else:
-        print(summarize(run, has_runner=has_runner), flush=True)
+        print(summarize(folder, has_runner=has_runner), flush=True)
 
 
 def print_results(path: Path, *, as_csv: bool) -> None:
-    run = Run.open(path)
+    folder = RunFolder.open(path)
     # UTF-8 whatever the locale, with line ends as the format has them.
     with open(STDOUT, "w", encoding="utf-8", errors="surrogateescape", newline="", closefd=False) as out:
         if as_csv:
-            write_csv(run.folder.plan.task, run.results(), out)
+            write_csv(folder.plan.task, FolderRun(folder).results(), out)
         else:
-            out.writelines(json.dumps(result.to_dict()) + "\n" for result in run.results())
+            out.writelines(json.dumps(result.to_dict()) + "\n" for result in FolderRun(folder).results())
 
 
 def write_report(path: Path, target: Path) -> None:
-    run = Run.open(path)
-    is_inside = any(
-        target.resolve().is_relative_to(Path(home).resolve()) for home in (path, run.folder.prefix)
-    )
+    folder = RunFolder.open(path)
+    is_inside = any(target.resolve().is_relative_to(Path(home).resolve()) for home in (path, folder.prefix))
     if is_inside and target.exists() and target.suffix not in (".html", ".htm"):
         raise ValueError(f"{target} belongs to the run: give the report another name")
-    page = render(gather_facts(run)).encode(errors="backslashreplace")
+    page = render(gather_facts(folder)).encode(errors="backslashreplace")
     if target == Path("-"):
         write_all(STDOUT, page)
     else:

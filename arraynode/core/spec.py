@@ -109,7 +109,7 @@ class ArraySpec(Policy):
         """Raises ValueError if `saved` is damaged, or was written by a later release."""
         try:
             return cls(**stored_spec.decode(saved))
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, AttributeError, ArithmeticError) as error:
             raise ValueError(f"damaged spec: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:

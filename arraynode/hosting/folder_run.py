@@ -2,13 +2,11 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.document.changes import changed
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.run import Run
 from arraynode.hosting.runner import BackgroundRunner
@@ -21,7 +19,7 @@ class FolderRun(Run):
     def __init__(self, folder: RunFolder) -> None:
         self._runner: BackgroundRunner | None = None
         self._runner_lock = threading.Lock()
-        self.folder = folder
+        self._folder = folder
         super().__init__(folder.store, folder.spec.uid)
 
     def __del__(self) -> None:
@@ -37,15 +35,11 @@ class FolderRun(Run):
             raise
 
     def results(self) -> Iterator[Result]:
-        self.folder.check_data()
+        self._folder.check_data()
         return super().results()
 
-    def amend(self, **changes: Any) -> None:
-        """Change the spec as a retry would, and stay in this generation."""
-        self._change(lambda saved: evolve(saved, spec=changed(saved.spec, **changes)))
-
     def _check(self, spec: ArraySpec) -> None:
-        self.folder.kind.check(evolve(self.folder.plan, spec=spec))
+        self._folder.kind.check(evolve(self._folder.plan, spec=spec))
 
     def _status_at_end(self) -> Status | None:
         """A runner of our own has ended too by then: all is published, and the folder is free."""
@@ -55,6 +49,6 @@ class FolderRun(Run):
                 if error:
                     raise error
             status = self.status
-            if not (status.done or self._runner or self.folder.has_runner()):
-                self._runner = BackgroundRunner(self.folder)
+            if not (status.done or self._runner or self._folder.has_runner()):
+                self._runner = BackgroundRunner(self._folder)
             return status if status.done and self._runner is None else None

@@ -13,6 +13,7 @@ from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from arraynode.document.changes import overridden
 from arraynode.executors import Executor
 from arraynode.hosting.loop import Loop
 from arraynode.hosting.run import LOOK_SECONDS, Run, update
@@ -67,7 +68,9 @@ class Host:
         if self._is_closed:
             raise RuntimeError("the host is closed")
         self._loop.traits.check(spec)
-        update(self._loop.store, spec.uid, partial(_with_submitted, spec, _summary(spec)))
+        # A copy, as the caller may go on to change its lists.
+        copy = ArraySpec.from_dict(stored := spec.to_dict())
+        update(self._loop.store, spec.uid, partial(_with_submitted, copy, _summary(stored)))
         self._loop.wake(spec.uid)
         return Run(self._loop.store, spec.uid, self._loop)
 
@@ -93,11 +96,10 @@ class Host:
                         yield run
 
 
-def _summary(spec: ArraySpec) -> dict[str, Any]:
-    """The spec as JSON, with a digest in place of its items."""
-    summary = spec.to_dict()
-    items = json.dumps(sorted((summary["items"] or {}).items()))
-    return summary | {"items": hashlib.sha256(items.encode()).hexdigest()}
+def _summary(stored: dict[str, Any]) -> dict[str, Any]:
+    """A spec's JSON, with a digest in place of its items."""
+    items = json.dumps(sorted((stored["items"] or {}).items()))
+    return stored | {"items": hashlib.sha256(items.encode()).hexdigest()}
 
 
 def _with_submitted(spec: ArraySpec, summary: Mapping[str, Any], saved: SavedMap | None) -> SavedMap:
@@ -115,4 +117,4 @@ def _with_submitted(spec: ArraySpec, summary: Mapping[str, Any], saved: SavedMap
     if not differing:
         return saved
     policy = {name: getattr(spec, name) for name in differing}
-    return evolve(saved, spec=evolve(saved.spec, **policy), submitted=summary)
+    return evolve(saved, spec=overridden(saved.spec, **policy), submitted=summary)

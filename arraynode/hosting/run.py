@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from attrs import evolve
 
@@ -24,9 +24,6 @@ from arraynode.storage.archive import Archive, Stream
 from arraynode.storage.prefix import own_table
 from arraynode.storage.results import Result, read_results
 
-if TYPE_CHECKING:
-    from arraynode.hosting.folder_run import FolderRun
-
 # Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
 LOOK_SECONDS = 0.2
 
@@ -40,7 +37,7 @@ class Run:
         """Held so that a store need not read the spec's items again."""
 
     @classmethod
-    def open(cls, ref: str | os.PathLike[str]) -> "FolderRun":
+    def open(cls, ref: str | os.PathLike[str]) -> "Run":
         """The map in a run folder. Its `wait` drives the map, or follows the process that does."""
         from arraynode.hosting.folder import RunFolder
         from arraynode.hosting.folder_run import FolderRun
@@ -86,6 +83,8 @@ class Run:
         self, index: int, *, attempt: int | None = None, stream: Literal["stdout", "stderr"] | None = None
     ) -> str:
         """What an item's latest attempt has printed: its stdout and then its stderr, or only one."""
+        if stream not in (None, "stdout", "stderr"):
+            raise ValueError(f"stream must be 'stdout' or 'stderr', not {stream!r:.60}")
         saved = self._read()
         subtask = subtask_of(saved.status, index, attempt)
         if saved.spec.task is None or saved.spec.output_prefix is None or not subtask.attempts:
@@ -170,6 +169,11 @@ def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtas
     if attempt is not None and not 0 <= attempt < subtask.attempts:
         raise ValueError(f"item {index} has no attempt {attempt}: it made {subtask.attempts}, counted from 0")
     return subtask
+
+
+def amend(store: Store, uid: str, **changes: Any) -> None:
+    """Change a map's spec as a retry would, and stay in this generation."""
+    Run(store, uid)._change(lambda saved: evolve(saved, spec=changed(saved.spec, **changes)))
 
 
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:

@@ -39,6 +39,8 @@ class SqliteStore:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
+        if self._path.is_dir():
+            raise ValueError(f"{self._path} is a folder: give the host a file of its own")
         self._lock = threading.RLock()
         self._specs: WeakValueDictionary[int, ArraySpec] = WeakValueDictionary()
         with ExitStack() as opened, plain_errors(self._path):

@@ -5,7 +5,6 @@ import time
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.folder import RunFolder
-from arraynode.hosting.folder_run import FolderRun
 from arraynode.hosting.run import LOOK_SECONDS, subtask_of
 from arraynode.report.streams import STDERR, STDOUT, say, write_all
 from arraynode.storage.archive import Archive, Stream
@@ -13,10 +12,9 @@ from arraynode.storage.archive import Archive, Stream
 _DESCRIPTORS: dict[Stream, int] = {"stdout": STDOUT, "stderr": STDERR}
 
 
-def print_logs(run: FolderRun, index: int, attempt: int | None, *, follow: bool) -> None:
-    folder = run.folder
+def print_logs(folder: RunFolder, index: int, attempt: int | None, *, follow: bool) -> None:
     folder.check_data()
-    status, follow = run.status, follow and folder.has_runner()
+    status, follow = folder.status, follow and folder.has_runner()
     subtask = subtask_of(status, index)
     if subtask.phase.final or not follow:
         subtask_of(status, index, attempt)
@@ -27,7 +25,7 @@ def print_logs(run: FolderRun, index: int, attempt: int | None, *, follow: bool)
         say(f"item {index} {folder.kind.live_log_note}")
     with folder.open_archive() as archive:
         _print_attempt(folder, archive, index, number, follow=follow)
-        while follow and attempt is None and run.status.subtask(index).attempt > number:
+        while follow and attempt is None and folder.status.subtask(index).attempt > number:
             number += 1
             _print_attempt(folder, archive, index, number, follow=follow)
 

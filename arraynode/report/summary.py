@@ -9,7 +9,6 @@ from typing import Any
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import EVENTS, RunFolder
-from arraynode.hosting.folder_run import FolderRun
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
 from arraynode.report.streams import describe
 from arraynode.sinks.sqlite import recent_rate
@@ -24,8 +23,8 @@ _LINE_LENGTH = 200
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def status_document(run: FolderRun, *, has_runner: bool) -> dict[str, Any]:
-    folder, status = run.folder, run.status
+def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
+    status = folder.status
     estimate = _estimate(folder, status) if has_runner else None
     return {
         "name": folder.spec.name,
@@ -51,8 +50,8 @@ def status_document(run: FolderRun, *, has_runner: bool) -> dict[str, Any]:
     }
 
 
-def summarize(run: FolderRun, *, has_runner: bool) -> str:
-    folder, status = run.folder, run.status
+def summarize(folder: RunFolder, *, has_runner: bool) -> str:
+    status = folder.status
     stopped = not (status.done or has_runner)
     counts = describe_counts(_counts(folder, status, has_runner=has_runner))
     size = f"{status.size:,} item{'' if status.size == 1 else 's'}"
@@ -67,20 +66,20 @@ def summarize(run: FolderRun, *, has_runner: bool) -> str:
         lines.append(f"backlog: {backlog}")
     lines.extend(_errors(folder, status))
     if stopped:
-        lines.append(f"to go on: {command_on(run, 'resume')}")
-        lines.extend(jobs_left(run))
+        lines.append(f"to go on: {command_on(folder, 'resume')}")
+        lines.extend(jobs_left(folder))
     return "\n".join(lines)
 
 
-def command_on(run: FolderRun, verb: str) -> str:
-    return f"arraynode {verb} {shlex.quote(str(run.folder.path))}"
+def command_on(folder: RunFolder, verb: str) -> str:
+    return f"arraynode {verb} {shlex.quote(str(folder.path))}"
 
 
-def jobs_left(run: FolderRun) -> Iterator[str]:
+def jobs_left(folder: RunFolder) -> Iterator[str]:
     """A line about the jobs that outlive their runner, if there can be any."""
-    if run.folder.kind.outlives_host and (count := run.status.live):
-        jobs = run.folder.kind.jobs_left.format(count=count, plan=run.folder.plan)
-        yield f"its {jobs}: a resume adopts them, and `{command_on(run, 'abort')}` ends them"
+    if folder.kind.outlives_host and (count := folder.status.live):
+        jobs = folder.kind.jobs_left.format(count=count, plan=folder.plan)
+        yield f"its {jobs}: a resume adopts them, and `{command_on(folder, 'abort')}` ends them"
 
 
 def _counts(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str, int]:

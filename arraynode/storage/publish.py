@@ -8,18 +8,17 @@ import hashlib
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.storage.archive import Archive
-from arraynode.storage.overlap import in_background
+from arraynode.storage.following import StatusFollower
 from arraynode.storage.publish_names import Publication, namers
 from arraynode.storage.staging import given_table
 from copilot import storage
@@ -30,57 +29,21 @@ from copilot.formats.values import to_text
 from copilot.job.download import download_inputs
 
 _PAUSE_SECONDS = 0.1
-_RETRY_SECONDS = 1.0
-_LEAVE_SECONDS = 0.5
+"""Between passes, as each goes through all successes."""
 
 
-class Publisher:
-    """Works in a thread of its own, so that a large copy holds up no round."""
-
+class Publisher(StatusFollower):
     def __init__(self, publication: Publication | None, task: Task, prefix: str, status: Status) -> None:
         self._namers = namers(publication, task) if publication else []
-        self._task, self._prefix, self._status = task, prefix, status
+        super().__init__(status)
+        self._task, self._prefix = task, prefix
         self._output_types = task.signature.outputs
         self._published = bytearray(status.size if publication else 0)
         self._count = 0
-        self._leaving, self._ended = threading.Event(), threading.Event()
-
-    def __enter__(self) -> Self:
-        self._work = in_background(self._follow)
-        self._work.add_done_callback(lambda _: self._ended.set())
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self._leaving.set()
-        self._ended.wait(_LEAVE_SECONDS)
-
-    def show(self, status: Status) -> None:
-        """Take the newest saved status. Raises whatever stopped the copying."""
-        self._status = status
-        if self._work.done():
-            self._work.result()
-
-    def finish(self) -> None:
-        """Once the map is done, wait until every success has its names."""
-        while not self._ended.wait(_LEAVE_SECONDS):
-            pass  # A signal that lands on another thread is noticed only between waits.
-        self._work.result()
-
-    def _follow(self) -> None:
-        while self._namers and not self._leaving.is_set():
-            status = self._status
-            try:
-                self._catch_up(status)
-            except storage.StorageUnavailable:
-                self._leaving.wait(_RETRY_SECONDS)
-                continue
-            if status.done:
-                return
-            self._leaving.wait(_PAUSE_SECONDS)
 
     def _catch_up(self, status: Status) -> None:
         phases, succeeded = status.columns.phase, SubtaskPhase.SUCCEEDED.value
-        if phases.count(succeeded) == self._count:
+        if not self._namers or phases.count(succeeded) == self._count:
             return
         table = given_table(self._prefix, self._task)
         with Archive(self._prefix, status.uid) as archive:
@@ -92,6 +55,8 @@ class Publisher:
             for index in archive.in_order(copies):
                 self._published[index] = True
                 self._count += 1
+        if not status.done:
+            self._leaving.wait(_PAUSE_SECONDS)
 
     def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
         commit = archive.commit(index, attempt)

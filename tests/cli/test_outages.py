@@ -8,7 +8,7 @@ import sys
 FLAKY = """
 import itertools, sys
 from arraynode.cli import main
-from arraynode.report import ordered_stdout
+from arraynode.storage import following
 from copilot import remote, storage
 
 reads, writes = itertools.count(), {"items.json", "results.jsonl"}
@@ -25,7 +25,7 @@ def flaky_put(path, url, **options):
         raise storage.StorageUnavailable("storage is out of reach")
     put(path, url, **options)
 
-remote.Stream.readinto, storage.put, ordered_stdout._RETRY_SECONDS = flaky_readinto, flaky_put, 0.01
+remote.Stream.readinto, storage.put, following._RETRY_SECONDS = flaky_readinto, flaky_put, 0.01
 main()
 """
 

@@ -5,10 +5,11 @@ import zlib
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from arraynode import MapPhase, Status
+from arraynode import ArraySpec, MapPhase, Status
 from arraynode.core import stored
 from tests.host import Host, fates
 
@@ -118,3 +119,10 @@ def test_an_oversized_status_is_refused_in_little_memory():
     finally:
         tracemalloc.stop()
     assert peak_bytes < 5_000_000
+
+
+def test_a_claim_is_kept_outside_the_checksum_so_that_the_first_release_can_read_the_status():
+    status = Status.initial(ArraySpec(name="m", size=1))
+    claimed = evolve(status, claim="abc")
+    assert claimed.to_dict() == status.to_dict() | {"claim": "abc"}
+    assert Status.from_dict(claimed.to_dict()) == claimed

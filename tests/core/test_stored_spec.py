@@ -89,6 +89,7 @@ def test_what_cannot_be_stored_is_refused(changes, message):
         ({"pod": {"resources": []}}, "damaged spec"),
         ({"agent": {"task_type": "t", "template": "?"}}, "base64"),
         ({"min_success_ratio": {"fraction": "1/0"}}, "damaged spec"),
+        ({"min_success_ratio": {"fraction": float("inf")}}, "damaged spec"),
     ],
 )
 def test_damage_is_refused(damage, message):

@@ -157,3 +157,7 @@ def test_it_stays_with_its_folder_when_the_current_one_changes(cli, run, monkeyp
     monkeypatch.chdir("/")
     cli.go()
     assert relative.wait().phase is MapPhase.SUCCEEDED
+
+
+def test_it_has_the_members_of_any_run_and_no_others(run):
+    assert {name for name in dir(run) if not name.startswith("_")} <= set(dir(Run))

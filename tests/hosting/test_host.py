@@ -176,6 +176,33 @@ def test_a_mistyped_item_is_refused_at_once(host):
     assert host.runs() == []
 
 
+def test_lists_that_the_caller_changes_later_do_not_reach_the_map(host):
+    run = host.submit(spec := spec_of())
+    spec.items["n"][0] = 7
+    run.wait()
+    spec.items["n"][1] = 8
+    assert values(run) == [2, 4, 6]
+
+
+def test_a_threshold_that_is_submitted_replaces_the_other_kind_from_a_retry(host):
+    run = host.submit(spec_of(script="false", min_successes=3))
+    run.wait()
+    run.retry(min_success_ratio=0.5)
+    assert host.submit(spec_of(script="false", min_successes=1)).spec.threshold == 1
+
+
+def test_an_unknown_stream_is_refused(host):
+    with pytest.raises(ValueError, match="stream must be"):
+        host.submit(spec_of()).log(0, stream="both")
+
+
+def test_a_folder_is_no_store(executor):
+    Path("maps").mkdir()
+    with pytest.raises(ValueError, match="maps is a folder"):
+        Host(executor, "maps")
+    assert not Path("maps.lock").exists()
+
+
 def test_a_file_that_is_no_store_is_refused_and_left_alone(executor):
     with closing(sqlite3.connect("other.db")) as db:
         db.execute("CREATE TABLE notes (text)")

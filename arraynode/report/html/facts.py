@@ -14,7 +14,6 @@ from attrs import Factory, define, frozen
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.folder import RunFolder
-from arraynode.hosting.folder_run import FolderRun
 from arraynode.report.html.census import Census, take_census
 from arraynode.report.html.timing import Timing
 from arraynode.report.streams import describe
@@ -60,10 +59,9 @@ class Facts:
     clock_note: str = ""
 
 
-def gather_facts(run: FolderRun) -> Facts:
-    folder = run.folder
+def gather_facts(folder: RunFolder) -> Facts:
     has_runner = folder.has_runner()
-    status, spec = run.status, run.spec
+    status, spec = folder.status, folder.spec
     census = take_census(status, tasks_live=has_runner or folder.kind.outlives_host)
     command = _cut(shlex.join(folder.plan.task.command))
     facts = Facts(spec.name, command, folder.plan.executor, spec.parallelism, status, has_runner, census)
