@@ -1,5 +1,6 @@
 """The programs in docs/examples."""
 
+import glob
 import random
 import runpy
 import subprocess
@@ -37,7 +38,8 @@ def test_the_workflow_is_right_after_kills_at_random_moments(tmp_path):
     moments, command = random.Random(7), [sys.executable, EXAMPLES / "workflow.py"]
 
     def records():
-        return len(list(tmp_path.glob("data/*/*/*/outputs.json")))
+        # Unlike Path.glob, this passes over a folder that is removed meanwhile.
+        return len(glob.glob("data/*/*/*/outputs.json", root_dir=tmp_path))
 
     for committed in sorted(moments.sample(range(200), 8)):
         with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as host:
