@@ -101,8 +101,14 @@ class Client:
         self.context, self.namespace = _configure(self._configuration, kubeconfig, context)
         self._configuration.connection_pool_maxsize = _CONNECTIONS
         self._pool = rest.RESTClientObject(self._configuration).pool_manager
+        # A watch would keep a shared pool, and all its idle connections, from being let go.
+        self._watch_pool = rest.RESTClientObject(self._configuration).pool_manager
 
     def close(self) -> None:
+        self._pool.clear()
+        self._watch_pool.clear()
+
+    def close_idle_connections(self) -> None:
         self._pool.clear()
 
     def request(
@@ -171,7 +177,7 @@ class Client:
             if credential["value"]:
                 headers[credential["key"]] = credential["value"].strip()
         with _translating():
-            response = self._pool.urlopen(
+            response = (self._watch_pool if "watch" in query else self._pool).urlopen(
                 method,
                 f"{self._configuration.host.rstrip('/')}{path}?{urlencode(query)}",
                 body=data,

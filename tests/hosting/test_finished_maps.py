@@ -45,8 +45,10 @@ def check_nothing_piles_up(executor, folder, task=ECHO, **fields):
             assert {run.wait().phase for run in runs} == {MapPhase.SUCCEEDED}
             if not first:
                 after_ten = held()
-        until(lambda: all(count <= after_ten[name] for name, count in held().items()), seconds=30)
-        print(f"after 10 maps: {after_ten}; after {MAPS}: {held()}")
+        try:
+            until(lambda: all(count <= after_ten[name] for name, count in held().items()), seconds=30)
+        finally:
+            print(f"after 10 maps: {after_ten}; after {MAPS}: {held()}")
 
 
 def test_on_local_processes(tmp_path):

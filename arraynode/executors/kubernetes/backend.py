@@ -47,6 +47,7 @@ class PodBackend(Backend):
         self._client, self._namespace, self._defaults = client, namespace, defaults
         self._all_namespaces = all_namespaces
         self._last_table: tuple[ArraySpec, ItemTable] | None = None
+        self._had_pods = False
         # The job table replaces `wake` later, so it is looked up at each call.
         self._pods = KnownPods(lambda: self.wake())
         path = pods_path(None if all_namespaces else namespace)
@@ -95,7 +96,11 @@ class PodBackend(Backend):
                 self._pods.confirm(pod, None)
             else:
                 self._pods.lose(pod)
-        return self._pods.states()
+        states = self._pods.states()
+        if self._had_pods and not states:
+            self._client.close_idle_connections()
+        self._had_pods = bool(states)
+        return states
 
     def cancel(self, jobs: Sequence[Submission]) -> None:
         for pod in filter(None, (self._pods.get(job.name) for job in jobs)):
