@@ -123,7 +123,9 @@ class ArrayNode:
 
     def _newest_of(self, status: Status) -> Status:
         """Acting on a stale read would launch again what has since ended and been released."""
-        ours, theirs = [(each.uid, each.size, each.batch) for each in (self.spec, status)]
+        spec = self.spec
+        ours = spec.uid, "open" if spec.open else spec.size, spec.batch
+        theirs = status.uid, "open" if status.source else status.size, status.batch
         if ours != theirs:
             raise ValueError(
                 f"the status is of another map: its uid, size and batch are {theirs}, not {ours}"

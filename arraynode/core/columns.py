@@ -74,6 +74,9 @@ class Columns:
     def encode(self) -> dict[str, list[str]]:
         return {name: getattr(self, name).encode() for name in _WIDTHS}
 
+    def grown(self, size: int) -> Self:
+        return evolve(self, **{name: getattr(self, name).grown(size, name == "due") for name in _WIDTHS})
+
     def job_keys(self, batch: int) -> list[Attempt]:
         """The key of each job that holds a slot, ascending."""
         if batch == 1:

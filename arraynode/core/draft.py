@@ -18,6 +18,7 @@ class Draft:
         self.reason = status.reason
         self.waiting = ""
         self.claim = status.claim
+        self.size, self.source = status.size, status.source
         self.causes = list(status.causes)
         self.backoffs = {batch: until_ms for until_ms, batches in status.backoffs for batch in batches}
         self.columns = status.columns
@@ -46,7 +47,7 @@ class Draft:
         self.columns = evolve(self.columns, **{column: changed})
 
     def clear(self, column: str) -> None:
-        self.columns = evolve(self.columns, **{column: PackedArray.flags(self.base.size)})
+        self.columns = evolve(self.columns, **{column: PackedArray.flags(self.size)})
 
     def count(self, phase: SubtaskPhase) -> int:
         return self.columns.phase.count(phase.value)
@@ -66,6 +67,8 @@ class Draft:
             reason=self.reason,
             waiting=storable(self.waiting),
             claim=self.claim,
+            size=self.size,
+            source=self.source,
             causes=tuple(self.causes),
             backoffs=tuple((until_ms, tuple(due_at[until_ms])) for until_ms in sorted(due_at)),
             columns=self.columns,

@@ -51,6 +51,7 @@ def next_generation(status: Status, only: Iterable[int] | None = None) -> Status
         phase=MapPhase.PENDING,
         partial=due != unsuccessful,
         claim=status.claim,
+        source=status.source,
         causes=tuple(causes),
         columns=columns,
     )

@@ -154,6 +154,17 @@ class PackedArray:
             pages[number] = pages[number].put(part, [changes[index] for index in part])
         return evolve(self, pages=tuple(pages))
 
+    def grown(self, size: int, value: bool = False) -> Self:
+        """A longer copy, whose new places are all zeros or all ones."""
+        whole, rest = divmod(self.size, PAGE_LENGTH)
+        pages = [*self._pages[:whole], *self.flags(size - whole * PAGE_LENGTH, value)._pages]
+        if rest:
+            length, planes = pages[whole].length, self._pages[whole].planes or (zeros(rest, "big"),)
+            added = [ones if value and not bit else zeros for bit in range(len(planes))]
+            pairs = zip(planes, added, strict=True)
+            pages[whole] = _Page.of(length, [bitarray(old) + new(length - rest, "big") for old, new in pairs])
+        return type(self)(size, tuple(pages))
+
     def count(self, value: int) -> int:
         return sum([count for page in self._pages for each, count in page.tally if each == value])
 

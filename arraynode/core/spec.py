@@ -1,7 +1,7 @@
 """What a map is asked to do, checked when it is built."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from fractions import Fraction
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.settings import ABOVE_ZERO, Check, check_setting, must_be, setting
 from arraynode.core.task import Task
+from arraynode.core.upstream import Outputs
 
 MAX_ITEMS = 10_000_000
 MAX_RETRIES = 1_000_000
@@ -59,16 +60,55 @@ def _instance_of(cls: type, wanted: str) -> Check:
     return must_be(wanted, lambda value: isinstance(value, cls))
 
 
-def _is_lists(value: object) -> bool:
-    return isinstance(value, Mapping) and all(
-        isinstance(column, Sequence) and not isinstance(column, str | bytes) for column in value.values()
-    )
+Lists = Mapping[str, Sequence[Any] | Outputs]
+Rows = Iterable[Mapping[str, Any]]
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence | Outputs) and not isinstance(value, str | bytes)
+
+
+def _is_items(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_list, value.values()))
+    return isinstance(value, Iterable) and not isinstance(value, Sized)
+
+
+def _rows_as_lists(items: Lists | Rows | None) -> Lists | Rows | None:
+    """Rows that have a length are known from the start, as lists are."""
+    if isinstance(items, Mapping | str | bytes) or not isinstance(items, Collection):
+        return items
+    if len(items) > MAX_ITEMS:
+        raise ValueError(f"a map takes at most {MAX_ITEMS:,} items")
+    lists: dict[str, list[Any]] = {}
+    for index, row in enumerate(items):
+        if not (isinstance(row, Mapping) and row):
+            raise ValueError(
+                f"item {index} must be a mapping of the inputs' names to values, not {row!r:.60}"
+            )
+        if index and row.keys() != lists.keys():
+            raise ValueError(
+                f"item {index} has the inputs {list(row)!r:.100}, and item 0 has {list(lists)!r:.100}"
+            )
+        for name, value in row.items():
+            lists.setdefault(name, []).append(value)
+    return lists
+
+
+def _length(column: Sequence[Any] | Outputs) -> int | None:
+    return column.size if isinstance(column, Outputs) else len(column)
+
+
+def _has_no_length(spec: "ArraySpec") -> bool:
+    if not _is_items(spec.items):
+        return False
+    return spec.lists is None or None in map(_length, spec.lists.values())
 
 
 def _size_of_items(spec: "ArraySpec") -> int:
-    if not spec.items or not _is_lists(spec.items):
-        raise ValueError("a map needs a size, or items: a list of values for each input's name")
-    return len(next(iter(spec.items.values())))
+    if not (spec.open or _is_items(spec.items)):
+        raise ValueError("a map needs a size, or items: a list of values for each input's name, or rows")
+    return 0 if spec.open or not spec.lists else _length(next(iter(spec.lists.values()))) or 0
 
 
 @frozen(kw_only=True)
@@ -79,8 +119,11 @@ class ArraySpec(Policy):
     uid: str = field(default=Factory(lambda spec: spec.name, takes_self=True), validator=check_setting)
     """Tells this map's jobs and events from those of any other, past or present."""
     task: Task | None = field(default=None, validator=_instance_of(Task, "a Task"))
-    items: Mapping[str, Sequence[Any]] | None = field(
-        default=None, repr=False, validator=must_be("a list for each input's name", _is_lists)
+    items: Lists | Rows | None = field(
+        default=None,
+        repr=False,
+        converter=_rows_as_lists,
+        validator=must_be("a list for each input's name, or rows", _is_items),
     )
     """The mapped inputs. None if the item table is under `output_prefix` already, or there is no task."""
     output_prefix: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
@@ -88,16 +131,21 @@ class ArraySpec(Policy):
     agent: AgentOptions | None = field(default=None, validator=_instance_of(AgentOptions, "AgentOptions"))
     cache: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
     """Where results are kept by what they were made from, for any map to use."""
+    open: bool = field(default=Factory(_has_no_length, takes_self=True), validator=check_setting)
+    """Its items have no length, so its `size` is 0 and its status has the number so far."""
     size: int = setting(Factory(_size_of_items, takes_self=True), "How many items there are.", **_SIZE)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.threshold > self.size:
+        if self.open and (self.size or self.task is None):
+            raise ValueError("a map whose items have no length needs a task, and takes no size")
+        if not self.open and self.threshold > self.size:
             raise ValueError(f"min_successes is {self.min_successes}, but there are only {self.size} items")
-        for name, column in (self.items or {}).items():
-            if len(column) != self.size:
+        for name, column in (self.lists or {}).items():
+            if (length := _length(column)) != (None if self.open else self.size):
+                wanted = "as many as an open map" if self.open else self.size
                 raise ValueError(
-                    f"mapped lists must be equally long: {name!r} has {len(column)} values, not {self.size}"
+                    f"mapped lists must be equally long: {name!r} has {length} values, not {wanted}"
                 )
         if self.task is not None and not self.output_prefix:
             raise ValueError("a map with a task needs an output_prefix")
@@ -117,11 +165,19 @@ class ArraySpec(Policy):
         return stored_spec.encode(self)
 
     @property
+    def lists(self) -> Lists | None:
+        """The items, unless they are a stream of rows."""
+        return self.items if isinstance(self.items, Mapping) else None
+
+    @property
     def threshold(self) -> int:
         """How many subtasks must succeed."""
+        return self.threshold_for(self.size)
+
+    def threshold_for(self, size: int) -> int:
         if self.min_successes is not None:
             return self.min_successes
         if self.min_success_ratio is None:
-            return self.size
+            return size
         # Read the ratio as it was written: in binary, 0.07 x 100 is a little over 7.
-        return math.ceil(Fraction(str(self.min_success_ratio)) * self.size)
+        return math.ceil(Fraction(str(self.min_success_ratio)) * size)

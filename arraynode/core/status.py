@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from attrs import frozen
 
@@ -57,6 +57,8 @@ class Status:
     """This generation leaves some unsuccessful subtasks out, so it does not fail fast."""
     claim: str = ""
     """The digest under which the map took its prefix, by which it knows that even with another task."""
+    source: Literal["", "open", "sealed"] = ""
+    """Empty for a map whose size was known from the start."""
     causes: tuple[str, ...] = ()
     backoffs: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Each time, in milliseconds, with the batches whose back-off ends then."""
@@ -64,7 +66,14 @@ class Status:
 
     @classmethod
     def initial(cls, spec: ArraySpec) -> Self:
-        return cls(uid=spec.uid, size=spec.size, batch=spec.batch, columns=Columns.initial(spec.size))
+        columns = Columns.initial(spec.size)
+        return cls(
+            uid=spec.uid,
+            size=spec.size,
+            batch=spec.batch,
+            source="open" if spec.open else "",
+            columns=columns,
+        )
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
@@ -74,6 +83,11 @@ class Status:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON, which has no null and never loses a key."""
         return stored.encode(self)
+
+    @property
+    def open(self) -> bool:
+        """Whether its source has not been seen to end, so that `size` counts only the items so far."""
+        return self.source == "open"
 
     @property
     def live(self) -> int:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from itertools import compress, groupby, islice
 
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
 from arraynode.core.columns import Columns, Row
 from arraynode.core.draft import Draft
+from arraynode.core.errors import intern_cause
 from arraynode.core.events import Delivery
 from arraynode.core.follow import Follower
+from arraynode.core.intake import Intake
 from arraynode.core.jobs import Observation
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS
@@ -43,6 +45,7 @@ class Facts:
     seen: Observation
     delivery: Delivery
     transfer: Transfer
+    intake: Intake = Factory(Intake)
     slots: int | None = None
     ahead: int = 0
     """How many jobs may be admitted beyond the parallelism, for an executor that queues them."""
@@ -76,7 +79,8 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     admitted: frozenset[int] = frozenset()
     if draft.phase is MapPhase.RUNNING:
         next_deadline = min(next_deadline, _end_backoffs(draft, facts.now))
-        _judge(spec, draft)
+        _take_in(draft, facts.intake)
+        _judge(spec, draft, facts.intake)
     if draft.phase is MapPhase.RUNNING:
         admitted = _admit(spec, draft, facts)
     # A map with no task has nothing to gather. Any other gathers once this phase is saved.
@@ -112,18 +116,43 @@ def _end_backoffs(draft: Draft, now: float) -> float:
     return min(draft.backoffs.values(), default=math.inf) / 1000
 
 
-def _judge(spec: ArraySpec, draft: Draft) -> None:
+def _take_in(draft: Draft, intake: Intake) -> None:
+    """Grow by the rows that are stored, and settle the items that need no job."""
+    if draft.source == "open":
+        if intake.size > draft.size:
+            draft.size, draft.columns = intake.size, draft.columns.grown(intake.size)
+        if intake.ended:
+            draft.source = "sealed"
+    draft.waiting = draft.waiting or intake.waiting
+    _take_hits(draft, intake.hits)
+    causes = dict(intake.failed)
+    for row in draft.columns.rows(list(causes)):
+        if row.due:
+            _begin_attempt(draft, row)
+            row.cause = intern_cause(draft.causes, causes[row.index])
+            draft.move(row, SubtaskPhase.FAILED)
+    draft.flush()
+
+
+def _judge(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
     """End the RUNNING phase if no work is left, or if the rest can make no difference."""
-    failed = draft.count(SubtaskPhase.FAILED)
-    if draft.columns.held.count(1) or draft.columns.due.count(1):
-        if spec.keep_going or draft.base.partial or spec.size - failed >= spec.threshold:
+    columns, failed = draft.columns, draft.count(SubtaskPhase.FAILED)
+    is_open, threshold = draft.source == "open", spec.threshold_for(draft.size)
+    is_busy = columns.held.count(1) or next(columns.due.nonzero(stop=intake.ready), None) is not None
+    expects_more = is_open or (not is_busy and columns.due.count(1))
+    if intake.error and expects_more and not is_busy:
+        draft.move_map(MapPhase.FAILED, intake.error)
+        return
+    if is_busy or expects_more:
+        has_threshold = spec.min_successes is not None or spec.min_success_ratio is not None
+        is_tolerant = spec.keep_going or draft.base.partial or (is_open and has_threshold)
+        if is_tolerant or draft.size - failed >= threshold:
             return
-    elif draft.count(SubtaskPhase.SUCCEEDED) >= spec.threshold:
+    elif draft.count(SubtaskPhase.SUCCEEDED) >= threshold:
         draft.move_map(MapPhase.GATHERING)
         return
-    draft.move_map(
-        MapPhase.FAILED, f"{failed:,} of {spec.size:,} items failed, and {spec.threshold:,} had to succeed"
-    )
+    items, needed = (f"the first {draft.size:,}", "all") if is_open else (f"{draft.size:,}", f"{threshold:,}")
+    draft.move_map(MapPhase.FAILED, f"{failed:,} of {items} items failed, and {needed} had to succeed")
 
 
 def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
@@ -140,7 +169,7 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     room = min(spec.parallelism + facts.ahead - live, MAX_ADMISSIONS)
     if facts.slots is not None:
         room = min(room, facts.slots)
-    due = groupby(columns.due.nonzero(), lambda index: index // spec.batch)
+    due = groupby(columns.due.nonzero(stop=facts.intake.ready), lambda index: index // spec.batch)
     ready = (list(members) for batch, members in due if batch not in waiting)
     jobs = [_alike(columns, members) for members in islice(ready, max(0, room))]
     for row in columns.rows([index for members in jobs for index in members]):

@@ -14,7 +14,8 @@ from arraynode.core.errors import MAX_CAUSES
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import MAX_ITEMS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds `source`. A map that never was open has no need of it, and stays at 1."""
 
 _SCALARS: dict[str, type] = {
     "uid": str,
@@ -42,7 +43,8 @@ def encode(status: Any) -> dict[str, Any]:
     }
     # The first release has no claim, and must still find the checksum right.
     claim = {"claim": status.claim} if status.claim else {}
-    return {"version": FORMAT_VERSION, **saved, **claim, "checksum": checksum(saved)}
+    saved |= {"source": status.source} if status.source else {}
+    return {"version": FORMAT_VERSION if status.source else 1, **saved, **claim, "checksum": checksum(saved)}
 
 
 def decode(saved: object) -> dict[str, Any]:
@@ -58,7 +60,7 @@ def decode(saved: object) -> dict[str, Any]:
 
 
 def checksum(saved: Mapping[str, Any]) -> str:
-    content = json.dumps([saved[name] for name in _TYPES], sort_keys=True)
+    content = json.dumps([saved[name] for name in (*_TYPES, "source") if name in saved], sort_keys=True)
     return f"{zlib.crc32(content.encode()):08x}"
 
 
@@ -70,6 +72,7 @@ def _fields(saved: Mapping[str, Any]) -> dict[str, Any]:
     size, causes = saved["size"], saved["causes"]
     _require(size <= MAX_ITEMS, f"a map has at most {MAX_ITEMS:,} items")
     _require(saved.get("checksum") == checksum(saved), "its checksum does not match")
+    _require(saved.get("source", "") in ("", "open", "sealed"), "the source is unknown")
     _require(saved["batch"] > 0, "batch is 0")
     _require(saved["phase"] in _PHASES, "the phase is unknown")
     _require(len(causes) <= MAX_CAUSES and all(type(cause) is str for cause in causes), "bad causes")
@@ -79,6 +82,7 @@ def _fields(saved: Mapping[str, Any]) -> dict[str, Any]:
     _require(not caused or columns.cause.largest() < len(causes), "a failure has no cause")
     return {name: saved[name] for name in _SCALARS} | {
         "phase": _PHASES[saved["phase"]],
+        "source": saved.get("source", ""),
         "claim": str(saved.get("claim", "")),
         "causes": tuple(causes),
         "backoffs": tuple(_backoff(entry, size) for entry in saved["backoffs"]),

@@ -11,6 +11,7 @@ from attrs import asdict, fields_dict
 from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.task import Task
+from arraynode.core.upstream import Outputs
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked
 
@@ -23,15 +24,22 @@ def encode(spec: Any) -> dict[str, Any]:
     saved = {name: getattr(spec, name) for name in fields_dict(type(spec))}
     saved |= {name: {"fraction": str(value)} for name, value in saved.items() if isinstance(value, Fraction)}
     saved |= {name: asdict(saved[name]) for name in ("task", "pod", "agent") if saved[name]}
+    if spec.task:
+        references = {name: each for name, each in spec.task.constants.items() if isinstance(each, Outputs)}
+        saved["task"]["references"] = {name: _reference(each) for name, each in references.items()}
     types = spec.task.signature.inputs if spec.task else {}
     if spec.task:
         constants = spec.task.constants.items()
-        saved["task"]["constants"] = {name: _plain(name, value, types[name]) for name, value in constants}
+        saved["task"]["constants"] = {
+            name: _plain(name, value, types[name]) for name, value in constants if name not in references
+        }
     if spec.agent and spec.agent.template is not None:
         saved["agent"]["template"] = base64.b64encode(spec.agent.template).decode()
-    items = spec.items and {
-        name: _plain(name, list(column), ValueType("list", types.get(name, _ANY_JSON)))
-        for name, column in spec.items.items()
+    items = spec.lists and {
+        name: _reference(column)
+        if isinstance(column, Outputs)
+        else _plain(name, list(column), ValueType("list", types.get(name, _ANY_JSON)))
+        for name, column in spec.lists.items()
     }
     try:
         # The round trip turns tuples into lists, and shares nothing with the spec.
@@ -52,8 +60,21 @@ def decode(saved: object) -> dict[str, Any]:
             given[name] = Fraction(value["fraction"])
     if (agent := given.get("agent")) and "template" in agent and agent["template"] is not None:
         given["agent"] = {**agent, "template": base64.b64decode(agent["template"], validate=True)}
+    if isinstance(items := given.get("items"), Mapping):
+        given["items"] = {
+            name: Outputs(**each) if isinstance(each, Mapping) else each for name, each in items.items()
+        }
+    if (task := given.get("task")) and "references" in task:
+        given["task"] = task = dict(task)
+        task["constants"] = task["constants"] | {
+            name: Outputs(**each) for name, each in task.pop("references").items()
+        }
     parts = {"task": Task, "pod": PodOptions, "agent": AgentOptions}
     return given | {name: cls(**given[name]) for name, cls in parts.items() if given.get(name) is not None}
+
+
+def _reference(outputs: Outputs) -> dict[str, Any]:
+    return asdict(outputs, filter=lambda field, _: field.name != "read")
 
 
 def _plain(name: str, value: Any, type: ValueType) -> Any:

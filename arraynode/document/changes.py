@@ -16,7 +16,19 @@ from arraynode.core.task import Task
 _RESOURCES = {"cpu": "cpu", "memory": "memory", "gpu": "nvidia.com/gpu"}
 _FOR_PODS = (*_RESOURCES, *fields_dict(PodOptions))
 _KEYWORDS = {*fields_dict(ArraySpec), "command", *_FOR_PODS}
-_FIXED = {"name", "uid", "size", "batch", "items", "output_prefix", "pod", "agent", "namespace", "owner"}
+_FIXED = {
+    "name",
+    "uid",
+    "size",
+    "batch",
+    "items",
+    "open",
+    "output_prefix",
+    "pod",
+    "agent",
+    "namespace",
+    "owner",
+}
 
 
 def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:

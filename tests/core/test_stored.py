@@ -25,8 +25,8 @@ def test_format_1_opens_and_runs_to_its_end():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="format 2"):
-        Status.from_dict(SAMPLE | {"version": 2})
+    with pytest.raises(ValueError, match="format 3"):
+        Status.from_dict(SAMPLE | {"version": 3})
 
 
 def test_no_key_comes_or_goes_and_none_is_null():
