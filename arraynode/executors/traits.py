@@ -26,6 +26,8 @@ class Traits:
     """Set if tasks inherit the host's environment: the variables that they get on top of it."""
     clock: Callable[[], float] = time.time
     """The clock that its reports are on."""
+    advance: Callable[[float], None] | None = None
+    """Set if that clock is simulated: moves it by so many seconds. A host calls it in place of waiting."""
     check: Callable[[ArraySpec], None] = lambda spec: None
     """Raises ValueError for a map that it could not run."""
     subscribe: Callable[[OnChange], Callable[[], None]] | None = None

@@ -43,18 +43,24 @@ class Records:
     """Commit and error records, small enough for ten million subtasks."""
 
     def __init__(self, size: int) -> None:
+        """`size` is where it starts: an open map grows."""
         self._committed = array("i", [-1]) * size
         # By attempt number, then index: a tuple for each failure would slow every garbage collection.
         self._errors: defaultdict[int, dict[int, Outcome]] = defaultdict(dict)
 
     def write(self, attempt: Attempt, outcome: Outcome) -> None:
         if outcome is COMMITTED:
+            if (lacking := attempt.index + 1 - len(self._committed)) > 0:
+                self._committed += array("i", [-1]) * lacking
             self._committed[attempt.index] = attempt.number
         else:
             self._errors[attempt.number][attempt.index] = outcome
 
     def read(self, job: Job) -> dict[int, Outcome]:
-        committed = {index: COMMITTED for index, number in job.attempts if self._committed[index] == number}
+        numbers = self._committed
+        committed = {
+            at: COMMITTED for at, number in job.attempts if at < len(numbers) and numbers[at] == number
+        }
         errors = {index: self._errors[number].get(index) for index, number in job.attempts}
         return {index: outcome for index, outcome in errors.items() if outcome} | committed
 

@@ -51,7 +51,7 @@ class SimulatedPods:
         """The most pods that may live at once. Creates past it are refused, and tried again on each tick."""
         self.stop_seconds = 1.0
         """How long a pod takes to die."""
-        self.traits = Traits(clock=self.clock)
+        self.traits = Traits(clock=self.clock, advance=self.tick)
         self._outcome = outcome
         self._trace = trace
         self._mistake: Exception | None = None
