@@ -15,6 +15,7 @@ from attrs import Factory, define, evolve
 from arraynode.core.spec import ArraySpec
 from arraynode.executors import Executor, traits_of
 from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
+from arraynode.hosting.simulated_time import SimulatedTime
 from arraynode.hosting.store import Conflict, NotYet, SavedMap, Store
 from arraynode.hosting.workqueue import WorkQueue
 from arraynode.node import ArrayNode, Round
@@ -74,6 +75,7 @@ class Loop:
         self.poll_seconds = math.inf if self.traits.subscribe else _POLL_SECONDS
         """The longest wait between rounds. Lower it for a store that others change without a `wake`."""
         self._executor, self._sink, self._hooks = executor, sink, hooks or Hooks()
+        self._time = SimulatedTime(self.traits.clock, self.traits.advance) if self.traits.advance else None
         self._queue: WorkQueue[str] = WorkQueue()
         self._active: dict[str, _ActiveMap] = {}
         self._errors: dict[str, Exception] = {}
@@ -117,7 +119,7 @@ class Loop:
 
     def check(self, uid: str) -> None:
         """Raise what keeps the map from going on, if waiting is not likely to mend it."""
-        if error := self._errors.get(uid):
+        if error := self._errors.get(uid) or (self._time and self._time.error):
             raise error
         if self._is_closed:
             raise RuntimeError(f"the host is closed, and the map {uid} is not done")
@@ -137,6 +139,7 @@ class Loop:
 
     def _work(self) -> None:
         while (uid := self._queue.take()) is not None:
+            self._note_idle(uid, None)
             try:
                 wait_seconds = self._hooks.around_turn(uid, partial(self._turn, uid))
             except Conflict:
@@ -149,6 +152,14 @@ class Loop:
                     wait_seconds = max(wait_seconds, self._hooks.gather_seconds)
                 pause_seconds = self._active[uid].pace.pause_seconds if uid in self._active else 0
                 self._queue.done(uid, wait_seconds, pause_seconds=pause_seconds)
+            if self._time and self._time.move(self._active):
+                for each in list(self._active):
+                    self._queue.add(each)
+                    self._tell(each)
+
+    def _note_idle(self, uid: str, until: float | None) -> None:
+        if self._time:
+            self._time.note(uid, until)
 
     def _turn(self, uid: str) -> float | None:
         try:
@@ -168,10 +179,13 @@ class Loop:
             result = self._round(saved, slots)
         except Exception as error:
             self._errors[saved.spec.uid] = error
+            self._note_idle(saved.spec.uid, math.inf)
             raise
         if result.status.revision != saved.status.revision:
             self.store.write(evolve(saved, status=result.status), replacing=saved)
             self._tell(saved.spec.uid)
+        elif result.requeue_after is not None and result.status.phase.name == "RUNNING":
+            self._note_idle(saved.spec.uid, self.traits.clock() + result.requeue_after)
         return result
 
     def _round(self, saved: SavedMap, slots: int | None) -> Round:
