@@ -1,17 +1,20 @@
 """Storage for the simulation: a bucket in memory that can fail, and background work that runs when told."""
 
+import io
 import json
-from collections import deque
+from collections import defaultdict, deque
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import cache
 from typing import ClassVar
+from unittest import mock
 
 import fsspec
 from attrs import evolve
-from fsspec.implementations.memory import MemoryFileSystem
 
 from arraynode import ArraySpec, PodOptions, Task
 from arraynode.core.jobs import Attempt
+from arraynode.storage import overlap
 from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries
@@ -26,43 +29,77 @@ PREFIX, CACHE = "simulated://prefix", "simulated://cache"
 FIRST_WORD = "first"
 
 
-class Bucket(MemoryFileSystem):
-    protocol = "simulated"
-    cachable = False
-    store: ClassVar = {}
-    pseudo_dirs: ClassVar = [""]
+class Bucket:
+    """The few calls of fsspec that storage makes. Its own memory file system is several times slower."""
+
+    folders: ClassVar = defaultdict(dict)
+    """The files below each top folder, by their names there."""
     writes_left = None
-    """If set, the prefix takes that many more writes, and is then out of reach."""
+    """If set, the prefixes take that many more writes, and are then out of reach."""
 
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("simulated://"))
+    def __init__(self, **options):
+        pass
 
-    def _open(self, path, mode="rb", **options):
-        if "r" not in mode and Bucket.writes_left is not None and path.startswith("/prefix/"):
+    @staticmethod
+    def _strip_protocol(url):
+        return url
+
+    def _place(self, url):
+        top, _, name = url.removeprefix("simulated://").partition("/")
+        return self.folders[f"simulated://{top}"], name
+
+    def cat_file(self, url, start=None, end=None):
+        folder, name = self._place(url)
+        if name not in folder:
+            raise FileNotFoundError(url)
+        return folder[name][start:end]
+
+    def open(self, url, mode):
+        stream = io.BytesIO(data := self.cat_file(url))
+        stream.size = len(data)
+        return stream
+
+    def pipe_file(self, url, data):
+        if Bucket.writes_left is not None and url.startswith(PREFIX):
             Bucket.writes_left -= 1
             if Bucket.writes_left < 0:
                 raise ConnectionError("injected fault")
-        return super()._open(path, mode, **options)
+        folder, name = self._place(url)
+        folder[name] = bytes(data)
+
+    def put_file(self, path, url):
+        with open(path, "rb", buffering=0) as file:
+            self.pipe_file(url, file.read())
+
+    def rm_file(self, url):
+        self.cat_file(url)
+        folder, name = self._place(url)
+        del folder[name]
+
+    def find(self, url):
+        folder, name = self._place(url := url.rstrip("/"))
+        start = name and f"{name}/"
+        return sorted(f"{url}/{each.removeprefix(start)}" for each in folder if each.startswith(start))
+
+    def ls(self, url, detail):
+        root = url.rstrip("/") + "/"
+        if not (below := self.find(url)):
+            raise FileNotFoundError(url)
+        return sorted({root + each.removeprefix(root).partition("/")[0] for each in below})
+
+    def info(self, url):
+        folder, name = self._place(url)
+        if name not in folder and self.find(url):
+            return {"type": "directory", "size": 0}
+        return {"type": "file", "size": len(self.cat_file(url))}
 
 
 fsspec.register_implementation("simulated", Bucket, clobber=True)
 
 
 def files(folder):
-    root = f"/{folder.removeprefix('simulated://')}/"
-    return {name.removeprefix(root): file.getvalue() for name, file in Bucket.store.items() if root in name}
-
-
-def put_files(folder, contents):
-    for name, data in contents.items():
-        storage.write_bytes(storage.join(folder, name), data)
-
-
-def clear(*folders):
-    for folder in folders:
-        for name in files(folder):
-            storage.remove_file(storage.join(folder, name))
+    """The folder itself, so copy it to keep it."""
+    return Bucket.folders[folder]
 
 
 def task_that_says(word):
@@ -90,7 +127,7 @@ def leave_finished_map(spec, note, *, has_owner=True):
         commit = Commit({"y": f"{spec.task.command[0]} {x} {note}"}, span=Span(1, 1))
         write_record(prefix, index, 0, commit, spec.uid)
     task = json.dumps({"uid": spec.uid, "command": spec.task.command}).encode()
-    put_files(prefix, {"results.jsonl": note.encode(), "task.json": task})
+    files(prefix).update({"results.jsonl": note.encode(), "task.json": task})
     if not has_owner:
         storage.remove_file(storage.join(prefix, "owner.json"))
 
@@ -106,9 +143,23 @@ def cache_files(indexes):
     entries = Entries(place, spec.task, Archive(prefix), lambda: None)
     for index in indexes:
         entries.store(keys.note(index, table.row(index), Hasher())[:KEY_BYTES], Attempt(index, 0))
-    found = files(place)
-    clear(prefix, place)
-    return found
+    del Bucket.folders[prefix]
+    return Bucket.folders.pop(place)
+
+
+def settle(future, call):
+    try:
+        future.set_result(call())
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+@contextmanager
+def without_threads():
+    """A context in which overlapped reads and writes are made in turn, so that a seed decides all."""
+    with mock.patch.object(overlap, "in_background", lambda call: settle(Future(), call)):
+        yield
 
 
 class Background:
@@ -128,8 +179,6 @@ class Background:
             call, future = self._waiting.popleft()
             Bucket.writes_left = self._draw_outage()
             try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
+                settle(future, call)
             finally:
                 Bucket.writes_left = None

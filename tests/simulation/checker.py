@@ -7,12 +7,15 @@ saved, and reads a status only through its public members.
 import math
 from collections import Counter, defaultdict
 from fractions import Fraction
+from functools import cache, cached_property
+from operator import attrgetter
 
 import attrs
 from bitarray import bitarray, frozenbitarray
 
 FINAL = {"succeeded", "failed", "aborted"}
 IN_FLIGHT = {"queued", "running"}
+PLAIN = {int, str, bool, type, frozenbitarray}
 
 
 class Violation(BaseException):
@@ -28,23 +31,39 @@ def require(holds, check, *detail):
         raise Violation(check, repr(detail))
 
 
-def contents(value, mutable):
-    """A deep snapshot of a status. Adds the id of each mutable part to `mutable`."""
-    kind = type(value)
-    if kind in (int, str, bool):
-        return value
-    if kind is frozenbitarray:
-        return value.tobytes()
-    if kind in (list, dict, set, bytearray, bitarray):
-        mutable.add(id(value))
-        return repr(value)
-    if kind is tuple:
-        return [contents(part, mutable) for part in value]
-    if fields := getattr(kind, "__attrs_attrs__", None):
-        if kind.__setattr__ is object.__setattr__:
-            mutable.add(id(value))
-        return [contents(getattr(value, field.name), mutable) for field in fields]
-    return value
+@cache
+def field_reader(kind):
+    names = [field.name for field in getattr(kind, "__attrs_attrs__", ())]
+    return attrgetter(*names, "__class__") if names else None
+
+
+class Snapshot:
+    """A status, with what each of its parts held at first."""
+
+    def __init__(self, status):
+        self.status, self.mutable = status, set()
+        self._held = []
+        parts = [status]
+        for part in parts:
+            if (kind := type(part)) in PLAIN:
+                continue
+            if kind is tuple:
+                parts += part
+            elif read := field_reader(kind):
+                self._held.append((part, read, values := read(part)))
+                parts += values
+                if kind.__setattr__ is object.__setattr__:
+                    self.mutable.add(id(part))
+            elif kind in (list, dict, set, bytearray, bitarray):
+                self._held.append((part, repr, repr(part)))
+                self.mutable.add(id(part))
+
+    @cached_property
+    def subtasks(self):
+        return list(self.status.subtasks())
+
+    def is_untouched(self):
+        return not [part for part, read, held in self._held if read(part) != held]
 
 
 @attrs.define
@@ -180,9 +199,10 @@ class Checker:
             require(told == self.known.subtask(subtask.index), "events come from saved statuses", subtask)
         self.reported[event.generation].update(event.phase.label, event.subtasks, "sink")
 
-    def check_decision(self, status, result, slots):
+    def check_decision(self, snapshot, result, slots):
         """What one round may decide from a status that is not stale."""
-        before, after = list(status.subtasks()), list(result.subtasks())
+        status, before = snapshot.status, snapshot.subtasks
+        after = before if result.columns is status.columns else list(result.subtasks())
         admitted = {
             self.batch_of(new.index)
             for old, new in zip(before, after, strict=True)
@@ -209,19 +229,15 @@ class Checker:
             return math.ceil(Fraction(round(spec.min_success_ratio * 100), 100) * spec.size)
         return spec.size if spec.min_successes is None else spec.min_successes
 
-    def around_round(self, status, run_round):
-        given_parts, returned_parts = set(), set()
-        before = contents(status, given_parts)
-        result = run_round(status)
-        require(contents(status, set()) == before, "the given status is untouched")
-        if given_parts:
-            contents(result.status, returned_parts)
-        require(not given_parts & returned_parts, "the given status is untouched", "a mutable part is shared")
+    def around_round(self, snapshot, run_round):
+        result = run_round(status := snapshot.status)
+        require(snapshot.is_untouched(), "the given status is untouched")
+        shared = snapshot.mutable and snapshot.mutable & Snapshot(result.status).mutable
+        require(not shared, "the given status is untouched", "a mutable part is shared")
         require((result.requeue_after == 0) >= (result.status != status), "a change is requeued at once")
         return result
 
-    def status_saved(self, status):
-        subtasks = list(status.subtasks())
+    def status_saved(self, status, subtasks):
         newly = [each for each in subtasks if each.phase.label != self.saved.subtask(each.index)[0]]
         if status.generation != self.generation:
             newly.clear()
@@ -235,7 +251,7 @@ class Checker:
         require(status.live <= max(self.spec.parallelism, self.slots_held), "parallelism", status.live)
         self.slots_held = status.live
         if self.storage:
-            self.storage.status_saved(status)
+            self.storage.status_saved(status, subtasks)
         for subtask in newly:
             if subtask.phase.label == "retrying" and subtask.cause == "evicted":
                 self.evictions_saved[subtask.index].add(subtask.attempt)

@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
+from tests.simulation import bucket
 from tests.simulation.world import ACTIONS, SETTINGS, World
 
 # Time must pass and faults must strike often, and an abort must leave most maps time to get somewhere.
@@ -16,19 +17,25 @@ _WEIGHTS = {"wait": 24, "inject": 12, "delete": 4, "retry": 4, "abort": 1, "take
 WEIGHTS = [_WEIGHTS.get(name, 2) for name in ACTIONS]
 
 
-def run_schedule(seed, say=lambda *words: None, **fixed_settings):
+@bucket.without_threads()
+def run_schedule(seed, say=None, **fixed_settings):
     random = Random(seed)
 
     def draw(table):
         return {name: random.choice(choices) for name, choices in table.items()}
 
-    say(settings := draw(SETTINGS) | fixed_settings)
-    world = World(**settings)
+    settings = draw(SETTINGS) | fixed_settings
+    if say:
+        say(settings)
     try:
+        world = World(**settings)
         for action in random.choices(list(ACTIONS), WEIGHTS, k=random.randint(4, 36)):
-            say(action, arguments := draw(ACTIONS[action]))
+            arguments = draw(ACTIONS[action])
+            if say:
+                say(action, arguments)
             world.step(action, **arguments)
-            say("   ", world.checker.saved, "live:", sorted(map(tuple, world.pods.live)))
+            if say:
+                say("   ", world.checker.saved, "live:", sorted(map(tuple, world.pods.live)))
         world.finish()
     except BaseException as error:
         error.add_note(f"Replay: python -m tests.simulation.schedules 1 --first {seed} --verbose")

@@ -12,7 +12,7 @@ class StorageChecker:
         self.spec = spec
         self.cached = set(cached)
         self.is_refused = self.is_anothers = is_refused
-        self.others_files = bucket.files(bucket.PREFIX)
+        self.others_files = dict(bucket.files(bucket.PREFIX))
         self.made = defaultdict(set)
         """Each attempt's outputs. A pod that a dead host created late may make a second."""
         self.hits, self.successes = {}, {}
@@ -24,7 +24,7 @@ class StorageChecker:
         return self.spec.task.command[0]
 
     def taken_over(self):
-        self.is_anothers, self.others_files = True, bucket.files(bucket.PREFIX)
+        self.is_anothers, self.others_files = True, dict(bucket.files(bucket.PREFIX))
         self.may_have_gathered = self.phase == "gathering"
 
     def committed(self, attempt, output):
@@ -51,7 +51,7 @@ class StorageChecker:
         self.hits[subtask.index] = f"{self.word} {self.spec.items['x'][subtask.index]} cached"
         return True
 
-    def status_saved(self, status):
+    def status_saved(self, status, subtasks):
         stored, was, self.phase = bucket.files(bucket.PREFIX), self.phase, status.phase.label
         if self.is_anothers:
             # Pods that were running at a take-over still write their records.
@@ -67,9 +67,7 @@ class StorageChecker:
         elif self.phase == "failed":
             require(was != "gathering", "the gathered results are right", status.reason)
         self.successes = {
-            each.index: (each.index, each.attempt)
-            for each in status.subtasks()
-            if each.phase.label == "succeeded"
+            each.index: (each.index, each.attempt) for each in subtasks if each.phase.label == "succeeded"
         }
 
     def check_results(self, status, results):

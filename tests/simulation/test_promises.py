@@ -68,7 +68,8 @@ for name in ACTIONS:
 @pytest.fixture(autouse=True)
 def quiet():
     logging.disable()
-    yield
+    with bucket.without_threads():
+        yield
     logging.disable(logging.NOTSET)
 
 
@@ -154,7 +155,7 @@ def stay_on_spot(real):
 
 
 def never_fail_fast(real):
-    return lambda spec, draft: real(evolve(spec, keep_going=True), draft)
+    return lambda spec, *rest: real(evolve(spec, keep_going=True), *rest)
 
 
 def be_done_while_pods_remain(real):

@@ -18,7 +18,7 @@ from arraynode.testing import (
     SimulatedPods,
 )
 from tests.simulation import bucket
-from tests.simulation.checker import Checker, require
+from tests.simulation.checker import Checker, Snapshot, require
 from tests.simulation.storage_checker import StorageChecker
 
 SETTINGS = {
@@ -113,8 +113,9 @@ class World:
         self.faults = Faults(fault_rate, seed)
         self.pods = SimulatedPods(self.draw_fate, trace=self.pod_event)
         self.sink = MemorySink()
-        self.status = Status.initial(self.spec)
-        self.store, self.token = FaultyStore(self.status.to_dict(), self.faults), 0
+        self.store, self.token = FaultyStore(Status.initial(self.spec).to_dict(), self.faults), 0
+        self.loaded = {}
+        self.status = self.read(fresh=True)[1].status
         self.skew, self.slots, self.request, self.late_creates = 0, None, None, []
         self.is_hurried = False
         """An abort or a jump of the clock may have cut short the storing in the cache."""
@@ -122,9 +123,9 @@ class World:
 
     def fill_bucket(self, prefix, cached):
         spec = self.spec
-        bucket.Bucket.store.clear()
+        bucket.Bucket.folders.clear()
         if cached:
-            bucket.put_files(bucket.CACHE, bucket.cache_files(cached))
+            bucket.files(bucket.CACHE).update(bucket.cache_files(cached))
         earlier = {
             "same map": spec,
             "other uid": evolve(spec, uid="other"),
@@ -150,26 +151,34 @@ class World:
 
     # The host.
 
+    def read(self, fresh):
+        """Each saved status is decoded once. Its snapshot shows whether it is still as it was saved."""
+        token, saved = self.store.read(fresh=fresh)
+        if token not in self.loaded:
+            self.loaded[token] = Snapshot(Status.from_dict(saved))
+        return token, self.loaded[token]
+
     def round(self):
         self.background.run()
+        may_have_saved = False
         try:
-            token, saved = self.store.read(fresh=self.first_round)
+            token, snapshot = self.read(fresh=self.first_round)
             self.first_round = False
             self.checker.status_read(token)
-            given = Status.from_dict(saved)
-            result = self.checker.around_round(given, self.request or self.reconcile)
+            given = snapshot.status
+            result = self.checker.around_round(snapshot, self.request or self.reconcile)
             if token == self.token and result.status.generation == given.generation:
-                self.checker.check_decision(given, result.status, self.slots)
-            if result.status != given:
+                self.checker.check_decision(snapshot, result.status, self.slots)
+            if may_have_saved := result.status != given:
                 with suppress(ConnectionError):
                     self.store.save(token, result.status.to_dict())
         except Crash:
             self.restart()
             result = None
-        token, saved = self.store.read(fresh=True)
+        token, snapshot = self.read(fresh=True) if may_have_saved else (self.token, None)
         if token != self.token:
-            self.token, self.status = token, Status.from_dict(saved)
-            self.checker.status_saved(self.status)
+            self.token, self.status = token, snapshot.status
+            self.checker.status_saved(self.status, snapshot.subtasks)
             if self.next_task and not self.status.done:
                 self.spec = self.node.spec = self.storage.spec = evolve(self.spec, task=self.next_task)
         self.request = self.next_task = None
@@ -286,7 +295,7 @@ class World:
 
     def take_over_prefix(self):
         if self.storage:
-            bucket.clear(bucket.PREFIX)
+            bucket.files(bucket.PREFIX).clear()
             bucket.leave_finished_map(evolve(self.spec, uid="usurper"), "usurper")
             self.storage.taken_over()
 
