@@ -14,12 +14,13 @@ from attrs import Factory, define, evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.executors import Executor, traits_of
-from arraynode.hosting.pace import MAX_AHEAD, Pace, count_ended
+from arraynode.hosting.pace import MAX_AHEAD, Pace
 from arraynode.hosting.simulated_time import SimulatedTime
 from arraynode.hosting.store import Conflict, NotYet, SavedMap, Store
 from arraynode.hosting.workqueue import WorkQueue
 from arraynode.node import ArrayNode, Round
 from arraynode.sinks import Sink
+from arraynode.storage.following import count_ended
 
 log = logging.getLogger(__name__)
 

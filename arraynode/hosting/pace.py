@@ -8,17 +8,11 @@ save by the hundred, and enough is queued to keep the processes busy in between.
 import math
 from collections import deque
 
-from arraynode.core.status import Status
-
 MAX_AHEAD = 2000
 # An admitted attempt is launched one round later and seen to end one after that: cover a few pauses.
 _AHEAD_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 0.1
 _SHORTEST_TASK_SECONDS = 0.0006
-
-
-def count_ended(status: Status) -> int:
-    return sum(count for phase, count in status.counts().items() if phase.final)
 
 
 class Pace:

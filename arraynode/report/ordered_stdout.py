@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from functools import partial
-from itertools import takewhile
 
 from attrs import evolve
 
@@ -21,11 +20,10 @@ _HEAD_BYTES = 1 << 20
 
 class OrderedStdout(StatusFollower):
     def __init__(self, folder: RunFolder) -> None:
-        super().__init__(folder.status)
+        super().__init__(folder.status, ordered=True)
         self._folder = folder
         self._progress = Progress(lines=True, write=partial(say, end=""))
         self._shares_terminal = os.isatty(STDOUT)
-        self._printed = 0
         self._offset = 0
         """How much of the next item's stdout is printed, in case storage fails in the middle of it."""
 
@@ -45,14 +43,14 @@ class OrderedStdout(StatusFollower):
             self._progress.update(status)
 
     def _print_finished(self, archive: Archive, status: Status) -> None:
-        ended = takewhile(lambda subtask: subtask.phase.final or status.done, status.subtasks(self._printed))
-        reads = (partial(self._begin, archive, subtask) for subtask in ended)
+        reads = (partial(self._begin, archive, subtask) for subtask in self._cursor.peek(status))
         for subtask, head in archive.in_order(reads):
             if self._leaving.is_set():
                 return
             for chunk in self._unprinted(archive, subtask, head):
                 self._write(chunk)
-            self._printed, self._offset = self._printed + 1, 0
+            self._cursor.mark_passed(subtask.index)
+            self._offset = 0
             if not (archive.is_local or self._status.done):
                 self._progress.update(self._status)
 

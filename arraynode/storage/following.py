@@ -2,21 +2,67 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import islice
 from typing import Self
 
-from arraynode.core.status import Status
+from bitarray import bitarray
+
+from arraynode.core.status import Status, Subtask
 from arraynode.storage.overlap import in_background
 from copilot.storage import StorageUnavailable
 
 _LEAVE_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
+_SLICE_LENGTH = 256
+
+
+class Cursor:
+    """A reader's place in a map, over its successive statuses. The map may grow.
+
+    An item has ended when its phase is final, or the map is done.
+    """
+
+    def __init__(self, ordered: bool = True) -> None:
+        self.count = 0
+        """How many items have been passed."""
+        self._ordered = ordered
+        self._passed = bitarray()
+
+    def take(self, status: Status) -> Iterator[Subtask]:
+        """Yield and pass the items that have ended since, ascending. In order, stop at one that has not."""
+        for subtask in self.peek(status):
+            self.mark_passed(subtask.index)
+            yield subtask
+
+    def peek(self, status: Status) -> Iterator[Subtask]:
+        """As `take`, for a reader that calls `mark_passed` once it has dealt with an item."""
+        self._passed += bitarray(max(status.size - len(self._passed), 0))
+        # The lowest items run first, so knowing how many to find ends the search among those in flight.
+        left = (status.size if status.done else count_ended(status)) - self.count
+        indexes = self._passed.search(0, 0, status.size)
+        while left > 0 and (some := list(islice(indexes, _SLICE_LENGTH))):
+            for subtask in status.subtasks_at(some):
+                if subtask.phase.final or status.done:
+                    left -= 1
+                    yield subtask
+                elif self._ordered:
+                    return
+
+    def mark_passed(self, index: int) -> None:
+        self._passed[index] = True
+        self.count += 1
+
+
+def count_ended(status: Status) -> int:
+    return sum(count for phase, count in status.counts().items() if phase.final)
 
 
 class StatusFollower(ABC):
     """Works in a thread of its own, so that a large copy, a slow reader or slow storage holds up no round."""
 
-    def __init__(self, status: Status) -> None:
-        self._status = status
+    def __init__(self, status: Status, *, ordered: bool) -> None:
+        self._status, self._cursor = status, Cursor(ordered)
         self._news, self._leaving, self._ended = threading.Event(), threading.Event(), threading.Event()
 
     def __enter__(self) -> Self:

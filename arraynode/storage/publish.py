@@ -11,11 +11,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 from arraynode.core.phases import SubtaskPhase
-from arraynode.core.status import Status
+from arraynode.core.status import Status, Subtask
 from arraynode.core.task import Task
 from arraynode.storage.archive import Archive
 from arraynode.storage.following import StatusFollower
@@ -28,35 +29,35 @@ from copilot.formats.types import ValueType
 from copilot.formats.values import to_text
 from copilot.job.download import download_inputs
 
-_PAUSE_SECONDS = 0.1
-"""Between passes, as each goes through all successes."""
-
 
 class Publisher(StatusFollower):
     def __init__(self, publication: Publication | None, task: Task, prefix: str, status: Status) -> None:
         self._namers = namers(publication, task) if publication else []
-        super().__init__(status)
+        super().__init__(status, ordered=False)
         self._task, self._prefix = task, prefix
         self._output_types = task.signature.outputs
-        self._published = bytearray(status.size if publication else 0)
-        self._count = 0
 
     def _catch_up(self, status: Status) -> None:
-        phases, succeeded = status.columns.phase, SubtaskPhase.SUCCEEDED.value
-        if not self._namers or phases.count(succeeded) == self._count:
+        if not self._namers:
+            return
+        successes = self._successes(status)
+        if (first := next(successes, None)) is None:
             return
         table = given_table(self._prefix, self._task)
         with Archive(self._prefix, status.uid) as archive:
             copies = (
-                partial(self._publish, archive, table, index, status.subtask(index).attempt)
-                for index in phases.find(succeeded)
-                if not (self._published[index] or self._leaving.is_set())
+                partial(self._publish, archive, table, subtask.index, subtask.attempt)
+                for subtask in chain([first], successes)
             )
             for index in archive.in_order(copies):
-                self._published[index] = True
-                self._count += 1
-        if not status.done:
-            self._leaving.wait(_PAUSE_SECONDS)
+                self._cursor.mark_passed(index)
+
+    def _successes(self, status: Status) -> Iterator[Subtask]:
+        for subtask in takewhile(lambda _: not self._leaving.is_set(), self._cursor.peek(status)):
+            if subtask.phase is SubtaskPhase.SUCCEEDED:
+                yield subtask
+            else:
+                self._cursor.mark_passed(subtask.index)
 
     def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
         commit = archive.commit(index, attempt)
