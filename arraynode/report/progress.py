@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Self, TextIO
 
 from arraynode.core.status import Status
-from arraynode.hosting.pace import count_ended
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
+from arraynode.storage.following import count_ended
 
 _ERASE_LINE = "\r\x1b[2K"
 _REDRAW_SECONDS = 0.1
