@@ -27,7 +27,10 @@ class Traits:
     clock: Callable[[], float] = time.time
     """The clock that its reports are on."""
     advance: Callable[[float], None] | None = None
-    """Set if that clock is simulated: moves it by so many seconds. A host calls it in place of waiting."""
+    """Set if that clock is simulated, and called by a host in place of waiting.
+
+    It moves the clock to the next event, but by at most that many seconds. With `inf` and no event, it stays.
+    """
     check: Callable[[ArraySpec], None] = lambda spec: None
     """Raises ValueError for a map that it could not run."""
     subscribe: Callable[[OnChange], Callable[[], None]] | None = None

@@ -1,9 +1,10 @@
-"""One map's share of a simulated cluster: its pods, and the records that they leave in storage."""
+"""A simulated pod, and the records that it leaves in storage."""
 
 import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Protocol
 
 from attrs import define, field
 
@@ -39,8 +40,23 @@ _NEVER_STARTS = {
 FATES = (*_LEAVES_POD_RUNNING, *_KILLS_POD, *_NEVER_STARTS, "hang")
 
 
-class Records:
-    """Commit and error records, small enough for ten million subtasks."""
+class Records(Protocol):
+    """What the attempts of one map leave in storage."""
+
+    def read(self, job: Job) -> tuple[dict[int, Outcome], Attempt | None]:
+        """The recorded outcomes, and the first attempt with no record. None if they account for the job."""
+
+    def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
+        """Record an attempt that ran to its end with this fate, and return how it really ended."""
+
+    def die(self, attempt: Attempt, outcome: Outcome) -> None:
+        """The attempt's pod has ended before it."""
+
+    def close(self) -> None: ...
+
+
+class PackedRecords:
+    """The records of a map with no task: in memory, and small enough for ten million subtasks."""
 
     def __init__(self, size: int) -> None:
         """`size` is where it starts: an open map grows."""
@@ -48,21 +64,29 @@ class Records:
         # By attempt number, then index: a tuple for each failure would slow every garbage collection.
         self._errors: defaultdict[int, dict[int, Outcome]] = defaultdict(dict)
 
-    def write(self, attempt: Attempt, outcome: Outcome) -> None:
+    def read(self, job: Job) -> tuple[dict[int, Outcome], Attempt | None]:
+        outcomes = {}
+        for index, number in job.attempts:
+            if index < len(self._committed) and self._committed[index] == number:
+                outcomes[index] = COMMITTED
+            elif error := self._errors[number].get(index):
+                outcomes[index] = error
+        return outcomes, next((each for each in job.attempts if each.index not in outcomes), None)
+
+    def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         if outcome is COMMITTED:
             if (lacking := attempt.index + 1 - len(self._committed)) > 0:
                 self._committed += array("i", [-1]) * lacking
             self._committed[attempt.index] = attempt.number
         else:
             self._errors[attempt.number][attempt.index] = outcome
+        return outcome
 
-    def read(self, job: Job) -> dict[int, Outcome]:
-        numbers = self._committed
-        committed = {
-            at: COMMITTED for at, number in job.attempts if at < len(numbers) and numbers[at] == number
-        }
-        errors = {index: self._errors[number].get(index) for index, number in job.attempts}
-        return {index: outcome for index, outcome in errors.items() if outcome} | committed
+    def die(self, attempt: Attempt, outcome: Outcome) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 @define(eq=False)
@@ -108,11 +132,11 @@ class Pod:
     def advance(self, now: float) -> None:
         while self.next_at <= now:
             if self._dying_of:
-                self._end(self._dying_of)
+                self._die(self._dying_of)
             elif self.report.stage is Stage.STARTING:
                 self._run({})
             elif self._fate in _KILLS_POD:
-                self._end(_KILLS_POD[self._fate])
+                self._die(_KILLS_POD[self._fate])
             else:
                 self._finish_attempt()
 
@@ -125,8 +149,9 @@ class Pod:
 
     def _finish_attempt(self) -> None:
         # A pod that runs has a node, so the fates that keep it from starting no longer apply.
-        outcome = _LEAVES_POD_RUNNING.get(self._fate, COMMITTED)
-        self.records.write(self.attempt, outcome)
+        outcome = self.records.finish(self.attempt, _LEAVES_POD_RUNNING.get(self._fate, COMMITTED))
+        if self.report.stage is Stage.ENDED:  # The task itself deleted its pod.
+            return
         if self.position + 1 == len(self.job.attempts):
             self._end(outcome)
             return
@@ -134,6 +159,10 @@ class Pod:
         self.position += 1
         self._fate = self.begin(self.attempt)
         self._run(outcomes)
+
+    def _die(self, outcome: Outcome) -> None:
+        self.records.die(self.attempt, outcome)
+        self._end(outcome)
 
     def _end(self, outcome: Outcome) -> None:
         self.report = JobReport(Stage.ENDED, self.next_at, outcomes=self._with(outcome))

@@ -1,21 +1,28 @@
-"""An executor whose pods, storage and clock are simulated."""
+"""An executor whose pods and clock are simulated."""
 
+import inspect
+import math
+import threading
 from array import array
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from attrs import Factory, define
 
 from arraynode.core.jobs import VANISHED, Attempt, Job, JobReport, Observation, Outcome, Stage
 from arraynode.core.spec import ArraySpec
 from arraynode.executors import Traits
-from arraynode.testing.cluster import EVICTED, FATES, Pod, Records
+from arraynode.testing.cluster import EVICTED, FATES, PackedRecords, Pod, Records
+from arraynode.testing.tasks import RunTask, TaskRecords
 
 _UNCREATED = JobReport(Stage.QUEUED)
 
 
-@define
+@define(eq=False)
 class _Map:
-    records: Records
+    spec: ArraySpec
+    """The latest that the executor was called with."""
+    records: Records | None = None
     pods: dict[Attempt, Pod] = Factory(dict)
     # The rest is an executor's memory, which a restart loses.
     refused: dict[Attempt, Job] = Factory(dict)
@@ -24,7 +31,9 @@ class _Map:
 
 
 class SimulatedPods:
-    """Runs any number of maps. `outcome(index, attempt)` gives each attempt's fate:
+    """Runs any number of maps, for any thread.
+
+    `outcome(index, attempt)`, or `outcome(spec, index, attempt)`, gives each attempt's fate:
 
     succeed        it commits
     fail, oom      a user failure; oom also ends the rest of its batch
@@ -38,126 +47,194 @@ class SimulatedPods:
 
     def __init__(
         self,
-        outcome: Callable[[int, int], str] = lambda index, attempt: "succeed",
+        outcome: Callable[[int, int], str] | Callable[[ArraySpec, int, int], str] = lambda index, attempt: (
+            "succeed"
+        ),
         *,
+        run: RunTask | None = None,
         trace: Callable[[str, Attempt], None] = lambda what, attempt: None,
     ) -> None:
-        """`trace` hears of all that happens in the cluster.
+        """`run(spec, index, inputs)` stands in for a task's command, in each attempt fated to succeed.
 
-        A pod is `created`, `ended` and `deleted` under its key. An attempt is `started`, and then ends with
-        the value of its `Verdict`, such as `committed`.
+        It returns the outputs by name or, for a task that has none, its stdout or None. If it raises, the
+        attempt fails.
+
+        `trace` hears of all that happens in the cluster. A pod is `created`, `ended` and `deleted` under its
+        key. An attempt is `started`, and then ends with the value of its `Verdict`, such as `committed`.
         """
+        if not (run is None or callable(run)):
+            raise ValueError(f"run must be a function of (spec, index, inputs), not {run!r:.60}")
         self.quota: int | None = None
         """The most pods that may live at once. Creates past it are refused, and tried again on each tick."""
         self.stop_seconds = 1.0
         """How long a pod takes to die."""
-        self.traits = Traits(clock=self.clock, advance=self.tick)
-        self._outcome = outcome
-        self._trace = trace
+        self.traits = Traits(clock=self.clock, advance=self._advance, check=self._check)
+        self._outcome: Callable[..., str] = outcome
+        self._outcome_takes_spec = _needs_three_arguments(outcome)
+        self._run, self._trace = run, trace
         self._mistake: Exception | None = None
         self._now = 0.0
-        self._maps: dict[str, _Map] = {}
-        self._launched: list[Attempt] = []
-        self._launched_since = array("I")
+        # The properties do without the lock, so that a test can read them while `run` waits for it.
+        self._lock = threading.RLock()
+        self._maps: dict[tuple[str, str | None], _Map] = {}
+        # Packed: ten million tuples would take a gigabyte.
+        self._launched = array("I")
+        self._launch_order: list[tuple[int, str]] = []
+        """Each place in `_launched` where another map's launches begin, and the uid of that map."""
 
     def clock(self) -> float:
         return self._now
 
     def tick(self, seconds: float = 1.0) -> None:
-        self._now += seconds
-        for share in self._maps.values():
-            for pod in list(share.pods.values()):
-                if pod.next_at <= self._now:
-                    pod.advance(self._now)
-                    self._sweep(share, pod)
-            for job in list(share.refused.values()):
-                self._create(share, share.refused.pop(job.key))
+        with self._lock:
+            self._now += seconds
+            for state in list(self._maps.values()):
+                for pod in list(state.pods.values()):
+                    if pod.next_at <= self._now:
+                        pod.advance(self._now)
+                        self._sweep(state, pod)
+                for job in list(state.refused.values()):
+                    self._create(state, state.refused.pop(job.key))
         if self._mistake:
             raise self._mistake
 
     @property
     def launched(self) -> list[Attempt]:
         """Each (index, attempt) that was really created. In a batch, each whose turn came."""
-        # Kept packed until asked for: ten million tuples would take a gigabyte.
-        self._launched += map(Attempt, self._launched_since[::2], self._launched_since[1::2])
-        del self._launched_since[:]
-        return self._launched.copy()
+        return _unpacked(self._launched[:])
+
+    def launched_of(self, uid: str) -> list[Attempt]:
+        """Those of `launched` that belong to one map."""
+        packed, order = self._launched[:], self._launch_order.copy()
+        ends = [start for start, _ in order[1:]] + [len(packed)]
+        parts = (packed[start:end] for (start, owner), end in zip(order, ends, strict=False) if owner == uid)
+        return [attempt for part in parts for attempt in _unpacked(part)]
 
     @property
     def live(self) -> set[Attempt]:
         """The present (index, attempt) of each pod that has not ended."""
         return {pod.attempt for pod in self._alive()}
 
+    def live_of(self, uid: str) -> set[Attempt]:
+        """Those of `live` that belong to one map."""
+        return {pod.attempt for pod in self._alive(uid)}
+
     @property
     def on_spot(self) -> set[Attempt]:
         """Those of `live` that may be on a spot node."""
         return {pod.attempt for pod in self._alive() if pod.job.spot}
 
-    def evict(self, index: int) -> None:
-        """Evict the pod that is at this subtask. It takes `stop_seconds` to die."""
-        self._disrupt(index, EVICTED, self.stop_seconds)
+    def evict(self, index: int, *, uid: str | None = None) -> None:
+        """Evict the pod that is at this subtask, in one map or in all. It takes `stop_seconds` to die."""
+        self._disrupt(index, uid, EVICTED, self.stop_seconds)
 
-    def delete(self, index: int) -> None:
+    def delete(self, index: int, *, uid: str | None = None) -> None:
         """Make the pod that is at this subtask vanish at once, whether or not it has ended."""
-        self._disrupt(index, VANISHED, 0)
+        self._disrupt(index, uid, VANISHED, 0)
 
     def restart(self) -> None:
         """Forget what a real executor keeps only in memory. Pods and records stay."""
-        self._maps = {uid: _Map(share.records, share.pods) for uid, share in self._maps.items()}
+        with self._lock:
+            for state in self._maps.values():
+                state.refused, state.gone, state.released = {}, {}, set()
 
     def observe(self, spec: ArraySpec) -> Observation:
-        share = self._share(spec)
-        jobs = {key: pod.report for key, pod in share.pods.items()}
-        jobs |= dict.fromkeys(share.refused, _UNCREATED) | share.gone
-        return Observation(jobs, blocked="the pod quota is used up" if share.refused else "")
+        with self._lock:
+            state = self._state(spec)
+            if spec.task and state.records and not state.pods:
+                # An idle map holds no file open, and its prefix may be staged afresh.
+                state.records.close()
+                state.records = None
+            jobs = {key: pod.report for key, pod in state.pods.items()}
+            jobs |= dict.fromkeys(state.refused, _UNCREATED) | state.gone
+            return Observation(jobs, blocked="the pod quota is used up" if state.refused else "")
 
     def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
-        share = self._share(spec)
-        if job.key in share.pods or job.key in share.refused or job.key in share.gone:
-            return
-        if inherited and (job.started or share.records.read(job)):
-            share.gone[job.key] = _vanished(job, share.records)
-        else:
-            self._create(share, job)
+        with self._lock:
+            state = self._state(spec)
+            if job.key in state.pods or job.key in state.refused or job.key in state.gone:
+                return
+            if inherited:
+                outcomes, unrecorded = self._records(state).read(job)
+                if job.started or outcomes:
+                    # The job is gone: its records stand, and the first attempt without one was running.
+                    outcomes |= {unrecorded.index: VANISHED} if unrecorded else {}
+                    state.gone[job.key] = JobReport(Stage.ENDED, outcomes=outcomes)
+                    return
+            self._create(state, job)
 
     def stop(self, spec: ArraySpec, job: Job) -> None:
-        share = self._share(spec)
-        if pod := share.pods.get(job.key):
-            pod.kill(self._now + self.stop_seconds)
-        elif job.key not in share.gone:
-            share.refused.pop(job.key, None)
-            share.gone[job.key] = JobReport(Stage.ENDED, outcomes=share.records.read(job))
+        with self._lock:
+            state = self._state(spec)
+            if pod := state.pods.get(job.key):
+                pod.kill(self._now + self.stop_seconds)
+            elif job.key not in state.gone:
+                state.refused.pop(job.key, None)
+                state.gone[job.key] = JobReport(Stage.ENDED, outcomes=self._records(state).read(job)[0])
 
     def release(self, spec: ArraySpec, key: Attempt) -> None:
-        share = self._share(spec)
-        share.refused.pop(key, None)
-        share.gone.pop(key, None)
-        if pod := share.pods.get(key):
-            share.released.add(key)
-            pod.deleted = True
-            pod.kill(self._now + self.stop_seconds)
-            self._sweep(share, pod)
+        with self._lock:
+            state = self._state(spec)
+            state.refused.pop(key, None)
+            state.gone.pop(key, None)
+            if pod := state.pods.get(key):
+                state.released.add(key)
+                pod.deleted = True
+                pod.kill(self._now + self.stop_seconds)
+                self._sweep(state, pod)
 
-    def _share(self, spec: ArraySpec) -> _Map:
-        if spec.uid not in self._maps:
-            if spec.task is not None:
-                raise ValueError("simulated pods run no command and leave no result: give the spec no task")
-            self._maps[spec.uid] = _Map(Records(spec.size))
-        return self._maps[spec.uid]
+    def _advance(self, seconds: float) -> None:
+        with self._lock:
+            step = min([seconds, *(pod.next_at - self._now for pod in self._alive())])
+            # Even with no event ahead, a tick tries the refused creates again.
+            self.tick(max(step, 0) if step < math.inf else 0)
 
-    def _alive(self) -> Iterator[Pod]:
-        return (pod for share in self._maps.values() for pod in share.pods.values() if pod.alive)
+    def _check(self, spec: ArraySpec) -> None:
+        if spec.task is not None and self._run is None:
+            raise ValueError(
+                f"the map {spec.name!r} has a task, and simulated pods run no command:"
+                " give them run=lambda spec, index, inputs: {...}, or give the spec no task"
+            )
 
-    def _create(self, share: _Map, job: Job) -> None:
+    def _state(self, spec: ArraySpec) -> _Map:
+        state = self._maps.get(key := (spec.uid, spec.output_prefix))
+        if state is None or state.spec is not spec:
+            self._check(spec)
+            state = self._maps[key] = state or _Map(spec)
+            state.spec = spec
+        return state
+
+    def _records(self, state: _Map) -> Records:
+        if state.records is None:
+            has_task = state.spec.task is not None
+            state.records = (
+                TaskRecords(lambda: state.spec, self._run)
+                if has_task and self._run
+                else PackedRecords(state.spec.size)
+            )
+        return state.records
+
+    def _states_of(self, uid: str | None) -> list[_Map]:
+        return [state for state in list(self._maps.values()) if uid in (None, state.spec.uid)]
+
+    def _alive(self, uid: str | None = None) -> Iterator[Pod]:
+        return (pod for state in self._states_of(uid) for pod in list(state.pods.values()) if pod.alive)
+
+    def _create(self, state: _Map, job: Job) -> None:
         if self.quota is not None and sum(1 for _ in self._alive()) >= self.quota:
-            share.refused[job.key] = job
+            state.refused[job.key] = job
         else:
-            share.pods[job.key] = Pod(job, share.records, self._begin, self._trace, self._now)
+            state.pods[job.key] = Pod(
+                job, self._records(state), partial(self._begin, state), self._trace, self._now
+            )
 
-    def _begin(self, attempt: Attempt) -> str:
-        self._launched_since.extend(attempt)
+    def _begin(self, state: _Map, attempt: Attempt) -> str:
+        spec = state.spec
+        if not self._launch_order or self._launch_order[-1][1] != spec.uid:
+            self._launch_order.append((len(self._launched), spec.uid))
+        self._launched.extend(attempt)
         try:
-            fate = self._outcome(*attempt)
+            fate = self._outcome(spec, *attempt) if self._outcome_takes_spec else self._outcome(*attempt)
             if fate not in FATES:
                 raise ValueError(f"outcome{tuple(attempt)} is {fate!r}, not one of {', '.join(FATES)}")
         except Exception as error:
@@ -166,28 +243,34 @@ class SimulatedPods:
             return "hang"
         return fate
 
-    def _disrupt(self, index: int, outcome: Outcome, after_seconds: float) -> None:
-        for share in self._maps.values():
-            for pod in [pod for pod in share.pods.values() if pod.attempt.index == index]:
-                pod.deleted = True
-                pod.kill(self._now + after_seconds, outcome)
-                pod.advance(self._now)
-                self._sweep(share, pod)
+    def _disrupt(self, index: int, uid: str | None, outcome: Outcome, after_seconds: float) -> None:
+        with self._lock:
+            for state in self._states_of(uid):
+                for pod in [pod for pod in state.pods.values() if pod.attempt.index == index]:
+                    pod.deleted = True
+                    pod.kill(self._now + after_seconds, outcome)
+                    pod.advance(self._now)
+                    self._sweep(state, pod)
 
-    def _sweep(self, share: _Map, pod: Pod) -> None:
-        if pod.alive or not pod.deleted:
+    def _sweep(self, state: _Map, pod: Pod) -> None:
+        if pod.alive or not pod.deleted or not state.pods.pop(key := pod.job.key, None):
             return
-        key = pod.job.key
-        del share.pods[key]
         self._trace("deleted", key)
-        if key in share.released:
-            share.released.remove(key)
+        if key in state.released:
+            state.released.remove(key)
         else:
-            share.gone[key] = pod.report
+            state.gone[key] = pod.report
 
 
-def _vanished(job: Job, records: Records) -> JobReport:
-    """A job that is gone: its records stand, and the first attempt without one was running."""
-    outcomes = records.read(job)
-    unrecorded = [index for index, _ in job.attempts if index not in outcomes]
-    return JobReport(Stage.ENDED, outcomes=outcomes | dict.fromkeys(unrecorded[:1], VANISHED))
+def _needs_three_arguments(function: Callable[..., str]) -> bool:
+    try:
+        inspect.signature(function).bind(0, 0)
+    except TypeError:
+        return True
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    return False
+
+
+def _unpacked(packed: "array[int]") -> list[Attempt]:
+    return list(map(Attempt, packed[::2], packed[1::2]))

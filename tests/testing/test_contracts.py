@@ -1,27 +1,20 @@
 """The simulated pods and the sinks keep the same contracts as real ones."""
 
+import time
+
 import pytest
 
-from arraynode import ArraySpec
+from arraynode import ArraySpec, Task
 from arraynode.sinks.duplicates import DuplicateFilter
 from arraynode.sinks.sqlite import SqliteSink
 from arraynode.testing import ExecutorContract, MemorySink, SimulatedPods, SinkContract
+from tests.storage.driving import stage
 
 
 class TestSimulatedPods(ExecutorContract):
     def setup_method(self):
-        self.fates, self.started, self.launching = {}, [], None
-        self.executor = SimulatedPods(self.fate, trace=self.trace)
-        launch = self.executor.launch
-
-        def launch_and_note_the_map(spec, job, *, inherited):
-            self.launching = spec.uid
-            launch(spec, job, inherited=inherited)
-
-        self.executor.launch = launch_and_note_the_map
-
-    def fate(self, index, attempt):
-        return self.fates[self.launching][index]
+        self.fates, self.started = {}, []
+        self.executor = SimulatedPods(lambda spec, index, _: self.fates[spec.uid][index], trace=self.trace)
 
     def trace(self, what, attempt):
         if what == "started":
@@ -43,6 +36,31 @@ class TestSimulatedPods(ExecutorContract):
 
     def runs(self, spec):
         return self.started
+
+
+class TestSimulatedPodsWithATask(TestSimulatedPods):
+    @pytest.fixture(autouse=True, params=[({}, ""), ({"y": "int"}, ""), ({"y": "int"}, "memory://pods")])
+    def opened(self, request, tmp_path):
+        self.outputs, self.folder = request.param[0], f"{request.param[1]}{tmp_path}"
+        self.restart()
+
+    def spec(self, fates):
+        name = super().spec(fates).name
+        task = Task(command=["act"], inputs={"fate": "str"}, outputs=self.outputs)
+        spec = ArraySpec(name=name, task=task, items={"fate": fates}, output_prefix=f"{self.folder}/{name}")
+        stage(spec)
+        return spec
+
+    def restart(self):
+        self.executor = SimulatedPods(
+            lambda spec, index, _: "hang" if self.fates[spec.uid][index] == "hang" else "succeed",
+            run=lambda spec, index, inputs: {"succeed": {"y": index}}[inputs["fate"]],
+            trace=self.trace,
+        )
+
+    def wait(self):
+        time.sleep(0.001)  # A node stages and gathers on other threads.
+        super().wait()
 
 
 class TestMemorySink(SinkContract):
