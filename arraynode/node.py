@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from attrs import frozen
+from attrs import field, frozen
 
 from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
@@ -41,6 +41,8 @@ class Round:
     """Seconds until the next round, if nothing wakes the host first. None when nothing is left to do."""
     sink_error: SinkError | None = None
     """Set while the sink is down. Reports wait, and work goes on."""
+    idle_until: float | None = field(default=None, eq=False)
+    """When time alone will next change the map, which may be never. None while work on storage goes on."""
 
 
 class ArrayNode:
@@ -97,6 +99,7 @@ class ArrayNode:
         acted = self._act(status, ahead, launching=abort_reason is None)
         delivery = self._reporter.deliver(status, self._clock())
         transfer = self._transfers.advance(spec, status, self._clock(), aborting=abort_reason is not None)
+        intake = self._transfers.intake(spec, status, self._clock(), aborting=abort_reason is not None)
 
         seen = self._executor.observe(spec)
         now = self._clock()
@@ -105,6 +108,7 @@ class ArrayNode:
             seen=seen,
             delivery=delivery,
             transfer=transfer,
+            intake=intake,
             slots=slots,
             ahead=ahead,
             abort_reason=abort_reason,
@@ -118,8 +122,11 @@ class ArrayNode:
             wait = None
         else:
             calm = acted and seen.ready and status.phase is MapPhase.RUNNING and not self._reporter.error
+            # An upstream map in another process wakes nobody here.
+            calm = calm and not (intake.waiting or spec.upstreams)
             wait = max(0, min(IDLE_SECONDS if calm else BUSY_SECONDS, result.next_deadline - now))
-        return Round(result.status, wait, self._reporter.error)
+        idle_until = None if self._transfers.is_busy else result.next_deadline
+        return Round(result.status, wait, self._reporter.error, idle_until)
 
     def _newest_of(self, status: Status) -> Status:
         """Acting on a stale read would launch again what has since ended and been released."""

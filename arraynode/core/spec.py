@@ -147,6 +147,10 @@ class ArraySpec(Policy):
                 raise ValueError(
                     f"mapped lists must be equally long: {name!r} has {length} values, not {wanted}"
                 )
+        for name, outputs in self.upstreams.items():
+            if self.task is None:
+                raise ValueError("a map that takes another's outputs needs a task")
+            outputs.check_fit(name, self.task.signature.inputs.get(name))
         if self.task is not None and not self.output_prefix:
             raise ValueError("a map with a task needs an output_prefix")
         if self.task is not None and not self.task.command and self.agent is None:
@@ -168,6 +172,20 @@ class ArraySpec(Policy):
     def lists(self) -> Lists | None:
         """The items, unless they are a stream of rows."""
         return self.items if isinstance(self.items, Mapping) else None
+
+    @property
+    def upstreams(self) -> dict[str, Outputs]:
+        """The inputs that a chained map takes from other maps, an item at a time."""
+        return {name: column for name, column in (self.lists or {}).items() if isinstance(column, Outputs)}
+
+    @property
+    def has_late_rows(self) -> bool:
+        """Whether its rows are stored while it runs: it is open, or chained."""
+        return self.open or bool(self.upstreams)
+
+    @property
+    def max_size(self) -> int:
+        return MAX_ITEMS if self.open else self.size
 
     @property
     def threshold(self) -> int:

@@ -74,7 +74,7 @@ def decode(saved: object) -> dict[str, Any]:
 
 
 def _reference(outputs: Outputs) -> dict[str, Any]:
-    return asdict(outputs, filter=lambda field, _: field.name != "read")
+    return asdict(outputs, filter=lambda field, _: bool(field.eq))
 
 
 def _plain(name: str, value: Any, type: ValueType) -> Any:

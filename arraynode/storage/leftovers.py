@@ -2,6 +2,7 @@
 
 import hashlib
 from contextlib import suppress
+from itertools import zip_longest
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -28,11 +29,11 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
         before = storage.read_bytes(url, 0, len(digest))
     discards = not status.has_begun or before not in (None, digest)
     if discards:
-        _discard_checkpoints(prefix, status, scan)
+        _discard_checkpoints(prefix, status, spec.max_size, scan)
     if not status.has_begun:
         # The same map has run here under a status that is lost. Its input files may have changed since.
         with Archive(prefix, spec.uid) as archive:
-            used = archive.named_items(spec.size)
+            used = archive.named_items(spec.max_size)
         if used:
             with Archive(prefix, spec.uid, writable=True) as archive:
                 scan.run(archive.wipe, used, prefix)
@@ -42,13 +43,13 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
     return discards
 
 
-def _discard_checkpoints(prefix: str, status: Status, scan: Scan) -> None:
+def _discard_checkpoints(prefix: str, status: Status, size: int, scan: Scan) -> None:
     """Also of the items that this retry leaves out, as a later one will find the task unchanged."""
-    indexes = sorted(indexes_in(prefix, status.size))
-    phases = zip(indexes, status.columns.phases(indexes), strict=True)
+    indexes = sorted(indexes_in(prefix, size))
+    phases = zip_longest(indexes, status.columns.phases([index for index in indexes if index < status.size]))
     unfinished = [index for index, phase in phases if phase is not SubtaskPhase.SUCCEEDED]
     scan.run(lambda index: storage.remove_file(layout.checkpoint_url(prefix, index)), unfinished, prefix)
     if storage.is_local(prefix):
         folder = layout.checkpoint_folders(storage.local_path(prefix))
-        for index in indexes_in(folder, status.size):
+        for index in indexes_in(folder, size):
             scratch.remove(storage.join(folder, str(index)))

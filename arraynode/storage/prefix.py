@@ -11,7 +11,7 @@ import re
 from contextlib import suppress
 from typing import Self
 
-from attrs import asdict, frozen
+from attrs import asdict, evolve, frozen
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
@@ -21,9 +21,10 @@ from arraynode.storage.cache.lookup import BEGUN
 from arraynode.storage.staging import (
     OtherRun,
     digest_of_items,
+    digest_of_spec,
     given_table,
-    listed_items,
     same_table,
+    stage_header,
     stage_items,
     task_and_prefix,
 )
@@ -65,16 +66,23 @@ def claim_and_stage(
 ) -> ItemTable:
     """Take the prefix and put the items there. It can be repeated. With no items, their table must be there.
 
+    An open or chained map gives no `items`, and gets a table with no rows yet.
+
     A node gives its PENDING status, and may share a folder with other files. For a host, which gives none, a
     prefix with no owner must be empty. With `uploads`, local inputs are copied, found from `cwd`. A known
     `items_digest` saves a pass over the items. Raises OtherRun, with nothing written, if the prefix is taken.
     """
     task, prefix = task_and_prefix(spec)
     digest = items_digest or (digest_of_items(items, task) if items else "")
+    if spec.has_late_rows:
+        is_unstaged = spec.items is None and not storage.exists(layout.table_urls(prefix)[0])
+        digest = digest_of_spec(evolve(spec, items=iter(())) if is_unstaged else spec, cwd)
     try:
         _claim(spec, status, digest)
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise ValueError(f"the output prefix {prefix} cannot be used: {error.strerror}") from error
+    if spec.has_late_rows:
+        return stage_header(spec, uploads=uploads, cwd=cwd)
     if items is None:
         return given_table(prefix, task)
     return stage_items(prefix, items, task, digest, uploads=uploads, cwd=cwd)
@@ -115,11 +123,11 @@ def own_table(spec: ArraySpec, status: Status, items_digest: str = "", *, adopt:
     ours = _owner_for(spec, table.digest)
     if owner and not owner.admits(ours, status):
         raise _taken_over(prefix)
-    if table.size != status.size:
+    if not table.grows and table.size != status.size:
         raise LostResult(f"the item table under {prefix} has {table.size:,} items, not {status.size:,}")
     if spec.items is not None and table.digest != items_digest:
         # An input file may be gone by now, so the disk is asked only if a path could have been respelled.
-        digests = (digest_of_items(listed_items(spec.items, task, cwd), task) for cwd in (None, ""))
+        digests = (digest_of_spec(spec, cwd) for cwd in (None, ""))
         if table.digest not in digests:
             raise _taken_over(prefix)
     if adopt and owner is None:
@@ -167,7 +175,9 @@ def _table_for_no_items(spec: ArraySpec) -> ItemTable:
         table = given_table(prefix, task)
     except FileNotFoundError:
         raise ValueError(f"the map has no items, and there is no item table under {prefix}") from None
-    if table.size != spec.size:
+    if spec.open and not table.grows:
+        raise OtherRun(f"{prefix} holds a map over other items, types or constants")
+    if not (spec.open or table.is_chained) and table.size != spec.size:
         raise OtherRun(f"{prefix} holds {table.size:,} items, but the map's size is {spec.size:,}")
     return table
 
@@ -180,9 +190,9 @@ def _was_used(spec: ArraySpec) -> bool:
     with Archive(prefix, spec.uid) as archive:
         if spec.cache and storage.exists(storage.join(prefix, BEGUN)):
             # A hit has no time at which it ran.
-            records = (archive.record(index, 0) for index in archive.named_items(spec.size))
+            records = (archive.record(index, 0) for index in archive.named_items(spec.max_size))
             return any(record and record.span for record in records)
-        return archive.has_attempts(spec.size)
+        return archive.has_attempts(spec.max_size)
 
 
 def _owner_for(spec: ArraySpec, items_digest: str) -> _Owner:

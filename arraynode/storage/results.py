@@ -1,7 +1,7 @@
 """Joins the status, the item table and the attempts' records into one result an item, in order."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,10 @@ class Printed(dict[str, Any]):
 
 @frozen
 class Result:
-    """One item and what became of it. Only an item that succeeded has outputs."""
+    """One item and what became of it. Only an item that succeeded has outputs.
+
+    A chained item has no inputs until its upstream item has succeeded.
+    """
 
     index: int
     phase: SubtaskPhase
@@ -77,9 +80,9 @@ def read_results(
         yield from (_without_storage(spec, each._replace(cause=status.reason)) for each in subtasks)
         return
     task, prefix = task_and_prefix(spec)
-    rows = table.rows() if start == 0 else map(table.row, range(start, stop))
+    rows = table.rows_between(start, stop)
     with Archive(prefix, spec.uid, recent=recent) as archive:
-        reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None)
+        reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None, table.is_chained)
         reads = (partial(reader.result, subtask, row) for subtask, row in zip(subtasks, rows, strict=False))
         yield from archive.in_order(reads)
 
@@ -95,13 +98,21 @@ def gather(
             stream.write(json.dumps(result.to_dict()).encode() + b"\n")
 
 
+def passed_on(outputs: _Values) -> _Values:
+    """An item's outputs as another map takes them: what was printed loses its last newline."""
+    if isinstance(outputs, Printed) and outputs["stdout"]:
+        return Printed(stdout=outputs["stdout"].removesuffix("\n"))
+    return outputs
+
+
 def _check_present(name: str, path: str, _kind: str) -> None:
     if not storage.exists(path):
         raise ValueError(f"its output {name!r} is gone from {path}")
 
 
 def _without_storage(spec: ArraySpec, subtask: Subtask) -> Result:
-    inputs = {name: column[subtask.index] for name, column in (spec.items or {}).items()}
+    lists = (spec.lists or {}).items()
+    inputs = {name: column[subtask.index] for name, column in lists if isinstance(column, Sequence)}
     if subtask.phase is SubtaskPhase.SUCCEEDED:
         return Result(subtask.index, subtask.phase, subtask.attempts, inputs, {}, None)
     return Result(subtask.index, subtask.phase, subtask.attempts, inputs, None, subtask.cause or None)
@@ -112,11 +123,14 @@ class _Reader:
     output_types: dict[str, ValueType]
     archive: Archive
     is_over_agents: bool
+    is_chained: bool
 
-    def result(self, subtask: Subtask, inputs: _Values) -> Result:
+    def result(self, subtask: Subtask, inputs: _Values | None) -> Result:
         succeeded = subtask.phase is SubtaskPhase.SUCCEEDED
+        if inputs is None and (succeeded or not self.is_chained):
+            raise LostResult(f"the item table under {self.archive.prefix} has lost item {subtask.index}")
         outputs, error = (self._outputs(subtask), None) if succeeded else (None, self._error(subtask))
-        return Result(subtask.index, subtask.phase, subtask.attempts, inputs, outputs, error)
+        return Result(subtask.index, subtask.phase, subtask.attempts, inputs or {}, outputs, error)
 
     def _outputs(self, subtask: Subtask) -> _Values:
         index, attempt = subtask.index, subtask.attempt

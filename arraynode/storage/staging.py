@@ -5,9 +5,12 @@ a second table with the paths as they were given. That one tells whether items a
 the results.
 """
 
+import hashlib
+import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 from arraynode.core.spec import ArraySpec
@@ -16,7 +19,7 @@ from arraynode.items.sources import Items, from_lists, from_values
 from arraynode.storage.uploads import Uploads
 from copilot import storage
 from copilot.formats import layout
-from copilot.formats.table import ItemTable, table_digest, write_table
+from copilot.formats.table import ItemTable, growing_digest, start_table, table_digest, write_table
 from copilot.formats.types import ValueType, parse_type
 from copilot.formats.values import map_files
 
@@ -45,9 +48,52 @@ def listed_items(lists: Mapping[str, Any], task: Task, cwd: str | None = "") -> 
     return from_values(lists, types, source="the lists", folder=None)
 
 
+def items_of(spec: ArraySpec, cwd: str | None = "") -> Items | None:
+    """The rows that are known from the start, as `listed_items` gives them."""
+    task, _ = task_and_prefix(spec)
+    if spec.lists is None or spec.has_late_rows:
+        return None
+    if spec.lists or spec.size:
+        return listed_items(spec.lists, task, cwd)
+    # An empty list of rows names no input.
+    return Items(
+        {name: kind for name, kind in task.inputs.items() if name not in task.constants}, lambda: iter(())
+    )
+
+
+def rows_of_constants(spec: ArraySpec) -> Items | None:
+    """Empty rows, for a map that needs no items and has no table: each of its inputs is a constant."""
+    task, prefix = task_and_prefix(spec)
+    if spec.open or not task.constants or task.inputs.keys() - task.constants.keys():
+        return None
+    return None if storage.exists(layout.table_urls(prefix)[0]) else Items({}, lambda: repeat({}, spec.size))
+
+
+def digest_of_spec(spec: ArraySpec, cwd: str | None = "") -> str:
+    """The digest of its table, or "" if it brings no items. Raises ValueError if they do not fit the task."""
+    task, _ = task_and_prefix(spec)
+    if spec.items is not None and spec.has_late_rows:
+        return growing_digest(task.signature.inputs, task.constants, _upstream_digest(spec, cwd))
+    items = items_of(spec, cwd)
+    return digest_of_items(items, task) if items else ""
+
+
+def _upstream_digest(spec: ArraySpec, cwd: str | None = None) -> str:
+    """Of the outputs that a chained map takes, and of the lists beside them."""
+    if not spec.upstreams:
+        return ""
+    task, _ = task_and_prefix(spec)
+    lists = {name: each for name, each in (spec.lists or {}).items() if isinstance(each, Sequence)}
+    items = listed_items(lists, task, cwd) if lists else Items({}, lambda: iter(()))
+    _check_fit(items.inputs | {name: task.inputs[name] for name in spec.upstreams}, task)
+    taken = sorted((name, each.uid, each.name) for name, each in spec.upstreams.items())
+    beside = table_digest({name: parse_type(kind) for name, kind in items.inputs.items()}, {}, items.rows())
+    return hashlib.sha256(json.dumps([taken, beside]).encode()).hexdigest()
+
+
 def digest_of_items(items: Items, task: Task) -> str:
     """The digest that their table has. Raises ValueError if they do not fit the task."""
-    _check_fit(items, task)
+    _check_fit(items.inputs, task)
     return table_digest(task.signature.inputs, task.constants, items.rows())
 
 
@@ -70,6 +116,60 @@ def stage_items(
         with Uploads(place, resuming=found is not None, cwd=cwd) as copies:
             _write_with_copies(prefix, given, copies)
     return given
+
+
+def stage_header(spec: ArraySpec, *, uploads: bool = False, cwd: str = "") -> ItemTable:
+    """Start the table of an open or chained map, unless it is there. Returns it as given."""
+    (task, prefix), upstream = task_and_prefix(spec), _upstream_digest(spec, cwd)
+    inputs, constants, place = task.signature.inputs, task.constants, storage.join(prefix, _INPUTS)
+    if not storage.exists(layout.table_urls(prefix)[0]):
+        if uploads and _may_have_copies(prefix, task):
+            given = start_table(place, inputs, constants, upstream)
+            with Uploads(place, resuming=True, cwd=cwd) as copies:
+                constants = with_copies(inputs, copies)(given.constants)
+                copies.finish()
+        start_table(prefix, inputs, constants, upstream)
+    return given_table(prefix, task)
+
+
+class RowWriter:
+    """Adds rows to the table of an open or chained map, with copies of their files if it was staged so."""
+
+    def __init__(self, spec: ArraySpec, cwd: str = "") -> None:
+        task, self.prefix = task_and_prefix(spec)
+        self._cwd, self._table, self._given = cwd, ItemTable(self.prefix), given_table(self.prefix, task)
+
+    def count(self) -> int:
+        return ItemTable(self.prefix).size
+
+    def add(self, rows: Mapping[int, Mapping[str, Any]]) -> Iterator[int]:
+        """Yields how many more are stored. If one raises ValueError, all before it are."""
+        try:
+            if self._given.prefix == self.prefix:
+                self._table.add(rows)
+            elif rows:
+                self._add_with_copies(rows)
+        except ValueError:
+            if len(pairs := list(rows.items())) <= 1:
+                raise
+            yield from self.add(dict(pairs[: len(pairs) // 2]))
+            yield from self.add(dict(pairs[len(pairs) // 2 :]))
+        else:
+            yield len(rows)
+
+    def _add_with_copies(self, rows: Mapping[int, Mapping[str, Any]]) -> None:
+        first, last = min(rows), max(rows)
+        stored = enumerate(self._table.rows_between(first, last + 1), first)
+        missing = [index for index, row in stored if row is None and index in rows]
+        try:
+            with Uploads(self._given.prefix, resuming=True, cwd=self._cwd) as copies:
+                copied = with_copies(self._given.inputs, copies)
+                with_urls = {index: copied(rows[index]) for index in missing}
+                copies.finish()
+        except (ValueError, FileNotFoundError, PermissionError) as error:
+            raise ValueError(f"item {first}: {error}") from error
+        self._given.add(rows)
+        self._table.add(with_urls)
 
 
 def given_table(prefix: str, task: Task) -> ItemTable:
@@ -118,9 +218,9 @@ def _write_with_copies(prefix: str, given: ItemTable, uploads: Uploads) -> None:
     write_table(prefix, given.inputs, copied(given.constants), rows())
 
 
-def _check_fit(items: Items, task: Task) -> None:
+def _check_fit(inputs: Mapping[str, str], task: Task) -> None:
     declared = task.signature.inputs
-    for name, text in items.inputs.items():
+    for name, text in inputs.items():
         if name in task.constants:
             raise ValueError(f"{name!r} is both a constant and an input of the items")
         if name not in declared:
@@ -128,5 +228,5 @@ def _check_fit(items: Items, task: Task) -> None:
         if parse_type(text) != declared[name]:
             raise ValueError(f"the items have {name!r} as {text}, but the task takes {declared[name]}")
     for name in declared:
-        if name not in items.inputs and name not in task.constants:
+        if name not in inputs and name not in task.constants:
             raise ValueError(f"the task's input {name!r} is neither in the items nor a constant")

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from attrs import Factory, define, evolve, field
 
+from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
@@ -16,19 +18,19 @@ from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import look_up
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.cache.writer import CacheWriter
+from arraynode.storage.intake import Arrivals
 from arraynode.storage.leftovers import clear_leftovers
 from arraynode.storage.overlap import Background, in_background
 from arraynode.storage.prefix import REFUSED, claim_and_stage, claim_on, own_table
 from arraynode.storage.recent import RecentCommits
+from arraynode.storage.repeated import RETRY_SECONDS
 from arraynode.storage.results import Result, gather, read_results
-from arraynode.storage.staging import OtherRun, listed_items, task_and_prefix
+from arraynode.storage.staging import OtherRun, items_of, rows_of_constants, task_and_prefix
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.task import TaskFile
 
 log = logging.getLogger(__name__)
-
-RETRY_SECONDS = 2.0
 
 
 @define
@@ -48,14 +50,35 @@ class Transfers:
     _future: "Future[Sequence[int]] | None" = field(init=False, default=None)
     _scan: Scan = field(init=False, default=Factory(Scan))
     _cache_writer: CacheWriter | None = field(init=False, default=None)
+    _arrivals: Arrivals | None = field(init=False, default=None)
+    _in_flight: "list[Future[Any]]" = field(init=False, factory=list)
     _started_at: float = field(init=False, default=0.0)
     _waiting: str = field(init=False, default="")
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether some work on storage had not ended when this round looked."""
+        return bool(self._in_flight)
+
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Transfer:
         """Start the transfers that the saved status calls for, and say how they are going."""
+        self._in_flight = [future for future in self._in_flight if not future.done()]
         if spec.task is None:
             return Transfer(finished=True)
         return evolve(self._advance(spec, status, now, aborting), claim=self._claim)
+
+    def intake(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Intake:
+        """The same for the items of an open or chained map, which come while it runs."""
+        if not spec.has_late_rows:
+            return Intake()
+        if self._arrivals is None:
+            submit = partial(self._submit, spec.uid)
+            wake = partial(self._on_change or (lambda _: None), spec.uid)
+            self._arrivals = Arrivals(spec, self._surroundings, submit, self._background, wake)
+        if status.phase is MapPhase.RUNNING and not aborting:
+            return self._arrivals.advance(spec, status, now)
+        self._arrivals.pause()
+        return Intake(ready=0)
 
     def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
         return read_results(spec, status, items_digest=self._items_digest)
@@ -116,15 +139,15 @@ class Transfers:
 
         return self._submit(spec.uid, transfer)
 
-    def _submit(self, uid: str, work: Callable[[], Sequence[int]]) -> "Future[Sequence[int]]":
-        future = self._background(work)
+    def _submit(self, uid: str, work: Callable[[], Any]) -> "Future[Any]":
+        self._in_flight.append(future := self._background(work))
         if on_change := self._on_change:
             future.add_done_callback(lambda _: on_change(uid))
         return future
 
     def _prepare(self, spec: ArraySpec, status: Status, scan: Scan) -> Sequence[int]:
-        (task, prefix), cwd = task_and_prefix(spec), self._surroundings.cwd
-        items = None if spec.items is None else listed_items(spec.items, task, cwd)
+        (_, prefix), cwd = task_and_prefix(spec), self._surroundings.cwd
+        items = items_of(spec, cwd) or rows_of_constants(spec)
         uploads = self._needs_uploads or spec.pod is not None
         try:
             self._items_digest = claim_and_stage(spec, items, status, uploads=uploads, cwd=cwd).digest

@@ -91,7 +91,7 @@ class TaskRecords:
         if index not in self._rows:
             with blame(failures.of_table):
                 table = ItemTable(self._prefix)
-                last = max(index, min(index + _ROWS_AT_ONCE, table.size - 1))
+                last = index + _ROWS_AT_ONCE
                 self._rows = dict(zip(itertools.count(index), table.run_of_rows(index, last)))
         row = self._rows[index]
         with blame(failures.of_input):

@@ -7,8 +7,8 @@ from typing import Any
 compact_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-def parse_document(data: bytes, what: str, version: int) -> dict[str, Any]:
-    """Raises ValueError, naming `what`, unless the data is a document of this version."""
+def parse_document(data: bytes, what: str, version: int, oldest: int | None = None) -> dict[str, Any]:
+    """Raises ValueError, naming `what`, unless the data is a document of a version that is read."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
@@ -16,6 +16,6 @@ def parse_document(data: bytes, what: str, version: int) -> dict[str, Any]:
     found = document.get("version") if isinstance(document, dict) else None
     if type(found) is int and found > version:
         raise ValueError(f"{what} has version {found}, and this arraynode reads up to {version}: upgrade it")
-    if found != version:
+    if found not in range(oldest or version, version + 1):
         raise ValueError(f"{what} is damaged: it has no version")
     return dict(document)

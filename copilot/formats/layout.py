@@ -13,6 +13,11 @@ def table_urls(prefix: str) -> tuple[str, str, str]:
     return join(prefix, "items.json"), join(prefix, "items.rows"), join(prefix, "items.index")
 
 
+def segments_folder(prefix: str) -> str:
+    """The rows of an item table that grows."""
+    return join(prefix, "items")
+
+
 def task_url(prefix: str) -> str:
     return join(prefix, "task.json")
 

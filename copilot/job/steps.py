@@ -48,7 +48,7 @@ class Steps:
         """Fill the inputs folder, and return the task's arguments. Later rows come in the same read."""
         with blame(failures.of_table):
             if (row := self._rows.get(index)) is None:
-                rows = self._table.run_of_rows(index, max(index, min(read_up_to, self._table.size - 1)))
+                rows = self._table.run_of_rows(index, max(index, read_up_to))
                 row, self._rows = rows[0], dict(enumerate(rows, index))
         with blame(failures.of_input):
             values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)

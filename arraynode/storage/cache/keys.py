@@ -6,9 +6,12 @@ meanwhile is never stored under its old key, by this host or the next. A damaged
 """
 
 import hashlib
+import io
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -19,10 +22,12 @@ from arraynode.core.task import Task
 from arraynode.storage.cache.contents import Hasher
 from copilot import storage
 from copilot.command.placeholders import placeholders_in
+from copilot.formats import layout
 from copilot.formats.table import ItemTable
 from copilot.formats.values import map_files
 
 VERSION = 1
+PAGE = 4096
 KEY_BYTES = 32
 _NOTE_BYTES = KEY_BYTES + 16
 NO_NOTE = bytes(_NOTE_BYTES)
@@ -44,10 +49,34 @@ def notes_url(prefix: str) -> str:
     return storage.join(prefix, f"cache-keys.v{VERSION}")
 
 
-def read_notes(prefix: str, first: int, last: int) -> Callable[[int], bytes]:
-    """Gives the note of any item from `first` to `last`. Raises FileNotFoundError before any look-up."""
-    notes = storage.read_bytes(notes_url(prefix), first * _NOTE_BYTES, (last + 1) * _NOTE_BYTES)
+def read_notes(prefix: str, first: int, last: int, generation: int | None = None) -> Callable[[int], bytes]:
+    """Gives the note of any item from `first` to `last`. Raises FileNotFoundError before any look-up.
+
+    An open or chained map has a file for each `generation` and page, and is asked within one page.
+    """
+    url, start = (
+        (notes_url(prefix), first)
+        if generation is None
+        else (_page_url(prefix, generation, first), first % PAGE)
+    )
+    notes = storage.read_bytes(url, start * _NOTE_BYTES, (start + last + 1 - first) * _NOTE_BYTES)
     return lambda index: notes[(index - first) * _NOTE_BYTES : (index - first + 1) * _NOTE_BYTES] or NO_NOTE
+
+
+def add_notes(prefix: str, generation: int, notes: Mapping[int, bytes]) -> None:
+    """For an open or chained map, by ascending index."""
+    for number, indexes in groupby(notes, lambda index: index // PAGE):
+        url, page = _page_url(prefix, generation, number * PAGE), io.BytesIO()
+        with suppress(FileNotFoundError):
+            page.write(storage.read_bytes(url))
+        for index in indexes:
+            page.seek(index % PAGE * _NOTE_BYTES)
+            page.write(notes[index])
+        storage.write_bytes(url, page.getvalue())
+
+
+def _page_url(prefix: str, generation: int, index: int) -> str:
+    return storage.join(layout.segments_folder(prefix), f"{index // PAGE}.{generation}.cache-keys.v{VERSION}")
 
 
 class Keys:

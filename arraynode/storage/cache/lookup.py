@@ -1,7 +1,9 @@
 """Looks up the due items of a pending map, and makes each hit the item's next attempt."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,15 +14,24 @@ from arraynode.core.status import Status
 from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries, Miss, Unreadable
-from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, Keys, Surroundings, notes_url, read_notes
+from arraynode.storage.cache.keys import (
+    KEY_BYTES,
+    NO_NOTE,
+    PAGE,
+    Keys,
+    Surroundings,
+    add_notes,
+    notes_url,
+    read_notes,
+)
 from arraynode.storage.cache.scan import FailureLimit, Scan, items_per_thread
 from arraynode.storage.staging import task_and_prefix
 from copilot import storage
+from copilot.formats import layout
 from copilot.formats.table import ItemTable
 
 BEGUN = "cache-used"
 """An empty file under the prefix, there before any hit is."""
-_PAGE = 4096
 
 
 def look_up(
@@ -31,26 +42,20 @@ def look_up(
     An earlier look-up may have left hits that no status recorded, and that are hits no longer. A commit
     among those would pass for the task's own, so they are wiped, even if the map has lost its cache since.
     """
-    (task, prefix), hits = task_and_prefix(spec), array("I")
+    (_, prefix), hits = task_and_prefix(spec), array("I")
     repeated = storage.exists(storage.join(prefix, BEGUN))
     if not (repeated or spec.cache):
         return hits
     with Archive(prefix, spec.uid, writable=True) as archive:
         if repeated:
             scan.run(lambda each: archive.wipe(*each), _next_attempts(status), prefix)
-        if spec.cache:
+        if spec.cache and not spec.has_late_rows:
             storage.write_bytes(storage.join(prefix, BEGUN), b"")
             table = ItemTable(prefix)
-            keys = Keys(spec, task, table, surroundings)
-            finder = _Finder(
-                keys, Entries(spec.cache, task, archive, scan.tick), archive, may_have_checkpoints
-            )
-            due = _with_rows(_next_attempts(status), table)
-            per_thread = (
-                1 if keys.has_files or task.outputs else min(map(items_per_thread, (prefix, spec.cache)))
-            )
+            finder = _Finder(spec, table, surroundings, archive, scan, lambda _: may_have_checkpoints, [None])
+            due = _with_rows(_next_attempts(status), enumerate(table.rows()))
             with storage.writing(notes_url(prefix)) as notes:
-                for index, note in scan.each(finder.find, due, per_thread):
+                for index, note in finder.find_all(due):
                     if note is None:
                         hits.append(index)
                     else:
@@ -60,31 +65,80 @@ def look_up(
     return hits
 
 
+def look_up_some(
+    spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan, due: list[int], stale: list[int]
+) -> Sequence[int]:
+    """The same for some due items of an open or chained map that runs. The `stale` ones are wiped first."""
+    _, prefix = task_and_prefix(spec)
+    notes: dict[int, bytes | None] = {}
+    wanted = set(due)
+    with Archive(prefix, spec.uid, writable=True) as archive:
+        scan.run(lambda each: archive.wipe(*each), _next_attempts(status, stale), prefix)
+        if spec.cache:
+            if not storage.exists(storage.join(prefix, BEGUN)):
+                storage.write_bytes(storage.join(prefix, BEGUN), b"")
+            table, generations = ItemTable(prefix), [status.generation, status.generation - 1]
+            finder = _Finder(
+                spec, table, surroundings, archive, scan, partial(_has_checkpoint, prefix), generations
+            )
+            rows = enumerate(table.rows_between(due[0], due[-1] + 1), due[0])
+            found = (
+                (index, table.row(index) if row is None else row) for index, row in rows if index in wanted
+            )
+            notes = dict(finder.find_all(_with_rows(_next_attempts(status, due), found)))
+        archive.sync()
+    add_notes(prefix, status.generation, {index: note or NO_NOTE for index, note in notes.items()})
+    return [index for index, note in notes.items() if note is None]
+
+
+def _has_checkpoint(prefix: str, index: int) -> bool:
+    places = layout.checkpoint_url(prefix, index), storage.join(layout.checkpoint_folders(prefix), str(index))
+    return any(map(storage.exists, places))
+
+
 class _Finder:
-    def __init__(self, keys: Keys, entries: Entries, archive: Archive, may_have_checkpoints: bool) -> None:
-        self._may_have_checkpoints = may_have_checkpoints
-        self._keys, self._entries, self._archive = keys, entries, archive
+    """An item's earlier note is looked for in each of `generations`, as `read_notes` takes them."""
+
+    def __init__(
+        self,
+        spec: ArraySpec,
+        table: ItemTable,
+        surroundings: Surroundings,
+        archive: Archive,
+        scan: Scan,
+        may_have_checkpoint: Callable[[int], bool],
+        generations: Sequence[int | None],
+    ) -> None:
+        (task, prefix), cache = task_and_prefix(spec), str(spec.cache)
+        self._may_have_checkpoint, self._generations = may_have_checkpoint, generations
+        self._keys, self._archive, self._scan = Keys(spec, task, table, surroundings), archive, scan
+        self._entries = Entries(cache, task, archive, scan.tick)
+        is_slow = self._keys.has_files or task.outputs
+        self._per_thread = 1 if is_slow else min(map(items_per_thread, (prefix, cache)))
         self._hasher = Hasher()
         self._inputs = FailureLimit("items whose files cannot be read run without the cache")
         self._cache = FailureLimit("the cache cannot be read, so items run that it may hold")
 
-    def find(self, item: tuple[Attempt, dict[str, Any]]) -> tuple[int, bytes | None]:
-        """The index, with None for a hit and otherwise the note to keep."""
+    def find_all(self, due: Iterable[tuple[Attempt, dict[str, Any]]]) -> Iterator[tuple[int, bytes | None]]:
+        """Each index, with None for a hit and otherwise the note to keep."""
+        return self._scan.each(self._find, due, self._per_thread)
+
+    def _find(self, item: tuple[Attempt, dict[str, Any]]) -> tuple[int, bytes | None]:
         attempt, row = item
         note = self._note(attempt.index, row)
         if note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt):
             return attempt.index, None
         # A retry may go on from a checkpoint that was made from the files as they were before.
-        may_go_on = attempt.number and self._may_have_checkpoints
-        if may_go_on and self._keys.has_files and note != self._earlier_note(attempt.index):
+        may_go_on = attempt.number and self._keys.has_files and self._may_have_checkpoint(attempt.index)
+        if may_go_on and note != self._earlier_note(attempt.index):
             return attempt.index, NO_NOTE
         return attempt.index, note
 
     def _earlier_note(self, index: int) -> bytes:
-        try:
-            return read_notes(self._archive.prefix, index, index)(index)
-        except FileNotFoundError:
-            return NO_NOTE
+        for generation in self._generations:
+            with suppress(FileNotFoundError):
+                return read_notes(self._archive.prefix, index, index, generation)(index)
+        return NO_NOTE
 
     def _note(self, index: int, row: dict[str, Any]) -> bytes:
         if self._inputs.is_reached:
@@ -117,14 +171,15 @@ class _Finder:
         return True
 
 
-def _next_attempts(status: Status) -> Iterator[Attempt]:
-    due = status.columns.due.nonzero()
-    while page := list(islice(due, _PAGE)):
+def _next_attempts(status: Status, only: Iterable[int] | None = None) -> Iterator[Attempt]:
+    due = status.columns.due.nonzero() if only is None else iter(only)
+    while page := list(islice(due, PAGE)):
         for subtask in status.subtasks_at(page):
             yield Attempt(subtask.index, subtask.attempt + (subtask.phase is SubtaskPhase.RETRYING))
 
 
-def _with_rows(attempts: Iterator[Attempt], table: ItemTable) -> Iterator[tuple[Attempt, dict[str, Any]]]:
-    rows = enumerate(table.rows())
+def _with_rows(
+    attempts: Iterator[Attempt], rows: Iterator[tuple[int, dict[str, Any]]]
+) -> Iterator[tuple[Attempt, dict[str, Any]]]:
     for attempt in attempts:
         yield attempt, next(row for index, row in rows if index == attempt.index)

@@ -15,7 +15,7 @@ from arraynode.core.status import Status
 from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import stamp_of
 from arraynode.storage.cache.entries import Entries
-from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, Keys, Surroundings, read_notes
+from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, PAGE, Keys, Surroundings, read_notes
 from arraynode.storage.cache.scan import FailureLimit, Scan, Stopped
 from arraynode.storage.overlap import Background
 from arraynode.storage.staging import task_and_prefix
@@ -29,7 +29,6 @@ _PAUSE_SECONDS = 0.5
 _PAUSE_AFTER_FAILURE_SECONDS = 30.0
 # A pass begins by going through all successes, so a large map makes fewer.
 _PAUSE_SECONDS_PER_ITEM = 5e-6
-_PAGE = 4096
 
 
 class CacheWriter:
@@ -50,6 +49,7 @@ class CacheWriter:
 
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool) -> bool:
         """Start a pass if one is due. Returns whether the map need wait no longer."""
+        self._settled.extend(zeros(status.size - len(self._settled)))
         # A job that is being stopped may yet turn out to have committed.
         is_over = status.phase.final and not status.columns.held.count(1)
         if self._pass is None or self._pass.done():
@@ -95,19 +95,22 @@ class CacheWriter:
             for page in self._pages(status):
                 # Stamps are taken after the status was saved, so they hold for every item that it shows.
                 store = partial(self._store, table, keys, entries, cache(stamp_of))
-                for _ in self._scan.each(store, self._noted(prefix, status, page)):
+                for _ in self._scan.each(store, self._noted(table, status, page)):
                     if self._failures.is_reached:
                         return
 
     def _pages(self, status: Status) -> Iterator[list[int]]:
         left = filterfalse(self._settled.__getitem__, status.columns.phase.find(SubtaskPhase.SUCCEEDED.value))
-        return (list(page) for _, page in groupby(left, lambda index: index // _PAGE))
+        return (list(page) for _, page in groupby(left, lambda index: index // PAGE))
 
-    def _noted(self, prefix: str, status: Status, page: list[int]) -> Iterator[tuple[Attempt, bytes]]:
+    def _noted(self, table: ItemTable, status: Status, page: list[int]) -> Iterator[tuple[Attempt, bytes]]:
         """Leaves out the hits, and the items that have no key."""
         try:
-            note_of = read_notes(prefix, page[0], page[-1])
+            note_of = read_notes(table.prefix, page[0], page[-1], self.generation if table.grows else None)
         except FileNotFoundError:
+            if table.grows:
+                self._settled[page] = 1
+                return
             raise ValueError("the map began without a cache") from None
         for subtask in status.subtasks_at(page):
             if (note := note_of(subtask.index)) == NO_NOTE:
@@ -129,7 +132,9 @@ class CacheWriter:
             row = table.row(index) if keys.has_files else {}
             if keys.sealed(index, row, key, stamps) != note:
                 raise ValueError(f"the inputs of item {index} changed after the map began, or its task did")
-            inherited = self._inherited.take([index]) == [SubtaskPhase.SUCCEEDED.value]
+            inherited = index < self._inherited.size and self._inherited.take([index]) == [
+                SubtaskPhase.SUCCEEDED.value
+            ]
             if not (inherited and entries.holds(key)):
                 entries.store(key, attempt)
             self._failures.reset()

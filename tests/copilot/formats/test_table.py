@@ -80,8 +80,8 @@ def test_an_intact_row_of_another_item_or_table_is_refused(tmp_path):
 def test_the_sample_opens_and_a_newer_one_is_refused(tmp_path):
     assert list(ItemTable(str(SAMPLE)).rows()) == ITEMS
     header = shutil.copytree(SAMPLE, tmp_path / "newer") / "items.json"
-    header.write_text(header.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(ValueError, match="has version 2"):
+    header.write_text(header.read_text().replace('"version":1', '"version":3'))
+    with pytest.raises(ValueError, match="has version 3"):
         ItemTable(str(header.parent))
 
 

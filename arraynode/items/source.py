@@ -1,0 +1,131 @@
+"""A stream of rows that is read in the background, and outlasts the nodes and generations of its map."""
+
+import inspect
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from arraynode.core.spec import MAX_ITEMS, Rows
+from arraynode.core.task import Task
+from arraynode.items.columns import Column
+
+
+def row_checker(
+    task: Task, cwd: str | None, names: Iterable[str] | None = None
+) -> Callable[[object], dict[str, Any]]:
+    """A function that checks a row of the mapped inputs, or of `names`, as a list's values are checked.
+
+    Local files must exist, seen from `cwd`, unless that is None.
+    """
+    types = task.signature.inputs
+    wanted = [name for name in types if name not in task.constants] if names is None else list(names)
+    is_here = cwd is not None and os.path.abspath(cwd) == os.getcwd()
+    columns = {name: Column(types[name], "" if is_here else None) for name in wanted}
+    # With a folder, a column joins the paths to it. The table keeps them as they were given.
+    elsewhere = {name: Column(types[name], cwd) for name in wanted if types[name].has_files and not is_here}
+
+    def check(row: object) -> dict[str, Any]:
+        if not isinstance(row, Mapping):
+            raise ValueError(f"a row must be a mapping of the inputs' names to values, not {row!r:.60}")
+        if row.keys() != columns.keys():
+            raise ValueError(f"it has the inputs {list(row)!r:.100}, and the task takes {wanted!r:.100}")
+        values = {}
+        for name, column in columns.items():
+            try:
+                values[name] = column.value(row[name])
+                if name in elsewhere:
+                    elsewhere[name].value(row[name])
+            except ValueError as error:
+                raise ValueError(f"input {name!r}: {error}") from None
+        return values
+
+    return check
+
+
+class Reading:
+    """One pass over a stream, from its first row. One thread reads, while another stores what was read."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows: Rows = rows
+        self._lock = threading.Lock()
+        self.storing = threading.Lock()
+        self.on_news: Callable[[], None] = lambda: None
+        """Called when a row comes and none was waiting."""
+        self.unstored: deque[dict[str, Any]] = deque()
+        """The rows from `stored` up to `taken`."""
+        self.stored = self.taken = 0
+        self.limit = 0
+        """No row is taken from this index on."""
+        self.ended = False
+        self.error = ""
+        """Why the stream broke off. It is kept, since a generator that has raised seems to have ended."""
+        if inspect.isgenerator(rows) and inspect.getgeneratorstate(rows) == inspect.GEN_CLOSED:
+            self.error = "the source is a generator that has been used up: give a new one"
+
+    @property
+    def can_read(self) -> bool:
+        return self.taken < self.limit and not (self.ended or self.error or self._lock.locked())
+
+    def read(self, check: Callable[[object], dict[str, Any]]) -> None:
+        """Take rows up to the limit, however long the stream blocks. `check` copies a row, or refuses it."""
+        with self._lock:
+            while self.taken < self.limit and not (self.ended or self.error):
+                self._take(check)
+                if len(self.unstored) == 1:
+                    self.on_news()
+
+    def mark_stored(self, count: int) -> None:
+        for _ in range(count):
+            self.unstored.popleft()
+        self.stored += count
+
+    def _take(self, check: Callable[[object], dict[str, Any]]) -> None:
+        try:
+            if not isinstance(self._rows, Iterator):
+                self._rows = iter(self._rows)
+            row = next(self._rows)
+        except StopIteration:
+            self.ended = True
+            return
+        except BaseException as error:
+            cause = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+            self.error = f"the source broke off at item {self.taken}: {cause}"
+            return
+        try:
+            if self.taken >= MAX_ITEMS:
+                raise ValueError(f"a map takes at most {MAX_ITEMS:,} items")
+            self.unstored.append(check(row))
+            self.taken += 1
+        except Exception as error:
+            self.error = f"item {self.taken}: {error}"
+
+
+class RowSource:
+    """For a spec's `items`. With no rows yet, its map stays open and waits for them.
+
+    Whoever calls `give` or `give_up` then wakes the map.
+    """
+
+    def __init__(self, rows: Rows | None = None) -> None:
+        self.reading = None if rows is None else Reading(rows)
+        self.is_given_up = False
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        raise TypeError("only its map reads a RowSource")
+
+    def give(self, rows: Rows) -> None:
+        """Start again with these rows, whose first must be the same as those that the map has stored."""
+        self.pause()
+        self.reading, self.is_given_up = Reading(rows), False
+
+    def give_up(self) -> None:
+        """No more rows will come. The stored ones finish, and the map fails as cut short."""
+        self.pause()
+        self.is_given_up = True
+
+    def pause(self) -> None:
+        """Take no more rows until the map's next round."""
+        if self.reading:
+            self.reading.limit = 0
