@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from arraynode.core.spec import ArraySpec
     from arraynode.core.status import Status
     from arraynode.core.task import Task
+    from arraynode.core.upstream import Outputs
     from arraynode.executors.agents.executor import AgentExecutor
     from arraynode.executors.agents.registry import AgentRegistry
     from arraynode.executors.kubernetes import KubernetesExecutor
@@ -45,6 +46,7 @@ __all__ = [
     "MemoryStore",
     "NoSuchBucket",
     "OtherRun",
+    "Outputs",
     "PodOptions",
     "Result",
     "Round",
@@ -66,6 +68,7 @@ _HOMES = {
     "arraynode.core.spec": ["ArraySpec"],
     "arraynode.core.status": ["Status"],
     "arraynode.core.task": ["Task"],
+    "arraynode.core.upstream": ["Outputs"],
     "arraynode.executors.agents.executor": ["AgentExecutor"],
     "arraynode.executors.agents.registry": ["AgentRegistry"],
     "arraynode.executors.kubernetes": ["KubernetesExecutor"],

@@ -1,5 +1,6 @@
 """The handle on the map in a run folder."""
 
+import os
 import threading
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from arraynode.core.upstream import Outputs
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.run import Run
 from arraynode.hosting.runner import BackgroundRunner
@@ -26,17 +28,24 @@ class FolderRun(Run):
         if self._runner:
             self._runner.stopping.set()
 
-    def wait(self, timeout: float | None = None) -> Status:
+    def results(self) -> Iterator[Result]:
+        self._folder.check_data()
+        return super().results()
+
+    def follow(self, ordered: bool = True) -> Iterator[Result]:
+        self._folder.check_data()
+        return super().follow(ordered)
+
+    def outputs(self, name: str) -> Outputs:
+        return evolve(super().outputs(name), folder=os.fspath(self._folder.home))
+
+    def _until_done(self, timeout: float | None = None) -> Iterator[Status | None]:
         try:
-            return super().wait(timeout)
+            yield from super()._until_done(timeout)
         except KeyboardInterrupt:
             if runner := self._runner:
                 runner.stop()
             raise
-
-    def results(self) -> Iterator[Result]:
-        self._folder.check_data()
-        return super().results()
 
     def _check(self, spec: ArraySpec) -> None:
         self._folder.kind.check(evolve(self._folder.plan, spec=spec))

@@ -1,6 +1,7 @@
 """What a workflow controller holds: maps go in, and a handle on each comes out."""
 
 import hashlib
+import inspect
 import json
 import os
 import queue
@@ -11,20 +12,28 @@ from typing import Any, Self
 
 from attrs import evolve
 
-from arraynode.core.spec import ArraySpec
+from arraynode.core.generations import next_generation
+from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
+from arraynode.core.upstream import Outputs
 from arraynode.document.changes import overridden
 from arraynode.executors import Executor
 from arraynode.hosting.loop import Loop
+from arraynode.hosting.reducing import check_reduced, upstream_of
 from arraynode.hosting.run import LOOK_SECONDS, Run, update
+from arraynode.hosting.sources import ELSEWHERE, references
 from arraynode.hosting.sqlite_store import SqliteStore
-from arraynode.hosting.store import MemoryStore, SavedMap, Store
+from arraynode.hosting.store import Conflict, MemoryStore, SavedMap, Store
 from arraynode.sinks import Sink
+from arraynode.storage.stream import check_replay
 
 _FIXED = {
     "task": "another task",
     "items": "other items",
     "size": "other items",
+    "open": "other items",
+    ELSEWHERE: "other items",
     "output_prefix": "another output prefix",
     "batch": "another batch",
 }
@@ -68,9 +77,20 @@ class Host:
         if self._is_closed:
             raise RuntimeError("the host is closed")
         self._loop.traits.check(spec)
+        if spec.task:
+            check_reduced(spec.task)
         # A copy, as the caller may go on to change its lists.
         copy = ArraySpec.from_dict(stored := spec.to_dict())
-        update(self._loop.store, spec.uid, partial(_with_submitted, copy, _summary(stored)))
+        elsewhere = {name: each for name, each in references(spec).items() if self._is_elsewhere(each)}
+        prefixes = {name: upstream_of(each).spec.output_prefix for name, each in elsewhere.items()}
+        summary = _summary(stored) | {ELSEWHERE: prefixes}
+
+        def submitted(before: SavedMap | None) -> SavedMap:
+            saved = _with_submitted(copy, summary, before)
+            self._loop.sources.give_references(spec.uid, elsewhere)
+            return saved if isinstance(spec.items, Mapping | None) else self._with_stream(spec.items, saved)
+
+        update(self._loop.store, spec.uid, submitted)
         self._loop.wake(spec.uid)
         return Run(self._loop.store, spec.uid, self._loop)
 
@@ -95,11 +115,47 @@ class Host:
                         del waiting[run]
                         yield run
 
+    def _is_elsewhere(self, outputs: Outputs) -> bool:
+        """Whether the upstream is another host's, so that nothing in the store leads to it."""
+        if outputs.folder:
+            return False
+        ours = self._loop.store.read(outputs.uid)
+        if ours is None or outputs.read is None:
+            return ours is None
+        theirs = upstream_of(outputs)
+        return (ours.spec.output_prefix, ours.submitted) != (theirs.spec.output_prefix, theirs.submitted)
+
+    def _with_stream(self, rows: Rows, saved: SavedMap) -> SavedMap:
+        uid, status = saved.spec.uid, saved.status
+        if not status.open:
+            # The generator of a spec that is submitted twice has nothing left to compare.
+            if not (inspect.isgenerator(rows) and inspect.getgeneratorstate(rows) == inspect.GEN_CLOSED):
+                check_replay(saved.spec, status, rows, self._loop.traits.cwd)
+            return saved
+        self._loop.sources.give_stream(uid, rows)
+        if not _has_lost_its_source(saved):
+            # A round that has seen the old source must lose its save.
+            return evolve(saved, status=evolve(status, revision=status.revision + 1))
+        if not status.done:
+            Run(self._loop.store, uid, self._loop).wait()
+            raise Conflict(f"the map {uid} has changed since it was read")
+        return evolve(saved, status=next_generation(status), abort_reason=None)
+
+
+def _has_lost_its_source(saved: SavedMap) -> bool:
+    """Whether an open map has failed, and not because one of its items did."""
+    spec, status = saved.spec, saved.status
+    has_threshold = spec.min_successes is not None or spec.min_success_ratio is not None
+    is_tolerant = spec.keep_going or status.partial or has_threshold
+    return status.phase is MapPhase.FAILED and (is_tolerant or not status.counts()[SubtaskPhase.FAILED])
+
 
 def _summary(stored: dict[str, Any]) -> dict[str, Any]:
-    """A spec's JSON, with a digest in place of its items."""
-    items = json.dumps(sorted((stored["items"] or {}).items()))
-    return stored | {"items": hashlib.sha256(items.encode()).hexdigest()}
+    """A spec's JSON, with a digest in place of its items and references."""
+    task = stored["task"] and dict(stored["task"])
+    inputs = (stored["items"] or {}) | (task.pop("references", {}) if task else {})
+    items = json.dumps(sorted(inputs.items()))
+    return stored | {"task": task, "items": hashlib.sha256(items.encode()).hexdigest()}
 
 
 def _with_submitted(spec: ArraySpec, summary: Mapping[str, Any], saved: SavedMap | None) -> SavedMap:

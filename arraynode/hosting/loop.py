@@ -12,19 +12,26 @@ from functools import partial
 
 from attrs import Factory, define, evolve
 
-from arraynode.core.spec import ArraySpec
+from arraynode.core.draft import Draft
+from arraynode.core.phases import MapPhase
+from arraynode.core.spec import ArraySpec, Rows
+from arraynode.core.status import Status
 from arraynode.executors import Executor, traits_of
 from arraynode.hosting.pace import MAX_AHEAD, Pace
+from arraynode.hosting.reducing import Reduction, Unresolved
 from arraynode.hosting.simulated_time import SimulatedTime
-from arraynode.hosting.store import Conflict, NotYet, SavedMap, Store
+from arraynode.hosting.sources import Sources
+from arraynode.hosting.store import Conflict, NotYet, SavedMap, Store, read_existing
 from arraynode.hosting.workqueue import WorkQueue
-from arraynode.node import ArrayNode, Round
+from arraynode.node import BUSY_SECONDS, ArrayNode, Round
 from arraynode.sinks import Sink
 from arraynode.storage.following import count_ended
 
 log = logging.getLogger(__name__)
 
 DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+# Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
+LOOK_SECONDS = 0.2
 _POLL_SECONDS = 0.05
 """The time between rounds on an executor that wakes nobody."""
 _CLOSE_SECONDS = 10.0
@@ -57,6 +64,10 @@ class Hooks:
 class _ActiveMap:
     node: ArrayNode
     pace: Pace = Factory(Pace)
+    reduction: Reduction | None = None
+    generation: int = 0
+    stored_spec: ArraySpec | None = None
+    """What the node's spec was made from, once that is whole."""
 
 
 class Loop:
@@ -72,6 +83,7 @@ class Loop:
         hooks: Hooks | None = None,
     ) -> None:
         self.store = store
+        self.sources = Sources(store)
         self.traits = traits_of(executor)
         self.poll_seconds = math.inf if self.traits.subscribe else _POLL_SECONDS
         """The longest wait between rounds. Lower it for a store that others change without a `wake`."""
@@ -106,6 +118,7 @@ class Loop:
         deadline = time.monotonic() + timeout_seconds
         for worker in self._workers:
             worker.join(max(0, deadline - time.monotonic()))
+        self.sources.pause()
         for uid in list(self._watchers):
             self._tell(uid)
 
@@ -116,7 +129,15 @@ class Loop:
 
     def wake_soon(self, uid: str) -> None:
         """Ask for a round that may wait for more news, or for the end of a back-off."""
+        self._note_idle(uid, None)
         self._queue.add(uid, self._hooks.gather_seconds)
+
+    def give_source(self, uid: str, rows: Rows | None) -> None:
+        """Hand an open map its stream. With None, one that has been given none fails as cut short."""
+        if rows is not None:
+            self.sources.give_stream(uid, rows)
+        if rows is not None or self.sources.give_up(read_existing(self.store, uid)):
+            self.wake(uid)
 
     def check(self, uid: str) -> None:
         """Raise what keeps the map from going on, if waiting is not likely to mend it."""
@@ -168,10 +189,13 @@ class Loop:
             if saved and (uid in self._active or not saved.status.done):
                 result = self._hooks.around_round(saved, partial(self._round_and_save, saved))
                 if result.requeue_after is not None:
-                    return min(result.requeue_after, self.poll_seconds)
+                    look_seconds = LOOK_SECONDS if self.sources.is_polled(saved) else math.inf
+                    return min(result.requeue_after, self.poll_seconds, look_seconds)
         except NotYet as not_yet:
             return not_yet.seconds
         self._active.pop(uid, None)
+        if saved:
+            self.sources.let_go(saved)
         self._tell(uid)
         return None
 
@@ -185,8 +209,10 @@ class Loop:
         if result.status.revision != saved.status.revision:
             self.store.write(evolve(saved, status=result.status), replacing=saved)
             self._tell(saved.spec.uid)
-        elif result.requeue_after is not None and result.status.phase.name == "RUNNING":
-            self._note_idle(saved.spec.uid, self.traits.clock() + result.requeue_after)
+            for uid in self.sources.downstream(saved.spec.uid):
+                self.wake_soon(uid)
+        elif result.requeue_after is not None:
+            self._note_idle(saved.spec.uid, result.idle_until)
         return result
 
     def _round(self, saved: SavedMap, slots: int | None) -> Round:
@@ -200,7 +226,12 @@ class Loop:
                 on_change=self.wake_soon,
             )
             active = self._active[spec.uid] = _ActiveMap(node)
-        active.node.spec = spec
+        try:
+            self._give_spec(active, saved)
+        except (Unresolved, ValueError) as why:
+            is_reading = isinstance(why, Unresolved) and why.is_reading
+            if saved.abort_reason is None and (is_reading or not status.phase.final):
+                return _held_up(status, why, is_reading)
         if saved.abort_reason is not None:
             return active.node.abort(status, saved.abort_reason)
         if slots is not None or not self.traits.queues:
@@ -210,6 +241,20 @@ class Loop:
         result = active.node.reconcile(status, max(pace.window - live, 0), ahead=MAX_AHEAD)
         pace.note(time.monotonic(), launched=live, ended=count_ended(result.status) - count_ended(status))
         return result
+
+    def _give_spec(self, active: _ActiveMap, saved: SavedMap) -> None:
+        """Give the node the spec with its sources, and with the values of its constants."""
+        if active.reduction is None or active.generation != saved.status.generation:
+            active.reduction = Reduction(partial(self.wake_soon, saved.spec.uid))
+            active.generation, active.stored_spec = saved.status.generation, None
+        if active.stored_spec is not saved.spec:
+            # Even a spec that is not whole serves to end the map.
+            active.node.spec = saved.spec
+            if missing := self.sources.missing(saved):
+                raise Unresolved(missing)
+            active.node.spec = self.sources.bound(saved)
+            active.node.spec = active.reduction.resolved(active.node.spec, saved.status)
+            active.stored_spec = saved.spec
 
     def _failed(self, uid: str, error: Exception) -> None:
         """A store that is away comes back. One that is damaged or full needs a person."""
@@ -224,3 +269,15 @@ class Loop:
         with self._watchers_lock:
             for callback in self._watchers.get(uid, ()):
                 callback()
+
+
+def _held_up(status: Status, why: Exception, is_reading: bool) -> Round:
+    """In place of the round of a map whose spec is not whole: it waits, or it fails."""
+    draft = Draft(status)
+    if isinstance(why, Unresolved):
+        draft.waiting = str(why)
+    else:
+        draft.move_map(MapPhase.FAILED, str(why))
+    if (following := draft.freeze()) != status:
+        return Round(evolve(following, revision=status.revision + 1), 0)
+    return Round(status, BUSY_SECONDS, idle_until=None if is_reading else math.inf)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,15 +18,18 @@ from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
+from arraynode.core.upstream import Outputs
 from arraynode.document.changes import changed
+from arraynode.hosting.loop import LOOK_SECONDS as LOOK_SECONDS
 from arraynode.hosting.loop import Loop
-from arraynode.hosting.store import Conflict, SavedMap, Store
+from arraynode.hosting.reducing import output_values
+from arraynode.hosting.store import Conflict, SavedMap, Store, read_existing
 from arraynode.storage.archive import Archive, Stream
+from arraynode.storage.following import Cursor
 from arraynode.storage.prefix import own_table
 from arraynode.storage.results import Result, read_results
 
-# Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
-LOOK_SECONDS = 0.2
+_RESULTS_AT_ONCE = 4096
 
 
 class Run:
@@ -62,13 +66,7 @@ class Run:
 
         It also raises what stops the host's rounds, such as a full disk. The host keeps trying.
         """
-        deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), threading.Event()
-        with self._watching(news.set):
-            while (status := self._status_at_end()) is None:
-                if (seconds_left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"the map {self._uid} is not done after {timeout:g} s")
-                news.wait(min(seconds_left, LOOK_SECONDS))
-                news.clear()
+        (status,) = filter(None, self._until_done(timeout))
         return status
 
     def __await__(self) -> Generator[Any, None, Status]:
@@ -78,6 +76,31 @@ class Run:
         """One result for each item, in order, finished or not. One that is lost raises LostResult."""
         saved = self._read()
         return read_results(saved.spec, saved.status)
+
+    def follow(self, ordered: bool = True) -> Iterator[Result]:
+        """Yield each result once, as its item ends, until the map is done. Raises what `wait` does.
+
+        In order, a result waits for those before it. Items that never started come once the map is done.
+        """
+        cursor = Cursor(ordered)
+        for last_status in self._until_done():
+            saved = self._read()
+            ended = cursor.take(status := last_status or saved.status)
+            while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
+                for _, pairs in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]):
+                    consecutive = [index for _, index in pairs]
+                    yield from read_results(saved.spec, status, consecutive[0], consecutive[-1] + 1)
+
+    def outputs(self, name: str) -> Outputs:
+        """That output of every item, as items or as a constant of another map. It can be iterated too."""
+        spec = self.spec
+        types = (spec.task.outputs or {"stdout": "str"}) if spec.task else {}
+        if name not in types:
+            known = ", ".join(types) or "none"
+            raise ValueError(f"the map {self._uid} has no output {name!r:.60}; it has: {known}")
+        size = None if spec.open else spec.size
+        outputs = Outputs(uid=self._uid, name=name, type=types[name], size=size, read=self._read)
+        return evolve(outputs, values=lambda: output_values(outputs, self.follow(), lambda: self.status))
 
     def log(
         self, index: int, *, attempt: int | None = None, stream: Literal["stdout", "stderr"] | None = None
@@ -125,6 +148,19 @@ class Run:
         """Run that many at once from now on. Nothing that runs is stopped."""
         self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, parallelism=parallelism)))
 
+    def _until_done(self, timeout: float | None = None) -> Iterator[Status | None]:
+        """Yields None whenever the map may have changed, and at last the status with which it is done."""
+        deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), threading.Event()
+        with self._watching(news.set):
+            yield None
+            while (status := self._status_at_end()) is None:
+                if (seconds_left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"the map {self._uid} is not done after {timeout:g} s")
+                news.wait(min(seconds_left, LOOK_SECONDS))
+                news.clear()
+                yield None
+        yield status
+
     async def _wait_async(self) -> Status:
         news = asyncio.Event()
         with self._watching(partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)):
@@ -139,10 +175,14 @@ class Run:
 
     def _status_at_end(self) -> Status | None:
         """None while there is more to wait for. Raises what keeps the map from going on."""
-        if (status := self.status).done:
-            return status
+        if (saved := self._read()).status.done:
+            return saved.status
         if self._loop:
             self._loop.check(self._uid)
+            if saved.status.open:
+                self._loop.give_source(self._uid, None)
+            if saved.abort_reason is None and (missing := self._loop.sources.missing(saved)):
+                raise ValueError(missing)
         return None
 
     def _check(self, spec: ArraySpec) -> None:
@@ -150,9 +190,7 @@ class Run:
             self._loop.traits.check(spec)
 
     def _read(self) -> SavedMap:
-        if (saved := self._store.read(self._uid)) is None:
-            raise ValueError(f"the map {self._uid} is no longer in its store")
-        self._last_read = saved
+        saved = self._last_read = read_existing(self._store, self._uid)
         return saved
 
     def _change(self, change: Callable[[SavedMap], SavedMap]) -> None:

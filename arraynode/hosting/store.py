@@ -46,6 +46,12 @@ class Store(Protocol):
         """Compare and swap: raise Conflict unless `replacing` is what a read would give."""
 
 
+def read_existing(store: Store, uid: str) -> SavedMap:
+    if (saved := store.read(uid)) is None:
+        raise ValueError(f"the map {uid} is no longer in its store")
+    return saved
+
+
 class MemoryStore:
     """Outlasts a host, and not its process."""
 

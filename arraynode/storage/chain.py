@@ -105,11 +105,11 @@ class Chain:
                     found = outputs[each.uid, each.folder]
                     if each.name not in found:
                         raise ValueError(f"its upstream has no output {each.name!r}")
-                    row[name] = map_files(checked(found[each.name], types[name]), types[name], _full_path)
+                    row[name] = map_files(checked(found[each.name], types[name]), types[name], full_path)
             except ValueError as error:
                 raise ValueError(f"item {index}: {error}") from None
             yield row
 
 
-def _full_path(path: str, _kind: str) -> str:
+def full_path(path: str, _kind: str) -> str:
     return os.path.abspath(storage.local_path(path)) if storage.is_local(path) else path

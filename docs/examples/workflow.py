@@ -1,4 +1,4 @@
-"""Many maps in one host: square each group of numbers, and add one to a group as soon as it is squared.
+"""Many maps in one host: square each group of numbers, and add one to each as soon as it is squared.
 
 Kill it at any moment and start it again. It goes on from maps.db, and prints the same numbers.
 """
@@ -21,10 +21,9 @@ def values(run):
 
 
 with LocalExecutor() as executor, Host(executor, store="maps.db") as host:
-    squaring = [host.submit(step(name, "{{x}} * {{x}}", numbers)) for name, numbers in GROUPS.items()]
-    adding = {
-        run.spec.name: host.submit(step(f"{run.spec.name}-plus-one", "{{x}} + 1", values(run)))
-        for run in host.as_completed(squaring)
-    }
-    for name in GROUPS:
-        print(name, *values(adding[name]))
+    adding = {}
+    for name, numbers in GROUPS.items():
+        squaring = host.submit(step(name, "{{x}} * {{x}}", numbers))
+        adding[name] = host.submit(step(f"{name}-plus-one", "{{x}} + 1", squaring.outputs("y")))
+    for name, run in adding.items():
+        print(name, *values(run))
