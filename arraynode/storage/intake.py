@@ -76,7 +76,7 @@ class Arrivals:
             growth = chain.growth()
         elif status.open:
             growth = self._stream.advance(spec, status, writer, now)
-        if not (chain or spec.cache or self._looked_up):
+        if not (chain or spec.cache or self._looked_up or work.is_running):
             return growth
 
         made = self._made_ready

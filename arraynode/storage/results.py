@@ -10,6 +10,7 @@ from attrs import asdict, evolve, frozen
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
+from arraynode.core.upstream import Outputs
 from arraynode.storage.archive import Archive, reading_result
 from arraynode.storage.archive import LostResult as LostResult
 from arraynode.storage.prefix import own_table
@@ -69,12 +70,13 @@ def read_results(
     if spec.task is None:
         yield from (_without_storage(spec, subtask) for subtask in subtasks)
         return
+    # The table's digest covers the values of such constants, which only a host has resolved.
+    has_references = any(isinstance(each, Outputs) for each in spec.task.constants.values())
+    skips_items = has_references or (is_part and status.has_begun)
     try:
-        table = own_table(
-            evolve(spec, items=None) if is_part and status.has_begun else spec, status, items_digest
-        )
+        table = own_table(evolve(spec, items=None) if skips_items else spec, status, items_digest)
     except (ValueError, NotADirectoryError):
-        if status.has_begun or spec.items is None:
+        if status.has_begun or (spec.items is None and not has_references):
             raise
         # The map was refused, or has not been staged. Each item has its place, and the reason.
         yield from (_without_storage(spec, each._replace(cause=status.reason)) for each in subtasks)

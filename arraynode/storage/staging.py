@@ -19,6 +19,7 @@ from arraynode.items.sources import Items, from_lists, from_values
 from arraynode.storage.uploads import Uploads
 from copilot import storage
 from copilot.formats import layout
+from copilot.formats.segments import BLOCK
 from copilot.formats.table import ItemTable, growing_digest, start_table, table_digest, write_table
 from copilot.formats.types import ValueType, parse_type
 from copilot.formats.values import map_files
@@ -140,7 +141,11 @@ class RowWriter:
         self._cwd, self._table, self._given = cwd, ItemTable(self.prefix), given_table(self.prefix, task)
 
     def count(self) -> int:
-        return ItemTable(self.prefix).size
+        """A stream's rows. Raises ValueError if some are lost, since other rows could take their place."""
+        table = ItemTable(self.prefix)
+        for last_of_block in range(BLOCK - 1, table.size, BLOCK):
+            table.row(last_of_block)
+        return table.size
 
     def add(self, rows: Mapping[int, Mapping[str, Any]]) -> Iterator[int]:
         """Yields how many more are stored. If one raises ValueError, all before it are."""

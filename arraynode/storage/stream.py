@@ -64,7 +64,7 @@ class Stream:
             self._read(reading, status, window_of(spec))
         # The reader goes on meanwhile, so its end is noted before its rows are.
         ended, error = reading.ended and not is_given_up, reading.error or CUT_SHORT * is_given_up
-        if reading.unstored or storing.is_running:
+        if reading.stored < reading.taken or storing.is_running:
             storing.start(partial(_store, reading, writer), now)
             return Intake(size=reading.stored, error=storing.error, waiting=storing.waiting)
         if ended and reading.stored < self._found:

@@ -1,34 +1,56 @@
-# ruff: noqa: B023
-"""Open and chained maps on a bare node."""
+"""What open and chained maps have in common: the cache, and stored formats."""
 
-from types import SimpleNamespace
+import json
+import shutil
+from pathlib import Path
 
-from arraynode import ArraySpec, Task
-from arraynode.core.upstream import Outputs
-from tests.storage.driving import drive, values
+import pytest
+from attrs import evolve
 
-D = Task(
-    command=["sh", "-c", "echo $(({{x}} * 2)) > $ARRAYNODE_OUTPUTS/v"],
-    inputs={"x": "int"},
-    outputs={"v": "int"},
-)
+from arraynode import Status
+from arraynode.storage import stream
+from tests.storage.rounds import DOUBLE, Map, rows
 
 
-def test_smoke(tmp_path):
-    for run in "12":
-        a = ArraySpec(
-            name="a",
-            task=D,
-            items=({"x": x} for x in range(5)),
-            output_prefix=str(tmp_path / run / "a"),
-            cache=str(tmp_path / "c"),
-        )
-        node, status = drive(a)
-        assert values(node, status) == [0, 2, 4, 6, 8], status
-        ref = Outputs(
-            uid="a", name="v", type="int", size=None, read=lambda: SimpleNamespace(spec=a, status=status)
-        )
-        b = ArraySpec(name="b", task=D, items={"x": ref}, output_prefix=str(tmp_path / run / "b"))
-        n, s = drive(b)
-        assert s.phase.name == "SUCCEEDED", s
-        assert values(n, s) == [0, 4, 8, 12, 16]
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "WINDOW", 2)
+    return str(tmp_path / "cache")
+
+
+def test_lists_streams_and_chains_share_a_cache(tmp_path, cache, caplog):
+    Map(tmp_path, {"x": [2]}, "list", cache=cache).finish()
+    a = Map(tmp_path, rows(1, 2, 3, 4, 5), cache=cache, parallelism=1).finish()
+    b = Map(tmp_path, {"x": a.outputs()}, "b", cache=cache).finish()
+    assert (a.ran, b.ran, b.values) == ([0, 2, 3, 4], [2, 3, 4], [4, 8, 12, 16, 20])
+    assert Map(tmp_path, {"x": [5, 10]}, "again", cache=cache).finish().ran == []
+    assert not caplog.records
+
+
+def test_hits_and_failures_outlast_lost_saves(tmp_path, cache):
+    a = Map(tmp_path, {"x": [1, 2, 3]}, cache=cache, fates={2: "fail"}, keep_going=True).finish()
+    b = Map(tmp_path, {"x": a.outputs()}, "b", cache=cache, keep_going=True)
+    b.until(lambda status: b.node.reconcile(status) and status.done)
+    assert (b.values, b.ran, [each.attempts for each in b.results]) == ([4, 8, None], [1], [1, 1, 1])
+
+
+def test_a_hit_that_no_status_shows_does_not_pass_for_another_tasks_result(tmp_path, cache):
+    Map(tmp_path, {"x": [1]}, "list", cache=cache).finish()
+    a = Map(tmp_path, rows(1), cache=cache, run=lambda *_: {"y": 7})
+    a.until(lambda _: (tmp_path / "a/0/0/outputs.json").exists())
+    assert a.status.subtask(0).phase.name == "PENDING"
+    a.restart(cache=None).until(lambda status: status.live)
+    assert not (tmp_path / "a/0/0/outputs.json").exists()
+    assert a.finish().values == [7]
+
+
+def test_a_map_of_constants_alone_needs_no_items(tmp_path):
+    assert Map(tmp_path, None, task=evolve(DOUBLE, constants={"x": 4}), size=1).finish().values == [8]
+
+
+def test_an_open_map_in_format_2_goes_on(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "samples/embedded/v2-open", tmp_path, dirs_exist_ok=True)
+    a = Map(tmp_path, rows(1, 2, 3, 4))
+    a.status = Status.from_dict(json.loads((tmp_path / "status.json").read_text()))
+    assert (a.status.open, a.status.size) == (True, 3)
+    assert (a.finish().values, a.ran) == ([2, 4, 6, 8], [1, 2, 3])
