@@ -77,6 +77,7 @@ class SimulatedPods:
         # The properties do without the lock, so that a test can read them while `run` waits for it.
         self._lock = threading.RLock()
         self._maps: dict[tuple[str, str | None], _Map] = {}
+        self._latest: _Map | None = None
         # Packed: ten million tuples would take a gigabyte.
         self._launched = array("I")
         self._launch_order: list[tuple[int, str]] = []
@@ -197,10 +198,9 @@ class SimulatedPods:
             )
 
     def _state(self, spec: ArraySpec) -> _Map:
-        state = self._maps.get(key := (spec.uid, spec.output_prefix))
-        if state is None or state.spec is not spec:
+        if (state := self._latest) is None or state.spec is not spec:
             self._check(spec)
-            state = self._maps[key] = state or _Map(spec)
+            state = self._latest = self._maps.setdefault((spec.uid, spec.output_prefix), _Map(spec))
             state.spec = spec
         return state
 

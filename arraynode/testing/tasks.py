@@ -1,6 +1,5 @@
 """A simulated pod's task: a function stands in for the command, and all else is as in a real attempt."""
 
-import itertools
 import os
 import shutil
 import tempfile
@@ -84,15 +83,13 @@ class TaskRecords:
 
     def _inputs(self, index: int, new_folder: Callable[[], str]) -> dict[str, Any]:
         def fetch(url: str, kind: str) -> Any:
-            return download_inputs({"x": url}, {"x": ValueType(kind)}, new_folder(), link_from=os.getcwd())[
-                "x"
-            ]
+            paths = download_inputs({kind: url}, {kind: ValueType(kind)}, new_folder(), link_from=os.getcwd())
+            return paths[kind]
 
         if index not in self._rows:
             with blame(failures.of_table):
-                table = ItemTable(self._prefix)
-                last = index + _ROWS_AT_ONCE
-                self._rows = dict(zip(itertools.count(index), table.run_of_rows(index, last)))
+                rows = ItemTable(self._prefix).run_of_rows(index, index + _ROWS_AT_ONCE)
+            self._rows = dict(enumerate(rows, index))
         row = self._rows[index]
         with blame(failures.of_input):
             # `checked` copies, so a task that changes a constant does not change it for the next item.
