@@ -18,7 +18,7 @@ from arraynode.storage.cache.lookup import BEGUN, look_up_some
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.chain import Chain
 from arraynode.storage.overlap import Background
-from arraynode.storage.prefix import own_table
+from arraynode.storage.prefix import check_owner, own_table
 from arraynode.storage.repeated import RepeatedWork
 from arraynode.storage.staging import RowWriter
 from arraynode.storage.stream import Stream
@@ -110,6 +110,7 @@ class Arrivals:
     def _make_ready(
         self, spec: ArraySpec, status: Status, writer: RowWriter, chain: Chain | None, first: int, scan: Scan
     ) -> Intake:
+        check_owner(writer.prefix, spec.uid)
         due = list(islice(status.columns.due.nonzero(first), _ITEMS_AT_ONCE))
         causes = chain.failures(due) if chain else dict.fromkeys(due, "")
         ready, error = max(causes) + 1, ""

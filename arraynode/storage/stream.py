@@ -10,7 +10,7 @@ from arraynode.core.status import Status
 from arraynode.items.source import Reading, RowSource, row_checker
 from arraynode.storage.archive import LostResult
 from arraynode.storage.overlap import Background
-from arraynode.storage.prefix import own_table
+from arraynode.storage.prefix import check_owner, own_table
 from arraynode.storage.repeated import RepeatedWork
 from arraynode.storage.staging import RowWriter, task_and_prefix
 
@@ -65,7 +65,7 @@ class Stream:
         # The reader goes on meanwhile, so its end is noted before its rows are.
         ended, error = reading.ended and not is_given_up, reading.error or CUT_SHORT * is_given_up
         if reading.stored < reading.taken or storing.is_running:
-            storing.start(partial(_store, reading, writer), now)
+            storing.start(partial(_store, reading, writer, spec.uid), now)
             return Intake(size=reading.stored, error=storing.error, waiting=storing.waiting)
         if ended and reading.stored < self._found:
             return Intake(size=reading.stored, error=_ended_early(reading.stored, self._found))
@@ -118,7 +118,8 @@ def _count_rows(writer: RowWriter, at_least: int) -> int:
     return size
 
 
-def _store(reading: Reading, writer: RowWriter) -> int:
+def _store(reading: Reading, writer: RowWriter, uid: str) -> int:
+    check_owner(writer.prefix, uid)
     # A node that was replaced may still be storing the same rows.
     with reading.storing:
         for count in writer.add(dict(enumerate(reading.unstored.copy(), reading.stored))):

@@ -8,6 +8,7 @@ import pytest
 from attrs import evolve
 
 from arraynode import Status
+from arraynode.items.source import RowSource
 from arraynode.storage import stream
 from tests.storage.rounds import DOUBLE, Map, rows
 
@@ -54,3 +55,16 @@ def test_an_open_map_in_format_2_goes_on(tmp_path):
     a.status = Status.from_dict(json.loads((tmp_path / "status.json").read_text()))
     assert (a.status.open, a.status.size) == (True, 3)
     assert (a.finish().values, a.ran) == ([2, 4, 6, 8], [1, 2, 3])
+
+
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_no_row_is_written_to_a_prefix_that_was_taken_over(tmp_path, is_chained):
+    up, items = Map(tmp_path, {"x": [1]}, "up"), RowSource()
+    a = Map(tmp_path, {"x": up.outputs()} if is_chained else items)
+    for _ in range(8):
+        a.round()
+    (tmp_path / "a/owner.json").write_text('{"version": 1, "uid": "other"}')
+    up.finish()
+    items.give(rows(1))
+    assert "another run's" in a.finish().status.reason
+    assert not (tmp_path / "a/items").exists()
