@@ -102,6 +102,8 @@ class Columns:
 
     def rows(self, indexes: Sequence[int]) -> list[Row]:
         """Copies of the rows at `indexes`, which must ascend."""
+        if not indexes:
+            return []
         numbers = (getattr(self, name).take(indexes) for name in _NUMBERS)
         return list(map(Row, indexes, self.phases(indexes), *numbers))
 

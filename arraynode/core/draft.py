@@ -47,7 +47,8 @@ class Draft:
         self.columns = evolve(self.columns, **{column: changed})
 
     def clear(self, column: str) -> None:
-        self.columns = evolve(self.columns, **{column: PackedArray.flags(self.size)})
+        if getattr(self.columns, column).largest():
+            self.columns = evolve(self.columns, **{column: PackedArray.flags(self.size)})
 
     def count(self, phase: SubtaskPhase) -> int:
         return self.columns.phase.count(phase.value)

@@ -142,6 +142,8 @@ class PackedArray:
 
     def take(self, indexes: Sequence[int]) -> list[int]:
         """The values at `indexes`, which must ascend without repeats."""
+        if indexes and 0 <= indexes[0] <= indexes[-1] < min(self.size, PAGE_LENGTH):
+            return self._pages[0].take(indexes)
         values: list[int] = []
         for number, part in self._by_page(indexes):
             values += self._pages[number].take(part)
@@ -152,7 +154,7 @@ class PackedArray:
         pages = list(self._pages)
         for number, part in self._by_page(sorted(changes)):
             pages[number] = pages[number].put(part, [changes[index] for index in part])
-        return evolve(self, pages=tuple(pages))
+        return type(self)(self.size, tuple(pages))
 
     def grown(self, size: int, value: bool = False) -> Self:
         """A longer copy, whose new places are all zeros or all ones."""

@@ -229,5 +229,6 @@ def _seal(draft: Draft, facts: Facts) -> Status:
     status = draft.freeze()
     swept = facts.seen.ready and not facts.seen.jobs and not status.columns.held.count(1)
     done = base.done or (base.phase.final and bool(sink_phase) and swept and facts.transfer.finished)
-    status = evolve(status, sink_phase=sink_phase, phase_version=version, done=done)
-    return status if status == base else evolve(status, revision=base.revision + 1)
+    if status == base and (sink_phase, version, done) == (base.sink_phase, base.phase_version, base.done):
+        return base
+    return evolve(status, sink_phase=sink_phase, phase_version=version, done=done, revision=base.revision + 1)
