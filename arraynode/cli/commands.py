@@ -114,12 +114,15 @@ def status(folder: Path, as_json: bool) -> None:
 @arraynode.command()
 @_folder
 @click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), default="jsonl", show_default=True)
-def results(folder: Path, form: str) -> None:
+@click.option("--field", metavar="NAME", help="Print only this output, input or field of each item.")
+def results(folder: Path, form: str, field: str | None) -> Exit:
     """Print one line for each item, in order."""
     from arraynode.cli import reading
 
     _end_quietly_when_unread()
-    reading.print_results(folder, as_csv=form == "csv")
+    if field is not None and form == "csv":
+        raise click.UsageError("--field prints bare values, so it cannot go with --format csv")
+    return reading.print_results(folder, as_csv=form == "csv", field=field)
 
 
 @arraynode.command()

@@ -5,14 +5,16 @@ import shlex
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from arraynode.cli.exits import Exit
 from arraynode.cli.planning import RunFlags, check_retry_flags, plan_run
-from arraynode.cli.signals import interrupt_on_signals, interruptions_deferred
+from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
 from arraynode.cli.spellings import indexes
-from arraynode.core.phases import MapPhase
+from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.spec import Rows
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
 from arraynode.hosting.folder_run import FolderRun
@@ -20,11 +22,12 @@ from arraynode.hosting.lock import Busy
 from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import LOOK_SECONDS, amend
 from arraynode.hosting.runner import drive, when_storage_answers
-from arraynode.hosting.setup import start
+from arraynode.hosting.setup import check_replay, start
+from arraynode.hosting.upstream_run import open_upstream, why_waiting
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, say
-from arraynode.report.summary import command_on, jobs_left, summarize
+from arraynode.report.summary import command_on, how_to_go_on, jobs_left, summarize
 
 
 def run(path: Path | None, flags: RunFlags) -> Exit:
@@ -49,7 +52,21 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
             raise
         if names_folder:
             say(f"run folder: {path}")
-        return _drive(folder)
+        if plan.is_listed or plan.upstream:
+            return _drive(folder)
+        rows = check_replay(folder, items.rows())
+        if _can_go_on(folder):
+            say("going on with the stream that was cut short")
+            status = folder.status
+            FolderRun(folder).retry(status.columns.phase.find(SubtaskPhase.PENDING.value))
+        return _drive(folder, rows)
+
+
+def _can_go_on(folder: RunFolder) -> bool:
+    """Whether the map failed for want of the rest of its stream. Failed items are left to `retry`."""
+    status = folder.status
+    has_failed_fast = not folder.spec.keep_going and status.counts()[SubtaskPhase.FAILED]
+    return status.done and status.open and status.phase is MapPhase.FAILED and not has_failed_fast
 
 
 def resume(path: Path) -> Exit:
@@ -100,6 +117,11 @@ def _taken(path: Path, held: ExitStack) -> RunFolder:
     interrupt_on_signals()
     folder = RunFolder.open(path)
     when_storage_answers(folder.check_data, say)
+    if (
+        folder.plan.upstream
+        and (status := folder.status).counts()[SubtaskPhase.SUCCEEDED] < status.size + status.open
+    ):
+        when_storage_answers(partial(open_upstream, folder.plan.upstream), say)
     when_storage_answers(lambda: held.enter_context(folder.taken()), say)
     return folder
 
@@ -120,18 +142,25 @@ def _finish_alone(folder: RunFolder) -> None:
             check_interrupted()
 
 
-def _drive(folder: RunFolder) -> Exit:
+def _drive(folder: RunFolder, rows: Rows | None = None) -> Exit:
     if (status := folder.status).done:
         advice = f". To run what did not succeed: {command_on(folder, 'retry')}"
         advice = "" if status.phase is MapPhase.SUCCEEDED else advice
         say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
+    upstream = None if status.done or not folder.plan.upstream else open_upstream(folder.plan.upstream)
+    stream, waiting = HeldEnd(rows or ()), ""
     try:
         with OrderedStdout(folder) as stdout, folder.publisher() as publisher:
-            with interruptions_deferred() as check_interrupted, closing(drive(folder)) as statuses:
+            with (
+                interruptions_deferred() as check_interrupted,
+                closing(drive(folder, rows and stream)) as statuses,
+            ):
                 for status in statuses:
                     stdout.show(status)
                     publisher.show(status)
-                    check_interrupted()
+                    stream.release_after(check_interrupted)
+                    if upstream and waiting != (waiting := why_waiting(upstream)) and waiting:
+                        say(f"waiting: {waiting}")
             publisher.finish()
             stdout.finish()
     except (KeyboardInterrupt, BrokenPipeError):
@@ -149,4 +178,4 @@ def _ended(phase: MapPhase) -> str:
 
 
 def _how_to_resume(folder: RunFolder) -> str:
-    return "\n".join([f"No result is lost; to go on: {command_on(folder, 'resume')}", *jobs_left(folder)])
+    return "\n".join([f"No result is lost; to go on: {how_to_go_on(folder)}", *jobs_left(folder)])

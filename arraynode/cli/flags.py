@@ -54,6 +54,8 @@ TASK = (
     _flag("--range", "N", "The items are 0 to N-1.", type=COUNT),
     _flag("--glob", "PATTERN", "The items are the files that match; ** spans folders."),
     _flag("--items file", "FILE", "CSV, TSV, JSON, JSON Lines or plain lines; - is stdin."),
+    _flag("--stream", None, "Start while --items is still being read.", is_flag=True),
+    _flag("--items-from", "DIR", "The items are another run's outputs, as they come.", type=click.Path()),
     _repeated("--product", "NAME=A,B", "The items are every combination.", partial(pairs, what="A,B,...")),
     _repeated("--const constants", "NAME=VALUE", "An input of every item.", pairs),
     _repeated("--input inputs", "NAME:TYPE", "The type of an input.", _types),

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -94,7 +94,7 @@ def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | Non
         parallelism=cpu_count(),
         keep_going=True,
     )
-    lists, types = spec.items or {}, spec.task.inputs if spec.task else {}
+    lists, types = cast(dict[str, list[Any]], spec.lists or {}), spec.task.inputs if spec.task else {}
     items = from_lists(lists, {name: types[name] for name in lists})
     return plan_of(evolve(spec, items=None, output_prefix=prefix), items, given, path), items
 

@@ -21,14 +21,15 @@ from arraynode.core.task import Task
 from arraynode.document.changes import overridden
 from arraynode.document.fields import ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
-from arraynode.document.mapping import items_of, located, measure, spec_of
+from arraynode.document.mapping import items_of, located, measure, spec_of, streamed_items, upstream_items
 from arraynode.document.pod_template import read_pod_template
 from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.folder import own_places, stored_location, stored_prefix
-from arraynode.hosting.plan import Cluster, Plan
+from arraynode.hosting.plan import Cluster, Plan, Upstream
 from arraynode.hosting.setup import settled
+from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
 from arraynode.items.columns import Column
-from arraynode.items.sources import Items, outside, read_constants
+from arraynode.items.sources import Items, outside, read_constants, wanted_by
 from arraynode.report.streams import say
 from arraynode.storage.publish_names import Publication, check_names
 from copilot.formats.types import parse_type
@@ -70,19 +71,37 @@ class RunFlags:
 
 
 def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
+    _check_arriving(flags)
+    upstream = None
     with (_document_in_file if flags.is_document else _document_in_flags)(flags) as document:
-        items = items_of(document.spec, document.folder)
+        doc = document.spec
+        if "items_from" in flags.task:
+            if (path := Path(flags.task["items_from"])).resolve() == folder.resolve():
+                raise ValueError("--items-from and --dir name the same folder")
+            source = open_when_set_up(path, say)
+            upstream, types = outputs_of(source, wanted_by(flags.command, doc.constants))
+            items = upstream_items(doc, types)
+        elif "stream" in flags.task:
+            items = streamed_items(doc, flags.task["file"])
+        else:
+            items = items_of(doc, document.folder)
         if document.spec.items.glob is not None:
             # With the run's own files, `**` would find other items when the run is repeated.
             items = outside(folder, items)
         spec = _spec(document, items, folder)
-    plan = plan_of(spec, items, flags, folder)
+    if upstream:
+        spec = evolve(spec, open=source.spec.open, size=source.spec.size)
+    elif "stream" in flags.task:
+        spec = evolve(spec, open=True, size=0)
+    plan = plan_of(spec, items, flags, folder, upstream)
     if document.spec.pool is not None:
         say(f"arraynode: the pool {document.spec.pool} is ignored, as only the controller keeps pools")
     return plan, items
 
 
-def plan_of(spec: ArraySpec, items: Items, flags: RunFlags, folder: Path) -> Plan:
+def plan_of(
+    spec: ArraySpec, items: Items, flags: RunFlags, folder: Path, upstream: Upstream | None = None
+) -> Plan:
     """`spec` with the flags laid over it, and with the size of the items."""
     policy, task = dict(flags.policy), cast(Task, spec.task)
     names = policy.pop("publish", None)
@@ -92,8 +111,10 @@ def plan_of(spec: ArraySpec, items: Items, flags: RunFlags, folder: Path) -> Pla
         policy["cache"] = stored_location("--cache", policy["cache"])
     # A wrong policy is refused before a million items are read.
     plan = _on_executor(Plan(spec=overridden(spec, **policy), items_digest="", cwd=os.getcwd()), flags)
-    size, digest = measure(items, task)
-    plan = evolve(plan, spec=evolve(plan.spec, size=size), items_digest=digest)
+    plan = evolve(plan, upstream=upstream, items_digest=f"run {upstream.uid}" if upstream else "stream")
+    if plan.is_listed:
+        size, digest = measure(items, task)
+        plan = evolve(plan, spec=evolve(plan.spec, size=size), items_digest=digest)
     if names:
         publication = Publication(names, plan.cwd)
         reserved = [*own_places(folder, plan.spec.output_prefix), *filter(None, [plan.spec.cache])]
@@ -112,6 +133,19 @@ def name_of(folder: Path) -> str:
     return os.path.basename(os.path.abspath(folder)) or "run"
 
 
+def _check_arriving(flags: RunFlags) -> None:
+    """Refuse what cannot go with items that arrive while the map runs."""
+    arriving = {name: True for name in ("stream", "items_from") if name in flags.task}
+    if flags.is_document:
+        _refuse_any(arriving, "cannot be given with a document: give the command after --")
+    if "stream" in arriving and "file" not in flags.task:
+        raise ValueError("--stream needs --items FILE, or --items - for standard input")
+    if flags.dry_run:
+        _refuse_any(arriving, "cannot go with --dry-run, which needs all items first")
+    if "publish" in flags.policy:
+        _refuse_any(arriving, "cannot go with --publish, which checks all items' names first")
+
+
 @contextmanager
 def _document_in_file(flags: RunFlags) -> Iterator[Document]:
     path, *rest = flags.command
@@ -128,7 +162,9 @@ def _document_in_file(flags: RunFlags) -> Iterator[Document]:
 def _document_in_flags(flags: RunFlags) -> Iterator[Document]:
     """Whatever is refused inside the block is refused in the name of a flag, and not of a field."""
     source = {name: flags.task[name] for name in fields_dict(ItemSource) if name in flags.task}
-    if len(source) != 1:
+    if "items_from" in flags.task:
+        _refuse_any(source, "cannot go with --items-from: a map has one source of items")
+    elif len(source) != 1:
         raise ValueError("give exactly one of --range, --glob, --items and --product, before the command")
     types = dict.fromkeys(source.get("product", ()), "str") | flags.task.get("inputs", {})
     if "product" in source:

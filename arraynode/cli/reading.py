@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+from arraynode.cli.exits import Exit
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.folder_run import FolderRun
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.report.results_csv import write_csv
-from arraynode.report.streams import STDOUT, write_all
+from arraynode.report.results_field import write_field
+from arraynode.report.streams import STDOUT, say, write_all
 from arraynode.report.summary import status_document, summarize
 
 
@@ -22,14 +24,20 @@ def print_status(path: Path, *, as_json: bool) -> None:
         print(summarize(folder, has_runner=has_runner), flush=True)
 
 
-def print_results(path: Path, *, as_csv: bool) -> None:
+def print_results(path: Path, *, as_csv: bool, field: str | None) -> Exit:
     folder = RunFolder.open(path)
+    lacking = ""
     # UTF-8 whatever the locale, with line ends as the format has them.
     with open(STDOUT, "w", encoding="utf-8", errors="surrogateescape", newline="", closefd=False) as out:
-        if as_csv:
+        if field is not None:
+            lacking = write_field(folder.spec, field, FolderRun(folder).results(), out)
+        elif as_csv:
             write_csv(folder.plan.task, FolderRun(folder).results(), out)
         else:
             out.writelines(json.dumps(result.to_dict()) + "\n" for result in FolderRun(folder).results())
+    if lacking:
+        say(f"arraynode: {lacking}")
+    return Exit.FAILED if lacking else Exit.OK
 
 
 def write_report(path: Path, target: Path) -> None:

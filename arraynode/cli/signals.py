@@ -1,9 +1,11 @@
 """Ctrl-C, SIGTERM and SIGHUP all mean the same: stop, so that the run can be resumed."""
 
 import signal
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 
 def interrupt_on_signals() -> None:
@@ -29,6 +31,27 @@ def interruptions_deferred() -> Iterator[Callable[[], None]]:
     finally:
         interrupt_on_signals()
     check()
+
+
+class HeldEnd:
+    """A stream whose end counts only once it is known that no signal came with it.
+
+    Ctrl-C also kills the writer of a pipe, and must not seal the map as if the writer had finished.
+    """
+
+    def __init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self._rows, self._has_ended, self._released = rows, False, threading.Event()
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        yield from self._rows
+        self._has_ended = True
+        self._released.wait()
+
+    def release_after(self, check_interrupted: Callable[[], None]) -> None:
+        had_ended = self._has_ended
+        check_interrupted()
+        if had_ended:
+            self._released.set()
 
 
 def _handle(handler: Callable[[int, FrameType | None], None]) -> None:

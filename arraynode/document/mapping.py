@@ -17,6 +17,7 @@ from arraynode.core.task import Task
 from arraynode.document.fields import MAX_RESOURCE_ITEMS, MapDocumentSpec
 from arraynode.items import url_glob
 from arraynode.items.columns import URL, Column
+from arraynode.items.names import declared_types
 from arraynode.items.sources import (
     Items,
     from_file,
@@ -26,6 +27,7 @@ from arraynode.items.sources import (
     from_values,
     wanted_by,
 )
+from arraynode.items.streamed import from_stream
 from arraynode.items.structured import check_size, type_of
 from copilot import storage
 from copilot.formats.table import table_digest
@@ -132,7 +134,25 @@ def measure(items: Items, task: Task) -> tuple[int, str]:
 
 
 def items_of(doc: MapDocumentSpec, folder: str | None, *, limit: int | None = None) -> Items:
-    items = _read_items(doc, folder, limit)
+    return _apart_from_constants(_read_items(doc, folder, limit), doc)
+
+
+def streamed_items(doc: MapDocumentSpec, path: str) -> Items:
+    wanted = wanted_by(doc.command or (), doc.constants)
+    return _apart_from_constants(from_stream(path, _item_types(doc), wanted), doc)
+
+
+def upstream_items(doc: MapDocumentSpec, types: dict[str, str]) -> Items:
+    """Only the types of another map's outputs. The map itself reads the values."""
+    for name, kind in declared_types(types, _item_types(doc)).items():
+        if kind != parse_type(types[name]):
+            raise ValueError(
+                f"the input {name!r} has its upstream's type, {types[name]}, and cannot be {kind}"
+            )
+    return _apart_from_constants(Items(types, lambda: iter(())), doc)
+
+
+def _apart_from_constants(items: Items, doc: MapDocumentSpec) -> Items:
     if both := sorted(items.inputs.keys() & doc.constants.keys()):
         raise ValueError(f"spec.constants.{both[0]}: the items have an input of that name already")
     return items

@@ -153,7 +153,7 @@ class RunFolder:
             table = given_table(self.prefix, self.plan.task)
         except FileNotFoundError as error:
             raise Damaged(self.prefix, "its item table is missing") from error
-        if table.digest != self.plan.items_digest:
+        if self.plan.is_listed and table.digest != self.plan.items_digest:
             raise Damaged(self.prefix, "its item table is not this run's")
         if table.size:
             table.row(table.size - 1)  # A file that was cut short has lost its end.

@@ -18,7 +18,8 @@ from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.storage.sqlite_errors import plain_errors
 from copilot import storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 is for a stream or a chained map, which a reader of version 1 would take for a list."""
 DEFAULT_PREFIX = "data"
 _BUSY_TIMEOUT_SECONDS = 60
 _SCHEMA = """
@@ -73,7 +74,7 @@ class FolderStore:
         """Write a new store in one step, so that it is whole or absent."""
         status = Status.initial(plan.spec)
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
-            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            db.execute(f"PRAGMA user_version = {1 if plan.is_listed else FORMAT_VERSION}")
             db.execute(_SCHEMA)
             db.execute(
                 "INSERT INTO run VALUES (?, 0, NULL, ?, ?)",
@@ -96,7 +97,9 @@ class FolderStore:
                 if current is not replacing and current != replacing:
                     raise Conflict(f"{self._path} has changed since it was read")
                 if saved.spec is not current.spec:
-                    plan = evolve(plan, spec=evolve(saved.spec, output_prefix=plan.spec.output_prefix))
+                    plan = evolve(
+                        plan, spec=evolve(saved.spec, output_prefix=plan.spec.output_prefix, items=None)
+                    )
                     self._set(plan=json.dumps(cattrs.unstructure(plan)))
                 status = json.dumps(saved.status.to_dict())
                 self._set(abort_reason=saved.abort_reason, revision=saved.status.revision, status=status)
@@ -127,7 +130,7 @@ class FolderStore:
                 plan = self._plan(plan)
                 prefix = plan.spec.output_prefix or DEFAULT_PREFIX
                 prefix = os.fspath(self._home / prefix) if storage.is_local(prefix) else prefix
-                spec = evolve(plan.spec, output_prefix=prefix)
+                spec = evolve(plan.spec, output_prefix=prefix, items=plan.columns)
                 saved = SavedMap(spec=spec, status=self._status(status), abort_reason=abort_reason)
                 self._last_read = version, plan, saved
             return self._last_read
@@ -153,7 +156,7 @@ class FolderStore:
                 f"{self._path} has format version {version}, and this arraynode reads up to "
                 f"{FORMAT_VERSION}: upgrade arraynode"
             )
-        if version != FORMAT_VERSION or self._row("PRAGMA quick_check")[0] != "ok":
+        if version < 1 or self._row("PRAGMA quick_check")[0] != "ok":
             raise Damaged(self._path, "it is not a whole run store")
 
     def _row(self, query: str) -> Any:

@@ -8,6 +8,7 @@ from attrs import evolve, field, frozen, validators
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
+from arraynode.core.upstream import Outputs
 from arraynode.storage.publish_names import Publication
 
 OTHER_ITEMS = "other items"
@@ -24,6 +25,16 @@ class Cluster:
 
 
 @frozen(kw_only=True)
+class Upstream:
+    """The run whose outputs are the items."""
+
+    folder: str
+    uid: str
+    outputs: Mapping[str, str]
+    """The output that each input takes."""
+
+
+@frozen(kw_only=True)
 class Plan:
     spec: ArraySpec
     """Its parallelism is what the user asked for. A relative output prefix is inside the run folder."""
@@ -37,6 +48,23 @@ class Plan:
     env: Mapping[str, str] = field(factory=dict, repr=False)
     """Variables that local processes get on top of the runner's own."""
     publication: Publication | None = None
+    upstream: Upstream | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether the items were all known at the start. If not, `items_digest` names only their source."""
+        return not (self.spec.open or self.upstream)
+
+    @property
+    def columns(self) -> dict[str, Outputs] | None:
+        """A chained map's items, which `spec` leaves out."""
+        if (upstream := self.upstream) is None:
+            return None
+        size, types = None if self.spec.open else self.spec.size, self.task.inputs
+        return {
+            name: Outputs(uid=upstream.uid, name=output, type=types[name], size=size, folder=upstream.folder)
+            for name, output in upstream.outputs.items()
+        }
 
     @property
     def executor(self) -> str:

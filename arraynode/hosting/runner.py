@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
+from arraynode.core.spec import Rows
 from arraynode.core.status import Status
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.lock import Busy
@@ -25,11 +26,11 @@ _T = TypeVar("_T")
 _STOP_SECONDS = 30.0
 
 
-def drive(folder: RunFolder) -> Generator[Status, None, None]:
+def drive(folder: RunFolder, rows: Rows | None = None) -> Generator[Status, None, None]:
     """Drive the map until it is done, and yield its saved status several times a second.
 
     The caller holds the folder's lock. Closing the generator ends local tasks, leaves others running and
-    records nothing against either, so the map can be resumed.
+    records nothing against either, so the map can be resumed. A stream with no `rows` is cut short.
     """
     generation = _OneGeneration(folder.status)
     if generation.status.done:
@@ -42,6 +43,7 @@ def drive(folder: RunFolder) -> Generator[Status, None, None]:
     ):
         folder.recent = loop.traits.recent
         loop.poll_seconds = min(loop.poll_seconds, LOOK_SECONDS)  # Another process's write wakes nobody.
+        loop.give_source(generation.status.uid, rows)
         loop.start()
         is_over = False
         while not is_over:

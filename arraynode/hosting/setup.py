@@ -4,12 +4,15 @@ The store is written first and whole, and says when the rest is there. Every lat
 repeated, so a set-up that was killed at any point is finished by the next.
 """
 
+import json
 import os
 import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from attrs import evolve
 
@@ -20,7 +23,7 @@ from arraynode.hosting.folder_store import FolderStore
 from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
-from arraynode.storage.staging import OtherRun
+from arraynode.storage.staging import OtherRun, given_table
 from copilot import storage
 
 
@@ -59,6 +62,24 @@ def settled(plan: Plan, path: Path) -> Plan:
     return kind_of(plan).settle(plan, earlier)
 
 
+def check_replay(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Read a stream as far as the folder has stored it, and refuse one that differs. Returns it whole."""
+    table, constants = given_table(folder.prefix, folder.plan.task), folder.plan.task.constants
+
+    def stored() -> Iterator[dict[str, Any]]:
+        for row in islice(table.rows(), table.size):
+            yield {name: value for name, value in row.items() if name not in constants}
+
+    for index, row in enumerate(stored()):
+        # As JSON, 1 is neither 1.0 nor true.
+        if json.dumps(given := next(rows, None), sort_keys=True) != json.dumps(row, sort_keys=True):
+            found = "is missing" if given is None else f"was {row!r:.100}, and is now {given!r:.100}"
+            raise _refusal(folder, f"{OTHER_ITEMS} (item {index} {found})")
+    if not folder.status.open and next(rows, None) is not None:
+        raise _refusal(folder, f"{OTHER_ITEMS} (its stream ended after {table.size:,}, and this one goes on)")
+    return chain(stored(), rows)
+
+
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:
     advice = "use another --dir for this one (runs that share a --cache reuse each other's results)"
     # A task often changes the very folder that was globbed.
@@ -94,7 +115,10 @@ def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
     try:
         folder.open_sink().close()
         uploads, digest = folder.kind.needs_uploads, folder.plan.items_digest
-        prefix.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
+        if folder.plan.is_listed:
+            prefix.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
+        else:
+            prefix.claim_and_stage(folder.spec, None, uploads=uploads)
     except BaseException as error:
         if storage.is_local(folder.prefix) or isinstance(error, ValueError):
             undo.callback(_give_up, folder.prefix, folder.spec.uid)
@@ -115,7 +139,7 @@ def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
     kept = folder.plan.spec
     plan = evolve(plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid))
     if folder.status.done:
-        plan = evolve(folder.plan, publication=plan.publication)
+        plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream)
     if plan != folder.plan:
         folder.store.replace_plan(plan)
 

@@ -11,14 +11,17 @@ from arraynode.items.names import LONE_INPUT, declared_types, same_name
 from arraynode.items.sheet_layout import find_layout
 from arraynode.items.sheets import Sheet
 from arraynode.items.structured import Structured, check_size, line_records, listed, read_document
-from arraynode.items.text_file import TextFile
+from arraynode.items.text_file import Text
 from copilot.formats.types import parse_type
+
+SHEETS = (".csv", ".tsv", ".tab")
+JSON_LINES = (".jsonl", ".ndjson")
 
 
 class Lines:
     """Each line that is not blank is one item, exactly as written."""
 
-    def __init__(self, file: TextFile, types: Mapping[str, str]) -> None:
+    def __init__(self, file: Text, types: Mapping[str, str]) -> None:
         self._file = file
         self.inputs = {LONE_INPUT: parse_type("str")} | declared_types([LONE_INPUT], types)
 
@@ -35,15 +38,15 @@ class Lines:
 Reader = Lines | Sheet | Structured
 
 
-def open_reader(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Reader:
+def open_reader(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Reader:
     """`wanted` are the names that the task uses. They settle what the extension leaves open."""
     if not any(piece.strip() for piece in _pieces(file)):
         return _document(file, [], types, wanted)
-    if file.suffix in (".csv", ".tsv", ".tab"):
+    if file.suffix in SHEETS:
         return _sheet(file, types, wanted) or _document(file, [], types, wanted)
-    if file.suffix in (".jsonl", ".ndjson"):
+    if file.suffix in JSON_LINES:
         is_array = file.read(4096).lstrip().partition("\n")[0].strip() == "["
-        return (_json if is_array else _json_lines)(file, types, wanted)
+        return (_json if is_array else json_lines)(file, types, wanted)
     if file.suffix == ".json":
         return _json(file, types, wanted)
     if reader := _unlabelled_json(file, types, wanted) or _unlabelled_sheet(file, types, wanted):
@@ -52,19 +55,19 @@ def open_reader(file: TextFile, types: Mapping[str, str], wanted: Collection[str
     return Lines(file, types)
 
 
-def _pieces(file: TextFile) -> Iterator[str]:
+def _pieces(file: Text) -> Iterator[str]:
     """The file's text, from a first piece that is short even if a JSON document is one long line."""
     yield file.read(4096)
     yield from file.lines()
 
 
-def _refuse_too_many(file: TextFile, records: Iterator[object]) -> None:
+def _refuse_too_many(file: Text, records: Iterator[object]) -> None:
     """Counting is much quicker than checking values, so it comes first when the file has enough lines."""
     if file.line_breaks >= MAX_ITEMS:
         check_size(sum(1 for _ in islice(records, MAX_ITEMS + 1)), file.name)
 
 
-def _sheet(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Sheet | None:
+def _sheet(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Sheet | None:
     if (layout := find_layout(file, wanted)) is None:
         return None
     sheet = Sheet(file, layout, types, wanted)
@@ -72,29 +75,31 @@ def _sheet(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) ->
     return sheet
 
 
-def _json_lines(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
+def json_lines(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
     _refuse_too_many(file, (line for line in file.lines() if line.strip()))
     records = partial(line_records, file)
-    return Structured(records, [], types, wanted, source=file.name, unit="line", folder=file.folder)
+    return Structured(
+        records, [], types, wanted, source=file.name, unit="line", folder=file.folder, is_whole=file.is_whole
+    )
 
 
-def _json(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
+def _json(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
     try:
         document = read_document(file)
     except ValueError:
         if _starts_with_objects(file, 2):
-            return _json_lines(file, types, wanted)
+            return json_lines(file, types, wanted)
         raise
     return _document(file, document, types, wanted)
 
 
-def _document(file: TextFile, document: Any, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
+def _document(file: Text, document: Any, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
     if not (isinstance(document, list) or (isinstance(document, dict) and document)):
         raise ValueError(f"{file.name} must hold an array of items, or an object of equally long lists")
     return listed(document, types, wanted, source=file.name, folder=file.folder)
 
 
-def _starts_with_objects(file: TextFile, count: int) -> list[dict[str, Any]]:
+def _starts_with_objects(file: Text, count: int) -> list[dict[str, Any]]:
     """The first `count` lines, if each is a JSON object."""
     try:
         first = [record for _, record in islice(line_records(file), count)]
@@ -103,7 +108,7 @@ def _starts_with_objects(file: TextFile, count: int) -> list[dict[str, Any]]:
     return first if len(first) == count and all(isinstance(each, dict) and each for each in first) else []
 
 
-def _unlabelled_json(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Structured | None:
+def _unlabelled_json(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Structured | None:
     if not file.read(4096).lstrip().startswith(("[", "{")):
         return None
     try:
@@ -115,18 +120,18 @@ def _unlabelled_json(file: TextFile, types: Mapping[str, str], wanted: Collectio
     if isinstance(document, dict) and document and all(isinstance(each, list) for each in document.values()):
         return None if _lacks_item(document, wanted) else _document(file, document, types, wanted)
     if first := _starts_with_objects(file, 1):
-        return None if _lacks_item(first[0], wanted) else _json_lines(file, types, wanted)
+        return None if _lacks_item(first[0], wanted) else json_lines(file, types, wanted)
     if wanted and LONE_INPUT not in wanted and not _has_header(file, wanted):
         # Lines cannot give these names, so say what is wrong with the JSON.
         return _json(file, types, wanted)
     return None
 
 
-def _unlabelled_sheet(file: TextFile, types: Mapping[str, str], wanted: Collection[str]) -> Sheet | None:
+def _unlabelled_sheet(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Sheet | None:
     return _sheet(file, types, wanted) if _has_header(file, wanted) else None
 
 
-def _has_header(file: TextFile, wanted: Collection[str]) -> bool:
+def _has_header(file: Text, wanted: Collection[str]) -> bool:
     others = [name for name in wanted if name != LONE_INPUT]
     layout = find_layout(file, wanted) if others else None
     if layout is None or _lacks_item(layout.header, wanted):

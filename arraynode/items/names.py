@@ -23,6 +23,14 @@ def same_name(header: str, names: Collection[str]) -> str | None:
     return next((name for name in names if letters and plain(name).replace("_", "") == letters), None)
 
 
+def refuse_results(names: Iterable[str], source: str) -> None:
+    if {"index", "phase", "attempts", "error"} <= set(names):
+        raise ValueError(
+            f"{source} holds a run's results: take its outputs with --items-from DIR, "
+            "or one of them with `arraynode results DIR --field NAME`"
+        )
+
+
 def declared_types(names: Iterable[str], types: Mapping[str, str]) -> dict[str, ValueType]:
     """The user's types under the inputs' own names. A type that fits no input is refused."""
     names = list(names)

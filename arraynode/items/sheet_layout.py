@@ -8,10 +8,11 @@ from itertools import islice
 from attrs import frozen
 
 from arraynode.items.names import same_name
-from arraynode.items.text_file import MAX_LINE_CHARS, TextFile
+from arraynode.items.text_file import MAX_LINE_CHARS, Text
 
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
+TITLE_ROWS = 20
 _SEPARATORS = ",;\t|"
-_TITLE_ROWS = 20
 _SAMPLE_LINES = 200
 
 
@@ -31,13 +32,13 @@ class Layout:
         return self.matches, _filled(self.header) > 1, self.regular
 
 
-def find_layout(file: TextFile, wanted: Collection[str]) -> Layout | None:
+def find_layout(file: Text, wanted: Collection[str]) -> Layout | None:
     """The reading under which the header has most of the `wanted` names. None for an empty file."""
     if csv.field_size_limit() < MAX_LINE_CHARS:
         csv.field_size_limit(MAX_LINE_CHARS)
     lines = list(islice(file.lines(), _SAMPLE_LINES))
     separators = _SEPARATORS
-    if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\n?', lines[0], re.IGNORECASE)):
+    if lines and (declared := SEPARATOR_LINE.fullmatch(lines[0])):
         separators, lines[0] = declared[1], "\n"
     if not re.search(f'[^\\s"{re.escape(separators)}]', "".join(lines)):
         return None
@@ -80,7 +81,7 @@ def _layout(lines: list[str], separator: str, wanted: Collection[str]) -> Layout
             layouts.append(Layout(separator, line, cells, matches, 2 * fitting >= len(below)))
         title_set_off = _extent(cells) == 1 and (len(cells) > 1 or cells[0].startswith("#"))
         widest, after_gap = max(widest, filled), False
-        if line > rows[0][0] + _TITLE_ROWS:
+        if line > rows[0][0] + TITLE_ROWS:
             break
     return max(layouts, key=lambda layout: layout.merit, default=None)
 

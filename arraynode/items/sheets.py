@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Any
 
 from arraynode.items.columns import Column
-from arraynode.items.names import declared_types, plain, same_name
+from arraynode.items.names import declared_types, plain, refuse_results, same_name
 from arraynode.items.sheet_layout import Layout
-from arraynode.items.text_file import TextFile
+from arraynode.items.text_file import Text
 from copilot.formats.types import check_name, parse_type
 
 MAX_COLUMNS = 16_384
@@ -17,14 +17,13 @@ MAX_COLUMNS = 16_384
 class Sheet:
     """A header that names the inputs, and a row of cells for each item."""
 
-    def __init__(
-        self, file: TextFile, layout: Layout, types: Mapping[str, str], wanted: Collection[str]
-    ) -> None:
+    def __init__(self, file: Text, layout: Layout, types: Mapping[str, str], wanted: Collection[str]) -> None:
         self._file = file
-        self._layout = layout
+        self.layout = layout
         # Someone who types a space after each separator of the header does so in the rows too.
         self._spaced = len(layout.header) > 1 and all(cell[:1] == " " for cell in layout.header[1:])
         _, self._header = next(self._rows())
+        refuse_results(self._header, file.name)
         self._positions = self._name_columns(wanted)
         declared = declared_types(self._positions, types)
         self.inputs = {name: declared.get(name, parse_type("str")) for name in self._positions}
@@ -54,10 +53,10 @@ class Sheet:
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """The header and the rows that are not empty, each with the line that it starts on."""
-        line = first = self._layout.line
+        line = first = self.layout.line
         lines = islice(self._file.lines(), first - 1, None)
         reader = csv.reader(
-            lines, delimiter=self._layout.separator, skipinitialspace=self._spaced, strict=True
+            lines, delimiter=self.layout.separator, skipinitialspace=self._spaced, strict=True
         )
         try:
             for cells in reader:
@@ -71,7 +70,7 @@ class Sheet:
             ) from None
 
     def _name_columns(self, wanted: Collection[str]) -> dict[str, int]:
-        line = self._layout.line
+        line = self.layout.line
         if len(self._header) > MAX_COLUMNS:
             raise ValueError(
                 f"{self._file.name}, line {line}: more than the limit of {MAX_COLUMNS:,} columns"
@@ -99,9 +98,9 @@ class Sheet:
             raise self._refusal(line, len(cells), f"the row has {len(cells)} of {max(named) + 1} cells")
         for position, cell in enumerate(cells):
             if position not in named and cell.strip():
-                problem = f"{cell!r:.60} has no header on line {self._layout.line}"
+                problem = f"{cell!r:.60} has no header on line {self.layout.line}"
                 if position >= len(self._header):
-                    problem += f"; put quotes round a cell that holds {self._layout.separator!r}"
+                    problem += f"; put quotes round a cell that holds {self.layout.separator!r}"
                 raise self._refusal(line, position, problem)
 
     def _refusal(self, line: int, position: int, problem: str) -> ValueError:

@@ -7,9 +7,9 @@ from typing import Any
 
 from arraynode.core.spec import MAX_ITEMS
 from arraynode.items.columns import Column
-from arraynode.items.names import LONE_INPUT, declared_types, plain, same_name
+from arraynode.items.names import LONE_INPUT, declared_types, plain, refuse_results, same_name
 from arraynode.items.sheets import MAX_COLUMNS
-from arraynode.items.text_file import TextFile
+from arraynode.items.text_file import Text
 from copilot.formats.types import ValueType, check_name, parse_type
 
 MAX_JSON_BYTES = 128 << 20
@@ -21,7 +21,10 @@ _KINDS = {bool: "bool", int: "int", float: "float", str: "str", datetime: "datet
 
 
 class Structured:
-    """Items whose inputs have the types of their values, unless `types` says otherwise."""
+    """Items whose inputs have the types of their values, unless `types` says otherwise.
+
+    Unless `is_whole`, there are more records by the time that the rows are read, and they must fit the first.
+    """
 
     def __init__(
         self,
@@ -33,11 +36,20 @@ class Structured:
         source: str,
         unit: str = "item",
         folder: str | None = "",
+        is_whole: bool = True,
     ) -> None:
         self._records = records
         self._place = f"{source}, {unit}"
         self._folder = folder
-        classes = self._survey(keys)
+        self._is_whole = is_whole
+        self._are_objects: bool | None = None
+        self._classes = classes = {key: set[type]() for key in keys}
+        for number, record in records():
+            self._survey(number, record)
+        refuse_results(classes, source)
+        if not is_whole:
+            optional = [name for name, text in types.items() if text.startswith("optional")]
+            classes |= {name: set() for name in optional if not same_name(name, classes)}
         free = [name for name in wanted if name not in classes]
         self._keys: dict[str, str] = {}
         for key in classes:
@@ -61,6 +73,8 @@ class Structured:
         ]
         may_lack = {name for name, declared in self._declared.items() if declared.kind == "optional"}
         for number, record in self._records():
+            if not self._is_whole and self._survey(number, record):
+                self._check_unchanged(number)
             values = record if isinstance(record, dict) else {LONE_INPUT: record}
             row = {}
             for name, key, read in columns:
@@ -72,18 +86,32 @@ class Structured:
                     raise ValueError(f"{self._place} {number}, input {key!r}: {error}") from None
             yield row
 
-    def _survey(self, keys: Iterable[str]) -> dict[str, set[type]]:
-        classes: dict[str, set[type]] = {key: set() for key in keys}
-        objects = None
-        for number, record in self._records():
-            if objects is not None and objects != isinstance(record, dict):
-                raise ValueError(f"{self._place} {number}: either every item is an object or none is")
-            objects = isinstance(record, dict)
-            for key, value in record.items() if objects else [(LONE_INPUT, record)]:
-                classes.setdefault(key, set()).add(type(value))
-            if len(classes) > MAX_COLUMNS:
-                raise ValueError(f"{self._place} {number}: more than the limit of {MAX_COLUMNS:,} keys")
-        return classes
+    def _survey(self, number: int, record: Any) -> bool:
+        """Note the record's keys and the classes of its values. Returns whether any is new."""
+        if self._are_objects is not None and self._are_objects != isinstance(record, dict):
+            raise ValueError(f"{self._place} {number}: either every item is an object or none is")
+        self._are_objects, is_new = isinstance(record, dict), False
+        for key, value in record.items() if self._are_objects else [(LONE_INPUT, record)]:
+            if type(value) not in (seen := self._classes.setdefault(key, set())):
+                seen.add(type(value))
+                is_new = True
+        if len(self._classes) > MAX_COLUMNS:
+            raise ValueError(f"{self._place} {number}: more than the limit of {MAX_COLUMNS:,} keys")
+        return is_new
+
+    def _check_unchanged(self, number: int) -> None:
+        names = {key: name for name, key in self._keys.items()}
+        for key, classes in self._classes.items():
+            place, kind = f"{self._place} {number}, input {key!r}", type_of(classes)
+            if (name := names.get(key)) is None:
+                raise ValueError(
+                    f"{place}: the first item lacks it; if it may, type it optional[{kind.required}]"
+                )
+            if name not in self._declared and kind != self.inputs[name]:
+                raise ValueError(
+                    f"{place}: the first item made it {self.inputs[name]}, which this value is not; "
+                    f"give it a type, as in --input {name}:{kind}"
+                )
 
 
 def listed(
@@ -141,13 +169,13 @@ def list_records(lists: Mapping[str, Sequence[Any]]) -> Records:
     return lambda: enumerate(dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
 
 
-def line_records(file: TextFile) -> Iterator[tuple[int, Any]]:
+def line_records(file: Text) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(file.lines(), 1):
         if line.strip():
             yield number, parse_json(line.rstrip(), file.name, number)
 
 
-def read_document(file: TextFile) -> Any:
+def read_document(file: Text) -> Any:
     if file.size > MAX_JSON_BYTES:
         raise ValueError(
             f"{file.name}: past the limit of {MAX_JSON_BYTES >> 20} MiB for JSON; use JSON Lines"

@@ -2,12 +2,15 @@
 
 import codecs
 import io
+import logging
 import os
 import re
 import stat
 import sys
 import tempfile
+import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +19,9 @@ from typing import Any, BinaryIO
 from arraynode.core.spec import MAX_ITEMS
 from copilot import storage
 
+log = logging.getLogger(__name__)
+
+SLOW_PIPE_SECONDS = 3.0
 MAX_LINE_CHARS = 16 << 20
 MAX_PIPE_BYTES = 1 << 30
 MAX_LINES = 2 * MAX_ITEMS
@@ -37,46 +43,80 @@ _NOT_TEXT = {
 _NOT_WINDOWS_1252 = re.compile(rb"[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2\x80")
 
 
-class TextFile:
+class Text(ABC):
     """`name` is for messages, `folder` is what paths inside are relative to, `size` is in bytes."""
 
-    def __init__(
-        self, path: str | os.PathLike[str], *, what: str = "items", max_bytes: int | None = None
-    ) -> None:
-        path = storage.local_path(os.fspath(path))
-        self._max_bytes = max_bytes
+    is_whole = True
+    size = line_breaks = 0
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path = storage.local_path(os.fspath(path))
         self.name = "standard input" if path == "-" else path
         self.suffix = Path(path).suffix.lower()
         nowhere = path == "-" or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
         self.folder = "" if nowhere else str(Path(path).parent)
         if not storage.is_local(path):
             self.folder = path.rpartition("/")[0]
+
+    @abstractmethod
+    def lines(self) -> Iterator[str]:
+        """Each line with its ending, which is always a line feed."""
+
+    @abstractmethod
+    def read(self, characters: int = -1) -> str:
+        """The text from its start."""
+
+    def _checked_lines(self, stream: io.TextIOWrapper) -> Iterator[str]:
+        for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARS + 1), ""), 1):
+            if len(line) > MAX_LINE_CHARS:
+                raise ValueError(
+                    f"{self.name}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters"
+                )
+            if "\0" in line:
+                raise ValueError(f"{self.name}, line {number}: text cannot hold a NUL character")
+            yield line
+
+    def _refuse_binary(self, head: bytes) -> None:
+        for magic, advice in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise ValueError(f"{self.name} is {advice}")
+
+
+class TextFile(Text):
+    def __init__(
+        self, path: str | os.PathLike[str], *, what: str = "items", max_bytes: int | None = None
+    ) -> None:
+        super().__init__(path)
+        self._max_bytes = max_bytes
+        advice = (
+            "arraynode: %s is still open, and nothing starts until it ends. To start at once: run --stream"
+        )
+        hint = threading.Timer(SLOW_PIPE_SECONDS, log.warning, [advice, self.name])
+        if (
+            what == "items"
+            and storage.is_local(self._path)
+            and (self._path == "-" or not os.path.isfile(self._path))
+        ):
+            hint.start()
         try:
-            self._descriptor = self._spool(sys.stdin.buffer) if path == "-" else self._hold(path)
+            self._descriptor = self._spool(sys.stdin.buffer) if self._path == "-" else self._hold(self._path)
         except storage.StorageUnavailable:
             raise
         except OSError as error:
             raise ValueError(f"cannot read {what} from {self.name}: {error.strerror or error}") from None
+        finally:
+            hint.cancel()
         weakref.finalize(self, os.close, self._descriptor)
         self.size = os.fstat(self._descriptor).st_size
         self._check_size(self.size)
-        self.line_breaks = 0
         for chunk in self._chunks():
             self.line_breaks += chunk.count(b"\n")
             self._check_lines(self.line_breaks)
         self._encoding = self._find_encoding()
 
     def lines(self) -> Iterator[str]:
-        """Each line with its ending, which is always a line feed."""
         with self._open() as stream:
-            for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARS:
-                    raise ValueError(
-                        f"{self.name}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters"
-                    )
-                if "\0" in line:
-                    raise ValueError(f"{self.name}, line {number}: text cannot hold a NUL character")
-                yield line
+            yield from self._checked_lines(stream)
 
     def read(self, characters: int = -1) -> str:
         with self._open() as stream:
@@ -118,10 +158,8 @@ class TextFile:
 
     def _find_encoding(self) -> str:
         head = os.pread(self._descriptor, 4096, 0)
-        for magic, advice in _NOT_TEXT.items():
-            if head.startswith(magic):
-                raise ValueError(f"{self.name} is {advice}")
-        declared = _declared_encoding(head)
+        self._refuse_binary(head)
+        declared = declared_encoding(head)
         line = self._first_bad_line(declared or "utf-8")
         if line is None:
             return declared or "utf-8"
@@ -142,7 +180,7 @@ class TextFile:
         return None
 
 
-def _declared_encoding(head: bytes) -> str | None:
+def declared_encoding(head: bytes) -> str | None:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding

@@ -30,14 +30,16 @@ def describe_counts(counts: Mapping[str, int]) -> str:
 @frozen
 class Estimate:
     per_second: float
-    items_left: int
+    items_left: int | None
+    """None while more items may come."""
 
     @property
-    def seconds_left(self) -> float:
-        return self.items_left / self.per_second
+    def seconds_left(self) -> float | None:
+        return None if self.items_left is None else round(self.items_left / self.per_second, 1)
 
     def __str__(self) -> str:
-        return f"{_rate(self.per_second)}, {_clock(self.seconds_left)} left"
+        left = self.seconds_left
+        return _rate(self.per_second) + ("" if left is None else f", {_clock(left)} left")
 
 
 def _rate(per_second: float) -> str:

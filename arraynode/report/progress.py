@@ -87,9 +87,11 @@ class Progress:
         ended, counts = count_ended(status), visible_counts(status, tasks_live=True)
         done, total = self._done_before + ended, self._done_before + status.size
         parts = [
-            f"{done:,}/{total:,} done",
+            f"{done:,}/{total:,} done{' so far' if status.open else ''}",
             describe_counts({label: counts[label] for label in ("failed", "retrying", "running")}),
-            self._meter.read(time.monotonic(), ended, status.size) if self._meter else "",
+            self._meter.read(time.monotonic(), ended, None if status.open else status.size)
+            if self._meter
+            else "",
             status.waiting and f"waiting: {status.waiting}",
         ]
         text = ", ".join(filter(None, parts))
@@ -105,7 +107,7 @@ class Meter:
     def __init__(self, now: float, ended: int) -> None:
         self._samples = deque([(now, ended)])
 
-    def read(self, now: float, ended: int, size: int) -> str:
+    def read(self, now: float, ended: int, size: int | None) -> str:
         if ended != self._samples[-1][1]:
             self._samples.append((now, ended))
         # Slow items end less often than the window is long: keep a few of them whatever their age.
@@ -114,7 +116,7 @@ class Meter:
         since, ended_then = self._samples[0]
         if ended <= ended_then or now <= since:
             return ""
-        return str(Estimate((ended - ended_then) / (now - since), size - ended))
+        return str(Estimate((ended - ended_then) / (now - since), None if size is None else size - ended))
 
 
 class _Bar:

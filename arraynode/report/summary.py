@@ -4,11 +4,13 @@ import re
 import shlex
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import EVENTS, RunFolder
+from arraynode.hosting.upstream_run import open_upstream, why_waiting
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
 from arraynode.report.streams import describe
 from arraynode.sinks.sqlite import recent_rate
@@ -32,10 +34,11 @@ def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
         "done": status.done,
         "runner": has_runner,
         "size": status.size,
+        **({"open": status.open} if status.source else {}),
         "parallelism": folder.spec.parallelism,
         "counts": _counts(folder, status, has_runner=has_runner),
         "items_per_second": estimate and estimate.per_second,
-        "seconds_left": estimate and round(estimate.seconds_left, 1),
+        "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
         "waiting": status.waiting or None,
         "backlog": (has_runner and _backlog(folder, status)) or None,
@@ -54,7 +57,7 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
     status = folder.status
     stopped = not (status.done or has_runner)
     counts = describe_counts(_counts(folder, status, has_runner=has_runner))
-    size = f"{status.size:,} item{'' if status.size == 1 else 's'}"
+    size = f"{status.size:,} item{'' if status.size == 1 else 's'}{' so far' if status.open else ''}"
     lines = [f"{'stopped' if stopped else status.phase.label}: {size}" + (counts and f", {counts}")]
     if has_runner and (estimate := _estimate(folder, status)):
         lines.append(f"rate: {estimate}")
@@ -65,10 +68,25 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
     if has_runner and (backlog := _backlog(folder, status)):
         lines.append(f"backlog: {backlog}")
     lines.extend(_errors(folder, status))
-    if stopped:
-        lines.append(f"to go on: {command_on(folder, 'resume')}")
+    if has_runner and not status.done and folder.plan.upstream:
+        with suppress(ValueError, OSError):  # The runner names an upstream that is gone.
+            if why := why_waiting(open_upstream(folder.plan.upstream)):
+                lines.append(f"waiting: {why}")
+    if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(folder) and not has_runner):
+        lines.append(f"to go on: {how_to_go_on(folder)}")
         lines.extend(jobs_left(folder))
     return "\n".join(lines)
+
+
+def how_to_go_on(folder: RunFolder) -> str:
+    if _is_unended_stream(folder):
+        place = shlex.quote(str(folder.path))
+        return f"repeat its `arraynode run` with --dir {place}, and the stream from its start"
+    return command_on(folder, "resume")
+
+
+def _is_unended_stream(folder: RunFolder) -> bool:
+    return folder.status.open and folder.plan.upstream is None
 
 
 def command_on(folder: RunFolder, verb: str) -> str:
@@ -91,7 +109,7 @@ def _estimate(folder: RunFolder, status: Status) -> Estimate | None:
         return None
     rate = recent_rate(folder.home / EVENTS, status.uid, status.generation, time.time())
     left = sum(count for phase, count in status.counts().items() if not phase.final)
-    return Estimate(rate, left) if rate else None
+    return Estimate(rate, None if status.open else left) if rate else None
 
 
 def _backlog(folder: RunFolder, status: Status) -> str:

@@ -74,7 +74,7 @@ def _header(facts: Facts) -> Element:
 
 def _figures(facts: Facts) -> Iterator[tuple[str, str]]:
     counts, timing = facts.census.counts, facts.timing
-    yield "items", f"{facts.status.size:,}"
+    yield "items", f"{facts.status.size:,}{' so far' if facts.status.open else ''}"
     yield "succeeded", f"{counts['succeeded'] + counts['recovered']:,}"
     yield "failed", f"{counts['failed']:,}"
     if timing.count:

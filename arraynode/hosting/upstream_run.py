@@ -1,0 +1,67 @@
+"""Another run folder, whose outputs are this run's items."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from arraynode.hosting import lock
+from arraynode.hosting.folder import STORE, RunFolder
+from arraynode.hosting.plan import Upstream
+from arraynode.hosting.run import LOOK_SECONDS
+from arraynode.items.names import LONE_INPUT
+from arraynode.storage.prefix import is_vacant
+from arraynode.storage.publish_names import STDOUT
+
+SET_UP_SECONDS = 10.0
+
+
+def open_when_set_up(path: Path, say: Callable[[str], None]) -> RunFolder:
+    """Two runs that are started together come up in either order."""
+    deadline = None
+    while True:
+        if path.is_dir() and not is_vacant(os.fspath(path)):
+            has_runner = lock.is_locked(path)
+            if not has_runner or ((path / STORE).is_file() and RunFolder(path).store.is_set_up()):
+                break
+        elif path.is_file() or (deadline and time.monotonic() > deadline):
+            break
+        if deadline is None:
+            deadline = time.monotonic() + SET_UP_SECONDS
+            say(f"waiting: {path} is not set up yet")
+        time.sleep(LOOK_SECONDS)
+    return RunFolder.open(path)
+
+
+def outputs_of(folder: RunFolder, wanted: Collection[str]) -> tuple[Upstream, dict[str, str]]:
+    """The link to that run, and the types of the inputs that it gives."""
+    spec, types = folder.spec, dict(folder.plan.task.outputs)
+    names = {name: name for name in types}
+    if not types:
+        if spec.agent:
+            raise ValueError(f"--items-from: {folder.path} declares no outputs, and its agents print nothing")
+        name = STDOUT if STDOUT in wanted else LONE_INPUT
+        names, types = {name: STDOUT}, {name: "str"}
+    return Upstream(folder=os.path.abspath(folder.path), uid=spec.uid, outputs=names), types
+
+
+def open_upstream(upstream: Upstream) -> RunFolder:
+    try:
+        folder = RunFolder.open(Path(upstream.folder))
+    except ValueError as error:
+        raise ValueError(f"this run's items come from another, and {error}") from None
+    if folder.spec.uid != upstream.uid:
+        raise ValueError(
+            f"{upstream.folder} now holds another run than the one that this run's items come from"
+        )
+    return folder
+
+
+def why_waiting(upstream: RunFolder) -> str:
+    """Empty unless nobody drives the upstream map."""
+    if upstream.has_runner() or upstream.status.done:
+        return ""
+    return (
+        f"the upstream run is stopped. To go on with it: arraynode resume {shlex.quote(str(upstream.path))}"
+    )

@@ -1,0 +1,110 @@
+"""Items from a file that is still being written.
+
+The usual readers settle the format and the types from its first line. Wherever they would have read the
+whole file in another way, the stream is refused or stopped.
+"""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+
+from arraynode.items.item_files import JSON_LINES, SHEETS, Lines, Reader, json_lines, open_reader
+from arraynode.items.names import LONE_INPUT, same_name
+from arraynode.items.sheet_layout import SEPARATOR_LINE, TITLE_ROWS, Layout, find_layout
+from arraynode.items.sheets import Sheet
+from arraynode.items.sources import Items
+from arraynode.items.text_stream import TextStream
+
+_WHOLE = "or leave out --stream"
+
+
+def from_stream(path: str | os.PathLike[str], types: Mapping[str, str], wanted: Iterable[str] = ()) -> Items:
+    """As `from_file`, but it returns once the first line is there, and the rows can be read only once."""
+    file, names = TextStream(path), list(dict.fromkeys([*wanted, *types]))
+    if file.suffix == ".json":
+        raise _document_refusal(file)
+    for line in file.arriving:
+        file.head.append(line)
+        if _is_enough(file, has_names=bool(set(names) - {LONE_INPUT})):
+            break
+    reader, rest = _reader(file, types, names)
+    file.rest = rest
+    return Items({name: str(kind) for name, kind in reader.inputs.items()}, reader.rows)
+
+
+def _is_enough(file: TextStream, *, has_names: bool) -> bool:
+    if not file.head[-1].strip():
+        return False
+    text = file.read().lstrip("\n")
+    if file.suffix in JSON_LINES or not (
+        file.suffix in SHEETS or (has_names and text.lstrip()[0] not in "[{")
+    ):
+        return True
+    rows = [line for line in file.head if line.strip(' \n",;\t|') and not SEPARATOR_LINE.fullmatch(line)]
+    is_inside_quotes = re.search(r'(^|[,;\t|\n]) ?"[^"]*\Z', text) and text.count('"') % 2
+    # Only the first row tells whether a first column with no header holds labels.
+    return bool(rows) and not is_inside_quotes and len(rows) > bool(re.match(r'("")? *[,;\t|]', rows[0]))
+
+
+def _reader(
+    file: TextStream, types: Mapping[str, str], names: Collection[str]
+) -> tuple[Reader, Iterator[str]]:
+    """The reader, and the lines after the head, checked against what was assumed."""
+    text, first = file.read().strip(), None
+    if file.suffix not in SHEETS and text.startswith(("[", "{")):
+        try:
+            with suppress(RecursionError):
+                first = json.loads(text)
+        except json.JSONDecodeError as error:
+            if error.pos == len(text):
+                raise _document_refusal(file) from None
+    if file.suffix not in JSON_LINES:
+        if isinstance(first, list):
+            raise _document_refusal(file)
+        has_only_lists = first and all(isinstance(each, list) for each in first.values())
+        if first and has_only_lists and (LONE_INPUT not in names or LONE_INPUT in first):
+            return json_lines(file, types, names), _not_alone(file)
+    untyped = open_reader(file, {}, names)
+    missing = [name for name in names if not same_name(name, untyped.inputs)]
+    if missing and isinstance(untyped, Lines | Sheet):
+        raise ValueError(
+            f"{file.name}, line {len(file.head)}: this line has the inputs {', '.join(untyped.inputs):.200} "
+            f"and no {missing[0]!r}; start with a header that has it, {_WHOLE}"
+        )
+    reader = open_reader(file, types, names)
+    return reader, _same_layout(file, reader.layout, names) if isinstance(reader, Sheet) else file.arriving
+
+
+def _not_alone(file: TextStream) -> Iterator[str]:
+    """An object of lists is one item if more lines follow, and else a whole document of items."""
+    is_alone = True
+    for line in file.arriving:
+        is_alone = is_alone and not line.strip()
+        yield line
+    if is_alone:
+        raise _document_refusal(file)
+
+
+def _same_layout(file: TextStream, layout: Layout, names: Collection[str]) -> Iterator[str]:
+    """The rows below it may show that what passed for the header is a title."""
+    sample = TextStream(file.name)
+    sample.suffix, sample.head = file.suffix, list(file.head)
+    for line in file.arriving:
+        if len(sample.head) < len(file.head) + TITLE_ROWS + 2:
+            sample.head.append(line)
+            found = find_layout(sample, names)
+            if found and (found.line, found.header) != (layout.line, layout.header):
+                raise ValueError(
+                    f"{file.name}, line {len(sample.head)}: this does not fit line {layout.line} as the "
+                    f"header, with {layout.separator!r} between cells; start with the header, {_WHOLE}"
+                )
+        yield line
+
+
+def _document_refusal(file: TextStream) -> ValueError:
+    return ValueError(
+        f"{file.name}, line {len(file.head) or 1}: a JSON document cannot be streamed; "
+        f"give JSON Lines, with one object a line, {_WHOLE}"
+    )

@@ -1,0 +1,71 @@
+"""A user's text that is read once, a line at a time, while it is still being written."""
+
+import io
+import os
+import select
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, BinaryIO
+
+from arraynode.items.text_file import Text, declared_encoding
+from copilot import storage
+
+
+class TextStream(Text):
+    """To a reader it is a file of only its `head`, until `rest` is set to the lines that follow."""
+
+    is_whole = False
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.head: list[str] = []
+        self.rest: Iterator[str] = iter(())
+        self.arriving = self._arriving()
+
+    def lines(self) -> Iterator[str]:
+        yield from self.head
+        for line in self.rest:  # noqa: UP028  `yield from` would close it with this reading.
+            yield line
+
+    def read(self, characters: int = -1) -> str:
+        return "".join(self.head)[: None if characters < 0 else characters]
+
+    def _arriving(self) -> Iterator[str]:
+        try:
+            with ExitStack() as held:
+                pipe = (
+                    sys.stdin.buffer if self._path == "-" else held.enter_context(storage.reading(self._path))
+                )
+                data = io.BufferedReader(_Unbuffered(pipe))
+                self._refuse_binary(start := data.peek()[:4096])
+                # A byte that is not UTF-8 must not cost the good lines that came in the same read.
+                text = io.TextIOWrapper(data, declared_encoding(start) or "utf-8-sig", "surrogateescape")
+                for number, line in enumerate(self._checked_lines(text), 1):
+                    try:
+                        line.encode()
+                    except UnicodeError:
+                        raise ValueError(
+                            f"{self.name}, line {number}: the text is not UTF-8; "
+                            "save it as that, or leave out --stream"
+                        ) from None
+                    yield line
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ValueError(f"cannot read items from {self.name}: {cause}") from None
+
+
+class _Unbuffered(io.RawIOBase):
+    """Gives what has arrived. Python could not exit while a thread waited inside the buffer of stdin."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = getattr(stream, "raw", stream)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while (data := self._stream.read(len(buffer))) is None:  # A non-blocking pipe is silent, not ended.
+            select.select([self._stream], [], [])
+        buffer[: len(data)] = data
+        return len(data)
