@@ -5,7 +5,6 @@ import shlex
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,8 @@ from arraynode.hosting.lock import Busy
 from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import LOOK_SECONDS, amend
 from arraynode.hosting.runner import drive, when_storage_answers
-from arraynode.hosting.setup import check_replay, start
-from arraynode.hosting.upstream_run import open_upstream, why_waiting
+from arraynode.hosting.setup import replayed, start
+from arraynode.hosting.upstream_run import UpstreamWatch, open_upstream
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, say
@@ -54,7 +53,7 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
             say(f"run folder: {path}")
         if plan.is_listed or plan.upstream:
             return _drive(folder)
-        rows = check_replay(folder, items.rows())
+        rows = replayed(folder, items.rows())
         if _can_go_on(folder):
             say("going on with the stream that was cut short")
             status = folder.status
@@ -117,11 +116,9 @@ def _taken(path: Path, held: ExitStack) -> RunFolder:
     interrupt_on_signals()
     folder = RunFolder.open(path)
     when_storage_answers(folder.check_data, say)
-    if (
-        folder.plan.upstream
-        and (status := folder.status).counts()[SubtaskPhase.SUCCEEDED] < status.size + status.open
-    ):
-        when_storage_answers(partial(open_upstream, folder.plan.upstream), say)
+    status = folder.status
+    if folder.plan.upstream and (status.open or status.counts()[SubtaskPhase.SUCCEEDED] < status.size):
+        open_upstream(folder.plan.upstream)
     when_storage_answers(lambda: held.enter_context(folder.taken()), say)
     return folder
 
@@ -147,8 +144,7 @@ def _drive(folder: RunFolder, rows: Rows | None = None) -> Exit:
         advice = f". To run what did not succeed: {command_on(folder, 'retry')}"
         advice = "" if status.phase is MapPhase.SUCCEEDED else advice
         say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
-    upstream = None if status.done or not folder.plan.upstream else open_upstream(folder.plan.upstream)
-    stream, waiting = HeldEnd(rows or ()), ""
+    stream, watch = HeldEnd(rows or ()), UpstreamWatch(folder.plan.upstream, say)
     try:
         with OrderedStdout(folder) as stdout, folder.publisher() as publisher:
             with (
@@ -159,8 +155,8 @@ def _drive(folder: RunFolder, rows: Rows | None = None) -> Exit:
                     stdout.show(status)
                     publisher.show(status)
                     stream.release_after(check_interrupted)
-                    if upstream and waiting != (waiting := why_waiting(upstream)) and waiting:
-                        say(f"waiting: {waiting}")
+                    if not status.phase.final:
+                        watch.look()
             publisher.finish()
             stdout.finish()
     except (KeyboardInterrupt, BrokenPipeError):

@@ -155,7 +155,7 @@ class RunFolder:
             raise Damaged(self.prefix, "its item table is missing") from error
         if self.plan.is_listed and table.digest != self.plan.items_digest:
             raise Damaged(self.prefix, "its item table is not this run's")
-        if table.size:
+        if table.size and not table.is_chained:
             table.row(table.size - 1)  # A file that was cut short has lost its end.
 
     def check_resumable(self) -> None:

@@ -4,7 +4,6 @@ The store is written first and whole, and says when the rest is there. Every lat
 repeated, so a set-up that was killed at any point is finished by the next.
 """
 
-import json
 import os
 import shlex
 import shutil
@@ -24,6 +23,7 @@ from arraynode.hosting.plan import OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
 from arraynode.storage.staging import OtherRun, given_table
+from arraynode.storage.stream import check_replay
 from copilot import storage
 
 
@@ -62,22 +62,15 @@ def settled(plan: Plan, path: Path) -> Plan:
     return kind_of(plan).settle(plan, earlier)
 
 
-def check_replay(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Read a stream as far as the folder has stored it, and refuse one that differs. Returns it whole."""
-    table, constants = given_table(folder.prefix, folder.plan.task), folder.plan.task.constants
-
-    def stored() -> Iterator[dict[str, Any]]:
-        for row in islice(table.rows(), table.size):
-            yield {name: value for name, value in row.items() if name not in constants}
-
-    for index, row in enumerate(stored()):
-        # As JSON, 1 is neither 1.0 nor true.
-        if json.dumps(given := next(rows, None), sort_keys=True) != json.dumps(row, sort_keys=True):
-            found = "is missing" if given is None else f"was {row!r:.100}, and is now {given!r:.100}"
-            raise _refusal(folder, f"{OTHER_ITEMS} (item {index} {found})")
-    if not folder.status.open and next(rows, None) is not None:
-        raise _refusal(folder, f"{OTHER_ITEMS} (its stream ended after {table.size:,}, and this one goes on)")
-    return chain(stored(), rows)
+def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Read a stream as far as the folder has it, and refuse one that differs. Returns it from its start."""
+    status, task = folder.status, folder.plan.task
+    try:
+        check_replay(folder.spec, status, islice(rows, status.size if status.open else None))
+    except ValueError as error:
+        raise _refusal(folder, f"{OTHER_ITEMS} ({error})") from None
+    stored = islice(given_table(folder.prefix, task).rows(), status.size)
+    return chain(({name: row[name] for name in row if name not in task.constants} for row in stored), rows)
 
 
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:

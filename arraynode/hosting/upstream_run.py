@@ -15,6 +15,7 @@ from arraynode.storage.prefix import is_vacant
 from arraynode.storage.publish_names import STDOUT
 
 SET_UP_SECONDS = 10.0
+_WATCH_SECONDS = 1.0
 
 
 def open_when_set_up(path: Path, say: Callable[[str], None]) -> RunFolder:
@@ -58,10 +59,23 @@ def open_upstream(upstream: Upstream) -> RunFolder:
     return folder
 
 
-def why_waiting(upstream: RunFolder) -> str:
-    """Empty unless nobody drives the upstream map."""
-    if upstream.has_runner() or upstream.status.done:
+def why_waiting(upstream: Upstream | None) -> str:
+    """Empty unless nobody drives the upstream map. Raises ValueError if it is gone."""
+    folder = upstream and open_upstream(upstream)
+    if folder is None or folder.has_runner() or folder.status.done:
         return ""
-    return (
-        f"the upstream run is stopped. To go on with it: arraynode resume {shlex.quote(str(upstream.path))}"
-    )
+    return f"the upstream run is stopped. To go on with it: arraynode resume {shlex.quote(str(folder.path))}"
+
+
+class UpstreamWatch:
+    """Says once that the upstream has stopped. It looks anew, as an open store outlives its file."""
+
+    def __init__(self, upstream: Upstream | None, say: Callable[[str], None]) -> None:
+        self._upstream, self._say = upstream, say
+        self._said, self._due = "", 0.0
+
+    def look(self) -> None:
+        if time.monotonic() >= self._due:
+            if (why := why_waiting(self._upstream)) not in ("", self._said):
+                self._say(f"waiting: {why}")
+            self._said, self._due = why, time.monotonic() + _WATCH_SECONDS

@@ -10,7 +10,7 @@ from typing import Any
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import EVENTS, RunFolder
-from arraynode.hosting.upstream_run import open_upstream, why_waiting
+from arraynode.hosting.upstream_run import why_waiting
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
 from arraynode.report.streams import describe
 from arraynode.sinks.sqlite import recent_rate
@@ -68,9 +68,9 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
     if has_runner and (backlog := _backlog(folder, status)):
         lines.append(f"backlog: {backlog}")
     lines.extend(_errors(folder, status))
-    if has_runner and not status.done and folder.plan.upstream:
+    if has_runner and not status.done:
         with suppress(ValueError, OSError):  # The runner names an upstream that is gone.
-            if why := why_waiting(open_upstream(folder.plan.upstream)):
+            if why := why_waiting(folder.plan.upstream):
                 lines.append(f"waiting: {why}")
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(folder) and not has_runner):
         lines.append(f"to go on: {how_to_go_on(folder)}")

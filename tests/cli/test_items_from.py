@@ -12,6 +12,8 @@ def test_outputs_pass_with_their_types_and_a_retry_follows_the_upstreams(cli):
     assert "cannot be str" in cli.refused(f"{DOWN} --input n:str", "true")
     assert cli(DOWN, *sh("echo {{n}} $(cat {{f}})"), code=1).stdout == "0 0\n2 2\n"
     assert "upstream" in cli.results()[1]["error"]
+    assert "upstream" in cli("report run -o -").stdout
+    assert len(cli("results run --format csv").stdout.splitlines()) == 4
     cli.go()
     cli("retry a")
     assert cli("retry run").stdout == "0 0\n1 1\n2 2\n"

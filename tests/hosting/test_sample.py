@@ -1,7 +1,9 @@
-"""Run folders that the first release left in mid-map. Their tasks add their item to the file $RAN."""
+"""Run folders that were left in mid-map. Their tasks add their item to the file $RAN."""
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -51,3 +53,25 @@ def test_it_can_be_aborted_and_then_retried(cli, tmp_path, sample):
     assert run.status.phase is MapPhase.ABORTED
     run.retry()
     assert run.wait().phase is MapPhase.SUCCEEDED
+
+
+def test_a_stream_and_a_chained_map_of_format_2_go_on(cli, tmp_path, monkeypatch):
+    shutil.copytree(SAMPLES / "v2-stream", tmp_path / "a")
+    shutil.copytree(SAMPLES / "v2-chained", tmp_path / "b")
+    monkeypatch.setenv("RAN", str(tmp_path / "ran"))
+    command = ["sh", "-c", 'echo {{item}} >> "${RAN:-/dev/null}"; echo {{item}}+']
+    assert cli("status b").stdout.startswith("stopped: 2 items so far, 2 succeeded")
+    assert cli("run --items - --stream --dir a", *command, input="x\ny\nz\n").stdout == "x+\ny+\nz+\n"
+    assert cli("run --items-from a --dir b", *command).stdout == "x++\ny++\nz++\n"
+    assert (tmp_path / "ran").read_text().split() == ["z", "z+"]
+
+
+def test_only_a_map_that_is_not_a_list_needs_format_2(cli, tmp_path):
+    for name, flags, version in [
+        ("a", "--range 0", 1),
+        ("b", "--items-from a", 2),
+        ("c", "--items - --stream", 2),
+    ]:
+        cli(f"run --dir {name} {flags}", "true")
+        with closing(sqlite3.connect(tmp_path / name / "run.db")) as db:
+            assert db.execute("PRAGMA user_version").fetchone() == (version,)

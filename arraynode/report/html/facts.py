@@ -136,9 +136,8 @@ def _read_inputs(facts: Facts, folder: RunFolder) -> None:
     items = {timed.item for timed in facts.timing.slowest()}
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):
-        row = {
-            name: value for name, value in table.row(item).items() if name not in folder.plan.task.constants
-        }
+        stored = next(table.rows_between(item, item + 1)) or {}  # An item whose upstream failed has no row.
+        row = {name: value for name, value in stored.items() if name not in folder.plan.task.constants}
         facts.inputs[item] = _cut(", ".join(f"{name} = {_plain(value)}" for name, value in row.items()))
 
 
