@@ -61,7 +61,7 @@ def open_upstream(upstream: Upstream) -> RunFolder:
 
 def why_waiting(upstream: Upstream | None) -> str:
     """Empty unless nobody drives the upstream map. Raises ValueError if it is gone."""
-    folder = upstream and open_upstream(upstream)
+    folder = open_upstream(upstream) if upstream else None
     if folder is None or folder.has_runner() or folder.status.done:
         return ""
     return f"the upstream run is stopped. To go on with it: arraynode resume {shlex.quote(str(folder.path))}"

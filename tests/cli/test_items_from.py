@@ -1,7 +1,9 @@
 import shutil
 
+from arraynode.cli import driving
 from arraynode.hosting import upstream_run
 from tests.cli.shell import WAIT, sh
+from tests.hosting.test_sample import SAMPLES
 
 DOWN = "run --items-from a --dir run"
 
@@ -13,7 +15,7 @@ def test_outputs_pass_with_their_types_and_a_retry_follows_the_upstreams(cli):
     assert cli(DOWN, *sh("echo {{n}} $(cat {{f}})"), code=1).stdout == "0 0\n2 2\n"
     assert "upstream" in cli.results()[1]["error"]
     assert "upstream" in cli("report run -o -").stdout
-    assert len(cli("results run --format csv").stdout.splitlines()) == 4
+    assert '\n1,"failed",1,"","",' in cli("results run --format csv").stdout
     cli.go()
     cli("retry a")
     assert cli("retry run").stdout == "0 0\n1 1\n2 2\n"
@@ -65,3 +67,10 @@ def test_results_as_items_point_to_the_flag(cli):
     for command in (["true"], ["echo", "{{y}}"]):
         for flags in ("run --items -", "run --items - --stream"):
             assert "--items-from" in cli.refused(flags, *command, input=cli("results a").stdout)
+
+
+def test_an_upstream_that_goes_while_it_is_waited_for_is_named(cli, monkeypatch):
+    shutil.copytree(SAMPLES / "v2-stream", cli.cwd / "a")
+    monkeypatch.setattr(upstream_run, "_WATCH_SECONDS", 0)
+    monkeypatch.setattr(driving, "say", lambda _line: shutil.rmtree(cli.cwd / "a"))
+    assert f"no run folder at {cli.cwd / 'a'}" in cli(DOWN, "true", code=2).stderr
