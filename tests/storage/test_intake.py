@@ -68,3 +68,11 @@ def test_no_row_is_written_to_a_prefix_that_was_taken_over(tmp_path, is_chained)
     items.give(rows(1))
     assert "another run's" in a.finish().status.reason
     assert not (tmp_path / "a/items").exists()
+
+
+def test_a_stream_feeds_a_chain_in_a_bucket(cluster, tmp_path):
+    a = Map(tmp_path, rows(1, 2, 3), output_prefix=f"{cluster.prefix}/a", fates={1: "fail"}, keep_going=True)
+    b = Map(tmp_path, {"x": a.finish().outputs()}, "b", output_prefix=f"{cluster.prefix}/b", keep_going=True)
+    assert b.finish().values == [4, None, 12]
+    a.retry().finish()
+    assert b.retry().finish().values == [4, 8, 12]
