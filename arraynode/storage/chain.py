@@ -25,12 +25,13 @@ class _Upstream:
     status: Status
 
     @classmethod
-    def read(cls, outputs: Outputs) -> Self:
+    def read(cls, outputs: Outputs, at_least: int) -> Self:
         saved: Any = outputs.read() if outputs.read else None
         if saved is None:
             raise ValueError(f"the upstream map {outputs.folder or outputs.uid} is not found")
         size = None if saved.status.source and outputs.size is None else saved.status.size
-        if (saved.status.uid, size) != (outputs.uid, outputs.size):
+        has_shrunk = saved.status.done and saved.status.size < at_least
+        if (saved.status.uid, size) != (outputs.uid, outputs.size) or has_shrunk:
             raise ValueError(
                 f"another map has taken the place of the upstream {outputs.folder or outputs.uid}"
             )
@@ -59,10 +60,10 @@ class _Upstream:
 class Chain:
     """The upstream maps as they are saved now. Raises ValueError if one is gone, or is another."""
 
-    def __init__(self, spec: ArraySpec) -> None:
+    def __init__(self, spec: ArraySpec, size: int) -> None:
         self._spec = spec
         references = {(each.uid, each.folder): each for each in spec.upstreams.values()}
-        self._maps = {key: _Upstream.read(each) for key, each in references.items()}
+        self._maps = {key: _Upstream.read(each, size) for key, each in references.items()}
 
     def growth(self) -> Intake:
         maps = sorted(self._maps.values(), key=lambda each: (each.status.size, each.status.open))

@@ -70,7 +70,7 @@ class Arrivals:
         writer, chain, growth = self._opened.writer, None, Intake()
         if spec.upstreams:
             try:
-                chain = Chain(spec)
+                chain = Chain(spec, status.size)
             except ValueError as refusal:
                 return evolve(self._made_ready, error=str(refusal))
             growth = chain.growth()

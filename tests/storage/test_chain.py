@@ -120,3 +120,10 @@ def test_another_map_does_not_pass_for_the_upstream(tmp_path):
     assert "other items" in Map(tmp_path, {"x": other.outputs()}, "d").finish().status.reason
     a.spec = evolve(a.spec, output_prefix=other.spec.output_prefix)
     assert "another run's" in Map(tmp_path, {"x": a.outputs()}, "e").finish().status.reason
+
+
+def test_a_shorter_map_of_the_same_name_is_not_waited_for(tmp_path):
+    a = Map(tmp_path, rows(1, 2)).until(lambda status: status.size == 2)
+    b = Map(tmp_path, {"x": a.outputs()}, "b").until(lambda status: status.size == 2)
+    a.status = Map(tmp_path / "again", rows(1)).finish().status
+    assert "has taken the place" in b.finish().status.reason
