@@ -12,8 +12,9 @@ import threading
 import psutil
 import pytest
 
-from arraynode import MapPhase, Run
+from arraynode import ArraySpec, Host, MapPhase, Run, Task
 from arraynode.sinks.sqlite import SqliteSink
+from arraynode.testing import SimulatedPods
 from tests.cli.shell import WAIT, sh
 from tests.waiting import is_gone, until
 
@@ -49,6 +50,18 @@ def test_a_wait_drives_the_map_publishes_and_frees_the_folder(cli, run, awaited)
     assert not cli.status()["runner"]
     assert [result.outputs["stdout"] for result in run.results()] == ["out 0\n", "out 1\n"]
     assert run.log(1) == (cli.cwd / "out/1").read_text() == "out 1\n"
+
+
+def test_following_drives_the_map_and_a_host_reads_its_stdout_from_the_folder(cli, run):
+    task = Task(command=["shout"], inputs={"line": "str"})
+    pods = SimulatedPods(run=lambda spec, index, inputs: f"{inputs['line']}!")
+    with Host(pods, cli.cwd / "maps.db") as host:
+        items, prefix = {"line": run.outputs("stdout")}, str(cli.cwd / "loud")
+        loud = host.submit(ArraySpec(name="loud", task=task, items=items, output_prefix=prefix))
+        cli.go()
+        assert [result.outputs["stdout"] for result in run.follow()] == ["out 0\n", "out 1\n"]
+        assert (cli.cwd / "out/1").exists()
+        assert list(loud.outputs("stdout")) == ["out 0!", "out 1!"]
 
 
 def test_a_timeout_stops_no_task_and_a_scale_takes_effect(cli, run):

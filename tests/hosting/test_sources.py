@@ -1,6 +1,7 @@
 """Maps that are followed, chained, reduced and fed by streams, on simulated pods."""
 
 import gc
+import os
 import threading
 import weakref
 from itertools import islice
@@ -44,18 +45,23 @@ def host(cluster):
         yield host
 
 
+def prefix(name):
+    """Staging can outlast a host, and must not follow the working directory into the next test."""
+    return os.path.abspath(name)
+
+
 def doubling(name, xs=(1, 2, 3), **fields):
-    return ArraySpec(name=name, task=DOUBLE, items={"x": xs}, output_prefix=name, **fields)
+    return ArraySpec(name=name, task=DOUBLE, items={"x": xs}, output_prefix=prefix(name), **fields)
 
 
 def streaming(rows, **fields):
-    return ArraySpec(name="s", task=DOUBLE, items=rows, output_prefix="s", **fields)
+    return ArraySpec(name="s", task=DOUBLE, items=rows, output_prefix=prefix("s"), **fields)
 
 
 def summing(upstream, type="list[int]"):
     constants = {"ys": upstream.outputs("y")}
     task = Task(command=["sum"], inputs={"ys": type}, outputs={"y": "int"}, constants=constants)
-    return ArraySpec(name="sum", task=task, size=1, output_prefix="sum")
+    return ArraySpec(name="sum", task=task, size=1, output_prefix=prefix("sum"))
 
 
 def rows(xs, then=lambda: None):
@@ -106,6 +112,18 @@ def test_a_downstream_map_does_not_wait_for_a_slow_last_item(host, cluster):
     assert values(b)[9] == 36
 
 
+def test_a_workflow_waits_for_no_poll(cluster, monkeypatch):
+    for name in ("hosting.loop._POLL", "hosting.loop.BUSY", "hosting.run.LOOK", "node.BUSY", "node.IDLE"):
+        monkeypatch.setattr(f"arraynode.{name}_SECONDS", 1000)
+    pods = SimulatedPods(lambda index, attempt: ["evict", "fail", "succeed"][attempt], run=cluster.run)
+    with Host(pods) as host:
+        a = host.submit(streaming(rows([1, 2, 3]), retries=1))
+        b = host.submit(doubling("b", a.outputs("y"), retries=1))
+        total = host.submit(evolve(summing(b), retries=1))
+        total.wait(timeout=15)
+        assert values(total) == [24]
+
+
 def test_a_chain_goes_on_after_a_restart_with_no_second_submit(cluster):
     cluster.fates["a", 2] = "hang"
     with Host(cluster.pods, "maps.db") as host:
@@ -123,7 +141,7 @@ def test_another_hosts_map_is_not_mistaken_for_ours_of_the_same_uid(cluster):
     store, theirs = MemoryStore(), Cluster()
     theirs.fates["a", 2] = "hang"
     with Host(theirs.pods) as other:
-        upstream = other.submit(evolve(doubling("a", [10, 20, 30]), output_prefix="theirs"))
+        upstream = other.submit(evolve(doubling("a", [10, 20, 30]), output_prefix=prefix("theirs")))
         spec = doubling("b", upstream.outputs("y"))
         with Host(cluster.pods, store) as host:
             ours = host.submit(doubling("a"))
@@ -153,6 +171,7 @@ def test_a_reduce_waits_saying_so_and_can_be_aborted_meanwhile(host, cluster):
     until(lambda: "needs the map a to end" in total.status.waiting)
     total.abort("enough")
     assert (total.wait().phase, total.status.reason) == (MapPhase.ABORTED, "enough")
+    assert [result.outputs for result in total.results()] == [None]
 
 
 def test_a_reduce_fails_with_its_upstreams_cause_and_goes_on_after_both_are_retried(host, cluster):
@@ -177,6 +196,14 @@ def test_an_optional_list_has_gaps_and_stays_as_it_was_staged(host, cluster):
     a.wait()
     total.retry()
     assert (values(total), cluster.lists) == ([8], [[2, None, 6]])
+
+
+def test_a_constant_beside_mapped_items_is_whole_for_each(host):
+    spec = summing(host.submit(doubling("a")))
+    task = evolve(spec.task, inputs={"ys": "list[int]", "x": "int"})
+    run = host.submit(evolve(spec, task=task, items={"x": [1, 2]}, size=2))
+    run.wait()
+    assert [result.outputs["y"] for result in run.results()] == [12, 12]
 
 
 @pytest.mark.parametrize("type", ["int", "list[str]"])
