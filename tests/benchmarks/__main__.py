@@ -11,11 +11,13 @@ from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
 from tests.benchmarks.python_map import joblib_parallel, process_pool
+from tests.benchmarks.stream import stream_memory
 from tests.cluster.provider import NoCluster
 
 PAIRS = {
     "round": round_cost,
     "ten-million": subtask_cost,
+    "stream": stream_memory,
     "parallel": gnu_parallel,
     "xargs": xargs,
     "help": start_up,
@@ -28,7 +30,7 @@ PAIRS = {
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(PAIRS))
-@click.option("--rounds", type=click.IntRange(1), help="[default: 5, and 1 for ten-million]")
+@click.option("--rounds", type=click.IntRange(1), help="[default: 5, and 1 for ten-million and stream]")
 def main(names, rounds):
     """Time each pair, or those named. Exit with 1 if a median ratio misses its target."""
     names = names or list(PAIRS)

@@ -9,7 +9,7 @@ import attrs
 
 @attrs.frozen
 class Pair:
-    """Each side does the work once, checks that it was done, and returns the seconds that it took."""
+    """Each side does the work once, checks that it was done, and returns its figure, in `unit`."""
 
     work: str
     peer_name: str
@@ -17,17 +17,18 @@ class Pair:
     peer: Callable[[], float]
     target_ratio: float
     rounds: int = 5
+    unit: str = "s"
 
 
 @attrs.frozen
 class Comparison:
     pair: Pair
-    our_seconds: list[float]
-    peer_seconds: list[float]
+    our_figures: list[float]
+    peer_figures: list[float]
 
     @property
     def ratios(self):
-        return [ours / peer for ours, peer in zip(self.our_seconds, self.peer_seconds, strict=True)]
+        return [ours / peer for ours, peer in zip(self.our_figures, self.peer_figures, strict=True)]
 
     @property
     def meets_target(self):
@@ -37,8 +38,8 @@ class Comparison:
         verdict = "met" if self.meets_target else "MISSED"
         return (
             f"{self.pair.work}: median (least to most) of {len(self.ratios)} rounds\n"
-            f"  {'arraynode':<14}{spread(self.our_seconds)} s\n"
-            f"  {self.pair.peer_name:<14}{spread(self.peer_seconds)} s\n"
+            f"  {'arraynode':<14}{spread(self.our_figures)} {self.pair.unit}\n"
+            f"  {self.pair.peer_name:<14}{spread(self.peer_figures)} {self.pair.unit}\n"
             f"  {'ratio':<14}{spread(self.ratios)}; target {self.pair.target_ratio}: {verdict}"
         )
 
@@ -46,10 +47,10 @@ class Comparison:
 def compare(pair, rounds):
     """The sides swap places each round, so that neither always runs on what the other left warm."""
     comparison = Comparison(pair, [], [])
-    sides = [(pair.ours, comparison.our_seconds), (pair.peer, comparison.peer_seconds)]
+    sides = [(pair.ours, comparison.our_figures), (pair.peer, comparison.peer_figures)]
     for _ in range(rounds):
-        for run, seconds in sides:
-            seconds.append(run())
+        for run, figures in sides:
+            figures.append(run())
         sides.reverse()
     return comparison
 

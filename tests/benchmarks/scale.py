@@ -18,7 +18,7 @@ from tests.cluster.witnesses import NO_SCHEDULER, PretendKubelet, ResourceWitnes
 
 MAX_STATUS_BYTES = 100_000
 SMALL_MAP_SIZE = 5
-PATIENCE_SECONDS = 1800
+TIMEOUT_SECONDS = 1800
 
 
 def one_huge_map(controller, size=1_000_000, first=5000):
@@ -37,7 +37,7 @@ def one_huge_map(controller, size=1_000_000, first=5000):
         PretendKubelet(cluster, lambda index, attempt: int(index in unlucky and not attempt)) as pods,
     ):
         cluster.apply(controller.map("huge", size, retries=1, parallelism=100, podTemplate=NO_SCHEDULER))
-        subtasks = eventually(first_subtasks, PATIENCE_SECONDS)
+        subtasks = eventually(first_subtasks, TIMEOUT_SECONDS)
         figures = _figures(controller, maps, pods)
         assert maps.statuses["huge"]["total"] == size
         cluster.kubectl("delete", "arraynode", "huge", "--timeout=5m")
@@ -63,7 +63,7 @@ def many_small_maps(controller, count=200):
     with ResourceWitness(cluster) as maps, PretendKubelet(cluster) as pods:
         watches_before = _pod_watches(cluster)
         cluster.apply(*(controller.map(name, SMALL_MAP_SIZE, podTemplate=NO_SCHEDULER) for name in names))
-        eventually(have_finished, PATIENCE_SECONDS, pause_seconds=2)
+        eventually(have_finished, TIMEOUT_SECONDS, pause_seconds=2)
         figures = _figures(controller, maps, pods)
 
     indexes = range(SMALL_MAP_SIZE)

@@ -10,11 +10,11 @@ from typing import ClassVar
 from unittest import mock
 
 import fsspec
-from attrs import evolve
 
 from arraynode import ArraySpec, PodOptions, Task
 from arraynode.core.jobs import Attempt
-from arraynode.storage import overlap
+from arraynode.items.source import Reading
+from arraynode.storage import intake, overlap, stream
 from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries
@@ -22,11 +22,14 @@ from arraynode.storage.cache.keys import KEY_BYTES, Keys, Surroundings
 from arraynode.storage.prefix import claim_and_stage
 from arraynode.storage.staging import listed_items
 from copilot import storage
+from copilot.formats import segments
 from copilot.formats.records import Commit, Span, write_record
 from copilot.formats.table import ItemTable
+from tests.simulation.checker import Violation
 
-PREFIX, CACHE = "simulated://prefix", "simulated://cache"
+PREFIX, UPSTREAM_PREFIX, CACHE = "simulated://prefix", "simulated://prefix-upstream", "simulated://cache"
 FIRST_WORD = "first"
+WINDOW = 3
 
 
 class Bucket:
@@ -34,6 +37,8 @@ class Bucket:
 
     folders: ClassVar = defaultdict(dict)
     """The files below each top folder, by their names there."""
+    writes = 0
+    """Rises with each change."""
     writes_left = None
     """If set, the prefixes take that many more writes, and are then out of reach."""
 
@@ -66,6 +71,7 @@ class Bucket:
                 raise ConnectionError("injected fault")
         folder, name = self._place(url)
         folder[name] = bytes(data)
+        Bucket.writes += 1
 
     def put_file(self, path, url):
         with open(path, "rb", buffering=0) as file:
@@ -75,6 +81,7 @@ class Bucket:
         self.cat_file(url)
         folder, name = self._place(url)
         del folder[name]
+        Bucket.writes += 1
 
     def find(self, url):
         folder, name = self._place(url := url.rstrip("/"))
@@ -102,21 +109,23 @@ def files(folder):
     return Bucket.folders[folder]
 
 
-def task_that_says(word):
-    return Task(command=[word], inputs={"x": "int"}, outputs={"y": "str"})
+def task_that_says(word, kind="int"):
+    return Task(command=[word], inputs={"x": kind}, outputs={"y": "str"})
 
 
-def with_task(spec, word=FIRST_WORD):
-    items = {"x": [100 + index for index in range(spec.size)]}
-    return evolve(spec, task=task_that_says(word), items=items, output_prefix=PREFIX)
+def first_values(size):
+    return [100 + index for index in range(size)]
 
 
-def run_attempt(attempt):
-    """Do as the copilot does, from the stored task and row alone. Returns the output."""
-    task = json.loads(files(PREFIX)["task.json"])
-    output = f"{task['command'][0]} {ItemTable(PREFIX).row(attempt.index)['x']} attempt {attempt.number}"
-    write_record(PREFIX, *attempt, Commit({"y": output}, span=Span(1, 1)), task["uid"])
-    return output
+def run_attempt(prefix, attempt):
+    """Do as the copilot does, from the stored task and row alone. Returns the input and the output."""
+    try:
+        task, x = json.loads(files(prefix)["task.json"]), ItemTable(prefix).row(attempt.index)["x"]
+    except ValueError as error:
+        raise Violation("an item runs only once its row is stored", repr(error)) from error
+    output = f"{task['command'][0]} {x} attempt {attempt.number}"
+    write_record(prefix, *attempt, Commit({"y": output}, span=Span(1, 1)), task["uid"])
+    return x, output
 
 
 def leave_finished_map(spec, note, *, has_owner=True):
@@ -136,8 +145,9 @@ def leave_finished_map(spec, note, *, has_owner=True):
 def cache_files(indexes):
     """A cache that holds these items' results under the first task."""
     prefix, place = "simulated://earlier", "simulated://filling"
-    spec = with_task(ArraySpec(name="earlier", size=max(indexes) + 1, pod=PodOptions()))
-    leave_finished_map(spec := evolve(spec, output_prefix=prefix), "cached")
+    task, items = task_that_says(FIRST_WORD), {"x": first_values(max(indexes) + 1)}
+    spec = ArraySpec(name="earlier", task=task, items=items, output_prefix=prefix, pod=PodOptions())
+    leave_finished_map(spec, "cached")
     table = ItemTable(prefix)
     keys = Keys(spec, spec.task, table, Surroundings())
     entries = Entries(place, spec.task, Archive(prefix), lambda: None)
@@ -156,20 +166,28 @@ def settle(future, call):
 
 
 @contextmanager
-def without_threads():
-    """A context in which overlapped reads and writes are made in turn, so that a seed decides all."""
-    with mock.patch.object(overlap, "in_background", lambda call: settle(Future(), call)):
+def in_miniature():
+    """No threads, so that a seed decides all, and limits so low that a few items reach them."""
+    with (
+        mock.patch.object(overlap, "in_background", lambda call: settle(Future(), call)),
+        mock.patch.object(stream, "WINDOW", WINDOW),
+        mock.patch.object(intake, "_ITEMS_AT_ONCE", 3),
+        mock.patch.multiple(segments, BLOCK=4, _MAX_BLOCKS=3),
+    ):
         yield
 
 
 class Background:
     """Makes a node's calls in order, each at once or before a later round. A restart loses the rest."""
 
-    def __init__(self, is_slow, draw_outage):
+    def __init__(self, is_slow, draw_outage, start_reader):
+        self._start_reader = start_reader
         self._is_slow, self._draw_outage = is_slow, draw_outage
         self._waiting = deque()
 
     def __call__(self, call):
+        if isinstance(reading := getattr(getattr(call, "func", None), "__self__", None), Reading):
+            return self._start_reader(reading, call)
         self._waiting.append((call, future := Future()))
         self.run()
         return future

@@ -13,6 +13,9 @@ from operator import attrgetter
 import attrs
 from bitarray import bitarray, frozenbitarray
 
+from arraynode import SubtaskPhase
+from arraynode.core.status import Subtask
+
 FINAL = {"succeeded", "failed", "aborted"}
 IN_FLIGHT = {"queued", "running"}
 PLAIN = {int, str, bool, type, frozenbitarray}
@@ -87,8 +90,9 @@ class Seen:
 
 
 class Checker:
-    def __init__(self, spec, fate_of, storage):
-        self.spec = spec
+    def __init__(self, spec, fate_of, source, storage):
+        self.spec, self.source = spec, source
+        self.size, self.is_open = spec.size, spec.open
         self.storage = storage
         """The checker of the bucket, if the map has a task."""
         self.fate_of = fate_of
@@ -182,6 +186,7 @@ class Checker:
         if self.storage:
             self.storage.launching(job, self.generation)
         for index, _ in job.attempts:
+            self.source.launching(index)
             kills = (
                 self.failures[index].count(("user", "oom")) if self.batch_of(index) not in self.haunted else 9
             )
@@ -203,6 +208,8 @@ class Checker:
         """What one round may decide from a status that is not stale."""
         status, before = snapshot.status, snapshot.subtasks
         after = before if result.columns is status.columns else list(result.subtasks())
+        require(len(after) >= len(before), "the size never shrinks", status, result)
+        before = before + [Subtask(new.index, SubtaskPhase.PENDING, 0) for new in after[len(before) :]]
         admitted = {
             self.batch_of(new.index)
             for old, new in zip(before, after, strict=True)
@@ -218,16 +225,20 @@ class Checker:
             )
             require(not exited or new.attempt == old.attempt, "a retry backs off", old, new)
         failed = sum(each.phase.label == "failed" for each in after)
-        hopeless = self.spec.size - failed < self.needed and not (self.spec.keep_going or self.generation)
+        hopeless = self.is_hopeless(result, failed) and not (self.spec.keep_going or self.generation)
         require(not hopeless or result.phase.label in FINAL, "a hopeless map fails fast", after)
         require(not result.done or status.done or not self.pods, "nothing is left", self.pods)
 
-    @property
-    def needed(self):
+    def needed(self, size):
         spec = self.spec
         if spec.min_success_ratio is not None:
-            return math.ceil(Fraction(round(spec.min_success_ratio * 100), 100) * spec.size)
-        return spec.size if spec.min_successes is None else spec.min_successes
+            return math.ceil(Fraction(round(spec.min_success_ratio * 100), 100) * size)
+        return size if spec.min_successes is None else spec.min_successes
+
+    def is_hopeless(self, status, lost):
+        """An open map's threshold is not judged, if it has one."""
+        has_threshold = (self.spec.min_successes, self.spec.min_success_ratio) != (None, None)
+        return status.size - lost < self.needed(status.size) and not (status.open and has_threshold)
 
     def around_round(self, snapshot, run_round):
         result = run_round(status := snapshot.status)
@@ -245,6 +256,14 @@ class Checker:
             self.generation, self.saved, self.abort_asked = status.generation, Seen(subtasks=kept), False
             self.failures.clear()
             self.evictions_saved.clear()
+            self.source.new_generation()
+        require(status.size >= self.size, "the size never shrinks", status)
+        stays = (status.size, status.open) == (self.size, False)
+        require(self.is_open or stays, "a sealed map stays as it is", status)
+        is_success = status.phase.label in ("gathering", "succeeded")
+        require(not (status.open and is_success), "an open map never succeeds", status)
+        self.size, self.is_open = status.size, status.open
+        self.source.status_saved(status, subtasks)
         self.saved.update(status.phase.label, subtasks, "status")
         self.history.append(Seen(self.saved.phase, dict(self.saved.subtasks)))
         # A parallelism that was lowered is reached as jobs end.
@@ -280,10 +299,11 @@ class Checker:
             system = sum(end != ("user", "fail") for end in ends)
             spent = user > self.spec.retries or system > self.spec.system_retries
             hopeless = any(what in ("permanent", "fatal") for what, _ in ends)
+            hopeless |= self.source.may_fail_unrun(index)
             require(spent or hopeless, "a failure has spent its budget", subtask, ends)
 
     def finished(self, status, results):
-        spec, indexes = self.spec, range(self.spec.size)
+        spec, indexes = self.spec, range(status.size)
         require(status.done, "the map finishes", status)
         require(not self.pods, "nothing is left", self.pods)
         saved, reported = self.saved, self.reported[self.generation]
@@ -303,16 +323,21 @@ class Checker:
         ]
         require(not lost, "no commit is lost", lost)
 
-        needed = self.needed
+        needed = self.needed(status.size)
         successes = phases.count("succeeded")
         fatal = any(what == "fatal" for ends in self.failures.values() for what, _ in ends)
-        fatal |= bool(self.storage and self.storage.is_anothers)
+        fatal |= bool(self.storage and self.storage.is_anothers) or self.source.may_be_unreadable
         justified = {
             "succeeded": successes >= needed
             and (self.generation > 0 or set(phases) <= {"succeeded", "failed"}),
-            "failed": fatal or successes < needed,
+            "failed": fatal
+            or self.is_hopeless(status, status.size - successes)
+            or (status.open and self.source.may_cut_short),
             "aborted": self.abort_asked,
         }
         require(justified[saved.phase], "the verdict is right", saved.phase, phases)
-        if spec.keep_going and saved.phase == "failed" and not fatal and not self.generation:
+        goes_on = spec.keep_going or not self.is_hopeless(status, phases.count("failed"))
+        if goes_on and saved.phase == "failed" and not fatal and not self.generation:
             require(set(phases) <= {"succeeded", "failed"}, "the verdict is right", phases)
+            if not self.is_hopeless(status, phases.count("failed")):
+                self.source.was_cut_short(status)

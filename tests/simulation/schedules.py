@@ -4,20 +4,29 @@ python -m tests.simulation.schedules COUNT [--first SEED] [--verbose]
 """
 
 import argparse
+import gc
 import logging
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
 from tests.simulation import bucket
-from tests.simulation.world import ACTIONS, SETTINGS, World
+from tests.simulation.world import ACTIONS, SETTINGS, new_world
 
 # Time must pass and faults must strike often, and an abort must leave most maps time to get somewhere.
-_WEIGHTS = {"wait": 24, "inject": 12, "delete": 4, "retry": 4, "abort": 1, "take_over_prefix": 0.3}
+_WEIGHTS = {
+    "wait": 24,
+    "inject": 12,
+    "delete": 4,
+    "retry": 4,
+    "abort": 1,
+    "take_over_prefix": 0.3,
+    "give_source": 0.5,
+}
 WEIGHTS = [_WEIGHTS.get(name, 2) for name in ACTIONS]
 
 
-@bucket.without_threads()
+@bucket.in_miniature()
 def run_schedule(seed, say=None, **fixed_settings):
     random = Random(seed)
 
@@ -28,7 +37,7 @@ def run_schedule(seed, say=None, **fixed_settings):
     if say:
         say(settings)
     try:
-        world = World(**settings)
+        world = new_world(**settings)
         for action in random.choices(list(ACTIONS), WEIGHTS, k=random.randint(4, 36)):
             arguments = draw(ACTIONS[action])
             if say:
@@ -51,6 +60,9 @@ def main():
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.count)
     logging.disable()
+    # The collector would walk every imported module again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
     if options.verbose:
         ends = Counter(run_schedule(seed, print) for seed in seeds)
     else:

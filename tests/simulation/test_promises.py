@@ -15,14 +15,14 @@ from arraynode.core.jobs import Observation, Stage
 from arraynode.core.packed import PackedArray
 from arraynode.sinks import AlreadyExists
 from arraynode.sinks.reporter import Reporter
-from arraynode.storage import prefix, results, transfers
+from arraynode.storage import chain, intake, prefix, results, stream, transfers
 from arraynode.storage.archive import Archive
 from arraynode.storage.cache import keys, writer
 from copilot import storage
 from tests.simulation import bucket
 from tests.simulation.checker import Violation
 from tests.simulation.schedules import run_schedule
-from tests.simulation.world import ACTIONS, SETTINGS, World
+from tests.simulation.world import ACTIONS, SETTINGS, World, new_world
 
 QUICK_SEEDS = range(200)
 
@@ -38,7 +38,7 @@ class FaultyMap(RuleBasedStateMachine):
 
     @initialize(**strategies(SETTINGS))
     def start(self, **drawn):
-        self.world = World(**drawn)
+        self.world = new_world(**drawn)
 
     def do(self, action):
         world, self.world = self.world, None
@@ -68,7 +68,7 @@ for name in ACTIONS:
 @pytest.fixture(autouse=True)
 def quiet():
     logging.disable()
-    with bucket.without_threads():
+    with bucket.in_miniature():
         yield
     logging.disable(logging.NOTSET)
 
@@ -207,7 +207,57 @@ def store_all_but_the_last(real):
     return lambda writer, status: (page[:-1] for page in real(writer, status) if page[:-1])
 
 
+def seal_a_broken_source(real):
+    def advance(*arguments):
+        intake = real(*arguments)
+        return evolve(intake, ended=intake.ended or bool(intake.error), error="")
+
+    return advance
+
+
+def grow_before_the_rows_are_stored(real):
+    def advance(self, spec, *rest):
+        intake = real(self, spec, *rest)
+        return evolve(intake, size=spec.items.reading.taken) if spec.items.reading else intake
+
+    return advance
+
+
+def read_without_a_bound(real):
+    return lambda spec: 99
+
+
+def overwrite_with_a_replay(real):
+    def store(reading, *rest):
+        if not reading.stored:
+            storage.remove(f"{bucket.PREFIX}/items")
+        return real(reading, *rest)
+
+    return store
+
+
+def give_the_neighbours_value(real):
+    return lambda upstream, indexes: reversed(list(real(upstream, indexes)))
+
+
+def ignore_the_upstream(real):
+    return lambda *arguments: evolve(real(*arguments), ready=None)
+
+
+def fail_what_only_waits(real):
+    return lambda upstream, subtask: "failed" if (cause := real(upstream, subtask)) is None else cause
+
+
+STREAM = {"source": "stream", "prefix": "new", "size": 8, "parallelism": 1}
+CHAIN = {"source": "chained", "prefix": "new", "size": 5}
 NARROWED = {
+    seal_a_broken_source: STREAM | {"ending": "raise", "size": 2},
+    grow_before_the_rows_are_stored: STREAM,
+    read_without_a_bound: STREAM,
+    overwrite_with_a_replay: STREAM | {"replays": ("different",), "size": 2, "fault_rate": 0.1},
+    give_the_neighbours_value: CHAIN,
+    ignore_the_upstream: CHAIN,
+    fail_what_only_waits: CHAIN,
     retry_system_failures_for_ever: {
         "prefix": "no task",
         "troubles": ("evict",),
@@ -215,6 +265,7 @@ NARROWED = {
         "retries": 0,
         "max_memory": None,
     },
+    never_fail_fast: {"prefix": "no task", "keep_going": False, "threshold": "all", "retries": 0, "size": 8},
     be_done_while_pods_remain: {"prefix": "no task"},
     stay_on_spot: {"prefix": "no task", "interruptible": True, "system_retries": 1},
     trust_a_stale_read: {"prefix": "no task", "fault_rate": 0.1},
@@ -248,12 +299,19 @@ NARROWED = {
         (transfers, "look_up", overlook_hits, "a hit starts nothing"),
         (keys, "setting_of", key_without_the_command, "a hit is of the same task and item"),
         (writer.CacheWriter, "_pages", store_all_but_the_last, "successes are cached"),
+        (stream.Stream, "advance", seal_a_broken_source, "only a source that ended seals"),
+        (stream.Stream, "advance", grow_before_the_rows_are_stored, "the size never exceeds the stored rows"),
+        (stream, "window_of", read_without_a_bound, "the reader stays within its window"),
+        (stream, "_store", overwrite_with_a_replay, "a stored row never changes"),
+        (chain._Upstream, "outputs", give_the_neighbours_value, "an item runs on its own value"),
+        (intake.Arrivals, "advance", ignore_the_upstream, "a chained item waits for its upstream's success"),
+        (chain._Upstream, "failure", fail_what_only_waits, "a failure has spent its budget"),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, check):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    assert check in checks_that_fail(NARROWED.get(plant, {}))
+    assert check in checks_that_fail({"source": "list"} | NARROWED.get(plant, {}))
 
 
 def checks_that_fail(settings):

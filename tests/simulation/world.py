@@ -1,5 +1,6 @@
 """A real node in a simulated world, and the tables from which its spec and its faults are drawn."""
 
+import json
 from contextlib import suppress
 from random import Random
 
@@ -19,6 +20,7 @@ from arraynode.testing import (
 )
 from tests.simulation import bucket
 from tests.simulation.checker import Checker, Snapshot, require
+from tests.simulation.sources import Chained, Listed, Streamed
 from tests.simulation.storage_checker import StorageChecker
 
 SETTINGS = {
@@ -31,6 +33,13 @@ SETTINGS = {
     "keep_going": [False, True],
     "interruptible": [False, True],
     "max_memory": [None, "3Mi"],
+    "source": [*["list"] * 9, *["stream"] * 4, "chained", "chained to a stream"],
+    "ending": ["end", "end", "end", "raise", "wrong row"],
+    "replays": [
+        ("same", "kept"),
+        ("same", "later", "absent"),
+        ("same", "different", "shorter", "longer", "mended"),
+    ],
     "cached": [(), (), (0, 2, 5)],
     "prefix": [
         *["new"] * 6,
@@ -73,6 +82,7 @@ ACTIONS = {
     "abort": {},
     "retry": {"some": [False, True], "word": [None, "second", bucket.FIRST_WORD]},
     "take_over_prefix": {},
+    "give_source": {"how": ["same", "mended", "different", "shorter", "longer", "absent"]},
 }
 """Each is a method of World, with the choices for its arguments. A round follows each."""
 
@@ -81,6 +91,12 @@ class World:
     def __init__(
         self,
         *,
+        size,
+        source,
+        ending,
+        replays,
+        upstream=None,
+        place=bucket.PREFIX,
         threshold,
         max_memory,
         cached,
@@ -94,9 +110,10 @@ class World:
         if isinstance(threshold, float):
             policy["min_success_ratio"] = threshold
         elif threshold != "all":
-            policy["min_successes"] = min(policy["size"], ["none", "one"].index(threshold))
+            policy["min_successes"] = min(size, ["none", "one"].index(threshold))
         self.spec = ArraySpec(
-            name="simulated",
+            name=place.removeprefix("simulated://"),
+            size=size,
             pod=PodOptions(resources={"memory": "1Mi"}, max_memory=max_memory),
             unschedulable_timeout_seconds=system_timeout_seconds,
             start_timeout_seconds=system_timeout_seconds,
@@ -106,41 +123,64 @@ class World:
         self.storage = self.next_task = None
         self.spec_for_pods = self.spec
         """Simulated pods run no command, so it has no task. `pod_event` leaves the records for them."""
+        self.upstream, self.replays = upstream, replays
+        self.stream = Streamed(size, ending, place) if source == "stream" else None
+        self.source = Chained(upstream) if upstream else self.stream or Listed(size)
+        self.is_mended_at_end = source != "list" and self.random.random() < 0.3
+        if source != "list" and prefix not in ("other uid", "no owner"):
+            prefix = "new"
         if prefix != "no task":
-            self.spec = evolve(bucket.with_task(self.spec), cache=bucket.CACHE if cached else None)
-            self.fill_bucket(prefix, cached)
-        self.checker = Checker(self.spec, self.fates.get, self.storage)
+            self.add_task(place, prefix, cached)
+        self.checker = Checker(self.spec, self.fates.get, self.source, self.storage)
         self.faults = Faults(fault_rate, seed)
         self.pods = SimulatedPods(self.draw_fate, trace=self.pod_event)
         self.sink = MemorySink()
-        self.store, self.token = FaultyStore(Status.initial(self.spec).to_dict(), self.faults), 0
-        self.loaded = {}
-        self.status = self.read(fresh=True)[1].status
+        self.store, self.token = Store(Status.initial(self.spec), self.faults), 0
+        self.status = self.store.read(fresh=True)[1].status
         self.skew, self.slots, self.request, self.late_creates = 0, None, None, []
         self.is_hurried = False
         """An abort or a jump of the clock may have cut short the storing in the cache."""
         self.restart()
 
-    def fill_bucket(self, prefix, cached):
-        spec = self.spec
-        bucket.Bucket.folders.clear()
+    def add_task(self, place, prefix, cached):
+        is_open = bool(self.stream or (self.upstream and self.upstream.spec.open))
+        self.spec = spec = evolve(
+            self.spec,
+            task=self.task_that_says(bucket.FIRST_WORD),
+            items=self.source.items,
+            open=is_open,
+            size=0 if is_open else self.spec.size,
+            output_prefix=place,
+            cache=bucket.CACHE if cached else None,
+        )
         if cached:
             bucket.files(bucket.CACHE).update(bucket.cache_files(cached))
-        earlier = {
-            "same map": spec,
-            "other uid": evolve(spec, uid="other"),
-            "other task": bucket.with_task(spec, "other"),
-            "other items": evolve(spec, size=spec.size or 1, items={"x": range(spec.size or 1)}),
-            "no owner": spec,
+        size = self.spec_for_pods.size
+        changes = {
+            "same map": {},
+            "other uid": {"uid": "other"},
+            "other task": {"task": bucket.task_that_says("other")},
+            "other items": {"size": size or 1, "items": {"x": range(size or 1)}},
+            "no owner": {},
         }.get(prefix)
-        if earlier:
-            bucket.leave_finished_map(earlier, "earlier", has_owner=prefix != "no owner")
-        self.storage = StorageChecker(spec, cached, is_refused=prefix not in ("new", "same map"))
+        if changes is not None:
+            bucket.leave_finished_map(self.over_a_list(**changes), "earlier", has_owner=prefix != "no owner")
+        self.storage = StorageChecker(spec, self.source, cached, is_refused=prefix not in ("new", "same map"))
         self.is_prefix_new = prefix == "new"
+        if self.stream:
+            self.stream.is_checked = lambda: not self.storage.is_anothers
+
+    def task_that_says(self, word):
+        return bucket.task_that_says(word, "str" if self.upstream else "int")
+
+    def over_a_list(self, **changes):
+        size, task = self.spec_for_pods.size, bucket.task_that_says(self.spec.task.command[0])
+        listed = {"task": task, "items": {"x": bucket.first_values(size)}, "size": size, "open": False}
+        return evolve(self.spec, **listed | changes)
 
     def pod_event(self, what, attempt):
         if what == "committed" and self.storage:
-            self.storage.committed(attempt, bucket.run_attempt(attempt))
+            self.storage.committed(attempt, *bucket.run_attempt(self.spec.output_prefix, attempt))
         self.checker.pod_event(what, attempt)
 
     def draw_fate(self, index, attempt):
@@ -151,18 +191,12 @@ class World:
 
     # The host.
 
-    def read(self, fresh):
-        """Each saved status is decoded once. Its snapshot shows whether it is still as it was saved."""
-        token, saved = self.store.read(fresh=fresh)
-        if token not in self.loaded:
-            self.loaded[token] = Snapshot(Status.from_dict(saved))
-        return token, self.loaded[token]
-
     def round(self):
         self.background.run()
+        self.source.before_round(self.spec)
         may_have_saved = False
         try:
-            token, snapshot = self.read(fresh=self.first_round)
+            token, snapshot = self.store.read(fresh=self.first_round)
             self.first_round = False
             self.checker.status_read(token)
             given = snapshot.status
@@ -171,11 +205,11 @@ class World:
                 self.checker.check_decision(snapshot, result.status, self.slots)
             if may_have_saved := result.status != given:
                 with suppress(ConnectionError):
-                    self.store.save(token, result.status.to_dict())
+                    self.store.save(token, result.status)
         except Crash:
             self.restart()
             result = None
-        token, snapshot = self.read(fresh=True) if may_have_saved else (self.token, None)
+        token, snapshot = self.store.read(fresh=True) if may_have_saved else (self.token, None)
         if token != self.token:
             self.token, self.status = token, snapshot.status
             self.checker.status_saved(self.status, snapshot.subtasks)
@@ -188,14 +222,38 @@ class World:
         return self.node.reconcile(status, slots=self.slots)
 
     def step(self, action, **arguments):
-        getattr(self, action)(**arguments)
-        self.round()
+        """In a chain, time passes for both maps, and any other action strikes one of them."""
+        is_upstreams = self.upstream and (action == "wait" or self.random.random() < 0.5)
+        if is_upstreams:
+            self.upstream.step(action, **arguments)
+        if action == "wait" or not is_upstreams:
+            getattr(self, action)(**arguments)
+            self.round()
 
     def finish(self):
-        """Stop the faults. The map must then reach its end."""
+        """Stop the faults. The map must then reach its end, and so must a retry once its source is mended."""
+        self.run_to_end()
+        if self.status.phase is not MapPhase.SUCCEEDED and self.is_mended_at_end:
+            self.mend_and_retry()
+            self.run_to_end()
+
+    def mend_and_retry(self):
+        if self.upstream and self.upstream.status.phase is not MapPhase.SUCCEEDED:
+            self.upstream.mend_and_retry()
+        self.give_source("mended")
+        self.retry(some=False, word=None)
+        self.round()
+
+    def run_to_end(self):
         self.faults.stop()
+        if self.upstream:
+            self.upstream.run_to_end()
+        if self.stream and not (self.stream.current or self.stream.items.is_given_up):
+            self.give_source(self.random.choice(["same", "absent"]))
         self.troubles, self.skew, self.slots, self.pods.quota = (), 0, None, None
         for _ in range(400):
+            if self.stream:
+                self.stream.arrive(3)
             wait = self.round().requeue_after
             if wait is None:
                 break
@@ -204,12 +262,15 @@ class World:
                 self.evict_what_no_timeout_ends()
         self.checker.finished(self.status, self.node.results(self.status))
         require(self.round().status == self.status, "an idle round changes nothing")
-        if self.spec.cache:
+        if self.spec.cache and not (self.stream and self.storage.is_anothers):
             self.storage.check_cache(self.results_from_the_cache(), is_complete=not self.is_hurried)
 
     def results_from_the_cache(self):
         """What a later map over the same task and items has before it runs anything."""
-        spec = evolve(self.spec, uid="later", output_prefix="simulated://later")
+        values = [self.source.value(index) or "none" for index in range(self.status.size)]
+        listed = {"items": {"x": values}, "size": len(values), "open": False, "min_successes": None}
+        bucket.files("simulated://later").clear()
+        spec = evolve(self.spec, uid="later", output_prefix="simulated://later", **listed)
         node = self.new_node(spec, executor=WatchedExecutor(self))
         return node.results(node.reconcile(Status.initial(spec)).status)
 
@@ -220,6 +281,7 @@ class World:
             draw_outage=lambda: (
                 self.random.randrange(9) if self.troubles and self.random.random() < 0.2 else None
             ),
+            start_reader=self.stream and self.stream.start_reader,
         )
         node._transfers = evolve(node._transfers, background=self.background)
         return node
@@ -238,6 +300,8 @@ class World:
 
     def wait(self, seconds):
         self.pods.tick(seconds)
+        if self.stream:
+            self.stream.arrive(self.random.choice([0, 1, 1, 2, 9]))
 
     def inject(self, fault, times, after):
         self.faults.arm(fault, times, after)
@@ -246,6 +310,11 @@ class World:
         self.pods.restart()
         self.checker.node_restarted()
         self.first_round = True
+        if self.stream:
+            how = self.random.choice(self.replays) if self.stream.passes else "same"
+            if how != "kept":
+                self.stream.replay(how, is_new_host=True)
+                self.spec = evolve(self.spec, items=None if how == "absent" else self.stream.items)
         self.node = self.new_node(
             self.spec,
             executor=WatchedExecutor(self),
@@ -293,20 +362,63 @@ class World:
         self.checker.abort_asked = self.is_hurried = True
         self.request = lambda status: self.node.abort(status, "asked to")
 
+    def give_source(self, how):
+        if self.stream:
+            self.stream.replay(how, is_new_host=False)
+            self.spec = self.node.spec = evolve(self.spec, items=self.stream.items)
+
     def take_over_prefix(self):
         if self.storage:
-            bucket.files(bucket.PREFIX).clear()
-            bucket.leave_finished_map(evolve(self.spec, uid="usurper"), "usurper")
+            self.storage.stored.clear()
+            size = self.spec_for_pods.size + self.spec.open
+            usurper = self.over_a_list(uid="usurper", size=size, items={"x": bucket.first_values(size)})
+            bucket.leave_finished_map(usurper, "usurper")
             self.storage.taken_over()
 
     def retry(self, some, word):
         if self.status.done:
             # Until an attempt counts, another task on a used prefix is another map.
             if word and self.storage and (self.status.has_begun or (self.is_prefix_new and self.spec.size)):
-                self.next_task = bucket.task_that_says(word)
+                self.next_task = self.task_that_says(word)
             unsuccessful = [each.index for each in self.status.subtasks() if each.phase.label != "succeeded"]
             self.first_round = True
             self.request = lambda status: self.node.retry(status, unsuccessful[::2] if some else None)
+
+
+def new_world(**settings):
+    """An upstream map gets settings of its own, and a head start."""
+    bucket.Bucket.folders.clear()
+    if not settings["source"].startswith("chained"):
+        return World(**settings)
+    random = Random(settings["seed"])
+    own = {name: random.choice(choices) for name, choices in SETTINGS.items()}
+    own |= {"size": settings["size"], "prefix": "new", "cached": ()}
+    own["source"] = "list" if settings["source"] == "chained" else "stream"
+    upstream = World(place=bucket.UPSTREAM_PREFIX, **own)
+    for _ in range(random.choice([0, 3, 8])):
+        upstream.step("wait", seconds=2)
+    return World(upstream=upstream, **settings)
+
+
+class Store:
+    """Each status goes through JSON once. Its snapshot shows whether it is still as it was saved."""
+
+    def __init__(self, status, faults):
+        self._texts, self._snapshots = [], {}
+        self._numbers = FaultyStore(self._keep(status), faults)
+
+    def _keep(self, status):
+        self._texts.append(json.dumps(status.to_dict()))
+        return {"number": len(self._texts) - 1}
+
+    def save(self, token, status):
+        self._numbers.save(token, self._keep(status))
+
+    def read(self, fresh):
+        token, saved = self._numbers.read(fresh=fresh)
+        if token not in self._snapshots:
+            self._snapshots[token] = Snapshot(Status.from_dict(json.loads(self._texts[saved["number"]])))
+        return token, self._snapshots[token]
 
 
 class WatchedExecutor(FaultyExecutor):
