@@ -40,7 +40,7 @@ def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
-        "waiting": status.waiting or None,
+        "waiting": (_waiting(folder, status) if has_runner else status.waiting) or None,
         "backlog": (has_runner and _backlog(folder, status)) or None,
         "errors": [
             {"cause": group.cause, "count": group.count, "ranges": [[r[0], r[-1]] for r in group.ranges]}
@@ -63,15 +63,11 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
         lines.append(f"rate: {estimate}")
     if status.reason:
         lines.append(f"reason: {status.reason}")
-    if status.waiting and has_runner:
-        lines.append(f"waiting: {status.waiting}")
+    if has_runner and (waiting := _waiting(folder, status)):
+        lines.append(f"waiting: {waiting}")
     if has_runner and (backlog := _backlog(folder, status)):
         lines.append(f"backlog: {backlog}")
     lines.extend(_errors(folder, status))
-    if has_runner and not status.done:
-        with suppress(ValueError, OSError):  # The runner names an upstream that is gone.
-            if why := why_waiting(folder.plan.upstream):
-                lines.append(f"waiting: {why}")
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(folder) and not has_runner):
         lines.append(f"to go on: {how_to_go_on(folder)}")
         lines.extend(jobs_left(folder))
@@ -98,6 +94,13 @@ def jobs_left(folder: RunFolder) -> Iterator[str]:
     if folder.kind.outlives_host and (count := folder.status.live):
         jobs = folder.kind.jobs_left.format(count=count, plan=folder.plan)
         yield f"its {jobs}: a resume adopts them, and `{command_on(folder, 'abort')}` ends them"
+
+
+def _waiting(folder: RunFolder, status: Status) -> str:
+    with suppress(ValueError, OSError):  # The runner names an upstream that is gone.
+        if not status.phase.final and (why := why_waiting(folder.plan.upstream)):
+            return why
+    return status.waiting
 
 
 def _counts(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str, int]:

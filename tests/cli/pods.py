@@ -23,7 +23,7 @@ class Pods:
             f"run --dir run --executor kubernetes --namespace {cluster.namespace}"
             f" --image {cluster.busybox_image}"
         )
-        self.piloted = (
+        self.with_copilot = (
             f"{self.plain} --output-prefix {cluster.prefix} --copilot-image {cluster.copilot_image}"
             f" --storage-secret {cluster.storage_secret}"
         )

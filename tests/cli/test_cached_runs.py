@@ -41,8 +41,8 @@ def test_pods_share_a_cache_in_a_bucket(pods, cli, cluster, tmp_path):
         for name, text in texts.items():
             (tmp_path / f"{folder}-in" / name).write_text(text)
         flags = (
-            f"{pods.piloted} --dir {folder} --output-prefix {cluster.prefix}/{folder} --glob {folder}-in/*"
-            f" --output copy:file --cache s3://{cluster.bucket}/cache --batch 2"
+            f"{pods.with_copilot} --dir {folder} --output-prefix {cluster.prefix}/{folder}"
+            f" --glob {folder}-in/* --output copy:file --cache s3://{cluster.bucket}/cache --batch 2"
         )
         hosts = pods.ended(pods.start(flags, script))[0].split()
         copies = [cluster.s3.cat_file(each["outputs"]["copy"]).decode() for each in cli.results(folder)]

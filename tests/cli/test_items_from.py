@@ -32,6 +32,7 @@ def test_it_starts_with_its_upstream_and_waits_while_that_is_stopped(cli):
     up.terminate()
     assert any("the upstream run is stopped" in line for line in down.stderr)
     assert "the upstream run is stopped" in cli("status run").stdout
+    assert "the upstream run is stopped" in cli.status()["waiting"]
     down.terminate()
     assert down.wait() == 130
     cli.go()

@@ -27,7 +27,7 @@ def test_an_evicted_pod_that_exits_0_has_not_succeeded(pods):
 
 
 def test_an_evicted_pod_that_exits_0_commits_none_of_its_outputs(pods, cli, cluster):
-    runner = pods.start(f"{pods.piloted} --range 1 --output n:int", f"{ANSWER}; {FIRST_HANGS}; true")
+    runner = pods.start(f"{pods.with_copilot} --range 1 --output n:int", f"{ANSWER}; {FIRST_HANGS}; true")
     pods.evict(*pods.running(1))
     pods.ended(runner)
     assert cli.results()[0]["outputs"] == {"n": 1}
@@ -37,7 +37,7 @@ def test_an_evicted_pod_that_exits_0_commits_none_of_its_outputs(pods, cli, clus
 @pytest.mark.parametrize("outputs", ["", "--output n:optional[int]"])
 def test_running_out_of_memory_is_the_tasks_failure_even_if_it_exits_0(pods, cli, outputs):
     script = "[ $ARRAYNODE_ATTEMPT = 0 ] && dd if=/dev/zero of=/dev/null bs=200M count=1; exit 0"
-    runner = pods.start(f"{pods.piloted} --range 1 --memory 32Mi {outputs}", script)
+    runner = pods.start(f"{pods.with_copilot} --range 1 --memory 32Mi {outputs}", script)
     assert "out of memory: item 0" in pods.ended(runner, code=1)[1]
     assert pods.attempts() == [1]
 
@@ -72,7 +72,7 @@ def test_the_map_waits_while_the_api_server_is_out_of_reach(pods, api_proxy):
 
 
 def test_the_map_waits_while_storage_is_out_of_reach(pods, cli, s3_proxy):
-    flags = f"{pods.piloted} --storage-secret {s3_proxy.storage_secret} --range 1 --output n:int"
+    flags = f"{pods.with_copilot} --storage-secret {s3_proxy.storage_secret} --range 1 --output n:int"
     s3_proxy.cut()
     runner = pods.start(f"{flags} --system-retries 0", f"{HELD}; {ANSWER}")
     assert "out of reach" in runner.stderr.readline()

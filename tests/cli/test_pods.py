@@ -31,13 +31,13 @@ def test_a_map_over_40_files_equals_the_local_run(pods, cli, cluster, tmp_path):
         "head -n 1 {{item}} > {{outputs.parts}}/0.txt; echo {{index}} > {{outputs.parts}}/1.txt"
     )
     local = cli(f"run --dir local {flags}", *sh(script))
-    runner = pods.start(f"{pods.piloted} {flags}", script)
+    runner = pods.start(f"{pods.with_copilot} {flags}", script)
     runner.wait(timeout=560)
     assert pods.ended(runner)[0] == local.stdout
     expected = [with_contents(each, lambda path: Path(path).read_bytes()) for each in cli.results("local")]
     assert [with_contents(each, cluster.s3.cat_file) for each in cli.results()] == expected
     assert len(expected) == 40
-    again = cli(f"{pods.piloted} {flags}", *sh(script))
+    again = cli(f"{pods.with_copilot} {flags}", *sh(script))
     assert (again.stdout, "nothing is run" in again.stderr) == (local.stdout, True)
 
 
@@ -77,7 +77,7 @@ def test_pods_outlive_their_runner_and_a_resume_adopts_them(pods, cli, cluster, 
 
 @pytest.mark.parametrize("has_runner", [True, False])
 def test_an_abort_leaves_no_pod(pods, cli, has_runner):
-    runner = pods.start(f"{pods.piloted} --range 5 -j 1 --output n:int", HELD)
+    runner = pods.start(f"{pods.with_copilot} --range 5 -j 1 --output n:int", HELD)
     pods.running(1)
     if not has_runner:
         runner.kill()
@@ -88,7 +88,9 @@ def test_an_abort_leaves_no_pod(pods, cli, has_runner):
 
 
 def test_a_missing_bucket_is_named_before_any_pod_starts(pods, cluster, tmp_path):
-    runner = pods.start(f"{pods.piloted} --range 50 --output-prefix s3://no-{cluster.bucket}/run", "true")
+    runner = pods.start(
+        f"{pods.with_copilot} --range 50 --output-prefix s3://no-{cluster.bucket}/run", "true"
+    )
     (line,) = pods.ended(runner, code=2)[1].splitlines()
     assert f"no such bucket: no-{cluster.bucket}" in line
     assert list(tmp_path.iterdir()) == []
@@ -96,7 +98,17 @@ def test_a_missing_bucket_is_named_before_any_pod_starts(pods, cluster, tmp_path
 
 def test_wrong_storage_keys_are_named_before_any_pod_starts(pods, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
-    (line,) = pods.ended(pods.start(f"{pods.piloted} --range 50", "true"), code=2)[1].splitlines()
+    (line,) = pods.ended(pods.start(f"{pods.with_copilot} --range 50", "true"), code=2)[1].splitlines()
     assert "cannot be used" in line
     assert "signature" in line
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_stream_on_pods_feeds_another_run_on_pods(pods, cli, cluster, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(f"{name}\n")
+    first = f"{pods.with_copilot} --dir first --output-prefix {cluster.prefix}/first --output upper:file"
+    script = "tr a-z A-Z < {{item}} > {{outputs.upper}}"
+    cli(f"{first} --items - --stream --input item:file", *sh(script), input="a\nb\n")
+    second = f"{pods.with_copilot} --output-prefix {cluster.prefix}/second --items-from first"
+    assert cli(second, "cat", "{{upper}}").stdout == "A\nB\n"

@@ -28,7 +28,7 @@ def test_a_map_over_agents_is_scaled_aborted_and_retried(cli):
 def test_a_retry_gives_pods_new_memory_and_publishes_from_the_bucket(pods, cli, cluster):
     limit = "cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes > {{outputs.limit}}"
     cli(
-        f"{pods.piloted} --range 2 --batch 2 --memory 32Mi --max-memory 40Mi --min-success-ratio 0.5"
+        f"{pods.with_copilot} --range 2 --batch 2 --memory 32Mi --max-memory 40Mi --min-success-ratio 0.5"
         " --output limit:file --publish limit=out/{{item}}",
         *sh(f"{limit}; [ {{{{item}}}} = $ARRAYNODE_ATTEMPT ]"),
     )

@@ -5,6 +5,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from attrs import evolve
 
 import arraynode
 from arraynode import ArraySpec, Status
@@ -80,3 +81,10 @@ def test_streams_need_only_write_and_flush(monkeypatch, progress):
         monkeypatch.setattr(f"sys.{name}", SimpleNamespace(write=written.append, flush=lambda: None))
     assert arraynode.map(print, ["a"], progress=progress) == [None]
     assert written == ["a\n"]
+
+
+def test_an_open_map_has_a_size_so_far_and_no_time_left():
+    written = []
+    Progress(bar=True, write=written.append).update(evolve(STATUS, source="open"))
+    assert "0/3 done so far" in written[0]
+    assert Meter(0, 0).read(2, 4, None) == "2.0/s"
