@@ -31,6 +31,7 @@ from copilot.job.upload import upload_outputs
 RunTask = Callable[[ArraySpec, int, dict[str, Any]], Mapping[str, Any] | str | None]
 
 _ROWS_AT_ONCE = 256
+_ROWS_KEPT = 8192
 
 
 class TaskRecords:
@@ -89,7 +90,10 @@ class TaskRecords:
         if index not in self._rows:
             with blame(failures.of_table):
                 rows = ItemTable(self._prefix).run_of_rows(index, index + _ROWS_AT_ONCE)
-            self._rows = dict(enumerate(rows, index))
+            # Pods take turns, each at its own place in the table, so the rows of the others stay.
+            if len(self._rows) > _ROWS_KEPT:
+                self._rows.clear()
+            self._rows.update(enumerate(rows, index))
         row = self._rows[index]
         with blame(failures.of_input):
             # `checked` copies, so a task that changes a constant does not change it for the next item.
