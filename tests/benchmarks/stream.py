@@ -17,7 +17,7 @@ from arraynode.storage.stream import window_of
 from arraynode.testing import SimulatedPods
 from tests.benchmarks.harness import Pair
 
-BATCH, PARALLELISM = 100, 20
+BATCH, PARALLELISM = 10, 200
 
 
 class CountingStore(MemoryStore):
