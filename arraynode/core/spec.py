@@ -188,6 +188,10 @@ class ArraySpec(Policy):
         return MAX_ITEMS if self.open else self.size
 
     @property
+    def has_threshold(self) -> bool:
+        return self.min_successes is not None or self.min_success_ratio is not None
+
+    @property
     def threshold(self) -> int:
         """How many subtasks must succeed."""
         return self.threshold_for(self.size)

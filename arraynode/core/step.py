@@ -144,8 +144,7 @@ def _judge(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
         draft.move_map(MapPhase.FAILED, intake.error)
         return
     if is_busy or expects_more:
-        has_threshold = spec.min_successes is not None or spec.min_success_ratio is not None
-        is_tolerant = spec.keep_going or draft.base.partial or (is_open and has_threshold)
+        is_tolerant = spec.keep_going or draft.base.partial or (is_open and spec.has_threshold)
         if is_tolerant or draft.size - failed >= threshold:
             return
     elif draft.count(SubtaskPhase.SUCCEEDED) >= threshold:

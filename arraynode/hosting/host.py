@@ -145,8 +145,7 @@ class Host:
 def _has_lost_its_source(saved: SavedMap) -> bool:
     """Whether an open map has failed, and not because one of its items did."""
     spec, status = saved.spec, saved.status
-    has_threshold = spec.min_successes is not None or spec.min_success_ratio is not None
-    is_tolerant = spec.keep_going or status.partial or has_threshold
+    is_tolerant = spec.keep_going or status.partial or spec.has_threshold
     return status.phase is MapPhase.FAILED and (is_tolerant or not status.counts()[SubtaskPhase.FAILED])
 
 

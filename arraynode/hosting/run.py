@@ -178,11 +178,13 @@ class Run:
         if (saved := self._read()).status.done:
             return saved.status
         if self._loop:
-            self._loop.check(self._uid)
-            if saved.status.open:
-                self._loop.give_source(self._uid, None)
-            if saved.abort_reason is None and (missing := self._loop.sources.missing(saved)):
-                raise ValueError(missing)
+            is_ending = saved.abort_reason is not None or saved.status.phase.final
+            for each in [saved] if is_ending else self._loop.sources.with_upstreams(saved):
+                self._loop.check(each.spec.uid)
+                if each.status.open:
+                    self._loop.give_source(each.spec.uid, None)
+                if each.abort_reason is None and (missing := self._loop.sources.missing(each)):
+                    raise ValueError(missing)
         return None
 
     def _check(self, spec: ArraySpec) -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -37,10 +37,14 @@ class Sources:
         self._downstream: defaultdict[str, set[str]] = defaultdict(set)
 
     def give_stream(self, uid: str, rows: Rows) -> None:
-        """The very same rows go on from where they are."""
+        """The very same rows go on from where they are. An iterator cannot start again, even if it broke."""
         with self._lock:
+            is_iterator = isinstance(rows, Iterator)
+            readers = [each for each, given in self._given.items() if given is rows]
+            if is_iterator and readers and uid not in readers:
+                raise ValueError(f"the map {readers[0]} reads the same iterator: give each map its own")
             stream = self._streams.setdefault(uid, RowSource())
-            if not (self._given.get(uid) is rows and _can_go_on(stream)):
+            if not (uid in readers and stream.reading and (is_iterator or not stream.reading.error)):
                 self._given[uid] = rows
                 stream.give(rows)
 
@@ -87,6 +91,19 @@ class Sources:
             each.folder for each in references(saved.spec).values()
         )
 
+    def with_upstreams(self, saved: SavedMap) -> list[SavedMap]:
+        """The map, and those in this store that it waits for, however far back."""
+        found, left = {saved.spec.uid: saved}, [saved]
+        while left:
+            downstream = left.pop()
+            for name, each in references(downstream.spec).items():
+                if each.folder or name in downstream.submitted.get(ELSEWHERE, ()) or each.uid in found:
+                    continue
+                if (upstream := self._store.read(each.uid)) and not upstream.status.done:
+                    found[each.uid] = upstream
+                    left.append(upstream)
+        return list(found.values())
+
     def downstream(self, uid: str) -> list[str]:
         """The maps that have been bound to this one."""
         with self._lock:
@@ -98,7 +115,7 @@ class Sources:
         with self._lock:
             if stream := self._streams.get(uid):
                 stream.pause()
-                if not (status.open and _can_go_on(stream)):
+                if not (status.open and stream.reading):
                     # An executor may keep the spec that holds the stream.
                     self._streams.pop(uid).reading = None
                     self._given.pop(uid, None)
@@ -126,7 +143,3 @@ def _read_folder(opened: Callable[[], RunFolder], outputs: Outputs) -> SavedMap:
     if (saved := opened().store.read(outputs.uid)) is None:
         raise ValueError(f"{outputs.folder} now holds another run than the one that this map reads from")
     return saved
-
-
-def _can_go_on(stream: RowSource) -> bool:
-    return not (stream.reading is None or stream.reading.error or stream.is_given_up)

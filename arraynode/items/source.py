@@ -44,6 +44,10 @@ def row_checker(
     return check
 
 
+def _is_started_generator(rows: Rows) -> bool:
+    return inspect.isgenerator(rows) and inspect.getgeneratorstate(rows) != inspect.GEN_CREATED
+
+
 class Reading:
     """One pass over a stream, from its first row. One thread reads, while another stores what was read."""
 
@@ -61,8 +65,6 @@ class Reading:
         self.ended = False
         self.error = ""
         """Why the stream broke off. It is kept, since a generator that has raised seems to have ended."""
-        if inspect.isgenerator(rows) and inspect.getgeneratorstate(rows) == inspect.GEN_CLOSED:
-            self.error = "the source is a generator that has been used up: give a new one"
 
     @property
     def can_read(self) -> bool:
@@ -82,6 +84,10 @@ class Reading:
         self.stored += count
 
     def _take(self, check: Callable[[object], dict[str, Any]]) -> None:
+        if not self.taken and _is_started_generator(self._rows):
+            # What is left of it could pass for the whole stream.
+            self.error = "the source is a generator that has been read from: give a new one"
+            return
         try:
             if not isinstance(self._rows, Iterator):
                 self._rows = iter(self._rows)

@@ -265,3 +265,40 @@ def test_a_stream_that_has_ended_is_let_go(host):
     del source
     run.wait()
     until(lambda: gc.collect() is not None and reference() is None)
+
+
+def test_waiting_downstream_gives_up_a_stream_that_nobody_gave(cluster):
+    blocked = threading.Event()
+    with Host(cluster.pods, "maps.db") as host:
+        b = host.submit(doubling("b", host.submit(streaming(rows([1], then=blocked.wait))).outputs("y")))
+        host.submit(summing(b))
+        until(lambda: succeeded(b) == 1)
+    blocked.set()
+    with Host(cluster.pods, "maps.db") as host:
+        assert "cut short" in host.runs()[2].wait(timeout=10).reason
+
+
+def test_waiting_downstream_says_what_holds_up_a_map_between(cluster):
+    theirs = Cluster()
+    theirs.fates["a", 0] = "hang"
+    with Host(theirs.pods) as other, Host(cluster.pods, "maps.db") as host:
+        host.submit(summing(host.submit(doubling("b", other.submit(doubling("a")).outputs("y")))))
+    with Host(cluster.pods, "maps.db") as host, pytest.raises(ValueError, match="map b reads from a map of"):
+        host.runs()[1].wait(timeout=10)
+
+
+@pytest.mark.parametrize("kind", [iter, lambda each: (row for row in each)])
+def test_a_second_submit_does_not_skip_a_wrong_row(host, kind):
+    spec = streaming(kind([{"x": "one"}, {"x": 2}]))
+    for _ in range(2):
+        assert host.submit(spec).wait().reason.startswith("item 0: input 'x'")
+
+
+def test_two_maps_do_not_split_one_stream(host):
+    blocked = threading.Event()
+    spec = streaming(iter(blocked.wait, True))
+    host.submit(spec)
+    with pytest.raises(ValueError, match="the map s reads the same iterator"):
+        host.submit(evolve(spec, name="t", uid="t", output_prefix=prefix("t")))
+    blocked.set()
+    assert len(host.runs()) == 1

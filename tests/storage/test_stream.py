@@ -89,8 +89,13 @@ def test_a_source_that_raises_never_seals(tmp_path, error):
     reason = f"the source broke off at item 2: {type(error).__name__}: gone"
     assert (a.end, a.values) == (("FAILED", reason), [2, 4])
     assert a.retry().finish().end == ("FAILED", reason)
-    assert "used up" in a.retry().restart().finish().status.reason
+    assert "has been read from" in a.retry().restart().finish().status.reason
     assert (a.retry().restart(items=rows(1, 2, 3)).finish().end, a.ran) == (SUCCESS, [0, 1, 2])
+
+
+def test_a_generator_that_another_node_has_read_from_is_no_replay(tmp_path):
+    a = Map(tmp_path, rows(*[1] * 12), parallelism=1).until(succeeded(1))
+    assert "has been read from" in a.restart().finish().status.reason
 
 
 def test_the_limit_on_items_stops_the_intake(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from flyteidl.core.execution_pb2 import TaskExecution
 from flyteidl.core.literals_pb2 import LiteralMap
 from flyteidl.core.tasks_pb2 import TaskTemplate
 
+import arraynode
 from arraynode import AgentExecutor, AgentOptions, AgentRegistry, ArrayNode, ArraySpec, Status, Task
 from arraynode.core.jobs import Attempt
 from arraynode.executors.agents import answers, attempt
@@ -118,6 +119,17 @@ def leaving(**typed):
         return Resource(TaskExecution.SUCCEEDED)
 
     return answer
+
+
+def test_a_stream_and_a_chain_run_over_agents(host, tmp_path):
+    host.serve(Warehouse())
+    first = make_spec(tmp_path, name="first")
+    first = evolve(first, items=({"item": item} for item in range(3)), open=True, size=0)
+    with AgentExecutor(host.registry) as executor, arraynode.Host(executor) as maps:
+        items = {"item": maps.submit(first).outputs("square")}
+        second = maps.submit(evolve(make_spec(tmp_path), items=items, open=True, size=0))
+        assert second.wait(timeout=30).phase.name == "SUCCEEDED"
+        assert list(second.outputs("square")) == [0, 1, 16]
 
 
 class TestContract(ExecutorContract):
