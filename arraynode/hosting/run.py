@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +27,7 @@ from arraynode.hosting.store import Conflict, SavedMap, Store, read_existing
 from arraynode.storage.archive import Archive, Stream
 from arraynode.storage.following import Cursor
 from arraynode.storage.prefix import own_table
-from arraynode.storage.results import Result, read_results
+from arraynode.storage.results import Result, read_results, results_at
 
 _RESULTS_AT_ONCE = 4096
 
@@ -87,9 +87,7 @@ class Run:
             saved = self._read()
             ended = cursor.take(status := last_status or saved.status)
             while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
-                for _, pairs in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]):
-                    consecutive = [index for _, index in pairs]
-                    yield from read_results(saved.spec, status, consecutive[0], consecutive[-1] + 1)
+                yield from results_at(saved.spec, status, indexes)
 
     def outputs(self, name: str) -> Outputs:
         """That output of every item, as items or as a constant of another map. It can be iterated too."""

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
 from typing import Any, Self
 
 from attrs import frozen
@@ -13,7 +12,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
 from arraynode.items.source import row_checker
-from arraynode.storage.results import Printed, passed_on, read_results
+from arraynode.storage.results import Printed, passed_on, results_at
 from arraynode.storage.staging import task_and_prefix
 from copilot import storage
 from copilot.formats.values import checked, map_files
@@ -49,10 +48,8 @@ class _Upstream:
 
     def outputs(self, indexes: Sequence[int]) -> Iterator[Mapping[str, Any]]:
         try:
-            for _, group in groupby(enumerate(indexes), lambda each: each[1] - each[0]):
-                run = [index for _, index in group]
-                for result in read_results(self.spec, self.status, run[0], run[-1] + 1):
-                    yield passed_on(result.outputs or {})
+            for result in results_at(self.spec, self.status, indexes):
+                yield passed_on(result.outputs or {})
         except ValueError as error:
             raise ValueError(f"upstream {self.spec.name}: {error}") from error
 

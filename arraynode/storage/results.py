@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from attrs import asdict, evolve, frozen
@@ -87,6 +88,13 @@ def read_results(
         reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None, table.is_chained)
         reads = (partial(reader.result, subtask, row) for subtask, row in zip(subtasks, rows, strict=False))
         yield from archive.in_order(reads)
+
+
+def results_at(spec: ArraySpec, status: Status, indexes: Sequence[int]) -> Iterator[Result]:
+    """Of some items, ascending. Neighbours are read together."""
+    for _, pairs in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]):
+        consecutive = [index for _, index in pairs]
+        yield from read_results(spec, status, consecutive[0], consecutive[-1] + 1)
 
 
 def gather(
