@@ -27,6 +27,7 @@ from arraynode.hosting.sqlite_store import SqliteStore
 from arraynode.hosting.store import Conflict, MemoryStore, SavedMap, Store
 from arraynode.sinks import Sink
 from arraynode.storage.stream import check_replay
+from copilot import storage
 
 _FIXED = {
     "task": "another task",
@@ -80,7 +81,9 @@ class Host:
         if spec.task:
             check_reduced(spec.task)
         # A copy, as the caller may go on to change its lists.
-        copy = ArraySpec.from_dict(stored := spec.to_dict())
+        stored = spec.to_dict()
+        places = {name: _absolute(getattr(spec, name)) for name in ("output_prefix", "cache")}
+        copy = ArraySpec.from_dict(stored | places)
         elsewhere = {name: each for name, each in references(spec).items() if self._is_elsewhere(each)}
         prefixes = {name: upstream_of(each).spec.output_prefix for name, each in elsewhere.items()}
         summary = _summary(stored) | {ELSEWHERE: prefixes}
@@ -142,6 +145,13 @@ class Host:
         return evolve(saved, status=next_generation(status), abort_reason=None)
 
 
+def _absolute(place: str | None) -> str | None:
+    """A map stays in one folder, wherever this process or the next one works."""
+    if place and storage.is_local(place) and not os.path.isabs(path := storage.local_path(place)):
+        return os.path.abspath(path)
+    return place
+
+
 def _has_lost_its_source(saved: SavedMap) -> bool:
     """Whether an open map has failed, and not because one of its items did."""
     spec, status = saved.spec, saved.status
@@ -161,7 +171,9 @@ def _with_submitted(spec: ArraySpec, summary: Mapping[str, Any], saved: SavedMap
     """A policy counts where it differs from the last one submitted, so what a retry changed stays."""
     if saved is None:
         return SavedMap(spec=spec, status=Status.initial(spec), submitted=summary)
-    before = saved.submitted
+    before = dict(saved.submitted)
+    if spec.output_prefix == saved.spec.output_prefix:
+        before.pop("output_prefix", None)  # One folder may be spelled as relative or absolute.
     differing = [
         name for name in summary if name != "version" and before.get(name, summary[name]) != summary[name]
     ]

@@ -1,7 +1,6 @@
 """Maps that are followed, chained, reduced and fed by streams, on simulated pods."""
 
 import gc
-import os
 import threading
 import weakref
 from itertools import islice
@@ -45,23 +44,18 @@ def host(cluster):
         yield host
 
 
-def prefix(name):
-    """Staging can outlast a host, and must not follow the working directory into the next test."""
-    return os.path.abspath(name)
-
-
 def doubling(name, xs=(1, 2, 3), **fields):
-    return ArraySpec(name=name, task=DOUBLE, items={"x": xs}, output_prefix=prefix(name), **fields)
+    return ArraySpec(name=name, task=DOUBLE, items={"x": xs}, output_prefix=name, **fields)
 
 
 def streaming(rows, **fields):
-    return ArraySpec(name="s", task=DOUBLE, items=rows, output_prefix=prefix("s"), **fields)
+    return ArraySpec(name="s", task=DOUBLE, items=rows, output_prefix="s", **fields)
 
 
 def summing(upstream, type="list[int]"):
     constants = {"ys": upstream.outputs("y")}
     task = Task(command=["sum"], inputs={"ys": type}, outputs={"y": "int"}, constants=constants)
-    return ArraySpec(name="sum", task=task, size=1, output_prefix=prefix("sum"))
+    return ArraySpec(name="sum", task=task, size=1, output_prefix="sum")
 
 
 def rows(xs, then=lambda: None):
@@ -141,7 +135,7 @@ def test_another_hosts_map_is_not_mistaken_for_ours_of_the_same_uid(cluster):
     store, theirs = MemoryStore(), Cluster()
     theirs.fates["a", 2] = "hang"
     with Host(theirs.pods) as other:
-        upstream = other.submit(evolve(doubling("a", [10, 20, 30]), output_prefix=prefix("theirs")))
+        upstream = other.submit(evolve(doubling("a", [10, 20, 30]), output_prefix="theirs"))
         spec = doubling("b", upstream.outputs("y"))
         with Host(cluster.pods, store) as host:
             ours = host.submit(doubling("a"))
@@ -299,6 +293,21 @@ def test_two_maps_do_not_split_one_stream(host):
     spec = streaming(iter(blocked.wait, True))
     host.submit(spec)
     with pytest.raises(ValueError, match="the map s reads the same iterator"):
-        host.submit(evolve(spec, name="t", uid="t", output_prefix=prefix("t")))
+        host.submit(evolve(spec, name="t", uid="t", output_prefix="t"))
     blocked.set()
     assert len(host.runs()) == 1
+
+
+def test_a_map_stays_in_the_folder_where_it_was_submitted(cluster, tmp_path, monkeypatch):
+    cluster.fates["a", 2], spec = "hang", doubling("a", cache="cache")
+    with Host(cluster.pods, "maps.db") as host:
+        run = host.submit(spec)
+        until(lambda: succeeded(run) == 2)
+    (other := tmp_path / "other").mkdir()
+    monkeypatch.chdir(other)
+    cluster.fates.clear()
+    cluster.pods.evict(2)
+    with Host(cluster.pods, tmp_path / "maps.db") as host:
+        run = host.submit(spec)
+        assert (values(run), host.submit(run.spec).wait().phase) == ([2, 4, 6], MapPhase.SUCCEEDED)
+    assert not list(other.iterdir())
