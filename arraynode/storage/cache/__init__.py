@@ -1,1 +1,1 @@
-"""A cache per item. `lookup` runs while a map is pending, and `keeper` stores what succeeds after that."""
+"""A cache per item. `lookup` runs while a map is pending, and `writer` stores what succeeds after that."""
