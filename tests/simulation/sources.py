@@ -77,20 +77,23 @@ class Reader:
 
     def __init__(self, reading, read, rows):
         self._reading, self._read, self._rows = reading, read, rows
-        self._is_blocked, self.future = False, Future()
+        self.future = Future()
+        self._awaited = 0
+        """The number of the row that it blocks for, from 1. A new node's reader may get that row first."""
 
     def go_on(self):
         """Returns whether it is blocked. It takes the row that it waits for, even past a new limit."""
         if not self.future.done():
-            reading, limit, taken = self._reading, self._reading.limit, self._reading.taken
-            wanted = max(limit, taken + self._is_blocked)
+            reading, limit = self._reading, self._reading.limit
+            wanted = max(limit, self._awaited)
             reading.limit = min(wanted, self._rows.arrived)
             self._read()
             reading.limit = limit
-            self._is_blocked = reading.taken < wanted and not self._rows.has_stopped
-            if not self._is_blocked:
+            if reading.taken < wanted and not self._rows.has_stopped:
+                self._awaited = reading.taken + 1
+            else:
                 self.future.set_result(None)
-        return self._is_blocked
+        return not self.future.done()
 
 
 class Streamed(Listed):
