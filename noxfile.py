@@ -29,7 +29,9 @@ NEED_FLYTEKIT = [
 
 
 def install(session: nox.Session, *groups: str) -> None:
-    session.install("--quiet", "--editable", ".[flyte]", *nox.project.dependency_groups(PROJECT, *groups))
+    session.install(
+        "--quiet", "--no-compile", "--editable", ".[flyte]", *nox.project.dependency_groups(PROJECT, *groups)
+    )
 
 
 def provide(session: nox.Session, packages: dict[str, str]) -> None:

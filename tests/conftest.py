@@ -63,6 +63,11 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
+def pytest_collection_modifyitems(items):
+    """A test that takes minutes must not begin when the other workers have nothing left."""
+    items.sort(key=lambda item: not item.nodeid.endswith("[a million]"))
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport():
     return refuse_skip_in_ci((yield))
