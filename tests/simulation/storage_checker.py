@@ -95,12 +95,12 @@ class StorageChecker:
     def check_lines(self, status, lines, check):
         require(len(lines) == status.size, check, lines)
         for subtask, line in zip(status.subtasks(), lines, strict=True):
-            x = self.source.value(subtask.index)
             require((line["index"], line["phase"]) == (subtask.index, subtask.phase.label), check, line)
             is_withheld = self.is_anothers and self.spec.open and not status.has_begun
             has_no_input = (is_withheld or self.source.may_lack_input(subtask)) and not line["inputs"]
-            require(has_no_input or line["inputs"] == {"x": x}, check, line)
+            require(has_no_input or line["inputs"] == {"x": self.source.value(subtask.index)}, check, line)
             if subtask.phase.label == "succeeded":
+                x = self.source.value(subtask.index)
                 own = {*self.made.get((subtask.index, subtask.attempt), ()), self.hits.get(subtask.index)}
                 require(line["outputs"]["y"] in own and f" {x} " in line["outputs"]["y"], check, line, own)
             else:
