@@ -13,7 +13,7 @@ from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause
 from arraynode.core.jobs import STOPPED, VANISHED, Attempt, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.retries import charge
+from arraynode.core.retries import MAX_BACKOFF_SECONDS, charge
 from arraynode.core.spec import ArraySpec
 
 _IN_FLIGHT = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING)
@@ -101,7 +101,9 @@ class Follower:
             draft.move(row, SubtaskPhase.RETRYING)
             # What is left of a batch goes on together, after the longest of its back-offs.
             batch, until_ms = row.index // self.spec.batch, int((self.now + wait_seconds) * 1000)
-            draft.backoffs[batch] = max(until_ms, draft.backoffs.get(batch, until_ms))
+            # One that was set before the clock jumped back would be dropped, and take this one with it.
+            latest_ms = int((self.now + MAX_BACKOFF_SECONDS) * 1000)
+            draft.backoffs[batch] = max(until_ms, min(draft.backoffs.get(batch, until_ms), latest_ms))
             return
         self._finish(row, SubtaskPhase.FAILED)
         if outcome.verdict is Verdict.FATAL and not draft.phase.final:

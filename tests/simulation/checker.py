@@ -276,6 +276,8 @@ class Checker:
                 self.evictions_saved[subtask.index].add(subtask.attempt)
             if self.batch_of(subtask.index) not in self.haunted:
                 self.check_end(subtask)
+            elif self.storage and subtask.phase.label == "succeeded":
+                self.storage.may_hit(subtask, self.generation)
 
     def check_end(self, subtask):
         index, phase = subtask.index, subtask.phase.label
