@@ -102,7 +102,7 @@ class MapRecords:
                 return outcomes, attempt
             outcomes[attempt.index] = outcome_of(record)
             if isinstance(record, ErrorRecord):
-                if record.ends_job or record.verdict in ("fatal", "stopped"):
+                if record.is_last_of_job:
                     break
             elif self._prefix and not storage.is_local(self._prefix):
                 self._recent.add(self._prefix, Origin(self._uid, *attempt), record)

@@ -62,6 +62,11 @@ class ErrorRecord:
     ends_job: bool = field(default=False, kw_only=True)
     """Its job died in this attempt, so the later attempts of the batch never began."""
 
+    @property
+    def is_last_of_job(self) -> bool:
+        """Whether no later attempt of its batch runs in the same job."""
+        return self.ends_job or self.verdict in ("fatal", "stopped")
+
 
 Record = Commit | ErrorRecord
 

@@ -85,9 +85,7 @@ class _Job(JobControl):
                     may_have_begun=True, read_up_to=self._attempts[-1][0]
                 )
                 record = self.records[index] = record or STOPPED
-                if isinstance(record, ErrorRecord) and (
-                    record.ends_job or record.verdict in ("fatal", "stopped")
-                ):
+                if isinstance(record, ErrorRecord) and record.is_last_of_job:
                     break
         self.is_over = True
 
