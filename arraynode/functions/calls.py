@@ -1,28 +1,16 @@
 """A function's calls on a list of items: what is sent to workers, and what came back."""
 
-import io
-import marshal
 import pickle
-import sys
 from collections.abc import Callable, Sequence
-from types import CodeType
 from typing import Any
 
-import cloudpickle
-
 from arraynode.core.jobs import COMMITTED, Outcome, Verdict
-from arraynode.functions.program import RAISED, RETURNED, SCALARS, describe
+from arraynode.functions.packing import Packer
+from arraynode.functions.program import RAISED, RETURNED, SCALARS
+from arraynode.functions.worker.errors import describe
 
 _RAISED = Outcome(Verdict.USER, "raised an exception")
 _UNSENDABLE = Outcome(Verdict.PERMANENT, "cannot be pickled or unpickled")
-
-
-class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        # cloudpickle drops the name of the code's file, and a traceback would then show no source.
-        if isinstance(value, CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
 
 
 class Calls:
@@ -38,17 +26,14 @@ class Calls:
         """By index, the last attempt's exception, and its traceback in the worker if it has one."""
         self._items = items
         self._on_result = on_result
-        try:
-            _FunctionPickler(pickled := io.BytesIO()).dump(function)
-        except Exception as error:
-            raise pickle.PicklingError(f"the function cannot be pickled: {describe(error)}") from error
-        self.greeting = (sys.path, sys.argv, _main_classes(), pickled.getvalue())
+        self._packer = Packer(function, None, elsewhere=False)
+        self.greeting = self._packer.packed
         """The first message to each worker."""
 
     def pickled_item(self, index: int) -> bytes | Outcome:
         item = self._items[index]
         try:
-            return pickle.dumps(item) if type(item) in SCALARS else cloudpickle.dumps(item)
+            return pickle.dumps(item) if type(item) in SCALARS else self._packer.dump_item(item)
         except Exception as error:
             self.fail(index, pickle.PicklingError(f"the item cannot be pickled: {describe(error)}"))
             return _UNSENDABLE
@@ -76,8 +61,3 @@ def unpickle_error(body: bytes) -> tuple[Exception, str]:
         return pickle.loads(pickled), trace
     except Exception as error:
         return pickle.UnpicklingError(f"the exception cannot be unpickled: {describe(error)}"), trace
-
-
-def _main_classes() -> set[str]:
-    members = list(vars(sys.modules["__main__"]).items())
-    return {name for name, value in members if isinstance(value, type) and value.__module__ == "__main__"}

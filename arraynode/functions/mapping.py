@@ -22,7 +22,7 @@ from arraynode.executors import BackendExecutor
 from arraynode.executors.cpus import cpu_count
 from arraynode.functions.backend import WorkerBackend
 from arraynode.functions.calls import Calls
-from arraynode.functions.fingerprint import fingerprint
+from arraynode.functions.fingerprint_v1 import fingerprint
 from arraynode.functions.saved import open_saved
 from arraynode.hosting.host import Host
 from arraynode.report.progress import Progress, write_text

@@ -1,24 +1,21 @@
 """What a worker runs, and the messages that it trades with its caller.
 
-It is run as a script and imports nothing from arraynode, so that it starts fast. Each item is answered
+Each item is answered
 before the next begins: whatever kills a worker, the first item with no answer is the one that ran.
 """
 
-import copy
-import copyreg
 import io
 import os
 import pickle
-import pkgutil
 import struct
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-import cloudpickle
+from arraynode.functions.worker.errors import describe
+from arraynode.functions.worker.unpacking import Unpacker
 
 HEADER = struct.Struct("<BQ")
 """An answer's kind, and the length of what follows."""
@@ -27,42 +24,13 @@ SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 """Plain pickle is right for these, and several times as fast."""
 
 
-def describe(error: BaseException) -> str:
-    return traceback.format_exception_only(error)[0].strip()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: BinaryIO, main_classes: set[str]) -> None:
-        super().__init__(file)
-        self._main_classes = main_classes
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ == "__main__":
-            # By value, a stored result would come back to a later process as an instance of a lookalike.
-            name = value.__qualname__
-            if name.partition(".")[0] in self._main_classes and "<locals>" not in name:
-                return pkgutil.resolve_name, (f"__main__:{name}",)
-        if isinstance(value, BaseException) and not _survives_copying(value):
-            return copyreg.__newobj__, (type(value),), {**vars(value), "args": value.args}  # type: ignore[attr-defined]
-        return super().reducer_override(value)
-
-
-def _survives_copying(error: BaseException) -> bool:
-    """Pickle calls an exception's class with its `args`, which many an `__init__` does not expect."""
-    try:
-        return str(copy.copy(error)) == str(error)
-    except Exception:
-        return False
-
-
 class _Runner:
-    def __init__(self, function: Callable[[Any], Any], main_classes: set[str]) -> None:
-        self._function = function
-        self._main_classes = main_classes
+    def __init__(self, unpacker: Unpacker) -> None:
+        self._unpacker, self._function = unpacker, unpacker.function
 
     def run(self, pickled_item: bytes) -> tuple[int, bytes]:
         try:
-            item = pickle.loads(pickled_item)
+            item = self._unpacker.load_item(pickled_item)
         except Exception as error:
             return _unsendable(pickle.UnpicklingError, "the item cannot be unpickled", error)
         try:
@@ -79,18 +47,12 @@ class _Runner:
         if not isinstance(error, Exception):
             # Raised in the caller, a SystemExit would end it without a word.
             error = RuntimeError(f"the function raised {error!r}")
-        try:
-            return RAISED, pickle.dumps((self._dumps(error), trace))
-        except Exception as cause:
-            problem = pickle.PicklingError(f"{describe(error)} cannot be pickled: {describe(cause)}")
-            return RAISED, pickle.dumps((pickle.dumps(problem), trace))
+        return RAISED, pickle.dumps((self._unpacker.dump_error(error), trace))
 
     def _dumps(self, value: object) -> bytes:
         if type(value) in SCALARS:
             return pickle.dumps(value)
-        file = io.BytesIO()
-        _Pickler(file, self._main_classes).dump(value)
-        return file.getvalue()
+        return self._unpacker.dump_result(value)
 
 
 def _trace(error: BaseException) -> str:
@@ -116,9 +78,9 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         answers.write(body)
         answers.flush()
 
-    sys.path[:], sys.argv[:], main_classes, function = pickle.load(requests)
+    packed = pickle.load(requests)
     try:
-        runner = _Runner(pickle.loads(function), main_classes)
+        runner = _Runner(Unpacker(packed))
     except Exception as error:
         answer(*_unsendable(pickle.UnpicklingError, "the function cannot be unpickled", error))
         return

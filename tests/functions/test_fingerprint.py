@@ -1,6 +1,6 @@
 import pytest
 
-from arraynode.functions.fingerprint import fingerprint
+from arraynode.functions.fingerprint_v1 import fingerprint
 
 SOURCE = """
 import functools, threading
