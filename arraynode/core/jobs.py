@@ -5,7 +5,11 @@ them in index order. With the default batch of 1, a job is one attempt.
 """
 
 import enum
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from attrs import field, frozen
@@ -19,8 +23,20 @@ class Attempt(NamedTuple):
 
 
 @frozen
+class LazyAttempts:
+    """The attempts of a batch, with no object for each."""
+
+    indexes: Sequence[int]
+    retries: Mapping[int, int]
+    """By index, the numbers that are not 0."""
+
+    def __iter__(self) -> Iterator[Attempt]:
+        return (Attempt(index, self.retries.get(index, 0)) for index in self.indexes)
+
+
+@frozen(repr=False)
 class Job:
-    attempts: tuple[Attempt, ...]
+    _attempts: tuple[Attempt, ...] | LazyAttempts = field(eq=tuple)
     spot: bool = False
     """Whether it may run on a spot node."""
     memory_doublings: int = 0
@@ -28,10 +44,35 @@ class Job:
     started: bool = False
     """Whether a saved status says that it ran. If so and it is nowhere to be found, it vanished."""
 
+    def __repr__(self) -> str:
+        rest = f"spot={self.spot}, memory_doublings={self.memory_doublings}, started={self.started}"
+        return f"Job(attempts={self.attempts}, {rest})"
+
+    @cached_property
+    def attempts(self) -> tuple[Attempt, ...]:
+        """In index order. For a large batch, `indexes` is far cheaper."""
+        return tuple(self._attempts)
+
+    @property
+    def indexes(self) -> Sequence[int]:
+        """Ascending, and a `range` if they are consecutive."""
+        if isinstance(self._attempts, LazyAttempts):
+            return self._attempts.indexes
+        indexes = [index for index, _ in self._attempts]
+        run = range(indexes[0], indexes[-1] + 1)
+        return run if len(run) == len(indexes) else indexes
+
+    @property
+    def is_first_try(self) -> bool:
+        """Whether the number of every attempt is 0."""
+        if isinstance(self._attempts, LazyAttempts):
+            return not self._attempts.retries
+        return not any(number for _, number in self._attempts)
+
     @property
     def key(self) -> Attempt:
         """Its first attempt, which names it: no other job of the map begins with that one."""
-        return self.attempts[0]
+        return next(iter(self._attempts))
 
 
 class Verdict(enum.Enum):
@@ -66,6 +107,90 @@ STOPPED = Outcome(Verdict.STOPPED, "stopped")
 OUT_OF_MEMORY = Outcome(Verdict.USER, "out of memory")
 """The one outcome that can earn a subtask more memory."""
 VANISHED = Outcome(Verdict.SYSTEM, "vanished")
+
+
+_START = attrgetter("start")
+
+
+class Outcomes(Mapping[int, Outcome]):
+    """Outcomes by index, in which a run of commits costs as much as one. It never changes.
+
+    The runs may come in any order, and may overlap. An index in `others` has that outcome even within a run.
+    """
+
+    __slots__ = ("_committed", "_others")
+
+    def __init__(self, committed: Iterable[range] = (), others: Mapping[int, Outcome] = {}) -> None:
+        runs = [run for run in committed if run]
+        if any(run.step != 1 for run in runs):
+            raise ValueError("a run of committed indexes must have a step of 1")
+        self._others: dict[int, Outcome] = {}
+        for index, outcome in others.items():
+            if outcome.verdict is Verdict.COMMITTED:
+                runs.append(range(index, index + 1))
+            else:
+                self._others[index] = outcome
+        if len(runs) > 1:
+            runs = _joined(runs)
+        self._committed = tuple(_without(runs, sorted(self._others)) if self._others else runs)
+
+    @classmethod
+    def of(cls, outcomes: Mapping[int, Outcome]) -> "Outcomes":
+        return outcomes if type(outcomes) is Outcomes else cls((), outcomes)
+
+    @property
+    def committed(self) -> Sequence[range]:
+        """Ascending, and each as long as it can be."""
+        return self._committed
+
+    @property
+    def others(self) -> Mapping[int, Outcome]:
+        """Every outcome that is not a commit."""
+        return self._others
+
+    def __getitem__(self, index: int) -> Outcome:
+        after = bisect_right(self._committed, index, key=_START)
+        return COMMITTED if after and index in self._committed[after - 1] else self._others[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(chain(*self._committed, self._others)))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._committed)) + len(self._others)
+
+    def __bool__(self) -> bool:
+        return bool(self._committed or self._others)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is Outcomes:
+            return self._committed == other._committed and self._others == other._others
+        return isinstance(other, Mapping) and len(self) == len(other) and super().__eq__(other)
+
+    def __or__(self, newer: Mapping[int, Outcome]) -> "Outcomes":
+        newer = Outcomes.of(newer)
+        if not (self and newer):
+            return self or newer
+        kept = {index: outcome for index, outcome in self._others.items() if index not in newer}
+        return Outcomes(self._committed + newer._committed, kept | newer._others)
+
+    def __repr__(self) -> str:
+        return f"Outcomes({list(self._committed)}, {self._others})"
+
+
+def _joined(runs: list[range]) -> list[range]:
+    joined: list[range] = []
+    for run in sorted(runs, key=_START):
+        if joined and run.start <= joined[-1].stop:
+            joined[-1] = range(joined[-1].start, max(joined[-1].stop, run.stop))
+        else:
+            joined.append(run)
+    return joined
+
+
+def _without(runs: list[range], indexes: list[int]) -> Iterator[range]:
+    for run in runs:
+        cuts = indexes[bisect_right(indexes, run.start - 1) : bisect_right(indexes, run.stop - 1)]
+        yield from filter(None, map(range, [run.start, *(cut + 1 for cut in cuts)], [*cuts, run.stop]))
 
 
 class Stage(enum.Enum):

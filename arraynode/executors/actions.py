@@ -111,7 +111,7 @@ class Actions:
     def _settle(self, job: TrackedJob) -> None:
         """Records stand. The first attempt without one ended as the job did."""
         if job.state and job.state.outcomes:
-            job.outcomes = {**job.outcomes, **job.state.outcomes}
+            job.outcomes = job.outcomes | job.state.outcomes
         try:
             if (attempt := _read_records(job)) and job.ending:
                 self._fetch_log(job)
@@ -121,7 +121,7 @@ class Actions:
             failure = job.ending if is_fatal else storage_failure(error, job.map.spec.output_prefix)
             if not failure:
                 raise wait_for(error, "records cannot be stored") from None
-            left = [index for index, _ in job.job.attempts if index not in job.outcomes]
+            left = [index for index in job.job.indexes if index not in job.outcomes]
             job.outcomes = job.outcomes | dict.fromkeys(left[:1], failure.outcome)
 
     def _fetch_log(self, job: TrackedJob) -> None:
@@ -155,7 +155,7 @@ def _write_record(job: TrackedJob, attempt: Attempt, ending: Ending) -> None:
         ending = evolve(ending, message=state.detail)
     # A job's times are an attempt's only if it ran nothing else.
     span = ((state and state.ending) or ending).span
-    ending = evolve(ending, span=span if len(job.job.attempts) == 1 else None)
+    ending = evolve(ending, span=span if len(job.job.indexes) == 1 else None)
     is_bare = bool(state and not state.writes_records)
     outcome = job.map.records.write(job.job, attempt, ending, job.log, is_bare=is_bare)
     job.outcomes, job.is_recorded = job.outcomes | {attempt.index: outcome}, True

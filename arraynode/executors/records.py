@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Iterable, Mapping
 
-from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Verdict
+from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Outcomes, Verdict
 from arraynode.executors.backend import Ending
 from arraynode.storage.archive import Archive
 from arraynode.storage.recent import RecentCommits
@@ -85,9 +85,9 @@ class MapRecords:
         for archive in self._archives.values():
             archive.close()
 
-    def read(self, job: Job, known: Mapping[int, Outcome]) -> tuple[dict[int, Outcome], Attempt | None]:
+    def read(self, job: Job, known: Mapping[int, Outcome]) -> tuple[Outcomes, Attempt | None]:
         """The outcomes so far, and the first attempt with no record. None if they account for the job."""
-        outcomes = dict(known)
+        outcomes = {}
         for attempt in job.attempts:
             if outcome := known.get(attempt.index):
                 if outcome.verdict in (Verdict.FATAL, Verdict.STOPPED):
@@ -99,14 +99,14 @@ class MapRecords:
                 outcomes[attempt.index] = _DAMAGED
                 continue
             if record is None:
-                return outcomes, attempt
+                return Outcomes.of(known) | outcomes, attempt
             outcomes[attempt.index] = outcome_of(record)
             if isinstance(record, ErrorRecord):
                 if record.is_last_of_job:
                     break
             elif self._prefix and not storage.is_local(self._prefix):
                 self._recent.add(self._prefix, Origin(self._uid, *attempt), record)
-        return outcomes, None
+        return Outcomes.of(known) | outcomes, None
 
     def write(
         self, job: Job, attempt: Attempt, ending: Ending, log: JobLog | None, *, is_bare: bool
@@ -119,7 +119,7 @@ class MapRecords:
         stdout_url, stderr_url = (layout.log_url(prefix, *attempt, name) for name in ("stdout", "stderr"))
         # An attempt's own logs are better than its job's, which mixes both streams and all of a batch.
         is_covered = not is_bare and (
-            (bool(log) and len(job.attempts) > 1) or storage.exists(stdout_url) or storage.exists(stderr_url)
+            (bool(log) and len(job.indexes) > 1) or storage.exists(stdout_url) or storage.exists(stderr_url)
         )
         stdout = log.spill(stdout_url) if log and not is_covered else None
         stderr = f"{ending.message}\n".encode() if ending.message and not (log or is_covered) else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attrs import Factory, define, evolve
 
 from arraynode.core import jobs
-from arraynode.core.jobs import Attempt, Job, JobReport, Outcome, Stage, Verdict
+from arraynode.core.jobs import Attempt, Job, JobReport, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Ending, JobState, Submission
 from arraynode.executors.records import JobLog, MapRecords
@@ -19,6 +19,7 @@ VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its job was gone, and ha
 MAX_SUBMITS_AT_ONCE = 8
 _QUEUED = JobReport(Stage.QUEUED)
 _SUBMITTED = JobState(Stage.QUEUED)
+_NO_OUTCOMES = Outcomes()
 
 
 class Action(enum.Enum):
@@ -60,7 +61,7 @@ class TrackedJob:
     since: float = 0.0
     ending: Ending | None = None
     """The first that was seen: cancelling a job must not change how it ended."""
-    outcomes: dict[int, Outcome] = Factory(dict)
+    outcomes: Outcomes = _NO_OUTCOMES
     is_recorded: bool = False
     """Its records account for all of it: any attempt that has no outcome never began."""
     current_since: float | None = None
@@ -90,8 +91,10 @@ class TrackedJob:
     @property
     def submission(self) -> Submission:
         job = self.job
-        if self.outcomes and (left := [each for each in job.attempts if each.index not in self.outcomes]):
-            job = evolve(job, attempts=tuple(left))
+        if 0 < len(self.outcomes) < len(job.indexes) and not self.is_judged:
+            job = evolve(
+                job, attempts=tuple(each for each in job.attempts if each.index not in self.outcomes)
+            )
         return Submission(self.name, job, self.inherited, self.map.latest_spec)
 
     def note_submitted(self, first_poll: int) -> None:
@@ -124,7 +127,7 @@ class TrackedJob:
     def take_outcomes(self, state: JobState) -> None:
         """A job that ended, and whose backend says what its records hold, needs no other judging."""
         if state.stage is Stage.ENDED and state.outcomes is not None and not (self.ending or self.is_busy):
-            self.outcomes, self.is_judged = {**self.outcomes, **state.outcomes}, True
+            self.outcomes, self.is_judged = self.outcomes | state.outcomes, True
 
     def drop_log(self) -> None:
         if self.log:
@@ -166,7 +169,7 @@ class TrackedJob:
             return JobReport(Stage.QUEUED, unclaimed=True)
         if state is None or state is _SUBMITTED:
             return _QUEUED
-        outcomes = {**self.outcomes, **(state.outcomes or {})}
+        outcomes = self.outcomes | state.outcomes if state.outcomes else self.outcomes
         if self.ending or not self.is_alive:
             # It has not ended until it is judged, and no timeout may run meanwhile.
             stage = Stage.RUNNING if state.stage in (Stage.RUNNING, Stage.ENDED) else Stage.QUEUED
@@ -180,9 +183,9 @@ class TrackedJob:
         return JobReport(Stage.RUNNING, since, current, outcomes, state.waiting)
 
     def _current(self, state: JobState) -> tuple[int | None, float]:
-        attempts = self.job.attempts
         if state.outcomes is not None:
             return state.current, self.since
+        attempts = self.job.attempts
         if len(attempts) == 1:
             return self.job.key.index, self.since
         if self.current_since is None or self.is_recorded or len(self.outcomes) == len(attempts):
@@ -191,8 +194,8 @@ class TrackedJob:
 
     def _has_records_coming(self) -> bool:
         state = self.state
-        is_open = len(self.job.attempts) > 1 and not self.is_recorded
-        return is_open and state is not None and state.stage is Stage.RUNNING and state.outcomes is None
+        is_running = state is not None and state.stage is Stage.RUNNING and state.outcomes is None
+        return is_running and not self.is_recorded and len(self.job.indexes) > 1
 
 
 @define
