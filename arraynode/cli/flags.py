@@ -12,7 +12,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from arraynode.cli.spellings import json_object, pairs, task_type, time_limit, tolerations
+from arraynode.cli.spellings import batch, json_object, pairs, task_type, time_limit, tolerations
 
 COUNT = click.IntRange(min=0)
 IS_DOCUMENT = "arraynode.is_document"
@@ -66,7 +66,7 @@ POLICY = (
     _repeated("--publish", "NAME=TEMPLATE", "Copy an output to this name.", partial(pairs, what="TEMPLATE")),
     _flag("--cache", "URL", "A folder or bucket of results that any run may reuse."),
     _flag("-j --jobs parallelism", "N", "Run N at once.  [default: CPUs]", type=_POSITIVE),
-    _flag("--batch", "B", "Give a slot or pod B items in a row.", type=_POSITIVE),
+    _flag("--batch", "B", "Give a slot or pod B items in a row, or auto.", batch),
     _flag("--retries", "N", "Try a failed item N more times.", type=COUNT),
     _flag("--system-retries", "N", "The same, if it was not at fault.  [default: 3]", type=COUNT),
     _time("--timeout timeout_seconds", "TIME", "End an attempt that runs longer, such as 30s or 1h."),

@@ -15,6 +15,7 @@ from attrs import evolve, fields_dict, frozen
 
 from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, TASK, given, spelled
 from arraynode.core.agent import AgentOptions
+from arraynode.core.batching import auto_batch
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
@@ -26,7 +27,7 @@ from arraynode.document.pod_template import read_pod_template
 from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.folder import own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Cluster, Plan, Upstream
-from arraynode.hosting.setup import settled
+from arraynode.hosting.setup import earlier_plan, settled
 from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
 from arraynode.items.columns import Column
 from arraynode.items.sources import Items, outside, read_constants, wanted_by
@@ -105,6 +106,8 @@ def plan_of(
     """`spec` with the flags laid over it, and with the size of the items."""
     policy, task = dict(flags.policy), cast(Task, spec.task)
     names = policy.pop("publish", None)
+    if chooses_batch := policy.get("batch") == "auto":
+        del policy["batch"]
     if "output_prefix" in policy:
         policy["output_prefix"] = stored_prefix(policy["output_prefix"], folder)
     if "cache" in policy:
@@ -115,6 +118,8 @@ def plan_of(
     if plan.is_listed:
         size, digest = measure(items, task)
         plan = evolve(plan, spec=evolve(plan.spec, size=size), items_digest=digest)
+    if chooses_batch:
+        plan = evolve(plan, spec=evolve(plan.spec, batch=_chosen_batch(plan, folder)))
     if names:
         publication = Publication(names, plan.cwd)
         reserved = [*own_places(folder, plan.spec.output_prefix), *filter(None, [plan.spec.cache])]
@@ -131,6 +136,14 @@ def check_retry_flags(plan: Plan, changes: Mapping[str, Any]) -> None:
 def name_of(folder: Path) -> str:
     """What a map is called if it has no name of its own."""
     return os.path.basename(os.path.abspath(folder)) or "run"
+
+
+def _chosen_batch(plan: Plan, folder: Path) -> int:
+    """A map keeps its batch for life, so the folder's stands. Only a pod is slow enough to start for more."""
+    if earlier := earlier_plan(folder):
+        return earlier.spec.batch
+    spec = plan.spec
+    return auto_batch(None if spec.open else spec.size, spec.parallelism) if plan.cluster else 1
 
 
 def _check_arriving(flags: RunFlags) -> None:

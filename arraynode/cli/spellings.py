@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 _RANGE = re.compile(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", re.ASCII)
@@ -35,6 +36,15 @@ def time_limit(flag: str, text: str) -> float | None:
     if seconds <= 0:
         raise ValueError(f"{flag} takes a time above 0, such as 30s or 1h30m, or off, not {text!r:.60}")
     return seconds
+
+
+def batch(flag: str, text: str) -> int | str:
+    if text == "auto":
+        return text
+    with suppress(ValueError):
+        if (number := int(text)) > 0:
+            return number
+    raise ValueError(f"{flag} takes a whole number from 1, or auto, not {text!r:.60}")
 
 
 def tolerations(flag: str, texts: Sequence[str]) -> tuple[dict[str, str], ...]:

@@ -7,9 +7,10 @@ from typing import Self
 
 from attrs import define, evolve, field, fields, frozen
 
-from arraynode.core.jobs import Attempt
+from arraynode.core.jobs import Attempt, LazyAttempts
 from arraynode.core.packed import MAX_WIDTH, PackedArray
 from arraynode.core.phases import SubtaskPhase
+from arraynode.core.selection import Selection
 
 _PHASES = tuple(SubtaskPhase)
 
@@ -79,23 +80,20 @@ class Columns:
 
     def job_keys(self, batch: int) -> list[Attempt]:
         """The key of each job that holds a slot, ascending."""
-        if batch == 1:
-            firsts = list(self.held.nonzero())
-        else:
-            firsts, start = [], 0
-            while (first := next(self.held.nonzero(start), None)) is not None:
-                firsts.append(first)
-                start = _end_of_batch(first, batch)
+        firsts = list(self.held.firsts(batch))
         return list(map(Attempt, firsts, self.attempt.take(firsts)))
 
-    def members_of(self, key: Attempt, batch: int) -> list[int]:
-        if batch == 1:
-            return [key.index]
-        return list(self.held.nonzero(key.index, _end_of_batch(key.index, batch)))
+    def members_of(self, key: Attempt, batch: int) -> Sequence[int]:
+        span = rest_of_batch(key.index, batch)
+        return span if batch == 1 else self.held.members(span)
 
-    def attempts_of(self, key: Attempt, batch: int) -> tuple[Attempt, ...]:
-        members = self.members_of(key, batch)
-        return tuple(map(Attempt, members, self.attempt.take(members))) if len(members) > 1 else (key,)
+    def attempts_of(self, key: Attempt, batch: int) -> tuple[Attempt] | LazyAttempts:
+        if batch == 1:
+            return (key,)
+        span = Selection.of_runs(self.held.size, [rest_of_batch(key.index, batch)])
+        retried = list(self.attempt.where_nonzero(self.held.where_nonzero(span)))
+        numbers = dict(zip(retried, self.attempt.take(retried), strict=True))
+        return LazyAttempts(self.members_of(key, batch), numbers)
 
     def phases(self, indexes: Sequence[int]) -> list[SubtaskPhase]:
         return [_PHASES[value] for value in self.phase.take(indexes)]
@@ -123,5 +121,6 @@ _WIDTHS: dict[str, int] = {column.name: column.metadata["bits"] for column in fi
 _NUMBERS = [number.name for number in fields(Row)[2:]]
 
 
-def _end_of_batch(index: int, batch: int) -> int:
-    return index - index % batch + batch
+def rest_of_batch(index: int, batch: int) -> range:
+    """From `index` to the end of its batch, which may lie beyond the map's end."""
+    return range(index, index - index % batch + batch)

@@ -1,17 +1,23 @@
 """A status while a round changes it: the only mutable form of a map's state, and never shared."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from attrs import evolve
 
 from arraynode.core.columns import Row
 from arraynode.core.errors import storable
 from arraynode.core.packed import PackedArray
-from arraynode.core.phases import MapPhase, SubtaskPhase, check_move
+from arraynode.core.phases import MOVES, MapPhase, SubtaskPhase, check_move
+from arraynode.core.selection import Selection
 from arraynode.core.status import Status
+
+_SOURCES = {new: [old.value for old in SubtaskPhase if new in MOVES[old]] for new in SubtaskPhase}
 
 
 class Draft:
+    """Subtasks that fare alike are changed together, as a selection. Any other is changed as a row."""
+
     def __init__(self, status: Status) -> None:
         self.base = status
         self.phase = status.phase
@@ -22,14 +28,15 @@ class Draft:
         self.causes = list(status.causes)
         self.backoffs = {batch: until_ms for until_ms, batches in status.backoffs for batch in batches}
         self.columns = status.columns
-        self.moved: list[int] = []
+        self.moved: list[Selection] = []
         """The subtasks that have news for the sink."""
+        self._moved_rows: list[int] = []
         self._changed: dict[int, Row] = {}
 
     def move(self, row: Row, phase: SubtaskPhase) -> None:
         check_move(row.phase, phase, row.index)
         row.phase = phase
-        self.moved.append(row.index)
+        self._moved_rows.append(row.index)
         self._changed[row.index] = row
 
     def touch(self, row: Row) -> None:
@@ -41,10 +48,35 @@ class Draft:
         if self._changed:
             self.columns = self.columns.with_rows(self._changed.values())
             self._changed.clear()
+        if self._moved_rows:
+            self.moved.append(self.select(self._moved_rows))
+            self._moved_rows.clear()
 
-    def fill(self, column: str, indexes: list[int], value: int) -> None:
-        changed = getattr(self.columns, column).put(dict.fromkeys(indexes, value))
-        self.columns = evolve(self.columns, **{column: changed})
+    def select(self, indexes: Iterable[int]) -> Selection:
+        return Selection.of(self.size, indexes)
+
+    def select_runs(self, runs: Iterable[range]) -> Selection:
+        return Selection.of_runs(self.size, runs)
+
+    def in_phase(self, subtasks: Selection, *phases: SubtaskPhase) -> Selection:
+        return self.columns.phase.where(subtasks, *[phase.value for phase in phases])
+
+    def move_all(self, subtasks: Selection, phase: SubtaskPhase, **values: int) -> None:
+        """Also sets the columns that `values` names."""
+        if not subtasks:
+            return
+        for index in subtasks - self.columns.phase.where(subtasks, *_SOURCES[phase]):
+            check_move(self.columns.phases([index])[0], phase, index)
+        self.fill(subtasks, phase=phase.value, **values)
+        self.moved.append(subtasks)
+
+    def fill(self, subtasks: Selection, **values: int) -> None:
+        """Give columns, by name, one value for all these subtasks."""
+        if subtasks:
+            filled = {
+                name: getattr(self.columns, name).fill(subtasks, value) for name, value in values.items()
+            }
+            self.columns = evolve(self.columns, **filled)
 
     def clear(self, column: str) -> None:
         if getattr(self.columns, column).largest():

@@ -1,19 +1,32 @@
 """Follows the jobs that hold a slot: records what their attempts did, and notices those that are overdue.
 
 A report may be late or repeated, so each is applied only to subtasks that are still in flight.
+Commits are taken as runs. Only a subtask that fares otherwise is unpacked to a row.
 """
 
 import math
-from itertools import islice
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from attrs import define
 
-from arraynode.core.columns import Overdue, Row
+from arraynode.core.columns import Overdue, Row, rest_of_batch
 from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause
-from arraynode.core.jobs import STOPPED, VANISHED, Attempt, JobReport, Observation, Outcome, Stage, Verdict
+from arraynode.core.jobs import (
+    STOPPED,
+    VANISHED,
+    Attempt,
+    JobReport,
+    Observation,
+    Outcome,
+    Outcomes,
+    Stage,
+    Verdict,
+)
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS, charge
+from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
 
 _IN_FLIGHT = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING)
@@ -24,6 +37,24 @@ _TIMEOUTS: dict[int, Outcome] = {
 }
 
 
+class _Job(NamedTuple):
+    span: range
+    """From its first subtask to the end of its batch. What a report says of other indexes is ignored."""
+    report: JobReport
+    outcomes: Outcomes
+
+    def committed(self) -> Iterator[range]:
+        span = self.span
+        return (
+            range(max(run.start, span.start), min(run.stop, span.stop)) for run in self.outcomes.committed
+        )
+
+    def named(self) -> Iterator[int]:
+        """The first subtask, the one that runs, and those that failed."""
+        indexes = (self.span.start, self.report.current, *self.outcomes.others)
+        return (index for index in indexes if index is not None and index in self.span)
+
+
 @define
 class Follower:
     spec: ArraySpec
@@ -32,55 +63,46 @@ class Follower:
     next_deadline: float = math.inf
 
     def follow_all(self, seen: Observation) -> None:
-        columns = self.draft.columns
-        keys = self.draft.base.job_keys
-        news = [
-            (report, indexes)
-            for key, phase in zip(keys, columns.phases([key.index for key in keys]), strict=True)
-            if (report := seen.jobs.get(key)) and (indexes := self._concerned(key, phase, report))
-        ]
-        rows = iter(columns.rows([index for _, indexes in news for index in indexes]))
-        for report, indexes in news:
-            self._follow(list(islice(rows, len(indexes))), report)
-
-    def _concerned(self, key: Attempt, first_phase: SubtaskPhase, report: JobReport) -> list[int]:
-        """The subtasks that a report may change, after the job's first. Only these are unpacked."""
-        columns = self.draft.columns
-        if report.stage is Stage.ENDED:
-            return columns.members_of(key, self.spec.batch)
-        if not report.outcomes:
-            still_queued = report.stage is Stage.QUEUED and not report.waiting
-            still_running = first_phase is SubtaskPhase.RUNNING and report.current == key.index
-            if still_queued or (still_running and self.spec.timeout_seconds is None):
-                return []
-        if self.spec.batch == 1:
-            return [key.index]
-        named = sorted(
-            {*report.outcomes, key.index if report.current is None else report.current} - {key.index}
+        draft, batch = self.draft, self.spec.batch
+        keys = draft.base.job_keys
+        jobs = {
+            key.index // batch: _Job(rest_of_batch(key.index, batch), report, Outcomes.of(report.outcomes))
+            for key, phase in zip(keys, draft.columns.phases([key.index for key in keys]), strict=True)
+            if (report := seen.jobs.get(key)) and self._may_have_news(key, phase, report)
+        }
+        if not jobs:
+            return
+        committed = draft.select_runs(run for job in jobs.values() for run in job.committed())
+        draft.move_all(
+            draft.in_phase(committed, *_IN_FLIGHT), SubtaskPhase.SUCCEEDED, user_failures=0, system_failures=0
         )
-        phases = columns.phases(named)
-        return [
-            key.index,
-            *(index for index, phase in zip(named, phases, strict=True) if phase in _IN_FLIGHT),
-        ]
-
-    def _follow(self, rows: list[Row], report: JobReport) -> None:
-        ended = report.stage is Stage.ENDED
-        if ended or report.outcomes:
-            for row in rows:
-                if row.phase in _IN_FLIGHT and (outcome := self._outcome(row, rows[0], report)):
-                    self._settle(row, outcome)
+        spans = draft.select_runs(job.span for job in jobs.values() if job.report.stage is Stage.ENDED)
+        ended = draft.columns.held.where_nonzero(spans)
+        named = draft.select(index for job in jobs.values() for index in job.named())
+        cut_short = draft.in_phase(ended, SubtaskPhase.RUNNING) | draft.columns.overdue.where_nonzero(ended)
+        for row in draft.columns.rows(list(draft.in_phase(named | cut_short, *_IN_FLIGHT))):
+            job = jobs[row.index // batch]
+            if outcome := self._outcome(row, job):
+                self._settle(row, outcome)
+            elif job.report.stage is not Stage.ENDED:
+                self._watch(row, job)
+        draft.flush()
         if ended:
-            self._free_slot(rows)
-        else:
-            self._watch(rows, report)
+            self._free_slots(ended)
 
-    def _outcome(self, row: Row, first: Row, report: JobReport) -> Outcome | None:
-        outcome = report.outcomes.get(row.index)
-        if outcome is None and report.stage is Stage.ENDED:
+    def _may_have_news(self, key: Attempt, first_phase: SubtaskPhase, report: JobReport) -> bool:
+        if report.stage is Stage.ENDED or report.outcomes:
+            return True
+        still_queued = report.stage is Stage.QUEUED and not report.waiting
+        still_running = first_phase is SubtaskPhase.RUNNING and report.current == key.index
+        return not (still_queued or (still_running and self.spec.timeout_seconds is None))
+
+    def _outcome(self, row: Row, job: _Job) -> Outcome | None:
+        outcome = job.outcomes.others.get(row.index)
+        if outcome is None and job.report.stage is Stage.ENDED:
             if row.overdue or row.phase is SubtaskPhase.RUNNING:
                 outcome = STOPPED
-            elif row is first and not self.draft.base.phase.final:
+            elif row.index == job.span.start and not self.draft.base.phase.final:
                 # The first attempt names the job, so it must be spent or the name would come again.
                 outcome = VANISHED
         if row.overdue and outcome and outcome.verdict in (Verdict.STOPPED, Verdict.SYSTEM):
@@ -89,9 +111,6 @@ class Follower:
 
     def _settle(self, row: Row, outcome: Outcome) -> None:
         draft = self.draft
-        if outcome.verdict is Verdict.COMMITTED:
-            self._finish(row, SubtaskPhase.SUCCEEDED)
-            return
         wait_seconds = charge(self.spec, row, outcome)
         if wait_seconds is not None and draft.phase.final:
             self._finish(row, SubtaskPhase.ABORTED)
@@ -114,32 +133,40 @@ class Follower:
         # Spent budgets no longer matter, and zeros cost nothing to store.
         row.user_failures = row.system_failures = 0
 
-    def _free_slot(self, members: list[Row]) -> None:
-        off_spot = self.spec.interruptible and any(
-            row.off_spot or row.overdue == Overdue.UNSCHEDULABLE for row in members
-        )
-        for row in members:
-            if row.phase is SubtaskPhase.QUEUED:
-                self.draft.move(row, SubtaskPhase.PENDING)
-            row.held, row.overdue, row.due = False, 0, not row.phase.final
-            row.off_spot = off_spot and row.due
-            row.memory_doublings *= row.due
-            self.draft.touch(row)
+    def _free_slots(self, members: Selection) -> None:
+        draft = self.draft
+        draft.move_all(draft.in_phase(members, SubtaskPhase.QUEUED), SubtaskPhase.PENDING)
+        due = draft.in_phase(members, SubtaskPhase.PENDING, SubtaskPhase.RETRYING)
+        off_spot = self._off_spot(members)
+        draft.fill(members, held=False, overdue=Overdue.NO, off_spot=False)
+        draft.fill(members - due, memory_doublings=0)
+        draft.fill(due, due=True)
+        draft.fill(due & off_spot, off_spot=True)
 
-    def _watch(self, rows: list[Row], report: JobReport) -> None:
-        spec, first = self.spec, rows[0]
+    def _off_spot(self, members: Selection) -> Selection:
+        """One subtask that leaves the spot nodes takes the rest of its batch with it."""
+        if not self.spec.interruptible:
+            return Selection()
+        columns, batch = self.draft.columns, self.spec.batch
+        leaving = columns.off_spot.where_nonzero(members) | columns.overdue.where(
+            members, Overdue.UNSCHEDULABLE
+        )
+        starts = {index - index % batch for index in leaving}
+        return self.draft.select_runs(rest_of_batch(start, batch) for start in starts)
+
+    def _watch(self, row: Row, job: _Job) -> None:
+        spec, report = self.spec, job.report
         if report.stage is Stage.RUNNING:
-            for row in rows:
-                if row.index == report.current and row.phase in _IN_FLIGHT:
-                    if row.phase is SubtaskPhase.QUEUED:
-                        self.draft.move(row, SubtaskPhase.RUNNING)
-                    self._limit(row, report, spec.timeout_seconds, Overdue.RUNNING)
-        elif first.phase is SubtaskPhase.QUEUED:
+            if row.index == report.current:
+                if row.phase is SubtaskPhase.QUEUED:
+                    self.draft.move(row, SubtaskPhase.RUNNING)
+                self._limit(row, report, spec.timeout_seconds, Overdue.RUNNING)
+        elif row.index == job.span.start and row.phase is SubtaskPhase.QUEUED:
             self.draft.waiting = self.draft.waiting or report.waiting
             if report.stage is Stage.STARTING:
-                self._limit(first, report, spec.start_timeout_seconds, Overdue.STARTING)
-            elif report.stage is Stage.UNSCHEDULABLE and spec.interruptible and not first.off_spot:
-                self._limit(first, report, spec.unschedulable_timeout_seconds, Overdue.UNSCHEDULABLE)
+                self._limit(row, report, spec.start_timeout_seconds, Overdue.STARTING)
+            elif report.stage is Stage.UNSCHEDULABLE and spec.interruptible and not row.off_spot:
+                self._limit(row, report, spec.unschedulable_timeout_seconds, Overdue.UNSCHEDULABLE)
 
     def _limit(self, row: Row, report: JobReport, limit_seconds: float | None, overdue: Overdue) -> None:
         if limit_seconds is None or row.overdue or self.draft.phase.final:

@@ -17,7 +17,8 @@ from attrs import evolve, frozen
 from bitarray import bitarray, frozenbitarray
 from bitarray.util import ones, zeros
 
-PAGE_LENGTH = 32_768
+from arraynode.core.selection import PAGE_LENGTH, Selection
+
 MAX_WIDTH = 32
 
 
@@ -49,6 +50,9 @@ class _Page:
             mask &= plane if value >> bit & 1 else ~plane
         return mask
 
+    def among(self, values: Collection[int]) -> bitarray:
+        return reduce(or_, map(self.matching, values), zeros(self.length, "big"))
+
     @cached_property
     def tally(self) -> tuple[tuple[int, int], ...]:
         """Each value that occurs, and how often."""
@@ -77,6 +81,16 @@ class _Page:
         for bit, plane in enumerate(planes):
             plane[offsets] = bitarray([value >> bit & 1 for value in values])
         return self.of(self.length, planes)
+
+    def fill(self, mask: bitarray, value: int) -> Self:
+        if not (value or self.planes):
+            return self
+        rest = ~mask
+        blank = [zeros(self.length, "big")] * (value.bit_length() - len(self.planes))
+        planes = enumerate([*self.planes, *blank])
+        return self.of(
+            self.length, [mask | plane if value >> bit & 1 else rest & plane for bit, plane in planes]
+        )
 
     @cached_property
     def text(self) -> str:
@@ -156,6 +170,22 @@ class PackedArray:
             pages[number] = pages[number].put(part, [changes[index] for index in part])
         return type(self)(self.size, tuple(pages))
 
+    def fill(self, selection: Selection, value: int) -> Self:
+        """A copy with one value at all the selected indexes."""
+        pages = list(self._pages)
+        for number, mask in selection.masks.items():
+            pages[number] = pages[number].fill(mask, value)
+        return type(self)(self.size, tuple(pages))
+
+    def where(self, selection: Selection, *values: int) -> Selection:
+        """The selected indexes that hold any of `values`."""
+        masks = selection.masks.items()
+        return Selection({number: mask & self._pages[number].among(values) for number, mask in masks})
+
+    def where_nonzero(self, selection: Selection) -> Selection:
+        masks = ((number, mask, self._pages[number].planes) for number, mask in selection.masks.items())
+        return Selection({number: mask & reduce(or_, planes) for number, mask, planes in masks if planes})
+
     def grown(self, size: int, value: bool = False) -> Self:
         """A longer copy, whose new places are all zeros or all ones."""
         whole, rest = divmod(self.size, PAGE_LENGTH)
@@ -186,15 +216,26 @@ class PackedArray:
             if planes := self._pages[base // PAGE_LENGTH].planes:
                 yield from map(base.__add__, reduce(or_, planes).search(1, max(start - base, 0), stop - base))
 
+    def firsts(self, batch: int, stop: int | None = None) -> Iterator[int]:
+        """Of each batch, the first index below `stop` that does not hold 0."""
+        found = self.nonzero(0, stop)
+        while (first := next(found, None)) is not None:
+            yield first
+            if batch > 1:
+                found = self.nonzero(first - first % batch + batch, stop)
+
+    def members(self, span: range) -> Sequence[int]:
+        """The indexes of a span that do not hold 0: a range if they are consecutive."""
+        masks = self.where_nonzero(Selection.of_runs(self.size, [span])).masks
+        last = max(masks, default=0)
+        run = range(span.start, span.start + sum(mask.count() for mask in masks.values()))
+        if masks and last * PAGE_LENGTH + masks[last].find(1, right=True) == run[-1]:
+            return run
+        return list(Selection(masks))
+
     def among(self, values: Collection[int]) -> Self:
         """An array of flags: 1 where this one holds any of `values`."""
-        pages = []
-        for page in self._pages:
-            mask = zeros(page.length, "big")
-            for value in values:
-                mask |= page.matching(value)
-            pages.append(_Page.of(page.length, [mask]))
-        return evolve(self, pages=tuple(pages))
+        return evolve(self, pages=tuple(_Page.of(page.length, [page.among(values)]) for page in self._pages))
 
     def _by_page(self, indexes: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
         if indexes and not 0 <= indexes[0] <= indexes[-1] < self.size:

@@ -10,8 +10,8 @@ from arraynode.core import stored
 from arraynode.core.columns import Columns
 from arraynode.core.errors import ErrorGroup, group_by_cause
 from arraynode.core.jobs import Attempt
-from arraynode.core.packed import PAGE_LENGTH
 from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.selection import PAGE_LENGTH
 from arraynode.core.spec import ArraySpec
 
 _HAS_CAUSE = (SubtaskPhase.RETRYING, SubtaskPhase.FAILED)

@@ -1,12 +1,15 @@
 """The second half of a round: the next status, as a pure function of the saved one and of what was seen."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress, groupby, islice
+from functools import reduce
+from itertools import compress, islice
+from operator import or_
 
 from attrs import Factory, evolve, frozen
 
-from arraynode.core.columns import Columns, Row
+from arraynode.core.columns import rest_of_batch
 from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause
 from arraynode.core.events import Delivery
@@ -15,6 +18,7 @@ from arraynode.core.intake import Intake
 from arraynode.core.jobs import Observation
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS
+from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 
@@ -66,7 +70,7 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     if facts.transfer.claim and not status.done:
         draft.claim = facts.transfer.claim
     if taken := facts.delivery.taken:
-        draft.fill("unreported", [subtask.index for subtask in taken.subtasks], False)
+        draft.fill(draft.select(subtask.index for subtask in taken.subtasks), unreported=False)
     if facts.abort_reason is not None and not draft.phase.final:
         draft.move_map(MapPhase.ABORTED, facts.abort_reason)
     if draft.phase is MapPhase.PENDING:
@@ -104,7 +108,6 @@ def _follow_jobs(spec: ArraySpec, draft: Draft, facts: Facts) -> float:
     follower = Follower(spec, draft, facts.now)
     if facts.seen.ready:
         follower.follow_all(facts.seen)
-    draft.flush()
     return follower.next_deadline
 
 
@@ -126,11 +129,11 @@ def _take_in(draft: Draft, intake: Intake) -> None:
     draft.waiting = draft.waiting or intake.waiting
     _take_hits(draft, intake.hits)
     causes = dict(intake.failed)
-    for row in draft.columns.rows(list(causes)):
-        if row.due:
-            _begin_attempt(draft, row)
-            row.cause = intern_cause(draft.causes, causes[row.index])
-            draft.move(row, SubtaskPhase.FAILED)
+    failed = draft.columns.due.where_nonzero(draft.select(causes))
+    _begin_attempts(draft, failed)
+    for row in draft.columns.rows(list(failed)):
+        row.cause = intern_cause(draft.causes, causes[row.index])
+        draft.move(row, SubtaskPhase.FAILED)
     draft.flush()
 
 
@@ -168,37 +171,41 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     room = min(spec.parallelism + facts.ahead - live, MAX_ADMISSIONS)
     if facts.slots is not None:
         room = min(room, facts.slots)
-    due = groupby(columns.due.nonzero(stop=facts.intake.ready), lambda index: index // spec.batch)
-    ready = (list(members) for batch, members in due if batch not in waiting)
-    jobs = [_alike(columns, members) for members in islice(ready, max(0, room))]
-    for row in columns.rows([index for members in jobs for index in members]):
-        _begin_attempt(draft, row)
-        row.held = True
-    return frozenset(members[0] // spec.batch for members in jobs)
+    stop = draft.size if facts.intake.ready is None else facts.intake.ready
+    ready = (first for first in columns.due.firsts(spec.batch, stop) if first // spec.batch not in waiting)
+    firsts = list(islice(ready, max(0, room)))
+    _begin_attempts(draft, _members(draft, firsts, spec.batch, stop), held=True)
+    return frozenset(first // spec.batch for first in firsts)
 
 
-def _alike(columns: Columns, members: list[int]) -> list[int]:
-    """Those that ask for the same pod as the first. The rest of the batch waits for a job of its own."""
-    if len(members) == 1:
-        return members
-    shapes = list(zip(columns.memory_doublings.take(members), columns.off_spot.take(members), strict=True))
-    return list(compress(members, map(shapes[0].__eq__, shapes)))
+def _members(draft: Draft, firsts: list[int], batch: int, stop: int) -> Selection:
+    """The due subtasks that ask for the same pod as their batch's first. The rest wait for another job."""
+    doublings, off_spot = draft.columns.memory_doublings, draft.columns.off_spot
+    spans_by_pod = defaultdict(list)
+    for first, pod in zip(
+        firsts, zip(doublings.take(firsts), off_spot.take(firsts), strict=True), strict=True
+    ):
+        spans_by_pod[pod].append(rest_of_batch(first, batch)[: stop - first])
+    members = Selection()
+    for (doubled, is_off_spot), spans in spans_by_pod.items():
+        members |= off_spot.where(doublings.where(draft.select_runs(spans), doubled), is_off_spot)
+    return draft.columns.due.where_nonzero(members)
 
 
-def _begin_attempt(draft: Draft, row: Row) -> None:
-    row.attempt += row.phase is SubtaskPhase.RETRYING
-    row.due, row.cause = False, 0
-    draft.move(row, SubtaskPhase.QUEUED)
+def _begin_attempts(draft: Draft, subtasks: Selection, *, held: bool = False) -> None:
+    for row in draft.columns.rows(list(draft.in_phase(subtasks, SubtaskPhase.RETRYING))):
+        row.attempt += 1
+        draft.touch(row)
+    draft.flush()
+    draft.move_all(subtasks, SubtaskPhase.QUEUED, due=False, cause=0, held=held)
 
 
 def _take_hits(draft: Draft, hits: Sequence[int]) -> None:
     """A hit in the cache is an attempt that commits with no job."""
     for start in range(0, len(hits), MAX_ADMISSIONS):
-        for row in draft.columns.rows(hits[start : start + MAX_ADMISSIONS]):
-            if row.due:
-                _begin_attempt(draft, row)
-                draft.move(row, SubtaskPhase.SUCCEEDED)
-        draft.flush()
+        due = draft.columns.due.where_nonzero(draft.select(hits[start : start + MAX_ADMISSIONS]))
+        _begin_attempts(draft, due)
+        draft.move_all(due, SubtaskPhase.SUCCEEDED)
 
 
 def _abandon_waiting(draft: Draft) -> None:
@@ -223,7 +230,7 @@ def _seal(draft: Draft, facts: Facts) -> Status:
     if sink_phase:
         draft.clear("unreported")
     elif draft.moved:
-        draft.fill("unreported", draft.moved, True)
+        draft.fill(reduce(or_, draft.moved), unreported=True)
         version += not delivery.taken
     status = draft.freeze()
     swept = facts.seen.ready and not facts.seen.jobs and not status.columns.held.count(1)

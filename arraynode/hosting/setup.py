@@ -53,13 +53,13 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
 
 def settled(plan: Plan, path: Path) -> Plan:
     """The plan with what its executor settles before a run, such as the namespace of its pods."""
+    return kind_of(plan).settle(plan, lambda: earlier_plan(path))
 
-    def earlier() -> Plan | None:
-        with suppress(ValueError):  # `start` names the damage.
-            return RunFolder(path).plan if (path / STORE).is_file() else None
-        return None
 
-    return kind_of(plan).settle(plan, earlier)
+def earlier_plan(path: Path) -> Plan | None:
+    with suppress(ValueError):  # `start` names the damage.
+        return RunFolder(path).plan if (path / STORE).is_file() else None
+    return None
 
 
 def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -6,8 +6,8 @@ from collections import Counter
 from attrs import Factory, define
 
 from arraynode.core.errors import RANGES_SHOWN, ErrorGroup
-from arraynode.core.packed import PAGE_LENGTH
 from arraynode.core.phases import SubtaskPhase
+from arraynode.core.selection import PAGE_LENGTH
 from arraynode.core.status import Status
 from arraynode.report.counts import visible_label
 

@@ -1,0 +1,61 @@
+"""A set of subtasks, as one bit mask for each page that it touches. A run costs as much as one index."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Self
+
+from bitarray import bitarray
+from bitarray.util import zeros
+
+PAGE_LENGTH = 32_768
+
+
+class Selection:
+    __slots__ = ("masks",)
+
+    def __init__(self, masks: Mapping[int, bitarray] = {}) -> None:
+        self.masks = {number: mask for number, mask in masks.items() if mask.any()}
+        """By page number, each as long as its page. A mask is never changed, and never all zeros."""
+
+    @classmethod
+    def of_runs(cls, size: int, runs: Iterable[range]) -> Self:
+        """Among `size` subtasks. What lies beyond them is left out."""
+        masks: dict[int, bitarray] = {}
+        for run in runs:
+            start, stop = run.start, min(run.stop, size)
+            while start < stop:
+                number, offset = divmod(start, PAGE_LENGTH)
+                base = start - offset
+                if number not in masks:
+                    masks[number] = zeros(min(PAGE_LENGTH, size - base), "big")
+                masks[number][offset : stop - base] = 1
+                start = base + PAGE_LENGTH
+        return cls(masks)
+
+    @classmethod
+    def of(cls, size: int, indexes: Iterable[int]) -> Self:
+        return cls.of_runs(size, [range(index, index + 1) for index in indexes])
+
+    def __bool__(self) -> bool:
+        return bool(self.masks)
+
+    def __iter__(self) -> Iterator[int]:
+        """Ascending."""
+        return chain.from_iterable(
+            map((number * PAGE_LENGTH).__add__, self.masks[number].search(1)) for number in sorted(self.masks)
+        )
+
+    def __or__(self, other: Self) -> Self:
+        both = {
+            number: self.masks[number] | other.masks[number] for number in self.masks.keys() & other.masks
+        }
+        return type(self)(self.masks | other.masks | both)
+
+    def __and__(self, other: Self) -> Self:
+        return self - (self - other)
+
+    def __sub__(self, other: Self) -> Self:
+        both = {
+            number: self.masks[number] & ~other.masks[number] for number in self.masks.keys() & other.masks
+        }
+        return type(self)(self.masks | both)
