@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
+from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Submission, Wait
 from arraynode.executors.table import BackendExecutor
@@ -20,6 +20,7 @@ __all__ = [
     "JobState",
     "Observation",
     "Outcome",
+    "Outcomes",
     "Stage",
     "Submission",
     "Traits",

@@ -1,6 +1,7 @@
 """`--dry-run` and `--product`."""
 
 import os
+import re
 import subprocess
 
 import yaml
@@ -35,3 +36,12 @@ def test_a_dry_run_of_pods_prints_the_first_with_no_cluster(cli):
         "copilot:1",
     ]
     assert os.listdir(cli.cwd) == []
+
+
+def test_batch_auto_is_chosen_for_pods_and_a_folder_keeps_its_own(cli):
+    pods = "--executor kubernetes --image busybox --copilot-image copilot:1 --output-prefix s3://b/p"
+    pod = cli(f"run --dry-run --range 24 -j 2 {pods} --batch auto", "true").stdout
+    assert "[[0,0],[1,0],[2,0]]" in re.sub(r"\s", "", pod)
+    cli("run --dir run --range 4 -j 1 --batch 2", "true")
+    cli("run --dir run --range 4 -j 3 --batch auto", "true")
+    assert "--batch takes a whole number from 1, or auto" in cli.refused("run --range 4 --batch 0", "true")
