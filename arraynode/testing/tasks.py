@@ -49,7 +49,8 @@ class TaskRecords:
     __del__ = close
 
     def read(self, job: Job) -> tuple[dict[int, Outcome], Attempt | None]:
-        return self._reader.read(job, {})
+        outcomes, unrecorded = self._reader.read(job, {})
+        return dict(outcomes), unrecorded
 
     def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """An attempt that is fated to commit runs the task, which may fail after all."""
