@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from arraynode.functions.fingerprint_v1 import fingerprint
@@ -43,3 +45,11 @@ def test_moved_lines_and_unused_globals_do_not():
 def test_equal_items_of_other_types_or_shapes_differ():
     lists = [[1], [1.0], [True], ["1"], [b"1"], [[1]], [(1,)], [{1}], [1, 2], [2, 1], [[1, 2]]]
     assert len({fingerprint(abs, items) for items in lists}) == len(lists)
+
+
+def test_digests_are_those_of_the_first_release():
+    assert (
+        fingerprint(abs, [1, 2.5, "a", b"b", None, {"k": (1, {2, 3})}]) == "8e128674d0182de0ca6c9c9714cd05b7"
+    )
+    if sys.version_info[:2] == (3, 11):  # Bytecode differs between versions.
+        assert digest(SOURCE) == "d37b065373286913944417cee2c76c6d"
