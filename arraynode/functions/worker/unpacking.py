@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from arraynode.functions.worker.errors import describe
+from arraynode.functions.worker.imports import ImportWatcher
 
 
 class Unpacker:
@@ -20,6 +21,7 @@ class Unpacker:
         path, sys.argv[:], self._main_classes, pickled = pickle.loads(packed)
         sys.path[:] = path or sys.path
         self.function, self.setup = pickle.loads(pickled)
+        self._imports = ImportWatcher()  # Last: the caller's fingerprint covers what is loaded until now.
 
     def load_item(self, pickled: bytes) -> Any:
         return pickle.loads(pickled)
@@ -40,7 +42,7 @@ class Unpacker:
 
     def new_imports(self) -> dict[str, str]:
         """The user's own files that were imported from disk since the last call, with their digests."""
-        return {}
+        return self._imports.take()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
