@@ -52,6 +52,10 @@ class Draft:
             self.moved.append(self.select(self._moved_rows))
             self._moved_rows.clear()
 
+    def grow(self, size: int) -> None:
+        self.size, self.columns = size, self.columns.grown(size)
+        self.moved = [subtasks.grown(size) for subtasks in self.moved]
+
     def select(self, indexes: Iterable[int]) -> Selection:
         return Selection.of(self.size, indexes)
 

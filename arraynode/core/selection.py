@@ -36,6 +36,11 @@ class Selection:
     def of(cls, size: int, indexes: Iterable[int]) -> Self:
         return cls.of_runs(size, [range(index, index + 1) for index in indexes])
 
+    def grown(self, size: int) -> Self:
+        """The same subtasks, in a map that has grown to `size`."""
+        lengths = {number: min(PAGE_LENGTH, size - number * PAGE_LENGTH) for number in self.masks}
+        return type(self)({n: mask + zeros(lengths[n] - len(mask), "big") for n, mask in self.masks.items()})
+
     def __bool__(self) -> bool:
         return bool(self.masks)
 

@@ -123,7 +123,7 @@ def _take_in(draft: Draft, intake: Intake) -> None:
     """Grow by the rows that are stored, and settle the items that need no job."""
     if draft.source == "open":
         if intake.size > draft.size:
-            draft.size, draft.columns = intake.size, draft.columns.grown(intake.size)
+            draft.grow(intake.size)
         if intake.ended:
             draft.source = "sealed"
     draft.waiting = draft.waiting or intake.waiting

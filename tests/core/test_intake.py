@@ -56,6 +56,13 @@ def test_an_open_map_grows_and_succeeds_only_once_it_is_sealed():
     assert (stream.status.open, [each.attempts for each in stream.status.subtasks()]) == (False, [1] * 4)
 
 
+def test_a_commit_is_reported_though_the_map_grows_in_the_same_round():
+    stream = Map(iter(()), parallelism=1)
+    for size in (1, 3, 5, PAGE_LENGTH + 2):
+        stream.rounds(1, size=size)
+    assert list(stream.status.columns.unreported.nonzero()) == [0, 1, 2, 3]
+
+
 def test_a_broken_source_fails_the_map_once_its_rows_have_finished():
     stream = Map(iter(()), parallelism=1)
     assert stream.rounds(2, size=2, error="line 3 is wrong") is MapPhase.RUNNING
