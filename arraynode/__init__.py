@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from arraynode.executors.agents.registry import AgentRegistry
     from arraynode.executors.kubernetes import KubernetesExecutor
     from arraynode.executors.local import LocalExecutor
+    from arraynode.functions.mapping import imap
     from arraynode.functions.mapping import map as map
     from arraynode.hosting.folder_store import Damaged
     from arraynode.hosting.host import Host
@@ -58,6 +59,7 @@ __all__ = [
     "Store",
     "SubtaskPhase",
     "Task",
+    "imap",
 ]
 
 # Each name is imported when first used, so that the command line starts without the engine.
@@ -73,7 +75,7 @@ _HOMES = {
     "arraynode.executors.agents.registry": ["AgentRegistry"],
     "arraynode.executors.kubernetes": ["KubernetesExecutor"],
     "arraynode.executors.local": ["LocalExecutor"],
-    "arraynode.functions.mapping": ["map"],
+    "arraynode.functions.mapping": ["imap", "map"],
     "arraynode.hosting.folder_store": ["Damaged"],
     "arraynode.hosting.host": ["Host"],
     "arraynode.hosting.lock": ["Busy"],

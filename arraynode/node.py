@@ -99,7 +99,10 @@ class ArrayNode:
         acted = self._act(status, ahead, launching=abort_reason is None)
         delivery = self._reporter.deliver(status, self._clock())
         transfer = self._transfers.advance(spec, status, self._clock(), aborting=abort_reason is not None)
-        intake = self._transfers.intake(spec, status, self._clock(), aborting=abort_reason is not None)
+        if self._traits.intake:
+            intake = self._traits.intake()
+        else:
+            intake = self._transfers.intake(spec, status, self._clock(), aborting=abort_reason is not None)
 
         seen = self._executor.observe(spec)
         now = self._clock()

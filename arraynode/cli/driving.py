@@ -16,7 +16,7 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import Rows
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.folder_run import FolderRun
+from arraynode.hosting.folder_run import run_in
 from arraynode.hosting.lock import Busy
 from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import LOOK_SECONDS, amend
@@ -57,7 +57,7 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
         if _can_go_on(folder):
             say("going on with the stream that was cut short")
             status = folder.status
-            FolderRun(folder).retry(status.columns.phase.find(SubtaskPhase.PENDING.value))
+            run_in(folder).retry(status.columns.phase.find(SubtaskPhase.PENDING.value))
         return _drive(folder, rows)
 
 
@@ -80,7 +80,7 @@ def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
         check_retry_flags(folder.plan, changes)
         status, only = saved.status, indexes(ranges, saved.status.size)
         if status.done:
-            FolderRun(folder).retry(only, **changes)
+            run_in(folder).retry(only, **changes)
         elif status.generation and only is None and not (status.partial or saved.abort_reason):
             say("going on with the retry that was stopped")
             amend(folder.store, status.uid, **changes)
@@ -91,7 +91,7 @@ def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
 
 def scale(path: Path, parallelism: int) -> None:
     folder = RunFolder.open(path)
-    FolderRun(folder).scale(parallelism)
+    run_in(folder).scale(parallelism)
     when = "now" if folder.has_runner() else "its next resume or retry"
     say(f"the map runs {parallelism:,} at once from {when}")
 
@@ -102,7 +102,10 @@ def abort(path: Path) -> Exit:
     if (status := folder.status).done:
         say(f"nothing to abort: the map has {_ended(status.phase)} already")
         return Exit.OK
-    FolderRun(folder).abort("aborted by the user")
+    if folder.plan.function and not (folder.has_runner() or folder.kind.outlives_host):
+        say("nothing to abort: its Python call has stopped")
+        return Exit.OK
+    run_in(folder).abort("aborted by the user")
     while not (now := folder.status).done and now.generation == status.generation:
         if folder.has_runner():
             time.sleep(LOOK_SECONDS / 2)
@@ -115,6 +118,8 @@ def abort(path: Path) -> Exit:
 def _taken(path: Path, held: ExitStack) -> RunFolder:
     interrupt_on_signals()
     folder = RunFolder.open(path)
+    if folder.plan.function:
+        folder.refuse_for_function()
     when_storage_answers(folder.check_data, say)
     status = folder.status
     if folder.plan.upstream and (status.open or status.counts()[SubtaskPhase.SUCCEEDED] < status.size):

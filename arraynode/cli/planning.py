@@ -16,17 +16,16 @@ from attrs import evolve, fields_dict, frozen
 from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, TASK, given, spelled
 from arraynode.core.agent import AgentOptions
 from arraynode.core.batching import auto_batch
-from arraynode.core.pod import PodOptions
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.document.changes import overridden
 from arraynode.document.fields import ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of, streamed_items, upstream_items
-from arraynode.document.pod_template import read_pod_template
 from arraynode.executors.cpus import cpu_count
+from arraynode.hosting.executors import on_pods
 from arraynode.hosting.folder import own_places, stored_location, stored_prefix
-from arraynode.hosting.plan import Cluster, Plan, Upstream
+from arraynode.hosting.plan import Plan, Upstream
 from arraynode.hosting.setup import earlier_plan, settled
 from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
 from arraynode.items.columns import Column
@@ -242,7 +241,7 @@ def _on_executor(plan: Plan, flags: RunFlags) -> Plan:
             raise ValueError(f"the document has spec.agent, so it cannot run with --executor {executor}")
         _refuse_any(flags.agents, "is for agents: add --executor agent")
     if executor == "kubernetes":
-        return _on_pods(plan, dict(flags.pods))
+        return on_pods(plan, dict(flags.pods))
     _refuse_any(flags.pods, "is for pods: add --executor kubernetes")
     if executor == "agent":
         spec = evolve(spec, pod=None, agent=_agent_options(spec.agent, flags.agents))
@@ -253,24 +252,6 @@ def _on_executor(plan: Plan, flags: RunFlags) -> Plan:
 def _refuse_any(flags: Mapping[str, Any], reason: str) -> None:
     if flags:
         raise ValueError(f"{spelled(next(iter(flags)))} {reason}")
-
-
-def _on_pods(plan: Plan, flags: dict[str, Any]) -> Plan:
-    """An empty name, as a shell variable that is not set gives, counts as none."""
-    pod = plan.spec.pod or PodOptions()
-    cluster = Cluster(**{name: flags.pop(name) for name in fields_dict(Cluster) if name in flags})
-    if "pod_template" in flags:
-        flags["template"] = read_pod_template(flags.pop("pod_template"))
-    if not (flags.get("image") or pod.image or flags.get("template") or pod.template):
-        raise ValueError("--executor kubernetes needs --image, or a --pod-template that names one")
-    fallbacks = {
-        "image": pod.image,
-        "namespace": pod.namespace,
-        "copilot_image": pod.copilot_image or os.environ.get("ARRAYNODE_COPILOT_IMAGE") or None,
-        "storage_secret": pod.storage_secret or os.environ.get("ARRAYNODE_STORAGE_SECRET") or None,
-    }
-    flags |= {name: flags.get(name) or fallback for name, fallback in fallbacks.items()}
-    return evolve(plan, spec=overridden(plan.spec, pod=pod, **flags), cluster=cluster)
 
 
 def _agent_options(base: AgentOptions | None, flags: Mapping[str, Any]) -> AgentOptions:

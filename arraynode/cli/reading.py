@@ -5,7 +5,7 @@ from pathlib import Path
 
 from arraynode.cli.exits import Exit
 from arraynode.hosting.folder import RunFolder
-from arraynode.hosting.folder_run import FolderRun
+from arraynode.hosting.folder_run import run_in
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.report.results_csv import write_csv
@@ -30,11 +30,11 @@ def print_results(path: Path, *, as_csv: bool, field: str | None) -> Exit:
     # UTF-8 whatever the locale, with line ends as the format has them.
     with open(STDOUT, "w", encoding="utf-8", errors="surrogateescape", newline="", closefd=False) as out:
         if field is not None:
-            lacking = write_field(folder.spec, field, FolderRun(folder).results(), out)
+            lacking = write_field(folder.plan, field, run_in(folder).results(), out)
         elif as_csv:
-            write_csv(folder.plan.task, FolderRun(folder).results(), out)
+            write_csv(folder.plan.task, run_in(folder).results(), out)
         else:
-            out.writelines(json.dumps(result.to_dict()) + "\n" for result in FolderRun(folder).results())
+            out.writelines(json.dumps(result.to_dict()) + "\n" for result in run_in(folder).results())
     if lacking:
         say(f"arraynode: {lacking}")
     return Exit.FAILED if lacking else Exit.OK

@@ -16,6 +16,11 @@ _STARTED = [phase.value for phase in SubtaskPhase if phase is not SubtaskPhase.P
 def next_generation(status: Status, only: Iterable[int] | None = None) -> Status:
     if not status.done:
         raise ValueError("only a map that is done can be retried")
+    return taken_over(status, only)
+
+
+def taken_over(status: Status, only: Iterable[int] | None = None) -> Status:
+    """The next generation of a map that may have stopped midway. The jobs that it has go on."""
     columns, blank = status.columns, PackedArray.flags(status.size)
     unsuccessful = columns.phase.among(_UNSUCCESSFUL)
     due = unsuccessful if only is None else blank.put(dict.fromkeys(_checked(status, only), True))
@@ -34,7 +39,7 @@ def next_generation(status: Status, only: Iterable[int] | None = None) -> Status
         columns,
         phase=columns.phase.put(dict.fromkeys(again, SubtaskPhase.RETRYING.value)),
         cause=columns.cause.put(dict.fromkeys(again, cause)),
-        due=due,
+        due=due.put(dict.fromkeys(columns.held.nonzero(), False)),
         user_failures=blank,
         system_failures=blank,
         off_spot=blank,

@@ -137,7 +137,7 @@ class ArraySpec(Policy):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.open and (self.size or self.task is None):
+        if self.open and (self.size or (self.task is None and self.items is not None)):
             raise ValueError("a map whose items have no length needs a task, and takes no size")
         if not self.open and self.threshold > self.size:
             raise ValueError(f"min_successes is {self.min_successes}, but there are only {self.size} items")

@@ -14,8 +14,8 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 
 _RESOURCES = {"cpu": "cpu", "memory": "memory", "gpu": "nvidia.com/gpu"}
-_FOR_PODS = (*_RESOURCES, *fields_dict(PodOptions))
-_KEYWORDS = {*fields_dict(ArraySpec), "command", *_FOR_PODS}
+FOR_PODS = (*_RESOURCES, *fields_dict(PodOptions))
+_KEYWORDS = {*fields_dict(ArraySpec), "command", *FOR_PODS}
 _FIXED = {
     "name",
     "uid",
@@ -36,7 +36,7 @@ def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:
     if unknown := sorted(overrides.keys() - _KEYWORDS):
         known = ", ".join(sorted(_KEYWORDS - _FIXED))
         raise ValueError(f"{unknown[0]!r:.60} is nothing that a map can change; these are: {known}")
-    if for_pods := {name: overrides.pop(name) for name in _FOR_PODS if name in overrides}:
+    if for_pods := {name: overrides.pop(name) for name in FOR_PODS if name in overrides}:
         if (pod := overrides.get("pod", spec.pod)) is None:
             raise ValueError(f"{next(iter(for_pods))} is for pods, and this map has none")
         overrides["pod"] = _overridden_pod(pod, for_pods)

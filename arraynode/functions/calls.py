@@ -1,63 +1,132 @@
-"""A function's calls on a list of items: what is sent to workers, and what came back."""
+"""A map's calls as their caller knows them: the items, and what came back. Used on the caller's thread."""
 
+import json
+import math
 import pickle
-from collections.abc import Callable, Sequence
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from arraynode.core.jobs import COMMITTED, Outcome, Verdict
-from arraynode.functions.packing import Packer
-from arraynode.functions.program import RAISED, RETURNED, SCALARS
+from arraynode.core.jobs import Outcome, Verdict
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.status import Status
+from arraynode.functions.retrying import retry_after_seconds
 from arraynode.functions.worker.errors import describe
+from arraynode.functions.worker.failures import failure
+from arraynode.functions.worker.forwarding import handle_record, handle_warning
+from arraynode.report.progress import Progress, write_text
+from copilot.formats.calls import FAILURES, RESULTS, Kind, Message
 
-_RAISED = Outcome(Verdict.USER, "raised an exception")
-_UNSENDABLE = Outcome(Verdict.PERMANENT, "cannot be pickled or unpickled")
+UNSTARTED, STARTED, RETURNED = range(3)
+_RUNS = [re.compile(re.escape(bytes([state])) + b"+") for state in range(3)]
+_KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED}
 
 
 class Calls:
-    def __init__(
-        self,
-        function: Callable[[Any], Any],
-        items: Sequence[Any],
-        on_result: Callable[[int, bytes], None] | None = None,
-    ) -> None:
-        self.results: dict[int, Any] = {}
-        """By index. These are the commit records."""
-        self.errors: dict[int, tuple[Exception, str]] = {}
-        """By index, the last attempt's exception, and its traceback in the worker if it has one."""
-        self._items = items
-        self._on_result = on_result
-        self._packer = Packer(function, None, elsewhere=False)
-        self.greeting = self._packer.packed
-        """The first message to each worker."""
+    def __init__(self, is_retried: Callable[[Exception], bool], display: Progress) -> None:
+        self.states = bytearray()
+        """A byte an item. One that has failed stays STARTED until a job has reported that."""
+        self.ended: dict[int, Any] = {}
+        """By index, in the order in which they ended: results, and the exceptions that are in `failed`."""
+        self.failed: set[int] = set()
+        self.unreported: dict[int, Outcome] = {}
+        self.not_before: dict[int, float] = {}
+        """On the monotonic clock, for an item whose exception asked for a pause."""
+        self.keep: Callable[[list[Message]], None] = lambda messages: None
+        """Is given the messages that a folder stores."""
+        self._is_retried, self._display = is_retried, display
+        self._errors: dict[int, Exception] = {}
+        self._warnings_seen: dict[Any, Any] = {}
 
-    def pickled_item(self, index: int) -> bytes | Outcome:
-        item = self._items[index]
+    def runs(self, state: int, indexes: Sequence[int]) -> list[range]:
+        """Those of the ascending indexes that are in a state."""
+        if not isinstance(indexes, range):
+            return [range(index, index + 1) for index in indexes if self.states[index] == state]
+        return [range(*run.span()) for run in _RUNS[state].finditer(self.states, indexes.start, indexes.stop)]
+
+    def mark(self, run: range, state: int) -> None:
+        self.states[run.start : run.stop] = bytes([state]) * len(run)
+
+    def restore(self, message: Message) -> None:
+        """Take a result, or many. Raises whatever its unpickling does."""
+        if message.kind == Kind.RETURNED_MANY:
+            self.ended.update(enumerate(json.loads(message.body), message.index))
+            self.mark(range(message.index, message.index + message.attempt), RETURNED)
+        else:
+            self.ended[message.index] = pickle.loads(message.body)
+            self.states[message.index] = RETURNED
+
+    def take(self, messages: Iterable[Message]) -> None:
+        """Raises the exception of a function that cannot be loaded or set up."""
+        kept: list[Message] = []
         try:
-            return pickle.dumps(item) if type(item) in SCALARS else self._packer.dump_item(item)
-        except Exception as error:
-            self.fail(index, pickle.PicklingError(f"the item cannot be pickled: {describe(error)}"))
-            return _UNSENDABLE
+            for message in messages:
+                if message.kind not in RESULTS:
+                    kept += self._take_other(message)
+                    continue
+                try:
+                    self.restore(message)
+                    kept.append(message)
+                except Exception as cause:
+                    error = pickle.UnpicklingError(f"the result cannot be unpickled: {describe(cause)}")
+                    kept += self._take_other(failure(Kind.UNSENDABLE, message.index, message.attempt, error))
+        finally:
+            self.keep(kept)
 
-    def take_answer(self, index: int, kind: int, body: bytes) -> Outcome:
-        if kind != RETURNED:
-            self.errors[index] = unpickle_error(body)
-            return _RAISED if kind == RAISED else _UNSENDABLE
-        try:
-            self.results[index] = pickle.loads(body)
-        except Exception as error:
-            self.fail(index, pickle.UnpicklingError(f"the result cannot be unpickled: {describe(error)}"))
-            return _UNSENDABLE
-        if self._on_result:
-            self._on_result(index, body)
-        return COMMITTED
+    def note_failed(self, status: Status) -> None:
+        """The items that a saved status has given up on end with their last exception."""
+        self._errors = {index: each for index, each in self._errors.items() if self.states[index] != RETURNED}
+        indexes = sorted(index for index in self._errors if index < status.size)
+        for index, phase in zip(indexes, status.columns.phases(indexes), strict=True):
+            if phase is SubtaskPhase.FAILED:
+                self.ended[index] = self._errors.pop(index)
+                self.failed.add(index)
 
-    def fail(self, index: int, error: Exception) -> None:
-        self.errors[index] = error, ""
+    def is_paused(self, indexes: Sequence[int]) -> bool:
+        now = time.monotonic()
+        self.not_before = {index: until for index, until in self.not_before.items() if until > now}
+        return any(index in indexes for index in self.not_before)
+
+    def _take_other(self, message: Message) -> Iterator[Message]:
+        """Yields the message if a folder stores it."""
+        kind = message.kind
+        if kind in _KEPT:
+            yield message
+        if kind in FAILURES:
+            self._fail(message)
+        elif kind == Kind.REFUSED:
+            raise _exception(message, "the function could not be set up")
+        elif kind in (Kind.STDOUT, Kind.STDERR):
+            self._display.make_way(ends_line=message.body.endswith(b"\n"))
+            write_text(
+                sys.stdout if kind == Kind.STDOUT else sys.stderr, message.body.decode(errors="replace")
+            )
+        elif kind == Kind.LOGGED:
+            self._display.make_way()
+            handle_record(message.body)
+        elif kind == Kind.WARNED:
+            self._display.make_way()
+            handle_warning(message.body, self._warnings_seen)
+
+    def _fail(self, message: Message) -> None:
+        error = self._errors[message.index] = _exception(message, f"item {message.index} failed")
+        is_retried = message.kind != Kind.UNSENDABLE and self._is_retried(error)
+        cause = "cannot be pickled or unpickled" if message.kind == Kind.UNSENDABLE else ""
+        verdict = Verdict.USER if is_retried else Verdict.PERMANENT
+        self.unreported[message.index] = Outcome(verdict, cause or message.cause_and_trace[0])
+        if is_retried and 0 < (seconds := retry_after_seconds(error)) < math.inf:
+            self.not_before[message.index] = time.monotonic() + seconds
 
 
-def unpickle_error(body: bytes) -> tuple[Exception, str]:
-    pickled, trace = pickle.loads(body)
+def _exception(message: Message, what: str) -> Exception:
     try:
-        return pickle.loads(pickled), trace
-    except Exception as error:
-        return pickle.UnpicklingError(f"the exception cannot be unpickled: {describe(error)}"), trace
+        error: Exception = pickle.loads(message.body)
+    except Exception as cause:
+        error = pickle.UnpicklingError(f"the exception cannot be unpickled: {describe(cause)}")
+    _, trace = message.cause_and_trace
+    note = f"arraynode.map: {what}" + (f". In its worker:\n{trace}" if trace else "")
+    # `add_note` fails on an exception that is a frozen dataclass.
+    vars(error)["__notes__"] = [*vars(error).get("__notes__", ()), note]
+    return error

@@ -75,10 +75,13 @@ class Fingerprint:
         self.parts |= self._parts_from(reached)
 
     def of_item(self, item: object) -> str:
-        """Equal only for items that the function could not tell apart."""
+        """Equal only for items that the function could not tell apart.
+
+        If the item carries the user's code, a line end and that code's digest follow its own.
+        """
         reached: set[_Global] = set()
         digest = _Walk(self._home, reached, is_item=True).digest(item)
-        return _hash([digest, *map(self._of_carried, sorted(reached))]) if reached else digest
+        return f"{digest}\n{_hash(map(self._of_carried, sorted(reached)))}" if reached else digest
 
     def changes_since(self, parts: Mapping[str, str], imports: Mapping[str, str]) -> list[str]:
         """Name what differs from an earlier call's `parts`, and from its workers' `new_imports`."""

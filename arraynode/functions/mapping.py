@@ -1,158 +1,123 @@
-"""A map of a Python function, on a host of its own.
+"""`arraynode.map` and `arraynode.imap`."""
 
-Its status lives in memory. Only results outlast a call, and the next call maps the items that have none.
-"""
-
-import math
-import os
-import sys
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from itertools import islice
-from operator import length_hint
-from pathlib import Path
+import builtins
+import time
+import warnings
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal, TypeVar, overload
 
-from attrs import evolve
+from arraynode.functions.driver import Driver
+from arraynode.functions.items import listed
+from arraynode.functions.request import Request
 
-from arraynode.core.phases import SubtaskPhase
-from arraynode.core.spec import MAX_ITEMS, ArraySpec
-from arraynode.core.status import Status
-from arraynode.executors import BackendExecutor
-from arraynode.executors.cpus import cpu_count
-from arraynode.functions.backend import WorkerBackend
-from arraynode.functions.calls import Calls
-from arraynode.functions.fingerprint_v1 import fingerprint
-from arraynode.functions.saved import open_saved
-from arraynode.hosting.host import Host
-from arraynode.report.progress import Progress, write_text
-
-Item = TypeVar("Item")
 Result = TypeVar("Result")
+Function = Callable[..., Coroutine[Any, Any, Result]] | Callable[..., Result]
 
-_MAX_AUTO_BATCH = 2048
-_MIN_ITEMS_ADMITTED = 128
+_YIELDING_SECONDS = 0.005
+"""How long `imap` goes on yielding before it sees to its workers again."""
 
 
 @overload
 def map(
-    function: Callable[[Item], Result],
-    items: Iterable[Item],
-    *,
-    parallelism: int | None = None,
-    retries: int = 0,
-    timeout: float | None = None,
-    batch: int | Literal["auto"] = "auto",
+    function: Function[Result],
+    items: Iterable[Any],
+    *more_items: Iterable[Any],
     errors: Literal["raise"] = "raise",
-    progress: bool | None = None,
-    dir: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> list[Result]: ...
 
 
 @overload
 def map(
-    function: Callable[[Item], Result],
-    items: Iterable[Item],
-    *,
-    parallelism: int | None = None,
-    retries: int = 0,
-    timeout: float | None = None,
-    batch: int | Literal["auto"] = "auto",
+    function: Function[Result],
+    items: Iterable[Any],
+    *more_items: Iterable[Any],
     errors: Literal["return"],
-    progress: bool | None = None,
-    dir: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> list[Result | Exception]: ...
 
 
 def map(
-    function: Callable[[Any], Any],
-    items: Iterable[Any],
-    *,
-    parallelism: int | None = None,
-    retries: int = 0,
-    timeout: float | None = None,
-    batch: int | Literal["auto"] = "auto",
-    errors: Literal["raise", "return"] = "raise",
-    progress: bool | None = None,
-    dir: str | os.PathLike[str] | None = None,
+    function: Callable[..., Any], items: Iterable[Any], *more_items: Iterable[Any], **options: Any
 ) -> list[Any]:
     """Call `function` on each item in worker processes, and return the results in order.
 
-    `parallelism` is the number of workers, by default the number of CPUs. Each item gets `retries` more
-    attempts, of `timeout` seconds each. `batch` is how many items go to a worker at once. The exception of
-    an item that fails for good is raised, or with `errors="return"` takes its place. `progress` turns the
-    bar on or off. With `dir`, results are kept there, and the same call again runs only what is missing.
+    Several iterables must be equally long, and give the function an argument each. The options:
+
+    - `parallelism`: the most workers, by default the number of CPUs.
+    - `concurrency`: calls at once in each worker, on an event loop for `async def` and else on threads.
+    - `setup`: called once in each worker. What it returns is the function's first argument.
+    - `retries`, `retry_on`, `timeout`: more attempts for an item, for which exceptions, and how long each is.
+    - `rate`: the most attempts that start, such as `"50/s"`.
+    - `errors`: `"raise"` the exception of an item that fails for good, or `"return"` it in its place.
+    - `dir`, `reuse`: a folder that keeps results, and `"always"` to use them even after an edit.
+    - `gpus`: device ids, of which each worker gets one.
+    - `batch`: how many items go to a worker or a job at once.
+    - `progress`: whether to draw a bar.
+    - `executor`: its name or an executor, with keywords such as `image` and `output_prefix`.
     """
-    if not callable(function):
-        raise TypeError(f"function must be callable, not {function!r:.60}")
-    if errors not in ("raise", "return"):
-        raise ValueError(f"errors must be 'raise' or 'return', not {errors!r:.60}")
-    if isinstance(batch, str) and batch != "auto":
-        raise ValueError(f"batch must be 'auto' or a whole number, not {batch!r:.60}")
-    asked = ArraySpec(
-        name="map",
-        size=0,
-        parallelism=cpu_count() if parallelism is None else parallelism,
-        batch=1 if batch == "auto" else batch,
-        retries=retries,
-        timeout_seconds=timeout,
-        keep_going=errors == "return",
-    )
-    items = _listed(items)
+    request = _request(function, (items, *more_items), options)
+    columns = [listed(each) for each in (items, *more_items)]
+    if len(lengths := dict.fromkeys(builtins.map(len, columns))) > 1:
+        raise ValueError(f"the iterables must be equally long, and they have {list(lengths)} items")
+    rows = list(zip(*columns, strict=True)) if more_items else columns[0]
     with ExitStack() as stack:
-        results: dict[int, Any] = {}
-        saved = None
-        if dir is not None:
-            saved = stack.enter_context(open_saved(Path(dir), fingerprint(function, items)))
-            results = saved.load()
-        missing = [index for index in range(len(items)) if index not in results]
-        if missing:
-            save = (lambda subtask, body: saved.add(missing[subtask], body)) if saved else None
-            calls = Calls(function, [items[index] for index in missing], save)
-            with Progress(bar=progress, stays=True, done_before=len(results)) as display:
-                status = _drive(evolve(asked, size=len(missing)), calls, display, auto=batch == "auto")
-            results.update((missing[subtask], result) for subtask, result in calls.results.items())
-            for subtask in status.columns.phase.find(SubtaskPhase.FAILED.value):
-                results[missing[subtask]] = error = _annotated(missing[subtask], *calls.errors[subtask])
-                if errors == "raise":
-                    raise error
-    return [results[index] for index in range(len(items))]
+        driver = Driver(request, rows, stack, keep_going=request.errors == "return")
+        while not driver.status.done:
+            driver.advance()
+        calls = driver.calls
+        if len(calls.ended) < len(rows) or (calls.failed and request.errors == "raise"):
+            raise driver.why_it_ended()
+    return list(builtins.map(calls.ended.__getitem__, range(len(rows))))
 
 
-def _listed(items: Iterable[Item]) -> list[Item]:
-    if length_hint(items) <= MAX_ITEMS and len(listed := list(islice(items, MAX_ITEMS + 1))) <= MAX_ITEMS:
-        return listed
-    raise ValueError(f"a map takes at most {MAX_ITEMS:,} items")
+def imap(
+    function: Callable[..., Any],
+    items: Iterable[Any],
+    *more_items: Iterable[Any],
+    ordered: bool = True,
+    **options: Any,
+) -> Generator[Any, None, None]:
+    """As `map`, but it reads its items lazily, and yields results as they end. Closing it stops the work.
+
+    With `ordered=False` it yields `(index, result)`.
+    """
+    request = _request(function, (items, *more_items), options)
+    request.plan(None, keep_going=True)  # Refuses bad options now, and not at the first result.
+    return _results(request, zip(items, *more_items, strict=True) if more_items else iter(items), ordered)
 
 
-def _drive(asked: ArraySpec, calls: Calls, display: Progress, *, auto: bool) -> Status:
-    def show(stream: str, text: str) -> None:
-        display.make_way(ends_line=text.endswith("\n"))
-        write_text(getattr(sys, stream), text)
+def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generator[Any, None, None]:
+    with ExitStack() as stack:
+        # An exception is raised in its item's turn, so the items before it must go on.
+        driver = Driver(request, source, stack, keep_going=True)
+        stream, ended, failed, count = driver.stream, driver.calls.ended, driver.calls.failed, 0
+        assert stream is not None
+        while not driver.status.done or (count in ended if ordered else ended):
+            is_awaited = not (count in ended if ordered else ended)
+            stream.read_ahead(len(ended), is_awaited=is_awaited)
+            driver.advance(waits=is_awaited)
+            deadline = time.monotonic() + _YIELDING_SECONDS
+            for index in range(count, count + len(ended)) if ordered else list(ended):
+                if index not in ended:
+                    break
+                result, count = ended.pop(index), count + 1
+                stream.forget(index)
+                if index in failed:
+                    failed.remove(index)
+                    if request.errors == "raise":
+                        raise result
+                yield result if ordered else (index, result)
+                if time.monotonic() > deadline:
+                    break
+        if count < stream.intake.size or not stream.intake.ended:
+            raise driver.why_it_ended()
 
-    processes = asked.parallelism
-    batch = min(math.ceil(asked.size / (8 * processes)), _MAX_AUTO_BATCH) if auto else asked.batch
-    # The backend bounds the processes and times the items. The node admits enough to keep it busy.
-    jobs = min(max(2 * processes + 2, _MIN_ITEMS_ADMITTED // batch), MAX_ITEMS)
-    spec = evolve(asked, batch=batch, parallelism=jobs, timeout_seconds=None)
-    backend = WorkerBackend(
-        calls,
-        processes=processes,
-        show=show,
-        timeout_seconds=asked.timeout_seconds,
-        whole_jobs=not auto,
-    )
-    with BackendExecutor(backend) as executor, Host(executor) as host:
-        run = host.submit(spec)
-        while True:
-            backend.work()
-            with suppress(TimeoutError):
-                run.wait(timeout=0)  # It raises what stops the host's rounds.
-            display.update(status := run.status)
-            if status.done:
-                return status
 
-
-def _annotated(index: int, error: Exception, trace: str) -> Exception:
-    error.add_note(f"arraynode.map: item {index} failed" + (f". In its worker:\n{trace}" if trace else ""))
-    return error
+def _request(function: Callable[..., Any], iterables: Sequence[object], options: dict[str, Any]) -> Request:
+    for each in iterables:
+        if any(kind.__name__ == "DataFrame" for kind in type(each).__mro__):
+            advice = "give its rows, as `df.itertuples()` or `df.to_dict('records')`, or one column"
+            warnings.warn(f"the items of a DataFrame are its column names: {advice}", stacklevel=3)
+    return Request.of(function, options, spreads=len(iterables) > 1)

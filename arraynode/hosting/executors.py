@@ -2,14 +2,17 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from attrs import evolve, frozen
+from attrs import evolve, fields_dict, frozen
 
+from arraynode.core.pod import PodOptions
 from arraynode.core.spec import MAX_ITEMS
+from arraynode.document.changes import overridden
 from arraynode.document.command import SHELL_HINT, refuse_line_of_shell
+from arraynode.document.pod_template import read_pod_template
 from arraynode.executors import Executor
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.local import LocalExecutor
@@ -69,6 +72,30 @@ def _check_local(plan: Plan) -> None:
     if not shutil.which(os.path.join(plan.cwd, program) if os.sep in program else program, path=path):
         hint = SHELL_HINT if " " in program else ""
         raise ValueError(f"the command {program!r} is not found or not executable{hint}")
+
+
+def on_pods(plan: Plan, flags: dict[str, Any]) -> Plan:
+    """The plan under the flags for pods. An empty name, as an unset shell variable gives, counts as none."""
+    pod = plan.spec.pod or PodOptions()
+    cluster = Cluster(**{name: flags.pop(name) for name in fields_dict(Cluster) if name in flags})
+    if template := flags.pop("pod_template", None):
+        flags["template"] = (
+            template if isinstance(template, Mapping) else read_pod_template(os.fspath(template))
+        )
+    if not (flags.get("image") or pod.image or flags.get("template") or pod.template):
+        raise ValueError("--executor kubernetes needs --image, or a --pod-template that names one")
+    fallbacks = {
+        "image": pod.image,
+        "namespace": pod.namespace,
+        "copilot_image": pod.copilot_image or copilot_image_of({}),
+        "storage_secret": pod.storage_secret or os.environ.get("ARRAYNODE_STORAGE_SECRET") or None,
+    }
+    flags |= {name: flags.get(name) or fallback for name, fallback in fallbacks.items()}
+    return evolve(plan, spec=overridden(plan.spec, pod=pod, **flags), cluster=cluster)
+
+
+def copilot_image_of(flags: Mapping[str, Any]) -> str | None:
+    return flags.get("copilot_image") or os.environ.get("ARRAYNODE_COPILOT_IMAGE") or None
 
 
 def _open_kubernetes(plan: Plan, _work_dir: str = "") -> "KubernetesExecutor":

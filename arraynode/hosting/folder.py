@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -24,6 +24,7 @@ from arraynode.hosting.plan import Plan
 from arraynode.sinks.sqlite import SqliteSink
 from arraynode.storage import prefix
 from arraynode.storage.archive import Archive
+from arraynode.storage.calls import CallJournal
 from arraynode.storage.publish import Publisher
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.staging import given_table
@@ -33,6 +34,7 @@ STORE = "run.db"
 EVENTS = "events.db"
 PYTHON_MAP = "python-map.json"
 """Marks a folder in which `arraynode.map` keeps its results."""
+CALL_AGAIN = "repeat its arraynode.map or imap call, which runs what has no result"
 _WORK = "work"
 _RECORDS_SAMPLED = 20
 
@@ -82,7 +84,7 @@ class RunFolder:
         """Check that the folder is whole, and take no lock. A remote prefix may be out of reach."""
         if not path.exists():
             raise ValueError(f"there is no run folder at {path}")
-        if (path / PYTHON_MAP).exists():
+        if (path / PYTHON_MAP).exists() and not (path / STORE).exists():
             raise ValueError(f"{path} holds results of arraynode.map: call that again to read or resume them")
         if not (path / STORE).is_file():
             raise ValueError(f"{path} is not a run folder, or is damaged: it has no {STORE}")
@@ -142,12 +144,26 @@ class RunFolder:
         return SqliteSink(self.home / EVENTS)
 
     def open_archive(self) -> Archive:
-        return Archive(self.prefix, self.spec.uid, recent=self.recent)
+        return (
+            self.open_journal()
+            if self.plan.function
+            else Archive(self.prefix, self.spec.uid, recent=self.recent)
+        )
+
+    def open_journal(self) -> CallJournal:
+        """For a function's map."""
+        assert self.plan.function is not None
+        return CallJournal(storage.join(self.prefix, self.plan.function.journal))
+
+    def refuse_for_function(self) -> NoReturn:
+        raise ValueError(f"{self.path} holds the map of a Python function: {CALL_AGAIN}")
 
     def publisher(self) -> Publisher:
         return Publisher(self.plan.publication, self.plan.task, self.prefix, self.status)
 
     def check_data(self) -> None:
+        if self.plan.function:
+            return  # Its journal is checked as it is read.
         prefix.check_owner(self.prefix, self.plan.spec.uid)
         try:
             table = given_table(self.prefix, self.plan.task)
@@ -160,6 +176,8 @@ class RunFolder:
 
     def check_resumable(self) -> None:
         """Find damage before more work is done on top of it."""
+        if self.plan.function:
+            return
         events = self.home / EVENTS
         if not events.is_file() or events.stat().st_size == 0:
             raise Damaged(self.path / EVENTS, "it is missing or empty")

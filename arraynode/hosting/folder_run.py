@@ -10,9 +10,14 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.upstream import Outputs
 from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.function_run import FunctionRun
 from arraynode.hosting.run import Run
 from arraynode.hosting.runner import BackgroundRunner
 from arraynode.storage.results import Result
+
+
+def run_in(folder: RunFolder) -> Run:
+    return FunctionRun(folder) if folder.plan.function else FolderRun(folder)
 
 
 class FolderRun(Run):

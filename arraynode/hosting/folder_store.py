@@ -70,15 +70,20 @@ class FolderStore:
             raise
 
     @staticmethod
-    def create(path: Path, plan: Plan) -> None:
-        """Write a new store in one step, so that it is whole or absent."""
-        status = Status.initial(plan.spec)
+    def create(path: Path, plan: Plan, status: Status | None = None) -> None:
+        """Write a new store in one step, so that it is whole or absent. A function's needs no set-up."""
+        status = status or Status.initial(plan.spec)
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
             db.execute(f"PRAGMA user_version = {1 if plan.is_listed else FORMAT_VERSION}")
             db.execute(_SCHEMA)
             db.execute(
-                "INSERT INTO run VALUES (?, 0, NULL, ?, ?)",
-                (json.dumps(cattrs.unstructure(plan)), status.revision, json.dumps(status.to_dict())),
+                "INSERT INTO run VALUES (?, ?, NULL, ?, ?)",
+                (
+                    json.dumps(cattrs.unstructure(plan)),
+                    bool(plan.function),
+                    status.revision,
+                    json.dumps(status.to_dict()),
+                ),
             )
             storage.write_bytes(os.fspath(path), db.serialize())
 

@@ -35,6 +35,17 @@ class Upstream:
 
 
 @frozen(kw_only=True)
+class Function:
+    """A Python function in place of a task. Its caller holds the code and the items."""
+
+    name: str
+    journal: str = ""
+    """The name of the map's file of calls, under the output prefix."""
+    jobs_root: str | None = None
+    """Where an executor's jobs find their calls and leave their answers. None: under the output prefix."""
+
+
+@frozen(kw_only=True)
 class Plan:
     spec: ArraySpec
     """Its parallelism is what the user asked for. A relative output prefix is inside the run folder."""
@@ -49,6 +60,7 @@ class Plan:
     """Variables that local processes get on top of the runner's own."""
     publication: Publication | None = None
     upstream: Upstream | None = None
+    function: Function | None = None
 
     @property
     def is_listed(self) -> bool:
@@ -72,6 +84,9 @@ class Plan:
 
     @property
     def task(self) -> Task:
+        """For a function, the task that its readers are shown."""
+        if self.function:
+            return Task(inputs={"item": "json"}, outputs={"result": "json"})
         if self.spec.task is None:
             raise ValueError("the run's plan has no task")
         return self.spec.task

@@ -44,9 +44,9 @@ class Run:
     def open(cls, ref: str | os.PathLike[str]) -> "Run":
         """The map in a run folder. Its `wait` drives the map, or follows the process that does."""
         from arraynode.hosting.folder import RunFolder
-        from arraynode.hosting.folder_run import FolderRun
+        from arraynode.hosting.folder_run import run_in
 
-        return FolderRun(RunFolder.open(Path(ref)))
+        return run_in(RunFolder.open(Path(ref)))
 
     def __repr__(self) -> str:
         return f"<Run {self._uid!r}>"
@@ -106,14 +106,12 @@ class Run:
         """What an item's latest attempt has printed: its stdout and then its stderr, or only one."""
         if stream not in (None, "stdout", "stderr"):
             raise ValueError(f"stream must be 'stdout' or 'stderr', not {stream!r:.60}")
-        saved = self._read()
-        subtask = subtask_of(saved.status, index, attempt)
-        if saved.spec.task is None or saved.spec.output_prefix is None or not subtask.attempts:
+        subtask = subtask_of(self.status, index, attempt)
+        if not subtask.attempts or (archive := self._open_logs()) is None:
             return ""
         streams: tuple[Stream, ...] = (stream,) if stream else ("stdout", "stderr")
         number = subtask.attempt if attempt is None else attempt
-        own_table(saved.spec, saved.status)
-        with Archive(saved.spec.output_prefix, self._uid) as archive:
+        with archive:
             data = b"".join(chunk for each in streams for chunk in archive.log(index, number, each))
         return data.decode(errors="replace")
 
@@ -145,6 +143,13 @@ class Run:
     def scale(self, parallelism: int) -> None:
         """Run that many at once from now on. Nothing that runs is stopped."""
         self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, parallelism=parallelism)))
+
+    def _open_logs(self) -> Archive | None:
+        saved = self._read()
+        if saved.spec.task is None or saved.spec.output_prefix is None:
+            return None
+        own_table(saved.spec, saved.status)
+        return Archive(saved.spec.output_prefix, self._uid)
 
     def _until_done(self, timeout: float | None = None) -> Iterator[Status | None]:
         """Yields None whenever the map may have changed, and at last the status with which it is done."""

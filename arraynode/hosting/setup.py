@@ -36,7 +36,8 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
             held.enter_context(lock.locked(path))
             if not (path / STORE).exists():
                 _create_store(path, plan, undo)
-            folder = RunFolder(path)
+            if (folder := RunFolder(path)).plan.function:
+                folder.refuse_for_function()
             if difference := folder.plan.difference(plan):
                 raise _refusal(folder, difference)
             if folder.store.is_set_up():

@@ -71,7 +71,7 @@ class Sources:
     def bound(self, saved: SavedMap) -> ArraySpec:
         """The spec with its stream, and with references that can be read."""
         spec = saved.spec
-        if spec.items is None and saved.status.open:
+        if spec.items is None and saved.status.open and spec.task:
             with self._lock:
                 spec = evolve(spec, items=self._streams.setdefault(spec.uid, RowSource()))
         bound = {

@@ -37,6 +37,10 @@ def open_when_set_up(path: Path, say: Callable[[str], None]) -> RunFolder:
 
 def outputs_of(folder: RunFolder, wanted: Collection[str]) -> tuple[Upstream, dict[str, str]]:
     """The link to that run, and the types of the inputs that it gives."""
+    if folder.plan.function:
+        raise ValueError(
+            f"--items-from: {folder.path} holds the results of a Python function, which have no types"
+        )
     spec, types = folder.spec, dict(folder.plan.task.outputs)
     names = {name: name for name in types}
     if not types:

@@ -30,8 +30,8 @@ def write_text(stream: TextIO | None, text: str) -> None:
 class Progress:
     """`bar` is by default whether someone is watching. Where there is no bar, `lines` asks for lines.
 
-    `done_before` counts items that are done and not in the status. With `stays`, the last bar is left
-    standing. Text goes to `write`, which by default is `sys.stderr` as it is at that moment.
+    With `stays`, the last bar is left standing. Text goes to `write`, which by default is `sys.stderr` as
+    it is at that moment.
     """
 
     def __init__(
@@ -40,14 +40,13 @@ class Progress:
         bar: bool | None = None,
         lines: bool = False,
         stays: bool = False,
-        done_before: int = 0,
         write: Callable[[str], None] = lambda text: write_text(sys.stderr, text),
     ) -> None:
         # What stands in for stderr may have only `write` and `flush`.
         is_terminal = getattr(sys.stderr, "isatty", bool)() and os.environ.get("TERM") != "dumb"
         is_watched = is_terminal or type(sys.stderr).__module__.startswith("ipykernel")
         self._bar = _Bar(write, is_terminal=is_terminal) if (is_watched if bar is None else bar) else None
-        self._lines, self._stays, self._done_before, self._write = lines, stays, done_before, write
+        self._lines, self._stays, self._write = lines, stays, write
         self._gap_seconds = 0 if self._bar else _FIRST_LINE_SECONDS
         self._due = time.monotonic() + self._gap_seconds
         self._meter: Meter | None = None
@@ -85,7 +84,7 @@ class Progress:
 
     def _show(self, status: Status) -> None:
         ended, counts = count_ended(status), visible_counts(status, tasks_live=True)
-        done, total = self._done_before + ended, self._done_before + status.size
+        done, total = ended, status.size
         parts = [
             f"{done:,}/{total:,} done{' so far' if status.open else ''}",
             describe_counts({label: counts[label] for label in ("failed", "retrying", "running")}),

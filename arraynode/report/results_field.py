@@ -4,16 +4,15 @@ import json
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from arraynode.core.spec import ArraySpec
+from arraynode.hosting.plan import Plan
 from arraynode.storage.results import Printed, Result
-from arraynode.storage.staging import task_and_prefix
 
 _OWN_FIELDS = ("index", "phase", "attempts", "inputs", "outputs", "error")
 
 
-def write_field(spec: ArraySpec, field: str, results: Iterable[Result], stream: TextIO) -> str:
+def write_field(plan: Plan, field: str, results: Iterable[Result], stream: TextIO) -> str:
     """Line i is item i's. An item that lacks the output has an empty line. Returns words that name it."""
-    group, name = _find(spec, field)
+    group, name = _find(plan, field)
     lacking, first = 0, ""
     for result in results:
         values = result.to_dict()[group] if group else result.to_dict()
@@ -28,14 +27,14 @@ def write_field(spec: ArraySpec, field: str, results: Iterable[Result], stream: 
     return first and f"{first}{others} no {field!r}: an empty line keeps the place"
 
 
-def _find(spec: ArraySpec, field: str) -> tuple[str, str]:
+def _find(plan: Plan, field: str) -> tuple[str, str]:
     """The part of a result that has the field, if any, and its name there. An output wins over an input."""
-    task, _ = task_and_prefix(spec)
+    task = plan.task
     groups = {"outputs": list(task.outputs) or ["stdout"], "": list(_OWN_FIELDS), "inputs": list(task.inputs)}
     for group, names in groups.items():
         if (name := field.removeprefix(f"{group}.")) in names:
             return group, name
-    if spec.agent and not task.outputs:  # An agent names its outputs item by item.
+    if plan.spec.agent and not task.outputs:  # An agent names its outputs item by item.
         return "outputs", field.removeprefix("outputs.")
     known = dict.fromkeys([*groups["outputs"], *groups["inputs"], *_OWN_FIELDS])
     raise ValueError(f"--field: there is no {field!r:.60}; the fields are {', '.join(known)}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.hosting.folder import EVENTS, RunFolder
+from arraynode.hosting.folder import CALL_AGAIN, EVENTS, RunFolder
 from arraynode.hosting.upstream_run import why_waiting
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
 from arraynode.report.streams import describe
@@ -75,6 +75,8 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
 
 
 def how_to_go_on(folder: RunFolder) -> str:
+    if folder.plan.function:
+        return CALL_AGAIN
     if _is_unended_stream(folder):
         place = shlex.quote(str(folder.path))
         return f"repeat its `arraynode run` with --dir {place}, and the stream from its start"

@@ -139,7 +139,9 @@ class _Reader:
         succeeded = subtask.phase is SubtaskPhase.SUCCEEDED
         if inputs is None and (succeeded or not self.is_chained):
             raise LostResult(f"the item table under {self.archive.prefix} has lost item {subtask.index}")
-        outputs, error = (self._outputs(subtask), None) if succeeded else (None, self._error(subtask))
+        outputs, error = (
+            (self._outputs(subtask), None) if succeeded else (None, error_of(self.archive, subtask))
+        )
         return Result(subtask.index, subtask.phase, subtask.attempts, inputs or {}, outputs, error)
 
     def _outputs(self, subtask: Subtask) -> _Values:
@@ -168,14 +170,15 @@ class _Reader:
                 return Printed(stdout=None, omitted=note)
         return Printed(stdout=data.decode(errors="surrogateescape"))
 
-    def _error(self, subtask: Subtask) -> str | None:
-        cause = subtask.cause or None
-        if cause is None or subtask.phase is not SubtaskPhase.FAILED:
-            return cause
-        try:
-            record = self.archive.record(subtask.index, subtask.attempt)
-        except ValueError as error:
-            return f"{cause} (no detail: {error})"
-        if not isinstance(record, ErrorRecord) or not record.message:
-            return cause
-        return record.message if record.message.startswith(cause) else f"{cause}: {record.message}"
+
+def error_of(archive: Archive, subtask: Subtask) -> str | None:
+    cause = subtask.cause or None
+    if cause is None or subtask.phase is not SubtaskPhase.FAILED:
+        return cause
+    try:
+        record = archive.record(subtask.index, subtask.attempt)
+    except ValueError as error:
+        return f"{cause} (no detail: {error})"
+    if not isinstance(record, ErrorRecord) or not record.message:
+        return cause
+    return record.message if record.message.startswith(cause) else f"{cause}: {record.message}"

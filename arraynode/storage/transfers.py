@@ -69,7 +69,7 @@ class Transfers:
 
     def intake(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Intake:
         """The same for the items of an open or chained map, which come while it runs."""
-        if not spec.has_late_rows:
+        if not (spec.has_late_rows and spec.task):
             return Intake()
         if self._arrivals is None:
             submit = partial(self._submit, spec.uid)

@@ -1,11 +1,18 @@
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from arraynode import ArraySpec
 from arraynode.executors import BackendExecutor
-from arraynode.functions.backend import WorkerBackend
-from arraynode.functions.calls import Calls
+from arraynode.functions.calls import STARTED, UNSTARTED, Calls
+from arraynode.functions.in_workers import WorkerBackend
+from arraynode.functions.items import Encoder, ListedItems
+from arraynode.functions.packing import Packer
+from arraynode.functions.worker.forwarding import describe_listeners
+from arraynode.functions.worker.pool import Pool
+from arraynode.functions.worker.settings import Settings
+from arraynode.report.progress import Progress
 from arraynode.testing import ExecutorContract
 
 
@@ -22,6 +29,7 @@ class TestWorkerBackend(ExecutorContract):
     @pytest.fixture(autouse=True)
     def open_executors(self, tmp_path):
         self.folder, self.calls, self.backends, self.executor = tmp_path, {}, {}, OnePerMap()
+        self.pools = {}
         with ExitStack() as self.stack:
             yield
 
@@ -38,17 +46,24 @@ class TestWorkerBackend(ExecutorContract):
             time.sleep(600 * (item[1] == "hang"))
             return 1 / (item[1] != "fail")
 
-        self.calls[name] = Calls(meet, list(enumerate(fates)))
+        packer = Packer(meet, None, elsewhere=False)
+        settings = Settings(function=packer.packed, listeners=describe_listeners())
+        items = ListedItems(list(enumerate(fates)), Encoder(packer.dump_item, None, spreads=False))
+        self.pools[name] = partial(Pool, settings, items.pack)
+        self.calls[name] = Calls(lambda error: True, Progress(bar=False))
+        self.calls[name].states += bytes(len(fates))
         self.open(name)
         return ArraySpec(name=name, size=len(fates))
 
     def open(self, name):
-        self.backends[name] = WorkerBackend(self.calls[name], processes=1, show=print)
+        calls = self.calls[name]
+        calls.states[:], calls.unreported = calls.states.replace(bytes([STARTED]), bytes([UNSTARTED])), {}
+        self.backends[name] = WorkerBackend(calls, self.pools[name]())
         self.executor[name] = self.stack.enter_context(BackendExecutor(self.backends[name]))
 
     def wait(self):
         for backend in self.backends.values():
-            backend.work()
+            backend.work(0.005)
 
     def restart(self):
         self.stack.close()

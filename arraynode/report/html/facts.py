@@ -19,6 +19,7 @@ from arraynode.report.html.timing import Timing
 from arraynode.report.streams import describe
 from arraynode.report.summary import last_words
 from arraynode.storage.archive import Archive
+from arraynode.storage.calls import CallJournal
 from arraynode.storage.staging import given_table
 from copilot.formats.records import Commit, Record
 
@@ -63,7 +64,9 @@ def gather_facts(folder: RunFolder) -> Facts:
     has_runner = folder.has_runner()
     status, spec = folder.status, folder.spec
     census = take_census(status, tasks_live=has_runner or folder.kind.outlives_host)
-    command = _cut(shlex.join(folder.plan.task.command))
+    command = _cut(
+        folder.plan.function.name if folder.plan.function else shlex.join(folder.plan.task.command)
+    )
     facts = Facts(spec.name, command, folder.plan.executor, spec.parallelism, status, has_runner, census)
     facts.clock_note = folder.kind.clock_note
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
@@ -73,7 +76,7 @@ def gather_facts(folder: RunFolder) -> Facts:
         with _noting(facts, ValueError):
             _read_examples(facts, archive)
         with _noting(facts, ValueError):
-            _read_inputs(facts, folder)
+            _read_inputs(facts, folder, archive)
     return facts
 
 
@@ -131,8 +134,8 @@ def _read_examples(facts: Facts, archive: Archive) -> None:
         ]
 
 
-def _read_inputs(facts: Facts, folder: RunFolder) -> None:
-    table = given_table(folder.prefix, folder.plan.task)
+def _read_inputs(facts: Facts, folder: RunFolder, archive: Archive) -> None:
+    table = archive if isinstance(archive, CallJournal) else given_table(folder.prefix, folder.plan.task)
     items = {timed.item for timed in facts.timing.slowest()}
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):

@@ -1,0 +1,178 @@
+"""One worker process, as its pool sees it. Nothing here waits for the worker, except `kill`."""
+
+import fcntl
+import os
+import pickle
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+
+import cloudpickle
+
+import copilot
+from arraynode.functions.worker import program
+from arraynode.functions.worker.held_results import new_memory, peek
+from arraynode.functions.worker.program import CALL, PRINT_MARK
+from copilot.formats.calls import Kind, Message, decode, first_length, many
+
+# It leads the worker's process group, and ends the group when the caller's end of its stdin closes. Unlike
+# a thread in the worker, it acts even if the function never lets go of the interpreter's lock.
+_GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
+# The worker needs these packages before it is told the caller's path.
+_HOMES = sorted({os.path.dirname(package.__path__[0]) for package in (copilot, cloudpickle)})
+_START = f"import sys; sys.path += {_HOMES!r}; __import__({program.__name__!r}, fromlist='main').main()"
+_PIPE_BYTES = 1 << 20
+
+
+class Process:
+    def __init__(self, selector: selectors.BaseSelector, env: Mapping[str, str]) -> None:
+        self._unread, self._unsent = bytearray(), deque[memoryview]()
+        self._prints = {Kind.STDOUT: _Prints(Kind.STDOUT), Kind.STDERR: _Prints(Kind.STDERR)}
+        self._readers: dict[Kind, int] = {}
+        with ExitStack() as ours, ExitStack() as theirs:
+            writers = {}
+            for kind in (Kind.RETURNED, *self._prints):
+                reader, writers[kind] = os.pipe()
+                ours.callback(os.close, reader)
+                theirs.callback(os.close, writers[kind])
+                os.set_blocking(reader, False)
+                self._readers[kind] = reader
+            requests, writer = os.pipe()
+            theirs.callback(os.close, requests)
+            os.set_blocking(writer, False)
+            self._requests = ours.enter_context(open(writer, "wb", buffering=0))
+            for descriptor in (writer, writers[Kind.RETURNED]):
+                with suppress(AttributeError, OSError):
+                    fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES // 4)
+            self._guard = ours.enter_context(subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0))
+            self._memory = ours.enter_context(new_memory())
+            passed = requests, writers[Kind.RETURNED], self._memory.fileno()
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            self._child = subprocess.Popen(
+                [sys.executable, *flags, "-P", "-c", _START, *map(str, passed)],
+                stdin=subprocess.DEVNULL,
+                stdout=writers[Kind.STDOUT],
+                stderr=writers[Kind.STDERR],
+                pass_fds=passed,
+                process_group=self._guard.pid,
+                env=env,
+            )
+            self._resources = ours.pop_all()
+        self._selector, self._awaits_room = selector, False
+        for reader in self._readers.values():
+            selector.register(reader, selectors.EVENT_READ, self)
+
+    @property
+    def has_ended(self) -> bool:
+        """The pipe alone does not tell, since a process that the function forked may hold it open."""
+        return self._child.poll() is not None
+
+    def send(self, request: object) -> None:
+        self._unsent.append(memoryview(pickle.dumps(request)))
+        self._write()
+
+    def receive(self) -> list[Message]:
+        """What it has printed, and then its messages."""
+        self._write()
+        self._unread += self._read(Kind.RETURNED)
+        messages: list[Message] = []
+        if len(self._unread) >= first_length(self._unread):
+            messages, end = decode(bytes(self._unread))
+            del self._unread[:end]
+        printed = [line for kind, prints in self._prints.items() for line in prints.take(self._read(kind))]
+        return printed + messages if printed else messages
+
+    def held_results(self, wanted: dict[int, int]) -> list[Message]:
+        first, values = peek(self._memory, wanted)
+        return [many(first, values)] if values else []
+
+    def unfinished_lines(self) -> list[Message]:
+        return [line for prints in self._prints.values() for line in prints.flush()]
+
+    def dismiss(self) -> None:
+        """An idle worker then exits in the ordinary way, which flushes the files that it has open."""
+        self._unsent.clear()
+        self._write()
+        self._requests.close()
+
+    def kill(self, wanted: dict[int, int], deadline: float = 0) -> list[Message]:
+        """End it, unless it exits by the monotonic `deadline`, and all that it started.
+
+        Returns its last messages.
+        """
+        with self._resources:
+            try:
+                self.dismiss()
+                with suppress(subprocess.TimeoutExpired):
+                    self._child.wait(max(deadline - time.monotonic(), 0))
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._guard.pid, signal.SIGKILL)
+                self._child.kill()
+                self._child.wait()
+            messages = self.receive() + self.held_results(wanted) + self.unfinished_lines()
+            for reader in self._readers.values():
+                self._selector.unregister(reader)
+        return messages
+
+    def describe_end(self) -> str:
+        code = self._child.returncode
+        return f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
+
+    def _write(self) -> None:
+        unsent = self._unsent
+        try:
+            while unsent and (written := self._requests.write(unsent[0])):
+                if rest := unsent.popleft()[written:]:
+                    unsent.appendleft(rest)
+        except BrokenPipeError:
+            unsent.clear()
+        if unsent and not self._awaits_room:
+            self._selector.register(self._requests, selectors.EVENT_WRITE, self)
+        elif self._awaits_room and not unsent:
+            self._selector.unregister(self._requests)
+        self._awaits_room = bool(unsent)
+
+    def _read(self, kind: Kind) -> bytes:
+        if kind not in self._readers:
+            return b""
+        try:
+            data = os.read(self._readers[kind], _PIPE_BYTES)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._selector.unregister(self._readers.pop(kind))
+        return data
+
+
+class _Prints:
+    """One stream of a worker, as whole lines of the calls that printed them."""
+
+    def __init__(self, kind: Kind) -> None:
+        self._kind, self._rest = kind, bytearray()
+        self._call: tuple[int, ...] = program.NO_CALL
+
+    def take(self, data: bytes) -> list[Message]:
+        """A mark is one short write, and a read empties the pipe, so no mark comes in parts."""
+        if not data:
+            return []
+        first, *marked = data.split(PRINT_MARK)
+        lines: list[Message] = []
+        self._rest += first
+        for part in marked:
+            if len(part) >= CALL.size:
+                lines += self.flush()
+                self._call, part = CALL.unpack_from(part), part[CALL.size :]
+            self._rest += part
+        end = max(self._rest.rfind(b"\n"), self._rest.rfind(b"\r")) + 1
+        return lines + self.flush(end if len(self._rest) < _PIPE_BYTES else None)
+
+    def flush(self, end: int | None = None) -> list[Message]:
+        body = bytes(self._rest[:end])
+        del self._rest[:end]
+        return [Message(self._kind, self._call[0], self._call[1], body=body)] if body else []

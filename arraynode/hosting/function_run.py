@@ -1,0 +1,46 @@
+"""The handle on the latest map in the folder of a Python function. Only its caller can drive it."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from arraynode.core.status import Status
+from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.run import Run
+from arraynode.storage.archive import Archive
+from arraynode.storage.following import Cursor
+from arraynode.storage.results import Result
+
+
+class FunctionRun(Run):
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        super().__init__(folder.store, folder.spec.uid)
+
+    def results(self) -> Iterator[Result]:
+        status = self.status
+        with self._folder.open_journal() as journal:
+            yield from journal.results(status.subtasks())
+
+    def follow(self, ordered: bool = True) -> Iterator[Result]:
+        cursor = Cursor(ordered)
+        with self._folder.open_journal() as journal:
+            for status in self._until_done():
+                yield from journal.results(cursor.take(status or self.status))
+
+    def outputs(self, name: str) -> NoReturn:
+        self._folder.refuse_for_function()
+
+    def retry(self, only: Iterable[int] | None = None, **changes: Any) -> NoReturn:
+        self._folder.refuse_for_function()
+
+    def scale(self, parallelism: int) -> NoReturn:
+        self._folder.refuse_for_function()
+
+    def _open_logs(self) -> Archive:
+        return self._folder.open_journal()
+
+    def _status_at_end(self) -> Status | None:
+        has_runner, status = self._folder.has_runner(), self.status
+        if not (status.done or has_runner):
+            self._folder.refuse_for_function()
+        return status if status.done else None
