@@ -26,7 +26,7 @@ from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.items import Described, without_code
 from arraynode.hosting import lock
 from arraynode.hosting.folder import PYTHON_MAP, STORE, RunFolder
-from arraynode.hosting.folder_store import DEFAULT_PREFIX, Damaged
+from arraynode.hosting.folder_store import DEFAULT_PREFIX
 from arraynode.report.progress import write_text
 from arraynode.storage.calls import VERSION as JOURNAL_VERSION
 from arraynode.storage.calls import CallJournal
@@ -82,7 +82,7 @@ class FunctionFolder:
         _take(path, stack)
         self._home = home = path.absolute()
         self.latest: RunFolder | None = None
-        with suppress(Damaged):  # The journals have all the results.
+        with suppress(ValueError):  # If the store is damaged, the journals still have all the results.
             if (home / STORE).is_file():
                 self.latest = RunFolder(home)
                 stack.callback(self.latest.store.close)

@@ -161,6 +161,6 @@ def test_a_call_leaves_no_thread_process_or_descriptor_however_it_ends():
 
 
 def test_an_error_in_the_hosts_round_is_raised_in_the_caller(monkeypatch):
-    monkeypatch.setattr(arraynode.ArrayNode, "reconcile", lambda *_: 1 / 0)
+    monkeypatch.setattr(arraynode.ArrayNode, "reconcile", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         arraynode.map(abs, [0])
