@@ -74,11 +74,11 @@ def test_the_items_own_exception_is_raised_with_its_index_and_traceback():
     assert 'raise Refused(403, why="no")' in caught.value.__notes__[0]
 
 
-def test_an_exception_that_cannot_be_pickled_is_described():
+def test_an_exception_that_cannot_be_pickled_keeps_its_type():
     def refuse(_):
         raise KeyError(threading.Lock())
 
-    with pytest.raises(pickle.PicklingError, match=r"KeyError.* cannot be pickled"):
+    with pytest.raises(KeyError, match="lock object"):
         arraynode.map(refuse, [0])
 
 
