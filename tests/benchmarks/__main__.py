@@ -10,7 +10,7 @@ from tests.benchmarks.commands import gnu_parallel, start_up, xargs
 from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
-from tests.benchmarks.python_map import joblib_parallel, process_pool
+from tests.benchmarks.python_map import async_calls, joblib_parallel, joblib_with_a_folder, process_pool
 from tests.benchmarks.stream import stream_memory
 from tests.cluster.provider import NoCluster
 
@@ -23,6 +23,8 @@ PAIRS = {
     "help": start_up,
     "process-pool": process_pool,
     "joblib": joblib_parallel,
+    "joblib-dir": joblib_with_a_folder,
+    "async": async_calls,
     "indexed-job": indexed_job,
     "batches": batches,
 }
