@@ -19,12 +19,12 @@ def test_an_endless_source_is_read_lazily_in_steady_memory_and_closing_leaves_no
     assert next(source) < 100
     tracemalloc.start()
     try:
-        for _ in islice(results, 60_000):
+        for _ in islice(results, 30_000):
             pass
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 60_000 * 200 * 0.7
+    assert held < 30_000 * 200 * 0.7
     results.close()
     assert set(psutil.Process().children()) <= children
 

@@ -1,9 +1,11 @@
 import asyncio
+import gc
 import logging
 import os
 import threading
 import time
 import warnings
+import weakref
 from email.utils import formatdate
 from functools import partial
 from types import SimpleNamespace
@@ -50,6 +52,16 @@ def test_async_calls_share_one_worker_and_the_loop_of_their_setup():
 
     results = arraynode.map(meet, range(200), setup=connect, concurrency=50)
     assert results == [(x, results[0][1], True) for x in range(200)]
+
+
+def test_an_async_call_that_nothing_else_holds_is_not_collected():
+    async def wait(x):
+        waiting = asyncio.get_running_loop().create_future()
+        held = weakref.ref(waiting)
+        asyncio.get_running_loop().call_soon(lambda: (gc.collect(), held().set_result(x)))
+        return await waiting
+
+    assert arraynode.map(wait, range(3), concurrency=3) == [0, 1, 2]
 
 
 def test_other_calls_run_on_threads_and_may_return_a_coroutine():

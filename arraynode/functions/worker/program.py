@@ -95,12 +95,16 @@ class _Worker:
         return True
 
     def serve(self, requests: BinaryIO) -> None:
+        running: set[Future[None]] = set()
         while True:
             first, attempt, items, slice_seconds = pickle.load(requests)
             self._marks_next = True
             if self._settings.concurrency > 1:
                 for index, item in enumerate(items, first):
-                    self._start(index, attempt, item).add_done_callback(_exit_on_error)
+                    # The event loop holds its tasks only weakly.
+                    running.add(call := self._start(index, attempt, item))
+                    call.add_done_callback(_exit_on_error)
+                    call.add_done_callback(running.discard)
             else:
                 self._call_in_turn(first, attempt, items, time.time() + slice_seconds)
 
