@@ -27,7 +27,7 @@ class Uses:
         """The module, the way from there to what is imported, and the local variable that gets it."""
         self.words: set[str] = set()
         """Every name and every string."""
-        for each in _nested(code):
+        for each in nested_code(code):
             steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
             self._read_loads(steps)
             self._read_imports(steps, each)
@@ -60,8 +60,8 @@ class Uses:
                     self.imports.append((top, tuple(rest) if step.opname == "IMPORT_FROM" else (), local))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)

@@ -8,12 +8,13 @@ import marshal
 import pickle
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from arraynode.functions.bytecode import nested_code
 from arraynode.functions.tracing import Needs, OwnObjects, ValuePickler
 from arraynode.functions.worker.modules import Copy
 from arraynode.functions.worker.own_code import is_own, is_own_file
@@ -41,7 +42,7 @@ class ModuleCopies:
         pending = [needs]
         while pending:
             names = {name for each in pending for name in each.modules}
-            for code in _nested(code for each in pending for code in each.code):
+            for code in (inner for each in pending for outer in each.code for inner in nested_code(outer)):
                 texts = [each for each in code.co_consts if isinstance(each, str) and len(each) < 200]
                 words.update(part for text in (*code.co_names, *texts) for part in text.split("."))
                 imported.update(_imported(code))
@@ -128,12 +129,6 @@ class ModuleCopies:
 def _with_parents(name: str) -> list[str]:
     parts = name.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts)) if name]
-
-
-def _nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:
-    for code in codes:
-        yield code
-        yield from _nested(each for each in code.co_consts if isinstance(each, CodeType))
 
 
 def _imported(code: CodeType) -> set[str]:
