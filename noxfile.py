@@ -29,6 +29,8 @@ NEED_FLYTEKIT = [
 
 
 def install(session: nox.Session, *groups: str) -> None:
+    # Many images set this. Each of the processes that tests start would then compile all that it imports.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.install(
         "--quiet", "--no-compile", "--editable", ".[flyte]", *nox.project.dependency_groups(PROJECT, *groups)
     )
