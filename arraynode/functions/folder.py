@@ -93,8 +93,12 @@ class FunctionFolder:
         self._newest = next((each for each in self._earlier if self._is_latest(each.journal)), None)
         if self._newest is None and self._earlier:
             self._newest = self._earlier[0]
-        if self._newest:
-            self._newest.may_lend = reuses_any
+        if self._newest and reuses_any:
+            # A map that borrowed may have stopped, or had fewer items, before it had copied all.
+            for each in self._earlier[self._earlier.index(self._newest) :]:
+                each.may_lend = True
+                if not each.journal.has_borrowed:
+                    break
         self._usable = [each for each in self._earlier if each.may_lend or not each.changes]
         self._occurrences: Counter[str] = Counter()
         self._file: BinaryIO | None = None

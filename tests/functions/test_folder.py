@@ -213,3 +213,9 @@ def test_a_folder_that_is_busy_or_anothers_is_refused(ledger):
         arraynode.map(abs, [1], dir=ledger.dir.parent)
     with pytest.raises(ValueError, match="holds other files"):
         arraynode.map(abs, [1], dir=ledger.dir.parent)
+
+
+def test_reuse_always_on_a_few_items_does_not_lose_the_rest(ledger):
+    ledger.map([1, 2, 3])
+    assert ledger.map([1], factor=10, reuse="always") == ([2], [])
+    assert ledger.map([1, 2, 3], factor=10, reuse="always") == ([2, 4, 6], [])

@@ -45,6 +45,7 @@ class _Worker:
     """The attempt of each item that it has not answered, in the order in which it got them."""
     started: dict[int, float] = field(default_factory=dict)
     """With a timeout, when each call that runs began, on the pool's clock."""
+    heard_at: float = 0.0
     has_suspect: bool = False
     chunk_size: int = 1
     chunk_began: float = 0.0
@@ -97,6 +98,8 @@ class Pool:
 
     def turn(self, seconds: float) -> list[Message]:
         """Feed the workers, and return their messages. Wait at most `seconds` for some."""
+        for worker in [each for each in self._workers.values() if not each.in_hand]:
+            self._check(worker)  # If it has died since the last turn, its next item is not to blame.
         self._feed()
         if self._limiter and self._queue:
             seconds = min(seconds, self._limiter.seconds_to_next() or seconds)
@@ -105,6 +108,7 @@ class Pool:
         self._clock += min(now - self._ticked_at, _LONGEST_TICK_SECONDS)
         self._ticked_at = now
         for process in ready:
+            self._workers[process].heard_at = self._clock
             self._take(self._workers[process], process.receive())
         for worker in list(self._workers.values()):
             self._check(worker)
@@ -229,15 +233,11 @@ class Pool:
                 self._messages.append(
                     failure(Kind.REFUSED, 0, 0, ChildProcessError(f"a {end} as it started"))
                 )
-            self._blame(worker, Kind.DIED, ChildProcessError(f"the {end}"), list(worker.in_hand))
-        elif overdue := self._overdue(worker):
+            self._blame(worker, Kind.DIED, ChildProcessError(f"the {end}"), self._only_call(worker))
+        elif self._overdue(worker):
             self._take(worker, worker.process.receive())
-            if self._overdue(worker):
-                self._retire(worker)
-                error = timed_out(self._settings.timeout_seconds)
-                # An async call that outlasts its cancellation may be held up by one that blocks the loop.
-                late = list(worker.in_hand) if worker.is_async else overdue[:1]
-                self._blame(worker, Kind.RAISED, error, late if worker.in_hand.keys() & overdue else [])
+            if overdue := self._overdue(worker):
+                self._time_out(worker, overdue)
         elif worker.in_hand and time.monotonic() - worker.chunk_began > _SLICE_SECONDS:
             self._take(worker, worker.process.held_results(worker.in_hand))
 
@@ -245,13 +245,26 @@ class Pool:
         limit = (self._settings.timeout_seconds or math.inf) + _CANCEL_SECONDS * worker.is_async
         return [index for index, began in worker.started.items() if self._clock - began > limit]
 
-    def _blame(self, worker: _Worker, kind: Kind, error: Exception, candidates: list[int]) -> None:
-        """Charge the call that cost a worker, if it is known. The others are made again for nothing."""
-        candidates = [index for index in candidates if index in worker.in_hand]
-        if len(candidates) > 1 and self._settings.concurrency > 1:
-            self._suspects.update(candidates)
-        elif candidates:
-            self._messages.append(failure(kind, candidates[0], worker.in_hand.pop(candidates[0]), error))
+    def _time_out(self, worker: _Worker, overdue: list[int]) -> None:
+        limit = self._settings.timeout_seconds or math.inf
+        # A late call may be held up by another, which blocks the event loop or keeps the interpreter's lock.
+        is_blocked = worker.is_async or self._clock - worker.heard_at > limit / 4
+        self._retire(worker)
+        late = [index for index in overdue if index in worker.in_hand]
+        self._blame(
+            worker, Kind.RAISED, timed_out(limit), self._only_call(worker) if late and is_blocked else late
+        )
+
+    def _only_call(self, worker: _Worker) -> list[int]:
+        """The call that a lost worker was making. If there were several, none, and they become suspects."""
+        if len(worker.in_hand) > 1 and self._settings.concurrency > 1:
+            self._suspects.update(worker.in_hand)
+            return []
+        return list(worker.in_hand)[:1]
+
+    def _blame(self, worker: _Worker, kind: Kind, error: Exception, culprits: list[int]) -> None:
+        """The lost worker's other calls are made again for nothing."""
+        self._messages += [failure(kind, index, worker.in_hand.pop(index), error) for index in culprits]
         self._take_back(worker)
 
     def _retire(self, worker: _Worker) -> None:

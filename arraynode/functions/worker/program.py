@@ -13,6 +13,7 @@ import struct
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
@@ -46,6 +47,22 @@ _RETURNED = int(Kind.RETURNED)
 _call: ContextVar[tuple[int, int] | None] = ContextVar("call", default=None)
 
 
+class _OwnClock:
+    """Stands still while a write waits for the pool, since that holds up every call on the event loop."""
+
+    def __init__(self) -> None:
+        self._waited = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() - self._waited
+
+    def pause_since(self, moment: float) -> None:
+        self._waited = time.monotonic() - moment
+
+
+_clock = _OwnClock()
+
+
 class _MarkedOutput(io.FileIO):
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -58,8 +75,11 @@ class _MarkedOutput(io.FileIO):
             os.write(self._pipe, PRINT_MARK + CALL.pack(*call))
 
     def write(self, data: Any) -> int:
+        began = _clock.now()
         self.mark()
-        return super().write(data)
+        written = super().write(data)
+        _clock.pause_since(began)
+        return written
 
 
 class _Worker:
@@ -178,13 +198,28 @@ class _Worker:
     async def _limited(self, call: Awaitable[Any]) -> Any:
         import asyncio
 
+        if (seconds := self._settings.timeout_seconds) is None:
+            return await call
+        deadline, limit = _clock.now() + seconds, asyncio.timeout(None)
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if (left := deadline - _clock.now()) > 0:
+                timer = self._loop.call_later(left, check)
+            else:
+                limit.reschedule(0)
+
+        timer = self._loop.call_later(seconds, check)
         try:
-            async with asyncio.timeout(self._settings.timeout_seconds) as limit:
+            async with limit:
                 return await call
         except TimeoutError:
             if not limit.expired():
                 raise
-        raise timed_out(self._settings.timeout_seconds)
+        finally:
+            timer.cancel()
+        raise timed_out(seconds)
 
     def _set_up(self, setup: Callable[[], Any]) -> Any:
         async def on_the_loop() -> Any:
@@ -280,10 +315,12 @@ class _Worker:
             self._write(HEADER.pack(kind, index, 0, 0, 0, len(body), len(shown)) + body + shown)
 
     def _write(self, data: bytes) -> None:
+        began = _clock.now()
         with self._lock:
             written = os.write(self._answers, data)
             while written < len(data):
                 written += os.write(self._answers, memoryview(data)[written:])
+        _clock.pause_since(began)
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         async def caught() -> tuple[Any, BaseException | None]:
@@ -310,7 +347,7 @@ class _Worker:
         with self._lock:
             if "_loop" not in vars(self):
                 loop = vars(self)["_loop"] = asyncio.new_event_loop()
-                threading.Thread(target=loop.run_forever, daemon=True).start()
+                threading.Thread(target=_keep_running, args=(loop,), daemon=True).start()
                 self._send(Kind.AWAITS)
             return self._loop
 
@@ -318,7 +355,22 @@ class _Worker:
     def _on_thread(self) -> Callable[..., "Future[None]"]:
         from concurrent.futures import ThreadPoolExecutor
 
+        if seconds := self._settings.timeout_seconds:
+            threading.Thread(target=self._show_life, args=(seconds / 8,), daemon=True).start()
         return ThreadPoolExecutor(self._settings.concurrency).submit
+
+    def _show_life(self, every_seconds: float) -> None:
+        """Silence tells the pool that some call keeps the interpreter's lock from the others."""
+        while True:
+            time.sleep(every_seconds)
+            self._send(Kind.FINISHED, NO_CALL[0])
+
+
+def _keep_running(loop: "AbstractEventLoop") -> None:
+    """A task that exits stops the loop. Whoever awaits that task gets the exception once the loop goes on."""
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def _exit_on_error(call: "Future[None]") -> None:
@@ -331,7 +383,13 @@ def main() -> None:
     requests, answers, memory = map(int, sys.argv[-3:])
     for descriptor in (requests, answers, memory):
         os.set_inheritable(descriptor, False)
-    with suppress(EOFError, BrokenPipeError), open(requests, "rb") as reader:
-        worker = _Worker(pickle.load(reader), answers, memory)
-        if worker.load():
-            worker.serve(reader)
+    try:
+        with suppress(EOFError, BrokenPipeError), open(requests, "rb") as reader:
+            worker = _Worker(pickle.load(reader), answers, memory)
+            if worker.load():
+                worker.serve(reader)
+    except BaseException:
+        try:
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # An ordinary exit waits for the function's threads, and the pool would wait too.
