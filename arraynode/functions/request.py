@@ -35,6 +35,7 @@ _ANY_EXECUTORS = (
     *FOR_PODS,
     *("system_retries", "interruptible", "start_timeout_seconds", "unschedulable_timeout_seconds"),
 )
+_PATHS = {"output_prefix": (str, os.PathLike), "pod_template": (str, os.PathLike, Mapping)}
 _KEYWORDS = {"local": (), "kubernetes": (*_ANY_EXECUTORS, *fields_dict(Cluster), "pod_template")}
 
 
@@ -77,9 +78,8 @@ class Request:
         _check(
             "batch", self.batch, "'auto' or a whole number", self.batch == "auto" or type(self.batch) is int
         )
-        is_executor = (
-            self.executor in _KEYWORDS if isinstance(self.executor, str) else hasattr(self.executor, "launch")
-        )
+        is_executor = hasattr(self.executor, "launch") and not isinstance(self.executor, type)
+        is_executor |= self.executor in list(_KEYWORDS)
         _check("executor", self.executor, f"an executor, or one of {', '.join(_KEYWORDS)}", is_executor)
         count = 1 if self.concurrency is None else self.concurrency
         is_count = type(count) is int and 1 <= count <= _MAX_CONCURRENCY
@@ -89,6 +89,8 @@ class Request:
             _check("gpus", ids, "a list of device ids", is_list and {*map(type, ids)} <= {int, str})
             if not self.is_local:
                 raise ValueError("gpus names this machine's devices: give gpu=N to ask an executor for some")
+        for name, kinds in _PATHS.items():
+            _check(name, path := self.options.get(name), "a path", path is None or isinstance(path, kinds))
         if self.rate is not None:
             per_second(self.rate)
         retry_test(self.retry_on)
@@ -144,7 +146,10 @@ class Request:
         if strays := sorted(options.keys() - {*taken}):
             raise TypeError(f"map() got a keyword that it does not take with this executor: {strays[0]!r}")
         if self.executor == "kubernetes":
-            options.setdefault("image", None if "pod_template" in options else copilot_image_of(options))
+            if not (options.get("image") or options.get("pod_template") or options.get("template")):
+                options["image"] = copilot_image_of(options)
+                if not options["image"]:
+                    raise ValueError('executor="kubernetes" needs image=, or copilot_image= to use that one')
             return on_pods(plan, options)
         has_pods = not options.keys().isdisjoint(FOR_PODS)
         return evolve(plan, spec=overridden(spec, **options, **({"pod": PodOptions()} if has_pods else {})))

@@ -15,6 +15,8 @@ _TURN_SECONDS = 0.05
 
 
 def main() -> None:
+    # The worker too must run this zip file's code, and not another release that the image has.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (sys.argv[0], os.environ.get("PYTHONPATH"))))
     settings, calls = (pickle.loads(Path(path).read_bytes()) for path in sys.argv[1:3])
     pool = Pool(settings, lambda indexes: [calls[index][1] for index in indexes])
     for index, (attempt, _) in calls.items():
