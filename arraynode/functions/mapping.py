@@ -3,8 +3,9 @@
 import builtins
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Literal, TypeVar, overload
 
 from arraynode.functions.driver import Driver
@@ -85,7 +86,16 @@ def imap(
     """
     request = _request(function, (items, *more_items), options)
     request.plan(None, keep_going=True)  # Refuses bad options now, and not at the first result.
-    return _results(request, zip(items, *more_items, strict=True) if more_items else iter(items), ordered)
+    results = _results(request, zip(items, *more_items, strict=True) if more_items else iter(items), ordered)
+    weakref.finalize(results, _close_at_exit, weakref.ref(results))
+    return results
+
+
+def _close_at_exit(reference: Callable[[], Generator[Any, None, None] | None]) -> None:
+    """A generator that is left open would be collected after the modules that its closing needs."""
+    if results := reference():
+        with suppress(ValueError):  # A daemon thread is inside it.
+            results.close()
 
 
 def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generator[Any, None, None]:

@@ -75,3 +75,17 @@ def test_workers_have_the_callers_path_and_leave_nothing(tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env) == b"[8]\n"
     assert os.listdir(tmp_path) == ["lib"]
+
+
+def test_a_script_may_end_with_an_imap_open():
+    code = "import arraynode, itertools\ndef f(x): return x\n"
+    code += "results = arraynode.imap(f, itertools.count(), parallelism=1); print(next(results))"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "0\n", "")
+
+
+def test_a_call_that_reads_the_terminal_fails():
+    code = "import arraynode; arraynode.map(lambda _: open('/dev/tty').read(), [0], progress=False)"
+    in_terminal = f"import pty, sys; pty.spawn([sys.executable, '-c', {code!r}])"
+    shown = subprocess.check_output([sys.executable, "-c", in_terminal], stdin=subprocess.DEVNULL)
+    assert b"Input/output error" in shown

@@ -9,6 +9,7 @@ import io
 import json
 import os
 import pickle
+import signal
 import struct
 import sys
 import threading
@@ -383,6 +384,9 @@ def main() -> None:
     requests, answers, memory = map(int, sys.argv[-3:])
     for descriptor in (requests, answers, memory):
         os.set_inheritable(descriptor, False)
+    # A worker is in the terminal's background, where a prompt would stop it for ever. Now the read fails.
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     try:
         with suppress(EOFError, BrokenPipeError), open(requests, "rb") as reader:
             worker = _Worker(pickle.load(reader), answers, memory)
