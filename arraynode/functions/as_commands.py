@@ -132,7 +132,9 @@ class CommandBackend(CallBackend):
         job = listed.job
         command = Job((job.key,), job.spot, job.memory_doublings, job.started)
         if report and report.stage is Stage.ENDED:
-            self._collect(listed, report.outcomes.get(job.key.index))
+            if ending := report.outcomes.get(job.key.index):
+                self._collect(listed, ending)
+            listed.state = JobState(Stage.ENDED, outcomes=self._outcomes(listed))
         elif listed.is_cancelled and (report or listed.inherited):
             self._executor.stop(self._spec, command)
         elif report:
@@ -162,27 +164,27 @@ class CommandBackend(CallBackend):
         storage.write_bytes(constants["function"], pickle.dumps(self._settings))
         return start_table(self._prefix, self._task.signature.inputs, constants)
 
-    def _collect(self, listed: ListedJob, ending: Outcome | None) -> None:
+    def _collect(self, listed: ListedJob, ending: Outcome) -> None:
         """Answers stand. If the command failed, the first call that has none ended as it did."""
         calls, job = self._calls, listed.job
-        is_whole = ending is not None and ending.verdict is Verdict.COMMITTED
-        numbers, detail = dict(job.attempts), "" if is_whole or not ending else self._detail(job, ending)
-        if ending and (ending.verdict is Verdict.FATAL or ending.cause == f"exit code {_OTHER_PYTHON}"):
+        is_whole, numbers = ending.verdict is Verdict.COMMITTED, dict(job.attempts)
+        detail = "its answers are missing or damaged" if is_whole else self._detail(job, ending)
+        if ending.verdict is Verdict.FATAL or ending.cause == f"exit code {_OTHER_PYTHON}":
             raise RuntimeError(f"the function cannot run on this executor: {detail}")
-        messages = [
-            each for each in (self._messages(job, is_whole) if ending else ()) if self._is_new(each, numbers)
-        ]
-        calls.take(messages)
-        if ending == OUT_OF_MEMORY and (died := [each.index for each in messages if each.kind == Kind.DIED]):
-            calls.unreported |= dict.fromkeys(died, OUT_OF_MEMORY)
-        elif ending and (left := sorted(numbers.keys() - self._outcomes(listed).keys())):
-            if is_whole:
-                ending = Outcome(Verdict.SYSTEM, "its answers are missing or damaged")
-            error = ChildProcessError(f"its job ended: {detail or ending.cause}")
+        messages = [each for each in self._messages(job, is_whole) if self._is_new(each, numbers)]
+        # The kernel may kill only the worker, and the job then goes on with the other calls.
+        killed = [each for each in messages if each.kind == Kind.DIED and ending == OUT_OF_MEMORY]
+        calls.take(each for each in messages if each not in killed)
+        left = sorted(numbers.keys() - self._outcomes(listed).keys())
+        for index in [each.index for each in killed] or left[:1]:
             if ending.verdict is not Verdict.STOPPED:
-                calls.take([failure(Kind.DIED, left[0], numbers[left[0]], error, ending.cause)])
-            calls.unreported[left[0]] = ending
-        listed.state = JobState(Stage.ENDED, outcomes=self._outcomes(listed))
+                error = ChildProcessError(f"its job ended: {detail}")
+                calls.take(
+                    [failure(Kind.DIED, index, numbers[index], error, "" if is_whole else ending.cause)]
+                )
+            # `retry_on` has its say only where a retry would be spent.
+            if ending.verdict is not Verdict.USER or ending == OUT_OF_MEMORY:
+                calls.unreported[index] = Outcome(Verdict.SYSTEM, detail) if is_whole else ending
 
     def _is_new(self, message: Message, numbers: dict[int, int]) -> bool:
         """A checkpoint may be an earlier attempt's, and an earlier caller may have taken these answers."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -293,12 +294,16 @@ def test_what_a_pod_lacks_is_named_and_memory_is_doubled(cluster, on_pods):
         arraynode.map(abs, [1], **on_pods | {"output_prefix": "s3://no-such-bucket/run"})
     with pytest.raises(RuntimeError, match=r"cannot run on this executor.*\n?.*not found: python3"):
         arraynode.map(abs, [1], image=cluster.busybox_image, **on_pods)
-    with pytest.raises(Exception, match="No module named 'pytest'"):
+    with pytest.raises(pickle.UnpicklingError, match="No module named 'pytest'"):
         arraynode.map(lambda _: pytest.__name__, [1], **on_pods)
-    sizes = [1, 150 << 20, 2]
-    results = arraynode.map(
-        lambda n: len(b"x" * n), sizes, batch=3, memory="128Mi", max_memory="256Mi", **on_pods
-    )
-    assert results == sizes
+
+    def fill(size):
+        return len(b"x" * size), os.environ["ARRAYNODE_ATTEMPT"]
+
+    options = {"batch": 4, "memory": "128Mi", "max_memory": "256Mi", "errors": "return"}
+    *results, error = arraynode.map(fill, [1, 150 << 20, 2, 900 << 20], **options, **on_pods)
+    assert results[:2] == [(1, "0"), (150 << 20, "1")]
+    assert results[2][0] == 2
+    assert "out of memory" in str(error)
     assert not cluster.pods()
     assert not os.listdir()
