@@ -1,6 +1,7 @@
 """`arraynode.map` and `arraynode.imap`."""
 
 import builtins
+import os
 import time
 import warnings
 import weakref
@@ -98,8 +99,19 @@ def _close_at_exit(reference: Callable[[], Generator[Any, None, None] | None]) -
             results.close()
 
 
+class _OwnExitStack(ExitStack):
+    """A child that the consumer forks must not end its parent's map as it exits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pid = os.getpid()
+
+    def __exit__(self, *exception: Any) -> bool:
+        return os.getpid() == self._pid and bool(super().__exit__(*exception))
+
+
 def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generator[Any, None, None]:
-    with ExitStack() as stack:
+    with _OwnExitStack() as stack:
         # An exception is raised in its item's turn, so the items before it must go on.
         driver = Driver(request, source, stack, keep_going=True)
         stream, ended, failed, count = driver.stream, driver.calls.ended, driver.calls.failed, 0

@@ -89,3 +89,14 @@ def test_a_call_that_reads_the_terminal_fails():
     in_terminal = f"import pty, sys; pty.spawn([sys.executable, '-c', {code!r}])"
     shown = subprocess.check_output([sys.executable, "-c", in_terminal], stdin=subprocess.DEVNULL)
     assert b"Input/output error" in shown
+
+
+def test_a_child_of_the_consumer_leaves_an_open_imap_alone():
+    code = (
+        "import arraynode, os, sys\n"
+        "results = arraynode.imap(abs, range(-50, 0))\n"
+        "next(results)\n"
+        "os.waitpid(os.fork() or sys.exit(), 0)\n"
+        "print(sum(results))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"1225\n"
