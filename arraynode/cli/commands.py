@@ -65,10 +65,19 @@ def run(ctx: click.Context, /, folder: Path | None, **_flags: Any) -> Exit:
 @arraynode.command()
 @_folder
 def resume(folder: Path) -> Exit:
-    """Go on with a run that was stopped."""
+    """Go on with a run that was stopped or suspended."""
     from arraynode.cli import driving
 
     return driving.resume(folder)
+
+
+@arraynode.command()
+@_folder
+def suspend(folder: Path) -> None:
+    """Start nothing new until `resume`. What runs may finish."""
+    from arraynode.cli import driving
+
+    driving.suspend(folder)
 
 
 @arraynode.command(params=[*flags.RETRY])

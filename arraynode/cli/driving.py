@@ -1,4 +1,4 @@
-"""The commands that drive a map: run, resume, retry, scale and abort."""
+"""The commands that drive a map: run, suspend, resume, retry, scale and abort."""
 
 import os
 import shlex
@@ -14,6 +14,7 @@ from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_d
 from arraynode.cli.spellings import indexes
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import Rows
+from arraynode.core.step import SUSPENDED
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
 from arraynode.hosting.folder_run import run_in
@@ -27,6 +28,8 @@ from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, say
 from arraynode.report.summary import command_on, how_to_go_on, jobs_left, summarize
+
+_NOTICE_SECONDS = 5.0
 
 
 def run(path: Path | None, flags: RunFlags) -> Exit:
@@ -68,7 +71,30 @@ def _can_go_on(folder: RunFolder) -> bool:
     return status.done and status.open and status.phase is MapPhase.FAILED and not has_failed_fast
 
 
+def suspend(path: Path) -> None:
+    folder = RunFolder.open(path)
+    if (status := folder.status).done:
+        say(f"nothing to suspend: the map has {_ended(status.phase)} already")
+        return
+    run_in(folder).suspend()
+    deadline = time.monotonic() + _NOTICE_SECONDS
+    while (
+        folder.has_runner() and (now := folder.status).phase is MapPhase.RUNNING and now.waiting != SUSPENDED
+    ):
+        if time.monotonic() > deadline:
+            say("its runner has not yet confirmed this, and may still start items until it does")
+            break
+        time.sleep(LOOK_SECONDS / 4)
+    say(summarize(folder, has_runner=folder.has_runner()))
+
+
 def resume(path: Path) -> Exit:
+    if (folder := RunFolder.open(path)).spec.suspend:
+        has_runner = folder.has_runner()
+        run_in(folder).resume()
+        if has_runner:
+            say("the map goes on under its runner")
+            return Exit.OK
     with ExitStack() as held:
         return _drive(_taken(path, held))
 
@@ -149,6 +175,8 @@ def _drive(folder: RunFolder, rows: Rows | None = None) -> Exit:
         advice = f". To run what did not succeed: {command_on(folder, 'retry')}"
         advice = "" if status.phase is MapPhase.SUCCEEDED else advice
         say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
+    elif folder.spec.suspend:
+        say(f"{SUSPENDED}, and waits for: {command_on(folder, 'resume')}")
     stream, watch = HeldEnd(rows or ()), UpstreamWatch(folder.plan.upstream, say)
     try:
         with OrderedStdout(folder) as stdout, folder.publisher() as publisher:

@@ -5,7 +5,7 @@ import json
 from arraynode.document.fields import GROUP, VERSION, MapDocumentSpec, MapDocumentStatus, PoolSpec, PoolStatus
 from arraynode.document.schema import UNTYPED, Schema, schema_of
 
-MUTABLE = ("parallelism",)
+MUTABLE = ("parallelism", "suspend")
 
 _THRESHOLD_RULE = {
     "rule": "!(has(self.minSuccesses) && has(self.minSuccessRatio))",

@@ -31,7 +31,7 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
             if key in alive or key not in seen.jobs:
                 to_stop.append(key)
         elif key not in seen.jobs:
-            if key.index // batch not in busy:
+            if key.index // batch not in busy and not spec.suspend:
                 to_launch.append(key)
         elif seen.jobs[key].unclaimed:
             to_claim.append(key)

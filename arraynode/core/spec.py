@@ -50,6 +50,7 @@ class Policy:
     start_timeout_seconds: float | None = setting(
         SYSTEM_TIMEOUT_SECONDS, "How long a pod may take to start; 0 is for ever.", **ABOVE_ZERO
     )
+    suspend: bool = setting(False, "While true nothing new starts. What runs may finish.")
 
     def __attrs_post_init__(self) -> None:
         if self.min_successes is not None and self.min_success_ratio is not None:

@@ -24,6 +24,7 @@ from arraynode.core.status import Status
 
 MAX_ADMISSIONS = 10_000
 """The most jobs that one round admits. It bounds the round's work under any parallelism."""
+SUSPENDED = "the map is suspended"
 
 
 @frozen(kw_only=True)
@@ -159,6 +160,9 @@ def _judge(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
 
 def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     """Give the free slots to the lowest batches that are due, so that retries come before new work."""
+    if spec.suspend:
+        draft.waiting = SUSPENDED
+        return frozenset()
     if facts.seen.blocked or not facts.seen.ready:
         return frozenset()
     columns = draft.columns

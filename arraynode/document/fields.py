@@ -49,7 +49,7 @@ class ItemSource:
 
 @frozen(kw_only=True)
 class MapDocumentSpec(Policy):
-    """What to run for which items. Only parallelism can change once the resource exists."""
+    """What to run for which items. Only parallelism and suspend can change once the resource exists."""
 
     items: ItemSource = field(
         metadata=about("Where the items come from: exactly one source.", minProperties=1, maxProperties=1)

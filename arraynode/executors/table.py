@@ -148,7 +148,8 @@ class BackendExecutor:
             if before.timeout_seconds != spec.timeout_seconds:
                 for job in list(tracked.jobs.values()):
                     self._advance(job)
-            if before.parallelism != spec.parallelism:
+            if (before.parallelism, before.suspend) != (spec.parallelism, spec.suspend):
+                self._changed.add(tracked)
                 self._poll_now()
         return tracked
 
@@ -262,7 +263,9 @@ class BackendExecutor:
                 while group := list(islice(jobs, per_call if action in _BACKEND_ACTIONS else 1)):
                     self._start(action, group)
             # A job that is submitted while polls fail could not be followed.
-            may_submit = self._has_polled and not (self._poll_trouble or tracked.fatal)
+            may_submit = self._has_polled and not (
+                self._poll_trouble or tracked.fatal or tracked.spec.suspend
+            )
             while may_submit and tracked.to_submit and tracked.pace.has_room:
                 group = list(islice(tracked.to_submit, per_call))
                 for job in group:

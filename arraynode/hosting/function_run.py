@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from arraynode.core.status import Status
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.folder import CALL_AGAIN, RunFolder
 from arraynode.hosting.run import Run
 from arraynode.storage.archive import Archive
 from arraynode.storage.following import Cursor
@@ -35,6 +35,12 @@ class FunctionRun(Run):
 
     def scale(self, parallelism: int) -> NoReturn:
         self._folder.refuse_for_function()
+
+    def suspend(self) -> NoReturn:
+        raise ValueError(
+            f"{self._folder.path} holds the map of a Python function, which cannot be suspended: "
+            f"stop it, and later {CALL_AGAIN}"
+        )
 
     def _open_logs(self) -> Archive:
         return self._folder.open_journal()

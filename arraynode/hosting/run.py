@@ -121,6 +121,7 @@ class Run:
         `changes` are fields of the spec, such as `retries` or `task`. No type may change.
         """
         indexes = None if only is None else list(only)
+        changes.setdefault("suspend", False)
 
         def retried(saved: SavedMap) -> SavedMap:
             spec, following = changed(saved.spec, **changes), next_generation(saved.status, indexes)
@@ -143,6 +144,14 @@ class Run:
     def scale(self, parallelism: int) -> None:
         """Run that many at once from now on. Nothing that runs is stopped."""
         self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, parallelism=parallelism)))
+
+    def suspend(self) -> None:
+        """Start nothing new from the map's next round until `resume`. What runs may finish."""
+        self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, suspend=True)))
+
+    def resume(self) -> None:
+        """Lift a suspension."""
+        self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, suspend=False)))
 
     def _open_logs(self) -> Archive | None:
         saved = self._read()

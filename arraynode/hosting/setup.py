@@ -131,7 +131,9 @@ def _give_up(place: str, uid: str) -> None:
 
 def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
     kept = folder.plan.spec
-    plan = evolve(plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid))
+    plan = evolve(
+        plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or plan.spec.suspend)
+    )
     if folder.status.done:
         plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream)
     if plan != folder.plan:

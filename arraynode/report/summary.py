@@ -33,6 +33,7 @@ def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
         "phase": status.phase.label,
         "done": status.done,
         "runner": has_runner,
+        "suspended": _is_suspended(folder, status),
         "size": status.size,
         **({"open": status.open} if status.source else {}),
         "parallelism": folder.spec.parallelism,
@@ -53,12 +54,17 @@ def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
     }
 
 
+def headline(folder: RunFolder, status: Status, *, has_runner: bool) -> str:
+    state = status.phase.label if status.done or has_runner else "stopped"
+    counts = describe_counts(_counts(folder, status, has_runner=has_runner))
+    size = f"{status.size:,} item{'' if status.size == 1 else 's'}{' so far' if status.open else ''}"
+    return f"{'suspended' if _is_suspended(folder, status) else state}: {size}" + (counts and f", {counts}")
+
+
 def summarize(folder: RunFolder, *, has_runner: bool) -> str:
     status = folder.status
     stopped = not (status.done or has_runner)
-    counts = describe_counts(_counts(folder, status, has_runner=has_runner))
-    size = f"{status.size:,} item{'' if status.size == 1 else 's'}{' so far' if status.open else ''}"
-    lines = [f"{'stopped' if stopped else status.phase.label}: {size}" + (counts and f", {counts}")]
+    lines = [headline(folder, status, has_runner=has_runner)]
     if has_runner and (estimate := _estimate(folder, status)):
         lines.append(f"rate: {estimate}")
     if status.reason:
@@ -71,7 +77,13 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(folder) and not has_runner):
         lines.append(f"to go on: {how_to_go_on(folder)}")
         lines.extend(jobs_left(folder))
+    elif _is_suspended(folder, status):
+        lines.append(f"to go on: {command_on(folder, 'resume')}")
     return "\n".join(lines)
+
+
+def _is_suspended(folder: RunFolder, status: Status) -> bool:
+    return folder.spec.suspend and not status.phase.final
 
 
 def how_to_go_on(folder: RunFolder) -> str:
@@ -110,7 +122,7 @@ def _counts(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str,
 
 
 def _estimate(folder: RunFolder, status: Status) -> Estimate | None:
-    if status.phase is not MapPhase.RUNNING:
+    if status.phase is not MapPhase.RUNNING or folder.spec.suspend:
         return None
     rate = recent_rate(folder.home / EVENTS, status.uid, status.generation, time.time())
     left = sum(count for phase, count in status.counts().items() if not phase.final)
@@ -123,7 +135,7 @@ def _backlog(folder: RunFolder, status: Status) -> str:
         return "the items are being prepared"
     if status.phase is MapPhase.GATHERING:
         return "the results are being gathered"
-    if status.phase.final:
+    if status.phase.final or folder.spec.suspend:
         return ""
     counts, slots = visible_counts(status, tasks_live=True), folder.spec.parallelism
     need = f"a slot ({slots:,} at once)" if status.live >= slots else "their start"

@@ -36,6 +36,7 @@ FULL = {
     "interruptible": True,
     "unschedulableTimeoutSeconds": 1,
     "startTimeoutSeconds": 1,
+    "suspend": True,
     "pool": "p",
     "maxMemory": "2Gi",
     "cache": "s3://b/c",

@@ -42,8 +42,8 @@ def test_a_field_is_in_the_crd_the_document_the_overrides_and_the_stored_spec(fi
     assert ArraySpec.from_dict(json.loads(json.dumps(spec.to_dict()))) == spec
 
 
-def test_every_field_but_one_has_a_flag():
-    assert fields_dict(Policy).keys() - {flag.name for flag in flags.RUN} == {"min_successes"}
+def test_every_field_but_two_has_a_flag():
+    assert fields_dict(Policy).keys() - {flag.name for flag in flags.RUN} == {"min_successes", "suspend"}
 
 
 def test_a_document_lifts_a_default_limit_with_zero():

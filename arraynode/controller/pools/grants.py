@@ -94,7 +94,7 @@ class Pools:
         If the block raises, the map wants nothing more until its next round.
         """
         spec, status = saved.spec, saved.status
-        may_admit = seen.ready and not seen.blocked and saved.abort_reason is None
+        may_admit = seen.ready and not seen.blocked and saved.abort_reason is None and not spec.suspend
         more = admissible(spec, status) if may_admit else 0
         with self._changing(key) as pool:
             member = self._member(pool, spec.uid, spec.name)

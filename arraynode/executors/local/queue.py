@@ -81,7 +81,8 @@ class LocalJob(JobControl):
             )
             if record:
                 outcome = self.outcomes[index] = outcome_of(record)
-                if outcome.verdict is Verdict.FATAL:
+                # Until a task of this job has run, later items may have records that must be read.
+                if outcome.verdict is Verdict.FATAL or (self._since and self.submission.spec.suspend):
                     break
         if had_no_turn and may_have_begun and job.started:
             unfinished = [index for index, _ in job.attempts if index not in self.outcomes]
@@ -124,7 +125,7 @@ class MapQueue:
         """After a failure nothing starts until its job is removed: the node may want to end the map."""
         if not self.place or self._failed or self.fault or self._slots_in_use >= self.spec.parallelism:
             return None
-        return next(iter(self._waiting.values()), None)
+        return None if self.spec.suspend else next(iter(self._waiting.values()), None)
 
     def start(self, job: LocalJob) -> None:
         assert self.place is not None
