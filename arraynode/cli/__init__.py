@@ -7,10 +7,12 @@ import click
 from arraynode.cli.commands import arraynode
 from arraynode.cli.exits import Exit
 from arraynode.report.streams import describe, say
+from copilot.utf8_mode import restart_if_ascii
 
 
 def main() -> None:
     """Run the command line, and turn whatever a user can mend into one line and an exit code."""
+    restart_if_ascii()
     try:
         code = arraynode.main(prog_name="arraynode", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -1,9 +1,10 @@
 """The command `agents`."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from arraynode.report.streams import table
 
 if TYPE_CHECKING:
     from arraynode.executors.agents.registry import AgentRegistry
@@ -71,13 +72,6 @@ def _as_text(survey: dict[str, Any]) -> str:
         (agent["id"], agent["endpoint"], "yes" if agent["tls"] else "no", agent["health"], agent["detail"])
         for agent in survey["agents"]
     ]
-    above = _table([("TYPE", "VERSION", "AGENT", "MODE", "SOURCE"), *routes]) if routes else "No routes."
-    below = _table([("AGENT", "ENDPOINT", "TLS", "HEALTH", "DETAIL"), *health]) if health else "No agents."
+    above = table([("TYPE", "VERSION", "AGENT", "MODE", "SOURCE"), *routes]) if routes else "No routes."
+    below = table([("AGENT", "ENDPOINT", "TLS", "HEALTH", "DETAIL"), *health]) if health else "No agents."
     return f"{above}\n\n{below}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    """An agent chooses the names of its types, so none reaches the terminal as a control sequence."""
-    cells = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

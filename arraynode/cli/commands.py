@@ -124,14 +124,15 @@ def status(folder: Path, as_json: bool) -> None:
 @_folder
 @click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), default="jsonl", show_default=True)
 @click.option("--field", metavar="NAME", help="Print only this output, input or field of each item.")
-def results(folder: Path, form: str, field: str | None) -> Exit:
+@click.option("--failed", is_flag=True, help="Print only the items that failed.")
+def results(folder: Path, form: str, field: str | None, failed: bool) -> Exit:
     """Print one line for each item, in order."""
     from arraynode.cli import reading
 
     _end_quietly_when_unread()
     if field is not None and form == "csv":
         raise click.UsageError("--field prints bare values, so it cannot go with --format csv")
-    return reading.print_results(folder, as_csv=form == "csv", field=field)
+    return reading.print_results(folder, as_csv=form == "csv", field=field, failed=failed)
 
 
 @arraynode.command()

@@ -26,7 +26,7 @@ from arraynode.hosting.setup import replayed, start
 from arraynode.hosting.upstream_run import UpstreamWatch, open_upstream
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
-from arraynode.report.streams import describe, say
+from arraynode.report.streams import describe, open_stdout, say
 from arraynode.report.summary import command_on, how_to_go_on, jobs_left, summarize
 
 _NOTICE_SECONDS = 5.0
@@ -37,7 +37,8 @@ def run(path: Path | None, flags: RunFlags) -> Exit:
     chosen = path or Path(".arraynode", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
     plan, items = plan_run(flags, chosen)
     if flags.dry_run:
-        sys.stdout.buffer.writelines(map(os.fsencode, kind_of(plan).preview(plan, items)))
+        with open_stdout(sys.getfilesystemencoding()) as out:
+            out.writelines(kind_of(plan).preview(plan, items))
         return Exit.OK
     kind_of(plan).check(plan)
     return run_plan(chosen, plan, items, names_folder=path is None)

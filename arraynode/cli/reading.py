@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 
 from arraynode.cli.exits import Exit
+from arraynode.core.phases import SubtaskPhase
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.folder_run import run_in
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.report.results_csv import write_csv
 from arraynode.report.results_field import write_field
-from arraynode.report.streams import STDOUT, say, write_all
+from arraynode.report.streams import STDOUT, open_stdout, say, write_all
 from arraynode.report.summary import status_document, summarize
 
 
@@ -18,23 +19,27 @@ def print_status(path: Path, *, as_json: bool) -> None:
     folder = RunFolder.open(path)
     # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
     has_runner = folder.has_runner()
-    if as_json:
-        print(json.dumps(status_document(folder, has_runner=has_runner)), flush=True)
-    else:
-        print(summarize(folder, has_runner=has_runner), flush=True)
-
-
-def print_results(path: Path, *, as_csv: bool, field: str | None) -> Exit:
-    folder = RunFolder.open(path)
-    lacking = ""
-    # UTF-8 whatever the locale, with line ends as the format has them.
-    with open(STDOUT, "w", encoding="utf-8", errors="surrogateescape", newline="", closefd=False) as out:
-        if field is not None:
-            lacking = write_field(folder.plan, field, run_in(folder).results(), out)
-        elif as_csv:
-            write_csv(folder.plan.task, run_in(folder).results(), out)
+    with open_stdout() as out:
+        if as_json:
+            print(json.dumps(status_document(folder, has_runner=has_runner)), file=out)
         else:
-            out.writelines(json.dumps(result.to_dict()) + "\n" for result in run_in(folder).results())
+            print(summarize(folder, has_runner=has_runner), file=out)
+
+
+def print_results(path: Path, *, as_csv: bool, field: str | None, failed: bool) -> Exit:
+    folder = RunFolder.open(path)
+    lacking, counts, results = "", folder.status.counts(), run_in(folder).results(failed=failed)
+    with open_stdout() as out:
+        if field is not None:
+            lacking = write_field(folder.plan, field, results, out)
+        elif as_csv:
+            write_csv(folder.plan.task, results, out)
+        else:
+            out.writelines(json.dumps(result.to_dict()) + "\n" for result in results)
+    if failed and (
+        others := sum(counts.values()) - counts[SubtaskPhase.SUCCEEDED] - counts[SubtaskPhase.FAILED]
+    ):
+        say(f"arraynode: --failed leaves out what was aborted or has not ended: {others:,} more")
     if lacking:
         say(f"arraynode: {lacking}")
     return Exit.FAILED if lacking else Exit.OK

@@ -33,9 +33,9 @@ class FolderRun(Run):
         if self._runner:
             self._runner.stopping.set()
 
-    def results(self) -> Iterator[Result]:
+    def results(self, *, failed: bool = False) -> Iterator[Result]:
         self._folder.check_data()
-        return super().results()
+        return super().results(failed=failed)
 
     def follow(self, ordered: bool = True) -> Iterator[Result]:
         self._folder.check_data()

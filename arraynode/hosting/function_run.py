@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.folder import CALL_AGAIN, RunFolder
 from arraynode.hosting.run import Run
@@ -16,10 +17,10 @@ class FunctionRun(Run):
         self._folder = folder
         super().__init__(folder.store, folder.spec.uid)
 
-    def results(self) -> Iterator[Result]:
-        status = self.status
+    def results(self, *, failed: bool = False) -> Iterator[Result]:
+        wanted = (each for each in self.status.subtasks() if not failed or each.phase is SubtaskPhase.FAILED)
         with self._folder.open_journal() as journal:
-            yield from journal.results(status.subtasks())
+            yield from journal.results(wanted)
 
     def follow(self, ordered: bool = True) -> Iterator[Result]:
         cursor = Cursor(ordered)

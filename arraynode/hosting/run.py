@@ -15,7 +15,7 @@ from typing import Any, Literal
 from attrs import evolve
 
 from arraynode.core.generations import next_generation
-from arraynode.core.phases import MapPhase
+from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
@@ -72,9 +72,12 @@ class Run:
     def __await__(self) -> Generator[Any, None, Status]:
         return self._wait_async().__await__()
 
-    def results(self) -> Iterator[Result]:
-        """One result for each item, in order, finished or not. One that is lost raises LostResult."""
+    def results(self, *, failed: bool = False) -> Iterator[Result]:
+        """One result for each item, or each `failed` one, in order. One that is lost raises LostResult."""
         saved = self._read()
+        if failed:
+            indexes = list(saved.status.columns.phase.find(SubtaskPhase.FAILED.value))
+            return results_at(saved.spec, saved.status, indexes)
         return read_results(saved.spec, saved.status)
 
     def follow(self, ordered: bool = True) -> Iterator[Result]:

@@ -10,7 +10,7 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import RunFolder
 from arraynode.report.progress import Progress
-from arraynode.report.streams import STDOUT, say, write_all
+from arraynode.report.streams import STDOUT, write_all, write_stderr
 from arraynode.storage.archive import Archive
 from arraynode.storage.following import StatusFollower
 from copilot.storage import StorageUnavailable
@@ -22,7 +22,7 @@ class OrderedStdout(StatusFollower):
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder.status, ordered=True)
         self._folder = folder
-        self._progress = Progress(lines=True, write=partial(say, end=""))
+        self._progress = Progress(lines=True, write=write_stderr)
         self._shares_terminal = os.isatty(STDOUT)
         self._offset = 0
         """How much of the next item's stdout is printed, in case storage fails in the middle of it."""

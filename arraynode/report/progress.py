@@ -10,6 +10,7 @@ from typing import Self, TextIO
 
 from arraynode.core.status import Status
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
+from arraynode.report.streams import escaped
 from arraynode.storage.following import count_ended
 
 _ERASE_LINE = "\r\x1b[2K"
@@ -93,7 +94,7 @@ class Progress:
             else "",
             status.waiting and f"waiting: {status.waiting}",
         ]
-        text = ", ".join(filter(None, parts))
+        text = escaped(", ".join(filter(None, parts)), keep="")
         if self._bar:
             self._bar.draw(done, total, text)
         else:

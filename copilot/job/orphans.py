@@ -35,7 +35,8 @@ class Watchdog:
         self._folders: set[str] = set()
         self._lock = threading.Lock()
         self._listing = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - see close
-        script = [sys.executable, "-P", __file__, self.mark, str(self._listing.fileno())]
+        python = [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}"]
+        script = [*python, __file__, self.mark, str(self._listing.fileno())]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *script],
             stdin=subprocess.PIPE,

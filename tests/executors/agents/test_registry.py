@@ -297,12 +297,12 @@ def test_the_command_prints_routes_sources_and_health(fleet, tmp_path):
     shell = Shell(tmp_path)
     routes, agents = shell("agents --agents agents.yaml").stdout.split("\n\n")
     assert routes.splitlines() == [
-        "TYPE        VERSION  AGENT            MODE   SOURCE",
-        "query       2        sql (preferred)  sync   discovery",
-        "query       *        sql              async  agentForTaskTypes",
-        "sensor      *        defaultAgent     async  supportedTaskTypes",
-        r"'z\x1b[2J'  0        sql              async  discovery",
-        "*           *        defaultAgent     async  defaultAgent",
+        "TYPE      VERSION  AGENT            MODE   SOURCE",
+        "query     2        sql (preferred)  sync   discovery",
+        "query     *        sql              async  agentForTaskTypes",
+        "sensor    *        defaultAgent     async  supportedTaskTypes",
+        r"z\x1b[2J  0        sql              async  discovery",
+        "*         *        defaultAgent     async  defaultAgent",
     ]
     assert [line.split()[3] for line in agents.splitlines()] == ["HEALTH", "up", "down", "up"]
     survey = json.loads(shell("agents --agents agents.yaml --json").stdout)
