@@ -80,14 +80,34 @@ def suspend(folder: Path) -> None:
     driving.suspend(folder)
 
 
-@arraynode.command(params=[*flags.RETRY])
+class _Retry(click.Command):
+    """A stray word, such as a second folder, must not become the command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        after_dashes = args[args.index("--") + 1 :] if "--" in args else []
+        rest = super().parse_args(ctx, args)
+        command = list(ctx.params.get("command") or ())
+        if len(command) > len(after_dashes) and not ctx.resilient_parsing:
+            ctx.fail(f"Got unexpected extra argument ({command[0]!r:.60}). A new command goes after --")
+        return rest
+
+
+@arraynode.command(cls=_Retry, params=[*flags.RETRY])
 @_folder
+@click.argument("command", nargs=-1, metavar="[-- NEW COMMAND...]", type=click.UNPROCESSED)
 @click.pass_context
-def retry(ctx: click.Context, /, folder: Path, only: str | None, **_changes: Any) -> Exit:
-    """Run again the items of an ended map that did not succeed."""
+def retry(
+    ctx: click.Context, /, folder: Path, only: str | None, command: tuple[str, ...], **_changes: Any
+) -> Exit:
+    """Run again the items of an ended map that did not succeed.
+
+    A new command replaces the run's own from now on. The successes stay.
+    """
     from arraynode.cli import driving
 
-    return driving.retry(folder, only, flags.given(ctx, flags.CHANGES))
+    return driving.retry(
+        folder, only, flags.given(ctx, flags.CHANGES) | ({"command": command} if command else {})
+    )
 
 
 @arraynode.command()

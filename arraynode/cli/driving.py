@@ -5,6 +5,7 @@ import shlex
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from arraynode.core.spec import Rows
 from arraynode.core.step import SUSPENDED
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
-from arraynode.hosting.folder_run import run_in
+from arraynode.hosting.folder_run import changed_in, run_in
 from arraynode.hosting.lock import Busy
 from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import LOOK_SECONDS, amend
@@ -27,7 +28,7 @@ from arraynode.hosting.upstream_run import UpstreamWatch, open_upstream
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, open_stdout, say
-from arraynode.report.summary import command_on, how_to_go_on, jobs_left, summarize
+from arraynode.report.summary import command_line, command_on, how_to_go_on, jobs_left, summarize
 
 _NOTICE_SECONDS = 5.0
 
@@ -55,6 +56,8 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
             raise
         if names_folder:
             say(f"run folder: {path}")
+        if plan.launch != folder.plan.launch:
+            say(f"a retry has changed this run's task, and that stays: {command_line(folder.plan.launch)}")
         if plan.is_listed or plan.upstream:
             return _drive(folder)
         rows = replayed(folder, items.rows())
@@ -106,11 +109,18 @@ def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
         saved = folder.store.saved()
         check_retry_flags(folder.plan, changes)
         status, only = saved.status, indexes(ranges, saved.status.size)
+        asked = folder.plan.with_spec(changed_in(folder.plan, saved.spec, changes), status.generation).launch
         if status.done:
             run_in(folder).retry(only, **changes)
+            if asked != folder.plan.launch:
+                say("no item is left to retry, so the task is not changed: use another --dir to run them all")
+        elif asked != folder.plan.launch:
+            raise ValueError(
+                f"the map has not ended, so its task cannot change. To end it: {command_on(folder, 'abort')}"
+            )
         elif status.generation and only is None and not (status.partial or saved.abort_reason):
             say("going on with the retry that was stopped")
-            amend(folder.store, status.uid, **changes)
+            amend(folder.store, status.uid, partial(changed_in, folder.plan, changes=changes))
         else:
             raise ValueError(f"the map has not ended. To go on with it: {command_on(folder, 'resume')}")
         return _drive(folder)

@@ -124,6 +124,10 @@ RUN = (
 )
 
 CHANGES = (
+    _repeated("--env", "NAME=VALUE", "Add or replace an environment variable.", pairs),
+    _flag("--image", "IMAGE", "A new image for the pods."),
+    _flag("--cpu", "AMOUNT", "New CPUs for each pod."),
+    _flag("--gpu", "N", "A new number of GPUs for each pod.", type=COUNT),
     _flag("--memory", "AMOUNT", "New memory for each pod."),
     _time("--timeout timeout_seconds", "TIME", "A new limit on an attempt, or off."),
     _flag("--retries", "N", "A new number of retries.", type=COUNT),

@@ -33,7 +33,7 @@ def print_results(path: Path, *, as_csv: bool, field: str | None, failed: bool) 
         if field is not None:
             lacking = write_field(folder.plan, field, results, out)
         elif as_csv:
-            write_csv(folder.plan.task, results, out)
+            write_csv(folder.plan.task, results, out, folder.status.origins)
         else:
             out.writelines(json.dumps(result.to_dict()) + "\n" for result in results)
     if failed and (

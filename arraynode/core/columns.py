@@ -12,6 +12,9 @@ from arraynode.core.packed import MAX_WIDTH, PackedArray
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.selection import Selection
 
+ORIGINS = ("generation", "cached")
+"""The columns that say where a result came from. A stored status may lack them."""
+
 _PHASES = tuple(SubtaskPhase)
 
 
@@ -59,6 +62,10 @@ class Columns:
     overdue: PackedArray = field(metadata={"bits": 2})
     unreported: PackedArray = field(metadata={"bits": 1})
     """The sink has not taken its present state."""
+    generation: PackedArray = field(metadata={"bits": MAX_WIDTH})
+    """The generation that admitted its latest attempt."""
+    cached: PackedArray = field(metadata={"bits": 1})
+    """Its latest attempt was a hit in the cache."""
 
     @classmethod
     def initial(cls, size: int) -> Self:
@@ -67,13 +74,14 @@ class Columns:
 
     @classmethod
     def decode(cls, stored: Mapping[str, object], size: int) -> Self:
+        stored = {**dict.fromkeys(ORIGINS, PackedArray.flags(size).encode()), **stored}
         columns = cls(**{name: PackedArray.decode(stored.get(name), size, _WIDTHS[name]) for name in _WIDTHS})
         if columns.phase.largest() >= len(_PHASES):
             raise ValueError("a subtask has an unknown phase")
         return columns
 
-    def encode(self) -> dict[str, list[str]]:
-        return {name: getattr(self, name).encode() for name in _WIDTHS}
+    def encode(self, *, with_origins: bool) -> dict[str, list[str]]:
+        return {name: getattr(self, name).encode() for name in _WIDTHS if with_origins or name not in ORIGINS}
 
     def grown(self, size: int) -> Self:
         return evolve(self, **{name: getattr(self, name).grown(size, name == "due") for name in _WIDTHS})

@@ -44,6 +44,9 @@ class Selection:
     def __bool__(self) -> bool:
         return bool(self.masks)
 
+    def count(self) -> int:
+        return sum(mask.count() for mask in self.masks.values())
+
     def __iter__(self) -> Iterator[int]:
         """Ascending."""
         return chain.from_iterable(

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, Self
 from attrs import frozen
 
 from arraynode.core import stored
-from arraynode.core.columns import Columns
+from arraynode.core.columns import ORIGINS, Columns
 from arraynode.core.errors import ErrorGroup, group_by_cause
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.selection import PAGE_LENGTH
+from arraynode.core.selection import PAGE_LENGTH, Selection
 from arraynode.core.spec import ArraySpec
 
 _HAS_CAUSE = (SubtaskPhase.RETRYING, SubtaskPhase.FAILED)
@@ -103,6 +103,17 @@ class Status:
     def has_begun(self) -> bool:
         """Whether some attempt counts. If none does, nothing under the prefix is known to be this map's."""
         return self.columns.phase.count(SubtaskPhase.PENDING.value) < self.size
+
+    @property
+    def origins(self) -> list[str]:
+        """Which of `generation` and `cached` some result has to tell."""
+        return [name for name in ORIGINS if getattr(self.columns, name).largest()]
+
+    def successes_by(self, origin: Literal["generation", "cached"]) -> list[int]:
+        """At each position, how many of the subtasks that succeeded have that value."""
+        column, everything = getattr(self.columns, origin), Selection.of_runs(self.size, [range(self.size)])
+        successes = self.columns.phase.where(everything, SubtaskPhase.SUCCEEDED.value)
+        return [column.where(successes, value).count() for value in range(column.largest() + 1)]
 
     def counts(self) -> dict[SubtaskPhase, int]:
         return {phase: self.columns.phase.count(phase.value) for phase in SubtaskPhase}

@@ -202,6 +202,8 @@ def _begin_attempts(draft: Draft, subtasks: Selection, *, held: bool = False) ->
         draft.touch(row)
     draft.flush()
     draft.move_all(subtasks, SubtaskPhase.QUEUED, due=False, cause=0, held=held)
+    if draft.base.generation:
+        draft.fill(subtasks, generation=draft.base.generation, cached=False)
 
 
 def _take_hits(draft: Draft, hits: Sequence[int]) -> None:
@@ -209,7 +211,7 @@ def _take_hits(draft: Draft, hits: Sequence[int]) -> None:
     for start in range(0, len(hits), MAX_ADMISSIONS):
         due = draft.columns.due.where_nonzero(draft.select(hits[start : start + MAX_ADMISSIONS]))
         _begin_attempts(draft, due)
-        draft.move_all(due, SubtaskPhase.SUCCEEDED)
+        draft.move_all(due, SubtaskPhase.SUCCEEDED, cached=True)
 
 
 def _abandon_waiting(draft: Draft) -> None:

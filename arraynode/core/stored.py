@@ -39,7 +39,8 @@ def encode(status: Any) -> dict[str, Any]:
         "phase": status.phase.label,
         "causes": list(status.causes),
         "backoffs": [[until_ms, *batches] for until_ms, batches in status.backoffs],
-        "columns": status.columns.encode(),
+        # Only a retry can undo a hit, so the origins never go again.
+        "columns": status.columns.encode(with_origins=bool(status.generation or status.origins)),
     }
     # The first release has no claim, and must still find the checksum right.
     claim = {"claim": status.claim} if status.claim else {}

@@ -2,15 +2,19 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from attrs import evolve
 
+from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.upstream import Outputs
+from arraynode.document.changes import changed
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.function_run import FunctionRun
+from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import Run
 from arraynode.hosting.runner import BackgroundRunner
 from arraynode.storage.results import Result
@@ -18,6 +22,14 @@ from arraynode.storage.results import Result
 
 def run_in(folder: RunFolder) -> Run:
     return FunctionRun(folder) if folder.plan.function else FolderRun(folder)
+
+
+def changed_in(plan: Plan, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
+    """A spec has no place for local processes' variables, so they reach the plan as pod options."""
+    if "env" not in changes or plan.executor != "local":
+        return changed(spec, **changes)
+    others = {name: value for name, value in changes.items() if name != "env"}
+    return evolve(changed(spec, **others), pod=PodOptions(env=changes["env"]))
 
 
 class FolderRun(Run):
@@ -52,8 +64,14 @@ class FolderRun(Run):
                 runner.stop()
             raise
 
+    def _changed(self, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
+        return changed_in(self._folder.plan, spec, changes)
+
     def _check(self, spec: ArraySpec) -> None:
-        self._folder.kind.check(evolve(self._folder.plan, spec=spec))
+        before, kind = self._folder.plan, self._folder.kind
+        kind.check(plan := before.with_spec(spec, self.status.generation))
+        if plan.launch != before.launch:
+            kind.settle(plan, lambda: before)
 
     def _status_at_end(self) -> Status | None:
         """A runner of our own has ended too by then: all is published, and the folder is free."""

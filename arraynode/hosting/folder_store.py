@@ -102,9 +102,9 @@ class FolderStore:
                 if current is not replacing and current != replacing:
                     raise Conflict(f"{self._path} has changed since it was read")
                 if saved.spec is not current.spec:
-                    plan = evolve(
-                        plan, spec=evolve(saved.spec, output_prefix=plan.spec.output_prefix, items=None)
-                    )
+                    plan = plan.with_spec(saved.spec, current.status.generation)
+                    if saved.spec.pod != plan.spec.pod:
+                        saved = evolve(saved, spec=evolve(saved.spec, pod=plan.spec.pod))
                     self._set(plan=json.dumps(cattrs.unstructure(plan)))
                 status = json.dumps(saved.status.to_dict())
                 self._set(abort_reason=saved.abort_reason, revision=saved.status.revision, status=status)

@@ -9,7 +9,7 @@ from arraynode.hosting.folder import CALL_AGAIN, RunFolder
 from arraynode.hosting.run import Run
 from arraynode.storage.archive import Archive
 from arraynode.storage.following import Cursor
-from arraynode.storage.results import Result
+from arraynode.storage.results import Result, with_origins
 
 
 class FunctionRun(Run):
@@ -18,15 +18,17 @@ class FunctionRun(Run):
         super().__init__(folder.store, folder.spec.uid)
 
     def results(self, *, failed: bool = False) -> Iterator[Result]:
-        wanted = (each for each in self.status.subtasks() if not failed or each.phase is SubtaskPhase.FAILED)
+        status = self.status
+        wanted = (each for each in status.subtasks() if not failed or each.phase is SubtaskPhase.FAILED)
         with self._folder.open_journal() as journal:
-            yield from journal.results(wanted)
+            yield from with_origins(journal.results(wanted), status)
 
     def follow(self, ordered: bool = True) -> Iterator[Result]:
         cursor = Cursor(ordered)
         with self._folder.open_journal() as journal:
-            for status in self._until_done():
-                yield from journal.results(cursor.take(status or self.status))
+            for last_status in self._until_done():
+                status = last_status or self.status
+                yield from with_origins(journal.results(cursor.take(status)), status)
 
     def outputs(self, name: str) -> NoReturn:
         self._folder.refuse_for_function()

@@ -11,6 +11,7 @@ from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
 from arraynode.storage.publish_names import Publication
 
+OTHER_COMMAND = "another command"
 OTHER_ITEMS = "other items"
 
 
@@ -45,6 +46,15 @@ class Function:
     """Where an executor's jobs find their calls and leave their answers. None: under the output prefix."""
 
 
+@frozen
+class Launch:
+    """How an item's task is started: the part of a map's identity that a retry may change."""
+
+    command: tuple[str, ...]
+    images: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)
+
+
 @frozen(kw_only=True)
 class Plan:
     spec: ArraySpec
@@ -61,6 +71,8 @@ class Plan:
     publication: Publication | None = None
     upstream: Upstream | None = None
     function: Function | None = None
+    replaced: Mapping[int, Launch] = field(factory=dict)
+    """Each launch that a retry replaced, under the last generation that had it."""
 
     @property
     def is_listed(self) -> bool:
@@ -99,10 +111,38 @@ class Plan:
     def namespace(self) -> str | None:
         return self.spec.pod.namespace if self.spec.pod else None
 
+    @property
+    def launch(self) -> Launch:
+        pod = self.spec.pod
+        return Launch(self.task.command, _images(pod) if pod else (), pod.env if pod else self.env)
+
+    def launch_of(self, generation: int) -> Launch:
+        return next((each for last, each in self.replaced.items() if generation <= last), self.launch)
+
+    def with_spec(self, spec: ArraySpec, after_generation: int) -> "Plan":
+        """The plan once its map's spec has changed. Of pod options, local processes take the variables."""
+        plan = evolve(self, spec=evolve(spec, output_prefix=self.spec.output_prefix, items=None))
+        if spec.pod and not self.spec.pod:
+            plan = evolve(plan, spec=evolve(plan.spec, pod=None), env={**self.env, **spec.pod.env})
+        if plan.launch == self.launch:
+            return plan
+        return evolve(plan, replaced={**self.replaced, after_generation: self.launch})
+
+    def with_retries_of(self, kept: "Plan") -> "Plan":
+        """For a repeated `run`. If it asks for a launch that a retry has replaced, the new one stays."""
+        plan = evolve(self, replaced=kept.replaced)
+        if self.launch not in kept.replaced.values() or self.task.signature != kept.task.signature:
+            return plan
+        pod, theirs = self.spec.pod, kept.spec.pod
+        if pod and theirs:
+            pod = evolve(pod, image=theirs.image, env=theirs.env, template=theirs.template)
+        task = evolve(self.task, command=kept.task.command)
+        return evolve(plan, spec=evolve(self.spec, task=task, pod=pod), env=kept.env)
+
     def difference(self, other: "Plan") -> str | None:
         """Name what makes `other` a different map, if anything does. Policy does not."""
         if self.task.command != other.task.command:
-            return "another command"
+            return OTHER_COMMAND
         if self.task != other.task:
             return "other inputs, constants or outputs"
         if difference := self._executor_difference(other):
@@ -146,7 +186,7 @@ def _asked_of_agent(spec: ArraySpec) -> object:
     return spec.agent and evolve(spec.agent, route_timeout_seconds=None)
 
 
-def _images(pod: PodOptions) -> set[str]:
+def _images(pod: PodOptions) -> tuple[str, ...]:
     spec = (pod.template or {}).get("spec") or {}
     containers = [*(spec.get("initContainers") or ()), *(spec.get("containers") or ())]
-    return {pod.image, *(container.get("image") or "" for container in containers)} - {""}
+    return tuple(sorted({pod.image, *(container.get("image") or "" for container in containers)} - {""}))

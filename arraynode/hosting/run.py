@@ -5,7 +5,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import islice
@@ -121,13 +121,13 @@ class Run:
     def retry(self, only: Iterable[int] | None = None, **changes: Any) -> None:
         """Run again what did not succeed in a map that is done, or `only` some of it.
 
-        `changes` are fields of the spec, such as `retries` or `task`. No type may change.
+        `changes` are such as `command`, `image`, `env`, `memory` or `retries`. No type may change.
         """
         indexes = None if only is None else list(only)
         changes.setdefault("suspend", False)
 
         def retried(saved: SavedMap) -> SavedMap:
-            spec, following = changed(saved.spec, **changes), next_generation(saved.status, indexes)
+            spec, following = self._changed(saved.spec, changes), next_generation(saved.status, indexes)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved
             self._check(spec)
@@ -202,6 +202,9 @@ class Run:
                     raise ValueError(missing)
         return None
 
+    def _changed(self, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
+        return changed(spec, **changes)
+
     def _check(self, spec: ArraySpec) -> None:
         if self._loop:
             self._loop.traits.check(spec)
@@ -226,9 +229,9 @@ def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtas
     return subtask
 
 
-def amend(store: Store, uid: str, **changes: Any) -> None:
-    """Change a map's spec as a retry would, and stay in this generation."""
-    Run(store, uid)._change(lambda saved: evolve(saved, spec=changed(saved.spec, **changes)))
+def amend(store: Store, uid: str, change: Callable[[ArraySpec], ArraySpec]) -> None:
+    """Change a map's spec, and stay in this generation."""
+    Run(store, uid)._change(lambda saved: evolve(saved, spec=change(saved.spec)))
 
 
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:

@@ -19,7 +19,7 @@ from arraynode.hosting import lock
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
 from arraynode.hosting.folder_store import FolderStore
-from arraynode.hosting.plan import OTHER_ITEMS, Plan
+from arraynode.hosting.plan import OTHER_COMMAND, OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
 from arraynode.storage.staging import OtherRun, given_table
@@ -38,6 +38,7 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
                 _create_store(path, plan, undo)
             if (folder := RunFolder(path)).plan.function:
                 folder.refuse_for_function()
+            plan = plan.with_retries_of(folder.plan)
             if difference := folder.plan.difference(plan):
                 raise _refusal(folder, difference)
             if folder.store.is_set_up():
@@ -75,10 +76,15 @@ def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict
 
 
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:
-    advice = "use another --dir for this one (runs that share a --cache reuse each other's results)"
+    advice, quoted = "use another --dir for this one", shlex.quote(str(folder.path))
+    if difference == OTHER_COMMAND and folder.store.is_set_up():
+        abort = "" if folder.status.done else f"arraynode abort {quoted} && "
+        advice += f", or keep its results and run the rest: {abort}arraynode retry {quoted} -- NEW COMMAND"
+    else:
+        advice += " (runs that share a --cache reuse each other's results)"
     # A task often changes the very folder that was globbed.
     if difference == OTHER_ITEMS and folder.store.is_set_up():
-        advice += f", or go on with the items it began with: arraynode resume {shlex.quote(str(folder.path))}"
+        advice += f", or go on with the items it began with: arraynode resume {quoted}"
     return OtherRun(f"{folder.path} holds a run with {difference}: {advice}")
 
 

@@ -1,6 +1,6 @@
 """How far a map is, as a person counts: items by state, a rate, and the time left at that rate."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from attrs import frozen
 
@@ -25,6 +25,18 @@ def visible_counts(status: Status, *, tasks_live: bool) -> dict[str, int]:
 
 def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
+
+
+def count_hits(status: Status) -> int:
+    return sum(status.successes_by("cached")[1:])
+
+
+def describe_origins(status: Status) -> Iterator[str]:
+    """Nothing for a map that made all its results in its first generation."""
+    if hits := count_hits(status):
+        yield f"cached: {hits:,} of the results came from the cache"
+    if any((counts := status.successes_by("generation"))[1:]):
+        yield "results: " + describe_counts({f"from generation {at}": n for at, n in enumerate(counts)})
 
 
 @frozen

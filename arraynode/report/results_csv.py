@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from tempfile import SpooledTemporaryFile
 from typing import Any, TextIO
@@ -18,11 +18,11 @@ _PLAIN_TITLE = re.compile(r"[\w. -]+")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 
 
-def write_csv(task: Task, results: Iterable[Result], stream: TextIO) -> None:
-    """Write a header and a row an item: index, phase, attempts, the inputs, the outputs, error."""
+def write_csv(task: Task, results: Iterable[Result], stream: TextIO, origins: Sequence[str] = ()) -> None:
+    """Write a header and a row an item: index, phase, attempts, inputs, outputs, error and `origins`."""
     inputs, results = list(task.inputs), iter(results)
     if task.outputs:
-        _write(inputs, list(task.outputs), map(_row, results), stream)
+        _write(inputs, list(task.outputs), origins, map(_row, results), stream)
         return
     # An agent names its outputs item by item, so the rows wait in a file until the header is known.
     with SpooledTemporaryFile(_SPOOL_BYTES, "w+", encoding="ascii") as waiting:
@@ -37,17 +37,23 @@ def write_csv(task: Task, results: Iterable[Result], stream: TextIO) -> None:
                 break
         waiting.seek(0)
         rows = chain(map(json.loads, waiting), map(_row, results))
-        _write(inputs, list(names) or ["stdout"], rows, stream)
+        _write(inputs, list(names) or ["stdout"], origins, rows, stream)
 
 
 def _row(result: Result) -> dict[str, Any]:
     made = result.outputs or {}
     if isinstance(made, Printed) and "omitted" in made:
         made = {"stdout": f"({made['omitted']})"}
-    return result.to_dict() | {"outputs": made}
+    return result.to_dict() | {"outputs": made, "generation": result.generation, "cached": result.cached}
 
 
-def _write(inputs: list[str], outputs: list[str], rows: Iterable[dict[str, Any]], stream: TextIO) -> None:
+def _write(
+    inputs: list[str],
+    outputs: list[str],
+    origins: Sequence[str],
+    rows: Iterable[dict[str, Any]],
+    stream: TextIO,
+) -> None:
     plain = ["index", "phase", "attempts", *inputs, *outputs, "error"]
 
     def titles(group: str, names: list[str]) -> list[str]:
@@ -56,11 +62,13 @@ def _write(inputs: list[str], outputs: list[str], rows: Iterable[dict[str, Any]]
     # All text is quoted, because some spreadsheets also split at a bare semicolon or tab.
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     header = ["index", "phase", "attempts", *titles("inputs", inputs), *titles("outputs", outputs), "error"]
+    header += [f"result.{name}" if name in plain else name for name in origins]
     is_plain = all(map(_PLAIN_TITLE.fullmatch, header))
     (csv.writer(stream, lineterminator="\n") if is_plain else writer).writerow(map(_cell, header))
     for row in rows:
         values = [*map(row["inputs"].get, inputs), *map(row["outputs"].get, outputs)]
-        writer.writerow(map(_cell, [row["index"], row["phase"], row["attempts"], *values, row["error"]]))
+        values += [row[name] for name in ("error", *origins)]
+        writer.writerow(map(_cell, [row["index"], row["phase"], row["attempts"], *values]))
 
 
 def _cell(value: Any) -> str | int | float:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, TextIO
 
+from arraynode.core.columns import ORIGINS
 from arraynode.hosting.plan import Plan
 from arraynode.storage.results import Printed, Result
 
@@ -15,7 +16,8 @@ def write_field(plan: Plan, field: str, results: Iterable[Result], stream: TextI
     group, name = _find(plan, field)
     lacking, first = 0, ""
     for result in results:
-        values = result.to_dict()[group] if group else result.to_dict()
+        line = result.to_dict() | {"result": {each: getattr(result, each) for each in ORIGINS}}
+        values = line[group] if group else line
         omitted = values.get("omitted") if isinstance(values, Printed) else None
         if values and name in values and not omitted:
             stream.write(_line(values[name]) + "\n")
@@ -31,12 +33,15 @@ def _find(plan: Plan, field: str) -> tuple[str, str]:
     """The part of a result that has the field, if any, and its name there. An output wins over an input."""
     task = plan.task
     groups = {"outputs": list(task.outputs) or ["stdout"], "": list(_OWN_FIELDS), "inputs": list(task.inputs)}
+    has_free_names = plan.spec.agent and not task.outputs  # An agent names its outputs item by item.
+    if field.startswith("result.") or not has_free_names:
+        groups["result"] = list(ORIGINS)
     for group, names in groups.items():
         if (name := field.removeprefix(f"{group}.")) in names:
             return group, name
-    if plan.spec.agent and not task.outputs:  # An agent names its outputs item by item.
+    if has_free_names:
         return "outputs", field.removeprefix("outputs.")
-    known = dict.fromkeys([*groups["outputs"], *groups["inputs"], *_OWN_FIELDS])
+    known = dict.fromkeys([*groups["outputs"], *groups["inputs"], *_OWN_FIELDS, *ORIGINS])
     raise ValueError(f"--field: there is no {field!r:.60}; the fields are {', '.join(known)}")
 
 

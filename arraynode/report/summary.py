@@ -10,9 +10,10 @@ from typing import Any
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import CALL_AGAIN, EVENTS, RunFolder
+from arraynode.hosting.plan import Launch
 from arraynode.hosting.upstream_run import why_waiting
-from arraynode.report.counts import Estimate, describe_counts, visible_counts
-from arraynode.report.streams import describe
+from arraynode.report.counts import Estimate, count_hits, describe_counts, describe_origins, visible_counts
+from arraynode.report.streams import describe, escaped
 from arraynode.sinks.sqlite import recent_rate
 from arraynode.storage.archive import Archive
 from copilot.formats.records import ErrorRecord
@@ -22,6 +23,7 @@ _TAIL_BYTES = 4096
 _TAIL_LINES = 5
 _LINE_LENGTH = 200
 # A task's colours and cursor moves are not for this terminal.
+_COMMAND_LENGTH = 200
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -38,6 +40,9 @@ def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
         **({"open": status.open} if status.source else {}),
         "parallelism": folder.spec.parallelism,
         "counts": _counts(folder, status, has_runner=has_runner),
+        **({"cached": count_hits(status)} if folder.spec.cache or "cached" in status.origins else {}),
+        **({"generation": status.generation} if status.generation else {}),
+        **({"commands": _commands(folder)} if folder.plan.replaced else {}),
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
@@ -65,6 +70,8 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
     status = folder.status
     stopped = not (status.done or has_runner)
     lines = [headline(folder, status, has_runner=has_runner)]
+    lines.extend(describe_origins(status))
+    lines.extend(describe_launches(folder))
     if has_runner and (estimate := _estimate(folder, status)):
         lines.append(f"rate: {estimate}")
     if status.reason:
@@ -84,6 +91,22 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
 
 def _is_suspended(folder: RunFolder, status: Status) -> bool:
     return folder.spec.suspend and not status.phase.final
+
+
+def describe_launches(folder: RunFolder) -> list[str]:
+    """What the generations ran, if a retry changed that. Variables may be secret, so they are left out."""
+    plan = folder.plan
+    firsts = [0, *(last + 1 for last in plan.replaced)] if plan.replaced else []
+    return [f"since generation {first}: {command_line(plan.launch_of(first))}" for first in firsts]
+
+
+def command_line(launch: Launch) -> str:
+    text = escaped(shlex.join(launch.command) + "".join(f" [{image}]" for image in launch.images), keep="")
+    return text if len(text) <= _COMMAND_LENGTH else text[:_COMMAND_LENGTH] + "..."
+
+
+def _commands(folder: RunFolder) -> list[tuple[str, ...]]:
+    return [folder.plan.launch_of(each).command for each in range(folder.status.generation + 1)]
 
 
 def how_to_go_on(folder: RunFolder) -> str:

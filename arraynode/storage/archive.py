@@ -6,7 +6,7 @@ in the attempt's own folder. Readers need not know which.
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self, TypeVar
 
@@ -91,7 +91,7 @@ class Archive:
         if self._journal:
             self._journal.close()
 
-    def in_order(self, reads: Iterable[Callable[[], _T]]) -> Iterator[_T]:
+    def in_order(self, reads: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:
         """Make the calls and yield their results. Those on a bucket overlap."""
         return (read() for read in reads) if self.is_local else overlapped(reads)
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ def in_background(call: Callable[[], _T]) -> "Future[_T]":
     return future
 
 
-def overlapped(calls: Iterable[Callable[[], _T]], width: int = 16) -> Iterator[_T]:
+def overlapped(calls: Iterable[Callable[[], _T]], width: int = 16) -> Generator[_T, None, None]:
     """Yield the calls' results in order, with at most `width` of them begun and not yet yielded."""
     pending: deque[Future[_T]] = deque()
     for call in calls:

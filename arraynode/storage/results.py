@@ -1,13 +1,15 @@
 """Joins the status, the item table and the attempts' records into one result an item, in order."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from attrs import asdict, evolve, frozen
+from attrs import asdict, evolve, field, frozen
 
+from arraynode.core.columns import ORIGINS
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
@@ -45,9 +47,24 @@ class Result:
     inputs: dict[str, Any]
     outputs: dict[str, Any] | None
     error: str | None
+    generation: int = field(default=0, kw_only=True, eq=False, repr=False)
+    """The generation of its latest attempt: 0 for the first run, 1 for the first retry."""
+    cached: bool = field(default=False, kw_only=True, eq=False, repr=False)
+    """Whether its outputs came from the cache."""
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self, recurse=False) | {"phase": self.phase.label}
+        """Has `generation` only above 0, and `cached` only for a hit."""
+        line = asdict(self, recurse=False, filter=lambda key, value: key.name not in ORIGINS or bool(value))
+        return line | {"phase": self.phase.label}
+
+
+def with_origins(results: Iterable[Result], status: Status) -> Iterator[Result]:
+    def with_origin(result: Result) -> Result:
+        at, columns = [result.index], status.columns
+        is_hit = result.phase is SubtaskPhase.SUCCEEDED and columns.cached.take(at) == [1]
+        return evolve(result, generation=columns.generation.take(at)[0], cached=is_hit)
+
+    return map(with_origin, results) if status.origins else iter(results)
 
 
 def read_results(
@@ -69,7 +86,7 @@ def read_results(
         return
     subtasks = status.subtasks(start, stop)
     if spec.task is None:
-        yield from (_without_storage(spec, subtask) for subtask in subtasks)
+        yield from with_origins((_without_storage(spec, subtask) for subtask in subtasks), status)
         return
     # The table's digest covers the values of such constants, which only a host has resolved.
     has_references = any(isinstance(each, Outputs) for each in spec.task.constants.values())
@@ -87,7 +104,8 @@ def read_results(
     with Archive(prefix, spec.uid, recent=recent) as archive:
         reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None, table.is_chained)
         reads = (partial(reader.result, subtask, row) for subtask, row in zip(subtasks, rows, strict=False))
-        yield from archive.in_order(reads)
+        with closing(archive.in_order(reads)) as results:
+            yield from with_origins(results, status)
 
 
 def results_at(spec: ArraySpec, status: Status, indexes: Sequence[int]) -> Iterator[Result]:

@@ -1,9 +1,11 @@
 """`run --cache`, with local processes and with pods."""
 
+import csv
 import random
 
 import pytest
 
+from arraynode import Run
 from tests.cli.shell import sh
 
 
@@ -53,3 +55,34 @@ def test_pods_share_a_cache_in_a_bucket(pods, cli, cluster, tmp_path):
     second = run("second", b="kept", c="new")
     assert second[0] == first[0]
     assert second[1] != first[1]
+
+
+def test_hits_show_in_the_summary_the_status_and_every_form_of_the_results(cli):
+    first = cli("run --dir first --range 2 --cache cache", "echo", "{{item}}")
+    assert (
+        "cache" not in first.stderr + cli("results first").stdout + cli("results first --format csv").stdout
+    )
+    assert cli.status("first")["cached"] == 0
+
+    second = cli("run --dir run --range 3 --cache cache", "echo", "{{item}}")
+    assert "cached: 2 of the results" in second.stderr
+    assert "cached: 2 of the results" in cli("status run").stdout
+    assert cli.status()["cached"] == 2
+    cli("report run -o page.html")
+    assert "cached: 2 of the results" in (cli.cwd / "page.html").read_text()
+    assert [list(line.items())[6:] for line in cli.results()] == [[("cached", True)]] * 2 + [[]]
+    assert (cli.cwd / "run/data/results.jsonl").read_text() == cli("results run").stdout
+    assert cli("results run --field cached").stdout.split() == ["true", "true", "false"]
+    rows = list(csv.reader(cli("results run --format csv").stdout.splitlines()))
+    assert [row[5:] for row in rows] == [["error", "cached"], ["", "true"], ["", "true"], ["", "false"]]
+    assert [result.cached for result in Run.open(cli.cwd / "run").follow()] == [True, True, False]
+
+
+def test_hits_of_a_stream_show_too_and_an_input_called_cached_keeps_its_name(cli):
+    (cli.cwd / "rows.csv").write_text("cached,n\nno,1\n")
+    for folder in ("first", "run"):
+        cli(f"run --dir {folder} --items rows.csv --stream --cache cache", "echo", "{{cached}}")
+    assert cli("results run --field cached").stdout == "no\n"
+    assert cli("results run --field result.cached").stdout == "true\n"
+    header = cli("results run --format csv").stdout.splitlines()[0]
+    assert header == "index,phase,attempts,cached,n,stdout,error,result.cached"

@@ -24,6 +24,13 @@ def test_format_1_opens_and_runs_to_its_end():
     assert (host.finish().phase, host.attempts()) == (MapPhase.FAILED, [0, 0, 1, 1, 0, 0, 0, 0])
 
 
+def test_a_status_with_hits_and_a_second_generation_opens_whole():
+    saved = json.loads((Path(__file__).parents[1] / "samples/status/v1-origins.json").read_text())
+    status = Status.from_dict(saved)
+    assert (status.successes_by("generation"), status.successes_by("cached")) == ([2, 1], [1, 2])
+    assert status.to_dict()["columns"].keys() == saved["columns"].keys()
+
+
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="format 3"):
         Status.from_dict(SAMPLE | {"version": 3})

@@ -14,10 +14,11 @@ from attrs import Factory, define, frozen
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.folder import RunFolder
+from arraynode.report.counts import describe_origins
 from arraynode.report.html.census import Census, take_census
 from arraynode.report.html.timing import Timing
 from arraynode.report.streams import describe
-from arraynode.report.summary import last_words
+from arraynode.report.summary import describe_launches, last_words
 from arraynode.storage.archive import Archive
 from arraynode.storage.calls import CallJournal
 from arraynode.storage.staging import given_table
@@ -58,6 +59,8 @@ class Facts:
     examples: dict[str, list[Example]] = Factory(dict)
     trouble: str = ""
     clock_note: str = ""
+    origins: list[str] = Factory(list)
+    """Lines on the cache's hits, and on what each generation ran and made."""
 
 
 def gather_facts(folder: RunFolder) -> Facts:
@@ -69,6 +72,7 @@ def gather_facts(folder: RunFolder) -> Facts:
     )
     facts = Facts(spec.name, command, folder.plan.executor, spec.parallelism, status, has_runner, census)
     facts.clock_note = folder.kind.clock_note
+    facts.origins = [*describe_origins(status), *describe_launches(folder)]
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
     with folder.open_archive() as archive, _noting(facts, OSError):
         with _noting(facts, ValueError):

@@ -67,6 +67,7 @@ def _header(facts: Facts) -> Element:
         tag("h1", facts.name, " ", tag("span", _phase(facts), class_=f"badge {_phase(facts)}")),
         tag("p", tag("code", facts.command), class_="quiet") if facts.command else None,
         tag("p", setting, f", generation {status.generation}" if status.generation else None, class_="quiet"),
+        *(tag("p", line, class_="quiet") for line in facts.origins),
         *(tag("p", notice, class_="notice") for notice in notices if notice),
         tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in _figures(facts))),
     )
