@@ -131,6 +131,27 @@ def abort(folder: Path) -> Exit:
 
 @arraynode.command()
 @_folder
+@click.option("--data", is_flag=True, help="Also from an output prefix that is outside the folder.")
+def rm(folder: Path, data: bool) -> None:
+    """Remove what a run wrote. Other files stay."""
+    from arraynode.hosting.removal import remove_run
+
+    for note in remove_run(folder, data=data):
+        say(note)
+
+
+@arraynode.command()
+@click.argument("folder", default=".", type=click.Path(path_type=Path))
+def ls(folder: Path) -> None:
+    """List the runs in a folder: state, age and command."""
+    from arraynode.cli import reading
+
+    _end_quietly_when_unread()
+    reading.print_runs(folder)
+
+
+@arraynode.command()
+@_folder
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status(folder: Path, as_json: bool) -> None:
     """Show how far a run is, and what failed."""

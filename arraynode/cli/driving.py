@@ -17,7 +17,7 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import Rows
 from arraynode.core.step import SUSPENDED
 from arraynode.hosting.executors import kind_of
-from arraynode.hosting.folder import STORE, RunFolder
+from arraynode.hosting.folder import STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.folder_run import changed_in, run_in
 from arraynode.hosting.lock import Busy
 from arraynode.hosting.plan import Plan
@@ -35,7 +35,7 @@ _NOTICE_SECONDS = 5.0
 
 def run(path: Path | None, flags: RunFlags) -> Exit:
     interrupt_on_signals()
-    chosen = path or Path(".arraynode", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+    chosen = path or Path(UNNAMED_RUNS, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
     plan, items = plan_run(flags, chosen)
     if flags.dry_run:
         with open_stdout(sys.getfilesystemencoding()) as out:

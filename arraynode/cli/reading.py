@@ -9,9 +9,10 @@ from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.folder_run import run_in
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
+from arraynode.report.listing import rows_of_runs
 from arraynode.report.results_csv import write_csv
 from arraynode.report.results_field import write_field
-from arraynode.report.streams import STDOUT, open_stdout, say, write_all
+from arraynode.report.streams import STDOUT, open_stdout, say, table, write_all
 from arraynode.report.summary import status_document, summarize
 
 
@@ -24,6 +25,14 @@ def print_status(path: Path, *, as_json: bool) -> None:
             print(json.dumps(status_document(folder, has_runner=has_runner)), file=out)
         else:
             print(summarize(folder, has_runner=has_runner), file=out)
+
+
+def print_runs(parent: Path) -> None:
+    if not (rows := rows_of_runs(parent)):
+        say(f"no runs in {parent}")
+        return
+    with open_stdout() as out:
+        print(table(rows), file=out)
 
 
 def print_results(path: Path, *, as_csv: bool, field: str | None, failed: bool) -> Exit:

@@ -28,7 +28,7 @@ from arraynode.functions.request import Request
 from arraynode.functions.retrying import retry_test
 from arraynode.functions.worker.pool import Pool
 from arraynode.hosting.executors import kind_of
-from arraynode.hosting.folder import STORE
+from arraynode.hosting.folder import STORE, UNNAMED_RUNS
 from arraynode.hosting.folder_store import DEFAULT_PREFIX, FolderStore
 from arraynode.hosting.loop import LOOK_SECONDS, Loop
 from arraynode.hosting.plan import Function, Plan
@@ -111,7 +111,7 @@ class Driver:
         if request.dir is None:
             # Jobs outlive a caller that is killed. The same call again finds this folder, and so them.
             place = _function_of(plan).jobs_root or plan.spec.uid
-            path = Path(".arraynode", f"map-{hashlib.sha256(os.fsencode(place)).hexdigest()[:12]}")
+            path = Path(UNNAMED_RUNS, f"map-{hashlib.sha256(os.fsencode(place)).hexdigest()[:12]}")
         else:
             path = Path(request.dir)
         code = Fingerprint(request.function, request.setup)

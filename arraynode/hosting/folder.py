@@ -34,6 +34,8 @@ STORE = "run.db"
 EVENTS = "events.db"
 PYTHON_MAP = "python-map.json"
 """Marks a folder in which `arraynode.map` keeps its results."""
+UNNAMED_RUNS = ".arraynode"
+"""Holds the runs that were given no folder."""
 CALL_AGAIN = "repeat its arraynode.map or imap call, which runs what has no result"
 _WORK = "work"
 _RECORDS_SAMPLED = 20
