@@ -15,7 +15,7 @@ from arraynode.storage.staging import OtherRun
 from copilot import storage
 
 _OF_A_RUN = rf"{DRAFT}|{re.escape(EVENTS)}{SQLITE_SUFFIX}|work/(arraynode-[0-9a-f]{{24}}(-checkpoints)?/.*)?"
-_OF_A_FUNCTION = rf"{DRAFT}|[0-9a-f]+\.results|data/(\d+\.calls|[0-9a-f]{{32}}/.*)?"
+_OF_A_FUNCTION = rf"{DRAFT}|[0-9a-f]{{32}}\.results|data/(\d+\.calls|[0-9a-f]{{32}}/.*)?"
 
 
 def remove_run(path: Path, *, data: bool) -> list[str]:

@@ -44,8 +44,11 @@ def test_an_abort_after_a_kill_leaves_no_remote_job(cli):
         runner.kill()
         runner.wait()
         assert "keep running at their agents" in "".join(map(str, vars(cli("status run")).values()))
+        assert "`arraynode abort run` ends them" in cli.refused("rm run")
         cli("abort run")
     assert (warehouse.items, warehouse.live) == (list(range(6)), [])
+    cli("rm run")
+    assert not (cli.cwd / "run").exists()
 
 
 def test_outputs_that_are_not_declared_are_printed_and_another_custom_is_another_run(cli):

@@ -54,10 +54,9 @@ def test_rm_leaves_nothing_of_a_run_but_the_cache(cli, items):
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("run-folder/v1*")), ids=lambda path: path.name)
 def test_rm_knows_a_release_s_files(cli, sample):
     shutil.copytree(sample, cli.cwd / "old")
-    before = files_in(cli.cwd / "old")
     (store,) = (cli.cwd / "old").rglob("run.db")
     cli("rm", str(store.parent))
-    assert not store.parent.exists(), before
+    assert not store.parent.exists()
 
 
 def test_rm_keeps_the_users_files_and_other_maps_and_follows_no_link(cli):
