@@ -6,6 +6,7 @@ and hands it back, so a lost save loses nothing: the next round repeats harmless
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from attrs import field, frozen
 from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
 from arraynode.core.plan import plan
+from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
@@ -24,6 +26,7 @@ from arraynode.sinks.reporter import Reporter
 from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.results import Result
 from arraynode.storage.transfers import Transfers
+from copilot.rate import RateLimiter
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,8 @@ IDLE_SECONDS = 10.0
 """The longest wait between rounds, in case a wake-up is lost."""
 BUSY_SECONDS = 1.0
 """The wait while something has to be tried again, or may end without a wake-up."""
+_PAST_DUE_SECONDS = 0.001
+"""Added to a wait for the rate, so that no rounding of the clock leaves it short."""
 
 
 @frozen
@@ -66,6 +71,7 @@ class ArrayNode:
         self._transfers = Transfers(
             on_change, Surroundings(traits.cwd, traits.env), traits.needs_uploads, traits.recent
         )
+        self._limiter: RateLimiter | None = None
         self._newest: Status | None = None
         self._just_admitted: tuple[int, frozenset[int]] = (0, frozenset())
         """The revision that the last round made, and the batches that it admitted."""
@@ -105,6 +111,7 @@ class ArrayNode:
             intake = self._transfers.intake(spec, status, self._clock(), aborting=abort_reason is not None)
 
         seen = self._executor.observe(spec)
+        slots, paced_seconds = self._within_rate(slots)
         now = self._clock()
         facts = Facts(
             now=now,
@@ -118,6 +125,7 @@ class ArrayNode:
         )
         result = step(spec, status, facts)
         self._just_admitted = result.status.revision, result.admitted
+        deadline = min(result.next_deadline, now + paced_seconds)
 
         if result.status.revision != given.revision:
             wait: float | None = 0
@@ -127,9 +135,20 @@ class ArrayNode:
             calm = acted and seen.ready and status.phase is MapPhase.RUNNING and not self._reporter.error
             # An upstream map in another process wakes nobody here.
             calm = calm and not (intake.waiting or spec.upstreams)
-            wait = max(0, min(IDLE_SECONDS if calm else BUSY_SECONDS, result.next_deadline - now))
-        idle_until = None if self._transfers.is_busy else result.next_deadline
+            wait = max(0, min(IDLE_SECONDS if calm else BUSY_SECONDS, deadline - now))
+        idle_until = None if self._transfers.is_busy else deadline
         return Round(result.status, wait, self._reporter.error, idle_until)
+
+    def _within_rate(self, slots: int | None) -> tuple[int | None, float]:
+        """How many jobs the rate lets this round admit, and if none, the seconds until it allows one."""
+        if self.spec.rate is None:
+            return slots, math.inf
+        limit = per_second(self.spec.rate)
+        if self._limiter is None or self._limiter.per_second != limit:
+            self._limiter = RateLimiter(limit, self._clock)
+        if jobs := math.ceil(self._limiter.allowance() / self.spec.batch):
+            return jobs if slots is None else min(jobs, slots), math.inf
+        return 0, self._limiter.seconds_to_next() + _PAST_DUE_SECONDS
 
     def _newest_of(self, status: Status) -> Status:
         """Acting on a stale read would launch again what has since ended and been released."""
@@ -158,6 +177,9 @@ class ArrayNode:
                 partial(executor.launch, spec, job, inherited=job.key.index // spec.batch not in new)
                 for job in actions.launch
             ]
+        if self._limiter:
+            fresh = [job for job in actions.launch if job.key.index // spec.batch in new]
+            self._limiter.spend(sum(len(job.indexes) for job in fresh))
         errors = []
         for call in calls:
             try:

@@ -23,7 +23,7 @@ from arraynode.document.fields import ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of, streamed_items, upstream_items
 from arraynode.executors.cpus import cpu_count
-from arraynode.hosting.executors import on_pods
+from arraynode.hosting.executors import kind_of, on_pods
 from arraynode.hosting.folder import own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Plan, Upstream
 from arraynode.hosting.setup import earlier_plan, settled
@@ -113,6 +113,8 @@ def plan_of(
         policy["cache"] = stored_location("--cache", policy["cache"])
     # A wrong policy is refused before a million items are read.
     plan = _on_executor(Plan(spec=overridden(spec, **policy), items_digest="", cwd=os.getcwd()), flags)
+    if not kind_of(plan).has_slots:
+        plan.spec.refuse_slot()
     plan = evolve(plan, upstream=upstream, items_digest=f"run {upstream.uid}" if upstream else "stream")
     if plan.is_listed:
         size, digest = measure(items, task)
@@ -244,7 +246,8 @@ def _on_executor(plan: Plan, flags: RunFlags) -> Plan:
         return on_pods(plan, dict(flags.pods))
     _refuse_any(flags.pods, "is for pods: add --executor kubernetes")
     if executor == "agent":
-        spec = evolve(spec, pod=None, agent=_agent_options(spec.agent, flags.agents))
+        env = {"env": spec.pod.env} if spec.pod and spec.pod.env else {}
+        spec = evolve(spec, pod=None, agent=_agent_options(spec.agent, {**flags.agents, **env}))
         return evolve(plan, spec=spec, agents=_agents_file(flags.agents.get("agents")))
     return evolve(plan, spec=evolve(spec, pod=None), env=spec.pod.env if spec.pod else {})
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import NOTHING, field, frozen
 
+from arraynode.core.pod import check_variables
 from arraynode.core.settings import ABOVE_ZERO, PYTHON_ONLY, about, setting
 
 ROUTE_TIMEOUT_SECONDS = 300.0
@@ -41,6 +42,8 @@ class AgentOptions:
     )
     template: bytes | None = field(default=None, repr=False, metadata=PYTHON_ONLY)
     """A serialised TaskTemplate, to send as it is in place of one made from the map's task."""
+    env: Mapping[str, str] | None = field(default=None, repr=False, kw_only=True, metadata=PYTHON_ONLY)
+    """Variables for the agent to give the job. A document has them in `spec.env`."""
     route_timeout_seconds: float | None = setting(
         ROUTE_TIMEOUT_SECONDS, "How long an item waits for an agent to take it; 0 is for ever.", **ABOVE_ZERO
     )
@@ -50,6 +53,7 @@ class AgentOptions:
         if not isinstance(self.custom, Mapping):
             raise ValueError(f"custom must be a mapping, not a {type(self.custom).__name__}")
         _check_custom(self.custom, "custom")
+        check_variables(self.env or {})
         if not isinstance(self.template, bytes | None):
             raise ValueError("template must be the bytes of a TaskTemplate")
         if self.template is not None and self.custom:

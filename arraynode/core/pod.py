@@ -23,6 +23,12 @@ def _bytes_in(quantity: str) -> int:
     return math.ceil(Decimal(match[1]) * scale if match and scale else Decimal(quantity))
 
 
+def check_variables(env: Mapping[str, str]) -> None:
+    for name in env:
+        if not _VARIABLE.fullmatch(name):
+            raise ValueError(f"{name!r:.60} cannot be the name of an environment variable")
+
+
 def _secrets(names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise ValueError(f"secrets must be a list of names, not {names!r:.60}")
@@ -59,9 +65,7 @@ class PodOptions:
     """The Secret with the S3 endpoint and keys for the copilot. None: the executor's own."""
 
     def __attrs_post_init__(self) -> None:
-        for name in self.env:
-            if not _VARIABLE.fullmatch(name):
-                raise ValueError(f"{name!r:.60} cannot be the name of an environment variable")
+        check_variables(self.env)
         if self.max_memory is not None:
             _quantities({"max_memory": self.max_memory})
             if not _bytes_in(self.resources.get("memory", "0")):

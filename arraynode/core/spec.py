@@ -10,9 +10,11 @@ from attrs import Factory, field, frozen
 from arraynode.core import stored_spec
 from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
+from arraynode.core.rate import PATTERN, per_second
 from arraynode.core.settings import ABOVE_ZERO, Check, check_setting, must_be, setting
 from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
+from copilot.command.placeholders import NO_SLOTS, uses_slot
 
 MAX_ITEMS = 10_000_000
 MAX_RETRIES = 1_000_000
@@ -35,6 +37,7 @@ class Policy:
         100, "How many run at once. The controller's default is 100.", default=None, **_COUNT
     )
     batch: int = setting(1, "How many consecutive items share a process or pod.", **_COUNT)
+    rate: str | None = setting(None, "The most attempts that start, such as 50/s or 600/m.", pattern=PATTERN)
     retries: int = setting(0, "How many more times a failed item is tried.", **_BUDGET)
     system_retries: int = setting(3, "The same, for an item that was not at fault.", **_BUDGET)
     min_successes: int | None = setting(None, "How many items must succeed, if not all.", **_SIZE)
@@ -55,6 +58,8 @@ class Policy:
     def __attrs_post_init__(self) -> None:
         if self.min_successes is not None and self.min_success_ratio is not None:
             raise ValueError("give min_successes or min_success_ratio, not both")
+        if self.rate is not None:
+            per_second(self.rate)
 
 
 def _instance_of(cls: type, wanted: str) -> Check:
@@ -183,6 +188,11 @@ class ArraySpec(Policy):
     def has_late_rows(self) -> bool:
         """Whether its rows are stored while it runs: it is open, or chained."""
         return self.open or bool(self.upstreams)
+
+    def refuse_slot(self) -> None:
+        """For an executor that has no slots."""
+        if self.task and uses_slot(self.task.command, self.task.signature):
+            raise ValueError(NO_SLOTS)
 
     @property
     def max_size(self) -> int:

@@ -36,6 +36,8 @@ def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:
     if unknown := sorted(overrides.keys() - _KEYWORDS):
         known = ", ".join(sorted(_KEYWORDS - _FIXED))
         raise ValueError(f"{unknown[0]!r:.60} is nothing that a map can change; these are: {known}")
+    if "env" in overrides and (agent := overrides.get("agent", spec.agent)):
+        overrides["agent"] = evolve(agent, env={**(agent.env or {}), **overrides.pop("env")})
     if for_pods := {name: overrides.pop(name) for name in FOR_PODS if name in overrides}:
         if (pod := overrides.get("pod", spec.pod)) is None:
             raise ValueError(f"{next(iter(for_pods))} is for pods, and this map has none")

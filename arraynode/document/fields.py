@@ -21,7 +21,7 @@ MAX_ERRORS = 10
 PhaseName = Literal["Pending", "Running", "Gathering", "Succeeded", "Failed", "Aborted"]
 
 _OBJECT_NAME = {"pattern": r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "maxLength": 253}
-_POD_FIELDS = ("image", "resources", "maxMemory", "env", "secrets", "podTemplate", "interruptible")
+_POD_FIELDS = ("image", "resources", "maxMemory", "secrets", "podTemplate", "interruptible")
 
 
 @frozen(kw_only=True)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from attrs import fields_dict
+from attrs import evolve, fields_dict
 
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec, Policy
@@ -100,7 +100,7 @@ def spec_of(
         task=Task(command=doc.command or (), inputs=inputs, outputs=doc.outputs, constants=constants),
         output_prefix=_require_prefix(doc).rstrip("/") or "/",
         cache=doc.cache and (doc.cache.rstrip("/") or "/"),
-        agent=doc.agent,
+        agent=doc.agent and evolve(doc.agent, env=doc.env or None),
         pod=None if doc.agent else _pod_options(doc),
         **{name: getattr(doc, name) for name in fields_dict(Policy)},
     )

@@ -51,9 +51,7 @@ class BackendExecutor:
 
     def __init__(self, backend: Backend, *, on_change: OnChange | None = None) -> None:
         self._backend, self._actions, self._recent = backend, Actions(backend), RecentCommits()
-        self.traits = evolve(
-            backend.traits, check=backend.check, subscribe=self._subscribe, recent=self._recent
-        )
+        self.traits = evolve(backend.traits, check=self.check, subscribe=self._subscribe, recent=self._recent)
         self._callbacks = [on_change] if on_change else []
         self._lock = threading.Lock()
         self._maps: dict[MapKey, TrackedMap] = {}
@@ -104,6 +102,8 @@ class BackendExecutor:
 
     def check(self, spec: ArraySpec) -> None:
         """Raise ValueError if the map cannot run here."""
+        if not self.traits.has_slots:
+            spec.refuse_slot()
         self._backend.check(spec)
 
     def observe(self, spec: ArraySpec) -> Observation:

@@ -21,6 +21,8 @@ class Traits:
     """Its jobs cannot read this machine's files, so local inputs are copied under the prefix."""
     outlives_host: bool = True
     """Its jobs go on when the host has gone."""
+    has_slots: bool = False
+    """It gives `{{slot}}` a value. If not, a command that has it is refused."""
     cwd: str = ""
     """Where the relative paths among the inputs start. Empty: in the host's own folder."""
     env: Mapping[str, str] | None = field(default=None, repr=False)

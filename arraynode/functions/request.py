@@ -9,6 +9,7 @@ from attrs import evolve, fields_dict, frozen
 
 from arraynode.core.batching import auto_batch
 from arraynode.core.pod import PodOptions
+from arraynode.core.rate import per_second
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.document.changes import FOR_PODS, overridden
 from arraynode.executors import Executor
@@ -19,7 +20,6 @@ from arraynode.functions.worker.settings import Settings
 from arraynode.hosting.executors import copilot_image_of, on_pods
 from arraynode.hosting.folder import stored_location
 from arraynode.hosting.plan import Cluster, Function, Plan
-from copilot.rate import per_second
 
 _JOBS_A_WORKER = 8
 _MAX_BATCH = 32_768

@@ -20,7 +20,8 @@ def commands(plan: Plan, items: Items) -> Iterator[str]:
     command = Command(task.command, task.signature)
     for index, row in enumerate(items.rows()):
         try:
-            words = command.render({**task.constants, **row}, index=index, outputs_dir=os.curdir)
+            slot = index // plan.spec.batch % plan.spec.parallelism
+            words = command.render({**task.constants, **row}, index=index, outputs_dir=os.curdir, slot=slot)
         except ValueError as error:
             raise ValueError(f"item {index}: {error}") from None
         yield shlex.join(words) + "\n"

@@ -36,6 +36,7 @@ class ExecutorKind:
     """Fills in what a plan leaves to the surroundings. `earlier` gives the plan that the folder has."""
     preview: Callable[[Plan, Items], Iterator[str]] = dry_run.commands
     needs_uploads: bool = True
+    has_slots: bool = False
     has_journal: bool = False
     """The records of a task with no outputs are in the journal of a local prefix."""
     jobs_left: str = ""
@@ -142,7 +143,9 @@ def _open_agents(plan: Plan, _work_dir: str) -> Iterator[Executor]:
 
 
 _KINDS = {
-    "local": ExecutorKind(open=_open_local, check=_check_local, needs_uploads=False, has_journal=True),
+    "local": ExecutorKind(
+        open=_open_local, check=_check_local, needs_uploads=False, has_slots=True, has_journal=True
+    ),
     "kubernetes": ExecutorKind(
         open=_open_kubernetes,
         check=lambda plan: refuse_line_of_shell(plan.task.command),

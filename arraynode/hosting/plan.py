@@ -163,7 +163,7 @@ class Plan:
         if self.executor != other.executor:
             return f"the {self.executor} executor"
         if _asked_of_agent(self.spec) != _asked_of_agent(other.spec):
-            return "another task type or custom"
+            return "another task type or custom, or another --env"
         ours, theirs = self.spec.pod, other.spec.pod
         if ours is None or theirs is None:
             return None

@@ -191,6 +191,7 @@ class SimulatedPods:
             self.tick(max(step, 0) if step < math.inf else 0)
 
     def _check(self, spec: ArraySpec) -> None:
+        spec.refuse_slot()
         if spec.task is not None and self._run is None:
             raise ValueError(
                 f"the map {spec.name!r} has a task, and simulated pods run no command:"

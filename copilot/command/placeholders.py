@@ -24,6 +24,8 @@ _BRACES = re.compile(r"\{\{\{\{|\{\{([^{}]*)\}\}")
 _PLAIN = re.compile(r"[\w./:+-]+")
 _PLAIN_KINDS = ("int", "float", "bool", "datetime", "duration")
 _REFERENCES = {Quoting.BARE: '"${%s}"', Quoting.SINGLE: "'\"${%s}\"'", Quoting.DOUBLE: "${%s}"}
+SLOT = "{{slot}}"
+NO_SLOTS = SLOT + " has a value only in the command and the variables of a task on the local executor"
 _INT, _DIR = ValueType("int"), ValueType("dir")
 
 
@@ -43,7 +45,7 @@ _PATH_PARTS: dict[str, Callable[[str], str]] = {
 class _Placeholder:
     spelling: str
     source: str
-    """`index`, `outputs` or `inputs`."""
+    """`index`, `slot`, `outputs` or `inputs`."""
     name: str
     type: ValueType
     parts: tuple[str, ...]
@@ -51,9 +53,13 @@ class _Placeholder:
     """It stands where only plain text is harmless."""
     quoted: bool = False
 
-    def text(self, values: Mapping[str, Any], index: int, outputs_dir: str) -> str:
+    def text(self, values: Mapping[str, Any], index: int, outputs_dir: str, slot: int | None) -> str:
         if self.source == "inputs":
             text = self._input_text(values[self.name])
+        elif self.source == "slot":
+            if slot is None:
+                raise ValueError(NO_SLOTS)
+            text = f"{slot:d}"
         else:
             text = f"{index:d}" if self.source == "index" else f"{outputs_dir}/{self.name}"
         for part in self.parts:
@@ -107,10 +113,12 @@ class Command:
                 pieces = _interleave(word, placeholders)
             self._words.append(pieces)
 
-    def render(self, values: Mapping[str, Any], *, index: int, outputs_dir: str) -> list[str]:
+    def render(
+        self, values: Mapping[str, Any], *, index: int, outputs_dir: str, slot: int | None = None
+    ) -> list[str]:
         """The arguments for one item. `values` has local paths for files, as `download_inputs` gives."""
         return [
-            "".join([p if isinstance(p, str) else p.text(values, index, outputs_dir) for p in pieces])
+            "".join([p if isinstance(p, str) else p.text(values, index, outputs_dir, slot) for p in pieces])
             for pieces in self._words
         ]
 
@@ -118,7 +126,11 @@ class Command:
 def placeholders_in(argv: Sequence[str], signature: Signature) -> set[tuple[str, tuple[str, ...]]]:
     """Each input that the command names, or `index`, with the parts that it takes, such as `parent`."""
     found = (each for word in argv for each in _parse(word, signature)[1])
-    return {(each.name, each.parts) for each in found if each.source != "outputs"}
+    return {(each.name, each.parts) for each in found if each.source not in ("outputs", "slot")}
+
+
+def uses_slot(argv: Sequence[str], signature: Signature) -> bool:
+    return any(each.source == "slot" for word in argv for each in _parse(word, signature)[1])
 
 
 def _parse(word: str, signature: Signature) -> tuple[str, list[_Placeholder]]:
@@ -142,6 +154,8 @@ def _placeholder(spelling: str, signature: Signature) -> _Placeholder:
         source, type, name = name, _DIR, parts.pop(0)
     elif name in signature.inputs:
         source, type = "inputs", signature.inputs[name]
+    elif name == "slot":
+        source, type = name, _INT
     else:
         names = [*signature.inputs, "index", *(f"outputs.{output}" for output in signature.outputs)]
         known = ", ".join("{{" + each + "}}" for each in names)

@@ -41,6 +41,7 @@ class JobControl:
         self.loop = loop
         self.routine: Routine | None = None
         self.is_stopped = self.is_abandoned = False
+        self.slot: int | None = None
 
     def stop(self, *, abandon: bool = False) -> None:
         """With `abandon`, not even a record or a log is worth waiting for storage."""
@@ -50,6 +51,9 @@ class JobControl:
 
     def timeout_seconds(self) -> float | None:
         return None
+
+    async def await_start(self) -> None:
+        """Return when the next task may start, or the job is stopped."""
 
     def note_running(self, index: int, started_at: float) -> None:
         """A task has started."""
@@ -138,12 +142,18 @@ class AttemptRun:
         for name in steps.output_folders:
             os.mkdir(f"{scratch.outputs}/{name}")
         argv = steps.prepare(
-            self._index, scratch.inputs, scratch.outputs, read_up_to=read_up_to, link_from=self._place.cwd
+            self._index,
+            scratch.inputs,
+            scratch.outputs,
+            read_up_to=read_up_to,
+            link_from=self._place.cwd,
+            slot=self._control.slot,
         )
         self._checkpoint.restore()
         return argv
 
     async def _execute(self, argv: list[str]) -> int:
+        await self._control.await_start()
         process = await self._control.retry(partial(self._spawn, argv), blocks=False)
         started_at = time.time()
         try:
@@ -163,6 +173,7 @@ class AttemptRun:
         place, program_word = self._place, self._steps.command[0]
         env = {
             **place.environment,
+            **place.slot_variables(self._control.slot),
             b"ARRAYNODE_INPUTS": os.fsencode(self._scratch.inputs),
             b"ARRAYNODE_OUTPUTS": os.fsencode(self._scratch.outputs),
             b"ARRAYNODE_CHECKPOINT": os.fsencode(self._checkpoint.folder),

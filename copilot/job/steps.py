@@ -43,7 +43,14 @@ class Steps:
         self._rows: dict[int, dict[str, Any]] = {}
 
     def prepare(
-        self, index: int, inputs: str, outputs: str, *, read_up_to: int, link_from: str | None = None
+        self,
+        index: int,
+        inputs: str,
+        outputs: str,
+        *,
+        read_up_to: int,
+        link_from: str | None = None,
+        slot: int | None = None,
     ) -> list[str]:
         """Fill the inputs folder, and return the task's arguments. Later rows come in the same read."""
         with blame(failures.of_table):
@@ -53,7 +60,7 @@ class Steps:
         with blame(failures.of_input):
             values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)
         try:
-            return self._command.render(values, index=index, outputs_dir=outputs)
+            return self._command.render(values, index=index, outputs_dir=outputs, slot=slot)
         except ValueError as error:
             raise failures.of_value(error) from error
 

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 
 from copilot import storage
+from copilot.command.placeholders import SLOT
 from copilot.formats import layout
 from copilot.formats.records import Record, read_record, write_record
 from copilot.job import orphans
@@ -42,10 +43,17 @@ class Workplace:
         self.disks = [folder, cwd, *([storage.local_path(prefix)] if self.is_local else [])]
         added = {**env, "PWD": cwd, orphans.MARK: mark}
         self.environment = {**os.environb, **{os.fsencode(name): os.fsencode(added[name]) for name in added}}
+        self._with_slot = {name: value for name, value in env.items() if SLOT in value}
         self._folder, self._checkpoints = folder, checkpoints
         self._programs: dict[str, str] = {}
         self._numbers = itertools.count()
         self.free_scratches: list[Scratch] = []
+
+    def slot_variables(self, slot: int | None) -> dict[bytes, bytes]:
+        return {
+            os.fsencode(name): os.fsencode(value.replace(SLOT, str(slot)))
+            for name, value in self._with_slot.items()
+        }
 
     def take_scratch(self) -> Scratch:
         """Put it in `free_scratches` afterwards."""

@@ -98,7 +98,7 @@ def test_the_environment_does_not_trouble_a_local_run(monkeypatch):
     [
         ("--image i", "--image is for pods"),
         ("--gpu 0", "--gpu is for pods"),
-        ("--env A=1", "--env is for pods"),
+        ("--env 1A=1", "cannot be the name of an environment variable"),
         ("--interruptible", "--interruptible is for pods"),
         ("--start-timeout off", "--start-timeout is for pods"),
         ("--executor kubernetes", "needs --image"),

@@ -23,6 +23,8 @@ def spec_of(**fields):
 
 def other_value(field):
     """One that is within the field's bounds, and is not its default."""
+    if field.name == "rate":
+        return "50/s"
     if field.type is bool:
         return not field.default
     return (field.default or 0) + 1 if "minimum" in field.metadata else "other"

@@ -114,6 +114,7 @@ def _metadata(spec: ArraySpec, attempt: Attempt, template: TaskTemplate) -> Task
             retry_attempt=attempt.number,
         ),
         environment_variables={
+            **(parts_of(spec)[0].env or {}),
             "ARRAYNODE_INDEX": str(attempt.index),
             "ARRAYNODE_ATTEMPT": str(attempt.number),
         },

@@ -36,7 +36,7 @@ class LocalBackend(Backend):
     reads_records = True
 
     def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
-        self.traits = Traits(queues=True, outlives_host=False, cwd=cwd, env=env)
+        self.traits = Traits(queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)
         self._new_workplace = partial(JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env)
         self._processes, self._slots_in_use = processes, 0
         self._states: dict[str, JobState] = {}

@@ -3,6 +3,7 @@
 All of it runs on the event loop's thread.
 """
 
+import heapq
 import math
 import time
 from collections import OrderedDict
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from arraynode.core.jobs import STOPPED, Outcome, Stage, Verdict
+from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import JobState, Submission
 from arraynode.executors.local.workplace import JournalWorkplace
@@ -19,6 +21,7 @@ from copilot.backoff import Backoff
 from copilot.job.attempt import AttemptRun, JobControl
 from copilot.job.loop import Loop, Routine, wait
 from copilot.job.steps import Steps
+from copilot.rate import RateLimiter
 
 if TYPE_CHECKING:
     from arraynode.executors.local.backend import LocalBackend
@@ -44,6 +47,11 @@ class LocalJob(JobControl):
 
     def timeout_seconds(self) -> float | None:
         return self.submission.spec.timeout_seconds
+
+    async def await_start(self) -> None:
+        """The node admits jobs at the map's rate, but a batch or a queue would still start in a burst."""
+        while not self.is_stopped and (limiter := self._queue.limiter()) and not limiter.take():
+            await wait(limiter.seconds_to_next())
 
     def note_running(self, index: int, started_at: float) -> None:
         self.stage, self._current, self._since = Stage.RUNNING, index, started_at
@@ -102,6 +110,9 @@ class MapQueue:
         self._waiting: OrderedDict[str, LocalJob] = OrderedDict()
         self._running: set[LocalJob] = set()
         self._slots_in_use = 0
+        self._freed_slots: list[int] = []
+        """A heap. The lowest is taken, so a slot stays below a parallelism that was lowered."""
+        self._limiter: RateLimiter | None = None
         self._failed: set[str] = set()
         self._news: set[LocalJob] = set()
         self._removed: list[str] = []
@@ -112,6 +123,12 @@ class MapQueue:
     @property
     def spec(self) -> ArraySpec:
         return self._latest.spec
+
+    def limiter(self) -> RateLimiter | None:
+        limit = per_second(rate) if (rate := self.spec.rate) else None
+        if limit != (self._limiter and self._limiter.per_second):
+            self._limiter = RateLimiter(limit) if limit else None
+        return self._limiter
 
     def add(self, submission: Submission, order: int) -> None:
         job = LocalJob(self, self._loop, submission, order)
@@ -131,6 +148,8 @@ class MapQueue:
         assert self.place is not None
         del self._waiting[job.submission.name]
         slots = int(not job.is_stopped)
+        if slots:
+            job.slot = heapq.heappop(self._freed_slots) if self._freed_slots else self._slots_in_use
         self._slots_in_use += slots
         self._running.add(job)
         job.routine = self._loop.start(self._run(job, self.place, slots))
@@ -182,6 +201,8 @@ class MapQueue:
             job.may_have_begun, self._waiting[job.submission.name] = True, job
             self._waiting.move_to_end(job.submission.name, last=False)
         self._running.remove(job)
+        if slots and job.slot is not None:
+            heapq.heappush(self._freed_slots, job.slot)
         self._slots_in_use -= slots
         self._backend.note_room(self, freed_slots=slots)
         if self._failed or self.fault or not self._waiting:

@@ -142,7 +142,8 @@ def _environment(spec: ArraySpec, surroundings: Surroundings) -> object:
         return ["process", dict(surroundings.env)]
     if agent := spec.agent:
         template = agent.template and agent.template.decode("latin-1")
-        return ["agent", agent.task_type, agent.version, dict(agent.custom), template]
+        env = [dict(agent.env)] if agent.env else []
+        return ["agent", agent.task_type, agent.version, dict(agent.custom), template, *env]
     if pod := spec.pod:
         # A Secret's name means another thing in another namespace.
         secrets = [pod.namespace, *pod.secrets] if pod.secrets else []
