@@ -147,9 +147,12 @@ def test_a_running_map_is_idle_then_scaled_then_deleted(rig, cluster):
         until(lambda poke=poke: metric(controller, "rounds_total") >= rounds + poke)
     assert (rig.get("stuck")["status"], metric(controller, "status_writes_total")) == (before, writes)
 
-    rig.patch("stuck", {"spec": {"parallelism": 3}})
+    rig.patch("stuck", {"spec": {"parallelism": 3, "suspend": True}})
+    until(lambda: rig.get("stuck")["status"]["waiting"] == "the map is suspended")
+    assert len(cluster.pods()) == 1
+    rig.patch("stuck", {"spec": {"suspend": False}})
     until(lambda: len(cluster.pods()) == 3)
-    assert rig.get("stuck")["status"]["observedGeneration"] == 2
+    assert rig.get("stuck")["status"]["observedGeneration"] == 3
 
     rig.client.request("DELETE", f"{rig.maps}/stuck")
     until(lambda: rig.get("stuck")["metadata"]["finalizers"] == ["example.com/keep"])

@@ -116,7 +116,7 @@ def test_the_api_server_refuses_a_bad_spec(server):
     assert [message for _, message in bad if message not in said] == []
 
 
-def test_only_parallelism_can_change(server):
+def test_only_parallelism_and_suspend_can_change(server):
     fields = schema_of(MapDocumentSpec)["properties"].keys()
     assert fields - FULL.keys() == {"minSuccessRatio"}
     product = LEAST | {"items": {"product": {"a": [1]}}}
@@ -130,7 +130,10 @@ def test_only_parallelism_can_change(server):
 
     for change in [("least", FULL), ("full", LEAST)]:
         said = refusals(server, "replace", [change])
-        assert {name for name in fields if f"spec.{name}: " in said} == FULL.keys() - {"parallelism"}
+        assert {name for name in fields if f"spec.{name}: " in said} == FULL.keys() - {
+            "parallelism",
+            "suspend",
+        }
 
     deep = [
         ("least", LEAST | {"minSuccessRatio": 0.5}),
