@@ -82,9 +82,12 @@ def test_an_abort_leaves_no_pod(pods, cli, has_runner):
     if not has_runner:
         runner.kill()
         runner.wait()
+    assert ("in use" if has_runner else "may still have pods") in cli.refused("rm run --data")
     cli("abort run")
     pods.ended(runner, code=1 if has_runner else -signal.SIGKILL)
     assert [result["phase"] for result in cli.results()] == ["aborted", *["pending"] * 4]
+    assert cli("rm run --data").stderr == ""
+    assert pods.cluster.s3.find(pods.cluster.prefix) == []
 
 
 def test_a_missing_bucket_is_named_before_any_pod_starts(pods, cluster, tmp_path):
