@@ -70,6 +70,8 @@ class FolderRun(Run):
     def _check(self, spec: ArraySpec) -> None:
         before, kind = self._folder.plan, self._folder.kind
         kind.check(plan := before.with_spec(spec, self.status.generation))
+        if not kind.has_slots:
+            spec.refuse_slot()
         if plan.launch != before.launch:
             kind.settle(plan, lambda: before)
 

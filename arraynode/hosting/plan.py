@@ -11,7 +11,7 @@ from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
 from arraynode.storage.publish_names import Publication
 
-OTHER_COMMAND = "another command"
+OTHER_COMMAND, OTHER_IMAGE, OTHER_ENV = "another command", "another image", "another --env"
 OTHER_ITEMS = "other items"
 
 
@@ -113,8 +113,8 @@ class Plan:
 
     @property
     def launch(self) -> Launch:
-        pod = self.spec.pod
-        return Launch(self.task.command, _images(pod) if pod else (), pod.env if pod else self.env)
+        pod, options = self.spec.pod, self.spec.pod or self.spec.agent or self
+        return Launch(self.task.command, _images(pod) if pod else (), options.env or {})
 
     def launch_of(self, generation: int) -> Launch:
         return next((each for last, each in self.replaced.items() if generation <= last), self.launch)
@@ -131,13 +131,16 @@ class Plan:
     def with_retries_of(self, kept: "Plan") -> "Plan":
         """For a repeated `run`. If it asks for a launch that a retry has replaced, the new one stays."""
         plan = evolve(self, replaced=kept.replaced)
-        if self.launch not in kept.replaced.values() or self.task.signature != kept.task.signature:
+        is_alike = (self.executor, self.task.signature) == (kept.executor, kept.task.signature)
+        if not (is_alike and self.launch in kept.replaced.values()):
             return plan
         pod, theirs = self.spec.pod, kept.spec.pod
         if pod and theirs:
             pod = evolve(pod, image=theirs.image, env=theirs.env, template=theirs.template)
+        if (agent := self.spec.agent) and kept.spec.agent:
+            agent = evolve(agent, env=kept.spec.agent.env)
         task = evolve(self.task, command=kept.task.command)
-        return evolve(plan, spec=evolve(self.spec, task=task, pod=pod), env=kept.env)
+        return evolve(plan, spec=evolve(self.spec, task=task, pod=pod, agent=agent), env=kept.env)
 
     def difference(self, other: "Plan") -> str | None:
         """Name what makes `other` a different map, if anything does. Policy does not."""
@@ -148,7 +151,7 @@ class Plan:
         if difference := self._executor_difference(other):
             return difference
         if self.env != other.env:
-            return "another env"
+            return OTHER_ENV
         if self.spec.batch != other.spec.batch:
             return "another batch"
         if self.items_digest != other.items_digest:
@@ -168,9 +171,9 @@ class Plan:
         if ours is None or theirs is None:
             return None
         if _images(ours) != _images(theirs):
-            return "another image"
+            return OTHER_IMAGE
         if ours.env != theirs.env:
-            return "another --env"
+            return OTHER_ENV
         if self.context != other.context:
             return f"its pods in the context {self.context}"
         if self.namespace != other.namespace:

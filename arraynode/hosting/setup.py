@@ -19,12 +19,18 @@ from arraynode.hosting import lock
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, RunFolder
 from arraynode.hosting.folder_store import FolderStore
-from arraynode.hosting.plan import OTHER_COMMAND, OTHER_ITEMS, Plan
+from arraynode.hosting.plan import OTHER_COMMAND, OTHER_ENV, OTHER_IMAGE, OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
 from arraynode.storage.staging import OtherRun, given_table
 from arraynode.storage.stream import check_replay
 from copilot import storage
+
+_RETRY_ARGUMENTS = {
+    OTHER_COMMAND: "-- NEW COMMAND",
+    OTHER_IMAGE: "--image IMAGE",
+    OTHER_ENV: "--env NAME=VALUE",
+}
 
 
 @contextmanager
@@ -77,9 +83,9 @@ def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict
 
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:
     advice, quoted = "use another --dir for this one", shlex.quote(str(folder.path))
-    if difference == OTHER_COMMAND and folder.store.is_set_up():
+    if (arguments := _RETRY_ARGUMENTS.get(difference)) and folder.store.is_set_up():
         abort = "" if folder.status.done else f"arraynode abort {quoted} && "
-        advice += f", or keep its results and run the rest: {abort}arraynode retry {quoted} -- NEW COMMAND"
+        advice += f", or keep its results and run the rest: {abort}arraynode retry {quoted} {arguments}"
     else:
         advice += " (runs that share a --cache reuse each other's results)"
     # A task often changes the very folder that was globbed.

@@ -43,6 +43,7 @@ def test_a_new_command_runs_only_what_failed_and_each_result_names_its_generatio
 
 def test_a_later_retry_keeps_the_new_command_and_environment(cli):
     cli(RUN, *sh("exit 3 # {{item}}"), code=1)
+    assert "retry run --env NAME=VALUE" in cli.refused(f"{RUN} --env WORD=one", *sh("exit 3 # {{item}}"))
     cli("retry run --only 0 --env WORD=one", *(says := sh("echo $WORD {{item}}")), code=1)
     cli("retry run --only 1", code=1)
     run = Run.open(cli.cwd / "run")

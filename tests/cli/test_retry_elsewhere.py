@@ -10,17 +10,20 @@ def test_a_map_over_agents_is_scaled_aborted_and_retried(cli):
     warehouse = Warehouse(lambda job: running(job) if job.item else squared(job))
     with ConnectorServer(warehouse) as server:
         agents_file(cli.cwd, server)
-        runner = cli.start(
+        run = (
             "run --dir run --executor agent --agents agents.yaml --task-type square --range 5 -j 1"
             " --output square:int --publish square=out/{{item}}"
         )
+        runner = cli.start(run)
         until(lambda: warehouse.live == [1])
         cli("scale run 3")
         until(lambda: warehouse.live == [1, 2, 3])
         cli("abort run")
         assert runner.wait() == 1
         warehouse.answer = squared
-        cli("retry run")
+        assert "slot" in cli.refused("retry run", "echo", "{{slot}}")
+        cli("retry run --env MODE=fast")
+        assert "that stays" in cli(run).stderr
     assert warehouse.items == [0, 1, 1, 2, 2, 3, 3, 4]
     assert [(cli.cwd / f"out/{item}").read_text() for item in range(5)] == ["0", "1", "4", "9", "16"]
 
