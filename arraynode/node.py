@@ -13,7 +13,7 @@ from functools import partial
 
 from attrs import field, frozen
 
-from arraynode.core.generations import next_generation
+from arraynode.core.generations import next_generation, without_successes
 from arraynode.core.phases import MapPhase
 from arraynode.core.plan import plan
 from arraynode.core.rate import per_second
@@ -24,7 +24,7 @@ from arraynode.executors import Executor, traits_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
 from arraynode.storage.cache.keys import Surroundings
-from arraynode.storage.results import Result
+from arraynode.storage.results import Result, lost_among
 from arraynode.storage.transfers import Transfers
 from copilot.rate import RateLimiter
 
@@ -91,7 +91,9 @@ class ArrayNode:
 
     def retry(self, status: Status, only: Iterable[int] | None = None) -> Round:
         """Start the next generation of a map that is done, for all unsuccessful items or only some."""
-        return Round(next_generation(self._newest_of(status), only), requeue_after=0)
+        status, indexes = self._newest_of(status), None if only is None else list(only)
+        status = without_successes(status, lost_among(self.spec, status, indexes or ()))
+        return Round(next_generation(status, indexes), requeue_after=0)
 
     def results(self, status: Status) -> Iterator[Result]:
         """Stream one result for each item, in order. One that is lost or another's raises ValueError."""

@@ -21,6 +21,7 @@ EMPTY_FOLDER_MARK = ".arraynode-empty"
 """Object stores have no folders, so an empty one is kept as this file."""
 PARTIAL_PREFIX = ".partial-"
 
+_PIECE_BYTES = 1 << 20
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -78,6 +79,14 @@ def reading(url: str) -> Iterator[BinaryIO]:
     else:
         with remote.open_file(url) as file:
             yield file
+
+
+def chunks_of(url: str, start: int = 0) -> Iterator[bytes]:
+    with reading(url) as file:
+        if start:  # A pipe cannot seek.
+            file.seek(start)
+        while chunk := file.read(_PIECE_BYTES):
+            yield chunk
 
 
 def write_bytes(url: str, data: bytes) -> None:

@@ -19,6 +19,12 @@ def next_generation(status: Status, only: Iterable[int] | None = None) -> Status
     return taken_over(status, only)
 
 
+def without_successes(status: Status, lost: Iterable[int]) -> Status:
+    """To retry, and never to save: the successes whose results are lost count as failures."""
+    phase = status.columns.phase.put(dict.fromkeys(lost, SubtaskPhase.FAILED.value))
+    return evolve(status, columns=evolve(status.columns, phase=phase))
+
+
 def taken_over(status: Status, only: Iterable[int] | None = None) -> Status:
     """The next generation of a map that may have stopped midway. The jobs that it has go on."""
     columns, blank = status.columns, PackedArray.flags(status.size)

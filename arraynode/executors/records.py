@@ -12,6 +12,7 @@ from arraynode.storage.archive import Archive
 from arraynode.storage.recent import RecentCommits
 from copilot import storage
 from copilot.formats import layout
+from copilot.formats.checksums import Checksum
 from copilot.formats.records import Commit, ErrorRecord, Origin, Record
 
 _SMALL_LOG_BYTES = 64 << 10
@@ -48,8 +49,10 @@ class JobLog:
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SMALL_LOG_BYTES)  # noqa: SIM115 - see close
+        self.checksum = Checksum()
         try:
             for chunk in chunks:
+                self.checksum = self.checksum.after(chunk)
                 self._file.write(chunk)
         except BaseException:
             self.close()
@@ -137,7 +140,7 @@ class MapRecords:
 
 def _record_of(ending: Ending, log: JobLog | None) -> Record | None:
     if ending.verdict is Verdict.COMMITTED:
-        return Commit({}, span=ending.span)
+        return Commit({}, span=ending.span).with_stdout(log.checksum if log else Checksum())
     if ending.verdict is Verdict.STOPPED:
         # Why it was stopped, and so who pays, is the node's to say.
         return None

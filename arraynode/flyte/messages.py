@@ -10,7 +10,7 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from arraynode.storage.archive import chunks_of
+from copilot.storage import chunks_of
 
 MAX_BYTES = 1 << 30
 

@@ -14,9 +14,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Self
 
-from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
-from arraynode.core.status import Status, Subtask
+from arraynode.core.status import Status
 from arraynode.hosting import lock
 from arraynode.hosting.executors import ExecutorKind, kind_of
 from arraynode.hosting.folder_store import DEFAULT_PREFIX, Damaged, FolderStore
@@ -38,7 +37,6 @@ UNNAMED_RUNS = ".arraynode"
 """Holds the runs that were given no folder."""
 CALL_AGAIN = "repeat its arraynode.map or imap call, which runs what has no result"
 _WORK = "work"
-_RECORDS_SAMPLED = 20
 
 
 def stored_prefix(given: str | None, folder: Path) -> str:
@@ -184,10 +182,3 @@ class RunFolder:
         if not events.is_file() or events.stat().st_size == 0:
             raise Damaged(self.path / EVENTS, "it is missing or empty")
         self.open_sink().close()
-        with self.open_archive() as archive:
-            for subtask in self.status.subtasks(0, _RECORDS_SAMPLED):
-                self.check_record(archive, subtask)
-
-    def check_record(self, archive: Archive, subtask: Subtask) -> None:
-        if subtask.phase is SubtaskPhase.SUCCEEDED and not archive.record(subtask.index, subtask.attempt):
-            raise Damaged(self.prefix, f"the result of item {subtask.index} is missing")

@@ -17,6 +17,7 @@ from arraynode.hosting.plan import Plan
 from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.storage.sqlite_errors import plain_errors
 from copilot import storage
+from copilot.formats.documents import is_altered, with_checksum
 
 FORMAT_VERSION = 2
 """Version 2 is for a stream or a chained map, which a reader of version 1 would take for a list."""
@@ -38,6 +39,10 @@ class Damaged(ValueError):
 
     def __init__(self, place: object, detail: object) -> None:
         super().__init__(f"{place} is damaged ({detail}): restore it, or start again with another --dir")
+
+
+def _plan_text(plan: Plan) -> str:
+    return with_checksum(json.dumps(cattrs.unstructure(plan)))
 
 
 class FolderStore:
@@ -79,7 +84,7 @@ class FolderStore:
             db.execute(
                 "INSERT INTO run VALUES (?, ?, NULL, ?, ?)",
                 (
-                    json.dumps(cattrs.unstructure(plan)),
+                    _plan_text(plan),
                     bool(plan.function),
                     status.revision,
                     json.dumps(status.to_dict()),
@@ -105,7 +110,7 @@ class FolderStore:
                     plan = plan.with_spec(saved.spec, current.status.generation)
                     if saved.spec.pod != plan.spec.pod:
                         saved = evolve(saved, spec=evolve(saved.spec, pod=plan.spec.pod))
-                    self._set(plan=json.dumps(cattrs.unstructure(plan)))
+                    self._set(plan=_plan_text(plan))
                 status = json.dumps(saved.status.to_dict())
                 self._set(abort_reason=saved.abort_reason, revision=saved.status.revision, status=status)
             self._last_read = version, plan, saved
@@ -118,7 +123,7 @@ class FolderStore:
         return self._current()[1]
 
     def replace_plan(self, plan: Plan) -> None:
-        self._set(plan=json.dumps(cattrs.unstructure(plan)))
+        self._set(plan=_plan_text(plan))
 
     def is_set_up(self) -> bool:
         """Whether every other file of the run was written. From then on, a missing one is damage."""
@@ -142,8 +147,10 @@ class FolderStore:
 
     def _plan(self, text: str) -> Plan:
         try:
-            return cattrs.structure(json.loads(text), Plan)
-        except (ValueError, TypeError, cattrs.BaseValidationError) as error:
+            if is_altered(text.encode(), document := json.loads(text)):
+                raise ValueError("its checksum differs")
+            return cattrs.structure(document, Plan)
+        except (ValueError, TypeError, AttributeError, cattrs.BaseValidationError) as error:
             raise Damaged(self._path, "its plan cannot be read") from error
 
     def _status(self, text: str) -> Status:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from attrs import evolve
 
-from arraynode.core.generations import next_generation
+from arraynode.core.generations import next_generation, without_successes
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
@@ -27,7 +27,7 @@ from arraynode.hosting.store import Conflict, SavedMap, Store, read_existing
 from arraynode.storage.archive import Archive, Stream
 from arraynode.storage.following import Cursor
 from arraynode.storage.prefix import own_table
-from arraynode.storage.results import Result, read_results, results_at
+from arraynode.storage.results import Result, lost_among, read_results, results_at
 
 _RESULTS_AT_ONCE = 4096
 
@@ -121,13 +121,15 @@ class Run:
     def retry(self, only: Iterable[int] | None = None, **changes: Any) -> None:
         """Run again what did not succeed in a map that is done, or `only` some of it.
 
+        `only` may name a success whose stored result is lost.
         `changes` are such as `command`, `image`, `env`, `memory` or `retries`. No type may change.
         """
         indexes = None if only is None else list(only)
         changes.setdefault("suspend", False)
 
         def retried(saved: SavedMap) -> SavedMap:
-            spec, following = self._changed(saved.spec, changes), next_generation(saved.status, indexes)
+            status = without_successes(saved.status, lost_among(saved.spec, saved.status, indexes or ()))
+            spec, following = self._changed(saved.spec, changes), next_generation(status, indexes)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved
             self._check(spec)

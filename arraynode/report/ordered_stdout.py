@@ -11,7 +11,7 @@ from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import RunFolder
 from arraynode.report.progress import Progress
 from arraynode.report.streams import STDOUT, write_all, write_stderr
-from arraynode.storage.archive import Archive
+from arraynode.storage.archive import Archive, head_of
 from arraynode.storage.following import StatusFollower
 from copilot.storage import StorageUnavailable
 
@@ -57,11 +57,11 @@ class OrderedStdout(StatusFollower):
     def _begin(self, archive: Archive, subtask: Subtask) -> tuple[Subtask, bytes]:
         """Read the start of an item's stdout, which for most items is all of it."""
         head = b""
-        if subtask.phase in (SubtaskPhase.SUCCEEDED, SubtaskPhase.FAILED):
+        if subtask.phase is SubtaskPhase.SUCCEEDED:
+            commit = archive.commit(subtask.index, subtask.attempt)
+            head = head_of(archive.stdout(subtask.index, subtask.attempt, commit), _HEAD_BYTES)
+        elif subtask.phase is SubtaskPhase.FAILED:
             head = archive.log_head(subtask.index, subtask.attempt, "stdout", _HEAD_BYTES)
-        if not head:
-            # A log that is missing reads as an empty one. The record tells them apart.
-            self._folder.check_record(archive, subtask)
         return subtask, head
 
     def _unprinted(self, archive: Archive, subtask: Subtask, head: bytes) -> Iterator[bytes]:

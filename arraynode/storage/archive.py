@@ -10,17 +10,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self, TypeVar
 
-from arraynode.storage.journal import Journal
+from arraynode.storage.journal import FILE_NAME, Journal
 from arraynode.storage.overlap import overlapped
 from arraynode.storage.recent import RecentCommits
 from copilot import remote, storage
 from copilot.formats import layout, records
+from copilot.formats.checksums import Checksum, check
 from copilot.formats.records import Commit, Origin, Record, origin_of
 
 Stream = Literal["stdout", "stderr"]
 
 _T = TypeVar("_T")
-_CHUNK_BYTES = 1 << 20
 
 
 class LostResult(ValueError):
@@ -35,7 +35,8 @@ def reading_result(index: int) -> Iterator[None]:
     except LostResult:
         raise
     except (ValueError, FileNotFoundError) as error:
-        raise LostResult(f"item {index} succeeded, but its result is lost: {error}") from error
+        advice = f"`retry --only {index}` runs it again"
+        raise LostResult(f"item {index} succeeded, but its result is lost: {error}; {advice}") from error
 
 
 def names_in(folder: str) -> list[str]:
@@ -55,12 +56,22 @@ def indexes_in(folder: str, size: float = math.inf) -> set[int]:
     return {index for index in map(int, names) if index < size}
 
 
-def chunks_of(url: str, start: int = 0) -> Iterator[bytes]:
-    with storage.reading(url) as file:
-        if start:  # A pipe cannot seek.
-            file.seek(start)
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
+def verified(chunks: Iterable[bytes], url: str, committed: Checksum | None) -> Iterator[bytes]:
+    """Pass a file on. Its last piece waits for the check, so nothing of a small damaged file gets out."""
+    found, last = Checksum(), b""
+    for chunk in chunks:
+        yield from filter(None, [last])
+        found, last = found.after(chunk), chunk
+    check(url, committed or found, found)
+    yield from filter(None, [last])
+
+
+def head_of(chunks: Iterable[bytes], size: int) -> bytes:
+    head = b""
+    for chunk in chunks:
+        if len(head := head + chunk) >= size:
+            break
+    return head[:size]
 
 
 class Archive:
@@ -79,6 +90,7 @@ class Archive:
     ) -> None:
         self.prefix, self._uid, self._recent = prefix, uid, recent
         self.is_local = storage.is_local(prefix)
+        self._journal_url = storage.join(prefix, FILE_NAME)
         self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
 
     def __enter__(self) -> Self:
@@ -99,14 +111,16 @@ class Archive:
         """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""
         if self._journal and (data := self._journal.get(index, attempt, "record")) is not None:
             origin = origin_of(self._uid, index, attempt)
-            return records.decode(data, f"the record of item {index} in {self.prefix}", origin)
+            return records.decode(data, f"the record of item {index} in {self._journal_url}", origin)
         return self._record_file(index, attempt)
 
     def commit(self, index: int, attempt: int) -> Commit:
         """The record of an attempt that is known to have succeeded. Raises LostResult."""
         with reading_result(index):
             if not isinstance(record := self.record(index, attempt), Commit):
-                raise ValueError(f"attempt {attempt} has no commit record under {self.prefix}")
+                places = layout.commit_url(self.prefix, index, attempt)
+                places += f" or {self._journal_url}" if self._journal else ""
+                raise ValueError(f"attempt {attempt} has no commit record in {places}")
         return record
 
     def named_items(self, size: int) -> set[int]:
@@ -133,27 +147,45 @@ class Archive:
             with suppress(ValueError):
                 yield index, attempt, records.decode(data)
 
+    def stdout(self, index: int, attempt: int, commit: Commit) -> Iterator[bytes]:
+        """Yield in pieces what a success printed. Raises LostResult unless that is what it committed."""
+        committed = commit.files.get(layout.STDOUT_FILE)
+        with reading_result(index):
+            if commit.stdout is not None:
+                yield from filter(None, [commit.stdout.encode()])
+            elif committed is None:
+                yield from self._stored_log(index, attempt, "stdout")
+            elif not committed.size:
+                return
+            elif self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
+                check(f"its stdout in {self._journal_url}", committed, Checksum().after(data))
+                yield data
+            else:
+                url = layout.log_url(self.prefix, index, attempt, "stdout")
+                try:
+                    yield from verified(storage.chunks_of(url), url, committed)
+                except FileNotFoundError:
+                    check(url, committed, None)
+
     def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
-        """Yield in pieces what the attempt has printed so far, from byte `start` on."""
-        if (data := self._small_log(index, attempt, stream)) is not None:
-            if rest := data[start:]:
-                yield rest
+        """Yield in pieces what the attempt has printed so far, from byte `start` on. A result is checked."""
+        if not (commit := self._commit_with(index, attempt, stream)):
+            yield from self._stored_log(index, attempt, stream, start)
             return
-        with suppress(FileNotFoundError):
-            yield from chunks_of(layout.log_url(self.prefix, index, attempt, stream), start)
+        for chunk in self.stdout(index, attempt, commit):
+            yield from filter(None, [chunk[start:]])
+            start = max(start - len(chunk), 0)
 
     def log_head(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
         """The first `size` bytes of a log, or all of a shorter one."""
-        head = b""
-        for chunk in self.log(index, attempt, stream):
-            if len(head := head + chunk) >= size:
-                break
-        return head[:size]
+        return head_of(self.log(index, attempt, stream), size)
 
     def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
         """The last `size` bytes of a log, without reading the rest."""
-        if (data := self._small_log(index, attempt, stream)) is not None:
+        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
             return data[-size:]
+        if (commit := self._commit_with(index, attempt, stream)) and commit.stdout is not None:
+            return commit.stdout.encode()[-size:]
         try:
             with storage.reading(layout.log_url(self.prefix, index, attempt, stream)) as log:
                 log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
@@ -161,16 +193,19 @@ class Archive:
         except FileNotFoundError:
             return b""
 
-    def _small_log(self, index: int, attempt: int, stream: Stream) -> bytes | None:
-        """A log that has no file of its own: it is in the journal, or in the commit record."""
-        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
-            return data
-        if stream == "stdout":
-            with suppress(ValueError):
-                record = self._record_file(index, attempt)
-                if isinstance(record, Commit) and record.stdout is not None:
-                    return record.stdout.encode()
+    def _commit_with(self, index: int, attempt: int, stream: Stream) -> Commit | None:
+        """The attempt's commit, if that holds this log or its checksum."""
+        with suppress(ValueError):
+            if stream == "stdout" and isinstance(record := self.record(index, attempt), Commit):
+                return record if record.stdout is not None or layout.STDOUT_FILE in record.files else None
         return None
+
+    def _stored_log(self, index: int, attempt: int, stream: Stream, start: int = 0) -> Iterator[bytes]:
+        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
+            yield from filter(None, [data[start:]])
+            return
+        with suppress(FileNotFoundError):
+            yield from storage.chunks_of(layout.log_url(self.prefix, index, attempt, stream), start)
 
     def save(
         self,

@@ -9,6 +9,7 @@ from typing import Self
 from bitarray import bitarray
 
 from arraynode.core.status import Status, Subtask
+from arraynode.storage.archive import LostResult
 from arraynode.storage.overlap import in_background
 from copilot.storage import StorageUnavailable
 
@@ -79,7 +80,8 @@ class StatusFollower(ABC):
         """Take the newest saved status. Raises whatever stopped the work, such as a closed pipe."""
         self._status = status
         self._news.set()
-        if self._work.done():
+        # A lost result waits for `finish`: only a map that has ended can run that item again.
+        if self._work.done() and not isinstance(self._work.exception(), LostResult):
             self._work.result()
 
     def finish(self) -> None:

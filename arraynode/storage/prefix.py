@@ -238,7 +238,8 @@ def _read_owner(prefix: str) -> _Owner | None:
 
 
 def _taken_over(prefix: str) -> OtherRun:
-    return OtherRun(f"the output prefix {prefix} now holds another run's results, and not this one's")
+    told = f"by its {OWNER} and item table"
+    return OtherRun(f"the output prefix {prefix} now holds another run's results, and not this one's, {told}")
 
 
 def _damaged(place: str, detail: str) -> ValueError:

@@ -18,12 +18,14 @@ from typing import Any
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.core.task import Task
-from arraynode.storage.archive import Archive
+from arraynode.storage.archive import Archive, reading_result
+from arraynode.storage.committed import check_copies
 from arraynode.storage.following import StatusFollower
 from arraynode.storage.publish_names import Publication, namers
 from arraynode.storage.staging import given_table
 from copilot import storage
-from copilot.formats.records import resolve_outputs
+from copilot.formats.layout import attempt_prefix
+from copilot.formats.records import Commit, resolve_outputs
 from copilot.formats.table import ItemTable
 from copilot.formats.types import ValueType
 from copilot.formats.values import to_text
@@ -61,15 +63,19 @@ class Publisher(StatusFollower):
 
     def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
         commit = archive.commit(index, attempt)
-        outputs = resolve_outputs(commit, self._output_types, self._prefix, index, attempt)
+        with reading_result(index):
+            outputs = resolve_outputs(commit, self._output_types, self._prefix, index, attempt)
         inputs = table.row(index)
         for namer in self._namers:
             name = namer.name(index, inputs)
             with _draft_folder(name) as folder:
                 if not self._output_types:
-                    _place(_written(archive.log(index, attempt, "stdout"), folder), name)
+                    _place(_written(archive.stdout(index, attempt, commit), folder), name)
                 elif outputs[namer.output] is not None or namer.type.kind != "optional":
-                    _place(_copied(outputs[namer.output], namer.type, folder), name)
+                    with reading_result(index):
+                        source = attempt_prefix(self._prefix, index, attempt)
+                        copy = _copied(outputs[namer.output], namer.type, folder, source, commit)
+                    _place(copy, name)
         return index
 
 
@@ -88,9 +94,12 @@ def _draft_folder(name: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _copied(value: Any, kind: ValueType, folder: Path) -> Path:
+def _copied(value: Any, kind: ValueType, folder: Path, source: str, commit: Commit) -> Path:
     if kind.has_files:
-        return Path(download_inputs({"new": value}, {"new": kind}, folder)["new"])
+        copies: dict[str, str] = {}
+        copy = download_inputs({"new": value}, {"new": kind}, folder, copies=copies)["new"]
+        check_copies(source, commit, copies)
+        return Path(copy)
     return _written([to_text(value, kind).encode(errors="surrogateescape")], folder)
 
 

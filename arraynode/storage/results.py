@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import groupby
+from itertools import compress, groupby
 from typing import Any
 
 from attrs import asdict, evolve, field, frozen
@@ -16,16 +16,19 @@ from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
 from arraynode.storage.archive import Archive, reading_result
 from arraynode.storage.archive import LostResult as LostResult
+from arraynode.storage.committed import checked_outputs
 from arraynode.storage.prefix import own_table
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.staging import task_and_prefix
 from copilot import storage
-from copilot.formats.layout import results_url
-from copilot.formats.records import ErrorRecord, resolve_outputs
+from copilot.formats.checksums import Checksum, check, checksum_of
+from copilot.formats.layout import STDOUT_FILE, log_url, results_url
+from copilot.formats.records import Commit, ErrorRecord
 from copilot.formats.types import ValueType
-from copilot.formats.values import map_files
 
 MAX_STDOUT_BYTES = 4 << 20
+
+_OMITTED = f"more than {MAX_STDOUT_BYTES >> 20} MiB: read it with `arraynode logs`"
 
 _Values = dict[str, Any]
 
@@ -126,16 +129,33 @@ def gather(
             stream.write(json.dumps(result.to_dict()).encode() + b"\n")
 
 
+def lost_among(spec: ArraySpec, status: Status, indexes: Iterable[int]) -> list[int]:
+    """The successes among some items whose stored result is missing or damaged. It reads every byte."""
+    subtasks = status.subtasks_at(sorted({index for index in indexes if 0 <= index < status.size}))
+    successes = [each for each in subtasks if each.phase is SubtaskPhase.SUCCEEDED]
+    if not (successes and spec.task and status.done):
+        return []
+    task, prefix = task_and_prefix(spec)
+
+    def is_lost(index: int, attempt: int) -> bool:
+        try:
+            commit = archive.commit(index, attempt)
+            checked_outputs(archive, index, attempt, commit, task.signature.outputs, reads_all=True)
+            checksum_of(archive.stdout(index, attempt, commit))
+        except LostResult:
+            return True
+        return False
+
+    with Archive(prefix, spec.uid) as archive:
+        answers = archive.in_order(partial(is_lost, each.index, each.attempt) for each in successes)
+        return [each.index for each in compress(successes, answers)]
+
+
 def passed_on(outputs: _Values) -> _Values:
     """An item's outputs as another map takes them: what was printed loses its last newline."""
     if isinstance(outputs, Printed) and outputs["stdout"]:
         return Printed(stdout=outputs["stdout"].removesuffix("\n"))
     return outputs
-
-
-def _check_present(name: str, path: str, _kind: str) -> None:
-    if not storage.exists(path):
-        raise ValueError(f"its output {name!r} is gone from {path}")
 
 
 def _without_storage(spec: ArraySpec, subtask: Subtask) -> Result:
@@ -168,24 +188,23 @@ class _Reader:
             record = self.archive.commit(index, attempt)
             if missing := sorted(self.output_types.keys() - record.outputs.keys()):
                 raise ValueError(f"its record has no output {missing[0]!r}")
-            if not self.output_types and record.stdout is not None:
-                return Printed(stdout=record.stdout)
-            if not self.output_types:
-                return dict(record.outputs) if self.is_over_agents else self._stdout(index, attempt)
-            outputs = resolve_outputs(record, self.output_types, self.archive.prefix, index, attempt)
-            # In object storage this would cost a request a file.
-            if self.archive.is_local:
-                for name, kind in self.output_types.items():
-                    map_files(outputs[name], kind, partial(_check_present, name))
-            return outputs
+            if self.output_types:
+                return checked_outputs(self.archive, index, attempt, record, self.output_types)
+            if self.is_over_agents and record.stdout is None:
+                return dict(record.outputs)
+            return self._stdout(index, attempt, record)
 
-    def _stdout(self, index: int, attempt: int) -> _Values:
+    def _stdout(self, index: int, attempt: int, commit: Commit) -> _Values:
+        committed = commit.files.get(STDOUT_FILE, Checksum())
+        if committed.size > MAX_STDOUT_BYTES:
+            with storage.reading(url := log_url(self.archive.prefix, index, attempt, "stdout")) as log:
+                check(url, committed, Checksum(log.seek(0, os.SEEK_END), None))
+            return Printed(stdout=None, omitted=_OMITTED)
         data = bytearray()
-        for chunk in self.archive.log(index, attempt, "stdout"):
+        for chunk in self.archive.stdout(index, attempt, commit):
             data += chunk
-            if len(data) > MAX_STDOUT_BYTES:
-                note = f"more than {MAX_STDOUT_BYTES >> 20} MiB: read it with `arraynode logs`"
-                return Printed(stdout=None, omitted=note)
+            if len(data) > MAX_STDOUT_BYTES and not committed.size:  # A record from before checksums.
+                return Printed(stdout=None, omitted=_OMITTED)
         return Printed(stdout=data.decode(errors="surrogateescape"))
 
 

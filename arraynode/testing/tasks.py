@@ -19,6 +19,7 @@ from arraynode.executors.records import MapRecords, outcome_of
 from arraynode.storage.archive import Archive
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.staging import task_and_prefix
+from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.formats.table import ItemTable
 from copilot.formats.types import PATHS, ValueType
@@ -114,6 +115,8 @@ class TaskRecords:
 
     def _save(self, attempt: Attempt, record: Record, stdout: str = "", stderr: str = "") -> Outcome:
         logs = stdout.encode(errors="surrogateescape"), stderr.encode(errors="backslashreplace")
+        if isinstance(record, Commit) and not self._types.outputs:
+            record = record.with_stdout(checksum_of(logs[:1]))
         self._writer.save(*attempt, *logs, record, has_outputs=bool(self._types.outputs))
         return outcome_of(record)
 

@@ -2,9 +2,23 @@
 
 import json
 from typing import Any
+from zlib import crc32
 
 # ASCII only, so that a file name that is not UTF-8 survives as an escape.
 compact_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_CHECKSUM_KEY = ',"checksum":'
+
+
+def with_checksum(text: str) -> str:
+    """A JSON object with one more key, which holds the CRC-32 of all before it."""
+    body = text.removesuffix("}")
+    return f"{body}{_CHECKSUM_KEY}{crc32(body.encode())}}}"
+
+
+def is_altered(data: bytes, document: dict[str, Any]) -> bool:
+    """A document from before checksums passes."""
+    body = data.rpartition(_CHECKSUM_KEY.encode())[0]
+    return "checksum" in document and document["checksum"] != crc32(body)
 
 
 def parse_document(data: bytes, what: str, version: int, oldest: int | None = None) -> dict[str, Any]:

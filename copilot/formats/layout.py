@@ -6,6 +6,7 @@ from copilot.storage import join
 
 OUTPUTS_FOLDER = "outputs"
 """An attempt's files are a level down, so that no output's name can be taken for a record or a log."""
+STDOUT_FILE = "stdout.log"
 
 
 def table_urls(prefix: str) -> tuple[str, str, str]:

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from attrs import asdict, field, frozen
+from attrs import asdict, evolve, field, frozen
 
 from copilot import storage
 from copilot.formats import layout
-from copilot.formats.documents import compact_json, parse_document
+from copilot.formats.checksums import Checksum
+from copilot.formats.documents import compact_json, is_altered, parse_document, with_checksum
 from copilot.formats.records_without_verdict import with_verdict
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked, map_files
@@ -50,6 +52,12 @@ class Commit:
     span: Span | None = field(default=None, eq=False, kw_only=True)
     stdout: str | None = field(default=None, eq=False, kw_only=True)
     """If set, all that the task printed, and there is no file of it. A batch saves requests that way."""
+    files: Mapping[str, Checksum] = field(factory=dict, eq=False, kw_only=True)
+    """What it commits, by its path in the attempt's folder. An empty folder is its mark, as in a bucket."""
+
+    def with_stdout(self, checksum: Checksum) -> Self:
+        """For a task that declares no output, so that its stdout is its result."""
+        return evolve(self, files={**self.files, layout.STDOUT_FILE: checksum})
 
 
 @frozen
@@ -81,20 +89,26 @@ def encode(record: Record, origin: Origin | None = None) -> bytes:
         document["outputs"] = record.outputs
         if record.stdout is not None:
             document["stdout"] = record.stdout
+        if record.files:
+            document["files"] = record.files
     for extra in (record.span, origin):
         document |= extra._asdict() if extra else {}
-    return compact_json(document).encode()
+    return with_checksum(compact_json(document)).encode()
 
 
 def decode(data: bytes, what: str = "the record", origin: Origin | None = None) -> Record:
     """Raises ValueError if it is damaged, or says that it comes from elsewhere than `origin`."""
     document = parse_document(data, what, VERSION)
+    if is_altered(data, document):
+        raise ValueError(f"{what} is damaged: its checksum differs")
     if origin and "uid" in document and tuple(map(document.get, Origin._fields)) != origin:
         raise ValueError(f"{what} is damaged: it belongs to another map, item or attempt")
     match document if "outputs" in document or "verdict" in document else with_verdict(document):
         case {"outputs": dict(outputs)}:
             if isinstance(stdout := document.get("stdout"), str | None):
-                return Commit(outputs, span=_span_of(document), stdout=stdout)
+                with suppress(AttributeError, TypeError):
+                    files = {name: Checksum(*each) for name, each in document.get("files", {}).items()}
+                    return Commit(outputs, span=_span_of(document), stdout=stdout, files=files)
         case {"verdict": verdict, "cause": str(cause), "message": str(message), "ends_job": bool(ends_job)}:
             if verdict in get_args(Verdict):
                 return ErrorRecord(verdict, cause, message, span=_span_of(document), ends_job=ends_job)

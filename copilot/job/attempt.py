@@ -227,6 +227,8 @@ class AttemptRun:
         is_stopped, logs = record is STOPPED, self._small_logs
         if not is_stopped:
             record = evolve(record, span=self._span)
+        if isinstance(record, Commit) and not self._steps.outputs:
+            record = record.with_stdout(self._stdout.checksum)
         has_files = bool(self._steps.outputs) or None in logs or not is_empty(self._checkpoint.folder)
         store = partial(self._store, None if is_stopped else record)
         try:

@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -21,51 +22,53 @@ def download_inputs(
     folder: str | os.PathLike[str],
     *,
     link_from: str | None = None,
+    copies: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """Put each input at `folder/<name>`, which must be new, and return the values for `Command.render`.
 
     There a file or dir is a local path that ends in its original name, and a collection of them is its
     folder. With `link_from`, the folder where relative paths start, what is on this machine is linked,
-    not copied, and keeps its path.
+    not copied, and keeps its path. `copies` is given the path of each copy, by its source.
     """
     if not os.path.isdir(folder := os.path.abspath(folder)):
         os.makedirs(folder)
-    local = {}
+    local, fetch = {}, partial(_fetch, link_from, {} if copies is None else copies)
     for name, type in input_types.items():
         value, path = checked(values[name], type), os.path.join(folder, name)
         if value is not None and type.required.kind in PATHS and not (link_from and storage.is_local(value)):
             original = os.path.join(_ORIGINALS, name, _own_name(value) or name)
             os.makedirs(os.path.join(folder, _ORIGINALS, name))
             local[name] = os.path.join(folder, original)
-            _write(value, type, local[name], link_from)
+            _write(value, type, local[name], fetch)
             os.symlink(original, path)
             continue
-        _write(value, type, path, link_from)
+        _write(value, type, path, fetch)
         if value is not None and type.has_files:
             value = storage.local_path(value) if type.required.kind in PATHS else path
         local[name] = value
     return local
 
 
-def _write(value: Any, type: ValueType, path: str, link_from: str | None) -> None:
+def _write(value: Any, type: ValueType, path: str, fetch: Callable[[str, str, str], None]) -> None:
     if type.kind == "optional":
         if value is not None:
-            _write(value, type.element, path, link_from)
+            _write(value, type.element, path, fetch)
     elif type.kind in COLLECTIONS:
         os.mkdir(path)
         elements = value if type.kind == "map" else {str(at): element for at, element in enumerate(value)}
         for name, element in _named(elements, type.element).items():
-            _write(element, type.element, os.path.join(path, name), link_from)
+            _write(element, type.element, os.path.join(path, name), fetch)
     elif type.kind in PATHS:
-        _fetch(value, type.kind, path, link_from)
+        fetch(value, type.kind, path)
     else:
         with open(path, "xb") as file:
             file.write(to_text(value, type).encode(errors="surrogateescape"))
 
 
-def _fetch(url: str, kind: str, path: str, link_from: str | None) -> None:
+def _fetch(link_from: str | None, copies: dict[str, str], url: str, kind: str, path: str) -> None:
     if not (link_from and storage.is_local(url)):
         (storage.get if kind == "file" else storage.get_folder)(url, path)
+        copies[url] = path
     elif storage.exists(target := os.path.join(link_from, storage.local_path(url))):
         os.symlink(target, path)
     else:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from copilot import storage
+from copilot.formats.checksums import Checksum
 from copilot.job.failures import TAIL_BYTES
 
 
@@ -17,6 +18,7 @@ class Log:
         self._file: int | None = None
         self.is_big = False
         self.changed = False
+        self.checksum = Checksum()
 
     @property
     def small(self) -> bytes | None:
@@ -29,6 +31,7 @@ class Log:
 
     def write(self, data: bytes) -> None:
         self._recent += data
+        self.checksum = self.checksum.after(data)
         self.changed |= not self.is_big
         if not self.is_big and len(self._recent) > self._small_bytes:
             path = Path(self._locate()[0])

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from copilot import storage
 from copilot.formats import layout
+from copilot.formats.checksums import Checksum, checksum_of_file
 from copilot.formats.records import Commit
 from copilot.formats.types import COLLECTIONS, ValueType
-from copilot.job.outputs import OutputReader
+from copilot.job.outputs import OutputPath, OutputReader
 from copilot.job.reported import raise_reported
 
 
@@ -49,7 +50,8 @@ def upload_outputs(
     """
     raise_reported(os.fspath(folder), output_types)
     reader = OutputReader(os.fspath(folder))
-    commit = Commit({name: reader.read(name, type) for name, type in output_types.items()})
+    outputs = {name: reader.read(name, type) for name, type in output_types.items()}
+    commit = Commit(outputs, files=dict(map(_committed, reader.to_store)))
     target = storage.join(layout.attempt_prefix(prefix, index, attempt), layout.OUTPUTS_FOLDER)
     if any("/" in entry.name or entry.is_folder for entry in reader.to_store) and not _same(folder, target):
         # An interrupted upload of this attempt may have left files that would pass for part of a dir.
@@ -62,6 +64,13 @@ def upload_outputs(
         else:
             storage.put(entry.real_path, url, move=move and not entry.linked)
     return commit
+
+
+def _committed(entry: OutputPath) -> tuple[str, Checksum]:
+    name = storage.join(layout.OUTPUTS_FOLDER, entry.name)
+    if entry.is_folder:
+        return storage.join(name, storage.EMPTY_FOLDER_MARK), Checksum()
+    return name, checksum_of_file(entry.real_path)
 
 
 def _same(folder: str | os.PathLike[str], url: str) -> bool:

@@ -12,6 +12,7 @@ from attrs import evolve
 
 from copilot import storage
 from copilot.formats import layout
+from copilot.formats.checksums import Checksum, checksum_of_file
 from copilot.formats.records import Commit, ErrorRecord, Record, read_record
 from copilot.job import failures
 from copilot.job.failures import Failure, blame
@@ -72,6 +73,9 @@ class Transfers:
             if isinstance(record, Commit) and len(self._plan.attempts) > 1:
                 stdout = _short_text(space.log("stdout"))
                 record = evolve(record, stdout=stdout)
+            if isinstance(record, Commit) and stdout is None and not self._steps.outputs:
+                path = space.log("stdout")
+                record = record.with_stdout(checksum_of_file(str(path)) if _has_content(path) else Checksum())
             for stream in _STREAMS if stdout is None else _STREAMS[1:]:
                 if _has_content(path := space.log(stream)):
                     storage.put(

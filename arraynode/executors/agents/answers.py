@@ -14,9 +14,11 @@ from google.protobuf.message import DecodeError
 from arraynode.core.jobs import STOPPED, Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.agents.submission import parts_of, place_of, reachable
+from arraynode.storage.committed import paths_in, stored_files
 from arraynode.storage.flyte_literals import from_literal
 from copilot import storage
 from copilot.formats import layout, records
+from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit, ErrorRecord, Record, write_record
 from copilot.formats.types import SCALARS, ValueType
 from copilot.formats.values import map_files
@@ -25,6 +27,8 @@ MAX_OUTPUTS_BYTES = 16 << 20
 STOP_RECORD = ErrorRecord("stopped", STOPPED.cause, "")
 
 _MAX_MESSAGE_LENGTH = 8192
+_MAX_READ_BYTES = 16 << 20
+"""The host would have to download a larger output for its checksum, so a record holds only its size."""
 _PHASE_OF_STATE = {
     agent_pb2.RETRYABLE_FAILURE: TaskExecution.RETRYABLE_FAILED,
     agent_pb2.PERMANENT_FAILURE: TaskExecution.FAILED,
@@ -92,6 +96,7 @@ def store(spec: ArraySpec, attempt: Attempt, record: Record) -> None:
     if isinstance(record, Commit) and record.outputs and not task.outputs:
         line = json.dumps(record.outputs, ensure_ascii=False) + "\n"
         storage.write_bytes(layout.log_url(prefix, *attempt, "stdout"), line.encode())
+        record = record.with_stdout(checksum_of([line.encode()]))
     write_record(prefix, *attempt, record, spec.uid)
 
 
@@ -126,7 +131,8 @@ def _typed(literals: Mapping[str, Any], types: Mapping[str, ValueType], place: s
             outputs[name] = map_files(value, kind, lambda url, _kind: _inside(place, url))
         except ValueError as error:
             return ErrorRecord("user", f"mistyped output {name}", str(error))
-    return Commit(outputs)
+    roots = set(paths_in(outputs, types))
+    return Commit(outputs, files=stored_files(place, roots, _MAX_READ_BYTES) if roots else {})
 
 
 def _inside(place: str, url: str) -> str:

@@ -11,9 +11,9 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from arraynode.storage import uploads
-from arraynode.storage.archive import chunks_of
 from arraynode.storage.overlap import overlapped
 from copilot import remote, storage
+from copilot.storage import chunks_of
 
 _REMEMBERED = 100_000
 _READS_AT_ONCE = 8

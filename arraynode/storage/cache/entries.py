@@ -15,14 +15,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, get_args
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from arraynode.core.jobs import Attempt
 from arraynode.core.task import Task
-from arraynode.storage.archive import Archive, Stream, chunks_of
+from arraynode.storage.archive import Archive, Stream, verified
 from arraynode.storage.cache.contents import Leaf, digest_of, leaves
+from arraynode.storage.committed import checked_outputs
 from copilot import storage
 from copilot.formats import layout
+from copilot.formats.checksums import Checksum, checksum_of
 from copilot.formats.documents import compact_json, parse_document
 from copilot.formats.records import Commit, resolve_outputs
 from copilot.formats.values import map_files
@@ -84,12 +86,15 @@ class Entries:
     def restore(self, entry: StoredResult, attempt: Attempt) -> None:
         """Give the attempt its files, logs and, last, its commit. Durable after the archive's next sync."""
         folder = layout.attempt_prefix(self._archive.prefix, *attempt)
+        files = {storage.join(name, storage.EMPTY_FOLDER_MARK): Checksum() for name in entry.folders}
         for name in entry.folders:
             storage.make_folder(storage.join(folder, name))
         for name, blob, executable in entry.files:
-            _write(storage.join(folder, name), self._blob(blob), executable=executable)
+            files[name] = _write(storage.join(folder, name), self._blob(blob), executable=executable)
         stdout, stderr = map(entry.logs.get, _STREAMS)
-        self._archive.save(*attempt, stdout, stderr, entry.commit, has_outputs=bool(self._outputs))
+        printed = files.pop(layout.STDOUT_FILE, checksum_of([stdout or b""]))
+        commit = evolve(entry.commit, files=files) if self._outputs else entry.commit.with_stdout(printed)
+        self._archive.save(*attempt, stdout, stderr, commit, has_outputs=bool(self._outputs))
 
     def store(self, key: bytes, attempt: Attempt) -> None:
         """Replaces what is there, which is how damage is repaired."""
@@ -99,7 +104,8 @@ class Entries:
             if leaf.is_folder:
                 folders.append(name)
             else:
-                files.append((name, self._store_blob(partial(chunks_of, leaf.url)), leaf.executable))
+                read = partial(_committed_file, leaf.url, commit.files.get(name))
+                files.append((name, self._store_blob(read), leaf.executable))
         for stream in _STREAMS:
             head = self._archive.log_head(*attempt, stream, _INLINE_BYTES + 1)
             if len(head) <= _INLINE_BYTES:
@@ -112,7 +118,7 @@ class Entries:
         storage.write_bytes(self._place("entries", key.hex()), body + b"\n" + _checksum(key, body))
 
     def _output_leaves(self, commit: Commit, attempt: Attempt) -> Iterator[tuple[str, Leaf]]:
-        resolve_outputs(commit, self._outputs, self._archive.prefix, *attempt)
+        checked_outputs(self._archive, *attempt, commit, self._outputs)
         roots: list[tuple[str, str]] = []
         for name, value_type in self._outputs.items():
             map_files(commit.outputs[name], value_type, lambda path, kind: roots.append((path, kind)))
@@ -130,7 +136,7 @@ class Entries:
     def _blob(self, blob: str) -> Iterator[bytes]:
         # Only the reads are inside: an error of whoever takes the pieces is not the cache's.
         with _reading():
-            yield from _verified(self._ticking(chunks_of(self._place("blobs", blob))), blob, Miss())
+            yield from _verified(self._ticking(storage.chunks_of(self._place("blobs", blob))), blob, Miss())
 
     def _ticking(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
@@ -139,6 +145,10 @@ class Entries:
 
     def _place(self, kind: str, name: str) -> str:
         return storage.join(self._url, kind, name[:2], name)
+
+
+def _committed_file(url: str, committed: Checksum | None) -> Iterator[bytes]:
+    return verified(storage.chunks_of(url), url, committed)
 
 
 def _whole(url: str) -> tuple[int, int | None]:
@@ -179,9 +189,13 @@ def _verified(chunks: Iterable[bytes], expected: str, error: Exception) -> Itera
         raise error
 
 
-def _write(url: str, chunks: Iterable[bytes], *, executable: bool = False) -> None:
+def _write(url: str, chunks: Iterable[bytes], *, executable: bool = False) -> Checksum:
+    written = Checksum()
     with storage.writing(url) as file:
-        file.writelines(chunks)
+        for chunk in chunks:
+            file.write(chunk)
+            written = written.after(chunk)
         if executable:
             mode = os.fstat(file.fileno()).st_mode & 0o777
             os.fchmod(file.fileno(), mode | (mode & 0o444) >> 2)
+    return written
