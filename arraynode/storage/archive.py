@@ -167,6 +167,13 @@ class Archive:
                 except FileNotFoundError:
                     check(url, committed, None)
 
+    def check_stdout_size(self, index: int, attempt: int, committed: Checksum) -> None:
+        """For a stdout that is too long to read. Raises ValueError or FileNotFoundError."""
+        if self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
+            return check(f"its stdout in {self._journal_url}", committed, Checksum(len(data), None))
+        with storage.reading(url := layout.log_url(self.prefix, index, attempt, "stdout")) as log:
+            return check(url, committed, Checksum(log.seek(0, os.SEEK_END), None))
+
     def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
         """Yield in pieces what the attempt has printed so far, from byte `start` on. A result is checked."""
         if not (commit := self._commit_with(index, attempt, stream)):

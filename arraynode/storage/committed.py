@@ -80,7 +80,7 @@ def _below(roots: set[str], files: Mapping[str, Checksum]) -> dict[str, Checksum
     return {
         name: checksum
         for name, checksum in files.items()
-        if not roots.isdisjoint(accumulate(name.split("/"), storage.join))
+        if not roots.isdisjoint(accumulate(name.split("/"), "{}/{}".format))
     }
 
 

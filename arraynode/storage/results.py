@@ -21,8 +21,8 @@ from arraynode.storage.prefix import own_table
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.staging import task_and_prefix
 from copilot import storage
-from copilot.formats.checksums import Checksum, check, checksum_of
-from copilot.formats.layout import STDOUT_FILE, log_url, results_url
+from copilot.formats.checksums import Checksum, checksum_of
+from copilot.formats.layout import STDOUT_FILE, results_url
 from copilot.formats.records import Commit, ErrorRecord
 from copilot.formats.types import ValueType
 
@@ -137,7 +137,7 @@ def lost_among(spec: ArraySpec, status: Status, indexes: Iterable[int]) -> list[
         return []
     task, prefix = task_and_prefix(spec)
 
-    def is_lost(index: int, attempt: int) -> bool:
+    def is_lost(archive: Archive, index: int, attempt: int) -> bool:
         try:
             commit = archive.commit(index, attempt)
             checked_outputs(archive, index, attempt, commit, task.signature.outputs, reads_all=True)
@@ -147,7 +147,7 @@ def lost_among(spec: ArraySpec, status: Status, indexes: Iterable[int]) -> list[
         return False
 
     with Archive(prefix, spec.uid) as archive:
-        answers = archive.in_order(partial(is_lost, each.index, each.attempt) for each in successes)
+        answers = archive.in_order(partial(is_lost, archive, each.index, each.attempt) for each in successes)
         return [each.index for each in compress(successes, answers)]
 
 
@@ -197,8 +197,7 @@ class _Reader:
     def _stdout(self, index: int, attempt: int, commit: Commit) -> _Values:
         committed = commit.files.get(STDOUT_FILE, Checksum())
         if committed.size > MAX_STDOUT_BYTES:
-            with storage.reading(url := log_url(self.archive.prefix, index, attempt, "stdout")) as log:
-                check(url, committed, Checksum(log.seek(0, os.SEEK_END), None))
+            self.archive.check_stdout_size(index, attempt, committed)
             return Printed(stdout=None, omitted=_OMITTED)
         data = bytearray()
         for chunk in self.archive.stdout(index, attempt, commit):
