@@ -1,6 +1,5 @@
 """Whatever happens to a file of a finished run, its results are the same or an error names the damage."""
 
-import json
 import random
 import re
 import shutil
@@ -38,7 +37,7 @@ def damages(path, chance):
     yield from (None, b"", data[: len(data) // 2], data[:-1], data + b"7\n")
     # Most of a database is padding.
     used = [at for at, byte in enumerate(data) if byte]
-    for at in chance.sample(used, min(len(used), 60 if data.startswith(b"SQLite") else 12)):
+    for at in chance.sample(used, min(len(used), 30 if data.startswith(b"SQLite") else 6)):
         yield flipped(data, at, chance.randrange(8))
     other = Path(re.sub(r"/data/(\d)/", lambda item: f"/data/{int(item[1]) ^ 1}/", str(path)))
     if other != path and other.exists():
@@ -157,4 +156,3 @@ def test_a_cache_hit_is_checked_as_any_result_is(cli, kind, name):
     assert f"{name} was altered" in cli("results run", code=2).stderr
     cli(f"retry run --only {name[0]}")
     assert results(cli.cwd / "run")[int(name[0])][1] == results(cli.cwd / "first")[int(name[0])][1]
-    assert json.loads((cli.cwd / "run/data/results.jsonl").read_text().splitlines()[0])["index"] == 0

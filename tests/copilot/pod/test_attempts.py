@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit, ErrorRecord, write_record
 from tests.waiting import until
 
@@ -36,6 +37,8 @@ def test_in_a_batch_only_a_short_text_on_stdout_travels_in_the_commit(rig):
     assert [rig.record(index).stdout for index in range(4)] == ["hi\n", "", None, None]
     long = "".join(f"{number}\n" for number in range(1, 2001))
     assert [rig.stored_log("stdout", index) for index in range(4)] == ["hi\n", None, long, "\ufffd"]
+    committed = [rig.record(index).files.get("stdout.log") for index in range(4)]
+    assert committed == [None, None, checksum_of([long.encode()]), checksum_of([b"\xff"])]
 
 
 def test_text_stays_text(rig):

@@ -18,6 +18,7 @@ from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
 from arraynode.kube.client import Client
 from arraynode.storage.archive import Archive
 from copilot import storage
+from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit
 from tests.executors.one_job import BATCH, JOB, OneJob
 from tests.kube.api_server import HANG_UP, PASS, captured_error, forbidden
@@ -93,6 +94,7 @@ def test_a_success_is_stored_before_it_is_reported_and_its_pod_stays_until_relea
     bench.launch("running", "succeeded")
     assert bench.outcomes() == {0: COMMITTED}
     assert (bench.archive.record(0, 0), bench.log(), list(api.pods)) == (Commit({}), api.log, [bench.name])
+    assert bench.archive.record(0, 0).files == {"stdout.log": checksum_of([api.log])}
     bench.executor.release(bench.spec, JOB.key)
     until(lambda: not bench.seen.jobs)
     assert (api.pods, bench.executor._maps, set(bench.woken)) == ({}, {}, {"m"})
