@@ -32,7 +32,11 @@ def install(session: nox.Session, *groups: str) -> None:
     # Many images set this. Each of the processes that tests start would then compile all that it imports.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.install(
-        "--quiet", "--no-compile", "--editable", ".[flyte]", *nox.project.dependency_groups(PROJECT, *groups)
+        "--quiet",
+        "--no-compile",
+        "--editable",
+        ".[flyte,tables]",
+        *nox.project.dependency_groups(PROJECT, *groups),
     )
 
 
@@ -123,10 +127,16 @@ def versions(session: nox.Session, lowest: bool) -> None:
     pins.unlink(missing_ok=True)  # uv would keep what is pinned there
     # Resolved apart from the test tools, which have no lower bounds and must not raise ours.
     resolution = "--resolution=lowest-direct" if lowest else "--resolution=highest"
-    resolve = ["uv", "pip", "compile", "--quiet", "pyproject.toml", "--extra=flyte", "--no-deps"]
+    resolve = ["uv", "pip", "compile", "--quiet", "pyproject.toml", "--all-extras", "--no-deps"]
     session.run(*resolve, resolution, f"--output-file={pins}")
     session.run(
-        "uv", "pip", "install", "--quiet", "--editable=.[flyte]", "--group=test", f"--constraint={pins}"
+        "uv",
+        "pip",
+        "install",
+        "--quiet",
+        "--editable=.[flyte,tables]",
+        "--group=test",
+        f"--constraint={pins}",
     )
     run_tests(session)
 

@@ -12,7 +12,16 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from arraynode.cli.spellings import batch, json_object, pairs, task_type, time_limit, tolerations
+from arraynode.cli.spellings import (
+    batch,
+    character,
+    json_object,
+    once,
+    pairs,
+    task_type,
+    time_limit,
+    tolerations,
+)
 
 COUNT = click.IntRange(min=0)
 IS_DOCUMENT = "arraynode.is_document"
@@ -51,11 +60,16 @@ _types = partial(pairs, separator=":", what="TYPE")
 _POSITIVE = click.IntRange(min=1)
 
 TASK = (
-    _flag("--range", "N", "The items are 0 to N-1.", type=COUNT),
-    _flag("--glob", "PATTERN", "The items are the files that match; ** spans folders."),
-    _flag("--items file", "FILE", "CSV, TSV, JSON, JSON Lines or plain lines; - is stdin."),
+    _repeated("--range", "N", "The items are 0 to N-1.", once, type=COUNT),
+    _repeated("--glob globs", "PATTERN", "The items are the files that match; ** spans folders."),
+    _repeated("--items files", "FILE", "A sheet, JSON, Parquet or plain lines; - is stdin."),
+    _flag("-0 null_separated", None, "In --items, a NUL ends each item.", is_flag=True),
+    _flag("--no-header", None, "In --items, the first row is an item too.", is_flag=True),
+    _repeated("--comment", "CHAR", "In --items, skip lines that start with this.", character),
     _flag("--stream", None, "Start while --items is still being read.", is_flag=True),
-    _flag("--items-from", "DIR", "The items are another run's outputs, as they come.", type=click.Path()),
+    _repeated(
+        "--items-from", "DIR", "The items are another run's outputs, as they come.", once, type=click.Path()
+    ),
     _repeated("--product", "NAME=A,B", "The items are every combination.", partial(pairs, what="A,B,...")),
     _repeated("--const constants", "NAME=VALUE", "An input of every item.", pairs),
     _repeated("--input inputs", "NAME:TYPE", "The type of an input.", _types),

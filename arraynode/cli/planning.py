@@ -19,9 +19,10 @@ from arraynode.core.batching import auto_batch
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.document.changes import overridden
-from arraynode.document.fields import ItemSource, MapDocumentSpec
+from arraynode.document.command import item_hint
+from arraynode.document.fields import READING, ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
-from arraynode.document.mapping import items_of, located, measure, spec_of, streamed_items, upstream_items
+from arraynode.document.mapping import items_of, located, measure, spec_of, upstream_items
 from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.executors import kind_of, on_pods
 from arraynode.hosting.folder import own_places, stored_location, stored_prefix
@@ -34,6 +35,7 @@ from arraynode.report.streams import say
 from arraynode.storage.publish_names import Publication, check_names
 from copilot.formats.types import parse_type
 
+_SOURCES = ({"range"}, {"globs"}, {"files"}, {"product"}, {"globs", "product"}, {"files", "product"})
 _FIELDS_AS_FLAGS = {
     r"^spec\.items\.range": "the range",
     r"^spec\.items\.product": "--product",
@@ -81,11 +83,12 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
             source = open_when_set_up(path, say)
             upstream, types = outputs_of(source, wanted_by(flags.command, doc.constants))
             items = upstream_items(doc, types)
-        elif "stream" in flags.task:
-            items = streamed_items(doc, flags.task["file"])
         else:
-            items = items_of(doc, document.folder)
-        if document.spec.items.glob is not None:
+            # A dry run shows each item, so there a title above a confirmed header needs no word.
+            items = items_of(
+                doc, document.folder, stream="stream" in flags.task, tells_title=not flags.dry_run
+            )
+        if doc.items.all_globs:
             # With the run's own files, `**` would find other items when the run is repeated.
             items = outside(folder, items)
         spec = _spec(document, items, folder)
@@ -94,6 +97,10 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
     elif "stream" in flags.task:
         spec = evolve(spec, open=True, size=0)
     plan = plan_of(spec, items, flags, folder, upstream)
+    if not plan.spec.agent and (
+        hint := item_hint(cast(Task, spec.task), may_repeat=doc.items.range is not None)
+    ):
+        say(f"arraynode: {hint}")
     if document.spec.pool is not None:
         say(f"arraynode: the pool {document.spec.pool} is ignored, as only the controller keeps pools")
     return plan, items
@@ -152,7 +159,7 @@ def _check_arriving(flags: RunFlags) -> None:
     arriving = {name: True for name in ("stream", "items_from") if name in flags.task}
     if flags.is_document:
         _refuse_any(arriving, "cannot be given with a document: give the command after --")
-    if "stream" in arriving and "file" not in flags.task:
+    if "stream" in arriving and "files" not in flags.task:
         raise ValueError("--stream needs --items FILE, or --items - for standard input")
     if flags.dry_run:
         _refuse_any(arriving, "cannot go with --dry-run, which needs all items first")
@@ -178,8 +185,13 @@ def _document_in_flags(flags: RunFlags) -> Iterator[Document]:
     source = {name: flags.task[name] for name in fields_dict(ItemSource) if name in flags.task}
     if "items_from" in flags.task:
         _refuse_any(source, "cannot go with --items-from: a map has one source of items")
-    elif len(source) != 1:
-        raise ValueError("give exactly one of --range, --glob, --items and --product, before the command")
+    elif source.keys() - READING not in _SOURCES:
+        raise ValueError(
+            "give exactly one of --range, --glob, --items and --product, before the command; "
+            "only --product can go with --glob or --items"
+        )
+    if "files" not in source:
+        _refuse_any({name: True for name in READING if name in source}, "needs --items FILE, or --items -")
     types = dict.fromkeys(source.get("product", ()), "str") | flags.task.get("inputs", {})
     if "product" in source:
         source["product"] = {

@@ -23,6 +23,19 @@ def pairs(flag: str, texts: Sequence[str], separator: str = "=", what: str = "VA
     return found
 
 
+def once(flag: str, values: Sequence[Any]) -> Any:
+    """For a flag whose earlier value would otherwise be dropped."""
+    if len(values) > 1:
+        raise ValueError(f"{flag} can be given only once")
+    return values[0] if values else None
+
+
+def character(flag: str, texts: Sequence[str]) -> str:
+    if len(text := once(flag, texts) or "") > 1:
+        raise ValueError(f"{flag} takes one character, not {text!r:.60}")
+    return text
+
+
 def time_limit(flag: str, text: str) -> float | None:
     """Seconds, or None for no limit."""
     from copilot.formats.values import parse_duration

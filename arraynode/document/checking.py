@@ -47,9 +47,14 @@ def _object(given: Mapping[str, Any], schema: Schema, path: str) -> dict[str, An
     for name in schema.get("required", ()):
         if name not in found:
             raise ValueError(f"{_below(path, name)} is missing")
-    if schema.get("maxProperties") == 1 and len(found) != 1:
-        raise ValueError(f"{path} must have exactly one of {', '.join(fields)}")
+    if (choices := schema.get("oneOf")) and sum(_is_chosen(each, found) for each in choices) != 1:
+        raise ValueError(f"{path} must have exactly one of {', '.join(c['required'][0] for c in choices)}")
     return found
+
+
+def _is_chosen(choice: Schema, names: Collection[str]) -> bool:
+    rivals = choice.get("not", {}).get("anyOf", ())
+    return choice["required"][0] in names and not any(_is_chosen(each, names) for each in rivals)
 
 
 def _hint(name: str, fields: Mapping[str, Schema], path: str) -> str:

@@ -4,9 +4,35 @@ import re
 import shutil
 from collections.abc import Sequence
 
+from arraynode.core.task import Task
+from copilot.command.placeholders import placeholders_in
+
 SHELL_HINT = "; for a line of shell, use sh -c '...'"
 
 _PLACEHOLDER = re.compile(r"\{\{[^{}]*\}\}")
+
+# GNU parallel's replacement strings. `find -exec`, xargs and parallel itself have a use for them.
+_REPLACEMENT = re.compile(r"(?<![{$])\{(\.|/|//|/\.|#|%)?\}(?!\})")
+_OWN_BRACES = re.compile(r"\b(find|fd|xargs|parallel)\b")
+
+
+def item_hint(task: Task, *, may_repeat: bool) -> str | None:
+    """A word for the habits of xargs and GNU parallel. A command over a range `may_repeat` on purpose."""
+    text = " ".join(task.command)
+    mapped = [name for name in task.signature.inputs if name not in task.constants]
+    if not mapped:
+        return None
+    name = "inputs.index" if mapped[0] == "index" else mapped[0]
+    used = {each for each, _ in placeholders_in(task.command, task.signature)}
+    sees_item = used - task.constants.keys() or re.search("ARRAYNODE_(INPUTS|INDEX)", text)
+    if (found := _REPLACEMENT.search(text)) and not (sees_item and _OWN_BRACES.search(text)):
+        return (
+            f"{found[0]} reaches the command as it is; the item is {{{{{name}}}}}, "
+            f"and a path has parts such as {{{{{name}.stem}}}}, .name and .parent"
+        )
+    if sees_item or may_repeat:
+        return None
+    return f"the command does not name its item: add {{{{{name}}}}}, unless it reads $ARRAYNODE_INPUTS"
 
 
 def refuse_line_of_shell(command: Sequence[str]) -> None:

@@ -30,7 +30,7 @@ class ItemSource:
 
     file: str | None = field(
         default=None,
-        metadata=about("A CSV, TSV, JSON or JSON Lines file, or one of plain lines.", minLength=1),
+        metadata=about("A sheet, JSON, JSON Lines, Parquet, or a file of plain lines.", minLength=1),
     )
     range: int | None = field(
         default=None,
@@ -45,6 +45,39 @@ class ItemSource:
     product: JsonObject | None = field(
         default=None, metadata=about("A list for each name. The items are every combination.")
     )
+    files: tuple[str, ...] | None = field(
+        default=None, metadata=about("Several files with the same inputs, one after another.", minItems=1)
+    )
+    globs: tuple[str, ...] | None = field(
+        default=None, metadata=about("Several globs, one after another. A file counts once.", minItems=1)
+    )
+    no_header: bool | None = field(
+        default=None, metadata=about("A sheet has no header. Its inputs are column_1, column_2 and so on.")
+    )
+    comment: str | None = field(
+        default=None, metadata=about("Lines of a file that start with this are skipped.", maxLength=1)
+    )
+    null_separated: bool | None = field(
+        default=None, metadata=about("A file's items are separated by NULs, as find -print0 writes them.")
+    )
+
+    @property
+    def all_files(self) -> tuple[str, ...]:
+        return self.files or (() if self.file is None else (self.file,))
+
+    @property
+    def all_globs(self) -> tuple[str, ...]:
+        return self.globs or (() if self.glob is None else (self.glob,))
+
+
+READING = ("no_header", "comment", "null_separated")
+_CROSSABLE = [{"required": [name]} for name in ("file", "files", "glob", "globs")]
+_ONE_SOURCE = [
+    *_CROSSABLE,
+    {"required": ["range"]},
+    {"required": ["values"]},
+    {"required": ["product"], "not": {"anyOf": _CROSSABLE}},
+]
 
 
 @frozen(kw_only=True)
@@ -52,7 +85,10 @@ class MapDocumentSpec(Policy):
     """What to run for which items. Only parallelism and suspend can change once the resource exists."""
 
     items: ItemSource = field(
-        metadata=about("Where the items come from: exactly one source.", minProperties=1, maxProperties=1)
+        metadata=about(
+            "Where the items come from: one source, or files or globs crossed with a product.",
+            oneOf=_ONE_SOURCE,
+        )
     )
     command: tuple[str, ...] | None = field(
         default=None,

@@ -7,6 +7,7 @@ only URLs, and nothing here then looks at the local disk.
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 from attrs import evolve, fields_dict
@@ -14,10 +15,12 @@ from attrs import evolve, fields_dict
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.task import Task
-from arraynode.document.fields import MAX_RESOURCE_ITEMS, MapDocumentSpec
+from arraynode.document.fields import MAX_RESOURCE_ITEMS, READING, ItemSource, MapDocumentSpec
+from arraynode.document.schema import json_name
 from arraynode.items import url_glob
 from arraynode.items.columns import URL, Column
-from arraynode.items.names import declared_types
+from arraynode.items.combining import crossed, each_once, in_turn
+from arraynode.items.names import declared_types, same_name
 from arraynode.items.sources import (
     Items,
     from_file,
@@ -29,6 +32,7 @@ from arraynode.items.sources import (
 )
 from arraynode.items.streamed import from_stream
 from arraynode.items.structured import check_size, type_of
+from arraynode.items.text_file import Reading
 from copilot import storage
 from copilot.formats.table import table_digest
 from copilot.formats.types import ValueType, check_name, parse_type
@@ -38,9 +42,9 @@ from copilot.formats.values import map_files
 def urls_of(doc: MapDocumentSpec) -> Iterable[str]:
     """Every location that the spec itself names; for a glob, the folder that is listed. Does no I/O."""
     source = doc.items
-    yield from filter(None, (doc.output_prefix, doc.cache, source.file))
-    if source.glob is not None:
-        yield source.glob if storage.is_local(source.glob) else url_glob.root_of(source.glob)
+    yield from filter(None, (doc.output_prefix, doc.cache, *source.all_files))
+    for pattern in source.all_globs:
+        yield pattern if storage.is_local(pattern) else url_glob.root_of(pattern)
     types, constants = constants_of(doc, None)
     yield from files_in([constants], types)
     if any(kind.has_files for kind in _types(doc).values()):
@@ -76,7 +80,7 @@ def resolve(
 def as_resource(doc: MapDocumentSpec, *, name: str, uid: str, folder: str | None) -> tuple[ArraySpec, Items]:
     """The spec and the items, within the limits of a resource."""
     items = items_of(doc, folder, limit=MAX_RESOURCE_ITEMS)
-    size = sum(1 for _ in items.rows())
+    size = _count(items)
     check_size(size, "spec.items", MAX_RESOURCE_ITEMS)
     return spec_of(doc, name=name, uid=uid, size=size, input_types=items.inputs, folder=folder), items
 
@@ -133,13 +137,44 @@ def measure(items: Items, task: Task) -> tuple[int, str]:
     return size, digest
 
 
-def items_of(doc: MapDocumentSpec, folder: str | None, *, limit: int | None = None) -> Items:
-    return _apart_from_constants(_read_items(doc, folder, limit), doc)
+def items_of(
+    doc: MapDocumentSpec,
+    folder: str | None,
+    *,
+    limit: int | None = None,
+    stream: bool = False,
+    tells_title: bool = True,
+) -> Items:
+    """With `stream`, files are read as they are written, and their rows can be read only once."""
+    source, types = doc.items, _item_types(doc)
+    given = {name: value for name in READING if (value := getattr(source, name)) is not None}
+    if given and not source.all_files:
+        raise ValueError(f"spec.items.{json_name(next(iter(given)))} is only for a file of items")
+    if not (source.all_files or source.all_globs):
+        return _apart_from_constants(_listed_items(source, types, folder, limit), doc)
+    factors = source.product or {}
+    own_types = {name: types.pop(name) for name in list(types) if same_name(name, factors)}
+    product = None if source.product is None else _listed_items(source, own_types, folder, limit)
+    if source.all_globs:
+        root = folder and glob.escape(folder)
+        items = each_once([from_glob(located(pattern, root), types) for pattern in source.all_globs])
+    else:
+        read = from_stream if stream else partial(from_file, limit=limit)
+        wanted = wanted_by(doc.command or (), {*doc.constants, *factors})
+        reading = Reading(**given, tells_title=tells_title)
+        paths = [located(path, folder) for path in source.all_files]
+
+        def items_in(path: str) -> Items:
+            return read(path, types, wanted, reading)
+
+        items = in_turn(paths, items_in if stream else cache(items_in))
+    if not stream and (product or source.all_files[1:] or source.all_globs[1:]):
+        check_size(_count(items) * (_count(product) if product else 1), "the map", limit)
+    return _apart_from_constants(crossed(items, product) if product else items, doc)
 
 
-def streamed_items(doc: MapDocumentSpec, path: str) -> Items:
-    wanted = wanted_by(doc.command or (), doc.constants)
-    return _apart_from_constants(from_stream(path, _item_types(doc), wanted), doc)
+def _count(items: Items) -> int:
+    return sum(1 for _ in items.rows())
 
 
 def upstream_items(doc: MapDocumentSpec, types: dict[str, str]) -> Items:
@@ -189,16 +224,12 @@ def located(path: str, folder: str | None) -> str:
     return os.path.join(folder, os.path.expanduser(path))
 
 
-def _read_items(doc: MapDocumentSpec, folder: str | None, limit: int | None) -> Items:
-    source, types = doc.items, _item_types(doc)
+def _listed_items(
+    source: ItemSource, types: Mapping[str, str], folder: str | None, limit: int | None
+) -> Items:
     if source.range is not None:
         check_size(source.range, "spec.items.range", limit)
         return from_range(source.range, types)
-    if source.glob is not None:
-        return from_glob(located(source.glob, folder and glob.escape(folder)), types)
-    if source.file is not None:
-        wanted = wanted_by(doc.command or (), doc.constants)
-        return from_file(located(source.file, folder), types, wanted, limit=limit)
     if source.product is not None:
         items = from_product(source.product, types, source="spec.items.product", folder=folder, limit=limit)
     else:

@@ -48,7 +48,7 @@ def staged(path: str, output_prefix: str | None) -> dict[str, Any]:
 
 
 def _needs_this_disk(source: ItemSource, items: Items) -> bool:
-    listed = filter(None, (source.file, source.glob))
+    listed = (*source.all_files, *source.all_globs)
     return any(map(storage.is_local, listed)) or any(
         map(storage.is_local, files_in(items.rows(), items.inputs))
     )

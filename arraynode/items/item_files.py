@@ -27,10 +27,13 @@ class Lines:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         column = Column(self.inputs[LONE_INPUT], self._file.folder)
-        for number, line in enumerate(self._file.lines(), 1):
-            if line.strip():
+        file, exact = self._file, self._file.reading.null_separated
+        for number, line in enumerate(file.written_lines() if exact else file.lines(), 1):
+            if line if exact else line.strip():
+                if line[0] == "#" and not exact:
+                    file.note_hash(number)
                 try:
-                    yield {LONE_INPUT: column.cell(line.removesuffix("\n"))}
+                    yield {LONE_INPUT: column.cell(line if exact else line.removesuffix("\n"))}
                 except ValueError as error:
                     raise ValueError(f"{self._file.name}, line {number}: {error}") from None
 
@@ -40,6 +43,8 @@ Reader = Lines | Sheet | Structured
 
 def open_reader(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Reader:
     """`wanted` are the names that the task uses. They settle what the extension leaves open."""
+    if file.reading.null_separated:
+        return Lines(file, types)
     if not any(piece.strip() for piece in _pieces(file)):
         return _document(file, [], types, wanted)
     if file.suffix in SHEETS:
@@ -79,7 +84,7 @@ def json_lines(file: Text, types: Mapping[str, str], wanted: Collection[str]) ->
     _refuse_too_many(file, (line for line in file.lines() if line.strip()))
     records = partial(line_records, file)
     return Structured(
-        records, [], types, wanted, source=file.name, unit="line", folder=file.folder, is_whole=file.is_whole
+        records, [], types, wanted, source=file.name, unit="line", folder=file.folder, file=file
     )
 
 
@@ -96,7 +101,7 @@ def _json(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Stru
 def _document(file: Text, document: Any, types: Mapping[str, str], wanted: Collection[str]) -> Structured:
     if not (isinstance(document, list) or (isinstance(document, dict) and document)):
         raise ValueError(f"{file.name} must hold an array of items, or an object of equally long lists")
-    return listed(document, types, wanted, source=file.name, folder=file.folder)
+    return listed(document, types, wanted, source=file.name, folder=file.folder, file=file)
 
 
 def _starts_with_objects(file: Text, count: int) -> list[dict[str, Any]]:
@@ -132,6 +137,8 @@ def _unlabelled_sheet(file: Text, types: Mapping[str, str], wanted: Collection[s
 
 
 def _has_header(file: Text, wanted: Collection[str]) -> bool:
+    if file.reading.no_header:
+        return LONE_INPUT not in wanted
     others = [name for name in wanted if name != LONE_INPUT]
     layout = find_layout(file, wanted) if others else None
     if layout is None or _lacks_item(layout.header, wanted):

@@ -7,8 +7,9 @@ from itertools import islice
 
 from attrs import frozen
 
+from arraynode.items.limits import MAX_COLUMNS, MAX_LINE_CHARS
 from arraynode.items.names import same_name
-from arraynode.items.text_file import MAX_LINE_CHARS, Text
+from arraynode.items.text_file import Text
 
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
 TITLE_ROWS = 20
@@ -28,27 +29,32 @@ class Layout:
     """Whether most of the first rows are as wide as the header."""
 
     @property
-    def merit(self) -> tuple[int, bool, bool]:
-        return self.matches, _filled(self.header) > 1, self.regular
+    def merit(self) -> tuple[int, bool, bool, bool]:
+        return self.matches, _filled(self.header) > 1, self.regular, not self.has_hash
+
+    @property
+    def has_hash(self) -> bool:
+        return self.header[0].startswith("#")
 
 
 def find_layout(file: Text, wanted: Collection[str]) -> Layout | None:
     """The reading under which the header has most of the `wanted` names. None for an empty file."""
     if csv.field_size_limit() < MAX_LINE_CHARS:
         csv.field_size_limit(MAX_LINE_CHARS)
-    lines = list(islice(file.lines(), _SAMPLE_LINES))
-    separators = _SEPARATORS
+    lines, no_header = _first_lines(file), file.reading.no_header
+    separators = file.separator or _SEPARATORS
     if lines and (declared := SEPARATOR_LINE.fullmatch(lines[0])):
         separators, lines[0] = declared[1], "\n"
     if not re.search(f'[^\\s"{re.escape(separators)}]', "".join(lines)):
         return None
-    layouts = [layout for separator in separators if (layout := _layout(lines, separator, wanted))]
+    layouts = [layout for separator in separators if (layout := _layout(lines, separator, wanted, no_header))]
     best = max((layout.merit for layout in layouts), default=None)
     tied = [layout for layout in layouts if layout.merit == best]
     if not tied:
         raise ValueError(f"{file.name}: cannot find a header in the first {_SAMPLE_LINES} lines")
     if len(tied) == 1 or _filled(tied[0].header) == 1:
-        if not tied[0].matches and len(tied[0].header) == 1 and _is_table(lines[tied[0].line :], separators):
+        is_open = not (no_header or tied[0].matches) and len(tied[0].header) == 1
+        if is_open and _is_table(lines[tied[0].line :], separators):
             raise ValueError(
                 f"{file.name}, line {tied[0].line}: this may be a title or the only column's header; "
                 "name a column in a placeholder or in --input"
@@ -64,8 +70,19 @@ def find_layout(file: Text, wanted: Collection[str]) -> Layout | None:
     )
 
 
-def _layout(lines: list[str], separator: str, wanted: Collection[str]) -> Layout | None:
-    rows = list(_sample(lines, separator))
+def _first_lines(file: Text) -> list[str]:
+    """Blank lines, as comments are, do not count toward the sample."""
+    lines, filled, size = [], 0, 0
+    for line in file.lines():
+        lines.append(line)
+        filled, size = filled + (line != "\n"), size + len(line)
+        if filled == _SAMPLE_LINES or size > MAX_LINE_CHARS:
+            break
+    return lines
+
+
+def _layout(lines: list[str], separator: str, wanted: Collection[str], no_header: bool) -> Layout | None:
+    rows = list(islice(_sample(lines, separator), _SAMPLE_LINES))
     layouts: list[Layout] = []
     widest, after_gap, title_set_off = 0, False, True
     for position, (line, cells) in enumerate(rows):
@@ -74,10 +91,16 @@ def _layout(lines: list[str], separator: str, wanted: Collection[str]) -> Layout
             continue
         below = [row for _, row in rows[position + 1 :] if _filled(row)]
         fitting = sum(_extent(row) <= len(cells) and _extent(cells) <= len(row) for row in below)
+        if no_header:
+            header = [f"column_{at}" for at in range(1, len(cells) + 1)]
+            return Layout(separator, line, header, 0, 2 * fitting >= len(below))
         matches = len({same_name(cell, wanted) for cell in cells} - {None})
-        # Rows are passed over only for a header that is wider than they are, or named, and plainly apart.
+        most = max((layout.matches for layout in layouts if not layout.has_hash), default=0)
+        is_named = matches > most and not any(cell.strip().isdigit() for cell in cells)
+        # Rows are passed over only for a header that is named better, or is wider and plainly apart.
         wider, apart = filled > widest, after_gap or title_set_off
-        if not layouts or (matches and (wider or after_gap)) or (wider and apart and fitting and widest == 1):
+        stands_out = (matches and (wider or after_gap)) or (wider and apart and fitting and widest == 1)
+        if not layouts or is_named or stands_out:
             layouts.append(Layout(separator, line, cells, matches, 2 * fitting >= len(below)))
         title_set_off = _extent(cells) == 1 and (len(cells) > 1 or cells[0].startswith("#"))
         widest, after_gap = max(widest, filled), False
@@ -99,6 +122,7 @@ def _sample(lines: list[str], separator: str) -> Iterator[tuple[int, list[str]]]
     line, started = 1, False
     try:
         for cells in reader:
+            del cells[MAX_COLUMNS + 1 :]
             if started := started or bool(_filled(cells)):
                 yield line, cells
             line = reader.line_num + 1

@@ -6,12 +6,11 @@ from itertools import islice
 from typing import Any
 
 from arraynode.items.columns import Column
+from arraynode.items.limits import MAX_COLUMNS
 from arraynode.items.names import declared_types, plain, refuse_results, same_name
-from arraynode.items.sheet_layout import Layout
+from arraynode.items.sheet_layout import SEPARATOR_LINE, Layout
 from arraynode.items.text_file import Text
 from copilot.formats.types import check_name, parse_type
-
-MAX_COLUMNS = 16_384
 
 
 class Sheet:
@@ -22,16 +21,18 @@ class Sheet:
         self.layout = layout
         # Someone who types a space after each separator of the header does so in the rows too.
         self._spaced = len(layout.header) > 1 and all(cell[:1] == " " for cell in layout.header[1:])
-        _, self._header = next(self._rows())
+        self._has_header = not file.reading.no_header
+        self._header = next(self._rows())[1] if self._has_header else layout.header
         refuse_results(self._header, file.name)
         self._positions = self._name_columns(wanted)
         declared = declared_types(self._positions, types)
         self.inputs = {name: declared.get(name, parse_type("str")) for name in self._positions}
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
-        return islice(self._rows(), 1, None)
+        return islice(self._rows(), self._has_header, None)
 
     def rows(self) -> Iterator[dict[str, Any]]:
+        self._note_guesses()
         columns = [
             (name, position, Column(self.inputs[name], self._file.folder).cell)
             for name, position in self._positions.items()
@@ -43,6 +44,8 @@ class Sheet:
                 self._check_width(line, cells, named)
             if cells[0].lstrip("\ufeff") == self._header[0] and cells[1:] == self._header[1:] and cells[1:]:
                 raise self._refusal(line, 0, "this row repeats the header")
+            if cells[0].startswith("#"):
+                self._file.note_hash(line)
             row = {}
             for name, position, read in columns:
                 try:
@@ -51,10 +54,30 @@ class Sheet:
                     raise self._refusal(line, position, str(error)) from None
             yield row
 
+    def _note_guesses(self) -> None:
+        file, line = self._file, self.layout.line
+        above = islice(file.lines(), line - 1)
+        has_title = any(each.strip(' \n",;\t|') and not SEPARATOR_LINE.fullmatch(each) for each in above)
+        if self._has_header and (not self.layout.matches or (has_title and file.reading.tells_title)):
+            guess = f"{self.layout.separator.join(self._header)!r:.60} is taken for the header"
+            if has_title:
+                guess += ", and what is above it for a title (--comment CHAR skips one with no note)"
+            if not self.layout.matches:
+                guess += "; a placeholder or --input that names a column confirms it"
+            file.note(f"{guess}; if every line is an item, give --no-header", line)
+        if self._spaced:
+            file.note("spaces after separators are dropped, as the header has them; quotes keep them", line)
+
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """The header and the rows that are not empty, each with the line that it starts on."""
         line = first = self.layout.line
-        lines = islice(self._file.lines(), first - 1, None)
+        lines: Iterator[str] = islice(self._file.written_lines(), first - 1, None)
+        if comment := self._file.reading.comment:
+            # Only a line that begins a row can be a comment, and not one inside a quoted cell.
+            lines = (
+                "" if at == line and each.startswith(comment) else each
+                for at, each in enumerate(lines, first)
+            )
         reader = csv.reader(
             lines, delimiter=self.layout.separator, skipinitialspace=self._spaced, strict=True
         )

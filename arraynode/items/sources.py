@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from attrs import evolve, frozen
 
@@ -19,12 +19,12 @@ from arraynode.items.columns import Column
 from arraynode.items.item_files import Reader, open_reader
 from arraynode.items.names import LONE_INPUT, declared_types
 from arraynode.items.structured import Structured, check_size, list_records, listed
-from arraynode.items.text_file import TextFile
+from arraynode.items.text_file import USUAL, Reading, TextFile
 from copilot import storage
 from copilot.formats.types import ValueType, check_name, parse_type
 from copilot.formats.values import checked
 
-_NAMED_INPUT = re.compile(r"\{\{\s*(?!(?:index|outputs)\s*[.}])([^{}.]*[^{}.\s])")
+_NAMED_INPUT = re.compile(r"\{\{\s*(?:inputs\.|(?!index\s*\}|outputs\s*\.))([^{}.]*[^{}.\s])")
 
 
 @frozen
@@ -33,6 +33,10 @@ class Items:
     """The type of each mapped input."""
     rows: Callable[[], Iterator[dict[str, Any]]]
     """Streams the items in order, anew at each call."""
+
+    @classmethod
+    def of(cls, reader: Reader) -> Self:
+        return cls({name: str(kind) for name, kind in reader.inputs.items()}, reader.rows)
 
 
 def from_range(size: int, types: Mapping[str, str]) -> Items:
@@ -119,6 +123,7 @@ def from_file(
     path: str | os.PathLike[str],
     types: Mapping[str, str],
     wanted: Iterable[str] = (),
+    reading: Reading = USUAL,
     *,
     limit: int | None = None,
 ) -> Items:
@@ -127,7 +132,7 @@ def from_file(
     `wanted` are the inputs that the command's placeholders name, without the constants. A header that differs
     from one only in letter case or spaces takes its spelling.
     """
-    file = TextFile(path)
+    file = TextFile(path, reading)
     return _checked(open_reader(file, types, list(dict.fromkeys([*wanted, *types]))), file.name, limit)
 
 
@@ -162,4 +167,4 @@ def _lone_type(types: Mapping[str, str], default: str, kinds: Sequence[str], sou
 def _checked(reader: Reader, source: str, limit: int | None = None) -> Items:
     for count, _ in enumerate(reader.rows(), 1):
         check_size(count, source, limit)
-    return Items({name: str(value_type) for name, value_type in reader.inputs.items()}, reader.rows)
+    return Items.of(reader)

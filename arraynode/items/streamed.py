@@ -15,14 +15,23 @@ from arraynode.items.names import LONE_INPUT, same_name
 from arraynode.items.sheet_layout import SEPARATOR_LINE, TITLE_ROWS, Layout, find_layout
 from arraynode.items.sheets import Sheet
 from arraynode.items.sources import Items
+from arraynode.items.text_file import USUAL, Reading
 from arraynode.items.text_stream import TextStream
 
 _WHOLE = "or leave out --stream"
 
 
-def from_stream(path: str | os.PathLike[str], types: Mapping[str, str], wanted: Iterable[str] = ()) -> Items:
+def from_stream(
+    path: str | os.PathLike[str],
+    types: Mapping[str, str],
+    wanted: Iterable[str] = (),
+    reading: Reading = USUAL,
+) -> Items:
     """As `from_file`, but it returns once the first line is there, and the rows can be read only once."""
-    file, names = TextStream(path), list(dict.fromkeys([*wanted, *types]))
+    file, names = TextStream(path, reading), list(dict.fromkeys([*wanted, *types]))
+    if reading.null_separated:
+        file.rest = file.arriving
+        return Items.of(Lines(file, types))
     if file.suffix == ".json":
         raise _document_refusal(file)
     for line in file.arriving:
@@ -31,18 +40,18 @@ def from_stream(path: str | os.PathLike[str], types: Mapping[str, str], wanted: 
             break
     reader, rest = _reader(file, types, names)
     file.rest = rest
-    return Items({name: str(kind) for name, kind in reader.inputs.items()}, reader.rows)
+    return Items.of(reader)
 
 
 def _is_enough(file: TextStream, *, has_names: bool) -> bool:
-    if not file.head[-1].strip():
+    if not file.plain(file.head[-1]).strip():
         return False
     text = file.read().lstrip("\n")
     if file.suffix in JSON_LINES or not (
         file.suffix in SHEETS or (has_names and text.lstrip()[0] not in "[{")
     ):
         return True
-    rows = [line for line in file.head if line.strip(' \n",;\t|') and not SEPARATOR_LINE.fullmatch(line)]
+    rows = [line for line in file.lines() if line.strip(' \n",;\t|') and not SEPARATOR_LINE.fullmatch(line)]
     is_inside_quotes = re.search(r'(^|[,;\t|\n]) ?"[^"]*\Z', text) and text.count('"') % 2
     # Only the first row tells whether a first column with no header holds labels.
     return bool(rows) and not is_inside_quotes and len(rows) > bool(re.match(r'("")? *[,;\t|]', rows[0]))
@@ -81,7 +90,7 @@ def _not_alone(file: TextStream) -> Iterator[str]:
     """An object of lists is one item if more lines follow, and else a whole document of items."""
     is_alone = True
     for line in file.arriving:
-        is_alone = is_alone and not line.strip()
+        is_alone = is_alone and not file.plain(line).strip()
         yield line
     if is_alone:
         raise _document_refusal(file)
@@ -89,7 +98,7 @@ def _not_alone(file: TextStream) -> Iterator[str]:
 
 def _same_layout(file: TextStream, layout: Layout, names: Collection[str]) -> Iterator[str]:
     """The rows below it may show that what passed for the header is a title."""
-    sample = TextStream(file.name)
+    sample = TextStream(file.name, file.reading)
     sample.suffix, sample.head = file.suffix, list(file.head)
     for line in file.arriving:
         if len(sample.head) < len(file.head) + TITLE_ROWS + 2:

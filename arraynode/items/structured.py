@@ -7,23 +7,29 @@ from typing import Any
 
 from arraynode.core.spec import MAX_ITEMS
 from arraynode.items.columns import Column
+from arraynode.items.limits import MAX_COLUMNS, MAX_JSON_BYTES
 from arraynode.items.names import LONE_INPUT, declared_types, plain, refuse_results, same_name
-from arraynode.items.sheets import MAX_COLUMNS
 from arraynode.items.text_file import Text
 from copilot.formats.types import ValueType, check_name, parse_type
-
-MAX_JSON_BYTES = 128 << 20
 
 Records = Callable[[], Iterable[tuple[int, Any]]]
 """Gives each item, an object or a lone value, after the number by which messages know it."""
 
+
+class _RespeltNumber(float):
+    """A number whose `text` in a JSON file, such as `1.10`, is not how it would be written again."""
+
+    text: str
+
+
 _KINDS = {bool: "bool", int: "int", float: "float", str: "str", datetime: "datetime", timedelta: "duration"}
+_KINDS[_RespeltNumber] = "float"
 
 
 class Structured:
     """Items whose inputs have the types of their values, unless `types` says otherwise.
 
-    Unless `is_whole`, there are more records by the time that the rows are read, and they must fit the first.
+    If `file` is a stream, there are more records by the time that the rows are read. They must fit the first.
     """
 
     def __init__(
@@ -36,12 +42,13 @@ class Structured:
         source: str,
         unit: str = "item",
         folder: str | None = "",
-        is_whole: bool = True,
+        file: Text | None = None,
     ) -> None:
         self._records = records
         self._place = f"{source}, {unit}"
         self._folder = folder
-        self._is_whole = is_whole
+        self._file = file
+        self._is_whole = is_whole = file is None or file.is_whole
         self._are_objects: bool | None = None
         self._classes = classes = {key: set[type]() for key in keys}
         for number, record in records():
@@ -72,18 +79,27 @@ class Structured:
             (name, key, Column(self.inputs[name], self._folder).value) for name, key in self._keys.items()
         ]
         may_lack = {name for name, declared in self._declared.items() if declared.kind == "optional"}
+        as_text = {
+            name for name, kind in self._declared.items() if self._file and kind.required.kind == "str"
+        }
         for number, record in self._records():
             if not self._is_whole and self._survey(number, record):
                 self._check_unchanged(number)
             values = record if isinstance(record, dict) else {LONE_INPUT: record}
             row = {}
             for name, key, read in columns:
+                value = values.get(key)
                 try:
                     if key not in values and name not in may_lack:
                         raise ValueError("it is missing; if it may be, give it a type such as optional[str]")
-                    row[name] = read(values.get(key))
+                    row[name] = read(_as_text(value) if name in as_text else value)
                 except ValueError as error:
                     raise ValueError(f"{self._place} {number}, input {key!r}: {error}") from None
+                if type(value) is _RespeltNumber and self._file and name not in self._declared:
+                    self._file.note(
+                        f"the numbers of {key!r} lose their spelling, as 1.10 becomes 1.1; "
+                        f"--input {name}:str keeps it"
+                    )
             yield row
 
     def _survey(self, number: int, record: Any) -> bool:
@@ -121,18 +137,27 @@ def listed(
     *,
     source: str,
     folder: str | None,
+    file: Text | None = None,
 ) -> Structured:
     """A list of values or of objects, or an object of equally long lists."""
     if isinstance(values, list):
         check_size(len(values), source)
         # With no items there is nothing to contradict the names that the task uses.
         names = [] if values else list(wanted) or [LONE_INPUT]
-        return Structured(lambda: enumerate(values), names, types, wanted, source=source, folder=folder)
+        return Structured(
+            lambda: enumerate(values), names, types, wanted, source=source, folder=folder, file=file
+        )
     try:
         records = list_records(values)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
-    return Structured(records, values, types, wanted, source=source, folder=folder)
+    return Structured(records, values, types, wanted, source=source, folder=folder, file=file)
+
+
+def _as_text(value: Any) -> Any:
+    if type(value) is _RespeltNumber:
+        return value.text
+    return repr(value) if type(value) in (int, float) else value
 
 
 def _usable(key: str) -> str:
@@ -189,6 +214,8 @@ def parse_json(text: str, source: str, line: int | None = None) -> Any:
     except json.JSONDecodeError as error:
         place = f"line {line or error.lineno}, column {error.colno}"
         raise ValueError(f"{source}, {place}: not valid JSON ({error.msg})") from None
+    except MemoryError:
+        raise ValueError(f"{source} does not fit in memory; use JSON Lines") from None
     except (ValueError, RecursionError) as error:
         problem = "the JSON is nested too deeply" if isinstance(error, RecursionError) else error
         raise ValueError(f"{source}, line {line}: {problem}" if line else f"{source}: {problem}") from None
@@ -203,4 +230,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+def _number(text: str) -> float:
+    if repr(number := float(text)) != text:
+        number = _RespeltNumber(text)
+        number.text = text
+    return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number)

@@ -1,6 +1,7 @@
 """A user's text file, pipe or URL, in whatever encoding it was saved, readable any number of times."""
 
 import codecs
+import gzip
 import io
 import logging
 import os
@@ -10,21 +11,27 @@ import sys
 import tempfile
 import threading
 import weakref
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
+
+from attrs import frozen
 
 from arraynode.core.spec import MAX_ITEMS
+from arraynode.items.binary_tables import parquet_lines, workbook_lines
+from arraynode.items.limits import MAX_JSON_BYTES, MAX_LINE_CHARS, MAX_UNPACKED_BYTES
 from copilot import storage
 
 log = logging.getLogger(__name__)
 
 SLOW_PIPE_SECONDS = 3.0
-MAX_LINE_CHARS = 16 << 20
 MAX_PIPE_BYTES = 1 << 30
 MAX_LINES = 2 * MAX_ITEMS
+GZIP = b"\x1f\x8b"
+GZIP_FAULTS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 _CHUNK_BYTES = 1 << 20
 _BYTE_ORDER_MARKS = {
@@ -34,13 +41,30 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_ZIP = b"PK\x03\x04"
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or zip file: save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",
-    b"\x1f\x8b": "compressed: unpack it first",
+    _ZIP: "a workbook or zip file, which cannot be streamed or read here: save the sheet as CSV",
+    b"PAR1\x15": "Parquet that is streamed, compressed or cut short: give the whole file, with no --stream",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook: save the sheet as .xlsx or CSV",
+    **dict.fromkeys([GZIP, b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY"], "compressed: unpack it first"),
 }
 # Western text has accents among plain letters. A run of them is another alphabet; a valid pair is UTF-8.
 _NOT_WINDOWS_1252 = re.compile(rb"[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2\x80")
+
+
+@frozen(kw_only=True)
+class Reading:
+    """What the user has said about how an items file is written."""
+
+    no_header: bool = False
+    comment: str | None = None
+    """What a line to skip starts with. Empty if there is no such line, and None if the user has not said."""
+    null_separated: bool = False
+    tells_title: bool = True
+    """Whether a title gets a note even when the command confirms the header below it."""
+
+
+USUAL = Reading()
 
 
 class Text(ABC):
@@ -48,33 +72,75 @@ class Text(ABC):
 
     is_whole = True
     size = line_breaks = 0
+    separator: str | None = None
+    """Set if what separates cells is known."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], reading: Reading) -> None:
         self._path = path = storage.local_path(os.fspath(path))
+        self.reading = reading
+        self._noted: set[str] = set()
         self.name = "standard input" if path == "-" else path
-        self.suffix = Path(path).suffix.lower()
+        self.suffix = Path(path.lower().removesuffix(".gz")).suffix
         nowhere = path == "-" or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
         self.folder = "" if nowhere else str(Path(path).parent)
         if not storage.is_local(path):
             self.folder = path.rpartition("/")[0]
 
     @abstractmethod
-    def lines(self) -> Iterator[str]:
-        """Each line with its ending, which is always a line feed."""
+    def written_lines(self) -> Iterator[str]:
+        """Each line as it is in the file, with its ending."""
 
     @abstractmethod
-    def read(self, characters: int = -1) -> str:
-        """The text from its start."""
+    def _written(self, characters: int) -> str: ...
 
-    def _checked_lines(self, stream: io.TextIOWrapper) -> Iterator[str]:
-        for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARS + 1), ""), 1):
+    def lines(self) -> Iterator[str]:
+        """Each line with its ending, which is always a line feed. A comment is a blank line."""
+        return map(self.plain, self.written_lines())
+
+    def read(self, characters: int = -1) -> str:
+        """The text from its start, as `lines` gives it."""
+        return self.plain(self._written(characters))
+
+    def plain(self, text: str) -> str:
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        comment = self.reading.comment
+        return re.sub(f"(?m)^{re.escape(comment)}.*", "", text) if comment and comment in text else text
+
+    def note(self, message: str, line: int | None = None) -> None:
+        """Tell the user of a guess, once, however often it is made."""
+        if message not in self._noted:
+            self._noted.add(message)
+            log.warning("arraynode: %s%s: %s", self.name, f", line {line}" if line else "", message)
+
+    def note_hash(self, line: int) -> None:
+        if self.reading.comment is None:
+            self.note(
+                "a row that starts with # is an item; --comment '#' skips it, --comment '' keeps it", line
+            )
+
+    def _checked_lines(self, data: io.BufferedIOBase, encoding: str, errors: str = "strict") -> Iterator[str]:
+        if self.reading.null_separated:
+            lines = _null_separated(data)
+        else:
+            text = io.TextIOWrapper(cast(BinaryIO, data), encoding, errors, newline="")
+            lines = iter(partial(text.readline, MAX_LINE_CHARS + 1), "")
+        for number, line in enumerate(lines, 1):
             if len(line) > MAX_LINE_CHARS:
                 raise ValueError(
                     f"{self.name}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters"
                 )
             if "\0" in line:
-                raise ValueError(f"{self.name}, line {number}: text cannot hold a NUL character")
+                raise ValueError(
+                    f"{self.name}, line {number}: text cannot hold a NUL character, unless -0 splits it there"
+                )
+            if number > MAX_LINES:
+                self._check_lines(number)
             yield line
+
+    def _check_lines(self, count: int) -> None:
+        if count > MAX_LINES:
+            raise ValueError(f"{self.name}: over {MAX_LINES:,} lines; the limit is {MAX_ITEMS:,} items a map")
 
     def _refuse_binary(self, head: bytes) -> None:
         for magic, advice in _NOT_TEXT.items():
@@ -84,9 +150,14 @@ class Text(ABC):
 
 class TextFile(Text):
     def __init__(
-        self, path: str | os.PathLike[str], *, what: str = "items", max_bytes: int | None = None
+        self,
+        path: str | os.PathLike[str],
+        reading: Reading = USUAL,
+        *,
+        what: str = "items",
+        max_bytes: int | None = None,
     ) -> None:
-        super().__init__(path)
+        super().__init__(path, reading)
         self._max_bytes = max_bytes
         advice = (
             "arraynode: %s is still open, and nothing starts until it ends. To start at once: run --stream"
@@ -99,7 +170,9 @@ class TextFile(Text):
         ):
             hint.start()
         try:
-            self._descriptor = self._spool(sys.stdin.buffer) if self._path == "-" else self._hold(self._path)
+            self._descriptor = (
+                self._spool(_chunks(sys.stdin.buffer)) if self._path == "-" else self._hold(self._path)
+            )
         except storage.StorageUnavailable:
             raise
         except OSError as error:
@@ -107,63 +180,97 @@ class TextFile(Text):
         finally:
             hint.cancel()
         weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
-        self._check_size(self.size)
-        for chunk in self._chunks():
-            self.line_breaks += chunk.count(b"\n")
-            self._check_lines(self.line_breaks)
-        self._encoding = self._find_encoding()
+        self._is_gzip = os.pread(self._descriptor, 2, 0) == GZIP
+        if what == "items":
+            self._convert_table()
+        try:
+            for chunk in _chunks(self._open()):
+                self.size += len(chunk)
+                self._check_size(self.size, MAX_UNPACKED_BYTES if self._is_gzip else None, "unpacked")
+                self.line_breaks += self._count_breaks(chunk)
+                self._check_lines(self.line_breaks)
+                if self._is_gzip and not self.line_breaks:  # Only a JSON document may be so long a line.
+                    self._check_size(self.size, MAX_JSON_BYTES, "in one line")
+        except GZIP_FAULTS as error:
+            raise ValueError(f"cannot unpack {self.name}: {error}") from None
+        self._encoding = "utf-8" if reading.null_separated else self._find_encoding()
 
-    def lines(self) -> Iterator[str]:
-        with self._open() as stream:
-            yield from self._checked_lines(stream)
+    def written_lines(self) -> Iterator[str]:
+        with self._open() as data:
+            yield from self._checked_lines(data, self._encoding)
 
-    def read(self, characters: int = -1) -> str:
-        with self._open() as stream:
-            return stream.read(characters)
+    def _written(self, characters: int) -> str:
+        with io.TextIOWrapper(cast(BinaryIO, self._open()), self._encoding) as text:
+            return text.read(characters)
 
-    def _open(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BufferedReader(_Cursor(self._descriptor)), self._encoding)
-
-    def _chunks(self) -> Iterator[bytes]:
-        return iter(partial(_Cursor(self._descriptor).read, _CHUNK_BYTES), b"")
+    def _open(self) -> io.BufferedIOBase:
+        data = io.BufferedReader(_Cursor(self._descriptor))
+        return gzip.GzipFile(fileobj=data) if self._is_gzip else data
 
     def _hold(self, path: str) -> int:
         with storage.reading(path) as stream:
             if storage.is_local(path) and stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
                 return os.dup(stream.fileno())
-            return self._spool(stream)
+            return self._spool(_chunks(stream))
 
-    def _spool(self, pipe: BinaryIO) -> int:
+    def _convert_table(self) -> None:
+        """If the file is a workbook or Parquet, hold its text in its place."""
+        start, size = os.pread(self._descriptor, 4, 0), os.fstat(self._descriptor).st_size
+        if start == _ZIP:
+            kind, convert, self.suffix, self.separator = "an .xlsx workbook", workbook_lines, ".csv", ","
+        elif start == b"PAR1" and os.pread(self._descriptor, 5, max(size - 5, 0)) == b"\0PAR1":
+            kind, convert, self.suffix = "Parquet", parquet_lines, ".jsonl"
+        else:
+            return
+
+        def converted() -> Iterator[bytes]:
+            try:
+                with open(self._descriptor, "rb", closefd=False) as table:
+                    yield from map(str.encode, convert(table, self.note))
+            except ModuleNotFoundError:
+                raise ValueError(
+                    f"{self.name} is {kind}, which needs: pip install 'arraynode[tables]'"
+                ) from None
+            except Exception as error:  # The libraries meet a damaged file with errors of every class.
+                cause = str(error).partition("\n")[0] or type(error).__name__
+                raise ValueError(f"cannot read {self.name} as {kind}: {cause:.200}") from None
+
+        text = self._spool(converted(), "as text")
+        os.dup2(text, self._descriptor, inheritable=False)
+        os.close(text)
+
+    def _spool(self, chunks: Iterable[bytes], how: str = "in a pipe; use a file") -> int:
         with tempfile.TemporaryFile() as spool:
-            line_breaks = 0
-            while chunk := pipe.read(_CHUNK_BYTES):
-                line_breaks += chunk.count(b"\n")
+            size = line_breaks = 0
+            for chunk in chunks:
+                line_breaks += self._count_breaks(chunk)
                 self._check_lines(line_breaks)
-                self._check_size(spool.tell() + len(chunk))
-                if spool.tell() + len(chunk) > MAX_PIPE_BYTES:
-                    raise ValueError(
-                        f"{self.name}: past a pipe's limit of {MAX_PIPE_BYTES:,} bytes; use a file"
-                    )
+                self._check_size(size := size + len(chunk), MAX_PIPE_BYTES, how)
                 spool.write(chunk)
             return os.dup(spool.fileno())
 
-    def _check_size(self, size: int) -> None:
+    def _count_breaks(self, chunk: bytes) -> int:
+        if self.reading.null_separated:
+            return chunk.count(0)
+        return max((chunk.count(ending) for ending in b"\n\r" if ending in chunk), default=0)
+
+    def _check_size(self, size: int, limit: int | None, how: str) -> None:
         if self._max_bytes is not None and size > self._max_bytes:
             raise ValueError(f"{self.name}: past the limit of {self._max_bytes:,} bytes")
-
-    def _check_lines(self, count: int) -> None:
-        if count > MAX_LINES:
-            raise ValueError(f"{self.name}: over {MAX_LINES:,} lines; the limit is {MAX_ITEMS:,} items a map")
+        if limit is not None and size > limit:
+            raise ValueError(f"{self.name}: past the limit of {limit:,} bytes {how}")
 
     def _find_encoding(self) -> str:
-        head = os.pread(self._descriptor, 4096, 0)
+        head = self._open().read(4096)
         self._refuse_binary(head)
         declared = declared_encoding(head)
         line = self._first_bad_line(declared or "utf-8")
         if line is None:
             return declared or "utf-8"
-        if declared is None and not any(map(_NOT_WINDOWS_1252.search, self._chunks())):
+        if declared is None and not any(map(_NOT_WINDOWS_1252.search, _chunks(self._open()))):
+            self.note(
+                "the text is not UTF-8, and is read as Windows-1252; if that is wrong, save it as UTF-8"
+            )
             return "cp1252"
         raise ValueError(
             f"{self.name}, line {line}: the text is in a mixed or unknown encoding; save it as UTF-8"
@@ -172,12 +279,25 @@ class TextFile(Text):
     def _first_bad_line(self, encoding: str) -> int | None:
         decoder, line = codecs.getincrementaldecoder(encoding)(), 1
         try:
-            for chunk in self._chunks():
+            for chunk in _chunks(self._open()):
                 line += decoder.decode(chunk).count("\n")
             decoder.decode(b"", final=True)
         except UnicodeDecodeError as error:
             return line + error.object.count(b"\n", 0, error.start)
         return None
+
+
+def _chunks(data: BinaryIO | io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(partial(data.read, _CHUNK_BYTES), b"")
+
+
+def _null_separated(data: io.BufferedIOBase) -> Iterator[str]:
+    """These are mostly names of files, so any bytes are kept. It ends at a piece that is too long."""
+    rest = b""
+    while len(rest) <= 4 * MAX_LINE_CHARS and (chunk := data.read1(_CHUNK_BYTES)):
+        *whole, rest = (rest + chunk).split(b"\0")
+        yield from map(os.fsdecode, whole)
+    yield os.fsdecode(rest)
 
 
 def declared_encoding(head: bytes) -> str | None:

@@ -1,5 +1,6 @@
 """A user's text that is read once, a line at a time, while it is still being written."""
 
+import gzip
 import io
 import os
 import select
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
-from arraynode.items.text_file import Text, declared_encoding
+from arraynode.items.text_file import GZIP, GZIP_FAULTS, Reading, Text, declared_encoding
 from copilot import storage
 
 
@@ -17,18 +18,18 @@ class TextStream(Text):
 
     is_whole = False
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path)
+    def __init__(self, path: str | os.PathLike[str], reading: Reading) -> None:
+        super().__init__(path, reading)
         self.head: list[str] = []
         self.rest: Iterator[str] = iter(())
         self.arriving = self._arriving()
 
-    def lines(self) -> Iterator[str]:
+    def written_lines(self) -> Iterator[str]:
         yield from self.head
         for line in self.rest:  # noqa: UP028  `yield from` would close it with this reading.
             yield line
 
-    def read(self, characters: int = -1) -> str:
+    def _written(self, characters: int) -> str:
         return "".join(self.head)[: None if characters < 0 else characters]
 
     def _arriving(self) -> Iterator[str]:
@@ -37,20 +38,22 @@ class TextStream(Text):
                 pipe = (
                     sys.stdin.buffer if self._path == "-" else held.enter_context(storage.reading(self._path))
                 )
-                data = io.BufferedReader(_Unbuffered(pipe))
-                self._refuse_binary(start := data.peek()[:4096])
+                data: io.BufferedReader | gzip.GzipFile = io.BufferedReader(_Unbuffered(pipe))
+                if data.peek(2).startswith(GZIP):
+                    data = gzip.GzipFile(fileobj=data)
+                self._refuse_binary(start := data.peek(4096)[:4096])
                 # A byte that is not UTF-8 must not cost the good lines that came in the same read.
-                text = io.TextIOWrapper(data, declared_encoding(start) or "utf-8-sig", "surrogateescape")
-                for number, line in enumerate(self._checked_lines(text), 1):
+                lines = self._checked_lines(data, declared_encoding(start) or "utf-8-sig", "surrogateescape")
+                for number, line in enumerate(lines, 1):
                     try:
-                        line.encode()
+                        line.encode(errors="surrogateescape" if self.reading.null_separated else "strict")
                     except UnicodeError:
                         raise ValueError(
                             f"{self.name}, line {number}: the text is not UTF-8; "
                             "save it as that, or leave out --stream"
                         ) from None
                     yield line
-        except (OSError, UnicodeError) as error:
+        except (OSError, UnicodeError, *GZIP_FAULTS) as error:
             cause = getattr(error, "strerror", None) or error
             raise ValueError(f"cannot read items from {self.name}: {cause}") from None
 

@@ -124,9 +124,13 @@ class Command:
 
 
 def placeholders_in(argv: Sequence[str], signature: Signature) -> set[tuple[str, tuple[str, ...]]]:
-    """Each input that the command names, or `index`, with the parts that it takes, such as `parent`."""
+    """Each input that the command names, or `{{index}}`, with the parts that it takes, such as `parent`."""
     found = (each for word in argv for each in _parse(word, signature)[1])
-    return {(each.name, each.parts) for each in found if each.source not in ("outputs", "slot")}
+    return {
+        ("{{index}}" if each.source == "index" else each.name, each.parts)
+        for each in found
+        if each.source not in ("outputs", "slot")
+    }
 
 
 def uses_slot(argv: Sequence[str], signature: Signature) -> bool:
@@ -148,21 +152,34 @@ def _parse(word: str, signature: Signature) -> tuple[str, list[_Placeholder]]:
 
 def _placeholder(spelling: str, signature: Signature) -> _Placeholder:
     name, *parts = spelling[2:-2].strip().split(".")
-    if name == "index":
+    if name == "index" and name not in signature.inputs:
         source, type = name, _INT
     elif name == "outputs" and parts and parts[0] in signature.outputs:
         source, type, name = name, _DIR, parts.pop(0)
+    elif name == "index" and not parts:
+        raise ValueError(
+            "{{index}} is ambiguous beside an input called index: write {{inputs.index}} for the input, "
+            "or read $ARRAYNODE_INDEX for the item's number"
+        )
+    elif name == "inputs" and parts and parts[0] in signature.inputs and not _is_path(name, parts, signature):
+        source, type, name = name, signature.inputs[parts[0]], parts.pop(0)
     elif name in signature.inputs:
         source, type = "inputs", signature.inputs[name]
     elif name == "slot":
         source, type = name, _INT
     else:
-        names = [*signature.inputs, "index", *(f"outputs.{output}" for output in signature.outputs)]
+        names = ["inputs.index" if each == "index" else each for each in signature.inputs]
+        names += ["index"] * ("index" not in signature.inputs) + [f"outputs.{o}" for o in signature.outputs]
         known = ", ".join("{{" + each + "}}" for each in names)
         raise ValueError(f"unknown placeholder {spelling!r:.60}: use {known}, or " + "{{{{ for a literal {{")
     if parts and not (type.required.kind in ("str", *PATHS) and _PATH_PARTS.keys() >= set(parts)):
         raise ValueError(f"unknown placeholder {spelling!r:.60}: paths have .stem, .name and .parent")
     return _Placeholder(spelling, source, name, type, tuple(parts))
+
+
+def _is_path(name: str, parts: Sequence[str], signature: Signature) -> bool:
+    """Beside an input called `inputs`, `{{inputs.name}}` is a part of its path."""
+    return name in signature.inputs and parts[0] in _PATH_PARTS
 
 
 def _interleave(word: str, fillings: Sequence[_Piece]) -> list[_Piece]:

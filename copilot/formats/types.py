@@ -14,7 +14,6 @@ MAX_NAME_BYTES = 100
 
 _NAME = re.compile(r"\w(?:[\w -]*[\w-])?")
 _WRAPPER = re.compile(r"(list|map|optional)\s*\[(.*)\]")
-_RESERVED_INPUTS = ("index", "outputs")
 
 
 @frozen
@@ -68,13 +67,7 @@ def parse_type(text: str) -> ValueType:
 
 
 def check_name(name: str) -> None:
-    """Refuse an input's name unless it is safe as one file name and as a placeholder."""
-    _check_spelling(name)
-    if name in _RESERVED_INPUTS:
-        raise ValueError(f"an input cannot be called {name!r}, which is a placeholder already: rename it")
-
-
-def _check_spelling(name: str) -> None:
+    """Refuse a name unless it is safe as one file name and as a placeholder."""
     if not (isinstance(name, str) and _NAME.fullmatch(name) and len(name.encode()) <= MAX_NAME_BYTES):
         raise ValueError(
             f"{name!r:.60} cannot be a name: use letters, digits, '_', and after the first also '-' or "
@@ -91,10 +84,8 @@ class Signature:
 
     @classmethod
     def parse(cls, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> Self:
-        for name in inputs:
+        for name in (*inputs, *outputs):
             check_name(name)
-        for name in outputs:
-            _check_spelling(name)
         return cls(_parse_all("input", inputs), _parse_all("output", outputs))
 
 

@@ -107,7 +107,8 @@ def test_the_api_server_takes_the_manifests_and_the_pod_is_restricted(server):
 def test_the_api_server_refuses_a_bad_spec(server):
     bad = [
         ({"retrys": 1}, 'unknown field "spec.retrys"'),
-        ({"items": {"range": 1, "glob": "*"}}, "spec.items: Too many"),
+        ({"items": {"range": 1, "glob": "*"}}, "must validate one and only one"),
+        ({"items": {"range": 1, "product": {"a": [1]}}}, "must validate one and only one"),
         ({"parallelism": 0}, "spec.parallelism: Invalid"),
         ({"resources": {"memory": "1 GB"}}, "spec.resources.memory: Invalid"),
         ({"minSuccesses": 1, "minSuccessRatio": 1}, "not both"),

@@ -141,7 +141,6 @@ def test_a_point_before_three_digits_is_ambiguous_among_decimal_commas(read, col
         ('a,b\n1,"2\n3,4\n', "line 2: a quoted cell does not end"),
         ("a,b;c\n1,5;2\n", "line 1: cells may be separated by ',' or by ';'"),
         ("Samples\na;b\n1;2\n", "line 1: this may be a title"),
-        ("Index,b\n1,2\n", r"line 1, column 1 \(Index\): .*rename"),
     ],
 )
 def test_a_doubtful_sheet_is_refused_with_its_place(read, content, message):

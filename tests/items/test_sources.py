@@ -153,11 +153,10 @@ def test_an_empty_file_has_no_items_and_the_inputs_in_use(name):
         ("i.json", '["\\ud800"]', "surrogate"),
         pytest.param("i.json", "[" * 100_000, "nested too deeply", id="deep"),
         ("i.jsonl", '{"a": 1}\n\n{"b": 1}', "line 1, input 'b': it is missing"),
-        ("i.jsonl", '{"index": 1}', "i.jsonl.*cannot be called 'index'"),
         ("i.txt", "a\0b\0", "line 1: text cannot hold a NUL"),
         ("i.txt", b"a\n" + "Привет".encode("cp1251"), "line 2: .* unknown encoding"),
         ("i.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: .* mixed"),
-        ("i.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
+        ("i.xlsx", b"PK\x03\x04", "cannot read i.xlsx as an .xlsx workbook"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(name, text, message):

@@ -61,7 +61,7 @@ def test_a_stream_gives_what_the_whole_file_gives(tmp_path, name, data, types, w
         ("a", b"[1, 2]\n", [], 0, "cannot be streamed"),
         ("a", b'[{"x": 1},\n{"x": 2}]\n', [], 0, "cannot be streamed"),
         ("a", b'{\n"x": [1]}\n', [], 0, "cannot be streamed"),
-        ("a", b"\x1f\x8b\x08\n", [], 0, "compressed"),
+        ("a", b"\x1f\x8b\x08\n", [], 0, "Compressed file ended"),
     ],
 )
 def test_what_the_first_line_did_not_settle_is_named(tmp_path, name, data, wanted, taken, message):

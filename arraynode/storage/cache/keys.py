@@ -89,7 +89,7 @@ class Keys:
         setting = setting_of(spec, task, surroundings)
         used = placeholders_in(task.command, task.signature)
         # Items with no input of their own differ in nothing but the index.
-        self._by_index = not self._mapped or "ARRAYNODE_INDEX" in setting or ("index", ()) in used
+        self._by_index = not self._mapped or "ARRAYNODE_INDEX" in setting or ("{{index}}", ()) in used
         self._by_folder = {name for name, parts in used if "parent" in parts}
         types = [
             {name: str(kind) for name, kind in each.items()}

@@ -1,0 +1,45 @@
+"""The items of several sources: one after another, or crossed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from arraynode.items.names import LONE_INPUT
+from arraynode.items.sources import Items
+
+
+def each_once(globs: Sequence[Items]) -> Items:
+    """A path that several patterns match keeps its first place."""
+    paths = dict.fromkeys(row[LONE_INPUT] for each in globs for row in each.rows())
+    return Items(globs[0].inputs, lambda: ({LONE_INPUT: path} for path in paths))
+
+
+def in_turn(paths: Sequence[str], items_in: Callable[[str], Items]) -> Items:
+    """The items of each file, which needs the inputs of the first. A later one is opened in its turn."""
+    first = items_in(paths[0])
+
+    def rows() -> Iterator[dict[str, Any]]:
+        yield from first.rows()
+        for path in paths[1:]:
+            items = items_in(path)
+            for row in items.rows():
+                if items.inputs != first.inputs:
+                    raise ValueError(
+                        f"{path} has the inputs {_listed(items)}, and {paths[0]} has {_listed(first)}: "
+                        "all files need the same names, and --input can give them the same types"
+                    )
+                yield row
+
+    return Items(first.inputs, rows) if paths[1:] else first
+
+
+def crossed(items: Items, product: Items) -> Items:
+    """Each item with each combination, which varies faster."""
+    if both := sorted(items.inputs.keys() & product.inputs.keys()):
+        raise ValueError(f"spec.items.product {both[0]}: the items have an input of that name already")
+    return Items(
+        items.inputs | product.inputs, lambda: (row | each for row in items.rows() for each in product.rows())
+    )
+
+
+def _listed(items: Items) -> str:
+    return ", ".join(f"{name}:{kind}" for name, kind in items.inputs.items())[:200]
