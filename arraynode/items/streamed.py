@@ -76,7 +76,8 @@ def _reader(
         if first and has_only_lists and (LONE_INPUT not in names or LONE_INPUT in first):
             return json_lines(file, types, names), _not_alone(file)
     untyped = open_reader(file, {}, names)
-    missing = [name for name in names if not same_name(name, untyped.inputs)]
+    # {{slot}} has a value with no input of that name.
+    missing = [name for name in names if name != "slot" and not same_name(name, untyped.inputs)]
     if missing and isinstance(untyped, Lines | Sheet):
         raise ValueError(
             f"{file.name}, line {len(file.head)}: this line has the inputs {', '.join(untyped.inputs):.200} "

@@ -21,7 +21,7 @@ from tests.cli.shell import Shell, sh, snapshot
         ("--range 3 --const item=1", "--const item"),
         ("--range 3 --output n:integer", "integer"),
         ("--range 3 --input item:integer", "arraynode: input 'item': unknown type"),
-        ("--product index=1", "arraynode: --product: "),
+        ("--product a.b=1", "arraynode: --product: "),
         ("--range 3 --input nobody:int", "nobody"),
         ("--items absent.csv", "absent.csv"),
         ("--items uneven.json", "long"),

@@ -25,6 +25,7 @@ def pipe(monkeypatch):
     [
         ("a.txt", b"\none\r\n\n two \n[INFO] x", {}, ["item"]),
         ("a.txt", b"[INFO] x\n[1]\n", {}, []),
+        ("a.txt", b"one\ntwo\n", {}, ["item", "slot"]),
         ("a.txt", "é\nü\n".encode("utf-16"), {}, []),
         ("a.csv", b'\xef\xbb\xbfName;N\n"a\nb";1\nc;2\n', {"n": "int"}, ["name"]),
         ("a.csv", b'sep=|\n"a\nb"|c\n1|2\n', {}, []),

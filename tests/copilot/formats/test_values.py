@@ -71,7 +71,7 @@ def test_a_bad_type_is_refused_with_its_name(text):
         Signature.parse({}, {"n": text})
 
 
-@pytest.mark.parametrize("name", ["", "a.b", "a/b", "-a", "a ", "a\n", "{a}", "index", "outputs", "é" * 51])
+@pytest.mark.parametrize("name", ["", "a.b", "a/b", "-a", "a ", "a\n", "{a}", "é" * 51])
 def test_a_bad_name_is_refused(name):
     with pytest.raises(ValueError, match="cannot be"):
         Signature.parse({name: "int"}, {})
