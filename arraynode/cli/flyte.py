@@ -96,7 +96,9 @@ def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | Non
     )
     lists, types = cast(dict[str, list[Any]], spec.lists or {}), spec.task.inputs if spec.task else {}
     items = from_lists(lists, {name: types[name] for name in lists})
-    return plan_of(evolve(spec, items=None, output_prefix=prefix), items, given, path), items
+    # As in a document's spec, the pod's options carry `--env` until the executor is chosen.
+    spec = evolve(spec, items=None, output_prefix=prefix, pod=spec.pod or PodOptions())
+    return plan_of(spec, items, given, path), items
 
 
 def _check_program(task: "FlyteMap") -> None:

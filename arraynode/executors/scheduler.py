@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from copilot.capacity import start_thread
+
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.5
@@ -29,7 +31,7 @@ class Scheduler:
 
     def start(self) -> None:
         with self._lock:
-            self._add_thread()
+            self._add_thread(start_thread)
 
     def submit(self, call: Callable[[], None], after_seconds: float = 0) -> None:
         with self._lock:
@@ -55,9 +57,9 @@ class Scheduler:
             with suppress(RuntimeError):
                 self._add_thread()
 
-    def _add_thread(self) -> None:
+    def _add_thread(self, start: Callable[[threading.Thread], None] = threading.Thread.start) -> None:
         thread = threading.Thread(target=self._work, name="arraynode-jobs", daemon=True)
-        thread.start()
+        start(thread)
         self._threads.add(thread)
 
     def _work(self) -> None:

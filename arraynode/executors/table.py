@@ -34,6 +34,7 @@ from arraynode.executors.tracked import (
 from arraynode.executors.traits import OnChange
 from arraynode.storage.recent import RecentCommits
 from copilot.backoff import Backoff, backoff_seconds
+from copilot.capacity import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +71,9 @@ class BackendExecutor:
         self._poll_now = backend.wake = partial(self._wakes.put, None)
         self._poller = threading.Thread(target=self._keep_polling, name="arraynode-poll", daemon=True)
         try:
-            for threads in (self._timers, self._calls, self._storage, self._poller):
+            for threads in (self._timers, self._calls, self._storage):
                 threads.start()
+            start_thread(self._poller)
         except BaseException:
             self.close()
             raise

@@ -26,6 +26,7 @@ from arraynode.hosting.workqueue import WorkQueue
 from arraynode.node import BUSY_SECONDS, ArrayNode, Round
 from arraynode.sinks import Sink
 from arraynode.storage.following import count_ended
+from copilot.capacity import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ class Loop:
         if self.traits.subscribe:
             self._unsubscribe = self.traits.subscribe(self.wake_soon)
         for worker in self._workers:
-            worker.start()
+            start_thread(worker)
 
     def close(self, timeout_seconds: float = _CLOSE_SECONDS) -> None:
         """Let the rounds that have begun end. A save that comes later still has to win its swap."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from copilot.capacity import start_thread
+
 _T = TypeVar("_T")
 
 Background = Callable[[Callable[[], Any]], "Future[Any]"]
@@ -23,7 +25,7 @@ def in_background(call: Callable[[], _T]) -> "Future[_T]":
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="arraynode-background", daemon=True).start()
+    start_thread(threading.Thread(target=run, name="arraynode-background", daemon=True))
     return future
 
 

@@ -34,6 +34,10 @@ class Stopped(Exception):
     """The job was told to stop."""
 
 
+class GaveWay(Exception):
+    """The task lacked processes or descriptors that other tasks held. It is to run again, at no cost."""
+
+
 class JobControl:
     """Joins a job's attempts to whoever started them: orders go in, and progress comes out."""
 
@@ -54,6 +58,9 @@ class JobControl:
 
     async def await_start(self) -> None:
         """Return when the next task may start, or the job is stopped."""
+
+    def note_shortage(self) -> None:
+        """The task could not start or fork. Raises GaveWay if running fewer at once may mend that."""
 
     def note_running(self, index: int, started_at: float) -> None:
         """A task has started."""
@@ -120,9 +127,13 @@ class AttemptRun:
             record = await self._judge(await self._execute(argv))
         except Stopped:
             return await self._save(STOPPED) if self._span else None
+        except GaveWay:
+            raise
         except Exception as error:
             record = _record_of(error)
         if isinstance(record, ErrorRecord):
+            if failures.could_not_fork(self._stderr.tail):
+                self._control.note_shortage()
             failures.raise_if_disk_is_full(self._place.disks, self._stderr.tail)
         return await self._save(record)
 
@@ -182,9 +193,12 @@ class AttemptRun:
         }
         try:
             program = place.program(argv[0], is_shared=argv[0] == program_word)
-            return Process(argv, program, env, place.cwd, (self._stdout.write, self._stderr.write))
+            return Process(
+                place.launcher, argv, program, env, place.cwd, (self._stdout.write, self._stderr.write)
+            )
         except (OSError, ValueError) as error:
             if failures.is_shortage(error):
+                self._control.note_shortage()
                 raise
             raise failures.of_spawn(error, program_word, place.cwd) from error
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,11 @@ TAIL_BYTES = 4 << 10
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
+_NO_FORK = re.compile(
+    r"can(no|')t fork|can't start new thread|unable to create (new )?native thread"
+    r"|(fork|thread|BlockingIOError).{0,80}Resource temporarily unavailable",
+    re.IGNORECASE,
+)
 _FULL_BYTES = 64 << 10
 _LOW_BYTES = 1 << 30
 
@@ -41,6 +47,11 @@ def blame(failure_of: Callable[[Exception], Failure]) -> Iterator[None]:
 def is_shortage(error: Exception) -> bool:
     """Whether the machine has no process or descriptor to spare for the moment."""
     return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+def could_not_fork(stderr: str) -> bool:
+    """Whether a task complains, as shells and runtimes do, that it got no process or thread."""
+    return bool(_NO_FORK.search(stderr))
 
 
 def is_disk_trouble(error: Exception) -> bool:

@@ -3,19 +3,15 @@
 A task is born with a mark in its environment, so there is no moment at which it cannot be found.
 For one that wipes its environment, its scratch folder also holds a note of its session.
 
-The watchdog runs this file as a script, so it imports nothing of arraynode.
+The launcher ends by running this file as a script, so it imports nothing of arraynode.
 """
 
 import contextlib
-import json
 import os
 import signal
-import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 MARK = "ARRAYNODE_OWNER"
@@ -24,52 +20,6 @@ KILL_SECONDS = 10.0
 """A process that is stuck in the kernel outlasts SIGKILL for longer, but runs no more code."""
 
 _BIRTH_SECONDS = 1.5  # The system tells a process's time of birth only to the second.
-
-
-class Watchdog:
-    """Ends the marked tasks if this process dies. Until then it is a shell that waits on a pipe."""
-
-    def __init__(self) -> None:
-        self.mark = os.urandom(8).hex()
-        """Goes into the mark of each task that it is to end."""
-        self._folders: set[str] = set()
-        self._lock = threading.Lock()
-        self._listing = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - see close
-        python = [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}"]
-        script = [*python, __file__, self.mark, str(self._listing.fileno())]
-        self._process = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _ || exec "$@"', "sh", *script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[self._listing.fileno()],
-            start_new_session=True,
-            # If this map is a task of another, the outer map's clean-up must spare our watchdog.
-            env={name: value for name, value in os.environ.items() if name != MARK},
-        )
-
-    @contextlib.contextmanager
-    def watching(self, folder: str) -> Iterator[None]:
-        """Meanwhile, also end the tasks that have a note in this scratch folder."""
-        self._list(self._folders.add, folder)
-        try:
-            yield
-        finally:
-            self._list(self._folders.discard, folder)
-
-    def end_tasks(self) -> None:
-        end_orphans(self.mark, list(self._folders))
-
-    def close(self) -> None:
-        self._process.communicate(b"\n")
-        self._listing.close()
-
-    def _list(self, change: Callable[[str], None], folder: str) -> None:
-        with self._lock:
-            change(folder)
-            if not self._listing.closed:
-                # Only the first line is read, so one write replaces the list.
-                os.pwrite(self._listing.fileno(), json.dumps(list(self._folders)).encode() + b"\n", 0)
 
 
 def note(pid: int) -> bytes:
@@ -126,6 +76,23 @@ def _noted_session(path: Path) -> int | None:
     return None
 
 
+def _end_descendants() -> None:
+    """Each task has a session of its own, so no other process is in any of these."""
+    import psutil
+
+    deadline = time.monotonic() + KILL_SECONDS
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            sessions = set()
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(OSError):
+                    sessions.add(os.getsid(process.pid))
+            signal_sessions(sessions - {os.getsid(0)}, signal.SIGKILL)
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            time.sleep(0.005)
+
+
 if __name__ == "__main__":
-    with open(int(sys.argv[2]), "rb") as listing:
-        end_orphans(sys.argv[1], json.loads(listing.readline() or "[]"))
+    _end_descendants()
+    end_orphans(sys.argv[1], [])

@@ -1,15 +1,14 @@
 """One task's process: its start, its output and its end."""
 
-import errno
 import os
 import select
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from copilot.backoff import Backoff
 from copilot.job import orphans
+from copilot.job.launcher import Launcher, read_exit_code
 from copilot.job.loop import wait
 
 GRACE_SECONDS = 2.0
@@ -22,33 +21,22 @@ class Process:
 
     def __init__(
         self,
+        launcher: Launcher,
         argv: Sequence[str],
         program: str,
-        env: Mapping[bytes, bytes],
+        env: dict[bytes, bytes],
         cwd: str,
         sinks: Sequence[Callable[[bytes], None]],
     ) -> None:
         self._pipes: dict[int, Callable[[bytes], None]] = {}
-        self._pidfd: int | None = None
+        self._reports: int | None = None
         ends = []
         try:
             for sink in sinks:
                 ours, theirs = os.pipe()
                 self._pipes[ours] = sink
                 ends.append(theirs)
-            # os.posix_spawn is lighter, but can neither set the folder nor close our other descriptors.
-            self._child = subprocess.Popen(
-                argv,
-                executable=program,
-                stdin=subprocess.DEVNULL,
-                stdout=ends[0],
-                stderr=ends[1],
-                cwd=cwd,
-                env=env,
-                start_new_session=True,
-            )
-            self.pid = self._child.pid
-            self._raise_if_stillborn()
+            self.pid, self._reports = launcher.start(argv, program, env, cwd, ends)
         except BaseException:
             self.close()
             raise
@@ -57,24 +45,17 @@ class Process:
                 os.close(end)
         self.exit_code: int | None = None
         """Below 0, it is minus the signal that killed the task."""
-        try:
-            self._pidfd = os.pidfd_open(self.pid)
-        except (AttributeError, OSError):  # macOS, and Linux before 5.3
-            self._between_checks = Backoff(first=0.001, longest=0.05)
 
     async def follow(self, seconds: float) -> None:
         """Wait at most that long for output or the exit, and take it in."""
         descriptors = list(self._pipes)
-        if self.exit_code is None and self._pidfd is None:
-            seconds = min(seconds, self._between_checks.next())
-        elif self.exit_code is None and self._pidfd is not None:
-            descriptors.append(self._pidfd)
-        events = await wait(seconds, descriptors)
-        for pipe, event in events.items():
-            if pipe in self._pipes:
+        if self.exit_code is None and self._reports is not None:
+            descriptors.append(self._reports)
+        for pipe, event in (await wait(seconds, descriptors)).items():
+            if pipe == self._reports:
+                self.exit_code = read_exit_code(pipe)
+            else:
                 self._read(pipe, event)
-        if self._pidfd is None or self._pidfd in events:
-            self.exit_code = self._child.poll()
 
     async def terminate(self) -> None:
         """Ask the session to end, and give all of it the grace: a shell dies before its children."""
@@ -89,7 +70,6 @@ class Process:
         deadline, pause = time.monotonic() + orphans.KILL_SECONDS, Backoff(first=0.002, longest=0.1)
         while orphans.signal_sessions({self.pid}, signal.SIGKILL) and time.monotonic() < deadline:
             await wait(pause.next())
-        self.exit_code = self._child.poll()
 
     async def finish(self) -> None:
         """After the exit: end what the task left running, and read the rest of its output."""
@@ -102,8 +82,8 @@ class Process:
     def close(self) -> None:
         for pipe in self._pipes:
             os.close(pipe)
-        if self._pidfd is not None:
-            os.close(self._pidfd)
+        if self._reports is not None:
+            os.close(self._reports)
 
     def _read(self, pipe: int, event: int) -> None:
         if event & select.POLLIN and (data := os.read(pipe, _READ_BYTES)):
@@ -128,13 +108,3 @@ class Process:
         except (ProcessLookupError, PermissionError):
             return False
         return True
-
-    def _raise_if_stillborn(self) -> None:
-        """Until a child has its own session it shares our Ctrl-C, which the task must not pay for."""
-        try:
-            if os.getsid(self.pid) == self.pid:
-                return
-        except ProcessLookupError:
-            return
-        self._child.wait()
-        raise InterruptedError(errno.EINTR, os.strerror(errno.EINTR))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from copilot import storage
+from copilot.capacity import start_thread
 from copilot.formats import layout
 from copilot.formats.records import ErrorRecord, Record
 from copilot.formats.task import TaskFile
@@ -19,8 +20,8 @@ from copilot.formats.types import Signature
 from copilot.job import scratch
 from copilot.job.attempt import STOPPED, AttemptRun, JobControl, Stopped
 from copilot.job.checkpoints import CheckpointFolders
+from copilot.job.launcher import Launcher
 from copilot.job.loop import Loop
-from copilot.job.orphans import Watchdog
 from copilot.job.process import GRACE_SECONDS
 from copilot.job.steps import Steps
 from copilot.job.workplace import Workplace
@@ -47,7 +48,7 @@ def run_job(prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, in
 
 
 def _start_thread(call: Callable[[], None]) -> None:
-    threading.Thread(target=call, daemon=True).start()
+    start_thread(threading.Thread(target=call, daemon=True))
 
 
 class _Job(JobControl):
@@ -99,9 +100,14 @@ def _open_workplace(prefix: str, uid: str, stack: contextlib.ExitStack) -> Workp
         stack.callback(checkpoints.remove_spares)
     folder = tempfile.mkdtemp(prefix="arraynode-")
     stack.callback(scratch.remove, folder)
-    watchdog = stack.enter_context(contextlib.closing(Watchdog()))
-    stack.enter_context(watchdog.watching(folder))
-    stack.callback(watchdog.end_tasks)
+    launcher = stack.enter_context(contextlib.closing(Launcher()))
     return Workplace(
-        prefix, uid, folder=folder, checkpoints=checkpoints, cwd=os.getcwd(), env={}, mark=watchdog.mark
+        prefix,
+        uid,
+        folder=folder,
+        checkpoints=checkpoints,
+        cwd=os.getcwd(),
+        env={},
+        launcher=launcher,
+        mark=launcher.mark,
     )

@@ -11,6 +11,7 @@ from copilot.formats import layout
 from copilot.formats.records import Record, read_record, write_record
 from copilot.job import orphans
 from copilot.job.checkpoints import CheckpointFolders, FolderCheckpoint, PackedCheckpoint
+from copilot.job.launcher import Launcher
 from copilot.job.scratch import Scratch
 
 SmallLogs = tuple[bytes | None, bytes | None]
@@ -36,9 +37,10 @@ class Workplace:
         checkpoints: CheckpointFolders | None,
         cwd: str,
         env: Mapping[str, str],
+        launcher: Launcher,
         mark: str,
     ) -> None:
-        self.prefix, self.uid, self.cwd = prefix, uid, cwd
+        self.prefix, self.uid, self.cwd, self.launcher = prefix, uid, cwd, launcher
         self.is_local = storage.is_local(prefix)
         self.disks = [folder, cwd, *([storage.local_path(prefix)] if self.is_local else [])]
         added = {**env, "PWD": cwd, orphans.MARK: mark}
@@ -77,7 +79,7 @@ class Workplace:
             return found
         folders = os.fsdecode(self.environment.get(b"PATH", os.defpath)).split(os.pathsep)
         path = os.pathsep.join(os.path.join(self.cwd, folder) for folder in folders)
-        found = word if "/" in word else shutil.which(word, path=path)
+        found = word if "/" in word else shutil.which(word, path=path) or shutil.which(word, os.F_OK, path)
         if found and is_shared:
             self._programs[word] = found
         return found or word

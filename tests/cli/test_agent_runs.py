@@ -5,8 +5,13 @@ from collections import Counter
 
 import pytest
 
+from arraynode.core.agent import AgentOptions
+from arraynode.core.jobs import Attempt
+from arraynode.document.changes import overridden
+from arraynode.executors.agents.submission import create_request
 from tests.executors.agents.connectors import Calculator, Warehouse, agents_file, running, squared
 from tests.executors.agents.servers import ConnectorServer
+from tests.executors.local.driving import make_spec
 from tests.waiting import until
 
 RUN = "run --dir run --executor agent --agents agents.yaml --task-type square"
@@ -49,6 +54,16 @@ def test_an_abort_after_a_kill_leaves_no_remote_job(cli):
     assert (warehouse.items, warehouse.live) == (list(range(6)), [])
     cli("rm run")
     assert not (cli.cwd / "run").exists()
+
+
+def test_an_agent_is_given_the_variables_as_they_are(cli):
+    spec = make_spec(cli.cwd / "data", ["true"], agent=AgentOptions("square"))
+    request = create_request(overridden(spec, env={"A": "{{slot}}"}), Attempt(0, 0), {"item": 0}, "")
+    assert request.task_execution_metadata.environment_variables["A"] == "{{slot}}"
+    with ConnectorServer(Calculator()) as server:
+        agents_file(cli.cwd, server)
+        cli(f'{RUN} --range 1 --custom {{"plus":1}} --env A=1')
+    assert "another --env" in cli.refused(f'{RUN} --range 1 --custom {{"plus":1}} --env A=2')
 
 
 def test_outputs_that_are_not_declared_are_printed_and_another_custom_is_another_run(cli):

@@ -16,9 +16,10 @@ from arraynode.executors.local.queue import MapQueue
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.traits import Traits
+from copilot.capacity import Capacity, start_thread
 from copilot.job.failures import is_shortage
+from copilot.job.launcher import Launcher
 from copilot.job.loop import Loop
-from copilot.job.orphans import Watchdog
 from copilot.job.process import GRACE_SECONDS
 
 _TRANSFER_THREADS = 16
@@ -26,6 +27,8 @@ _CLOSE_SECONDS = GRACE_SECONDS + 3
 """A job that takes longer to stop is in a transfer, and will start nothing after it."""
 SPARE_WORKPLACES = 16
 """A workplace holds descriptors, so only this many more maps than processes have one at a time."""
+_DESCRIPTORS_A_TASK = 5
+"""Two streams, their logs, and the launcher's reports."""
 _QUEUED = JobState(Stage.QUEUED)
 
 
@@ -38,7 +41,10 @@ class LocalBackend(Backend):
     def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
         self.traits = Traits(queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)
         self._new_workplace = partial(JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env)
-        self._processes, self._slots_in_use = processes, 0
+        self._processes, self.slots_in_use = processes, 0
+        self.capacity = Capacity(_DESCRIPTORS_A_TASK, may_raise=True)
+        self.lone_order: int | None = None
+        """The order of the job that has run alone since it started, if one has."""
         self._states: dict[str, JobState] = {}
         self._queues: dict[tuple[str, str | None], MapQueue] = {}
         self._with_room: set[MapQueue] = set()
@@ -46,13 +52,13 @@ class LocalBackend(Backend):
         """The maps that have no workplace yet, and whether each has a job to stop."""
         self._turns_in_use = 0
         self._order = itertools.count()
-        self._watchdog: Watchdog | None = None
+        self._launcher: Launcher | None = None
         self._deadline = math.inf
         self._transfers = Scheduler(_TRANSFER_THREADS)
         self._transfers.start()
         self.loop = Loop(self._transfers.submit)
         self._thread = threading.Thread(target=self._run_loop, name="arraynode-local", daemon=True)
-        self._thread.start()
+        start_thread(self._thread)
 
     def check(self, spec: ArraySpec) -> None:
         if spec.task is None or spec.output_prefix is None:
@@ -93,16 +99,15 @@ class LocalBackend(Backend):
             self._thread.join()
             with ExitStack() as stack:
                 stack.callback(self._transfers.close)
-                if self._watchdog:
-                    stack.callback(self._watchdog.close)
+                if self._launcher:
                     for queue in self._queues.values():
                         if queue.place:
                             stack.callback(queue.place.close)
-                    self._watchdog.end_tasks()
+                    self._launcher.close()
 
     def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]:
-        watchdog = self._watchdog = self._watchdog or Watchdog()
-        return partial(self._new_workplace, spec, watchdog=watchdog, is_inherited=is_inherited)
+        launcher = self._launcher = self._launcher or Launcher()
+        return partial(self._new_workplace, spec, launcher=launcher, is_inherited=is_inherited)
 
     def ask_for_turn(self, queue: MapQueue) -> None:
         self._awaiting_turn[queue] = False
@@ -117,7 +122,7 @@ class LocalBackend(Backend):
         self._turns_in_use -= 1
 
     def note_room(self, queue: MapQueue, *, freed_slots: int = 0) -> None:
-        self._slots_in_use -= freed_slots
+        self.slots_in_use -= freed_slots
         self._with_room.add(queue)
 
     def publish(self, states: Mapping[str, JobState | None]) -> None:
@@ -181,10 +186,13 @@ class LocalBackend(Backend):
 
     def _start_jobs(self) -> None:
         """In the order in which they came, whatever their map."""
-        while self._with_room and self._slots_in_use < self._processes:
+        while self._with_room and self.slots_in_use < self._processes:
             heads = [(job, queue) for queue in self._with_room if (job := queue.next_in_line())]
             self._with_room = {queue for _, queue in heads}
             if heads:
+                if not self.capacity.allows_more(self.slots_in_use):
+                    return
                 job, queue = min(heads, key=lambda head: head[0].order)
-                self._slots_in_use += 1
+                self.lone_order = None if self.slots_in_use else job.order
+                self.slots_in_use += 1
                 queue.start(job)

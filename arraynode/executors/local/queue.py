@@ -18,7 +18,7 @@ from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.records import outcome_of
 from arraynode.storage.staging import task_and_prefix
 from copilot.backoff import Backoff
-from copilot.job.attempt import AttemptRun, JobControl
+from copilot.job.attempt import AttemptRun, GaveWay, JobControl
 from copilot.job.loop import Loop, Routine, wait
 from copilot.job.steps import Steps
 from copilot.rate import RateLimiter
@@ -44,6 +44,7 @@ class LocalJob(JobControl):
         self.stage, self._since, self._limit = Stage.QUEUED, 0.0, math.inf
         self._current: int | None = None
         self._waiting = ""
+        self.cuts_at_start = 0
 
     def timeout_seconds(self) -> float | None:
         return self.submission.spec.timeout_seconds
@@ -52,6 +53,9 @@ class LocalJob(JobControl):
         """The node admits jobs at the map's rate, but a batch or a queue would still start in a burst."""
         while not self.is_stopped and (limiter := self._queue.limiter()) and not limiter.take():
             await wait(limiter.seconds_to_next())
+
+    def note_shortage(self) -> None:
+        self._queue.give_way(self)
 
     def note_running(self, index: int, started_at: float) -> None:
         self.stage, self._current, self._since = Stage.RUNNING, index, started_at
@@ -151,8 +155,18 @@ class MapQueue:
         if slots:
             job.slot = heapq.heappop(self._freed_slots) if self._freed_slots else self._slots_in_use
         self._slots_in_use += slots
+        job.cuts_at_start = self._backend.capacity.cuts
         self._running.add(job)
         job.routine = self._loop.start(self._run(job, self.place, slots))
+
+    def give_way(self, job: LocalJob) -> None:
+        """Unless the job had the executor to itself. The jobs that ran short together cause one cut."""
+        backend = self._backend
+        if job.is_stopped or job.order == backend.lone_order:
+            return
+        if job.cuts_at_start == backend.capacity.cuts:
+            backend.capacity.cut(backend.slots_in_use)
+        raise GaveWay
 
     def stop(self, name: str) -> None:
         if job := self.jobs.get(name):
@@ -196,8 +210,10 @@ class MapQueue:
             if slots and verdicts and (Verdict.FATAL in verdicts or not self.spec.keep_going):
                 self._failed.add(job.submission.name)
             job.note_ended()
+            self._backend.capacity.recover()
         except Exception as error:
-            self._fail(error)
+            if not isinstance(error, GaveWay):
+                self._fail(error)
             job.may_have_begun, self._waiting[job.submission.name] = True, job
             self._waiting.move_to_end(job.submission.name, last=False)
         self._running.remove(job)

@@ -15,6 +15,7 @@ from copilot.formats import layout
 from copilot.formats.records import Record
 from copilot.job import orphans, scratch
 from copilot.job.checkpoints import CheckpointFolders
+from copilot.job.launcher import Launcher
 from copilot.job.workplace import SmallLogs, Workplace
 
 
@@ -30,7 +31,7 @@ class JournalWorkplace(Workplace):
         cwd: str,
         work_dir: str | None,
         env: Mapping[str, str],
-        watchdog: orphans.Watchdog,
+        launcher: Launcher,
         is_inherited: bool,
     ) -> None:
         (task, prefix), uid = task_and_prefix(spec), spec.uid
@@ -43,22 +44,23 @@ class JournalWorkplace(Workplace):
         kept = layout.checkpoint_folders(local) if local else f"{root}-checkpoints"
         # When the task changes, the node discards only the checkpoints that are under the prefix.
         owner = uid if local else repr((uid, task.command, sorted(env.items())))
-        # The watchdog's mark keeps the late watchdog of an earlier executor away from this one's tasks.
-        folder, mark = str(root / watchdog.mark), f"{name}-{watchdog.mark}"
+        # The launcher's mark keeps the late launcher of an earlier executor away from this one's tasks.
+        folder, mark = str(root / launcher.mark), f"{name}-{launcher.mark}"
         for each in (root, kept):
             if os.path.lexists(each) and os.getuid() not in (0, os.lstat(each).st_uid):
                 raise ValueError(f"the scratch folder {each} belongs to another user")
         if is_inherited or os.path.lexists(root):
-            orphans.end_orphans(name, map(str, root.glob("*")), sparing=watchdog.mark)
+            orphans.end_orphans(name, map(str, root.glob("*")), sparing=launcher.mark)
             scratch.remove(root)
         with contextlib.ExitStack() as stack:
             root.mkdir(mode=0o700, parents=True)
             stack.callback(scratch.remove, root)
-            stack.enter_context(watchdog.watching(folder))
             folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
             self._archive = stack.enter_context(Archive(prefix, uid, writable=True))
             self._clean_up = stack.pop_all()
-        super().__init__(prefix, uid, folder=folder, checkpoints=folders, cwd=cwd, env=env, mark=mark)
+        super().__init__(
+            prefix, uid, folder=folder, checkpoints=folders, cwd=cwd, env=env, launcher=launcher, mark=mark
+        )
         self.save_blocks = not self.is_local
 
     def record(self, index: int, attempt: int) -> Record | None:

@@ -3,6 +3,7 @@
 Items are handed to free workers in chunks. A pool has no thread: it acts only within `turn`.
 """
 
+import errno
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from arraynode.functions.worker.failures import failure, timed_out
 from arraynode.functions.worker.process import Process
 from arraynode.functions.worker.settings import Packed, Settings
+from copilot.capacity import Capacity
 from copilot.formats.calls import ANSWERS, Kind, Message, many
 from copilot.rate import RateLimiter
 
@@ -29,6 +31,8 @@ _CANCEL_SECONDS = 1.0
 """How long an async call has to take its cancellation."""
 _EXIT_SECONDS = 1.0
 _FAILED_STARTS = 4
+_DESCRIPTORS_A_WORKER = 7
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _THREAD_VARIABLES = [
     *(f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")),
     "VECLIB_MAXIMUM_THREADS",
@@ -66,6 +70,7 @@ class Pool:
         self._messages: list[Message] = []
         self._clock, self._ticked_at = 0.0, time.monotonic()
         self._failed_starts = 0
+        self._capacity = Capacity(_DESCRIPTORS_A_WORKER, may_raise=False)
 
     @property
     def is_idle(self) -> bool:
@@ -145,14 +150,15 @@ class Pool:
         for _ in range(
             min(math.ceil((self._queued - room) / at_once), settings.processes - len(self._workers))
         ):
-            self._start_worker()
+            if not (self._capacity.allows_more(len(self._workers)) and self._start_worker()):
+                break
         # Chunks shrink as the queue does, so that the workers finish together.
         fair_size = math.ceil(self._queued / (2 * settings.processes))
         for worker in sorted(self._workers.values(), key=lambda worker: len(worker.in_hand)):
             while worker.is_ready and self._queue and self._hand_out(worker, fair_size):
                 pass
 
-    def _start_worker(self) -> None:
+    def _start_worker(self) -> bool:
         settings, env = self._settings, dict(os.environ)
         slot = min(set(range(settings.processes)) - {worker.slot for worker in self._workers.values()})
         if settings.library_threads and env.keys().isdisjoint(_THREAD_VARIABLES):
@@ -161,12 +167,14 @@ class Pool:
             env["CUDA_VISIBLE_DEVICES"] = settings.gpus[slot % len(settings.gpus)]
         try:
             process = Process(self._selector, env)
-        except OSError:
-            if not self._workers:
+        except OSError as error:
+            if error.errno not in _SHORTAGES:
                 raise
-            return  # The machine has no process or descriptor to spare, and the others can do the work.
+            self._capacity.cut(len(self._workers))
+            return False
         self._workers[process] = _Worker(process, slot)
         process.send(settings)
+        return True
 
     def _hand_out(self, worker: _Worker, fair_size: int) -> bool:
         settings, (run, attempt) = self._settings, self._queue[0]
@@ -212,6 +220,7 @@ class Pool:
             else:
                 keep(message)
         if had_some and not in_hand:
+            self._capacity.recover()
             self._messages += worker.process.unfinished_lines()
             worker.chunk_size *= (
                 _CHUNK_GROWTH if time.monotonic() - worker.chunk_began < _SLICE_SECONDS else 1

@@ -27,6 +27,7 @@ from arraynode.functions.worker.forwarding import forward_to_caller
 from arraynode.functions.worker.held_results import PLAIN, HeldResults
 from arraynode.functions.worker.settings import SCALARS, Packed, Settings
 from arraynode.functions.worker.unpacking import Unpacker
+from copilot.capacity import threads_within_limit
 from copilot.formats.calls import HEADER, Kind, encode, many
 from copilot.formats.shown import show
 from copilot.rate import RateLimiter
@@ -358,7 +359,9 @@ class _Worker:
 
         if seconds := self._settings.timeout_seconds:
             threading.Thread(target=self._show_life, args=(seconds / 8,), daemon=True).start()
-        return ThreadPoolExecutor(self._settings.concurrency).submit
+        return ThreadPoolExecutor(
+            threads_within_limit(self._settings.concurrency, self._settings.processes)
+        ).submit
 
     def _show_life(self, every_seconds: float) -> None:
         """Silence tells the pool that some call keeps the interpreter's lock from the others."""

@@ -1,4 +1,3 @@
-import os
 import time
 import uuid
 
@@ -111,24 +110,18 @@ def test_a_missing_input_fails_only_its_item(executor, prefix, tmp_path):
     assert run(executor, spec, 1) == COMMITTED
 
 
-@pytest.mark.parametrize("pidfd", [True, False])
 @pytest.mark.parametrize("child", ["sleep 600", "sleep 600 > /dev/null 2>&1", "timeout 600 sleep 600"])
-def test_what_a_finished_task_left_running_is_ended(executor, prefix, monkeypatch, child, pidfd):
-    if not pidfd:
-        monkeypatch.delattr(os, "pidfd_open", raising=False)
+def test_what_a_finished_task_left_running_is_ended(executor, prefix, child):
     spec = make_spec(prefix, f"{child} & echo $!; sleep 0.1")
     assert run(executor, spec) == COMMITTED
     assert is_gone(int(log(spec)))
 
 
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores SIGTERM"])
-@pytest.mark.parametrize("pidfd", [True, False])
 def test_a_stopped_task_ends_with_its_children_and_never_commits(
-    executor, prefix, tmp_path, monkeypatch, trap, pidfd
+    executor, prefix, tmp_path, monkeypatch, trap
 ):
     monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
-    if not pidfd:
-        monkeypatch.delattr(os, "pidfd_open", raising=False)
     spec = make_spec(prefix, f"trap '{trap}' TERM; echo so far; sleep 600 & echo $! > pid; wait")
     executor.launch(spec, job(0), inherited=False)
     child = process_in(tmp_path / "pid")

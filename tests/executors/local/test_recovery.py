@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Verdict
 from arraynode.executors.local import LocalExecutor, queue, workplace
 from copilot.job import orphans
-from tests.executors.local.driving import job, make_spec, process_in, reach, record, run
+from copilot.job.launcher import Launcher
+from tests.executors.local.driving import job, log, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
 
 HOST = """
@@ -82,13 +84,13 @@ def test_tasks_die_with_a_killed_host(prefix, tmp_path, wrapper):
 
 
 @pytest.mark.parametrize(("wrapper", "notes_lost"), [("", True), ("env -i", False)])
-def test_a_new_executor_ends_what_outlived_the_watchdog(executor, prefix, tmp_path, wrapper, notes_lost):
+def test_a_new_executor_ends_what_outlived_the_launcher(executor, prefix, tmp_path, wrapper, notes_lost):
     script = HANGS_ONCE.format(wrapper)
     with host(tmp_path, prefix, script) as first:
         task = process_in(tmp_path / "pid")
         (note,) = until(lambda: [note for note in prefix.rglob(orphans.NOTE_NAME) if note.read_bytes()])
-        (watchdog,) = set(psutil.Process(first.pid).children()) - {task}
-        watchdog.kill()
+        first.send_signal(signal.SIGSTOP)
+        task.parent().kill()
         first.kill()
     if notes_lost:
         note.unlink()
@@ -100,16 +102,30 @@ def test_a_new_executor_ends_what_outlived_the_watchdog(executor, prefix, tmp_pa
     assert not note.parent.exists()
 
 
-def test_a_child_that_our_ctrl_c_kills_before_it_has_a_session_costs_nothing(executor, prefix, monkeypatch):
-    spec = make_spec(prefix, ["true"])
-    run(executor, spec, 1)
+def test_a_task_whose_launcher_is_killed_ends_too_and_the_next_gets_a_new_one(executor, prefix):
+    spec = make_spec(prefix, "[ {{index}} = 1 ] || { echo $$; sleep 0.1; kill -9 $PPID; sleep 600; }")
+    assert run(executor, spec) == Outcome(Verdict.SYSTEM, "killed by SIGKILL")
+    assert is_gone(int(log(spec)))
+    assert run(executor, spec, 1) == COMMITTED
 
-    def interrupted(*_, **__):
-        monkeypatch.undo()
-        return subprocess.Popen(["sh", "-c", "kill -INT $$; exit 1"])
 
-    monkeypatch.setattr(subprocess, "Popen", interrupted)
-    assert run(executor, spec) == COMMITTED
+@pytest.mark.parametrize("then", ["true", "false", "sleep 600"])
+@pytest.mark.parametrize("end", ["close", "kill"])
+def test_a_daemon_with_no_trace_of_its_task_is_ended(prefix, tmp_path, then, end):
+    daemon = "(env -i setsid sh -c 'echo $$ > pid; exec sleep 600' > /dev/null 2>&1 &)"
+    script = f"{daemon}; until [ -s pid ]; do sleep 0.01; done; {then}"
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as hosts_own:
+        if end == "kill":
+            with host(tmp_path, prefix, script) as runner:
+                process = process_in(tmp_path / "pid")
+                runner.kill()
+            until(lambda: is_gone(process))
+        else:
+            with LocalExecutor(cwd=tmp_path) as executor:
+                executor.launch(make_spec(prefix, script), job(0), inherited=False)
+                process = process_in(tmp_path / "pid")
+        assert is_gone(process)
+        assert hosts_own.poll() is None
 
 
 def test_a_process_that_only_has_a_noted_id_is_spared(tmp_path):
@@ -195,14 +211,13 @@ def test_a_map_goes_on_once_the_disk_has_room(executor, prefix, tmp_path, monkey
 
 def test_a_record_is_written_before_the_next_task_starts(executor, prefix, monkeypatch):
     """So a `kill -9` costs at most the tasks that were running."""
-    spec, popen, recorded = make_spec(prefix, ["true"]), subprocess.Popen, []
+    spec, start, recorded = make_spec(prefix, ["true"]), Launcher.start, []
 
-    def count_records(argv, **options):
-        if argv == ["true"]:
-            recorded.append(sum(record(spec, index) is not None for index in range(4)))
-        return popen(argv, **options)
+    def count_records(*arguments):
+        recorded.append(sum(record(spec, index) is not None for index in range(4)))
+        return start(*arguments)
 
-    monkeypatch.setattr(subprocess, "Popen", count_records)
+    monkeypatch.setattr(Launcher, "start", count_records)
     for one in (job(0, 1), job(2), job(3)):
         executor.launch(spec, one, inherited=False)
     reach(executor, spec, job(3))

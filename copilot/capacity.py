@@ -1,0 +1,105 @@
+"""How many tasks or workers the system's limits on descriptors and processes leave room for."""
+
+import contextlib
+import logging
+import math
+import os
+import resource
+import threading
+import time
+
+log = logging.getLogger(__name__)
+
+_SPARE_DESCRIPTORS = 48
+_SPARE_PROCESSES = 16
+"""For the runner itself. Its threads count as processes."""
+_PROCESSES_EACH = 4
+"""A guess, such as a shell and a pipeline. `cut` makes up for a wrong one."""
+_RECOVERY_SECONDS = 20.0
+_FEW_PROCESSES = "the limit on processes (ulimit -u) is low"
+
+_users_limits: dict[int, int] = {}
+"""For each limit on descriptors that was set here, the one that the user had."""
+
+
+class Capacity:
+    """With `may_raise`, the soft limit on descriptors is raised before fewer are run."""
+
+    def __init__(self, descriptors_each: int, *, may_raise: bool) -> None:
+        self._descriptors_each, self._may_raise = descriptors_each, may_raise
+        self._other_descriptors = len(os.listdir("/dev/fd")) + _SPARE_DESCRIPTORS
+        self._most, self._changed_at, self._has_said = math.inf, 0.0, False
+        self.cuts = 0
+
+    def allows_more(self, running: int) -> bool:
+        """Ask only if another is wanted: the first no is logged."""
+        if not running:
+            return True
+        if not self._has_descriptors(self._other_descriptors + (running + 1) * self._descriptors_each):
+            return self._refuse(running, "the limit on open files (ulimit -n) is low")
+        if (running + 1) * _PROCESSES_EACH > _processes_left():
+            return self._refuse(running, _FEW_PROCESSES)
+        return running < self._most
+
+    def cut(self, running: int) -> None:
+        """The system ran short with that many, so halve them."""
+        self._most, self._changed_at = max(min(self._most, running) // 2, 1), time.monotonic()
+        self.cuts += 1
+        self._refuse(int(self._most), "the system has no more processes or descriptors to spare")
+
+    def recover(self) -> None:
+        """Call it when one has finished, so that work gets done between two shortages."""
+        if time.monotonic() > self._changed_at + _RECOVERY_SECONDS:
+            self._most, self._changed_at = self._most * 2.0, time.monotonic()
+
+    def _has_descriptors(self, needed: int) -> bool:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if not 0 <= soft < needed:
+            return True
+        raised = needed * 2 if hard == resource.RLIM_INFINITY else min(needed * 2, hard)
+        if self._may_raise and raised >= needed:
+            with contextlib.suppress(OSError, ValueError):  # macOS has a ceiling below the hard limit.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+                _users_limits[raised] = _users_limits.get(soft, soft)
+                return True
+        return False
+
+    def _refuse(self, running: int, reason: str) -> bool:
+        if not self._has_said:
+            self._has_said = True
+            log.warning("running %d at once, as %s", running, reason)
+        return False
+
+
+def threads_within_limit(wanted: int, workers: int) -> int:
+    """How many threads each of so many workers may have. A worker is two processes besides."""
+    threads = int(min(wanted, max(_processes_left() / workers - 2, 1)))
+    if threads < wanted:
+        log.warning("a worker runs %d at once, as %s", threads, _FEW_PROCESSES)
+    return threads
+
+
+def _processes_left() -> float:
+    """The limit does not bind root."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    return soft - _SPARE_PROCESSES if os.getuid() and soft >= 0 else math.inf
+
+
+def descriptor_limits() -> tuple[int, int]:
+    """The soft limit that a task is to get, and that of this process."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return _users_limits.get(soft, soft), soft
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Wait until the system has a thread to spare."""
+    pauses = 0
+    while True:
+        try:
+            return thread.start()
+        except RuntimeError as error:
+            if "can't start new thread" not in str(error):
+                raise
+        if (pauses := pauses + 1) == 20:
+            log.warning("waiting: no thread can be started")
+        time.sleep(0.1)

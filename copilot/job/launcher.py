@@ -1,0 +1,88 @@
+"""The runner's end of the process that starts its tasks. `launcher_program` is the other end."""
+
+import contextlib
+import errno
+import marshal
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from copilot import capacity
+from copilot.job import launcher_program, orphans
+from copilot.job.launcher_program import NUMBER
+
+
+class Launcher:
+    """When it is closed, or this process dies, nothing that it started is left. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self.mark = os.urandom(8).hex()
+        """Goes into the mark of each of its tasks."""
+        self._open()
+
+    def start(
+        self, argv: Sequence[str], program: str, env: dict[bytes, bytes], cwd: str, streams: Sequence[int]
+    ) -> tuple[int, int]:
+        """Return the task's pid, and a descriptor for `read_exit_code`, which the caller closes."""
+        words = list(map(os.fsencode, argv))
+        request = marshal.dumps(
+            (words, os.fsencode(program), env, os.fsencode(cwd), *capacity.descriptor_limits())
+        )
+        if self._process.poll() is not None:
+            self.close()
+            self._open()
+        reports, theirs = os.pipe()
+        try:
+            try:
+                with contextlib.suppress(ConnectionError):
+                    socket.send_fds(self._socket, [NUMBER.pack(len(request))], [*streams, theirs])
+                    self._socket.sendall(request)
+            finally:
+                os.close(theirs)
+            return _read_pid(reports), reports
+        except BaseException:
+            os.close(reports)
+            raise
+
+    def close(self) -> None:
+        # A process that this one has forked may hold the socket too, so closing it would not hang up.
+        with contextlib.suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if self._process.wait():
+            orphans.end_orphans(self.mark, [])
+
+    def _open(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        program = [sys.executable, "-I", "-S", launcher_program.__file__, str(theirs.fileno())]
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.enter_context(self._socket)
+            self._process = subprocess.Popen(
+                [*program, sys.executable, "-P", orphans.__file__, self.mark],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                # If this map is a task of another, a resume of the outer map must spare our launcher.
+                env={name: value for name, value in os.environ.items() if name != orphans.MARK},
+            )
+            on_error.pop_all()
+
+
+def read_exit_code(reports: int) -> int:
+    """A task whose launcher was killed counts as killed with it."""
+    report = os.read(reports, NUMBER.size)
+    return int(NUMBER.unpack(report)[0]) if report else -signal.SIGKILL
+
+
+def _read_pid(reports: int) -> int:
+    if not (report := os.read(reports, NUMBER.size)):
+        raise InterruptedError(errno.EINTR, "the process that starts tasks has ended")
+    if pid := NUMBER.unpack(report)[0]:
+        return int(pid)
+    with open(reports, "rb", closefd=False) as rest:
+        why = marshal.loads(rest.read())
+    raise ValueError(why) if isinstance(why, str) else OSError(why[0], why[1], why[2] and os.fsdecode(why[2]))

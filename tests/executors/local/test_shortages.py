@@ -1,0 +1,59 @@
+"""Real limits. The one on processes does not bind root, so root gives up its uid and keeps its files."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from arraynode.core.jobs import Outcome, Verdict
+from tests.executors.local.driving import make_spec, run
+
+
+def under(limit, cwd, *arguments):
+    user = []
+    if not os.getuid():
+        files = "+dac_override,+dac_read_search"
+        uid = 3_000_000 + os.getpid()
+        user = ["setpriv", f"--reuid={uid}", f"--inh-caps={files}", f"--ambient-caps={files}"]
+        user += ["--securebits=+no_setuid_fixup"]
+    elif "nproc" in limit:
+        user = ["unshare", "--map-current-user"]  # The count of processes starts afresh.
+    command = [*user, "prlimit", limit, sys.executable, "-B", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=100, check=False)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def run_under(limit, cwd, count, script):
+    flags = f"-m arraynode run --system-retries 0 --range {count} -j 50 -- sh -c"
+    return under(limit, cwd, *flags.split(), script)
+
+
+@pytest.mark.parametrize(("limit", "lines"), [("128:128", 1), ("128:1024", 0)])
+def test_few_descriptors_fail_nothing_and_tasks_keep_the_users_limit(tmp_path, limit, lines):
+    done = run_under(f"--nofile={limit}", tmp_path, 50, "sleep 0.2; ulimit -n")
+    assert done.stdout == "128\n" * 50
+    assert done.stderr.count("at once, as the limit on open files") == lines
+
+
+def test_few_processes_fail_nothing_even_if_the_tasks_fork(tmp_path):
+    done = run_under("--nproc=39", tmp_path, 20, "sleep 0.05 & " * 12 + "wait; echo {{index}}")
+    assert done.stdout.split() == list(map(str, range(20)))
+    assert done.stderr.count("at once, as") == 1
+
+
+def test_a_task_that_cannot_fork_when_it_runs_alone_has_failed(executor, prefix):
+    spec = make_spec(prefix, "echo 'sh: Cannot fork' >&2; exit 2")
+    assert run(executor, spec) == Outcome(Verdict.USER, "exit code 2")
+
+
+@pytest.mark.parametrize(
+    ("limit", "keywords"),
+    [("--nofile=80", "parallelism=50"), ("--nproc=39", "parallelism=50"), ("--nproc=39", "concurrency=60")],
+)
+def test_a_functions_workers_make_do(tmp_path, limit, keywords):
+    call = f"arraynode.map(lambda n: time.sleep(0.05) or n, range(70), {keywords})"
+    done = under(limit, tmp_path, "-c", f"import arraynode, time; print({call})")
+    assert done.stdout == f"{list(range(70))}\n"
+    assert done.stderr.count("at once, as") == 1
