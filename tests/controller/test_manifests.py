@@ -37,6 +37,7 @@ FULL = {
     "unschedulableTimeoutSeconds": 1,
     "startTimeoutSeconds": 1,
     "suspend": True,
+    "rate": "50/s",
     "pool": "p",
     "maxMemory": "2Gi",
     "cache": "s3://b/c",
