@@ -6,27 +6,35 @@ Faults are raised as the libraries raise them.
 import json
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, BinaryIO
 
 from arraynode.core.spec import MAX_ITEMS
-from arraynode.items.limits import MAX_COLUMNS, MAX_LINE_CHARS, MAX_UNPACKED_BYTES
+from arraynode.items.limits import MAX_COLUMNS, MAX_LINE_CHARS, MAX_UNPACKED_BYTES, TITLE_ROWS
+from arraynode.items.names import same_name
 
 MAX_WORKBOOK_BYTES = 128 << 20
 MAX_WORKBOOK_ROWS = 1 << 20
 
 
-def workbook_lines(file: BinaryIO, note: Callable[[str], None]) -> Iterator[str]:
+def workbook_lines(
+    file: BinaryIO, wanted: Collection[str], comment: str | None, note: Callable[[str], None]
+) -> Iterator[str]:
     _check(sum(part.file_size for part in zipfile.ZipFile(file).infolist()), MAX_WORKBOOK_BYTES, "bytes")
-    formulas, width = set(), 0
-    for number, row in enumerate(_sheet_rows(file, note, computed=False), 1):
+    sheets, formulas, width = _sheets(file, computed=False), set(), 0
+    name = max(
+        sheets, key=lambda name: (sheets[name].sheet_state == "visible", _matches(sheets[name], wanted))
+    )
+    if len(sheets) > 1:
+        note(f"only the sheet {name!r} is read, of {len(sheets)}; to read another, move it first")
+    for number, row in enumerate(sheets[name].iter_rows(), 1):
         _check(number, MAX_WORKBOOK_ROWS, "rows")
         formulas |= {(number, cell.column) for cell in row if cell.data_type == "f"}
         width = max([width, *(cell.column for cell in row if cell.value is not None)])
     _check(width, MAX_COLUMNS, "columns")
-    for number, row in enumerate(_sheet_rows(file, note, computed=True), 1):
+    for number, row in enumerate(_sheets(file, computed=True)[name].iter_rows(), 1):
         cells = [""] * width
         for at, cell in enumerate(row[:width]):
             if cell.value is not None:
@@ -35,21 +43,27 @@ def workbook_lines(file: BinaryIO, note: Callable[[str], None]) -> Iterator[str]
             elif cell.data_type == "n" and (number, at + 1) in formulas:
                 raise ValueError(f"the formula in {cell.coordinate} has no value: save it from a spreadsheet")
         _check(sum(map(len, cells)), MAX_LINE_CHARS, "characters in a row")
-        yield ",".join(map(_quoted, cells)) + "\n"
+        is_comment = comment and cells and cells[0].startswith(comment)
+        yield "\n" if is_comment else ",".join(map(_quoted, cells)) + "\n"
 
 
-def _sheet_rows(file: BinaryIO, note: Callable[[str], None], *, computed: bool) -> Iterator[Any]:
+def _sheets(file: BinaryIO, *, computed: bool) -> dict[str, Any]:
     import openpyxl
 
     # Its warnings are about styles and other things that would be lost if the workbook were saved.
     warnings.filterwarnings("ignore", module="openpyxl")
     book: Any = openpyxl.load_workbook(file, read_only=True, data_only=computed, keep_links=False)
-    first, *others = sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible")
-    if others:
-        note(f"only the sheet {first.title!r} is read, of {len(others) + 1}; to read another, move it first")
-    # Some programs state too small a size, and openpyxl would stop there.
-    first.reset_dimensions()
-    yield from first.iter_rows()
+    for sheet in book.worksheets:
+        # Some programs state too small a size, and openpyxl would stop there.
+        sheet.reset_dimensions()
+    return {sheet.title: sheet for sheet in book.worksheets}
+
+
+def _matches(sheet: Any, wanted: Collection[str]) -> int:
+    """How many of the wanted names stand where the sheet's header may be."""
+    rows = sheet.iter_rows(max_row=TITLE_ROWS + 1, values_only=True)
+    texts = {cell for row in rows for cell in row if isinstance(cell, str) and len(cell) < 1000}
+    return len({same_name(text, wanted) for text in texts} - {None})
 
 
 def _quoted(cell: str) -> str:
@@ -58,7 +72,7 @@ def _quoted(cell: str) -> str:
     return cell if is_plain else '"' + cell.replace('"', '""') + '"'
 
 
-def parquet_lines(file: BinaryIO, _note: Callable[[str], None]) -> Iterator[str]:
+def parquet_lines(file: BinaryIO) -> Iterator[str]:
     from pyarrow import DictionaryArray, compute, parquet
 
     about = parquet.read_metadata(file)

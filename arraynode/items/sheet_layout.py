@@ -7,12 +7,11 @@ from itertools import islice
 
 from attrs import frozen
 
-from arraynode.items.limits import MAX_COLUMNS, MAX_LINE_CHARS
+from arraynode.items.limits import MAX_COLUMNS, MAX_LINE_CHARS, TITLE_ROWS
 from arraynode.items.names import same_name
 from arraynode.items.text_file import Text
 
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n?', re.IGNORECASE)
-TITLE_ROWS = 20
 _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 200
 

@@ -132,8 +132,9 @@ def from_file(
     `wanted` are the inputs that the command's placeholders name, without the constants. A header that differs
     from one only in letter case or spaces takes its spelling.
     """
-    file = TextFile(path, reading)
-    return _checked(open_reader(file, types, list(dict.fromkeys([*wanted, *types]))), file.name, limit)
+    names = list(dict.fromkeys([*wanted, *types]))
+    file = TextFile(path, reading, names)
+    return _checked(open_reader(file, types, names), file.name, limit)
 
 
 def wanted_by(command: Sequence[str], constants: Container[str]) -> list[str]:

@@ -11,8 +11,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from arraynode.items.item_files import JSON_LINES, SHEETS, Lines, Reader, json_lines, open_reader
+from arraynode.items.limits import TITLE_ROWS
 from arraynode.items.names import LONE_INPUT, same_name
-from arraynode.items.sheet_layout import SEPARATOR_LINE, TITLE_ROWS, Layout, find_layout
+from arraynode.items.sheet_layout import SEPARATOR_LINE, Layout, find_layout
 from arraynode.items.sheets import Sheet
 from arraynode.items.sources import Items
 from arraynode.items.text_file import USUAL, Reading

@@ -13,7 +13,7 @@ import threading
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -153,6 +153,7 @@ class TextFile(Text):
         self,
         path: str | os.PathLike[str],
         reading: Reading = USUAL,
+        wanted: Collection[str] = (),
         *,
         what: str = "items",
         max_bytes: int | None = None,
@@ -182,7 +183,7 @@ class TextFile(Text):
         weakref.finalize(self, os.close, self._descriptor)
         self._is_gzip = os.pread(self._descriptor, 2, 0) == GZIP
         if what == "items":
-            self._convert_table()
+            self._convert_table(wanted)
         try:
             for chunk in _chunks(self._open()):
                 self.size += len(chunk)
@@ -213,11 +214,13 @@ class TextFile(Text):
                 return os.dup(stream.fileno())
             return self._spool(_chunks(stream))
 
-    def _convert_table(self) -> None:
+    def _convert_table(self, wanted: Collection[str]) -> None:
         """If the file is a workbook or Parquet, hold its text in its place."""
         start, size = os.pread(self._descriptor, 4, 0), os.fstat(self._descriptor).st_size
+        convert: Callable[[BinaryIO], Iterator[str]]
         if start == _ZIP:
-            kind, convert, self.suffix, self.separator = "an .xlsx workbook", workbook_lines, ".csv", ","
+            kind, self.suffix, self.separator = "an .xlsx workbook", ".csv", ","
+            convert = partial(workbook_lines, wanted=wanted, comment=self.reading.comment, note=self.note)
         elif start == b"PAR1" and os.pread(self._descriptor, 5, max(size - 5, 0)) == b"\0PAR1":
             kind, convert, self.suffix = "Parquet", parquet_lines, ".jsonl"
         else:
@@ -226,7 +229,7 @@ class TextFile(Text):
         def converted() -> Iterator[bytes]:
             try:
                 with open(self._descriptor, "rb", closefd=False) as table:
-                    yield from map(str.encode, convert(table, self.note))
+                    yield from map(str.encode, convert(table))
             except ModuleNotFoundError:
                 raise ValueError(
                     f"{self.name} is {kind}, which needs: pip install 'arraynode[tables]'"

@@ -14,6 +14,7 @@ import pytest
 from pyarrow import parquet
 
 from arraynode.items.sources import from_file
+from arraynode.items.text_file import Reading
 
 TEXTS = [" a ", "007", "1.10", "NA", "12345678901234567890123", 'say "x", y', "a\nb", "TRUE", "é"]
 
@@ -32,7 +33,7 @@ def workbook(rows, edit=lambda xml: xml, sheets=()):
     for row in rows:
         book.active.append(row)
     for name in sheets:
-        book.create_sheet(name)
+        book.create_sheet(name, 0).append([name])
     book.save(saved)
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(edited, "w", zipfile.ZIP_DEFLATED) as new:
         for name in old.namelist():
@@ -70,6 +71,11 @@ def test_a_workbook_gives_values_as_text_whatever_size_it_states(read, caplog):
     texts = ["7", "1.5", "TRUE", "2025-03-04", "2025-03-04T05:06:00", "90", ""]
     assert [row["v"] for row in read("i.xlsx", data)] == texts
     assert "only the sheet 'Sheet' is read, of 2" in caplog.messages[0]
+
+
+def test_a_comment_in_a_workbook_may_hold_a_comma(tmp_path):
+    (tmp_path / "i.xlsx").write_bytes(workbook([["v"], ["# a, b"], ["c"]]))
+    assert list(from_file(tmp_path / "i.xlsx", {}, ["v"], Reading(comment="#")).rows()) == [{"v": "c"}]
 
 
 def test_a_formula_gives_its_saved_result_or_is_refused(read):
