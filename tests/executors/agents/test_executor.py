@@ -258,6 +258,8 @@ def test_a_file_under_the_attempts_prefix_is_an_output(host):
 
     host.serve(Warehouse(answer))
     assert host.run(outputs={"data": "file"}) == [{"data": str(host.folder / "squares/0/0/rows.csv")}]
+    record = json.loads((host.folder / "squares/0/0/outputs.json").read_text())
+    assert record["files"] == {"rows.csv": [2, 3723141383]}
 
 
 def test_outputs_that_were_not_declared_are_kept(host):
