@@ -16,6 +16,7 @@ from arraynode.cli.spellings import indexes
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import Rows
 from arraynode.core.step import SUSPENDED
+from arraynode.document.command import item_hint
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.folder_run import changed_in, run_in
@@ -109,18 +110,23 @@ def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
         saved = folder.store.saved()
         check_retry_flags(folder.plan, changes)
         status, only = saved.status, indexes(ranges, saved.status.size)
-        asked = folder.plan.with_spec(changed_in(folder.plan, saved.spec, changes), status.generation).launch
+        before = folder.plan
+        asked = before.with_spec(changed_in(before, saved.spec, changes), status.generation)
         if status.done:
             run_in(folder).retry(only, **changes)
-            if asked != folder.plan.launch:
+            if asked.launch != folder.plan.launch:
                 say("no item is left to retry, so the task is not changed: use another --dir to run them all")
-        elif asked != folder.plan.launch:
+            elif "command" in changes and not before.spec.agent:
+                had_no_item = bool(item_hint(before.task, may_repeat=False))
+                if hint := item_hint(asked.task, may_repeat=had_no_item):
+                    say(f"arraynode: {hint}")
+        elif asked.launch != before.launch:
             raise ValueError(
                 f"the map has not ended, so its task cannot change. To end it: {command_on(folder, 'abort')}"
             )
         elif status.generation and only is None and not (status.partial or saved.abort_reason):
             say("going on with the retry that was stopped")
-            amend(folder.store, status.uid, partial(changed_in, folder.plan, changes=changes))
+            amend(folder.store, status.uid, partial(changed_in, before, changes=changes))
         else:
             raise ValueError(f"the map has not ended. To go on with it: {command_on(folder, 'resume')}")
         return _drive(folder)

@@ -71,6 +71,7 @@ def test_a_new_command_is_checked_like_a_first_one_and_a_refusal_changes_nothing
     with pytest.raises(ValueError, match="no other types"):
         Run.open(cli.cwd / "run").retry(task=Task(command=MENDED, inputs={"item": "str"}))
     assert snapshot(cli.cwd / "run") == before
+    assert "{} reaches the command as it is" in cli("retry run", "echo", "{}").stderr
 
 
 WAITS = sh(f"{WAIT}; echo new {{{{item}}}}")
