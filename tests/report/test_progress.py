@@ -44,7 +44,7 @@ def test_a_notebook_gets_a_bar_with_no_escape_codes(monkeypatch):
 
     written = []
     monkeypatch.setattr(sys, "stderr", OutStream(io.BytesIO(), encoding="utf-8"))
-    with Progress(stays=True, done_before=2, write=written.append) as progress:
+    with Progress(stays=True, write=written.append) as progress:
         progress.update(STATUS)
         progress.make_way()
     bar, erased, last, end = written
