@@ -25,7 +25,7 @@ from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of, upstream_items
 from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.executors import kind_of, on_pods
-from arraynode.hosting.folder import own_places, stored_location, stored_prefix
+from arraynode.hosting.folder import STORE, own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Plan, Upstream
 from arraynode.hosting.setup import earlier_plan, settled
 from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
@@ -97,9 +97,10 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
     elif "stream" in flags.task:
         spec = evolve(spec, open=True, size=0)
     plan = plan_of(spec, items, flags, folder, upstream)
-    if not plan.spec.agent and (
-        hint := item_hint(cast(Task, spec.task), may_repeat=doc.items.range is not None)
-    ):
+    hint = (
+        None if plan.spec.agent else item_hint(cast(Task, spec.task), may_repeat=doc.items.range is not None)
+    )
+    if hint and not (folder / STORE).exists():
         say(f"arraynode: {hint}")
     if document.spec.pool is not None:
         say(f"arraynode: the pool {document.spec.pool} is ignored, as only the controller keeps pools")

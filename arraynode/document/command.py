@@ -24,7 +24,7 @@ def item_hint(task: Task, *, may_repeat: bool) -> str | None:
         return None
     name = "inputs.index" if mapped[0] == "index" else mapped[0]
     used = {each for each, _ in placeholders_in(task.command, task.signature)}
-    sees_item = used - task.constants.keys() or re.search("ARRAYNODE_(INPUTS|INDEX)", text)
+    sees_item = not used.isdisjoint(mapped) or "ARRAYNODE_INPUTS" in text
     if (found := _REPLACEMENT.search(text)) and not (sees_item and _OWN_BRACES.search(text)):
         return (
             f"{found[0]} reaches the command as it is; the item is {{{{{name}}}}}, "

@@ -117,7 +117,7 @@ def test_items_between_nuls_keep_every_byte(cli, stream):
 @pytest.mark.parametrize(
     ("source", "script", "hint"),
     [
-        ("--product a=1 --const c=1", "echo {{c}}", "does not name its item: add {{a}}"),
+        ("--product a=1 --const c=1", "echo {{c}} {{index}}", "does not name its item: add {{a}}"),
         ("--range 1", "echo {}", "{} reaches the command as it is"),
         ("--range 1", "cp {{item}} {.}.png", "{.} reaches the command as it is"),
         ("--range 1", "find {{item}} -exec cat {} +", None),
