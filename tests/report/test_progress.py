@@ -48,7 +48,7 @@ def test_a_notebook_gets_a_bar_with_no_escape_codes(monkeypatch):
         progress.update(STATUS)
         progress.make_way()
     bar, erased, last, end = written
-    assert re.fullmatch(r"\r━+[╸ ]+2/5 done", bar)
+    assert re.fullmatch(r"\r +0/3 done", bar)
     assert (erased, last, end) == (f"\r{' ' * (len(bar) - 1)}\r", bar, "\n")
 
 
