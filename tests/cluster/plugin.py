@@ -5,11 +5,14 @@ pytest process moves there before its first test, while no client has started a 
 stay outside. The other tests need only loopback, which works there too.
 """
 
+import base64
 import json
 import os
+import ssl
 
 import pytest
 
+from tests.cluster.http_faults import FaultyHttp
 from tests.cluster.provider import NoCluster, Provider
 from tests.cluster.proxy import Proxy
 from tests.cluster.sandbox import Sandbox
@@ -72,26 +75,54 @@ def cluster(cluster_access, monkeypatch):
 @pytest.fixture
 def api_proxy(cluster, tmp_path_factory, monkeypatch):
     """A `Proxy` before the API server. KUBECONFIG is set to its `kubeconfig`."""
-    config = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
-    server = config["clusters"][0]["cluster"]
+    config, server = read_kubeconfig(cluster)
     with Proxy(server["server"]) as proxy:
-        server["server"] = proxy.url
-        path = tmp_path_factory.mktemp("proxy") / "kubeconfig"
-        path.write_text(json.dumps(config))
-        proxy.kubeconfig = str(path)
-        monkeypatch.setenv("KUBECONFIG", proxy.kubeconfig)
-        yield proxy
+        yield route_api(proxy, config, tmp_path_factory, monkeypatch)
+
+
+@pytest.fixture
+def api_faults(cluster, tmp_path_factory, monkeypatch):
+    """A `FaultyHttp` before the API server. KUBECONFIG is set to its `kubeconfig`, a file of JSON."""
+    config, server = read_kubeconfig(cluster)
+    tls = ssl.create_default_context(cadata=base64.b64decode(server["certificate-authority-data"]).decode())
+    with FaultyHttp(server["server"], tls) as proxy:
+        yield route_api(proxy, config, tmp_path_factory, monkeypatch)
 
 
 @pytest.fixture
 def s3_proxy(cluster, monkeypatch):
     """A `Proxy` before S3. AWS_ENDPOINT_URL is set to it, and pods use it through its `storage_secret`."""
     with Proxy(cluster.s3_endpoint) as proxy:
-        proxy.storage_secret = "storage-by-proxy"
-        cluster.apply(cluster.secret_for(proxy.storage_secret, proxy.url))
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        forget_s3_clients()
-        yield proxy
+        yield route_s3(proxy, cluster, monkeypatch)
+
+
+@pytest.fixture
+def s3_faults(cluster, monkeypatch):
+    """As `s3_proxy`, with a `FaultyHttp`."""
+    with FaultyHttp(cluster.s3_endpoint) as proxy:
+        yield route_s3(proxy, cluster, monkeypatch)
+
+
+def read_kubeconfig(cluster):
+    config = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
+    return config, config["clusters"][0]["cluster"]
+
+
+def route_api(proxy, config, tmp_path_factory, monkeypatch):
+    config["clusters"][0]["cluster"]["server"] = proxy.url
+    path = tmp_path_factory.mktemp("proxy") / "kubeconfig"
+    path.write_text(json.dumps(config))
+    proxy.kubeconfig = str(path)
+    monkeypatch.setenv("KUBECONFIG", proxy.kubeconfig)
+    return proxy
+
+
+def route_s3(proxy, cluster, monkeypatch):
+    proxy.storage_secret = "storage-by-proxy"
+    cluster.apply(cluster.secret_for(proxy.storage_secret, proxy.url))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+    forget_s3_clients()
+    return proxy
 
 
 def forget_s3_clients():
