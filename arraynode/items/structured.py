@@ -95,10 +95,10 @@ class Structured:
                     row[name] = read(_as_text(value) if name in as_text else value)
                 except ValueError as error:
                     raise ValueError(f"{self._place} {number}, input {key!r}: {error}") from None
-                if type(value) is _RespeltNumber and self._file and name not in self._declared:
+                if self._file and name not in self._declared and _is_respelt(value):
+                    cure = f"--input {name}:str keeps" if isinstance(value, float) else "quotes keep"
                     self._file.note(
-                        f"the numbers of {key!r} lose their spelling, as 1.10 becomes 1.1; "
-                        f"--input {name}:str keeps it"
+                        f"the numbers of {key!r} lose their spelling, as 1.10 becomes 1.1; {cure} it"
                     )
             yield row
 
@@ -152,6 +152,12 @@ def listed(
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     return Structured(records, values, types, wanted, source=source, folder=folder, file=file)
+
+
+def _is_respelt(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_is_respelt, value.values() if isinstance(value, dict) else value))
+    return type(value) is _RespeltNumber
 
 
 def _as_text(value: Any) -> Any:

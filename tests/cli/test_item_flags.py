@@ -81,6 +81,7 @@ def test_sources_that_do_not_go_together_are_refused(cli, flags, message):
         ("s", '# c\n{"x": 1}\n# d\n{"x": 2}\n', "--comment #", "{{x}}", ["1", "2"], None),
         ("s_jsonl", '{"x": 1.10}\n{"x": 1.20}\n', "", "{{x}}", ["1.1", "1.2"], "--input x:str"),
         ("s_jsonl", '{"x": 1.10}\n{"x": 2}\n', "--input x:str", "{{x}}", ["1.10", "2"], None),
+        ("s_jsonl", '{"x": [{"y": 1.10}]}\n', "", "{{x}}", ['[{"y": 1.1}]'], "quotes keep it"),
         ("s_csv", "Index,outputs\nACGT,o\n", "", "{{inputs.index}}{{outputs}}", ["ACGTo"], None),
         ("s_csv", "inputs,x\na/b,c\n", "", "{{inputs}}{{inputs.x}}{{inputs.inputs.name}}", ["a/bcb"], None),
     ],
