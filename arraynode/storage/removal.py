@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from arraynode.core.spec import ArraySpec
@@ -12,6 +12,7 @@ from arraynode.storage.overlap import overlapped
 from arraynode.storage.prefix import OWNER
 from arraynode.storage.staging import task_and_prefix
 from copilot import remote, storage
+from copilot.formats.records import Commit, read_record
 
 DRAFT = r"\.partial-[0-9a-f]{16}"
 SQLITE_SUFFIX = "(-journal|-wal|-shm)?"
@@ -32,13 +33,26 @@ def remove_data(spec: ArraySpec, size: int) -> None:
     """For a prefix that is known to be the map's. The owner goes last, so that this can be repeated."""
     task, prefix = task_and_prefix(spec)
     outputs = "|".join(map(re.escape, task.outputs))
-    of_attempt = rf"(outputs|error)\.json|std(out|err)\.log|{DRAFT}|outputs/({DRAFT}|({outputs})([./].*)?)?"
+    of_attempt = rf"(outputs|error)\.json|std(out|err)\.log|{DRAFT}|outputs/({DRAFT}|{outputs})?"
+    of_attempt += rf"|(?P<output>outputs/({outputs})[./].*)"
     # An agent is given the attempt's folder, and names its files itself.
-    of_item = rf"checkpoint\.tar|{_NUMBER}/({'.*' if spec.agent else of_attempt})?"
+    of_item = rf"checkpoint\.tar|(?P<attempt>{_NUMBER})/({'.*' if spec.agent else of_attempt})?"
     names = re.compile(rf"(?P<index>{_NUMBER})/({of_item})?|{_OF_THE_MAP}", re.DOTALL)
 
-    def is_own(name: str) -> object:
-        return (found := names.fullmatch(name)) and (found["index"] is None or int(found["index"]) < size)
+    @lru_cache(maxsize=1)
+    def committed(index: int, attempt: int) -> Collection[str]:
+        with suppress(ValueError):
+            if isinstance(record := read_record(prefix, index, attempt), Commit):
+                return record.files
+        return ()
+
+    def is_own(name: str) -> bool:
+        if not (found := names.fullmatch(name)) or (found["index"] and int(found["index"]) >= size):
+            return False
+        if (output := found.groupdict().get("output")) and not name.endswith("/"):
+            # With no record that lists the attempt's files, the name must do.
+            return not (files := committed(int(found["index"]), int(found["attempt"]))) or output in files
+        return True
 
     if storage.is_local(prefix):
         remove_own(Path(storage.local_path(prefix)), is_own)
@@ -49,7 +63,7 @@ def remove_data(spec: ArraySpec, size: int) -> None:
 
 def remove_own(folder: Path, is_own: IsOwn, above: str = "") -> None:
     """Follows no link, and leaves out the prefix of another map. Own folders go once they are empty."""
-    for name in os.listdir(folder):
+    for name in sorted(os.listdir(folder)):  # Outputs go before their record, `outputs.json`.
         path = folder / name
         if path.is_symlink() or not path.is_dir():
             if is_own(above + name):
@@ -69,6 +83,6 @@ def remove_if_empty(folder: str | Path) -> None:
 def _remove_keys(prefix: str, is_own: IsOwn) -> None:
     names = remote.names_below(prefix)
     nested = tuple(name.removesuffix(OWNER) for name in names if name.endswith(f"/{OWNER}"))
-    own = (name for name in names if is_own(name) and not name.startswith(nested))
+    own = [name for name in names if is_own(name) and not name.startswith(nested)]
     for _ in overlapped(partial(storage.remove_file, storage.join(prefix, name)) for name in own):
         pass

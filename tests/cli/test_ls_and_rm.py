@@ -60,12 +60,12 @@ def test_rm_knows_a_release_s_files(cli, sample):
 
 
 def test_rm_keeps_the_users_files_and_other_maps_and_follows_no_link(cli):
-    flags = "run --dir run --range 2 --output f:file --publish f=run/out/{{index}}"
-    cli(flags, *sh("echo {{item}} > {{outputs.f}}"))
+    flags = "run --dir run --range 2 --output f:file --output d:dir --publish f=run/out/{{index}}"
+    cli(flags, *sh("echo {{item}} | tee {{outputs.d}}/x > {{outputs.f}}"))
     cli("run --dir nested --range 1 --output-prefix run/data/inputs -- true")
     run = cli.cwd / "run"
     mine = {"notes", "work/notes", "data/items.csv", "data/0/0/plot.png", "data/2024/1/stdout.log"}
-    mine |= {"data/0/0/outputs/mine", "data/items/mine"}
+    mine |= {"data/0/0/outputs/mine", "data/items/mine", "data/0/0/outputs/f.bak", "data/0/0/outputs/d/mine"}
     for name in mine:
         (run / name).parent.mkdir(parents=True, exist_ok=True)
         (run / name).touch()
@@ -125,8 +125,9 @@ def test_a_bucket_loses_only_the_run_s_keys(cli):
     flags = f"run --dir run --range 2 --output f:file --output d:dir --output-prefix {prefix}"
     cli(flags, *sh(WRITES_MUCH), code=1)
     cli(f"run --dir nested --range 1 --output-prefix {prefix}/inputs -- true")
-    kept = {"0/mine", "9/0/stdout.log", *(f"inputs/{name}" for name in names_below(f"{prefix}/inputs"))}
-    for url in (f"{prefix}/0/mine", f"{prefix}/9/0/stdout.log", f"{prefix}2/items.json"):
+    mine = {"0/mine", "0/0/outputs/f.bak", "9/0/stdout.log"}
+    kept = mine | {f"inputs/{name}" for name in names_below(f"{prefix}/inputs")}
+    for url in (*(f"{prefix}/{name}" for name in mine), f"{prefix}2/items.json"):
         storage.write_bytes(url, b"mine")
     cli("rm run --data")
     assert set(names_below(prefix)) == kept
