@@ -16,6 +16,7 @@ from tests.cluster.http_faults import FaultyHttp
 from tests.cluster.provider import NoCluster, Provider
 from tests.cluster.proxy import Proxy
 from tests.cluster.sandbox import Sandbox
+from tests.cluster.webhook import Webhook
 
 CONNECTION = pytest.StashKey()
 
@@ -123,6 +124,13 @@ def route_s3(proxy, cluster, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
     forget_s3_clients()
     return proxy
+
+
+@pytest.fixture
+def webhook(cluster, tmp_path_factory):
+    """A `Webhook` that the API server asks about each new pod of the test's namespace."""
+    with Webhook(cluster, tmp_path_factory.mktemp("webhook")) as hook:
+        yield hook
 
 
 def forget_s3_clients():

@@ -43,3 +43,12 @@ def test_the_api_server_can_be_put_out_of_reach(cluster, api_proxy):
     assert cluster.pods() == []
     api_proxy.restore()
     assert version() == before
+
+
+def test_the_webhook_refuses_for_a_while_and_then_injects(cluster, webhook):
+    create = ["run", "p", "--image=none", "--dry-run=server", "--output=jsonpath={.spec.containers[*].name}"]
+    webhook.refusals = 1
+    webhook.inject("mesh", "true", first=True)
+    with pytest.raises(RuntimeError, match="denied the request: the injector is not ready"):
+        cluster.kubectl(*create)
+    assert cluster.kubectl(*create) == "mesh p"
