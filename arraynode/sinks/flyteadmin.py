@@ -1,5 +1,6 @@
 """Reports a map to flyteadmin as one stream of TaskExecutionEvents."""
 
+import logging
 import re
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ try:
     import grpc
     from flyteidl.admin.event_pb2 import EventFailureReason, TaskExecutionEventRequest
     from flyteidl.core.execution_pb2 import ExecutionError, TaskExecution
-    from flyteidl.core.identifier_pb2 import Identifier, NodeExecutionIdentifier
+    from flyteidl.core.identifier_pb2 import TASK, Identifier, NodeExecutionIdentifier
     from flyteidl.event.event_pb2 import ExternalResourceInfo
     from flyteidl.service.admin_pb2_grpc import AdminServiceStub
     from google.rpc.status_pb2 import Status as RpcStatus
@@ -16,6 +17,8 @@ except ImportError as error:
 
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.sinks import AlreadyExists, AlreadyTerminal, Event
+
+log = logging.getLogger(__name__)
 
 # flyteadmin takes 4 MiB. An entry is at most 18 bytes, and each of 10,000 subtasks may add a cause.
 _MAX_ENTRIES = 150_000
@@ -64,17 +67,20 @@ class FlyteAdminSink:
             if _is_already_terminal(error):
                 stored = _STORED_PHASE.search(error.details() or "")
                 raise AlreadyTerminal(MapPhase[stored[1]] if stored else None) from error
+            log.warning("flyteadmin answered %s: %.300r", error.code().name, error.details())
             raise
 
     def _request(self, event: Event) -> TaskExecutionEventRequest:
         request = TaskExecutionEventRequest()
         message = request.event
         message.task_id.CopyFrom(self._task_id)
+        message.task_id.resource_type = TASK
         message.parent_node_execution_id.CopyFrom(self._node_execution_id)
         message.retry_attempt = event.generation
         message.phase = TaskExecution.Phase.Value(event.phase.name)
         message.phase_version = event.version
-        message.producer_id, message.task_type, message.event_version = "arraynode", "container_array", 1
+        # There is no producer_id: flyteadmin reads it as the name of the execution's cluster.
+        message.task_type, message.event_version = "container_array", 1
         message.occurred_at.GetCurrentTime()
         message.reported_at.CopyFrom(message.occurred_at)
         message.reason = event.reason

@@ -1,4 +1,4 @@
-"""A stand-in for flyteadmin: its version rules, its merge of entries and its limit on a message's size."""
+"""A stand-in for flyteadmin 1.16: the checks of its CreateTaskEvent, and its merge of entries."""
 
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,13 @@ import attrs
 import grpc
 from flyteidl.admin import event_pb2
 from flyteidl.core.execution_pb2 import TaskExecution
+from flyteidl.core.identifier_pb2 import TASK
 from flyteidl.service import admin_pb2_grpc
 from google.rpc import code_pb2, status_pb2
 
 MAX_MESSAGE_BYTES = 4 << 20
+CLUSTER = "east"
+WORKFLOW_EXECUTION = {"project": "genomes", "domain": "production", "name": "run-42"}
 name_of = TaskExecution.Phase.Name
 
 
@@ -22,7 +25,10 @@ class Execution:
 
 
 class StandInAdmin(admin_pb2_grpc.AdminServiceServicer):
+    """It knows one workflow execution, and each node of it but those in `missing_nodes`."""
+
     def __init__(self):
+        self.missing_nodes = set()
         self.executions = defaultdict(Execution)
         self.largest_bytes = self.duplicates = 0
         options = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
@@ -34,26 +40,53 @@ class StandInAdmin(admin_pb2_grpc.AdminServiceServicer):
     def CreateTaskEvent(self, request, context):  # noqa: N802
         event = request.event
         self.largest_bytes = max(self.largest_bytes, request.ByteSize())
+        self.validate(event, context)
         execution = self.executions[event.parent_node_execution_id.node_id, event.retry_attempt]
         if last := execution.last:
             if last.phase == event.phase and last.phase_version >= event.phase_version:
                 self.duplicates += 1
                 context.abort(grpc.StatusCode.ALREADY_EXISTS, "recorded already")
             if name_of(last.phase) in ("SUCCEEDED", "FAILED", "ABORTED"):
-                self.refuse_as_terminal(context, name_of(last.phase), name_of(event.phase))
+                stored, sent = name_of(last.phase), name_of(event.phase)
+                message = f"invalid phase change from {stored} to {sent} for task execution"
+                refuse(context, message, already_in_terminal_state={"current_phase": sent})
+        elif event.parent_node_execution_id.node_id in self.missing_nodes:
+            context.abort(grpc.StatusCode.NOT_FOUND, "failed to get existing node execution id")
         execution.last = event
         for entry in event.metadata.external_resources:
             attempts = execution.attempts[entry.index]
             _, cause = attempts.get(entry.retry_attempt, (None, ""))
-            if "cause" in entry.custom_info:
-                cause = entry.custom_info["cause"]
+            if entry.HasField("custom_info"):
+                cause = dict(entry.custom_info).get("cause", "")
             attempts[entry.retry_attempt] = name_of(entry.phase), cause
         return event_pb2.TaskExecutionEventResponse()
 
-    def refuse_as_terminal(self, context, stored, sent):
-        message = f"invalid phase change from {stored} to {sent} for task execution"
-        status = status_pb2.Status(code=code_pb2.FAILED_PRECONDITION, message=message)
-        reason = event_pb2.EventFailureReason(already_in_terminal_state={"current_phase": sent})
-        status.details.add().Pack(reason)
-        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+    def validate(self, event, context):
+        node, task = event.parent_node_execution_id, event.task_id
+        workflow = {name: getattr(node.execution_id, name) for name in WORKFLOW_EXECUTION}
+        required = [
+            ("occurred_at", event.HasField("occurred_at")),
+            ("node_id", node.node_id),
+            *workflow.items(),
+            *((name, getattr(task, name)) for name in ("project", "domain", "name", "version")),
+        ]
+        for name, value in required:
+            if not value:
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"missing {name}")
+        if task.resource_type != TASK:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "unexpected resource type")
+        if workflow != WORKFLOW_EXECUTION:
+            context.abort(grpc.StatusCode.NOT_FOUND, "missing entity of type execution")
+        if event.producer_id not in ("", "propeller", CLUSTER):
+            refuse(
+                context,
+                "the producer is another cluster",
+                incompatible_cluster={"cluster": event.producer_id},
+            )
+
+
+def refuse(context, message, **reason):
+    status = status_pb2.Status(code=code_pb2.FAILED_PRECONDITION, message=message)
+    status.details.add().Pack(event_pb2.EventFailureReason(**reason))
+    context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+    context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)

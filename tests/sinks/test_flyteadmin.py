@@ -13,17 +13,17 @@ from arraynode.sinks import Event
 from arraynode.sinks.flyteadmin import FlyteAdminSink
 from arraynode.testing import SinkContract
 from tests.host import Host, fates
-from tests.sinks.admin import MAX_MESSAGE_BYTES, StandInAdmin, name_of
+from tests.sinks.admin import MAX_MESSAGE_BYTES, WORKFLOW_EXECUTION, StandInAdmin, name_of
 
 
 @pytest.fixture
 def admin():
     admin = StandInAdmin()
     with grpc.insecure_channel(admin.endpoint, [("grpc.enable_http_proxy", 0)]) as channel:
-        admin.sink = lambda node="test": FlyteAdminSink(
+        admin.sink = lambda node="test", version="v7", workflow=WORKFLOW_EXECUTION: FlyteAdminSink(
             channel,
-            task_id=Identifier(name="task"),
-            node_execution_id=NodeExecutionIdentifier(node_id=node),
+            task_id=Identifier(project="genomes", domain="production", name="align", version=version),
+            node_execution_id=NodeExecutionIdentifier(node_id=node, execution_id=workflow),
             output_uri="s3://bucket/outputs.pb",
             timeout_seconds=120,
         )
@@ -89,6 +89,22 @@ def test_the_largest_event_is_under_4_mib(admin):
 def test_a_map_that_flyte_has_aborted_says_so(admin):
     admin.sink().send(Event(uid="test", phase=MapPhase.ABORTED, version=0))
     assert Host(size=2, sink=admin.sink()).finish().sink_phase == "aborted"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "answer"),
+    [
+        ({"version": ""}, "INVALID_ARGUMENT: 'missing version'"),
+        ({"workflow": WORKFLOW_EXECUTION | {"name": "other"}}, "NOT_FOUND: 'missing entity"),
+        ({"node": "later"}, "NOT_FOUND: 'failed to get existing node"),
+    ],
+)
+def test_a_refusal_is_named_and_does_not_end_the_reports(admin, caplog, mistake, answer):
+    admin.missing_nodes.add("later")
+    host = Host(size=1, sink=admin.sink(**mistake))
+    assert host.run().sink_error
+    assert not host.status.sink_phase
+    assert f"flyteadmin answered {answer}" in caplog.text
 
 
 def test_a_server_that_is_down_leaves_its_error_as_the_cause(admin):
