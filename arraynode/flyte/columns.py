@@ -12,6 +12,7 @@ from typing import Any
 from flyteidl.core.literals_pb2 import Literal, LiteralMap
 
 from arraynode.flyte import spelling
+from arraynode.flyte.messages import inlined
 from arraynode.flyte.slicing import Slices
 from arraynode.storage.flyte_literals import value_type
 from copilot.formats.types import ValueType
@@ -63,7 +64,7 @@ class Columns:
             values = self.items[column] = []
             for index, literal in enumerate(self._slices.mapped[name]):
                 place = f"the input {name!r} of item {index}"
-                values.append(convert(literal, type))
+                values.append(convert(inlined(literal), type))
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
 

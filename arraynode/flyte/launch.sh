@@ -8,8 +8,9 @@ export FLYTE_ATTEMPT_NUMBER="$ARRAYNODE_ATTEMPT" FLYTE_K8S_ARRAY_INDEX="$ARRAYNO
 # A map_task adds the two, and so takes the only element of its lists.
 export BATCH_JOB_ARRAY_INDEX_VAR_NAME=FLYTE_K8S_ARRAY_INDEX
 [ -z "$_fl_is_map_task" ] || export BATCH_JOB_ARRAY_INDEX_OFFSET="-$ARRAYNODE_INDEX"
-# The first would hide error.pb behind an exit code, the second would leave outputs in scratch space.
-unset FLYTE_FAIL_ON_ERROR _F_L_MIN_SIZE_MB
+# The first would hide error.pb behind an exit code, the second would leave outputs in scratch space,
+# and the others would give error.pb a random name.
+unset FLYTE_FAIL_ON_ERROR _F_L_MIN_SIZE_MB _F_DES FLYTE_INTERNAL_DIST_ERROR_STRATEGY
 
 $_fl_box mkdir -p "$_fl_inputs"
 # Two serialised maps, one after the other, read as one.

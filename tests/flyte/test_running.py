@@ -29,7 +29,8 @@ def test_python_task_is_mapped_and_a_retry_finds_its_checkpoint(shell):
     assert [Path(file).read_text() for file in found["o1"]] == ["it's $HOME 0 0 demo", "it's $HOME 1 1 demo"]
 
 
-def test_map_task_has_none_where_a_tolerated_item_failed(shell):
+def test_map_task_has_none_where_a_tolerated_item_failed(shell, monkeypatch):
+    monkeypatch.setenv("_F_DES", "Earliest")
     task = map_task(functools.partial(tasks.divide, total=12), min_success_ratio=0.5)
     save(shell.cwd, task, literals(x=([4, 0, 6], list[int]), total=(12, int)))
     # The summary quotes the task's own traceback, which `shell()` would take for ours.
@@ -85,6 +86,16 @@ def test_container_task_reads_its_files_as_flyte_spells_them(shell):
     (shell.cwd / "task.pb").write_bytes(spec_of(task).template.SerializeToString())
     shell(f"{RUN} --bound files")
     assert outputs(shell, text=list[str]) == {"text": ["1 1h0m0s null A", "0.00001 1.5ms 7 A"]}
+
+
+def test_container_task_reads_an_item_that_an_earlier_map_offloaded(shell):
+    given = literals(x=(["large"], list[str]))
+    [item] = given.literals["x"].collection.literals
+    (shell.cwd / "item.pb").write_bytes(item.SerializeToString())
+    item.offloaded_metadata.uri = str(shell.cwd / "item.pb")
+    save(shell.cwd, raw_task("cp /var/inputs/x /var/outputs/y", {"x": str}, {"y": str}), given)
+    shell(RUN)
+    assert outputs(shell, y=list[str]) == {"y": ["large"]}
 
 
 def test_no_items_give_empty_collections(shell):
