@@ -41,7 +41,7 @@ class AgentOptions:
         factory=dict, repr=False, metadata=about("The task template's custom settings.")
     )
     template: bytes | None = field(default=None, repr=False, metadata=PYTHON_ONLY)
-    """A serialised TaskTemplate, to send as it is in place of one made from the map's task."""
+    """A serialised TaskTemplate, to send in place of one made from the map's task."""
     env: Mapping[str, str] | None = field(default=None, repr=False, kw_only=True, metadata=PYTHON_ONLY)
     """Variables for the agent to give the job. A document has them in `spec.env`."""
     route_timeout_seconds: float | None = setting(

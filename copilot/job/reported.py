@@ -18,7 +18,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 def raise_reported(folder: str, output_names: Container[str]) -> None:
     """Raise BadOutput if the task left such a file, and no output claims its name."""
     if "error" not in output_names and (data := _contents(folder, "error.pb")) is not None:
-        raise _error_document(data)
+        raise error_document(data)
     if "_ERROR" not in output_names and (data := _contents(folder, "_ERROR")) is not None:
         raise _failure("user", "the task wrote _ERROR", data)
 
@@ -36,7 +36,7 @@ def _contents(folder: str, name: str) -> bytes | None:
         raise _failure("user", f"{name} cannot be read") from None
 
 
-def _error_document(data: bytes) -> BadOutput:
+def error_document(data: bytes) -> BadOutput:
     try:
         error = dict(_fields(_bytes(dict(_fields(data))[_ERROR])))
         code, message = _bytes(error.get(_CODE, b"")), _bytes(error.get(_MESSAGE, b""))

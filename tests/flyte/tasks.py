@@ -22,3 +22,12 @@ def describe(x: int, weights: list[int]) -> tuple[int, FlyteFile]:
 @task
 def divide(x: int, total: int) -> int:
     return total // x
+
+
+@task
+def increment_on_retry(item: int) -> int:
+    checkpoint = current_context().checkpoint
+    if checkpoint.read() is None:
+        checkpoint.write(b"1")
+        raise FlyteRecoverableException("try again")
+    return item + int(checkpoint.read())

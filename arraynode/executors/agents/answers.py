@@ -1,7 +1,9 @@
 """What an agent's answers mean: a Resource becomes a record, and so does an error that is not waited out."""
 
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -14,6 +16,7 @@ from google.protobuf.message import DecodeError
 from arraynode.core.jobs import STOPPED, Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.agents.submission import parts_of, place_of, reachable
+from arraynode.executors.agents.watcher import OUT_OF_REACH
 from arraynode.storage.committed import paths_in, stored_files
 from arraynode.storage.flyte_literals import from_literal
 from copilot import storage
@@ -22,6 +25,8 @@ from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit, ErrorRecord, Record, write_record
 from copilot.formats.types import SCALARS, ValueType
 from copilot.formats.values import map_files
+from copilot.job import reported
+from copilot.refusals import Kind, Refusal
 
 MAX_OUTPUTS_BYTES = 16 << 20
 STOP_RECORD = ErrorRecord("stopped", STOPPED.cause, "")
@@ -29,6 +34,8 @@ STOP_RECORD = ErrorRecord("stopped", STOPPED.cause, "")
 _MAX_MESSAGE_LENGTH = 8192
 _MAX_READ_BYTES = 16 << 20
 """The host would have to download a larger output for its checksum, so a record holds only its size."""
+_TOO_LARGE = re.compile("larger than max|metadata size exceeds")
+_NO_CONNECTOR = re.compile("Cannot find (agent|connector) for task type")
 _PHASE_OF_STATE = {
     agent_pb2.RETRYABLE_FAILURE: TaskExecution.RETRYABLE_FAILED,
     agent_pb2.PERMANENT_FAILURE: TaskExecution.FAILED,
@@ -49,16 +56,31 @@ _VERDICT_OF_CODE: dict[grpc.StatusCode, records.Verdict] = {
     _Code.UNAUTHENTICATED: "fatal",
     _Code.PERMISSION_DENIED: "fatal",
 }
+_KIND_OF_CODE = {
+    **dict.fromkeys((*OUT_OF_REACH, _Code.RESOURCE_EXHAUSTED), Kind.OUTAGE),
+    **dict.fromkeys((_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED), Kind.LOGIN),
+}
 
 
-def is_too_large(error: grpc.RpcError) -> bool:
+def refusal_of(error: grpc.RpcError) -> Refusal:
+    """flytekit answers INTERNAL for any exception, be it a bug or an outage of the service behind it."""
+    kind = Kind.LASTING if _is_too_large(error) else _KIND_OF_CODE.get(error.code(), Kind.DOUBTFUL)
+    return Refusal(kind, error.code().name)
+
+
+def is_unknown_job(error: grpc.RpcError) -> bool:
+    """flytekit's own NOT_FOUND says that it lacks the connector, and nothing of the job."""
+    return error.code() is _Code.NOT_FOUND and not _NO_CONNECTOR.match(error.details() or "")
+
+
+def _is_too_large(error: grpc.RpcError) -> bool:
     """gRPC has one code for a quota, which passes, and for a message over its limit, which does not."""
-    return error.code() is _Code.RESOURCE_EXHAUSTED and "larger than max" in (error.details() or "")
+    return error.code() is _Code.RESOURCE_EXHAUSTED and bool(_TOO_LARGE.search(error.details() or ""))
 
 
 def failure_of(error: grpc.RpcError) -> ErrorRecord:
     code, message = error.code(), (error.details() or "")[-_MAX_MESSAGE_LENGTH:]
-    if is_too_large(error):
+    if _is_too_large(error):
         return ErrorRecord("permanent", "a message to or from the agent is too large", message)
     if code is _Code.DEADLINE_EXCEEDED:
         return ErrorRecord(
@@ -81,6 +103,11 @@ def record_of(spec: ArraySpec, attempt: Attempt, resource: agent_pb2.Resource) -
     if failure := _FAILURES.get(_phase(resource)):
         return ErrorRecord(*failure, ": ".join(filter(None, (resource.agent_error.code, message))))
     place = place_of(prefix, attempt)
+    if not resource.outputs.literals and "error" not in task.outputs:
+        # A flytekit task that fails exits 0, so the service that ran it reports success.
+        with suppress(FileNotFoundError):
+            document = storage.read_bytes(storage.join(place, "error.pb"), 0, reported.MAX_BYTES)
+            return reported.error_document(document).record
     try:
         literals = resource.outputs.literals or _stored_outputs(place).literals
     except ValueError as error:

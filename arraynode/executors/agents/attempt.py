@@ -19,18 +19,14 @@ from arraynode.executors.agents.config import Agent
 from arraynode.executors.agents.handles import Handle, read_handle, write_handle
 from arraynode.executors.agents.job import AgentJob, Closed, pauses
 from arraynode.executors.agents.routes import State, Target, Waiting
-from arraynode.executors.agents.submission import create_request, parts_of, place_of
+from arraynode.executors.agents.submission import create_request, inputs_url, parts_of, place_of
 from arraynode.executors.agents.watcher import OUT_OF_REACH
 from arraynode.executors.records import outcome_of
-from copilot.backoff import backoff_seconds
+from copilot import storage
 from copilot.formats.records import ErrorRecord, Record, Span
+from copilot.refusals import Kind, RefusalHistory
 
 log = logging.getLogger(__name__)
-
-MAX_ERRORS = 5
-"""How many errors in a row an agent that is up may answer about one job."""
-ERROR_PAUSE_SECONDS = 1.0
-"""Doubles after each of them, so that a job outlasts a short outage of the service behind its agent."""
 
 _T = TypeVar("_T")
 _Code = grpc.StatusCode
@@ -92,6 +88,8 @@ class _AttemptRun:
             request = create_request(self._spec, self._attempt, row, job.inputs.cwd)
         except ValueError as error:
             return ErrorRecord("permanent", "its inputs cannot be sent to an agent", str(error))
+        if (url := inputs_url(self._prefix, self._attempt)) in " ".join(request.template.container.args):
+            await job.stored(partial(storage.write_bytes, url, request.inputs.SerializeToString()))
         deadline = time.monotonic() + (self._options.route_timeout_seconds or math.inf)
         waits = pauses()
         while not job.is_stopping:
@@ -109,7 +107,7 @@ class _AttemptRun:
         target = self._pick()
         if isinstance(target, Waiting):
             return target
-        agent = target.agent
+        agent, history = target.agent, self._calls.histories[target.agent.endpoint]
         try:
             async with self._calls.turn(agent, is_sync=target.is_sync):
                 self._job.check_open()
@@ -123,12 +121,15 @@ class _AttemptRun:
         except grpc.RpcError as error:
             if error.code() in OUT_OF_REACH:
                 self._registry.note_failure(agent)
+            refusal = answers.refusal_of(error)
             # After a time-out the job may exist. That spends a retry, which bounds how many can be left.
-            if error.code() not in _NOT_TAKEN or answers.is_too_large(error):
-                return answers.failure_of(error)
-            return Waiting(f"the agent {agent.id} answers {error.code().name} for {options.task_type}")
+            is_not_taken = error.code() in _NOT_TAKEN and refusal.kind is not Kind.LASTING
+            if is_not_taken or (refusal.kind is Kind.LOGIN and not history.is_final(refusal)):
+                return Waiting(f"the agent {agent.id} answers {refusal.reason} for {options.task_type}")
+            return answers.failure_of(error)
         if resource is None:
             return STOP_RECORD
+        history.note_success()
         if not answers.has_ended(resource):
             return ErrorRecord(
                 "system", "a synchronous agent answered before its job ended", resource.message
@@ -165,6 +166,7 @@ class _AttemptRun:
     async def _follow(self, handle: Handle) -> Record:
         """An adopted job is reported as running only after a poll: it may have ended within its timeout."""
         job = self._job
+        self._calls.histories[handle.endpoint].note_success()
         get = partial(self._calls.get, handle=handle, place=place_of(self._prefix, self._attempt))
         waits = pauses()
         while not job.is_stopping:
@@ -185,15 +187,15 @@ class _AttemptRun:
         try:
             await self._call_its_agent(handle, partial(self._calls.delete, handle=handle))
         except grpc.RpcError as error:
-            if error.code() is not _Code.NOT_FOUND:
+            if not answers.is_unknown_job(error):
                 what = f"item {self._attempt.index} of map {self._spec.name}"
                 log.warning("the job of %s may still run: its deletion got %s", what, error.code().name)
 
     async def _call_its_agent(
         self, handle: Handle, call: Callable[[Agent], Awaitable[_T]], *, unless_stopping: bool = False
     ) -> _T | None:
-        """Call the job's own agent, and wait for as long as it is down. Raises an error that persists."""
-        job, errors, waits = self._job, 0, pauses()
+        """Call the job's own agent, and wait while it is down or refuses the login. Raises a final error."""
+        job, history, waits = self._job, RefusalHistory(has_worked=True), pauses()
         while not (unless_stopping and job.is_stopping):
             if (agent := self._registry.agent_at(handle.endpoint)) is None:
                 self._report_unreachable(
@@ -209,28 +211,23 @@ class _AttemptRun:
                     job.report(waiting="")
                     return answer
                 except grpc.RpcError as error:
-                    if not self._will_pass(agent, error):
-                        # Only a deletion goes on while stopping, and to it an unknown job is good news.
-                        is_gone = error.code() is _Code.NOT_FOUND and not unless_stopping
-                        if is_gone or (errors := errors + 1) == MAX_ERRORS:
-                            raise
+                    if error.code() in OUT_OF_REACH:
+                        self._registry.note_failure(agent)
+                    refusal = answers.refusal_of(error)
+                    # Only a deletion goes on while stopping, and to it an unknown job is good news.
+                    if history.is_final(refusal) or (answers.is_unknown_job(error) and not unless_stopping):
+                        raise
+                    if refusal.kind is Kind.DOUBTFUL:
                         job.report(waiting="")
-                        await job.pause(backoff_seconds(errors, ERROR_PAUSE_SECONDS))
-                        continue
+                    else:
+                        reason = f"the agent {agent.id} has jobs, and answers {refusal.reason}"
+                        self._report_unreachable(reason, blocks_map=refusal.kind is Kind.LOGIN)
             await job.pause(waits.next())
         return None
 
-    def _will_pass(self, agent: Agent, error: grpc.RpcError) -> bool:
-        if error.code() in OUT_OF_REACH:
-            self._registry.note_failure(agent)
-        elif error.code() is not _Code.RESOURCE_EXHAUSTED or answers.is_too_large(error):
-            return False
-        self._report_unreachable(f"the agent {agent.id} has jobs, and answers {error.code().name}")
-        return True
-
-    def _report_unreachable(self, reason: str) -> None:
+    def _report_unreachable(self, reason: str, *, blocks_map: bool = False) -> None:
         """No timeout runs for a job that cannot be seen."""
-        blocks_map = isinstance(self._pick(), Waiting)
+        blocks_map = blocks_map or isinstance(self._pick(), Waiting)
         self._job.report(stage=Stage.QUEUED, current=None, waiting=reason, blocks_map=blocks_map)
 
     def _pick(self) -> Target | Waiting:

@@ -13,6 +13,7 @@ from arraynode.executors.agents.config import Agent
 from arraynode.executors.agents.handles import Handle
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.storage.overlap import in_background
+from copilot.refusals import RefusalHistory
 
 CALLS_PER_AGENT = 16
 SYNC_CALLS_PER_AGENT = 128
@@ -26,6 +27,8 @@ class Calls:
 
     def __init__(self, registry: AgentRegistry) -> None:
         self.registry = registry
+        self.histories: dict[str, RefusalHistory] = defaultdict(RefusalHistory)
+        """How submissions have fared, by endpoint."""
         self._storage = asyncio.Semaphore(STORAGE_CALLS)
         self._turns: dict[bool, dict[str, asyncio.Semaphore]] = {
             False: defaultdict(partial(asyncio.Semaphore, CALLS_PER_AGENT)),

@@ -1,6 +1,7 @@
 """What an agent is told of one attempt."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,7 @@ from copilot.formats.types import ValueType
 from copilot.formats.values import map_files
 
 _PROJECT, _DOMAIN = "arraynode", "default"
+_COMMAND_TEMPLATE = re.compile(r"\{\{\s*[.$](\w+)\s*\}\}")
 
 
 def parts_of(spec: ArraySpec) -> tuple[AgentOptions, Task, str]:
@@ -51,6 +53,10 @@ def place_of(prefix: str, attempt: Attempt) -> str:
     return reachable(layout.attempt_prefix(prefix, *attempt))
 
 
+def inputs_url(prefix: str, attempt: Attempt) -> str:
+    return storage.join(place_of(prefix, attempt), "inputs.pb")
+
+
 def reachable(url: str, cwd: str = "") -> str:
     return os.path.abspath(os.path.join(cwd, storage.local_path(url))) if storage.is_local(url) else url
 
@@ -62,6 +68,7 @@ def create_request(spec: ArraySpec, attempt: Attempt, row: Mapping[str, Any], cw
     row = {name: map_files(row[name], types[name], lambda path, _: reachable(path, cwd)) for name in types}
     if options.template is not None:
         template = _given_template(options.template)
+        _fill_places(template, prefix, attempt)
     else:
         template = _template(spec)
         if task.command:
@@ -74,6 +81,22 @@ def create_request(spec: ArraySpec, attempt: Attempt, row: Mapping[str, Any], cw
         output_prefix=place,
         task_execution_metadata=_metadata(spec, attempt, template),
     )
+
+
+def _fill_places(template: TaskTemplate, prefix: str, attempt: Attempt) -> None:
+    """A connector passes a Python task's arguments on to the service that runs it, and fills in none."""
+    place, previous = place_of(prefix, attempt), place_of(prefix, Attempt(attempt.index, attempt.number - 1))
+    places = {
+        "input": inputs_url(prefix, attempt),
+        "inputprefix": place,
+        "outputprefix": place,
+        "rawoutputdataprefix": f"{place}/raw",
+        "checkpointoutputprefix": f"{place}/raw/_flytecheckpoints",
+        "prevcheckpointprefix": f"{previous}/raw/_flytecheckpoints" if attempt.number else '""',
+    }
+    args = template.container.args
+    for at, word in enumerate(args):
+        args[at] = _COMMAND_TEMPLATE.sub(lambda found: places.get(found[1].lower(), found[0]), word)
 
 
 def _template(spec: ArraySpec) -> TaskTemplate:

@@ -8,7 +8,7 @@ import contextvars
 import os
 import socket
 import threading
-from collections import UserDict
+from collections import Counter, UserDict
 
 os.environ.update(FLYTECTL_CONFIG=os.devnull, FLYTE_PLATFORM_URL="127.0.0.1:9", FLYTE_TELEMETRY_ENABLED="0")
 
@@ -42,12 +42,28 @@ def free_port():
         return probe.getsockname()[1]
 
 
+class _Proxy(grpc.aio.ServerInterceptor):
+    """flytekit has no logins: a proxy in front of it refuses them."""
+
+    def __init__(self, server):
+        self.server = server
+
+    async def intercept_service(self, continuation, details):
+        async def refuse(_request, context):
+            await context.abort(code, "the token has expired")
+
+        name = details.method.rpartition("/")[2]
+        self.server.calls[name] += 1
+        code = self.server.refusals.get(name)
+        return grpc.unary_unary_rpc_method_handler(refuse) if code else await continuation(details)
+
+
 class ConnectorServer:
     """Serves flytekit connectors between `start` and `stop`, or in a `with`, always on the same port.
 
     `metadata` is whether it has the metadata service, or a servicer to use in place of flytekit's.
     `tls` is a key and a certificate, as PEM. flytekit takes connectors of one `name` to be all
-    synchronous or all asynchronous.
+    synchronous or all asynchronous. `refusals` has the code that a call, by its name, gets instead.
     """
 
     _loop = None
@@ -56,7 +72,7 @@ class ConnectorServer:
         self.metadata, self.tls = metadata, tls
         self.port = port or free_port()
         self.endpoint = f"127.0.0.1:{self.port}"
-        self.tables = {}
+        self.tables, self.refusals, self.calls = {}, {}, Counter()
         self._server = None
         for connector in connectors:
             self.register(connector)
@@ -90,7 +106,7 @@ class ConnectorServer:
 
     async def _start(self):
         _serving.set(self)  # The tasks that answer calls inherit this context.
-        server = self._server = grpc.aio.server()
+        server = self._server = grpc.aio.server(interceptors=[_Proxy(self)])
         stubs.add_AsyncAgentServiceServicer_to_server(services.AsyncConnectorService(), server)
         stubs.add_SyncAgentServiceServicer_to_server(services.SyncConnectorService(), server)
         if self.metadata:

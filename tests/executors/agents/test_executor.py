@@ -2,6 +2,8 @@
 
 import gc
 import json
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -19,15 +21,18 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 import arraynode
 from arraynode import AgentExecutor, AgentOptions, AgentRegistry, ArrayNode, ArraySpec, Status, Task
 from arraynode.core.jobs import Attempt
-from arraynode.executors.agents import answers, attempt
+from arraynode.executors.agents import answers
 from arraynode.executors.agents.calls import Calls
 from arraynode.executors.agents.handles import Handle, read_handle
 from arraynode.executors.agents.job import AgentJob, MapInputs
 from arraynode.storage.flyte_literals import to_literal
 from arraynode.testing import ExecutorContract
+from copilot import refusals
 from copilot.formats.types import parse_type
 from tests.executors.agents.connectors import Calculator, Resource, Warehouse, agents_file, running, squared
 from tests.executors.agents.servers import ConnectorServer
+from tests.flyte import tasks
+from tests.flyte.serialising import spec_of
 from tests.storage.driving import stage
 from tests.waiting import until
 
@@ -199,7 +204,7 @@ def test_each_attempt_has_its_own_identity_and_prefix_and_the_typed_interface(ho
     assert (interface.inputs["item"].type.simple, interface.outputs["square"].type.simple) == (1, 1)
 
 
-def test_a_given_template_is_sent_as_it_is(host):
+def test_a_given_template_is_sent(host):
     warehouse = host.serve(Warehouse())
     template = TaskTemplate(type="square", config={"region": "north"}).SerializeToString()
     assert host.run(agent=AgentOptions("square", template=template)) == squares(1)
@@ -301,7 +306,7 @@ def test_the_state_decides_only_where_there_is_no_phase(tmp_path, fields, kind):
 
 
 def test_a_job_whose_polls_keep_failing_is_deleted_and_is_a_system_failure(host, monkeypatch):
-    monkeypatch.setattr(attempt, "ERROR_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0.05)
 
     def answer(_job):
         raise RuntimeError("the warehouse is confused")
@@ -429,20 +434,15 @@ def test_the_sample_handle_reads_and_a_newer_one_is_refused(tmp_path):
 def test_a_job_outlasts_a_short_outage_behind_its_agent(host, monkeypatch):
     def answer(job):
         polls.append(job)
-        if len(polls) < attempt.MAX_ERRORS:
+        if len(polls) < 20:
             raise ConnectionError("the warehouse is restarting")
         return squared(job)
 
-    def pause(job, seconds):
-        pauses.append(seconds)
-        return real_pause(job, 0)
-
-    polls, pauses, real_pause = [], [], AgentJob.pause
+    polls, real_pause = [], AgentJob.pause
     warehouse = host.serve(Warehouse(answer))
     until(lambda: host.registry.routes())
-    monkeypatch.setattr(AgentJob, "pause", pause)
+    monkeypatch.setattr(AgentJob, "pause", lambda job, _: real_pause(job, 0))
     assert (host.run(), warehouse.items) == (squares(1), [0])
-    assert pauses == [1, 2, 4, 8]
 
 
 def test_a_refused_login_fails_the_map_also_after_a_restart(host, monkeypatch):
@@ -471,6 +471,77 @@ def test_a_refused_login_fails_the_map_also_after_a_restart(host, monkeypatch):
     host.finish()
     assert host.status.phase.label == "failed"
     assert [each.phase.label for each in host.status.subtasks()].count("succeeded") == 0
+
+
+@pytest.mark.parametrize("code", [grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED])
+def test_an_expired_login_is_waited_for_by_polls_and_submissions(host, monkeypatch, code):
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0)
+    warehouse = Warehouse(running)
+    server = host.server(warehouse).start()
+    host.connect(server)
+    host.begin(2, parallelism=1)
+    host.run_until_running()
+    server.refusals.update(GetTask=code, CreateTask=code)
+    host.restart()
+    host.run_until(lambda: f"has jobs, and answers {code.name}" in host.status.waiting)
+    warehouse.answer = squared
+    del server.refusals["GetTask"]
+    host.run_until(lambda: f"answers {code.name} for square" in host.status.waiting)
+    server.refusals.clear()
+    assert (host.finish(), warehouse.items) == (squares(2), [0, 1])
+
+
+@pytest.mark.parametrize("fault", ["login", "connector"])
+def test_an_abort_waits_until_its_deletion_is_heard(host, fault):
+    warehouse = Warehouse(running)
+    server = host.server(warehouse).start()
+    host.connect(server)
+    host.begin()
+    host.run_until_running()
+    if fault == "login":
+        server.refusals["DeleteTask"] = grpc.StatusCode.UNAUTHENTICATED
+    else:
+        server.tables["_REGISTRY"].clear()
+    host.abort()
+    host.run_until(lambda: host.status.done or server.calls["DeleteTask"] > 1)
+    assert not host.status.done
+    server.refusals.clear()
+    server.register(warehouse)
+    host.finish()
+    assert warehouse.live == []
+
+
+@pytest.mark.parametrize(
+    ("length", "error"),
+    [(100_000, "the agent answered INTERNAL"), (3 << 20, "a message to or from the agent is too large")],
+)
+def test_a_long_traceback_is_not_taken_for_a_quota(host, monkeypatch, length, error):
+    def answer(_job):
+        raise RuntimeError("x" * length)
+
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0)
+    monkeypatch.setattr("flytekit.logger.disabled", True)
+    host.serve(Warehouse(answer))
+    assert host.run()[0].startswith(error)
+
+
+def test_a_python_task_behind_an_agent_finds_its_inputs_and_checkpoint_and_reports_errors(host, monkeypatch):
+    def answer(job):
+        subprocess.run(
+            [sys.executable, "-m", "flytekit.bin.entrypoint", *job.template.container.args], check=True
+        )
+        return Resource(TaskExecution.SUCCEEDED)
+
+    monkeypatch.setenv("HOME", str(host.folder))
+    monkeypatch.setenv("TMPDIR", str(host.folder))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    template = spec_of(tasks.increment_on_retry).template
+    template.type = "square"
+    host.serve(Warehouse(answer), defaultTimeout="2m")
+    agent = AgentOptions("square", template=template.SerializeToString())
+    assert host.run(agent=agent, outputs={}, retries=1) == [{"o0": 1}]
+    record = json.loads((host.folder / "squares/0/0/error.json").read_text())
+    assert (record["verdict"], record["cause"]) == ("user", "USER:Recoverable")
 
 
 def test_an_abort_after_a_restart_deletes_the_job_in_the_middle_of_a_batch(host):
