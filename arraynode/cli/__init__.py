@@ -2,17 +2,20 @@
 
 import sys
 
-import click
-
-from arraynode.cli.commands import arraynode
-from arraynode.cli.exits import Exit
-from arraynode.report.streams import describe, say
+from copilot.first_process import exit_on_sigterm
 from copilot.utf8_mode import restart_if_ascii
 
 
 def main() -> None:
     """Run the command line, and turn whatever a user can mend into one line and an exit code."""
+    exit_on_sigterm()
     restart_if_ascii()
+    import click
+
+    from arraynode.cli.commands import arraynode
+    from arraynode.cli.exits import Exit
+    from arraynode.report.streams import describe, say
+
     try:
         code = arraynode.main(prog_name="arraynode", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

@@ -60,7 +60,9 @@ def controller(
     if not options.allow_prefixes:
         log.warning("there is no --allow-prefix, so every map will be refused")
     try:
-        with interruptions_deferred() as check, Controller(options) as running:
+        # Making it is slow, and a signal that was put off until then would let it take the Lease.
+        replica = Controller(options)
+        with interruptions_deferred() as check, replica as running:
             while running.is_healthy:
                 check()
                 time.sleep(0.1)

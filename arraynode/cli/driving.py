@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -149,11 +150,19 @@ def abort(path: Path) -> Exit:
         say("nothing to abort: its Python call has stopped")
         return Exit.OK
     run_in(folder).abort("aborted by the user")
+    said = {""}
+
+    def say_once(reason: str) -> None:
+        if reason not in said:
+            said.add(reason)
+            say(f"waiting: {reason}")
+
     while not (now := folder.status).done and now.generation == status.generation:
         if folder.has_runner():
+            say_once(now.waiting if now.phase.final else "")
             time.sleep(LOOK_SECONDS / 2)
         else:
-            when_storage_answers(lambda: _finish_alone(folder), say)
+            when_storage_answers(lambda: _finish_alone(folder, say_once), say)
     say(summarize(folder, has_runner=False))
     return Exit.OK
 
@@ -171,9 +180,8 @@ def _taken(path: Path, held: ExitStack) -> RunFolder:
     return folder
 
 
-def _finish_alone(folder: RunFolder) -> None:
+def _finish_alone(folder: RunFolder, on_waiting: Callable[[str], None]) -> None:
     """A runner that comes first will see the request to abort."""
-    reasons = {""}
     with (
         suppress(Busy),
         folder.taken(),
@@ -181,9 +189,7 @@ def _finish_alone(folder: RunFolder) -> None:
         closing(drive(folder)) as statuses,
     ):
         for status in statuses:
-            if status.waiting not in reasons:
-                reasons.add(status.waiting)
-                say(f"waiting: {status.waiting}")
+            on_waiting(status.waiting)
             check_interrupted()
 
 

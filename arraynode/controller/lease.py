@@ -14,6 +14,7 @@ from attrs import frozen
 
 from arraynode.controller.resource import FIELD_MANAGER
 from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path
+from arraynode.kube.refusals import read_error
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,9 @@ class Election:
                 # A conflict only means that another candidate was quicker.
                 self.is_reachable = isinstance(error, ApiError) and error.code == 409
                 if not self.is_reachable:
-                    log.warning("the lease cannot be read or renewed: %s", error)
+                    log.warning(
+                        "the lease cannot be read or renewed: %s (%s)", read_error(error).reason, error
+                    )
             self._closed.wait(self._timings.retry_seconds)
         self._leads_until = -math.inf
         try:

@@ -231,3 +231,5 @@ class Observation:
     """False while the executor cannot tell which jobs exist. The node then asks nothing of it."""
     blocked: str = ""
     """Why no job can be created for now, such as a quota. The map waits and spends nothing."""
+    refused: bool = False
+    """It has never been ready, and waiting will not mend what has it `blocked`, such as a wrong login."""

@@ -96,6 +96,15 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     return Step(_seal(draft, facts), admitted, next_deadline)
 
 
+def _is_refused_from_the_start(status: Status, seen: Observation) -> bool:
+    """Whether the executor is refused and the map has never had a job, so that none can be left running."""
+    if not seen.refused:
+        return False
+    columns = status.columns
+    untried = columns.phase.count(SubtaskPhase.PENDING.value) + columns.cached.count(1)
+    return untried == status.size and next(columns.attempt.nonzero(), None) is None
+
+
 def _await_transfer(draft: Draft, transfer: Transfer, then: MapPhase) -> None:
     draft.waiting = transfer.waiting
     if transfer.error:
@@ -163,6 +172,8 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     if spec.suspend:
         draft.waiting = SUSPENDED
         return frozenset()
+    if _is_refused_from_the_start(draft.base, facts.seen):
+        draft.move_map(MapPhase.FAILED, facts.seen.blocked)
     if facts.seen.blocked or not facts.seen.ready:
         return frozenset()
     columns = draft.columns
@@ -240,6 +251,7 @@ def _seal(draft: Draft, facts: Facts) -> Status:
         version += not delivery.taken
     status = draft.freeze()
     swept = facts.seen.ready and not facts.seen.jobs and not status.columns.held.count(1)
+    swept = swept or _is_refused_from_the_start(status, facts.seen)
     done = base.done or (base.phase.final and bool(sink_phase) and swept and facts.transfer.finished)
     if status == base and (sink_phase, version, done) == (base.sink_phase, base.phase_version, base.done):
         return base

@@ -63,13 +63,24 @@ class Wait(Exception):
     Keep the `reason` the same from try to try, so that the status stays the same too. For a `submit` that
     got no answer, `may_appear_seconds` is how long its jobs can still come into being. They are submitted
     again meanwhile, as `inherited`, unless a poll lists them.
+
+    A first `poll` that is refused for good `fails_new_maps`: those that have never launched a job. The
+    others wait, as their jobs may still run.
     """
 
-    def __init__(self, reason: str, *, at_least_seconds: float = 0, may_appear_seconds: float = 0) -> None:
+    def __init__(
+        self,
+        reason: str,
+        *,
+        at_least_seconds: float = 0,
+        may_appear_seconds: float = 0,
+        fails_new_maps: bool = False,
+    ) -> None:
         super().__init__(reason)
         self.reason = reason
         self.at_least_seconds = at_least_seconds
         self.may_appear_seconds = may_appear_seconds
+        self.fails_new_maps = fails_new_maps
 
 
 @frozen

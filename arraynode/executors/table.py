@@ -63,7 +63,7 @@ class BackendExecutor:
         self._awaiting_poll: set[str] = set()
         self._polls_begun = 0
         self._has_polled = self._was_asked = self._will_dispatch = self._is_closed = False
-        self._poll_trouble = ""
+        self._poll_trouble, self._is_refused = "", False
         self._calls, self._storage = Scheduler(backend.calls_at_once), Scheduler(_STORAGE_THREADS)
         self._timers = Scheduler(1)
         # Not an Event: a Ctrl-C inside its `set` would leave its lock held.
@@ -115,7 +115,8 @@ class BackendExecutor:
             self._dispatch()
             if self._poll_trouble or not self._has_polled:
                 self._awaiting_poll.add(spec.uid)
-            return Observation(dict(tracked.reports), self._has_polled, self._poll_trouble or tracked.blocked)
+            blocked = self._poll_trouble or tracked.blocked
+            return Observation(dict(tracked.reports), self._has_polled, blocked, self._is_refused)
 
     def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
         with self._lock:
@@ -357,7 +358,7 @@ class BackendExecutor:
                 wait = wait_for(error)
                 pause_seconds = max(pause_seconds, wait.at_least_seconds, backoff.next())
                 with self._changing():
-                    self._note_poll(wait.reason, has_polled=self._has_polled)
+                    self._note_poll(wait.reason, has_polled=self._has_polled, is_refused=wait.fails_new_maps)
             time.sleep(min((time.thread_time() - cpu_before) * _REST_PER_POLL, _MAX_REST_SECONDS))
             while not (self._is_woken_within(pause_seconds) or self._maps or self._was_asked):
                 pass
@@ -379,9 +380,9 @@ class BackendExecutor:
             self._take_in(states, began)
             self._note_poll("", has_polled=True)
 
-    def _note_poll(self, trouble: str, *, has_polled: bool) -> None:
-        if (trouble, has_polled) != (self._poll_trouble, self._has_polled):
-            self._poll_trouble, self._has_polled = trouble, has_polled
+    def _note_poll(self, trouble: str, *, has_polled: bool, is_refused: bool = False) -> None:
+        if (trouble, has_polled, is_refused) != (self._poll_trouble, self._has_polled, self._is_refused):
+            self._poll_trouble, self._has_polled, self._is_refused = trouble, has_polled, is_refused
             self._to_wake |= self._awaiting_poll | {each.spec.uid for each in self._maps.values()}
             self._awaiting_poll.clear()
             self._changed.update(self._maps.values())

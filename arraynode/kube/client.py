@@ -1,7 +1,7 @@
 """A small client for the API server that speaks raw JSON.
 
-The `kubernetes` package supplies the configuration, the credentials and the connection pool. Its typed models
-are left out: they are slow, and refuse bodies that the server takes.
+The typed models of the `kubernetes` package are left out: they are slow, and refuse bodies that the server
+takes.
 """
 
 import json
@@ -10,9 +10,10 @@ import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
+
+from arraynode.kube.credentials import Credentials, Login, LoginFailed
 
 Object = dict[str, Any]
 
@@ -21,11 +22,11 @@ REQUEST_SECONDS = 20
 """The server gives up on a request after this long, so one that had no answer cannot take effect later."""
 
 _MAX_RETRY_AFTER_SECONDS = 300
-_CONNECTIONS = 32
 _PAGE_SIZE = 500
 _CHUNK_BYTES = 1 << 16
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_NOT_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def api_path(api_version: str, plural: str, namespace: str | None = None, name: str = "") -> str:
@@ -49,11 +50,20 @@ class ApiError(Exception):
 
     def __init__(self, code: int, status: Mapping[str, Any], retry_after_seconds: float = 0) -> None:
         self.code = code
-        self.reason: str = status.get("reason", "")
-        self.message: str = status.get("message", f"HTTP {code}")
-        self.details: Mapping[str, Any] = status.get("details") or {}
+        self.reason = str(status.get("reason", ""))
+        self.message = str(status.get("message", f"HTTP {code}"))
+        self.details: Mapping[str, Any] = found if isinstance(found := status.get("details"), dict) else {}
         self.retry_after_seconds = retry_after_seconds
         super().__init__(self.message)
+
+    @property
+    def is_not_found(self) -> bool:
+        """Whether an object does not exist. A 404 that names none is a proxy's, or a starting server's."""
+        return self.code == 404 and self.reason == "NotFound" and "name" in self.details
+
+    @property
+    def is_login_refused(self) -> bool:
+        return self.code == 401 or (self.code == 403 and 'User "system:anonymous"' in self.message)
 
 
 class Unreachable(Exception):
@@ -62,6 +72,10 @@ class Unreachable(Exception):
     def __init__(self, message: str, *, sent: bool = True) -> None:
         super().__init__(message)
         self.sent = sent
+
+
+class NoLogin(Unreachable):
+    """The request was not sent, for lack of credentials."""
 
 
 class Stream:
@@ -88,28 +102,24 @@ class Stream:
 
 
 class Client:
-    """Safe to share between threads. It never repeats a request: that is for the caller to decide.
+    """Safe to share between threads. It repeats a request only to send new credentials for refused ones.
 
     It uses `kubeconfig`, else $KUBECONFIG, else ~/.kube/config, else the pod's own service account.
     """
 
     def __init__(self, kubeconfig: str | os.PathLike[str] | None = None, context: str | None = None) -> None:
-        from kubernetes.client import Configuration, rest
-
-        self._configuration: Any = Configuration()
-        # In a pod there is no context, and the namespace is the pod's own.
-        self.context, self.namespace = _configure(self._configuration, kubeconfig, context)
-        self._configuration.connection_pool_maxsize = _CONNECTIONS
-        self._pool = rest.RESTClientObject(self._configuration).pool_manager
-        # A watch would keep a shared pool, and all its idle connections, from being let go.
-        self._watch_pool = rest.RESTClientObject(self._configuration).pool_manager
+        self._credentials = Credentials(kubeconfig, context)
+        self.context, self.namespace = self._credentials.context, self._credentials.namespace
+        self.has_worked = False
 
     def close(self) -> None:
-        self._pool.clear()
-        self._watch_pool.clear()
+        self.close_idle_connections()
+        if login := self._credentials.login:
+            login.watch_pool.clear()
 
     def close_idle_connections(self) -> None:
-        self._pool.clear()
+        if login := self._credentials.login:
+            login.pool.clear()
 
     def request(
         self,
@@ -122,7 +132,7 @@ class Client:
     ) -> Object:
         """Raises ApiError or Unreachable."""
         query = {"timeout": f"{REQUEST_SECONDS}s", **(query or {})}
-        data = None if body is None else json.dumps(body).encode()
+        data = None if body is None else _encode(body)
         response = self._send(method, path, query, REQUEST_SECONDS + CONNECT_SECONDS, data, content_type)
         with _translating():
             return parse(response.data)
@@ -132,7 +142,7 @@ class Client:
         try:
             return self.request("GET", path)
         except ApiError as error:
-            if error.code != 404:
+            if not error.is_not_found:
                 raise
             return None
 
@@ -141,7 +151,7 @@ class Client:
         try:
             self.request("DELETE", path, {"preconditions": {"uid": uid}})
         except ApiError as error:
-            if error.code not in (404, 409):
+            if not (error.is_not_found or error.reason == "Conflict"):
                 raise
             return False
         return True
@@ -170,16 +180,14 @@ class Client:
         data: bytes | None = None,
         content_type: str = "application/json",
     ) -> Any:
-        from urllib3 import Timeout
+        from urllib3 import HTTPHeaderDict, Timeout
 
-        headers = {"Accept": "application/json, */*", "Content-Type": content_type, "User-Agent": "arraynode"}
-        for credential in self._configuration.auth_settings().values():
-            if credential["value"]:
-                headers[credential["key"]] = credential["value"].strip()
-        with _translating():
-            response = (self._watch_pool if "watch" in query else self._pool).urlopen(
+        def send(login: Login) -> Any:
+            headers = HTTPHeaderDict(login.headers, Accept="application/json, */*")
+            headers.update({"Content-Type": content_type, "User-Agent": "arraynode"})
+            response = (login.watch_pool if "watch" in query else login.pool).urlopen(
                 method,
-                f"{self._configuration.host.rstrip('/')}{path}?{urlencode(query)}",
+                f"{login.server}{path}?{urlencode(query)}",
                 body=data,
                 headers=headers,
                 timeout=Timeout(connect=CONNECT_SECONDS, read=read_seconds),
@@ -189,7 +197,33 @@ class Client:
             )
             if response.status >= 300:
                 raise _refusal(response)
-        return response
+            self.has_worked = True
+            return response
+
+        with _translating():
+            try:
+                return send(login := self._login())
+            except ApiError as error:
+                if not error.is_login_refused:
+                    raise
+                self._credentials.note_refused(login)
+                if (renewed := self._login()) is login:
+                    raise
+            return send(renewed)
+
+    def _login(self) -> Login:
+        try:
+            return self._credentials.current()
+        except LoginFailed as error:
+            raise NoLogin(str(error), sent=False) from None
+        except TimeoutError as error:
+            raise Unreachable(str(error), sent=False) from None
+
+
+def _encode(body: object) -> bytes:
+    """JSON that is YAML too, as the server reads an apply. YAML takes no surrogate, even in a pair."""
+    text = _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(body, ensure_ascii=False))
+    return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):04x}", text).encode()
 
 
 def parse(data: bytes) -> Object:
@@ -220,37 +254,6 @@ def _translating() -> Iterator[None]:
     except (HTTPError, OSError) as error:
         # A refused connection is a ConnectTimeoutError too.
         raise Unreachable(str(error), sent=not isinstance(error, ConnectTimeoutError)) from error
-
-
-def _configure(
-    configuration: Any, kubeconfig: str | os.PathLike[str] | None, context: str | None
-) -> tuple[str | None, str]:
-    """Fill in the server and the credentials, and return the context's name and the default namespace."""
-    from kubernetes.config import ConfigException, kube_config, load_incluster_config
-    from yaml import YAMLError
-
-    named = os.fspath(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    paths = named or os.path.expanduser("~/.kube/config")
-    found = any(os.path.exists(os.path.expanduser(path)) for path in paths.split(os.pathsep))
-    in_cluster = not (found or named or context) and "KUBERNETES_SERVICE_HOST" in os.environ
-    if not (found or in_cluster):
-        raise ValueError(f"there is no kubeconfig at {paths}: set KUBECONFIG to your cluster's")
-    source = "the pod's service account" if in_cluster else f"the kubeconfig {paths}"
-    try:
-        if in_cluster:
-            load_incluster_config(configuration)
-            return None, _OWN_NAMESPACE.read_text().strip()
-        loader = kube_config.KubeConfigLoader(
-            kube_config.KubeConfigMerger(paths).config, active_context=context, config_base_path=None
-        )
-        loader.load_and_set(configuration)
-        current = loader.current_context
-        return str(current["name"]), str(current["context"].get("namespace") or "default")
-    except (ConfigException, OSError) as error:
-        raise ValueError(f"{source} cannot be used: {error}") from None
-    except (YAMLError, AttributeError, LookupError, TypeError, ValueError):
-        # These errors may quote the file, which holds credentials.
-        raise ValueError(f"{source} cannot be used: it is not a valid kubeconfig") from None
 
 
 def list_pages(client: Client, path: str, query: Mapping[str, object]) -> Iterator[Object]:

@@ -74,7 +74,7 @@ class PoolReconciler:
             self._client.apply(f"{path}/status", body, FIELD_MANAGER)
         except ApiError as error:
             # The pool was edited or deleted, which the watch is about to tell.
-            if error.code not in (404, 409):
+            if not (error.is_not_found or error.code == 409):
                 raise
 
 

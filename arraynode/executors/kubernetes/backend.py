@@ -23,9 +23,10 @@ from arraynode.kube.client import (
     check_namespace,
     pods_path,
 )
-from arraynode.kube.refusals import Refusal, may_take_effect, read_create_error, read_error
+from arraynode.kube.refusals import may_take_effect, read_create_error, read_error
 from arraynode.kube.watch import Watch
 from copilot.formats.table import ItemTable
+from copilot.refusals import Refusal, RefusalHistory
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,9 @@ class PodBackend(Backend):
         self._last_table: tuple[ArraySpec, ItemTable] | None = None
         self._had_pods = False
         # The job table replaces `wake` later, so it is looked up at each call.
-        self._pods = KnownPods(lambda: self.wake())
+        self._pods = KnownPods(lambda: self.wake(), RefusalHistory(client.has_worked))
+        self._refused: dict[str, RefusalHistory] = {}
+        """The requests whose last try was refused. A map's creates count as one request."""
         path = pods_path(None if all_namespaces else namespace)
         self._watch = Watch(client, path, self._pods, label_selector=names.MAP_LABEL)
 
@@ -151,12 +154,16 @@ class PodBackend(Backend):
     def _create(self, job: Submission, body: Object) -> Object | None:
         """None if an earlier create made the pod, and it has gone again."""
         namespace = self._namespace_of(job.spec)
+        request = f"create {self.map_ids(job.spec)[0]}"
         try:
-            return self._client.request("POST", pods_path(namespace), body)
+            created = self._client.request("POST", pods_path(namespace), body)
         except (ApiError, Unreachable) as error:
             if not (isinstance(error, ApiError) and error.reason == "AlreadyExists"):
                 seconds = MAY_APPEAR_SECONDS if may_take_effect(error) else 0
-                raise _failure(read_create_error(error, namespace), error, seconds) from None
+                raise self._failure(request, read_create_error(error, namespace), error, seconds) from None
+        else:
+            self._refused.pop(request, None)
+            return created
         pod = self._get(pods_path(namespace, body["metadata"]["name"]), MAY_APPEAR_SECONDS)
         if pod and names.job_name_of(pod) != job.name:
             raise JobFailed(
@@ -166,9 +173,11 @@ class PodBackend(Backend):
 
     def _get(self, path: str, may_appear_seconds: float = 0) -> Object | None:
         try:
-            return self._client.get(path)
+            found = self._client.get(path)
         except (ApiError, Unreachable) as error:
-            raise self._failure_of(error, may_appear_seconds) from None
+            raise self._failure(path, read_error(error), error, may_appear_seconds) from None
+        self._refused.pop(path, None)
+        return found
 
     def _delete(self, pod: KnownPod) -> None:
         """The watch will say when the pod is gone. With no watch, the answer to the next delete does."""
@@ -176,7 +185,8 @@ class PodBackend(Backend):
             if not (pod.is_gone or self._client.delete(pod.reading.path, pod.reading.uid)):
                 self._pods.lose(pod)
         except (ApiError, Unreachable) as error:
-            raise self._failure_of(error) from None
+            raise self._failure(pod.reading.path, read_error(error), error) from None
+        self._refused.pop(pod.reading.path, None)
 
     def _stream_log(self, pod: KnownPod) -> Generator[bytes, None, None]:
         path, query = f"{pod.reading.path}/log", {"container": pod.reading.log_container}
@@ -189,17 +199,15 @@ class PodBackend(Backend):
                 pod.log_failures = LOG_TRIES
                 return
             pod.log_failures += not (self._pods.is_recovering or code in (401, 403, 429))
-            raise self._failure_of(error) from None
+            raise self._failure(pod.reading.path, read_error(error), error) from None
 
-    def _failure_of(self, error: Exception, may_appear_seconds: float = 0) -> JobFailed | Wait:
-        refusal = read_error(error)
-        return _failure(
-            Refusal(refusal.reason) if self._pods.is_recovering else refusal, error, may_appear_seconds
-        )
-
-
-def _failure(refusal: Refusal, error: Exception, may_appear_seconds: float) -> JobFailed | Wait:
-    if refusal.is_final:
-        return JobFailed(Verdict.FATAL, refusal.reason, str(error))
-    seconds = error.retry_after_seconds if isinstance(error, ApiError) else 0
-    return Wait(refusal.reason, at_least_seconds=seconds, may_appear_seconds=may_appear_seconds)
+    def _failure(
+        self, request: str, refusal: Refusal, error: Exception, may_appear_seconds: float = 0
+    ) -> JobFailed | Wait:
+        # No request is made before the pods have been listed, so the login has worked.
+        history = self._refused.setdefault(request, RefusalHistory(has_worked=True))
+        if history.is_final(refusal) and not self._pods.is_recovering:
+            self._refused.pop(request, None)
+            return JobFailed(Verdict.FATAL, refusal.reason, str(error))
+        seconds = error.retry_after_seconds if isinstance(error, ApiError) else 0
+        return Wait(refusal.reason, at_least_seconds=seconds, may_appear_seconds=may_appear_seconds)

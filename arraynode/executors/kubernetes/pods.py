@@ -1,7 +1,6 @@
 """The pods that exist, as the watch and the answers to requests tell it."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 from attrs import define, evolve
@@ -11,11 +10,9 @@ from arraynode.core.jobs import Stage, Verdict
 from arraynode.executors.backend import Ending, JobState, Wait
 from arraynode.executors.kubernetes.names import job_name_of
 from arraynode.executors.kubernetes.reading import Reading, read_pod
-from arraynode.kube.client import ApiError, Object
+from arraynode.kube.client import Object
 from arraynode.kube.refusals import read_error
-
-DENIAL_GRACE_SECONDS = 30.0
-"""An API server that has just restarted may deny everything until it has read its roles."""
+from copilot.refusals import Kind, RefusalHistory
 
 _VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its pod was gone before its end was seen.")
 
@@ -41,10 +38,10 @@ class KnownPod:
 class KnownPods:
     """The watch's listener. Any thread may call it, and `wake` is called after each change."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, wake: Callable[[], None], history: RefusalHistory) -> None:
         self.denial: Ending | None = None
         """Set if the watch is down and will stay so."""
-        self._wake, self._lock = wake, threading.Lock()
+        self._wake, self._history, self._lock = wake, history, threading.Lock()
         self._pods: dict[str, KnownPod] = {}
         self._unwatched: dict[str, bool] = {}
         """The jobs whose pods the watch has yet to show, and for each whether a new list has lacked it."""
@@ -54,7 +51,6 @@ class KnownPods:
         """The pods that an answer said were gone, though the watch may still tell of them."""
         self._trouble = ""
         self._has_listed = self._has_watched = False
-        self._denials_count_from = 0.0
 
     @property
     def is_watching(self) -> bool:
@@ -71,8 +67,8 @@ class KnownPods:
     def states(self) -> dict[str, JobState]:
         """A pod that has gone is listed one last time, so that its ending is not lost."""
         with self._lock:
-            if not self.denial and (self._trouble or not self._has_listed):
-                raise Wait(self._trouble)
+            if not self._has_listed or self.is_recovering:
+                raise Wait(self._trouble, fails_new_maps=self.denial is not None)
             listed = [pod for name, pod in self._pods.items() if name not in self._left_behind]
             for name in [name for name, pod in self._pods.items() if pod.is_gone]:
                 del self._pods[name]
@@ -136,7 +132,7 @@ class KnownPods:
                 pod.is_gone |= pod.reading.uid not in present and name not in self._unwatched
             for name, reading in readings:
                 self._show(name, reading, deleted=False)
-            self._has_listed = True
+            self._has_listed = self._history.has_worked = True
         self._wake()
 
     def changed(self, changed: Object, *, deleted: bool) -> None:
@@ -147,16 +143,20 @@ class KnownPods:
             self._wake()
 
     def connection(self, error: Exception | None) -> None:
-        refusal, now = read_error(error) if error else None, time.monotonic()
-        trouble = refusal.reason if refusal else ""
         with self._lock:
-            if trouble != self._trouble and self._has_watched:
-                self._denials_count_from = now + DENIAL_GRACE_SECONDS
-            self._has_watched |= error is None
-            never_logged_in = isinstance(error, ApiError) and error.code == 401 and not self._has_watched
-            is_denied = never_logged_in or (refusal and refusal.is_final and now >= self._denials_count_from)
-            self._trouble = trouble
-            self.denial = Ending(Verdict.FATAL, trouble, str(error)) if is_denied else None
+            if error is None:
+                self._trouble, self.denial, self._has_watched = "", None, True
+                self._history.note_success()
+            else:
+                refusal = read_error(error)
+                if refusal.kind is Kind.LASTING and self._has_watched:
+                    # An API server that has just restarted may deny everything until it has read its roles.
+                    refusal = evolve(refusal, kind=Kind.DOUBTFUL)
+                denial = Ending(Verdict.FATAL, refusal.reason, str(error))
+                self._trouble, self.denial = (
+                    refusal.reason,
+                    denial if self._history.is_final(refusal) else None,
+                )
         self._wake()
 
     def _show(self, job_name: str, reading: Reading, *, deleted: bool) -> None:

@@ -11,13 +11,13 @@ from arraynode import ArrayNode, ArraySpec, MapPhase, Status, Task
 from arraynode.core.jobs import COMMITTED, STOPPED, VANISHED, Attempt, Job, Outcome, Stage, Verdict
 from arraynode.core.pod import PodOptions
 from arraynode.executors import actions
-from arraynode.executors.kubernetes import KubernetesExecutor, backend, pods
+from arraynode.executors.kubernetes import KubernetesExecutor, backend
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod
 from arraynode.executors.kubernetes.names import MAP_LABEL, TIMEOUT_ANNOTATION, pod_name
 from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
 from arraynode.kube.client import Client
 from arraynode.storage.archive import Archive
-from copilot import storage
+from copilot import refusals, storage
 from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit
 from tests.executors.one_job import BATCH, JOB, OneJob
@@ -36,10 +36,14 @@ class Bench(OneJob):
         self.name = pod_name(self.spec, JOB.key)
         self.archive = Archive(self.spec.output_prefix, writable=True)
 
-    def start(self):
+    def open(self):
         if self.executor:
             self.executor.close()
         self.executor = KubernetesExecutor(kubeconfig=self.api.kubeconfig, on_change=self.woken.append)
+        return self.executor
+
+    def start(self):
+        self.open()
         until(lambda: self.seen.ready)
         return self.executor
 
@@ -56,7 +60,7 @@ class Bench(OneJob):
         return b"".join(self.archive.log(0, 0, stream))
 
     def run_map(self):
-        node, status = ArrayNode(self.spec, executor=self.start()), Status.initial(self.spec)
+        node, status = ArrayNode(self.spec, executor=self.open()), Status.initial(self.spec)
 
         def is_done():
             nonlocal status
@@ -247,6 +251,7 @@ def test_a_passing_refusal_blocks_the_map_and_spends_nothing(api, bench, refusal
         ("create", captured_error("403-rbac"), "no permission to create pods", 1),
         ("list", forbidden("list"), "no permission to list pods", 0),
         ("list", (401, {}), "does not accept the credentials", 0),
+        ("list", (403, {"message": 'User "system:anonymous" cannot list'}), "log in again", 0),
         ("watch", forbidden("watch"), "no permission to watch pods", 20),
     ],
 )
@@ -255,7 +260,7 @@ def test_a_missing_permission_fails_the_map_at_once(api, bench, monkeypatch, ver
     api.always[verb], bench.spec = refusal, evolve(bench.spec, keep_going=True)
     status = bench.run_map()
     assert (status.phase, api.pods) == (MapPhase.FAILED, {})
-    assert cause in status.subtask(0).cause
+    assert cause in status.reason
     assert len(api.asked("create")) <= creates
 
 
@@ -267,10 +272,39 @@ def test_a_denial_just_after_a_restart_is_waited_out_but_not_for_ever(api, bench
     api.send_to_watches(b"")
     until(lambda: len(api.asked("watch")) == 3 and not bench.seen.blocked)
     assert bench.report.current == 0
-    monkeypatch.setattr(pods, "DENIAL_GRACE_SECONDS", 0)
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0)
     api.always["watch"] = forbidden("watch")
     api.send_to_watches(b"")
     assert (bench.outcomes()[0].verdict, api.pods) == (Verdict.FATAL, {})
+
+
+@pytest.mark.parametrize("refusal", [(401, {}), forbidden("list")])
+def test_an_abort_that_cannot_list_the_pods_of_its_map_waits(api, bench, refusal):
+    node, status = ArrayNode(bench.spec, executor=bench.start()), Status.initial(bench.spec)
+
+    def after(make_round):
+        nonlocal status
+        status = make_round(status).status
+        return status
+
+    until(lambda: after(node.reconcile) and api.pods)
+    api.always["list"] = refusal
+    node = ArrayNode(bench.spec, executor=bench.open())
+    until(lambda: bench.seen.refused)
+    assert [after(node.reconcile).phase for _ in range(3)] == [MapPhase.RUNNING] * 3
+    assert not any(after(node.abort).done for _ in range(5))
+    assert status.waiting == bench.seen.blocked
+    api.always.clear()
+    until(lambda: after(node.abort).done)
+    assert api.pods == {}
+
+
+@pytest.mark.parametrize("verb", ["create", "list"])
+def test_a_doubtful_refusal_fails_the_map_once_it_has_lasted(api, bench, monkeypatch, verb):
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0.05)
+    api.always[verb] = 404, b"<html>"
+    assert bench.run_map().reason == "the Kubernetes API server answers 404"
+    assert len(api.asked(verb)) > 1
 
 
 def test_no_permission_to_read_logs_is_fatal(api, bench):
