@@ -121,7 +121,10 @@ class Text(ABC):
 
     def _checked_lines(self, data: io.BufferedIOBase, encoding: str, errors: str = "strict") -> Iterator[str]:
         if self.reading.null_separated:
-            lines = _null_separated(data)
+            comment = self.reading.comment
+            lines: Iterator[str] = (
+                "" if comment and each.startswith(comment) else each for each in _null_separated(data)
+            )
         else:
             text = io.TextIOWrapper(cast(BinaryIO, data), encoding, errors, newline="")
             lines = iter(partial(text.readline, MAX_LINE_CHARS + 1), "")

@@ -78,6 +78,7 @@ def test_sources_that_do_not_go_together_are_refused(cli, flags, message):
         ("s_csv", '# x, "y\nx,y\n#a,"\nb,"2\n#"\n', "--comment #", "{{x}}", ["b"], None),
         ("s_txt", "a\n#b\n", "", "{{item}}", ["a", "#b"], "--comment"),
         ("s_txt", "%\na%\n%b\n", "--comment %", "{{item}}", ["a%"], None),
+        ("s", "#a\0b#\0", "-0 --comment #", "{{item}}", ["b#"], None),
         ("s", '# c\n{"x": 1}\n# d\n{"x": 2}\n', "--comment #", "{{x}}", ["1", "2"], None),
         ("s_jsonl", '{"x": 1.10}\n{"x": 1.20}\n', "", "{{x}}", ["1.1", "1.2"], "--input x:str"),
         ("s_jsonl", '{"x": 1.10}\n{"x": 2}\n', "--input x:str", "{{x}}", ["1.10", "2"], None),
