@@ -35,7 +35,7 @@ class Stopped(Exception):
 
 
 class GaveWay(Exception):
-    """The task lacked processes or descriptors that other tasks held. It is to run again, at no cost."""
+    """The task's map is suspended, or it lacked what other tasks held. It is to run later, at no cost."""
 
 
 class JobControl:
@@ -57,7 +57,7 @@ class JobControl:
         return None
 
     async def await_start(self) -> None:
-        """Return when the next task may start, or the job is stopped."""
+        """Return when the next task may start, or the job is stopped. May raise GaveWay."""
 
     def note_shortage(self) -> None:
         """The task could not start or fork. Raises GaveWay if running fewer at once may mend that."""

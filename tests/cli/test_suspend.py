@@ -1,5 +1,8 @@
 """`suspend`, and the `resume` that lifts it."""
 
+import subprocess
+from contextlib import suppress
+
 import pytest
 
 from arraynode import ArraySpec, Host, Run
@@ -34,6 +37,20 @@ def test_neither_queued_jobs_nor_the_rest_of_a_batch_start_until_resume(cli):
     assert sorted(map(int, (cli.cwd / "ran").read_text().split())) == list(range(80))
     assert {result["attempts"] for result in cli.results()} == {1}
     assert "nothing to suspend" in cli("suspend run").stderr
+
+
+def test_an_item_that_waits_for_the_rate_stays_back_too(cli):
+    flags = "run --dir run --range 2 --batch 2 --rate 30/m --system-retries 0"
+    runner = cli.start(flags, *sh("touch started-{{item}}"))
+    until(lambda: started(cli))
+    cli("suspend run")
+    before = started(cli)
+    with suppress(subprocess.TimeoutExpired):
+        runner.wait(2.5)
+    assert started(cli) == before
+    cli("resume run")
+    assert runner.wait(60) == 0
+    assert [result["attempts"] for result in cli.results()] == [1, 1]
 
 
 @pytest.mark.parametrize("verbs", [["resume"], ["abort", "retry"]])

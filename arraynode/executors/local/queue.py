@@ -53,6 +53,8 @@ class LocalJob(JobControl):
         """The node admits jobs at the map's rate, but a batch or a queue would still start in a burst."""
         while not self.is_stopped and (limiter := self._queue.limiter()) and not limiter.take():
             await wait(limiter.seconds_to_next())
+        if self.submission.spec.suspend and not self.is_stopped:
+            raise GaveWay
 
     def note_shortage(self) -> None:
         self._queue.give_way(self)
