@@ -258,3 +258,12 @@ def test_sigterm_ends_the_command_and_releases_the_lease(rig, cluster):
             process.send_signal(signal.SIGTERM)
     assert process.returncode == 0
     assert not rig.lease().get("holderIdentity")
+
+
+def test_a_reason_with_any_text_is_saved_in_the_status_and_an_event(rig):
+    rig.start()
+    rig.create(
+        "text", outputPrefix=f"{rig.allowed}/text", items={"file": f"{rig.allowed}/\U0001f600\x7f\x85.csv"}
+    )
+    assert "\U0001f600" in rig.wait("text", "Failed")["reason"]
+    assert until(lambda: rig.events("text")) == [("Warning", "Failed")]

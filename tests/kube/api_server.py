@@ -34,12 +34,14 @@ class ApiServer:
     (code, body) or (code, body, headers); HANG_UP; PASS; or a function of the request's real handler.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls=None):
         self.pods, self.requests, self.faults, self.always = {}, [], {}, {}
         self.log, self.page_size, self.muted = b"the log\n", 500, False
         self._events, self.watches, self._lock = [], [], threading.RLock()
         self._oldest = 0
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self._server.api = self
         self._server.handle_error = lambda *_: None
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
@@ -168,6 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
         verb = {"POST": "create", "DELETE": "delete", "GET": reading}[self.command]
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         request = {"verb": verb, "name": name, "query": query, "body": body, "headers": self.headers}
+        request["connection"] = self.connection
         answer = self.server.api.answer(request)
         if answer == HANG_UP:
             self.close_connection = True

@@ -1,4 +1,7 @@
 import json
+import ssl
+import subprocess
+from contextlib import closing
 
 import pytest
 
@@ -6,6 +9,7 @@ from arraynode.kube import credentials
 from arraynode.kube.client import ApiError, Client, NoLogin, Unreachable
 from arraynode.kube.refusals import read_error
 from copilot.refusals import Kind
+from tests.kube.api_server import ApiServer
 from tests.kube.logins import Plugin, set_user
 from tests.waiting import until
 
@@ -57,6 +61,31 @@ def test_a_plugin_runs_again_only_on_expiry_or_after_a_refusal(api, tmp_path):
     assert token_sent(api, client) == "two"
     api.faults["list"] = [(401, {})]
     assert token_sent(api, client) == "three"
+
+
+def test_a_plugins_certificate_is_renewed_on_expiry(tmp_path):
+    tls, plugin, given = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), Plugin(tmp_path), {}
+    tls.verify_mode = ssl.CERT_REQUIRED
+    for name in ("one", "two"):
+        cert, key = tmp_path / f"{name}.crt", tmp_path / f"{name}.key"
+        flags = f"req -x509 -nodes -newkey ed25519 -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run(
+            ["openssl", *flags.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
+        )
+        tls.load_verify_locations(cert)
+        given[name] = {"clientCertificateData": cert.read_text(), "clientKeyData": key.read_text()}
+    tls.load_cert_chain(cert, key)
+    with closing(ApiServer(tmp_path, tls)) as api:
+        config = json.loads(api.kubeconfig.read_text().replace("http:", "https:"))
+        config["clusters"][0]["cluster"]["certificate-authority"] = str(cert)
+        api.kubeconfig.write_text(json.dumps(config))
+        set_user(api.kubeconfig, plugin.user)
+        plugin.give(**given["one"], expirationTimestamp="2001-01-01T00:00:00Z")
+        client = Client(api.kubeconfig)
+        for name, status in given.items():
+            plugin.give(**status, expirationTimestamp="2001-01-01T00:00:00Z")
+            client.request("GET", "/api/v1/pods")
+            assert api.requests[-1]["connection"].getpeercert()["subject"] == ((("commonName", name),),)
 
 
 @pytest.mark.parametrize("status", [None, {}, {"token": "sesame\nsesame"}, {"clientKeyData": "sesame"}])

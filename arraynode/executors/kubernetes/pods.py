@@ -132,7 +132,8 @@ class KnownPods:
                 pod.is_gone |= pod.reading.uid not in present and name not in self._unwatched
             for name, reading in readings:
                 self._show(name, reading, deleted=False)
-            self._has_listed = self._history.has_worked = True
+            self._has_listed, self.denial = True, None
+            self._history.note_success()
         self._wake()
 
     def changed(self, changed: Object, *, deleted: bool) -> None:

@@ -299,6 +299,19 @@ def test_an_abort_that_cannot_list_the_pods_of_its_map_waits(api, bench, refusal
     assert api.pods == {}
 
 
+def test_a_refusal_of_the_first_list_is_not_held_against_the_pods_of_the_next(api, bench):
+    bench.plant()
+    api.always["list"], api.faults["watch"] = (401, {}), [gate := Gate()]
+    bench.open()
+    until(lambda: bench.seen.refused)
+    api.always.clear()
+    until(lambda: not bench.seen.refused)
+    gate.opened.set()
+    api.become(bench.name, "succeeded")
+    until(lambda: bench.seen.ready)
+    assert bench.outcomes() == {0: COMMITTED}
+
+
 @pytest.mark.parametrize("verb", ["create", "list"])
 def test_a_doubtful_refusal_fails_the_map_once_it_has_lasted(api, bench, monkeypatch, verb):
     monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0.05)
