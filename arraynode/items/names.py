@@ -27,7 +27,7 @@ def refuse_results(names: Iterable[str], source: str) -> None:
     if {"index", "phase", "attempts", "error"} <= set(names):
         raise ValueError(
             f"{source} holds a run's results: take its outputs with --items-from DIR, "
-            "or one of them with `arraynode results DIR --field NAME`"
+            "one of them with `arraynode results DIR --field NAME`, or its items with --field inputs"
         )
 
 
