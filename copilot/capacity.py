@@ -1,6 +1,7 @@
 """How many tasks or workers the system's limits on descriptors and processes leave room for."""
 
 import contextlib
+import errno
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ import time
 
 log = logging.getLogger(__name__)
 
+_SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _SPARE_DESCRIPTORS = 48
 _SPARE_PROCESSES = 16
 """For the runner itself. Its threads count as processes."""
@@ -69,6 +71,11 @@ class Capacity:
             self._has_said = True
             log.warning("running %d at once, as %s", running, reason)
         return False
+
+
+def is_shortage(error: Exception) -> bool:
+    """Whether the machine has no process or descriptor to spare for the moment."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def threads_within_limit(wanted: int, workers: int) -> int:

@@ -11,6 +11,7 @@ from attrs import evolve
 
 from copilot import storage
 from copilot.backoff import backoff_seconds
+from copilot.capacity import is_shortage
 from copilot.formats import layout
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.job import failures
@@ -79,7 +80,7 @@ class JobControl:
             except storage.StorageUnavailable:
                 self.note_not_running("storage is out of reach")
             except OSError as error:
-                if not failures.is_shortage(error):
+                if not is_shortage(error):
                     raise
                 self.note_not_running(f"no process can be started: {error.strerror}")
             else:
@@ -197,7 +198,7 @@ class AttemptRun:
                 place.launcher, argv, program, env, place.cwd, (self._stdout.write, self._stderr.write)
             )
         except (OSError, ValueError) as error:
-            if failures.is_shortage(error):
+            if is_shortage(error):
                 self._control.note_shortage()
                 raise
             raise failures.of_spawn(error, program_word, place.cwd) from error

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from copilot.capacity import is_shortage
 from copilot.formats.records import ErrorRecord, Verdict
 from copilot.storage import DiskError, NoSuchBucket, StorageUnavailable
 
@@ -14,7 +15,6 @@ TAIL_BYTES = 4 << 10
 """How much of the end of its stderr goes into a failed attempt's record."""
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 _NO_FORK = re.compile(
     r"can(no|')t fork|can't start new thread|unable to create (new )?native thread"
@@ -42,11 +42,6 @@ def blame(failure_of: Callable[[Exception], Failure]) -> Iterator[None]:
         if isinstance(error, StorageUnavailable) or is_shortage(error) or is_disk_trouble(error):
             raise
         raise failure_of(error) from error
-
-
-def is_shortage(error: Exception) -> bool:
-    """Whether the machine has no process or descriptor to spare for the moment."""
-    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def could_not_fork(stderr: str) -> bool:

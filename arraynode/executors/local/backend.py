@@ -16,8 +16,7 @@ from arraynode.executors.local.queue import MapQueue
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.traits import Traits
-from copilot.capacity import Capacity, start_thread
-from copilot.job.failures import is_shortage
+from copilot.capacity import Capacity, is_shortage, start_thread
 from copilot.job.launcher import Launcher
 from copilot.job.loop import Loop
 from copilot.job.process import GRACE_SECONDS

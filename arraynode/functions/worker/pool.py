@@ -3,7 +3,6 @@
 Items are handed to free workers in chunks. A pool has no thread: it acts only within `turn`.
 """
 
-import errno
 import json
 import math
 import os
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field
 from arraynode.functions.worker.failures import failure, timed_out
 from arraynode.functions.worker.process import Process
 from arraynode.functions.worker.settings import Packed, Settings
-from copilot.capacity import Capacity
+from copilot.capacity import Capacity, is_shortage
 from copilot.formats.calls import ANSWERS, Kind, Message, many
 from copilot.rate import RateLimiter
 
@@ -32,7 +31,6 @@ _CANCEL_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
 _FAILED_STARTS = 4
 _DESCRIPTORS_A_WORKER = 7
-_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _THREAD_VARIABLES = [
     *(f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")),
     "VECLIB_MAXIMUM_THREADS",
@@ -168,7 +166,7 @@ class Pool:
         try:
             process = Process(self._selector, env)
         except OSError as error:
-            if error.errno not in _SHORTAGES:
+            if not is_shortage(error):
                 raise
             self._capacity.cut(len(self._workers))
             return False
