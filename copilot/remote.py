@@ -1,11 +1,25 @@
-"""URLs through fsspec, for storage.py: file systems, streams, listings and what their errors mean."""
+"""URLs through fsspec, for storage.py: file systems, streams, uploads and listings."""
 
-import errno
 import io
+import mimetypes
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, BinaryIO
+
+from copilot.http_files import HttpStream, is_http
+from copilot.refusals import Kind
+from copilot.resuming import next_piece
+from copilot.storage_errors import (
+    OUTAGE,
+    MissingDriver,
+    note_login_has_worked,
+    refusal_of,
+    s3_code,
+    translated,
+)
 
 CHUNK_BYTES = 1 << 20
 _S3 = ("s3", "s3a")
@@ -24,33 +38,7 @@ _S3_OPTIONS = {
         "user_agent": "arraynode",
     },
 }
-# s3fs gives these to SlowDown and 503, to 500, and to codes it does not know, such as a proxy's 502.
-_PASSING_ERRNOS = {
-    errno.EBUSY,
-    getattr(errno, "EREMOTEIO", errno.EIO),
-    errno.EIO,
-    errno.EHOSTUNREACH,
-    errno.ENETUNREACH,
-}
-# These are botocore's and aiohttp's, known by name so that neither has to be imported.
-_PASSING_ERRORS = {
-    "ClientConnectionError",
-    "ClientPayloadError",
-    "ConnectionError",
-    "HTTPClientError",
-    "IncompleteReadError",
-    "ResponseParserError",
-    "TimeoutError",
-}
-_CREDENTIAL_ERRORS = {"NoCredentialsError", "PartialCredentialsError"}
-
-
-class StorageUnavailable(OSError):
-    """Storage is out of reach or overloaded: worth waiting for."""
-
-
-class NoSuchBucket(PermissionError):
-    """Like a refused key, it holds for every name. It must never pass for a file that is not there yet."""
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 
 
 class Stream(io.RawIOBase):
@@ -60,7 +48,7 @@ class Stream(io.RawIOBase):
         self._url = url
         with file_system(url) as (fs, path):
             self._file = fs.open(path, "rb")
-        self._position = 0
+        self._position = self._bytes_read = 0
 
     def readable(self) -> bool:
         return True
@@ -73,13 +61,18 @@ class Stream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        with file_system(self._url):
-            # Readers of one memory:// file share a stream, so each keeps its own position.
-            self._file.seek(self._position)
-            data = self._file.read(len(buffer))
+        data = next_piece(lambda: self._read(len(buffer)), self._bytes_read)
         buffer[: len(data)] = data
         self._position += len(data)
+        self._bytes_read += len(data)
         return len(data)
+
+    def _read(self, size: int) -> bytes:
+        # The file keeps the ETag that s3fs checks each read against, and takes the newest login.
+        with file_system(self._url) as (self._file.fs, _):
+            # Readers of one memory:// file share a stream, so each keeps its own position.
+            self._file.seek(self._position)
+            return bytes(self._file.read(size))
 
 
 def is_s3(url: str) -> bool:
@@ -96,28 +89,61 @@ def open_file(url: str) -> BinaryIO:
     """A stream costs S3 a request before its first read. Most files are short, and come whole in one."""
     if is_s3(url) and len(head := read_range(url, 0, _SHORT_BYTES)) < _SHORT_BYTES:
         return io.BytesIO(head)
-    return io.BufferedReader(Stream(url), CHUNK_BYTES)
+    return io.BufferedReader(HttpStream(url) if is_http(url) else Stream(url), CHUNK_BYTES)
 
 
 def read_range(url: str, start: int, end: int | None) -> bytes:
     # Asked for a range, s3fs makes one request. Otherwise it makes up to three.
     if end is not None and end <= start:
         return b""
+    if is_http(url):
+        with open_file(url) as file:
+            return file.read(-1 if end is None else end)[start:]
     with file_system(url) as (fs, path):
         try:
             return bytes(fs.cat_file(path, start=start, end=end))
         except OSError as error:
-            if _s3_code(error) != "InvalidRange":
+            if s3_code(error) != "InvalidRange":
                 raise
             return b""
 
 
 def put_file(source: str, url: str) -> None:
-    part_bytes = max(_PART_BYTES, -(-os.path.getsize(source) // _MAX_PARTS))
-    # Parts are held in memory, so the larger ones of a huge file go one at a time.
-    parts = {"chunksize": part_bytes, "max_concurrency": 1 if part_bytes > _PART_BYTES else None}
+    if is_s3(url) and (size := os.path.getsize(source)) >= 2 * _PART_BYTES:
+        _put_in_parts(source, url, size)
+        return
     with file_system(url) as (fs, path):
-        fs.put_file(source, path, **(parts if is_s3(url) else {}))
+        fs.put_file(source, path)
+
+
+def _put_in_parts(source: str, url: str, size: int) -> None:
+    """s3fs would drop all the parts at the first error."""
+    part_bytes = max(_PART_BYTES, -(-size // _MAX_PARTS))
+
+    def call(method: str, **arguments: object) -> Any:
+        with file_system(url) as (fs, path):
+            bucket, key, _ = fs.split_path(path)
+            return fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+
+    def put_part(start: int) -> dict[str, object]:
+        with open(source, "rb") as file:
+            file.seek(start)
+            data, number = file.read(part_bytes), start // part_bytes + 1
+        send = partial(call, "upload_part", UploadId=upload, PartNumber=number, Body=data)
+        return {"PartNumber": number, "ETag": next_piece(send, start + len(data))["ETag"]}
+
+    content_type = mimetypes.guess_type(source)[0] or "binary/octet-stream"
+    upload = call("create_multipart_upload", ContentType=content_type)["UploadId"]
+    try:
+        # Parts are held in memory, so the larger ones of a huge file go one at a time.
+        at_once = 1 if part_bytes > _PART_BYTES else 2
+        with ThreadPoolExecutor(at_once) as threads:
+            parts = {"Parts": list(threads.map(put_part, range(0, size, part_bytes)))}
+        next_piece(partial(call, "complete_multipart_upload", UploadId=upload, MultipartUpload=parts), size)
+    except Exception:
+        with suppress(OSError):
+            call("abort_multipart_upload", UploadId=upload)
+        raise
 
 
 def names_below(url: str) -> list[str]:
@@ -129,7 +155,7 @@ def names_below(url: str) -> list[str]:
 
 @contextmanager
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
-    """The file system of a URL and the path to give it, with its errors turned into this module's."""
+    """The file system of a URL and the path to give it, with its errors turned into our own."""
     import fsspec
 
     protocol, _, rest = url.partition("://")
@@ -139,6 +165,11 @@ def file_system(url: str) -> Iterator[tuple[Any, str]]:
     try:
         fs = fsspec.filesystem(protocol, use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
+        if isinstance(error, ImportError) and (extra := _EXTRAS.get(protocol)):
+            raise MissingDriver(
+                f"{protocol}:// needs the extra {extra}: pip install 'arraynode[{extra}]', "
+                f"and build the copilot's image with --build-arg EXTRAS={extra}"
+            ) from None
         raise ValueError(f"{protocol}:// cannot be used: {error}") from None
     # s3fs repeats each of botocore's rounds five times. Callers wait out a longer outage, and can be stopped.
     fs.retries = 1
@@ -146,27 +177,23 @@ def file_system(url: str) -> Iterator[tuple[Any, str]]:
         # memory:// files a name that holds `::` outside its tree, unless the path starts with a slash.
         yield fs, "/" + rest.lstrip("/") if protocol == "memory" else url
     except Exception as error:
-        raise _translated(error, url) from error
+        cause = _explained(error, fs, url)
+        if (refusal := refusal_of(cause)) and refusal.kind is Kind.LOGIN:
+            # The next file system reads the credentials anew.
+            fs.clear_instance_cache()
+        elif not refusal and isinstance(cause, FileNotFoundError) and s3_code(cause):
+            note_login_has_worked(url)
+        raise translated(cause, url) from (None if is_http(url) else cause)
+    note_login_has_worked(url)
 
 
-def _s3_code(error: BaseException | None) -> str | None:
-    """The code in S3's answer, which s3fs keeps only in the error's cause."""
-    while error is not None:
-        if isinstance(response := getattr(error, "response", None), dict):
-            return str(response.get("Error", {}).get("Code"))
-        error = error.__cause__
-    return None
-
-
-def _translated(error: Exception, url: str) -> OSError:
-    families = {family.__name__ for family in type(error).__mro__}
-    code = getattr(error, "errno", None)
-    if _s3_code(error) == "NoSuchBucket":
-        return NoSuchBucket(errno.ENOENT, f"no such bucket: {url.split('/')[2]}", url)
-    if isinstance(error, FileNotFoundError):
-        return FileNotFoundError(errno.ENOENT, "No such file or folder", url)
-    if isinstance(error, PermissionError) or families & _CREDENTIAL_ERRORS:
-        return PermissionError(errno.EACCES, str(error), url)
-    if families & _PASSING_ERRORS or code in _PASSING_ERRNOS:
-        return StorageUnavailable(f"{url} is out of reach: {error}")
-    return OSError(code or errno.EIO, str(error), url)
+def _explained(error: Exception, fs: Any, url: str) -> Exception:
+    """The answer to a HEAD has no body, and so no code. A GET of the same key gets one."""
+    if getattr(error.__cause__, "operation_name", "") != "HeadObject" or refusal_of(error) in (None, OUTAGE):
+        return error
+    try:
+        fs.cat_file(url, start=0, end=1)
+    except Exception as explained:
+        if s3_code(explained) not in ("NoSuchKey", "InvalidRange"):
+            return explained
+    return error

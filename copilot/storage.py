@@ -13,9 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
-from copilot import remote
-from copilot.remote import NoSuchBucket as NoSuchBucket
-from copilot.remote import StorageUnavailable as StorageUnavailable
+from copilot import http_files, remote
+from copilot.storage_errors import MissingDriver as MissingDriver
+from copilot.storage_errors import NoSuchBucket as NoSuchBucket
+from copilot.storage_errors import StorageRefused as StorageRefused
+from copilot.storage_errors import StorageUnavailable as StorageUnavailable
+from copilot.storage_errors import note_login_has_worked as note_login_has_worked
+from copilot.storage_errors import without_secrets as without_secrets
 
 EMPTY_FOLDER_MARK = ".arraynode-empty"
 """Object stores have no folders, so an empty one is kept as this file."""
@@ -47,6 +51,8 @@ def exists(url: str) -> bool:
     try:
         if is_local(url):
             os.stat(local_path(url))
+        elif http_files.is_http(url):
+            http_files.facts_of(url)
         else:
             with remote.file_system(url) as (fs, target):
                 fs.info(target)

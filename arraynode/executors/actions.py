@@ -28,7 +28,7 @@ def wait_for(error: Exception, hindered: str = "the executor cannot go on") -> W
     if isinstance(error, Wait):
         return error
     if isinstance(error, StorageUnavailable):
-        return Wait("storage is out of reach")
+        return Wait(error.reason)
     if isinstance(error, OSError):
         return Wait(f"{hindered}: {error.strerror or type(error).__name__}")
     log.error("the executor met an unexpected error", exc_info=error)

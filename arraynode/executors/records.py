@@ -33,8 +33,10 @@ def storage_failure(error: Exception, prefix: str | None) -> Ending | None:
     """The failure for an error of storage, unless it is one to wait out."""
     if isinstance(error, storage.NoSuchBucket):
         cause = f"there is no bucket for {prefix}: create it, or name another"
+    elif isinstance(error, storage.StorageRefused):
+        cause = f"storage refuses {prefix}: {error.strerror}"
     elif isinstance(error, PermissionError):
-        cause = f"no permission to use {prefix}: check the storage credentials"
+        cause = f"no permission to use {prefix}: check its owner and mode"
     elif isinstance(error, FileNotFoundError | NotADirectoryError):
         cause = f"the map's items are missing from {prefix}"
     elif isinstance(error, ValueError):

@@ -114,8 +114,8 @@ class CommandBackend(CallBackend):
                     self._executor.release(self._spec, listed.job.key)
                 elif seen.ready and listed.state.stage is not Stage.ENDED:
                     self._advance(listed, report)
-            except storage.StorageUnavailable:
-                waiting, seconds = "storage is out of reach", _OUTAGE_SECONDS
+            except storage.StorageUnavailable as error:
+                waiting, seconds = error.reason, _OUTAGE_SECONDS
             except (PermissionError, storage.NoSuchBucket) as error:
                 ending = storage_failure(error, self._prefix)
                 raise ValueError(ending.cause if ending else str(error)) from error

@@ -24,6 +24,7 @@ from arraynode.core.spec import MAX_ITEMS
 from arraynode.items.binary_tables import parquet_lines, workbook_lines
 from arraynode.items.limits import MAX_JSON_BYTES, MAX_LINE_CHARS, MAX_UNPACKED_BYTES
 from copilot import storage
+from copilot.http_files import is_http
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +80,14 @@ class Text(ABC):
         self._path = path = storage.local_path(os.fspath(path))
         self.reading = reading
         self._noted: set[str] = set()
+        path = storage.without_secrets(path)
         self.name = "standard input" if path == "-" else path
         self.suffix = Path(path.lower().removesuffix(".gz")).suffix
         nowhere = path == "-" or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
         self.folder = "" if nowhere else str(Path(path).parent)
         if not storage.is_local(path):
-            self.folder = path.rpartition("/")[0]
+            # A file beside it needs the same login, but no signature holds for another name.
+            self.folder = (self._path.partition("?")[0] if is_http(path) else path).rpartition("/")[0]
 
     @abstractmethod
     def written_lines(self) -> Iterator[str]:

@@ -77,8 +77,8 @@ class JobControl:
                 raise Stopped
             try:
                 result = await self.loop.in_background(action) if blocks else action()
-            except storage.StorageUnavailable:
-                self.note_not_running("storage is out of reach")
+            except storage.StorageUnavailable as error:
+                self.note_not_running(error.reason)
             except OSError as error:
                 if not is_shortage(error):
                     raise

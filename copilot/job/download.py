@@ -81,7 +81,7 @@ def _named(elements: Mapping[str, Any], type: ValueType) -> Mapping[str, Any]:
         return elements
     named = {}
     for key, url in elements.items():
-        suffixes = PurePosixPath(url or "").suffixes
+        suffixes = PurePosixPath(storage.without_secrets(url or "")).suffixes
         while len(os.fsencode("".join(suffixes))) > _MAX_SUFFIX_BYTES:
             del suffixes[0]
         named[key if suffixes and key.endswith(suffixes[-1]) else key + "".join(suffixes)] = url
@@ -89,5 +89,5 @@ def _named(elements: Mapping[str, Any], type: ValueType) -> Mapping[str, Any]:
 
 
 def _own_name(url: str) -> str:
-    name = PurePosixPath(url).name
+    name = PurePosixPath(storage.without_secrets(url)).name
     return "" if name == ".." else name

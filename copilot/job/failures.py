@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from copilot.capacity import is_shortage
 from copilot.formats.records import ErrorRecord, Verdict
-from copilot.storage import DiskError, NoSuchBucket, StorageUnavailable
+from copilot.storage import DiskError, MissingDriver, NoSuchBucket, StorageRefused, StorageUnavailable
 
 TAIL_BYTES = 4 << 10
 """How much of the end of its stderr goes into a failed attempt's record."""
@@ -96,6 +96,8 @@ def of_spawn(error: OSError | ValueError, program_word: str, cwd: str) -> Failur
 
 
 def of_table(error: Exception) -> Failure:
+    if isinstance(error, MissingDriver):
+        return of_download(error)
     if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError):
         return Failure("fatal", "the item table cannot be read", error)
     return of_download(error)
@@ -104,7 +106,9 @@ def of_table(error: Exception) -> Failure:
 def of_input(error: Exception) -> Failure:
     if isinstance(error, FileNotFoundError):
         return Failure("permanent", "an input file is missing", error)
-    if isinstance(error, PermissionError | ValueError):
+    if isinstance(error, StorageRefused):
+        return Failure("permanent", f"an input cannot be read: {error.strerror}", error)
+    if isinstance(error, PermissionError | ValueError) and not isinstance(error, MissingDriver):
         return Failure("permanent", "an input cannot be read", error)
     return of_download(error)
 
@@ -118,6 +122,10 @@ def of_upload(error: Exception) -> Failure:
 
 
 def _of_refusal(error: Exception) -> Failure | None:
+    if isinstance(error, MissingDriver):
+        return Failure("fatal", str(error))
+    if isinstance(error, StorageRefused):
+        return Failure("fatal", f"storage refuses the output prefix: {error.strerror}", error)
     if isinstance(error, NoSuchBucket):
         return Failure("fatal", error.strerror or "no such bucket", error)
     if isinstance(error, PermissionError):

@@ -9,6 +9,7 @@ from typing import Any
 
 from attrs import evolve
 
+from copilot import storage
 from copilot.command.placeholders import Command
 from copilot.formats.records import ErrorRecord, Record, write_record
 from copilot.formats.table import ItemTable
@@ -25,6 +26,8 @@ def earlier_record(read: Callable[[], Record | None]) -> Record | None:
     with blame(failures.of_download):
         try:
             return read()
+        except storage.MissingDriver:
+            raise
         except ValueError as error:
             # It may have been a commit.
             return ErrorRecord("system", "its record is damaged", str(error))

@@ -215,14 +215,15 @@ class _Stages:
 
     async def _transfer(self, transfer: Callable[..., T], *arguments: object) -> T:
         """Wait out an outage of storage, with back-off."""
-        backoff, since = Backoff(), None
+        backoff, since, furthest = Backoff(), None, 0
         while True:
             try:
                 return await asyncio.wrap_future(self._threads.submit(transfer, *arguments))
             except StorageUnavailable as error:
-                since = since or time.monotonic()
+                if since is None or error.bytes_moved > furthest:
+                    since, furthest = time.monotonic(), error.bytes_moved
                 if time.monotonic() - since >= self._plan.storage_seconds:
-                    raise GiveUp(TRANSFER_FAILED, "storage is out of reach", error) from error
+                    raise GiveUp(TRANSFER_FAILED, error.reason, error) from error
                 print(f"waiting for storage: {error}", flush=True)
             except Failure as failure:
                 is_shared = failure.record.verdict == "fatal"

@@ -13,6 +13,7 @@ import ssl
 import pytest
 
 from tests.cluster.http_faults import FaultyHttp
+from copilot import storage_errors
 from tests.cluster.provider import NoCluster, Provider
 from tests.cluster.proxy import Proxy
 from tests.cluster.sandbox import Sandbox
@@ -138,3 +139,4 @@ def forget_s3_clients():
     from s3fs import S3FileSystem
 
     S3FileSystem.clear_instance_cache()
+    storage_errors._histories.clear()

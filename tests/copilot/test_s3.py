@@ -63,7 +63,7 @@ def test_a_missing_object_a_missing_bucket_and_a_refused_key_are_told_apart(clus
     for call in calls(absent, tmp_path):
         with pytest.raises(PermissionError) as raised:
             call()
-        assert type(raised.value) is PermissionError
+        assert type(raised.value) is storage.StorageRefused
 
 
 def test_an_outage_is_never_taken_for_an_answer(cluster, s3_proxy, tmp_path):

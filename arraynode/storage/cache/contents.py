@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from arraynode.storage import uploads
 from arraynode.storage.overlap import overlapped
-from copilot import remote, storage
+from copilot import http_files, remote, storage
 from copilot.storage import chunks_of
 
 _REMEMBERED = 100_000
@@ -44,12 +44,15 @@ def leaves(url: str, kind: str) -> Iterator[Leaf]:
         for parts, facts in uploads.leaves(root):
             yield _local_leaf("/".join(parts), os.path.join(root, *parts), facts)
         return
+    if kind == "file" and http_files.is_http(url):
+        yield _remote_leaf("", url, http_files.facts_of(url))
+        return
     with remote.file_system(url) as (fs, path):
         below = fs._strip_protocol(path).rstrip("/") + "/"
         found = fs.find(path, detail=True) if kind == "dir" else {below: fs.info(path)}
     names = [name.removeprefix(below) for name in found if name.startswith(below)]
     if not names:
-        raise FileNotFoundError(f"no such folder: {url}")
+        raise FileNotFoundError(f"no such folder: {storage.without_secrets(url)}")
     for name in sorted(names, key=lambda name: name.split("/")):
         folder, _, last = name.rpartition("/")
         if kind == "dir" and last in ("", storage.EMPTY_FOLDER_MARK):
@@ -69,7 +72,7 @@ def _remote_leaf(name: str, url: str, info: dict[str, Any]) -> Leaf:
     # S3 gives whole seconds for one object, and finer times in a listing. Each is asked the same way twice.
     revisions = [str(info[each]) for each in _REVISIONS if info.get(each)]
     if not revisions:
-        raise ValueError(f"{url} has no ETag or time of change")
+        raise ValueError(f"{storage.without_secrets(url)} has no ETag or time of change")
     return Leaf(name, url, is_folder=False, stamp=f"{info.get('size')} {revisions}")
 
 

@@ -1,0 +1,163 @@
+"""What each error of a store means: wait, or fail and name the cause."""
+
+import errno
+import re
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+
+from copilot.refusals import Kind, Refusal, RefusalHistory
+
+OUTAGE = Refusal(Kind.OUTAGE, "storage is out of reach")
+
+_LOGIN_CODES = {
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "InvalidTokenId",
+    "RequestExpired",
+    "RequestTimeTooSkewed",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+    # An answer with no body has only its status for a code.
+    "400",
+    "401",
+    "403",
+}
+_PASSING_CODES = re.compile(
+    "Throttl|SlowDown|RequestLimitExceeded|RequestTimeout|OperationAborted|ConditionalRequestConflict"
+    "|IncompleteBody|BadDigest|XAmzContentSHA256Mismatch"
+)
+_PASSING_ERRNOS = {errno.EBUSY, errno.EIO, errno.EHOSTUNREACH, errno.ENETUNREACH}
+# The drivers' errors are known by name, so that none has to be imported.
+_PASSING_ERRORS = {
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "ConnectionError",
+    "HTTPClientError",
+    "IncompleteReadError",
+    "ResponseParserError",
+    "ServiceRequestError",
+    "ServiceResponseError",
+    "TimeoutError",
+}
+_LOGIN_ERRORS = {"ClientAuthenticationError", "NoCredentialsError", "ProfileNotFound", "RefreshError"}
+_LOGIN_MODULES = ("botocore.credentials", "botocore.tokens")
+_histories: defaultdict[str, RefusalHistory] = defaultdict(RefusalHistory)
+
+
+class StorageUnavailable(OSError):
+    """Storage is out of reach or overloaded, or a login has expired: worth waiting for."""
+
+    reason = OUTAGE.reason
+    """In words that quote no value."""
+    bytes_moved = 0
+    """How far a large transfer had come."""
+
+
+class MustStartAgain(StorageUnavailable):
+    """A transfer cannot go on: the object has changed, or the store has dropped the parts."""
+
+
+class StorageRefused(PermissionError):
+    """No wait will mend it. `strerror` names the store's code."""
+
+
+class NoSuchBucket(PermissionError):
+    """Like a refused key, it holds for every name. It must never pass for a file that is not there yet."""
+
+
+class MissingDriver(ValueError):
+    """The package that serves a URL's protocol is not installed."""
+
+
+def note_login_has_worked(url: str) -> None:
+    """From now on a refused login is waited for. One login serves all of a protocol's URLs."""
+    _histories[url.partition("://")[0]].note_success()
+
+
+def without_secrets(url: str) -> str:
+    """For names and messages. The query of an HTTP URL may be a signature, but in a bucket `?` is text."""
+    if re.match("https?://", url):
+        return re.sub("(?<=://)[^/]*@", "", re.split("[?#]", url)[0], count=1)
+    return re.sub(r"^(\w+://)[^/:]*:[^/]*@", r"\1", url)
+
+
+def s3_code(error: BaseException) -> str:
+    return _answer(error)[1]
+
+
+def refusal_of_status(status: int) -> Refusal:
+    if status in (408, 429) or (status >= 500 and status != 501):
+        return OUTAGE
+    return Refusal(Kind.LASTING, f"HTTP {status}")
+
+
+def refusal_of(error: BaseException) -> Refusal | None:
+    """None for a missing file, and for an error that is not the store's."""
+    families = {family.__name__ for each in _causes(error) for family in type(each).__mro__}
+    status, code = _answer(error)
+    is_passing = refusal_of_status(status) is OUTAGE or _PASSING_CODES.search(code)
+    if is_passing or families & _PASSING_ERRORS:
+        return OUTAGE
+    if code in _LOGIN_CODES or families & _LOGIN_ERRORS or _arose_in_login(error):
+        return Refusal(Kind.LOGIN, f"the credentials are absent or not valid ({code or type(error).__name__})")
+    if isinstance(error, FileNotFoundError):
+        return None
+    if status:
+        return Refusal(Kind.LASTING, code) if code else refusal_of_status(status)
+    return OUTAGE if getattr(error, "errno", None) in _PASSING_ERRNOS else None
+
+
+def translated(error: BaseException, url: str) -> OSError:
+    shown = without_secrets(url)
+    # aiohttp quotes the URL that it asked for.
+    detail = str(error) if shown == url else type(error).__name__
+    if s3_code(error) == "NoSuchBucket":
+        return NoSuchBucket(errno.ENOENT, f"no such bucket: {shown.split('/')[2]}", shown)
+    if s3_code(error) == "NoSuchUpload" or type(error).__name__ == "FileExpired":
+        return MustStartAgain(f"{shown} has changed during its transfer")
+    if refusal := refusal_of(error):
+        return error_for(refusal, url, detail)
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(errno.ENOENT, "No such file or folder", shown)
+    code = errno.EACCES if isinstance(error, PermissionError) else getattr(error, "errno", None)
+    return OSError(code or errno.EIO, detail, shown)
+
+
+def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
+    shown = without_secrets(url)
+    if _histories[url.partition("://")[0]].is_final(refusal):
+        refused = StorageRefused(errno.EACCES, refusal.reason, shown)
+        refused.add_note(str(detail))
+        return refused
+    if refusal.kind is Kind.OUTAGE:
+        return StorageUnavailable(f"{shown} is out of reach: {detail}")
+    error = StorageUnavailable(f"{shown} waits for a new login: {refusal.reason}")
+    error.reason = f"storage waits for a new login: {refusal.reason}"
+    return error
+
+
+def _answer(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and S3's code, which s3fs keeps only in the error's cause."""
+    for each in _causes(error):
+        if isinstance(response := getattr(each, "response", None), dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return status, str(response.get("Error", {}).get("Code") or status)
+        # As aiohttp, Azure and gcsfs call it.
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(each, name, None), int):
+                return status, ""
+    return 0, ""
+
+
+def _arose_in_login(error: BaseException) -> bool:
+    """A credential_process or a token file fails with errors of any class, even FileNotFoundError."""
+    frames = (frame for each in _causes(error) for frame, _ in traceback.walk_tb(each.__traceback__))
+    return any(frame.f_globals.get("__name__", "").endswith(_LOGIN_MODULES) for frame in frames)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
