@@ -27,6 +27,7 @@ from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.results import Result, lost_among
 from arraynode.storage.transfers import Transfers
 from copilot.rate import RateLimiter
+from copilot.storage import note_login_has_worked
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +104,8 @@ class ArrayNode:
         self, given: Status, slots: int | None = None, ahead: int = 0, abort_reason: str | None = None
     ) -> Round:
         spec, status = self.spec, self._newest_of(given)
+        if spec.output_prefix and (status.claim or status.phase is MapPhase.RUNNING):
+            note_login_has_worked(spec.output_prefix)
 
         acted = self._act(status, ahead, launching=abort_reason is None)
         delivery = self._reporter.deliver(status, self._clock())

@@ -109,7 +109,10 @@ def upload(
 @_option("index", click.IntRange(min=0), "The item's index. Repeat it for a batch.", multiple=True)
 @_option("attempt", click.IntRange(min=0), "The attempt's number, once for each index.", multiple=True)
 @click.option("--task", metavar="JSON", help="The task, in place of task.json under the prefix.")
-def run(prefix: str, index: tuple[int, ...], attempt: tuple[int, ...], task: str | None) -> None:
+@click.option("--follows-success", is_flag=True, help="An item has succeeded, so wait if a login is refused.")
+def run(
+    prefix: str, index: tuple[int, ...], attempt: tuple[int, ...], task: str | None, follows_success: bool
+) -> None:
     """Run whole attempts here, in order. An attempt that has a record is not run again."""
     from copilot.job.run import run_job
 
@@ -117,7 +120,7 @@ def run(prefix: str, index: tuple[int, ...], attempt: tuple[int, ...], task: str
         raise click.UsageError("give each --index once, with one --attempt for each")
     with _short_errors():
         given = None if task is None else TaskFile.decode(os.fsencode(task), "--task")
-        records = run_job(prefix, given, list(zip(index, attempt, strict=True)))
+        records = run_job(prefix, given, list(zip(index, attempt, strict=True)), follows_success)
     exit_code = 0
     for item, record in records.items():
         if isinstance(record, ErrorRecord):

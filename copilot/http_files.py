@@ -42,7 +42,9 @@ class HttpStream(io.RawIOBase):
         self._seemed_to_end_at = -1
         self._answer = self._get({})
         headers = self._answer.headers
-        self.facts = {"size": self._answer.length} | {name: headers[name] for name in ("ETag", "Last-Modified")}
+        self.facts = {"size": self._answer.length} | {
+            name: headers[name] for name in ("ETag", "Last-Modified")
+        }
 
     def readable(self) -> bool:
         return True
@@ -80,7 +82,9 @@ class HttpStream(io.RawIOBase):
             rest = f"bytes {self._position}-{size - 1}/{size}"
             is_same = (answer.headers["ETag"], answer.headers["Content-Range"]) == (tag, rest)
         else:
-            is_same = (answer.headers["ETag"], answer.length) == (tag, size) and self._skip(answer) == self._crc
+            is_same = (answer.headers["ETag"], answer.length) == (tag, size) and self._skip(
+                answer
+            ) == self._crc
         if not is_same:
             raise OSError(errno.ESTALE, "It changed while it was read", without_secrets(self._url))
         return answer

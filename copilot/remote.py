@@ -150,7 +150,9 @@ def names_below(url: str) -> list[str]:
     """The files below a folder, relative to it."""
     with file_system(url) as (fs, path):
         root = fs._strip_protocol(path).rstrip("/") + "/"
-        return [name.removeprefix(root) for name in fs.find(path) if name.startswith(root)]
+        # Left to itself, fsspec leaves out a web page of links that it cannot fetch.
+        found = fs.find(path, on_error="raise") if is_http(url) else fs.find(path)
+        return [name.removeprefix(root) for name in found if name.startswith(root)]
 
 
 @contextmanager

@@ -156,11 +156,11 @@ def get_folder(url: str, path: str) -> None:
         return
     names = remote.names_below(url)
     if not names:
-        raise FileNotFoundError(errno.ENOENT, "No such folder", url)
+        raise FileNotFoundError(errno.ENOENT, "No such folder", without_secrets(url))
     for name in names:
         *folders, last = name.split("/")
         if ".." in (*folders, last):
-            raise ValueError(f"{url} holds {name!r}, a name that leads out of its folder")
+            raise ValueError(f"{without_secrets(url)} holds {name!r}, a name that leads out of its folder")
         folder = os.path.join(path, *folders)
         os.makedirs(folder, exist_ok=True)
         if last not in ("", EMPTY_FOLDER_MARK):

@@ -73,7 +73,7 @@ class MissingDriver(ValueError):
 
 def note_login_has_worked(url: str) -> None:
     """From now on a refused login is waited for. One login serves all of a protocol's URLs."""
-    _histories[url.partition("://")[0]].note_success()
+    _history(url).note_success()
 
 
 def without_secrets(url: str) -> str:
@@ -101,7 +101,9 @@ def refusal_of(error: BaseException) -> Refusal | None:
     if is_passing or families & _PASSING_ERRORS:
         return OUTAGE
     if code in _LOGIN_CODES or families & _LOGIN_ERRORS or _arose_in_login(error):
-        return Refusal(Kind.LOGIN, f"the credentials are absent or not valid ({code or type(error).__name__})")
+        return Refusal(
+            Kind.LOGIN, f"the credentials are absent or not valid ({code or type(error).__name__})"
+        )
     if isinstance(error, FileNotFoundError):
         return None
     if status:
@@ -127,7 +129,7 @@ def translated(error: BaseException, url: str) -> OSError:
 
 def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
     shown = without_secrets(url)
-    if _histories[url.partition("://")[0]].is_final(refusal):
+    if _history(url).is_final(refusal):
         refused = StorageRefused(errno.EACCES, refusal.reason, shown)
         refused.add_note(str(detail))
         return refused
@@ -136,6 +138,10 @@ def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
     error = StorageUnavailable(f"{shown} waits for a new login: {refusal.reason}")
     error.reason = f"storage waits for a new login: {refusal.reason}"
     return error
+
+
+def _history(url: str) -> RefusalHistory:
+    return _histories[url.partition("://")[0] if "://" in url else "file"]
 
 
 def _answer(error: BaseException) -> tuple[int, str]:

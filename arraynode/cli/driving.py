@@ -31,6 +31,7 @@ from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, open_stdout, say
 from arraynode.report.summary import command_line, command_on, how_to_go_on, jobs_left, summarize
+from copilot.storage import note_login_has_worked
 
 _NOTICE_SECONDS = 5.0
 
@@ -172,6 +173,7 @@ def _taken(path: Path, held: ExitStack) -> RunFolder:
     folder = RunFolder.open(path)
     if folder.plan.function:
         folder.refuse_for_function()
+    note_login_has_worked(folder.prefix)
     when_storage_answers(folder.check_data, say)
     status = folder.status
     if folder.plan.upstream and (status.open or status.counts()[SubtaskPhase.SUCCEEDED] < status.size):

@@ -56,6 +56,7 @@ class Preparer:
     def adopt(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
         """For a map that has begun. Its items file may be gone by now."""
         place = self._allowed_prefix(document)
+        storage.note_login_has_worked(place)
         prefix.check_owner(place, resource.uid)
         return ItemTable(place)
 

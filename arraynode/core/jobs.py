@@ -43,6 +43,8 @@ class Job:
     """How often its subtasks outgrew their memory. See `PodOptions.resources_after`."""
     started: bool = False
     """Whether a saved status says that it ran. If so and it is nowhere to be found, it vanished."""
+    follows_success: bool = field(default=False, eq=False)
+    """Whether an item of its map has run and succeeded. If so, storage's refusal of a login is waited for."""
 
     def __repr__(self) -> str:
         rest = f"spot={self.spot}, memory_doublings={self.memory_doublings}, started={self.started}"

@@ -47,12 +47,14 @@ def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
     columns = status.columns
     firsts = [key.index for key in keys]
     shapes = zip(columns.off_spot.take(firsts), columns.memory_doublings.take(firsts), strict=True)
+    has_worked = bool(keys) and columns.phase.count(SubtaskPhase.SUCCEEDED.value) > columns.cached.count(1)
     return [
         Job(
             columns.attempts_of(key, spec.batch),
             spot=spec.interruptible and not off_spot,
             memory_doublings=memory_doublings,
             started=phase is not SubtaskPhase.QUEUED,
+            follows_success=has_worked,
         )
         for key, phase, (off_spot, memory_doublings) in zip(keys, columns.phases(firsts), shapes, strict=True)
     ]

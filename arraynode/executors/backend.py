@@ -137,6 +137,7 @@ class Submission:
             for flag, n in zip(("index", "attempt"), each, strict=True)
         ]
         program = [sys.executable, "-P", "-m", "copilot", "run"]
+        program += ["--follows-success"] if self.job.follows_success else []
         return [*program, f"--prefix={spec.output_prefix}", f"--task={task.encode()}", *attempts]
 
 

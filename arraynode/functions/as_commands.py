@@ -130,7 +130,7 @@ class CommandBackend(CallBackend):
 
     def _advance(self, listed: ListedJob, report: JobReport | None) -> None:
         job = listed.job
-        command = Job((job.key,), job.spot, job.memory_doublings, job.started)
+        command = Job((job.key,), job.spot, job.memory_doublings, job.started, job.follows_success)
         if report and report.stage is Stage.ENDED:
             if ending := report.outcomes.get(job.key.index):
                 self._collect(listed, ending)

@@ -135,6 +135,8 @@ class RunFolder:
     @contextmanager
     def prefix_taken(self) -> Iterator[None]:
         """A copy of a run folder shares an outside prefix with the original, so that is locked too."""
+        if self.store.is_set_up():
+            storage.note_login_has_worked(self.prefix)
         with ExitStack() as stack:
             if storage.is_local(self.prefix):
                 stack.enter_context(lock.locked(Path(self.prefix)))

@@ -19,6 +19,7 @@ from copilot.command.script import Place, Quoting
 from copilot.command.shell import find_places
 from copilot.formats.types import COLLECTIONS, PATHS, Signature, ValueType
 from copilot.formats.values import to_text
+from copilot.storage_errors import without_secrets
 
 _BRACES = re.compile(r"\{\{\{\{|\{\{([^{}]*)\}\}")
 _PLAIN = re.compile(r"[\w./:+-]+")
@@ -31,12 +32,16 @@ _INT, _DIR = ValueType("int"), ValueType("dir")
 
 def _parent(path: str) -> str:
     # pathlib would fold the two slashes of a URL into one.
-    return path.rstrip("/").rpartition("/")[0] if "://" in path else str(PurePosixPath(path).parent)
+    return (
+        without_secrets(path).rstrip("/").rpartition("/")[0]
+        if "://" in path
+        else str(PurePosixPath(path).parent)
+    )
 
 
 _PATH_PARTS: dict[str, Callable[[str], str]] = {
-    "stem": lambda path: PurePosixPath(path).stem,
-    "name": lambda path: PurePosixPath(path).name,
+    "stem": lambda path: PurePosixPath(without_secrets(path)).stem,
+    "name": lambda path: PurePosixPath(without_secrets(path)).name,
     "parent": _parent,
 }
 

@@ -31,7 +31,9 @@ _STOP_SECONDS = GRACE_SECONDS + 20
 """After a stop, how long the task's end and the upload of its logs and checkpoint may take."""
 
 
-def run_job(prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]]) -> dict[int, Record]:
+def run_job(
+    prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]], follows_success: bool = False
+) -> dict[int, Record]:
     """Run the attempts in order, and return how each that was reached ended, by index."""
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop(_start_thread)))
@@ -41,7 +43,7 @@ def run_job(prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, in
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, before)
                 signal.signal(number, job.on_signal)
-        job.routine = loop.start(job.run(stack))
+        job.routine = loop.start(job.run(stack, follows_success))
         while not job.is_over and time.monotonic() < job.deadline:
             loop.run_once(job.deadline)
     return job.records
@@ -72,13 +74,17 @@ class _Job(JobControl):
         if waiting:
             print(f"waiting: {waiting}", file=sys.stderr, flush=True)
 
-    async def run(self, stack: contextlib.ExitStack) -> None:
+    async def run(self, stack: contextlib.ExitStack, follows_success: bool) -> None:
+        if follows_success:
+            storage.note_login_has_worked(self._prefix)
         with contextlib.suppress(Stopped):
             url = layout.task_url(self._prefix)
             task = self._task = self._task or TaskFile.decode(
                 await self.retry(partial(storage.read_bytes, url)), url
             )
             steps = Steps(self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
+            if follows_success:
+                steps.note_success()
             place = _open_workplace(self._prefix, task.uid, stack)
             for index, number in self._attempts:
                 self.records[index] = STOPPED

@@ -14,6 +14,7 @@ from copilot.command.placeholders import Command
 from copilot.formats.records import ErrorRecord, Record, write_record
 from copilot.formats.table import ItemTable
 from copilot.formats.types import Signature, ValueType
+from copilot.formats.values import map_files
 from copilot.job import failures
 from copilot.job.download import download_inputs
 from copilot.job.failures import Failure, blame
@@ -44,6 +45,12 @@ class Steps:
         self.may_fetch_files = True
         """Whether `prepare` may take long. Whoever knows that no input is a file may clear it."""
         self._rows: dict[int, dict[str, Any]] = {}
+        self._follows_success = False
+
+    def note_success(self) -> None:
+        """An item of the map has succeeded, so a refused login has expired, and is nobody's mistake."""
+        self._follows_success = True
+        storage.note_login_has_worked(self.prefix)
 
     def prepare(
         self,
@@ -61,6 +68,9 @@ class Steps:
                 rows = self._table.run_of_rows(index, max(index, read_up_to))
                 row, self._rows = rows[0], dict(enumerate(rows, index))
         with blame(failures.of_input):
+            if self._follows_success and self.may_fetch_files:
+                for name, kind in self._table.inputs.items():
+                    map_files(row[name], kind, lambda url, _: storage.note_login_has_worked(url))
             values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)
         try:
             return self._command.render(values, index=index, outputs_dir=outputs, slot=slot)

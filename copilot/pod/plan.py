@@ -10,6 +10,8 @@ VERSION = 1
 SHARED_FOLDER = "/arraynode"
 UID_VARIABLE = "ARRAYNODE_MAP_UID"
 """Set in the copilot's container. An older copilot would refuse a plan with one more field."""
+SUCCESS_VARIABLE = "ARRAYNODE_FOLLOWS_SUCCESS"
+"""Set there too, once an item of the map has succeeded."""
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
 

@@ -21,7 +21,7 @@ from copilot.job import failures
 from copilot.job.failures import Failure
 from copilot.job.steps import Steps
 from copilot.pod.channel import Channel, Report
-from copilot.pod.plan import UID_VARIABLE, Plan, decode_plan
+from copilot.pod.plan import SUCCESS_VARIABLE, UID_VARIABLE, Plan, decode_plan
 from copilot.pod.transfers import Transfers
 from copilot.pod.workspace import Workspace
 from copilot.storage import StorageUnavailable
@@ -83,6 +83,8 @@ class _Stages:
         self._channels = [Channel(plan, name, self._reports.put_nowait) for name in plan.containers]
         outputs = Signature.parse({}, plan.outputs).outputs
         self._steps = Steps(plan.prefix, os.environ.get(UID_VARIABLE) or None, plan.command, outputs)
+        if os.environ.get(SUCCESS_VARIABLE):
+            self._steps.note_success()
         self._transfers = Transfers(plan, self._steps)
         self._threads = ThreadPoolExecutor(2)
         self._room = asyncio.Semaphore(_ATTEMPTS_IN_HAND)

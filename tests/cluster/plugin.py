@@ -12,8 +12,8 @@ import ssl
 
 import pytest
 
-from tests.cluster.http_faults import FaultyHttp
 from copilot import storage_errors
+from tests.cluster.http_faults import FaultyHttp
 from tests.cluster.provider import NoCluster, Provider
 from tests.cluster.proxy import Proxy
 from tests.cluster.sandbox import Sandbox

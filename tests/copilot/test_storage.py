@@ -9,6 +9,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from s3fs.errors import translate_boto_error
 
 from copilot import storage
+from tests.cluster.plugin import forget_s3_clients
 
 NAMES = ["a b", "a[1]", "a1", "a*", "a?", "a#b", "a::b", "é", "a%20b"]
 
@@ -57,7 +58,9 @@ def test_a_large_file_is_copied_in_bounded_memory(tmp_path):
 
 
 def s3_error(code):
-    return translate_boto_error(boto.ClientError({"Error": {"Code": code, "Message": code}}, "GetObject"))
+    status = int(code) if code.isdigit() else 400
+    answer = {"Error": {"Code": code, "Message": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    return translate_boto_error(boto.ClientError(answer, "GetObject"))
 
 
 @pytest.mark.parametrize(
@@ -69,17 +72,18 @@ def s3_error(code):
         ),
         (boto.EndpointConnectionError(endpoint_url="http://127.0.0.1:9"), storage.StorageUnavailable),
         (boto.ReadTimeoutError(endpoint_url="http://127.0.0.1:9"), storage.StorageUnavailable),
-        (boto.NoCredentialsError(), PermissionError),
-        (s3_error("AccessDenied"), PermissionError),
+        (boto.NoCredentialsError(), storage.StorageRefused),
+        (s3_error("AccessDenied"), storage.StorageRefused),
         (s3_error("NoSuchKey"), FileNotFoundError),
         (s3_error("NoSuchBucket"), storage.NoSuchBucket),
-        (s3_error("EntityTooLarge"), OSError),
+        (s3_error("EntityTooLarge"), storage.StorageRefused),
     ],
 )
 def test_the_errors_of_s3fs_are_told_apart(error, expected, monkeypatch):
     def fail(*_args, **_kwargs):
         raise error
 
+    forget_s3_clients()
     monkeypatch.setattr(MemoryFileSystem, "cat_file", fail)
     with pytest.raises(OSError, match="memory://f") as raised:
         storage.read_bytes("memory://f")

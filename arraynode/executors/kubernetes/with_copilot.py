@@ -17,7 +17,7 @@ from arraynode.executors.kubernetes.template import (
     set_variables,
 )
 from copilot.pod.launch import copilot_command, setup_command, wrapper_command
-from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, UID_VARIABLE, Plan
+from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, SUCCESS_VARIABLE, UID_VARIABLE, Plan
 
 _VOLUME = "arraynode"
 _USER = 65532
@@ -62,7 +62,9 @@ def run_with_copilot(
         container["command"] = wrapper + container["command"]
         mount(container, _VOLUME, SHARED_FOLDER)
     copilot = _our_container(pod, COPILOT, image, copilot_command(plan), memory="256Mi")
-    set_variables(copilot, {UID_VARIABLE: spec.uid})
+    set_variables(
+        copilot, {UID_VARIABLE: spec.uid} | ({SUCCESS_VARIABLE: "1"} if job.follows_success else {})
+    )
     if secret:
         add_secret(copilot, secret)
     setup = _our_container(pod, SETUP, image, setup_command(plan), memory="64Mi")

@@ -207,7 +207,10 @@ class MapQueue:
 
     async def _run(self, job: LocalJob, place: JournalWorkplace, slots: int) -> None:
         try:
-            await job.run(place, self._current_steps(place))
+            steps = self._current_steps(place)
+            if job.submission.job.follows_success:
+                steps.note_success()
+            await job.run(place, steps)
             verdicts = {outcome.verdict for outcome in job.outcomes.values()} - {Verdict.COMMITTED}
             if slots and verdicts and (Verdict.FATAL in verdicts or not self.spec.keep_going):
                 self._failed.add(job.submission.name)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from arraynode.storage.archive import Archive
 from arraynode.storage.calls import CallJournal
 from arraynode.storage.staging import given_table
 from copilot.formats.records import Commit, Record
+from copilot.storage import without_secrets
 
 # How many items' records are read where each is a file, and where each is a request.
 LOCAL_SAMPLE, REMOTE_SAMPLE = 50_000, 2_000
@@ -149,7 +151,8 @@ def _read_inputs(facts: Facts, folder: RunFolder, archive: Archive) -> None:
 
 
 def _plain(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return re.sub(r'https?://[^\s"]+', lambda url: without_secrets(url[0]), text)
 
 
 def _cut(text: str) -> str:

@@ -110,7 +110,8 @@ class Keys:
             def describe(path: str, kind: str) -> list[str]:
                 url = self._located(path)
                 content, stamps[url, kind] = hasher.hash(url, kind)
-                return [content, *((path, url) if name in self._by_folder else [PurePosixPath(path).name])]
+                own_name = PurePosixPath(storage.without_secrets(path)).name
+                return [content, *((path, url) if name in self._by_folder else [own_name])]
 
             return describe
 

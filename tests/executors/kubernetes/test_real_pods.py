@@ -13,6 +13,7 @@ from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Commit, read_record
 from copilot.formats.table import write_table
+from tests.cluster.http_faults import s3_refusal
 from tests.waiting import until
 
 RESTRICTED = {
@@ -26,7 +27,7 @@ RESTRICTED = {
 }
 
 
-def create(cluster, command, items, *, type="str", outputs=None, **options):
+def create(cluster, command, items, *, type="str", outputs=None, follows_success=False, **options):
     command = ["sh", "-ec", command] if isinstance(command, str) else command
     task = Task(command=command, inputs={"item": type}, outputs=outputs or {})
     rows = [{"item": item} for item in items]
@@ -35,7 +36,7 @@ def create(cluster, command, items, *, type="str", outputs=None, **options):
     spec = ArraySpec(
         name="m", size=len(rows), batch=len(rows), task=task, output_prefix=cluster.prefix, pod=pod
     )
-    job = Job(tuple(Attempt(index, 0) for index in range(len(rows))))
+    job = Job(tuple(Attempt(index, 0) for index in range(len(rows))), follows_success=follows_success)
     defaults = Defaults(cluster.copilot_image, cluster.storage_secret)
     manifest = build_pod(spec, job, defaults, None if needs_copilot(spec) else rows[0])
     cluster.kubectl("create", "--validate=false", "--filename=-", input=json.dumps(manifest))
@@ -141,4 +142,17 @@ def test_a_refused_key_is_named_in_the_copilots_last_words(cluster):
     cluster.apply(secret)
     create(cluster, "true", ["a", "b"], storage_secret="mistyped")
     end = endings(cluster)["arraynode-copilot"]
-    assert (end["exitCode"], end["message"].splitlines()[0]) == (2, "no permission to use the output prefix")
+    cause = (
+        "storage refuses the output prefix: the credentials are absent or not valid (SignatureDoesNotMatch)"
+    )
+    assert (end["exitCode"], end["message"].splitlines()[0]) == (2, cause)
+
+
+def test_a_pod_that_follows_a_success_waits_for_its_login(cluster, s3_faults, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", cluster.s3_endpoint)
+    with s3_faults.rule(s3_refusal(400, "ExpiredToken")):
+        name = create(
+            cluster, "true", ["a", "b"], follows_success=True, storage_secret=s3_faults.storage_secret
+        )
+        until(lambda: "waits for a new login" in log(cluster, name, "arraynode-copilot"))
+    assert exit_codes(cluster) == {"task": 0, "arraynode-copilot": 0}
