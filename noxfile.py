@@ -127,7 +127,16 @@ def versions(session: nox.Session, lowest: bool) -> None:
     pins.unlink(missing_ok=True)  # uv would keep what is pinned there
     # Resolved apart from the test tools, which have no lower bounds and must not raise ours.
     resolution = "--resolution=lowest-direct" if lowest else "--resolution=highest"
-    resolve = ["uv", "pip", "compile", "--quiet", "pyproject.toml", "--all-extras", "--no-deps"]
+    resolve = [
+        "uv",
+        "pip",
+        "compile",
+        "--quiet",
+        "pyproject.toml",
+        "--extra=flyte",
+        "--extra=tables",
+        "--no-deps",
+    ]
     session.run(*resolve, resolution, f"--output-file={pins}")
     session.run(
         "uv",

@@ -7,7 +7,7 @@ import base64
 import errno
 import io
 import zlib
-from http.client import HTTPException, HTTPResponse, IncompleteRead, InvalidURL
+from http.client import HTTPException, HTTPResponse, IncompleteRead, InvalidURL, responses
 from ssl import SSLCertVerificationError
 from string import punctuation
 from typing import Any, cast
@@ -124,7 +124,8 @@ class HttpStream(io.RawIOBase):
             error.close()
             if error.code in (404, 410):
                 raise FileNotFoundError(errno.ENOENT, "No such file", without_secrets(self._url)) from None
-            raise error_for(refusal_of_status(error.code), self._url, f"HTTP {error.code}") from None
+            detail = responses.get(error.code, error.code)
+            raise error_for(refusal_of_status(error.code), self._url, detail) from None
         except (ValueError, InvalidURL):
             raise ValueError(f"{without_secrets(self._url)} is not a valid URL") from None
         except (OSError, HTTPException) as error:

@@ -60,7 +60,10 @@ class MustStartAgain(StorageUnavailable):
 
 
 class StorageRefused(PermissionError):
-    """No wait will mend it. `strerror` names the store's code."""
+    """No wait will mend it."""
+
+    reason = ""
+    """Names the store's code. `strerror` adds the store's own words, which may quote a value."""
 
 
 class NoSuchBucket(PermissionError):
@@ -130,8 +133,8 @@ def translated(error: BaseException, url: str) -> OSError:
 def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
     shown = without_secrets(url)
     if _history(url).is_final(refusal):
-        refused = StorageRefused(errno.EACCES, refusal.reason, shown)
-        refused.add_note(str(detail))
+        refused = StorageRefused(errno.EACCES, f"{refusal.reason}: {detail}", shown)
+        refused.reason = refusal.reason
         return refused
     if refusal.kind is Kind.OUTAGE:
         return StorageUnavailable(f"{shown} is out of reach: {detail}")

@@ -34,7 +34,7 @@ def storage_failure(error: Exception, prefix: str | None) -> Ending | None:
     if isinstance(error, storage.NoSuchBucket):
         cause = f"there is no bucket for {prefix}: create it, or name another"
     elif isinstance(error, storage.StorageRefused):
-        cause = f"storage refuses {prefix}: {error.strerror}"
+        cause = f"storage refuses {prefix}: {error.reason}"
     elif isinstance(error, PermissionError):
         cause = f"no permission to use {prefix}: check its owner and mode"
     elif isinstance(error, FileNotFoundError | NotADirectoryError):

@@ -126,6 +126,7 @@ class RunFolder:
     @contextmanager
     def taken(self) -> Iterator[None]:
         """Become the folder's one runner, or raise `Busy`."""
+        storage.note_login_has_worked(self.prefix)
         with lock.locked(self.home, name=self.path), self.prefix_taken():
             self.check_resumable()
             if not (self.status.phase.final or self.store.saved().abort_reason):
@@ -135,8 +136,6 @@ class RunFolder:
     @contextmanager
     def prefix_taken(self) -> Iterator[None]:
         """A copy of a run folder shares an outside prefix with the original, so that is locked too."""
-        if self.store.is_set_up():
-            storage.note_login_has_worked(self.prefix)
         with ExitStack() as stack:
             if storage.is_local(self.prefix):
                 stack.enter_context(lock.locked(Path(self.prefix)))

@@ -48,6 +48,7 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
             if difference := folder.plan.difference(plan):
                 raise _refusal(folder, difference)
             if folder.store.is_set_up():
+                storage.note_login_has_worked(folder.prefix)
                 folder.check_data()
                 folder.check_resumable()
                 held.enter_context(folder.prefix_taken())

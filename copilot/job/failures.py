@@ -107,7 +107,7 @@ def of_input(error: Exception) -> Failure:
     if isinstance(error, FileNotFoundError):
         return Failure("permanent", "an input file is missing", error)
     if isinstance(error, StorageRefused):
-        return Failure("permanent", f"an input cannot be read: {error.strerror}", error)
+        return Failure("permanent", f"an input cannot be read: {error.reason}", error)
     if isinstance(error, PermissionError | ValueError) and not isinstance(error, MissingDriver):
         return Failure("permanent", "an input cannot be read", error)
     return of_download(error)
@@ -125,7 +125,7 @@ def _of_refusal(error: Exception) -> Failure | None:
     if isinstance(error, MissingDriver):
         return Failure("fatal", str(error))
     if isinstance(error, StorageRefused):
-        return Failure("fatal", f"storage refuses the output prefix: {error.strerror}", error)
+        return Failure("fatal", f"storage refuses the output prefix: {error.reason}", error)
     if isinstance(error, NoSuchBucket):
         return Failure("fatal", error.strerror or "no such bucket", error)
     if isinstance(error, PermissionError):

@@ -93,7 +93,7 @@ def test_signed_items_and_inputs_work_under_a_cache_and_leave_no_signature(web, 
         assert done.stdout == "a.txt\nA"
         assert "hunter2" not in done.stderr + str(cli.status(folder))
     assert (tmp_path / "ran").read_text() == "\n"
-    cli("report run")
+    cli("report run -o report.html")
     holders = {
         path.name for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()
     }
