@@ -6,6 +6,7 @@ fsspec takes a 503 for a missing file, needs ranges, and quotes the signature in
 import base64
 import errno
 import io
+import socket
 import zlib
 from http.client import HTTPException, HTTPResponse, IncompleteRead, InvalidURL, responses
 from ssl import SSLCertVerificationError
@@ -17,7 +18,13 @@ from urllib.request import Request, urlopen
 
 from copilot.refusals import Kind, Refusal
 from copilot.resuming import next_piece
-from copilot.storage_errors import OUTAGE, error_for, refusal_of_status, without_secrets
+from copilot.storage_errors import (
+    OUTAGE,
+    error_for,
+    note_login_has_worked,
+    refusal_of_status,
+    without_secrets,
+)
 
 _TIMEOUT_SECONDS = 30
 _SKIP_BYTES = 1 << 20
@@ -41,6 +48,7 @@ class HttpStream(io.RawIOBase):
         self._answer: HTTPResponse | None = None
         self._seemed_to_end_at = -1
         self._answer = self._get({})
+        note_login_has_worked(url)
         headers = self._answer.headers
         self.facts = {"size": self._answer.length} | {
             name: headers[name] for name in ("ETag", "Last-Modified")
@@ -130,11 +138,17 @@ class HttpStream(io.RawIOBase):
             raise ValueError(f"{without_secrets(self._url)} is not a valid URL") from None
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", type(error).__name__)
-            is_untrusted = isinstance(cause, SSLCertVerificationError)
-            refusal = Refusal(Kind.LASTING, "its certificate is not trusted") if is_untrusted else OUTAGE
-            raise error_for(refusal, self._url, cause) from None
+            raise error_for(_refusal_of(cause), self._url, cause) from None
 
     def _hang_up(self) -> None:
         if self._answer:
             self._answer.close()
         self._answer = None
+
+
+def _refusal_of(cause: object) -> Refusal:
+    if isinstance(cause, SSLCertVerificationError):
+        return Refusal(Kind.LASTING, "its certificate is not trusted")
+    if isinstance(cause, socket.gaierror) and cause.errno == socket.EAI_NONAME:
+        return Refusal(Kind.DOUBTFUL, "its host is unknown")
+    return OUTAGE

@@ -4,7 +4,6 @@ import io
 import mimetypes
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO
@@ -118,6 +117,9 @@ def put_file(source: str, url: str) -> None:
 
 def _put_in_parts(source: str, url: str, size: int) -> None:
     """s3fs would drop all the parts at the first error."""
+    # Unlike a ThreadPoolExecutor, it does not hold up the exit of a process that is told to stop.
+    from multiprocessing.pool import ThreadPool
+
     part_bytes = max(_PART_BYTES, -(-size // _MAX_PARTS))
 
     def call(method: str, **arguments: object) -> Any:
@@ -136,9 +138,8 @@ def _put_in_parts(source: str, url: str, size: int) -> None:
     upload = call("create_multipart_upload", ContentType=content_type)["UploadId"]
     try:
         # Parts are held in memory, so the larger ones of a huge file go one at a time.
-        at_once = 1 if part_bytes > _PART_BYTES else 2
-        with ThreadPoolExecutor(at_once) as threads:
-            parts = {"Parts": list(threads.map(put_part, range(0, size, part_bytes)))}
+        with ThreadPool(1 if part_bytes > _PART_BYTES else 2) as threads:
+            parts = {"Parts": list(threads.imap(put_part, range(0, size, part_bytes)))}
         next_piece(partial(call, "complete_multipart_upload", UploadId=upload, MultipartUpload=parts), size)
     except Exception:
         with suppress(OSError):

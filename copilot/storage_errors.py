@@ -136,7 +136,7 @@ def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
         refused = StorageRefused(errno.EACCES, f"{refusal.reason}: {detail}", shown)
         refused.reason = refusal.reason
         return refused
-    if refusal.kind is Kind.OUTAGE:
+    if refusal.kind is not Kind.LOGIN:
         return StorageUnavailable(f"{shown} is out of reach: {detail}")
     error = StorageUnavailable(f"{shown} waits for a new login: {refusal.reason}")
     error.reason = f"storage waits for a new login: {refusal.reason}"

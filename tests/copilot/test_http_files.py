@@ -1,6 +1,7 @@
 """Inputs on a web server that offers nothing but GET."""
 
 import os
+import socket
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +10,7 @@ import botocore.session
 import pytest
 from botocore.config import Config
 
-from copilot import storage
+from copilot import refusals, storage
 from tests.cluster.http_faults import Cut
 
 DATA = os.urandom(1 << 10) * (12 << 10)
@@ -80,6 +81,18 @@ def test_a_status_is_told_apart_and_no_error_quotes_a_secret(web, status, kind, 
     with pytest.raises(kind):
         storage.get_folder(f"{web.url}/folder", str(tmp_path / "folder"))
     assert web.logins[0] == "Basic bWU6aHVudGVyMg=="
+
+
+def test_an_unknown_host_is_waited_for_only_for_a_while(monkeypatch):
+    def look_up(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    with pytest.raises(storage.StorageUnavailable):
+        storage.exists("http://localhost/f")
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0)
+    with pytest.raises(storage.StorageRefused, match="its host is unknown"):
+        storage.exists("http://localhost/f")
 
 
 def test_signed_items_and_inputs_work_under_a_cache_and_leave_no_signature(web, cli, tmp_path):
