@@ -111,7 +111,7 @@ def test_a_resumed_map_waits_for_a_login_and_a_new_one_does_not(cluster, login, 
         assert "waits for a new login" in resumed.stderr.readline()
         login.renew()
         assert resumed.wait() == 0
-        assert shell.status()["phase"] == "SUCCEEDED"
+        assert shell.status()["phase"] == "succeeded"
     finally:
         shell.close()
 
