@@ -108,10 +108,11 @@ class Credentials:
             if self._in_cluster:
                 load_incluster_config(configuration)
                 self.namespace = _OWN_NAMESPACE.read_text().strip()
-                headers, expires_at = [], time.time() + RELOAD_SECONDS
+                user, expires_at = None, time.time() + RELOAD_SECONDS
             else:
-                headers, expires_at = self._read_kubeconfig(configuration)
-            headers += [(each["key"], each["value"] or "") for each in configuration.auth_settings().values()]
+                user, expires_at = self._read_kubeconfig(configuration)
+            headers = [(each["key"], each["value"] or "") for each in configuration.auth_settings().values()]
+            headers += _impersonation(user or {})
         except (ConfigException, OSError) as error:
             raise ValueError(f"{source} cannot be used: {error}") from None
         except (YAMLError, AttributeError, LookupError, TypeError, ValueError):
@@ -128,11 +129,12 @@ class Credentials:
         sent = tuple((name, value.strip().encode().decode("latin-1")) for name, value in headers)
         self.login, self._expires_at = Login(server, sent, pool, watch_pool), expires_at
 
-    def _read_kubeconfig(self, configuration: Any) -> tuple[list[tuple[str, str]], float]:
-        """Returns the headers that the configuration has no place for, and when to load it again."""
+    def _read_kubeconfig(self, configuration: Any) -> tuple[Any, float]:
+        """Fill in the configuration, and return the user's entry and when to load it again."""
         from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-        loader = KubeConfigLoader(KubeConfigMerger(self._paths).config, self.context, config_base_path=None)
+        config = KubeConfigMerger(self._paths).config
+        loader: Any = KubeConfigLoader(config, self.context, config_base_path=None)
         self.context = str(loader.current_context["name"])
         self.namespace = str(loader.current_context["context"].get("namespace") or "default")
         user = loader._user.value if loader._user else {}
@@ -147,7 +149,7 @@ class Credentials:
             expires_at = _run_plugin(loader._user, loader._cluster, folder)
         user.pop("exec", None)
         loader.load_and_set(configuration)
-        return _impersonation(user), expires_at
+        return user, expires_at
 
 
 def _run_plugin(user: Any, cluster: Any, folder: str) -> float:

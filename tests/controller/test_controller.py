@@ -19,6 +19,7 @@ from arraynode.document.fields import API_VERSION
 from arraynode.hosting.store import Conflict
 from arraynode.kube.client import Client
 from tests import waiting
+from tests.cluster.http_faults import Answer
 
 QUICK = LeaseTimings(duration_seconds=6, renew_deadline_seconds=3, retry_seconds=0.3)
 # Such pods are live, and cost the node nothing.
@@ -258,6 +259,19 @@ def test_sigterm_ends_the_command_and_releases_the_lease(rig, cluster):
             process.send_signal(signal.SIGTERM)
     assert process.returncode == 0
     assert not rig.lease().get("holderIdentity")
+
+
+def test_a_refused_login_and_a_proxys_404_do_not_end_a_map(rig, api_faults):
+    rules = [
+        api_faults.rule(Answer(404, "<html>"), "GET", "/arraynodes/echo", times=1),
+        api_faults.rule(Answer(401), "PATCH", "/status", times=2),
+        api_faults.rule(Answer(401), "GET", r"/pods\?", times=2),
+    ]
+    rig.start(kubeconfig=api_faults.kubeconfig)
+    rig.create("echo", items={"range": 1}, podTemplate=UNSCHEDULABLE)
+    until(rig.cluster.pods)
+    assert rig.get("echo")["status"]["phase"] == "Running"
+    assert [rule.hits for rule in rules] == [1, 2, 2]
 
 
 def test_a_reason_with_any_text_is_saved_in_the_status_and_an_event(rig):
