@@ -18,20 +18,11 @@ from urllib.request import Request, urlopen
 
 from copilot.refusals import Kind, Refusal
 from copilot.resuming import next_piece
-from copilot.storage_errors import (
-    OUTAGE,
-    error_for,
-    note_login_has_worked,
-    refusal_of_status,
-    without_secrets,
-)
+from copilot.storage_errors import OUTAGE, error_for, note_login_has_worked, refusal_of_status
+from copilot.urls import without_secrets
 
 _TIMEOUT_SECONDS = 30
 _SKIP_BYTES = 1 << 20
-
-
-def is_http(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
 
 
 def facts_of(url: str) -> dict[str, Any]:
@@ -50,7 +41,7 @@ class HttpStream(io.RawIOBase):
         self._answer = self._get({})
         note_login_has_worked(url)
         headers = self._answer.headers
-        self.facts = {"size": self._answer.length} | {
+        self.facts: dict[str, Any] = {"size": self._answer.length} | {
             name: headers[name] for name in ("ETag", "Last-Modified")
         }
 

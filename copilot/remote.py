@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO
 
-from copilot.http_files import HttpStream, is_http
+from copilot.http_files import HttpStream
 from copilot.refusals import Kind
 from copilot.resuming import next_piece
 from copilot.storage_errors import (
@@ -19,6 +19,7 @@ from copilot.storage_errors import (
     s3_code,
     translated,
 )
+from copilot.urls import is_http
 
 CHUNK_BYTES = 1 << 20
 _S3 = ("s3", "s3a")

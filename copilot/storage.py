@@ -19,7 +19,8 @@ from copilot.storage_errors import NoSuchBucket as NoSuchBucket
 from copilot.storage_errors import StorageRefused as StorageRefused
 from copilot.storage_errors import StorageUnavailable as StorageUnavailable
 from copilot.storage_errors import note_login_has_worked as note_login_has_worked
-from copilot.storage_errors import without_secrets as without_secrets
+from copilot.urls import is_http as is_http
+from copilot.urls import without_secrets as without_secrets
 
 EMPTY_FOLDER_MARK = ".arraynode-empty"
 """Object stores have no folders, so an empty one is kept as this file."""
@@ -51,7 +52,7 @@ def exists(url: str) -> bool:
     try:
         if is_local(url):
             os.stat(local_path(url))
-        elif http_files.is_http(url):
+        elif is_http(url):
             http_files.facts_of(url)
         else:
             with remote.file_system(url) as (fs, target):

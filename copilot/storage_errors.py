@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from copilot.refusals import Kind, Refusal, RefusalHistory
+from copilot.urls import without_secrets
 
 OUTAGE = Refusal(Kind.OUTAGE, "storage is out of reach")
 
@@ -77,13 +78,6 @@ class MissingDriver(ValueError):
 def note_login_has_worked(url: str) -> None:
     """From now on a refused login is waited for. One login serves all of a protocol's URLs."""
     _history(url).note_success()
-
-
-def without_secrets(url: str) -> str:
-    """For names and messages. The query of an HTTP URL may be a signature, but in a bucket `?` is text."""
-    if re.match("https?://", url):
-        return re.sub("(?<=://)[^/]*@", "", re.split("[?#]", url)[0], count=1)
-    return re.sub(r"^(\w+://)[^/:]*:[^/]*@", r"\1", url)
 
 
 def s3_code(error: BaseException) -> str:

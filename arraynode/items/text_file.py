@@ -24,7 +24,6 @@ from arraynode.core.spec import MAX_ITEMS
 from arraynode.items.binary_tables import parquet_lines, workbook_lines
 from arraynode.items.limits import MAX_JSON_BYTES, MAX_LINE_CHARS, MAX_UNPACKED_BYTES
 from copilot import storage
-from copilot.http_files import is_http
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ class Text(ABC):
         self.folder = "" if nowhere else str(Path(path).parent)
         if not storage.is_local(path):
             # A file beside it needs the same login, but no signature holds for another name.
-            self.folder = (self._path.partition("?")[0] if is_http(path) else path).rpartition("/")[0]
+            self.folder = (self._path.partition("?")[0] if storage.is_http(path) else path).rpartition("/")[0]
 
     @abstractmethod
     def written_lines(self) -> Iterator[str]:

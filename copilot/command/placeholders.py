@@ -19,7 +19,7 @@ from copilot.command.script import Place, Quoting
 from copilot.command.shell import find_places
 from copilot.formats.types import COLLECTIONS, PATHS, Signature, ValueType
 from copilot.formats.values import to_text
-from copilot.storage_errors import without_secrets
+from copilot.urls import without_secrets
 
 _BRACES = re.compile(r"\{\{\{\{|\{\{([^{}]*)\}\}")
 _PLAIN = re.compile(r"[\w./:+-]+")

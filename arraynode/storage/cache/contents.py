@@ -44,7 +44,7 @@ def leaves(url: str, kind: str) -> Iterator[Leaf]:
         for parts, facts in uploads.leaves(root):
             yield _local_leaf("/".join(parts), os.path.join(root, *parts), facts)
         return
-    if kind == "file" and http_files.is_http(url):
+    if kind == "file" and storage.is_http(url):
         yield _remote_leaf("", url, http_files.facts_of(url))
         return
     with remote.file_system(url) as (fs, path):

@@ -1,0 +1,14 @@
+"""What can be told from the text of a URL."""
+
+import re
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def without_secrets(url: str) -> str:
+    """For names and messages. The query of an HTTP URL may be a signature, but in a bucket `?` is text."""
+    if is_http(url):
+        return re.sub("(?<=://)[^/]*@", "", re.split("[?#]", url)[0], count=1)
+    return re.sub(r"^(\w+://)[^/:]*:[^/]*@", r"\1", url)
