@@ -1,6 +1,7 @@
 """One ArrayNode on the API server: the newest copy that we know, and every write to it."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ from arraynode.controller.pools.grants import pool_of
 from arraynode.core.errors import storable
 from arraynode.document.fields import API_VERSION, GROUP
 from arraynode.executors.backend import map_id
-from arraynode.executors.kubernetes import MAP_LABEL
+from arraynode.executors.kubernetes import MAP_LABEL, is_abandoned
 from arraynode.hosting.store import Conflict
 from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path, pods_path
 
@@ -92,14 +93,14 @@ class Resource:
         else:
             self._apply("", {}, {})
 
-    def delete_pods(self) -> bool:
-        """Delete some of the map's pods, whatever its status says. Returns whether any is left."""
+    def delete_pods(self, lost_timeout_seconds: float) -> bool:
+        """Delete some of the map's pods, whatever its status says. Returns whether to wait for any."""
         query = {"labelSelector": f"{MAP_LABEL}={map_id(self.uid)}"}
         found = self._client.request("GET", pods_path(self.namespace), query=query)
         pods = [pod["metadata"] for pod in found["items"] or ()]
         for pod in [pod for pod in pods if "deletionTimestamp" not in pod][:_DELETES_AT_ONCE]:
             self._client.delete(pods_path(self.namespace, pod["name"]), pod["uid"])
-        return bool(pods)
+        return not all(is_abandoned(pod, time.time(), lost_timeout_seconds) for pod in found["items"] or ())
 
     def post_event(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
         """An Event is only a courtesy, so one that fails is not tried again."""

@@ -11,7 +11,7 @@ from arraynode.controller.preparation import Preparation, Preparer
 from arraynode.controller.resource import Resource, timestamp
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase
-from arraynode.core.spec import ArraySpec
+from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS, ArraySpec
 from arraynode.core.status import Status
 from arraynode.executors.actions import wait_for
 from arraynode.hosting.store import NotYet, SavedMap
@@ -103,7 +103,7 @@ class StoredMap:
                 executor.release(spec, key)
             if executor.observe(spec).jobs:
                 return BUSY_SECONDS
-        if self.resource.delete_pods():
+        if self.resource.delete_pods(spec.lost_timeout_seconds if spec else SYSTEM_TIMEOUT_SECONDS):
             return BUSY_SECONDS
         self._leave_pool()
         self.resource.remove_finalizer()

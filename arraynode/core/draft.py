@@ -23,7 +23,7 @@ class Draft:
         self.phase = status.phase
         self.reason = status.reason
         self.waiting = ""
-        self.claim = status.claim
+        self.claim, self.abandoned = status.claim, status.abandoned
         self.size, self.source = status.size, status.source
         self.causes = list(status.causes)
         self.backoffs = {batch: until_ms for until_ms, batches in status.backoffs for batch in batches}
@@ -104,6 +104,7 @@ class Draft:
             reason=self.reason,
             waiting=storable(self.waiting),
             claim=self.claim,
+            abandoned=self.abandoned,
             size=self.size,
             source=self.source,
             causes=tuple(self.causes),

@@ -14,6 +14,7 @@ from arraynode.core.columns import Overdue, Row, rest_of_batch
 from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause
 from arraynode.core.jobs import (
+    ABANDONED,
     STOPPED,
     VANISHED,
     Attempt,
@@ -80,6 +81,7 @@ class Follower:
         ended = draft.columns.held.where_nonzero(spans)
         named = draft.select(index for job in jobs.values() for index in job.named())
         cut_short = draft.in_phase(ended, SubtaskPhase.RUNNING) | draft.columns.overdue.where_nonzero(ended)
+        cut_short |= draft.select_runs(job.span for job in jobs.values() if job.report.abandoned) & ended
         for row in draft.columns.rows(list(draft.in_phase(named | cut_short, *_IN_FLIGHT))):
             job = jobs[row.index // batch]
             if outcome := self._outcome(row, job):
@@ -100,11 +102,13 @@ class Follower:
     def _outcome(self, row: Row, job: _Job) -> Outcome | None:
         outcome = job.outcomes.others.get(row.index)
         if outcome is None and job.report.stage is Stage.ENDED:
-            if row.overdue or row.phase is SubtaskPhase.RUNNING:
+            if row.overdue or row.phase is SubtaskPhase.RUNNING or job.report.abandoned:
                 outcome = STOPPED
             elif row.index == job.span.start and not self.draft.base.phase.final:
                 # The first attempt names the job, so it must be spent or the name would come again.
                 outcome = VANISHED
+        if outcome == ABANDONED:
+            return outcome
         if row.overdue and outcome and outcome.verdict in (Verdict.STOPPED, Verdict.SYSTEM):
             return _TIMEOUTS[row.overdue]
         return outcome

@@ -62,6 +62,7 @@ def taken_over(status: Status, only: Iterable[int] | None = None) -> Status:
         phase=MapPhase.PENDING,
         partial=due != unsuccessful,
         claim=status.claim,
+        abandoned=status.abandoned,
         source=status.source,
         causes=tuple(causes),
         columns=columns,

@@ -109,6 +109,7 @@ STOPPED = Outcome(Verdict.STOPPED, "stopped")
 OUT_OF_MEMORY = Outcome(Verdict.USER, "out of memory")
 """The one outcome that can earn a subtask more memory."""
 VANISHED = Outcome(Verdict.SYSTEM, "vanished")
+ABANDONED = Outcome(Verdict.SYSTEM, "abandoned: it was never seen to end")
 
 
 _START = attrgetter("start")
@@ -221,6 +222,8 @@ class JobReport:
     """Why it does not run yet, if a person would want to know."""
     unclaimed: bool = False
     """The executor found the job, and does not know its batch. A `launch` tells it, and starts nothing."""
+    abandoned: bool = False
+    """It only counts as ENDED. It may yet run any attempt that it has left, so none of those counts."""
 
 
 @frozen
@@ -235,3 +238,7 @@ class Observation:
     """Why no job can be created for now, such as a quota. The map waits and spends nothing."""
     refused: bool = False
     """It has never been ready, and waiting will not mend what has it `blocked`, such as a wrong login."""
+    waiting: str = ""
+    """What is wrong with a job that may never be seen to end. The other jobs go on."""
+    abandoned: Sequence[str] = ()
+    """What people call the abandoned jobs that still exist."""

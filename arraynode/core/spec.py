@@ -175,6 +175,11 @@ class ArraySpec(Policy):
         return stored_spec.encode(self)
 
     @property
+    def lost_timeout_seconds(self) -> float:
+        """How long a lost job, or a log that is out of reach, is waited for. Never for ever."""
+        return min(self.start_timeout_seconds or SYSTEM_TIMEOUT_SECONDS, SYSTEM_TIMEOUT_SECONDS)
+
+    @property
     def lists(self) -> Lists | None:
         """The items, unless they are a stream of rows."""
         return self.items if isinstance(self.items, Mapping) else None

@@ -50,6 +50,8 @@ class Status:
     """Why work is waiting, if not just for a slot."""
     sink_phase: str = ""
     """Empty until reporting ends. Then the label of the final phase that the sink holds, or `unknown`."""
+    abandoned: tuple[str, ...] = ()
+    """The names of the first 100 jobs that were never seen to go."""
 
     # The engine's own. They may change in any release.
     phase_version: int = 0

@@ -11,7 +11,7 @@ from attrs import Factory, evolve, frozen
 
 from arraynode.core.columns import rest_of_batch
 from arraynode.core.draft import Draft
-from arraynode.core.errors import intern_cause
+from arraynode.core.errors import intern_cause, storable
 from arraynode.core.events import Delivery
 from arraynode.core.follow import Follower
 from arraynode.core.intake import Intake
@@ -24,6 +24,7 @@ from arraynode.core.status import Status
 
 MAX_ADMISSIONS = 10_000
 """The most jobs that one round admits. It bounds the round's work under any parallelism."""
+MAX_ABANDONED = 100
 SUSPENDED = "the map is suspended"
 
 
@@ -92,7 +93,7 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     if draft.phase is MapPhase.GATHERING and (status.phase is MapPhase.GATHERING or spec.task is None):
         _await_transfer(draft, facts.transfer, then=MapPhase.SUCCEEDED)
     if draft.phase.final:
-        _abandon_waiting(draft)
+        _abort_waiting(draft)
     return Step(_seal(draft, facts), admitted, next_deadline)
 
 
@@ -114,7 +115,10 @@ def _await_transfer(draft: Draft, transfer: Transfer, then: MapPhase) -> None:
 
 
 def _follow_jobs(spec: ArraySpec, draft: Draft, facts: Facts) -> float:
-    draft.waiting = draft.waiting or facts.seen.blocked
+    draft.waiting = draft.waiting or facts.seen.blocked or facts.seen.waiting
+    if facts.seen.abandoned and not draft.base.done:
+        names = dict.fromkeys((*draft.abandoned, *map(storable, facts.seen.abandoned)))
+        draft.abandoned = tuple(islice(names, MAX_ABANDONED))
     follower = Follower(spec, draft, facts.now)
     if facts.seen.ready:
         follower.follow_all(facts.seen)
@@ -225,7 +229,7 @@ def _take_hits(draft: Draft, hits: Sequence[int]) -> None:
         draft.move_all(due, SubtaskPhase.SUCCEEDED, cached=True)
 
 
-def _abandon_waiting(draft: Draft) -> None:
+def _abort_waiting(draft: Draft) -> None:
     """In a map that has ended, abort the subtasks that were tried and wait for another try."""
     columns = draft.columns
     waiting = set(columns.phase.find(SubtaskPhase.RETRYING.value))

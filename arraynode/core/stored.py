@@ -42,10 +42,12 @@ def encode(status: Any) -> dict[str, Any]:
         # Only a retry can undo a hit, so the origins never go again.
         "columns": status.columns.encode(with_origins=bool(status.generation or status.origins)),
     }
-    # The first release has no claim, and must still find the checksum right.
+    # The first release has neither of these, and must still find the checksum right.
     claim = {"claim": status.claim} if status.claim else {}
+    abandoned = {"abandoned": list(status.abandoned)} if status.abandoned else {}
     saved |= {"source": status.source} if status.source else {}
-    return {"version": FORMAT_VERSION if status.source else 1, **saved, **claim, "checksum": checksum(saved)}
+    version = FORMAT_VERSION if status.source else 1
+    return {"version": version, **saved, **claim, **abandoned, "checksum": checksum(saved)}
 
 
 def decode(saved: object) -> dict[str, Any]:
@@ -85,6 +87,7 @@ def _fields(saved: Mapping[str, Any]) -> dict[str, Any]:
         "phase": _PHASES[saved["phase"]],
         "source": saved.get("source", ""),
         "claim": str(saved.get("claim", "")),
+        "abandoned": tuple(map(str, saved.get("abandoned", ()))),
         "causes": tuple(causes),
         "backoffs": tuple(_backoff(entry, size) for entry in saved["backoffs"]),
         "columns": columns,

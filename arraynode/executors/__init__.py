@@ -4,7 +4,7 @@ from typing import Protocol
 
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Submission, Wait
+from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Lost, Submission, Wait
 from arraynode.executors.table import BackendExecutor
 from arraynode.executors.traits import Traits, traits_of
 
@@ -18,6 +18,7 @@ __all__ = [
     "JobFailed",
     "JobReport",
     "JobState",
+    "Lost",
     "Observation",
     "Outcome",
     "Outcomes",

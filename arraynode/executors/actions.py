@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 FOLLOW_SECONDS = 1.0
 REPEAT_SECONDS = 5.0
 """How long a job may stay listed before it is cancelled or removed again."""
+_LOG_LOST = Ending(Verdict.SYSTEM, "its log was lost", "It ended well, but its log could not be fetched.")
 
 
 def wait_for(error: Exception, hindered: str = "the executor cannot go on") -> Wait:
@@ -99,14 +100,10 @@ class Actions:
         if state is None or job.released or state.outcomes is not None:
             return
         ran_its_course = job.ending and job.ending.verdict in (Verdict.COMMITTED, Verdict.USER)
-        try:
-            if ran_its_course and not (state.writes_records or job.stopping):
-                self._settle(job)
-            elif job.log is None:
-                self._fetch_log(job)
-        except Wait:
-            if not job.stopping:
-                raise
+        if ran_its_course and not (state.writes_records or job.stopping):
+            self._settle(job)
+        elif job.log is None:
+            self._fetch_log(job)
 
     def _settle(self, job: TrackedJob) -> None:
         """Records stand. The first attempt without one ended as the job did."""
@@ -125,19 +122,27 @@ class Actions:
             job.outcomes = job.outcomes | dict.fromkeys(left[:1], failure.outcome)
 
     def _fetch_log(self, job: TrackedJob) -> None:
+        """A bare task's log is its result, so without all of that it has not succeeded."""
+        is_bare = job.state and not job.state.writes_records
+        is_result = is_bare and job.ending and job.ending.verdict is Verdict.COMMITTED
+        is_in_reach = job.is_listed and not job.is_abandoned and (is_result or not job.lost)
         try:
             with self._turn:
-                chunks = self._backend.log(job.submission) if job.is_listed else None
+                chunks = self._backend.log(job.submission) if is_in_reach else None
                 fetched = None if chunks is None else JobLog(chunks)
         except JobFailed as failure:
-            job.ending = job.ending if job.stopping else failure.ending
+            job.ending = job.ending if job.stopping and not is_result else failure.ending
             return
         except Exception as error:
-            # An OSError of the backend's must not be taken for one of storage.
-            raise wait_for(error) from None
+            if not job.stopping:
+                # An OSError of the backend's must not be taken for one of storage.
+                raise wait_for(error) from None
+            fetched = None
         if fetched:
             job.drop_log()
             job.log = fetched
+        elif is_result:
+            job.ending = STOPPED if job.stopping else _LOG_LOST
 
 
 def _read_records(job: TrackedJob) -> Attempt | None:

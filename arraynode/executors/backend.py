@@ -5,6 +5,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from attrs import field, frozen
 
@@ -47,6 +48,17 @@ class Ending:
     @property
     def outcome(self) -> Outcome:
         return Outcome(self.verdict, self.cause)
+
+
+class Lost(NamedTuple):
+    """A job may never be seen to end: its node is silent, or it should be gone by now."""
+
+    since: float
+    """In seconds since 1970, and the same for every host. It may lie ahead, as a grace period's end does."""
+    name: str
+    """What people call the job, such as `pod squares-3`."""
+    reason: str
+    """Follows the name in a sentence, such as `is stuck in Terminating`."""
 
 
 class JobFailed(Exception):
@@ -106,6 +118,8 @@ class JobState:
     """With `outcomes`: the index whose task runs now. `since` is when that one began."""
     blocks_map: bool = False
     """What it is `waiting` for would hold up any other job too, so the map admits no more."""
+    lost: Lost | None = None
+    """The map says so, and abandons the job if that lasts for the system timeout."""
 
 
 @frozen(eq=False)

@@ -115,8 +115,14 @@ class BackendExecutor:
             self._dispatch()
             if self._poll_trouble or not self._has_polled:
                 self._awaiting_poll.add(spec.uid)
-            blocked = self._poll_trouble or tracked.blocked
-            return Observation(dict(tracked.reports), self._has_polled, blocked, self._is_refused)
+            return Observation(
+                dict(tracked.reports),
+                self._has_polled,
+                self._poll_trouble or tracked.blocked,
+                self._is_refused,
+                waiting=min(tracked.lost.values(), default=""),
+                abandoned=tuple(tracked.abandoned.values()),
+            )
 
     def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
         with self._lock:
@@ -232,6 +238,12 @@ class BackendExecutor:
 
     def _publish(self, job: TrackedJob) -> None:
         tracked, key, state = job.map, job.job.key, job.state
+        self._publish_loss(job)
+        if job.is_dismissed:
+            if key in tracked.reports:
+                self._to_wake.add(tracked.spec.uid)
+            self._withdraw(job)
+            return
         trouble = job.trouble or (state.waiting if state and state.blocks_map and job.is_alive else "")
         if (report := job.describe()) != job.report or trouble != tracked.troubles.get(key, ""):
             job.report = tracked.reports[key] = report
@@ -240,12 +252,29 @@ class BackendExecutor:
                 tracked.troubles[key] = trouble
             self._to_wake.add(tracked.spec.uid)
 
-    def _forget(self, job: TrackedJob) -> None:
+    def _publish_loss(self, job: TrackedJob) -> None:
+        tracked, key, lost = job.map, job.job.key, job.lost
+        before = tracked.lost.pop(key, None)
+        if lost and job.is_abandoned:
+            tracked.abandoned[key] = lost.name
+        elif lost and job.is_listed:
+            tracked.lost[key] = f"{lost.name} {lost.reason}"
+        if tracked.lost.get(key) != before:
+            self._to_wake.add(tracked.spec.uid)
+
+    def _withdraw(self, job: TrackedJob) -> None:
+        """The node hears no more of the job."""
         tracked, key = job.map, job.job.key
-        del tracked.jobs[key], tracked.reports[key]
-        tracked.troubles.pop(key, None)
+        for by_key in (tracked.reports, tracked.troubles, tracked.lost):
+            by_key.pop(key, None)
         tracked.fatal.discard(key)
         job.drop_log()
+
+    def _forget(self, job: TrackedJob) -> None:
+        tracked, key = job.map, job.job.key
+        del tracked.jobs[key]
+        tracked.abandoned.pop(key, None)
+        self._withdraw(job)
         if not tracked.jobs:
             self._maps.pop(tracked.key, None)
             self._storage.submit(tracked.records.close)
@@ -330,6 +359,8 @@ class BackendExecutor:
                 job.drop_log()
             elif action is Action.LOOK_UP and not wait:
                 job.note_looked_up(finds_jobs=self._backend.finds_jobs)
+            elif action is Action.CANCEL and job.is_abandoned and not wait:
+                job.is_dismissed = job.released
             elif action is Action.CANCEL and job.may_be_hidden and not wait:
                 job.may_be_hidden = False
                 self._await_poll(job)
@@ -392,7 +423,11 @@ class BackendExecutor:
         for job in [job for tracked in self._maps.values() for job in tracked.jobs.values()]:
             if (state := unknown.pop(job.name, None)) is None:
                 unlisted.append(job)
-            elif job.awaits_poll or not (job.is_listed and (state is job.state or state == job.state)):
+            elif (
+                job.awaits_poll
+                or (state.lost and not job.is_abandoned)
+                or not (job.is_listed and (state is job.state or state == job.state))
+            ):
                 job.see(state)
                 self._advance(job)
         self._found = {}

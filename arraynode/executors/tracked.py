@@ -10,12 +10,13 @@ from attrs import Factory, define, evolve
 from arraynode.core import jobs
 from arraynode.core.jobs import Attempt, Job, JobReport, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.executors.backend import Ending, JobState, Submission
+from arraynode.executors.backend import Ending, JobState, Lost, Submission
 from arraynode.executors.records import JobLog, MapRecords
 from copilot.backoff import Backoff
 
 STOPPED = Ending(Verdict.STOPPED, jobs.STOPPED.cause)
 VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its job was gone, and had left no record.")
+ABANDONED = Ending(Verdict.SYSTEM, jobs.ABANDONED.cause)
 MAX_SUBMITS_AT_ONCE = 8
 _QUEUED = JobReport(Stage.QUEUED)
 _SUBMITTED = JobState(Stage.QUEUED)
@@ -68,6 +69,12 @@ class TrackedJob:
     """In a batch, when its records last moved on. None while they are not known."""
     log: JobLog | None = None
     is_judged: bool = False
+    lost: Lost | None = None
+    """Set while it is lost, and for good once it is abandoned."""
+    is_abandoned: bool = False
+    """It counts as ended, though it is still listed."""
+    is_dismissed: bool = False
+    """It is abandoned, released and cancelled. It is kept only so that it is not adopted again."""
 
     report: JobReport = _QUEUED
     is_busy: bool = False
@@ -77,7 +84,8 @@ class TrackedJob:
 
     @property
     def is_alive(self) -> bool:
-        return self.is_listed and self.state is not None and self.state.stage is not Stage.ENDED
+        is_followed = self.is_listed and not self.is_abandoned
+        return is_followed and self.state is not None and self.state.stage is not Stage.ENDED
 
     @property
     def is_expected(self) -> bool:
@@ -123,6 +131,17 @@ class TrackedJob:
         if state.stage is Stage.ENDED and self.ending is None and state.outcomes is None:
             self.ending = STOPPED if self.stopping else VANISHED
         self.take_outcomes(state)
+        if not self.is_abandoned:
+            self._see_lost(state)
+
+    def _see_lost(self, state: JobState) -> None:
+        now = time.time()
+        self.lost = lost = state.lost if state.lost and now >= state.lost.since else None
+        if lost and now >= lost.since + self.map.spec.lost_timeout_seconds:
+            is_cut_short = self.ending is None or self.ending.verdict in (Verdict.SYSTEM, Verdict.STOPPED)
+            if self.is_alive and is_cut_short:
+                self.ending = evolve(ABANDONED, message=f"It was abandoned: {lost.name} {lost.reason}.")
+            self.is_abandoned, self.resting = True, frozenset()
 
     def take_outcomes(self, state: JobState) -> None:
         """A job that ended, and whose backend says what its records hold, needs no other judging."""
@@ -155,6 +174,8 @@ class TrackedJob:
             return Action.LOOK_UP
         if self.is_unwanted and self.may_be_hidden:
             return Action.CANCEL
+        if self.released and self.is_abandoned and self.is_listed:
+            return None if self.is_dismissed else Action.CANCEL
         if self.released:
             return Action.REMOVE if self.is_listed else Action.FORGET
         if self.is_judged:
@@ -164,7 +185,7 @@ class TrackedJob:
     def describe(self) -> JobReport:
         state = self.state
         if self.is_judged or (self.released and state and not self.is_alive):
-            return JobReport(Stage.ENDED, self.since, outcomes=self.outcomes)
+            return JobReport(Stage.ENDED, self.since, outcomes=self.outcomes, abandoned=self.is_abandoned)
         if self.unclaimed:
             return JobReport(Stage.QUEUED, unclaimed=True)
         if state is None or state is _SUBMITTED:
@@ -245,6 +266,10 @@ class TrackedMap:
     jobs: dict[Attempt, TrackedJob] = Factory(dict)
     reports: dict[Attempt, JobReport] = Factory(dict)
     troubles: dict[Attempt, str] = Factory(dict)
+    lost: dict[Attempt, str] = Factory(dict)
+    """What is wrong with each lost job that is still waited for."""
+    abandoned: dict[Attempt, str] = Factory(dict)
+    """The name of each abandoned job."""
     due: dict[TrackedJob, Action] = Factory(dict)
     to_submit: dict[TrackedJob, None] = Factory(dict)
     fatal: set[Attempt] = Factory(set)

@@ -47,6 +47,7 @@ def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
         "waiting": (_waiting(folder, status) if has_runner else status.waiting) or None,
+        **({"abandoned": list(status.abandoned)} if status.abandoned else {}),
         "backlog": (has_runner and _backlog(folder, status)) or None,
         "errors": [
             {"cause": group.cause, "count": group.count, "ranges": [[r[0], r[-1]] for r in group.ranges]}
@@ -80,6 +81,7 @@ def summarize(folder: RunFolder, *, has_runner: bool) -> str:
         lines.append(f"waiting: {waiting}")
     if has_runner and (backlog := _backlog(folder, status)):
         lines.append(f"backlog: {backlog}")
+    lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
     lines.extend(_errors(folder, status))
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(folder) and not has_runner):
         lines.append(f"to go on: {how_to_go_on(folder)}")

@@ -9,6 +9,7 @@ from typing import Protocol
 from attrs import define, field
 
 from arraynode.core.jobs import (
+    ABANDONED,
     COMMITTED,
     OUT_OF_MEMORY,
     STOPPED,
@@ -77,7 +78,7 @@ class PackedRecords:
         if outcome is COMMITTED:
             if (lacking := attempt.index + 1 - len(self._committed)) > 0:
                 self._committed += array("i", [-1]) * lacking
-            self._committed[attempt.index] = attempt.number
+            self._committed[attempt.index] = max(attempt.number, self._committed[attempt.index])
         else:
             self._errors[attempt.number][attempt.index] = outcome
         return outcome
@@ -126,8 +127,18 @@ class Pod:
 
     def kill(self, at: float, outcome: Outcome = STOPPED) -> None:
         """From now on it commits nothing, and at `at` it ends."""
-        if self.alive and (self._dying_of is None or at < self.next_at):
+        if self.alive and self._dying_of is not ABANDONED and (self._dying_of is None or at < self.next_at):
             self._dying_of, self.next_at = outcome, at
+
+    def lose(self, until: float) -> None:
+        """Nothing is heard of it, and nothing stops it, until it is abandoned."""
+        if self.alive and self._dying_of is not ABANDONED:
+            self._dying_of, self.next_at = ABANDONED, until
+
+    def commit_late(self) -> None:
+        for attempt in self.job.attempts[self.position :]:
+            self.records.finish(attempt, COMMITTED)
+            self.note("committed late", attempt)
 
     def advance(self, now: float) -> None:
         while self.next_at <= now:
@@ -165,7 +176,8 @@ class Pod:
         self._end(outcome)
 
     def _end(self, outcome: Outcome) -> None:
-        self.report = JobReport(Stage.ENDED, self.next_at, outcomes=self._with(outcome))
+        outcomes = self._with(outcome)
+        self.report = JobReport(Stage.ENDED, self.next_at, outcomes=outcomes, abandoned=outcome is ABANDONED)
         self.next_at = math.inf
         self.note("ended", self.job.key)
 

@@ -133,6 +133,13 @@ class SimulatedPods:
         """Make the pod that is at this subtask vanish at once, whether or not it has ended."""
         self._disrupt(index, uid, VANISHED, 0)
 
+    def lose_node(self, index: int, *, uid: str | None = None) -> None:
+        """The pod that is at this subtask is abandoned in time. Once released, it commits all the same."""
+        with self._lock:
+            for state in self._states_of(uid):
+                for pod in [pod for pod in state.pods.values() if pod.attempt.index == index]:
+                    pod.lose(self._now + state.spec.lost_timeout_seconds)
+
     def restart(self) -> None:
         """Forget what a real executor keeps only in memory. Pods and records stay."""
         with self._lock:
@@ -254,8 +261,12 @@ class SimulatedPods:
                     self._sweep(state, pod)
 
     def _sweep(self, state: _Map, pod: Pod) -> None:
+        if pod.report.abandoned and pod.job.key not in state.released:
+            return
         if pod.alive or not pod.deleted or not state.pods.pop(key := pod.job.key, None):
             return
+        if pod.report.abandoned:
+            pod.commit_late()
         self._trace("deleted", key)
         if key in state.released:
             state.released.remove(key)

@@ -29,10 +29,6 @@ class TestKubernetesExecutor(TaskContract):
         )
 
     def place(self, spec):
-        *shell, script = spec.task.command
-        if script.startswith("seq ") and spec.batch == 1:
-            # containerd drops what it has yet to log when a container exits, and this pod has no copilot.
-            spec = evolve(spec, task=evolve(spec.task, command=[*shell, f"{script}; sleep 5"]))
         pod = PodOptions(
             image=self.cluster.busybox_image, template={"spec": {"terminationGracePeriodSeconds": 1}}
         )

@@ -72,6 +72,7 @@ ACTIONS = {
     "restart": {},
     "evict": {"index": INDEXES},
     "delete": {"index": INDEXES},
+    "lose_node": {"index": INDEXES},
     "set_quota": {"pods": [None, 0, 1, 2]},
     "set_time_to_die": {"seconds": [1, 0, 10]},
     "put_sink_ahead": {"versions": [1, 7, 1000, 50_000]},
@@ -179,6 +180,11 @@ class World:
         return evolve(self.spec, **listed | changes)
 
     def pod_event(self, what, attempt):
+        if what == "committed late":
+            # The checkers are not told, so they fail a map that takes this commit.
+            if self.storage and not self.storage.is_anothers:
+                bucket.run_attempt(self.spec.output_prefix, attempt)
+            return
         if what == "committed" and self.storage:
             self.storage.committed(attempt, *bucket.run_attempt(self.spec.output_prefix, attempt))
         self.checker.pod_event(what, attempt)
@@ -327,6 +333,9 @@ class World:
 
     def delete(self, index):
         self.pods.delete(index)
+
+    def lose_node(self, index):
+        self.pods.lose_node(index)
 
     def set_quota(self, pods):
         self.pods.quota = pods

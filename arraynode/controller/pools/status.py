@@ -12,8 +12,9 @@ from arraynode.controller.pools.account import LivePods, Pool
 from arraynode.controller.pools.grants import Pools, pod_labels
 from arraynode.controller.resource import FIELD_MANAGER
 from arraynode.core.jobs import Attempt
+from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS
 from arraynode.document.fields import API_VERSION, Holder, PoolStatus, to_json
-from arraynode.executors.kubernetes import live_job
+from arraynode.executors.kubernetes import is_abandoned, live_job
 from arraynode.kube.client import ApiError, Client, Object, api_path, list_pages, pods_path
 
 MAX_HOLDERS = 100
@@ -62,7 +63,9 @@ class PoolReconciler:
         selector = ",".join(f"{label}={value}" for label, value in pod_labels(name).items())
         alive: defaultdict[str, set[Attempt]] = defaultdict(set)
         for page in list_pages(self._client, pods_path(namespace), {"labelSelector": selector}):
-            for owner, job in filter(None, map(live_job, page["items"] or ())):
+            now = time.time()
+            pods = (pod for pod in page["items"] or () if not is_abandoned(pod, now, SYSTEM_TIMEOUT_SECONDS))
+            for owner, job in filter(None, map(live_job, pods)):
                 alive[owner].add(job)
         return {owner: frozenset(jobs) for owner, jobs in alive.items()}
 

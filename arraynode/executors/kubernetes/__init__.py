@@ -2,6 +2,6 @@
 
 from arraynode.executors.kubernetes.executor import KubernetesExecutor
 from arraynode.executors.kubernetes.names import MAP_LABEL
-from arraynode.executors.kubernetes.reading import live_job
+from arraynode.executors.kubernetes.reading import is_abandoned, live_job
 
-__all__ = ["MAP_LABEL", "KubernetesExecutor", "live_job"]
+__all__ = ["MAP_LABEL", "KubernetesExecutor", "is_abandoned", "live_job"]

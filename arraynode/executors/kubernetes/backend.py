@@ -1,6 +1,7 @@
 """Creates, lists and deletes the pods of jobs. The job table does the rest."""
 
 import logging
+import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ from arraynode.core.jobs import Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobFailed, JobState, Submission, Wait
 from arraynode.executors.kubernetes import manifest, names
+from arraynode.executors.kubernetes.log_marks import between_marks
 from arraynode.executors.kubernetes.pods import KnownPod, KnownPods
 from arraynode.executors.kubernetes.reading import CANNOT_RUN
 from arraynode.executors.records import storage_failure
@@ -116,19 +118,30 @@ class PodBackend(Backend):
                 self._pods.leave_behind(pod)
 
     def log(self, job: Submission) -> Iterable[bytes] | None:
-        """A log that the node will not give is left after a few tries."""
+        """A log that is an item's result is waited for, and must be whole. Any other gets a few tries."""
         pod, task = self._pods.get(job.name), job.spec.task
         if pod and pod.ending and pod.ending.cause == CANNOT_RUN and task and "{{" in task.command[0]:
             # Each item names its own program, so the others may well run.
             raise JobFailed(Verdict.PERMANENT, CANNOT_RUN, pod.ending.message)
-        if not (pod and pod.reading.log_container) or pod.is_gone or pod.log_failures >= LOG_TRIES:
+        if not pod or pod.is_gone or not pod.reading.log_container:
             return None
-        chunks = self._stream_log(pod)
-        first = next(chunks, b"")
-        if pod.log_failures >= LOG_TRIES or first.startswith(_REMOVED_LOG):
-            chunks.close()
+        has_succeeded = pod.ending is not None and pod.ending.verdict is Verdict.COMMITTED
+        is_result = has_succeeded and not pod.reading.state.writes_records
+        if is_result:
+            is_given_up = time.monotonic() >= pod.log_failing_since + job.spec.lost_timeout_seconds
+        else:
+            is_given_up = pod.log_failures >= LOG_TRIES
+        if is_given_up:
             return None
-        return chain([first], chunks)
+        rest = self._stream_log(pod)
+        first = next(rest, b"")
+        if first.startswith(_REMOVED_LOG):
+            rest.close()
+            return None
+        chunks, reading = chain([first], rest), pod.reading
+        return (
+            between_marks(chunks, reading.name, must_be_whole=is_result) if reading.has_log_marks else chunks
+        )
 
     def _namespace_of(self, spec: ArraySpec) -> str:
         return (spec.pod and spec.pod.namespace) or self._namespace
@@ -195,11 +208,14 @@ class PodBackend(Backend):
                 yield from stream.chunks()
         except (ApiError, Unreachable) as error:
             code = error.code if isinstance(error, ApiError) else None
-            if code in (400, 404) and not self._pods.is_recovering:
+            if self._pods.is_recovering or code in (401, 403, 429):
+                raise self._failure(pod.reading.path, read_error(error), error) from None
+            if code in (400, 404):
+                # The pod or its container is gone, unless a proxy says so. Only a result is worth the wait.
                 pod.log_failures = LOG_TRIES
-                return
-            pod.log_failures += not (self._pods.is_recovering or code in (401, 403, 429))
-            raise self._failure(pod.reading.path, read_error(error), error) from None
+            pod.log_failures += 1
+            pod.log_failing_since = min(pod.log_failing_since, time.monotonic())
+            raise Wait(f"the log of pod {pod.reading.name} is out of reach") from None
 
     def _failure(
         self, request: str, refusal: Refusal, error: Exception, may_appear_seconds: float = 0

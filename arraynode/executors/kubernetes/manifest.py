@@ -9,7 +9,9 @@ from arraynode.core.jobs import Job
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
+from arraynode.executors.kubernetes.log_marks import add_marks
 from arraynode.executors.kubernetes.names import DOMAIN, pod_labels, pod_name
+from arraynode.executors.kubernetes.pods_without_container_list import declared_among
 from arraynode.executors.kubernetes.template import (
     COPILOT,
     PRIMARY_ANNOTATION,
@@ -26,6 +28,7 @@ from arraynode.executors.kubernetes.without_copilot import input_files, run_with
 from copilot import storage
 
 _TASK_ANNOTATION = f"{DOMAIN}/task-container"
+_CONTAINERS_ANNOTATION = f"{DOMAIN}/containers"
 
 
 @frozen
@@ -65,6 +68,7 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
     """
     task, options, pod = _task(spec), spec.pod or PodOptions(), _users_pod(spec, job.memory_doublings)
     index, number = map(str, job.key)
+    pod.annotations[_CONTAINERS_ANNOTATION] = " ".join(each["name"] for each in pod.users_containers)
     for container in pod.users_containers:
         variables = {"ARRAYNODE_INDEX": index, "ARRAYNODE_ATTEMPT": number, "FLYTE_K8S_ARRAY_INDEX": index}
         set_variables(container, variables)
@@ -72,6 +76,7 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
     files = None if row is None else input_files(row, task.signature.inputs)
     if row is not None and files is not None:
         run_without_copilot(pod, task, job.key.index, row, files)
+        add_marks(pod, pod_name(spec, job.key), is_retry=job.key.number > 0)
     else:
         image = _copilot_image(pod, spec, defaults, "the item's values need a copilot to carry them")
         run_with_copilot(pod, spec, task, job, image, options.storage_secret or defaults.storage_secret)
@@ -93,11 +98,19 @@ def has_copilot(pod: Mapping[str, Any]) -> bool:
     return any(each["name"] == COPILOT for each in pod["spec"]["containers"])
 
 
+def declared_containers(pod: Mapping[str, Any]) -> set[str]:
+    """The user's containers and ours, of any kind, without those that a webhook added."""
+    listed = _annotations(pod).get(_CONTAINERS_ANNOTATION, "").split()
+    containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+    return {*(listed or declared_among(containers)), *COPILOT_CONTAINERS}
+
+
 def deciding_containers(pod: Mapping[str, Any]) -> list[str]:
     """The user's containers that must succeed."""
     if primary := _annotations(pod).get(PRIMARY_ANNOTATION):
         return [primary]
-    return [each["name"] for each in pod["spec"]["containers"] if each["name"] not in COPILOT_CONTAINERS]
+    users = declared_containers(pod) - COPILOT_CONTAINERS
+    return [each["name"] for each in pod["spec"]["containers"] if each["name"] in users]
 
 
 def task_container(pod: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The pods that exist, as the watch and the answers to requests tell it."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 
@@ -25,6 +26,7 @@ class KnownPod:
     """The first that was seen: removing a pod must not change how it ended."""
     is_gone: bool = False
     log_failures: int = 0
+    log_failing_since: float = math.inf
 
     def state(self, denial: Ending | None) -> JobState:
         state = self.reading.state

@@ -11,8 +11,8 @@ from datetime import datetime
 from attrs import evolve, frozen
 
 from arraynode.core.jobs import Attempt, Stage, Verdict
-from arraynode.executors.backend import Ending, JobState
-from arraynode.executors.kubernetes import manifest
+from arraynode.executors.backend import Ending, JobState, Lost
+from arraynode.executors.kubernetes import log_marks, manifest
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
@@ -20,8 +20,9 @@ from copilot.formats.records import Span
 CANNOT_RUN = "the command cannot be run: check that the image has it"
 
 _DELETED = Ending(Verdict.SYSTEM, "its pod was deleted", "The pod was deleted before it had finished.")
-_SUCCEEDED = Ending(Verdict.COMMITTED, message="arraynode: the pod's log could not be fetched")
-"""An ending's message is stored only in place of a log."""
+_SUCCEEDED = Ending(Verdict.COMMITTED)
+_REMOVAL_SECONDS = 5
+"""How long after its grace period a pod on a sound node may take to go."""
 _NO_IMAGE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable"}
 _ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 _DISRUPTIONS = {
@@ -49,6 +50,7 @@ class Reading:
     log_container: str
     """The container whose log tells the story. Empty if that one never ran."""
     state: JobState
+    has_log_marks: bool
 
 
 def read_pod(pod: Object) -> Reading:
@@ -66,9 +68,16 @@ def read_pod(pod: Object) -> Reading:
         detail,
         timeout_seconds=view.timeout_seconds(),
         writes_records=manifest.has_copilot(pod),
+        lost=view.lost(),
     )
     path = pods_path(metadata["namespace"], metadata["name"])
-    return Reading(metadata["name"], path, metadata["uid"], view.log_container(), state)
+    has_marks = log_marks.MARKS_ANNOTATION in (metadata.get("annotations") or {})
+    return Reading(metadata["name"], path, metadata["uid"], view.log_container(), state, has_marks)
+
+
+def is_abandoned(pod: Object, now: float, timeout_seconds: float) -> bool:
+    lost = _View(pod).lost()
+    return lost is not None and now >= lost.since + timeout_seconds
 
 
 def live_job(pod: Object) -> tuple[str, Attempt] | None:
@@ -85,6 +94,7 @@ class _View:
         self.states: dict[str, Object] = {each["name"]: each.get("state", {}) for each in statuses}
         self.task = manifest.task_container(pod)
         self.deciding = manifest.deciding_containers(pod)
+        self.declared = manifest.declared_containers(pod)
         self.plain = [each["name"] for each in self.spec["containers"]]
         self.copilots = [name for name in self.plain if name in manifest.COPILOT_CONTAINERS]
         inits = self.spec.get("initContainers", ())
@@ -143,7 +153,7 @@ class _View:
         if disruption := self._disruption():
             return disruption
         for name, reason, detail in self._waits():
-            if reason == "InvalidImageName":
+            if reason == "InvalidImageName" and name in self.declared:
                 return Ending(Verdict.FATAL, f"the image name {self.images.get(name)} is invalid", detail)
         if not (self.finished or self._is_held_up()):
             # The kubelet gives its reason for ending a pod only with the final phase.
@@ -153,6 +163,20 @@ class _View:
         if all(map(self.end_of, self.deciding)):
             return _SUCCEEDED
         return Ending(Verdict.SYSTEM, "its pod ended before the task did", self.status.get("message", ""))
+
+    def lost(self) -> Lost | None:
+        name, node = f"pod {self.metadata['name']}", self.spec.get("nodeName")
+        ready, containers_ready = (self.conditions.get(each, {}) for each in ("Ready", "ContainersReady"))
+        signs = []
+        if deadline := self.metadata.get("deletionTimestamp"):
+            reason = "is stuck in Terminating" + (f" on node {node}" if node else "")
+            signs.append(Lost(_latest(deadline) + _REMOVAL_SECONDS, name, reason))
+        # A kubelet sets both conditions. For a node that has gone silent, Kubernetes changes only the first.
+        is_silent = (ready.get("status"), containers_ready.get("status")) == ("False", "True")
+        if is_silent and not (self.finished or ready.get("reason") == "ReadinessGatesNotReady"):
+            since = _latest(ready.get("lastTransitionTime") or self.metadata["creationTimestamp"])
+            signs.append(Lost(since, name, f"is on node {node}, which does not answer"))
+        return min(signs, default=None)
 
     def timeout_seconds(self) -> float:
         """How long its copilot lets each command run. Infinite if nothing in the pod keeps the time."""
@@ -208,9 +232,12 @@ class _View:
         code, reason, said = end.get("exitCode", 0), end.get("reason"), end.get("message", "").strip()
         if not code and reason != "OOMKilled":
             return None
+        said = said.removeprefix(log_marks.first_line(self.metadata["name"]).strip()).strip()
         story = f"The container {name} ended with exit code {code} ({reason}).\n{said}".strip()
         if reason == "ContainerStatusUnknown":
             return Ending(Verdict.SYSTEM, "its container was lost", story)
+        if name not in self.declared:
+            return Ending(Verdict.SYSTEM, f"the injected container {name} failed", story)
         if name in manifest.COPILOT_CONTAINERS:
             if code in _COPILOT_EXITS and said:
                 return Ending(_COPILOT_EXITS[code], said.splitlines()[0], story)

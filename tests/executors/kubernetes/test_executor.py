@@ -373,12 +373,55 @@ def test_storage_out_of_reach_holds_the_report_back(bench, monkeypatch):
     assert (bench.outcomes(), bench.seen.blocked) == ({0: COMMITTED}, "")
 
 
-def test_a_log_that_the_node_will_not_give_does_not_cost_the_result(api, bench, monkeypatch):
+@pytest.mark.parametrize("code", [404, 500])
+def test_a_result_that_the_node_will_not_give_is_waited_for(api, bench, monkeypatch, code):
+    monkeypatch.setattr(backend, "LOG_TRIES", 1)
+    api.always["log"] = (code, {})
+    bench.launch("succeeded")
+    until(lambda: len(api.asked("log")) > 1)
+    assert bench.seen.blocked == f"the log of pod {bench.name} is out of reach"
+    api.always.clear()
+    assert (bench.outcomes(), bench.log()) == ({0: COMMITTED}, api.log)
+
+
+@pytest.mark.parametrize("end", ["timeout", "deletion", "removal", "stop"])
+def test_a_result_that_never_comes_is_no_success(api, bench, end):
+    api.always["log"] = (500, {})
+    bench.spec = evolve(bench.spec, start_timeout_seconds=0.01 if end == "timeout" else None)
+    bench.launch("succeeded")
+    until(lambda: api.asked("log"))
+    if end == "deletion":
+        api.remove(bench.name)
+    elif end == "removal":
+        api.log, api.always = b"unable to retrieve container logs for containerd://1", {}
+    elif end == "stop":
+        bench.executor.stop(bench.spec, JOB)
+    assert bench.outcomes() == {0: STOPPED if end == "stop" else Outcome(Verdict.SYSTEM, "its log was lost")}
+
+
+def test_a_failure_is_recorded_without_a_log_that_the_node_will_not_give(api, bench, monkeypatch):
     monkeypatch.setattr(backend, "LOG_TRIES", 2)
     api.always["log"] = (500, {})
+    bench.launch("exit-1")
+    assert bench.outcomes() == {0: Outcome(Verdict.USER, "exit code 1")}
+
+
+@pytest.mark.parametrize(
+    ("log", "outcome"),
+    [
+        ("{begins}1\n2{ends}   ", COMMITTED),
+        ("2{ends}", Outcome(Verdict.PERMANENT, "its log was rotated: declare an --output")),
+        ("{begins}1\n", Outcome(Verdict.SYSTEM, "the end of its log was lost")),
+        ("", Outcome(Verdict.SYSTEM, "the end of its log was lost")),
+    ],
+)
+def test_a_shells_log_is_a_result_only_with_both_its_marks(api, bench, log, outcome):
+    marks = {does: f"arraynode: the log of {bench.name} {does}\n" for does in ("begins", "ends")}
+    api.log = log.format(**marks).encode()
+    bench.spec = evolve(bench.spec, task=evolve(bench.spec.task, command=["sh", "-c", "work"]))
     bench.launch("succeeded")
-    assert bench.outcomes() == {0: COMMITTED}
-    assert b"could not be fetched" in bench.log("stderr")
+    assert bench.outcomes() == {0: outcome}
+    assert outcome != COMMITTED or bench.log() == b"1\n2"
 
 
 def test_a_stopped_pod_leaves_its_log_and_no_record(api, bench):
@@ -477,10 +520,10 @@ def test_a_pod_that_ends_and_is_deleted_between_two_polls_keeps_its_ending(api, 
     until(lambda: bench.report.current == 0)
     known = bench.executor._backend._pods
     with bench.executor._lock:
-        api.become(bench.name, "succeeded")
+        api.become(bench.name, "exit-1")
         api.remove(bench.name)
         until(lambda: all(pod.is_gone for pod in list(known._pods.values())))
-    assert bench.outcomes() == {0: COMMITTED}
+    assert bench.outcomes() == {0: Outcome(Verdict.USER, "exit code 1")}
     until(lambda: not (known._pods or known._unwatched or known._gone_uids))
 
 
