@@ -219,6 +219,15 @@ def test_a_deletion_does_not_wait_for_storage(rig, cluster, s3_proxy):
     assert cluster.pods() == []
 
 
+def test_a_deletion_does_not_wait_for_ever_for_a_pod_on_a_lost_node(rig, cluster):
+    rig.start()
+    template = {"spec": {"nodeName": "absent", "terminationGracePeriodSeconds": 1}}
+    rig.create("lost", items={"range": 1}, startTimeoutSeconds=1, podTemplate=template)
+    until(cluster.pods)
+    rig.delete("lost")
+    assert ["deletionTimestamp" in pod["metadata"] for pod in cluster.pods()] == [True]
+
+
 def test_a_write_from_an_old_read_is_refused_and_creates_nothing(rig):
     made = rig.create("old")
     edited, deleted = Resource(rig.client, made), Resource(rig.client, made)

@@ -172,3 +172,26 @@ def test_a_pod_is_timed_by_its_tasks_container_once_that_has_run():
     assert read_pod(pod).state.ending.span == (86_400, 65)
     running, never_ran = (read_pod(captured_pod(name)).state.ending for name in ("running", "start-error"))
     assert (running, never_ran.span) == (None, None)
+
+
+@pytest.mark.parametrize("is_listed", [True, False], ids=["now", "first release"])
+@pytest.mark.parametrize(("name", "stage"), [("exit-1", ENDED), ("running", RUNNING)])
+def test_an_injected_container_has_no_say(name, stage, is_listed):
+    pod = captured_pod(f"primary-done-plain-sidecar-{name}")
+    if is_listed:
+        pod["metadata"]["annotations"] = {"arraynode.dev/containers": "primary"}
+    for container in pod["spec"]["containers"]:
+        if is_listed or container["name"] == "primary":
+            container["env"] = [{"name": "ARRAYNODE_INDEX", "value": "0"}]
+    assert summary(pod) == (stage, SUCCESS)
+
+
+def test_an_injected_init_container_that_fails_is_a_system_failure():
+    pod = captured_pod("init-failed")
+    pod["metadata"]["annotations"] = {"arraynode.dev/containers": "primary"}
+    assert summary(pod) == (ENDED, (Verdict.SYSTEM, "the injected container downloader failed"))
+
+
+def test_no_pod_of_a_sound_node_is_lost_unless_it_is_being_deleted():
+    for pod in map(captured_pod, PODS):
+        assert bool(read_pod(pod).state.lost) == ("deletionTimestamp" in pod["metadata"])

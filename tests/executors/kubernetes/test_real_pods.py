@@ -8,6 +8,7 @@ from arraynode.core.jobs import Attempt, Job
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
+from arraynode.executors.kubernetes.log_marks import between_marks
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod, needs_copilot
 from copilot import storage
 from copilot.formats import layout
@@ -66,7 +67,8 @@ def test_small_values_reach_a_lone_container_as_text_and_as_files(cluster):
     script = 'printf "%s|" "$A" {{item}}; cat "$ARRAYNODE_INPUTS/item/a b"; touch $ARRAYNODE_OUTPUTS/x'
     name = create(cluster, script, [{"a b": text}], type="map[str]", env={"A": "$(ARRAYNODE_INDEX)"})
     assert exit_codes(cluster) == {"task": 0}
-    assert log(cluster, name) == f"$(ARRAYNODE_INDEX)|{json.dumps({'a b': text}, ensure_ascii=False)}|{text}"
+    printed = b"".join(between_marks([log(cluster, name).encode()], name, must_be_whole=True)).decode()
+    assert printed == f"$(ARRAYNODE_INDEX)|{json.dumps({'a b': text}, ensure_ascii=False)}|{text}"
 
 
 @pytest.mark.parametrize(
