@@ -19,7 +19,7 @@ def test_containers_that_a_webhook_injects_have_no_say(pods, cli, webhook, has_c
     webhook.inject("native", PROXY, kind="native", first=has_copilot)
     webhook.inject("init", "true", kind="init", first=not has_copilot)
     flags = f"{pods.with_copilot} --output n:optional[int]" if has_copilot else pods.plain
-    runner = pods.start(f"{flags} --range 2 -j 2 --min-successes 1", "exit $(( {{item}} * 3 ))")
+    runner = pods.start(f"{flags} --range 2 -j 2 --min-success-ratio 0.5", "exit $(( {{item}} * 3 ))")
     assert "exit code 3: item 1" in pods.ended(runner)[1]
     assert [(each["phase"], each["attempts"]) for each in cli.results()] == [("succeeded", 1), ("failed", 1)]
 

@@ -18,7 +18,7 @@ _MARK = "arraynode: the log of {pod} {does}\n"
 _SCRIPT = """\
 exec 2>&1
 printf '{mark}' begins
-trap '_an_woken=1; kill $! 2>&-' TERM
+trap '_an_woken=1; kill $! 2>&-' TERM INT HUP QUIT
 "$0" "$@" &
 while _an_woken=; wait $! 2>&-; _an_code=$?; [ "$_an_woken" ]; do :; done
 [ $_an_code = 0 ] || exit $_an_code
