@@ -85,6 +85,7 @@ class HttpStream(io.RawIOBase):
                 answer
             ) == self._crc
         if not is_same:
+            self._hang_up()
             raise OSError(errno.ESTALE, "It changed while it was read", without_secrets(self._url))
         return answer
 

@@ -10,6 +10,7 @@ from attrs import evolve
 from arraynode import ArrayNode, ArraySpec, MapPhase, Status, SubtaskPhase
 from arraynode.core.columns import Columns
 from arraynode.core.packed import PAGE_LENGTH, PackedArray
+from arraynode.core.plan import plan
 from arraynode.testing import MemorySink, SimulatedPods
 from tests.host import Host, fates
 
@@ -64,6 +65,18 @@ def test_nothing_is_launched_until_its_admission_is_saved():
     for _ in range(3):
         assert host.node.reconcile(host.status).requeue_after == 0
     assert host.pods.launched == []
+
+
+def test_a_job_knows_whether_an_item_of_its_map_has_succeeded():
+    spec, pods = ArraySpec(name="demo", size=3, parallelism=1), SimulatedPods(fates())
+    node, status, follows = ArrayNode(spec, executor=pods, clock=pods.clock), Status.initial(spec), {}
+    while not status.done:
+        follows |= {
+            job.key.index: job.follows_success for job in plan(spec, status, pods.observe(spec)).launch
+        }
+        status = node.reconcile(status).status
+        pods.tick()
+    assert follows == {0: False, 1: True, 2: True}
 
 
 def test_a_round_leaves_its_status_alone():

@@ -19,7 +19,8 @@ from arraynode.document.fields import API_VERSION
 from arraynode.hosting.store import Conflict
 from arraynode.kube.client import Client
 from tests import waiting
-from tests.cluster.http_faults import Answer
+from tests.cluster.http_faults import Answer, s3_refusal
+from tests.cluster.plugin import forget_s3_clients
 
 QUICK = LeaseTimings(duration_seconds=6, renew_deadline_seconds=3, retry_seconds=0.3)
 # Such pods are live, and cost the node nothing.
@@ -207,6 +208,18 @@ def test_a_map_waits_for_storage(rig, s3_proxy):
     until(lambda: rig.get("patient").get("status", {}).get("waiting") == "storage is out of reach")
     s3_proxy.restore()
     assert rig.wait("patient", "Succeeded")["waiting"] == ""
+
+
+def test_a_map_that_has_begun_waits_for_the_next_controllers_login(rig, s3_faults):
+    with rig.controller():
+        rig.create("patient", podTemplate=UNSCHEDULABLE)
+        until(lambda: rig.get("patient").get("status", {}).get("phase") == "Running")
+    forget_s3_clients()
+    with s3_faults.rule(s3_refusal(400, "ExpiredToken")):
+        rig.start()
+        until(lambda: "waits for a new login" in rig.get("patient")["status"]["waiting"])
+    until(lambda: "login" not in rig.get("patient")["status"]["waiting"])
+    assert rig.get("patient")["status"]["phase"] == "Running"
 
 
 def test_a_deletion_does_not_wait_for_storage(rig, cluster, s3_proxy):
