@@ -20,6 +20,7 @@ from arraynode.kube.client import (
     REQUEST_SECONDS,
     ApiError,
     Client,
+    NoLogin,
     Object,
     Unreachable,
     check_namespace,
@@ -208,10 +209,10 @@ class PodBackend(Backend):
                 yield from stream.chunks()
         except (ApiError, Unreachable) as error:
             code = error.code if isinstance(error, ApiError) else None
-            if self._pods.is_recovering or code in (401, 403, 429):
+            if self._pods.is_recovering or code in (401, 403, 429) or isinstance(error, NoLogin):
                 raise self._failure(pod.reading.path, read_error(error), error) from None
-            if code in (400, 404):
-                # The pod or its container is gone, unless a proxy says so. Only a result is worth the wait.
+            if isinstance(error, ApiError) and code in (400, 404) and error.reason:
+                # The API server says that the pod or its container is gone. Only a result is worth the wait.
                 pod.log_failures = LOG_TRIES
             pod.log_failures += 1
             pod.log_failing_since = min(pod.log_failing_since, time.monotonic())
