@@ -26,6 +26,11 @@ NEED_FLYTEKIT = [
     "tests/executors/agents/test_registry.py",
     "tests/flyte",
 ]
+ON_THE_IMAGE = [
+    "tests/cli/test_pods.py::test_a_map_over_40_files_equals_the_local_run",
+    "tests/controller/test_on_cluster.py::test_the_sample_document_is_staged_applied_and_succeeds",
+    "tests/functions/test_as_commands.py::test_a_killed_caller_and_a_deleted_pod",
+]
 
 
 def install(session: nox.Session, *groups: str) -> None:
@@ -62,16 +67,14 @@ def provide(session: nox.Session, packages: dict[str, str]) -> None:
         (programs / name).symlink_to(next(unpacked.glob(f"**/bin/{name}")))
 
 
-def provide_browser(session: nox.Session) -> None:
-    """Chromium needs too many libraries to be unpacked like a shell, so this does install it."""
-    if any(map(shutil.which, BROWSERS)):
-        return
+def install_on_machine(session: nox.Session, *packages: str) -> None:
+    """For the programs that need too many other files to be unpacked like a shell."""
     if not shutil.which("apt-get") or os.geteuid() != 0:
         tell = session.error if os.environ.get("CI") == "true" else session.warn
-        tell("Chromium is not installed, so the report is not tested in a browser")
+        tell(f"Not installed, so what needs it is not tested: {', '.join(packages)}")
         return
     session.run("apt-get", "-qq", "update", external=True)
-    install = ["apt-get", "-qq", "install", "--yes", "--no-install-recommends", "chromium"]
+    install = ["apt-get", "-qq", "install", "--yes", "--no-install-recommends", *packages]
     session.run(*install, env={"DEBIAN_FRONTEND": "noninteractive"}, external=True, silent=True)
 
 
@@ -83,7 +86,8 @@ def pytest_command(session: nox.Session) -> list[str]:
 
 def run_tests(session: nox.Session) -> None:
     provide(session, SHELLS)
-    provide_browser(session)
+    if not any(map(shutil.which, BROWSERS)):
+        install_on_machine(session, "chromium")
     pytest = pytest_command(session)
     if session.posargs:
         session.run(*pytest, *session.posargs)
@@ -154,6 +158,7 @@ def versions(session: nox.Session, lowest: bool) -> None:
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def release(session: nox.Session, source: str) -> None:
     """Run the README's example in a fresh environment, without the extra and then with it."""
+    session.notify("image")
     with tempfile.TemporaryDirectory() as scratch:
         # Older pips refuse a URL with no host.
         url = "git+" + Path.cwd().as_uri().replace("file://", "file://localhost")
@@ -172,6 +177,19 @@ def release(session: nox.Session, source: str) -> None:
                 session.run(python, "-c", f"import {module}", external=True)
                 path = f"{programs}{os.pathsep}{os.defpath}"
                 session.run(python, "-I", example, env={"PATH": path}, external=True)
+
+
+@nox.session
+def image(session: nox.Session) -> None:
+    """Build copilot/Dockerfile with buildah, and run a map from each surface on that image."""
+    session.run("tests/cluster/testcluster", "check", external=True)
+    install(session, "test")
+    if missing := [name for name in ("buildah", "debootstrap") if not shutil.which(name)]:
+        install_on_machine(session, *missing)
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = f"{scratch}/image.tar"
+        session.run("tests/cluster/build-dockerfile", archive, external=True)
+        session.run("pytest", *ON_THE_IMAGE, env={"ARRAYNODE_TEST_IMAGE": archive})
 
 
 @nox.session

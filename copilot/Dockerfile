@@ -1,16 +1,20 @@
 # The copilot's image. From the repository's root: docker build -f copilot/Dockerfile -t IMAGE .
 # Add --build-arg EXTRAS=flyte for an image with the flyte extra.
-# tests/cluster/copilot-image builds its like without Docker: keep the two alike.
+# tests/cluster/copilot-image builds its like in seconds, for the tests: keep the two alike.
 
-FROM python:3.11-slim-bookworm AS build
+# Any Debian with Python 3.11 under /usr/local.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM $BASE AS build
 RUN apt-get update && apt-get install -y --no-install-recommends busybox-static
 COPY pyproject.toml LICENSE README.md /src/
 COPY arraynode /src/arraynode
 COPY copilot /src/copilot
 ARG EXTRAS=""
-RUN pip install --no-cache-dir --no-compile --root /staged --ignore-installed "/src${EXTRAS:+[$EXTRAS]}"
+RUN pip install --no-cache-dir --no-compile --no-warn-script-location --root-user-action ignore \
+    --root /staged --ignore-installed "/src${EXTRAS:+[$EXTRAS]}"
 
-FROM python:3.11-slim-bookworm
+FROM $BASE
 # Statically linked, so that a copy runs in any task's image.
 COPY --from=build /bin/busybox /bin/busybox
 COPY --from=build /staged/usr/local /usr/local

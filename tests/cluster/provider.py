@@ -2,6 +2,7 @@
 
 ARRAYNODE_TEST_CLUSTER chooses it. Unset: one is started for this run. `running`: the one that
 `testcluster up` started. Anything else is the path of a TOML file that describes a cluster of your own.
+ARRAYNODE_TEST_IMAGE names an OCI archive, which the first two then use as the copilot's image.
 """
 
 import ctypes
@@ -49,7 +50,8 @@ class Provider:
         if not self.choice:
             self._start_once()
         settings = json.loads(self._run("testcluster", "settings"))
-        copilot_image = self._run("copilot-image")
+        archive = os.environ.get("ARRAYNODE_TEST_IMAGE")
+        copilot_image = self._run("testcluster", "load", archive) if archive else self._run("copilot-image")
         enter_network(settings["network"])
         return Access(settings["environment"], "localhost/busybox:test", copilot_image)
 
