@@ -1,6 +1,8 @@
 """`nox` runs the checks and the tests. `nox --list` shows the other sessions."""
 
+import argparse
 import os
+import secrets
 import shutil
 import tempfile
 from pathlib import Path
@@ -212,6 +214,22 @@ def scale(session: nox.Session) -> None:
     """Give the controller 1,000,000 items, and 200 maps at once. After `--`: huge-map or small-maps."""
     install(session)
     session.run("python", "-m", "tests.benchmarks.scale", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Run maps under a random mix of faults. After `--`: [MINUTES] [--seed N] [--faults RE]."""
+    parser = argparse.ArgumentParser("nox -s soak --")
+    parser.add_argument("minutes", nargs="?", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(1_000_000))
+    parser.add_argument("--faults", default="")
+    settings = {
+        f"SOAK_{name.upper()}": str(value) for name, value in vars(parser.parse_args(session.posargs)).items()
+    }
+    install(session, "test")
+    flags = "--capture=no", "--tb=short", f"--basetemp={session.create_tmp()}/logs"
+    # With CI set, a machine that has no cluster fails the test and does not skip it.
+    session.run("pytest", *flags, "tests/soak/test_under_faults.py", env=settings | {"CI": "true"})
 
 
 @nox.session
