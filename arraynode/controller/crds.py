@@ -2,10 +2,19 @@
 
 import json
 
-from arraynode.document.fields import GROUP, VERSION, MapDocumentSpec, MapDocumentStatus, PoolSpec, PoolStatus
+from arraynode.document.fields import (
+    GROUP,
+    TASK_FIELDS,
+    VERSION,
+    MapDocumentSpec,
+    MapDocumentStatus,
+    PoolSpec,
+    PoolStatus,
+)
 from arraynode.document.schema import UNTYPED, Schema, schema_of
 
-MUTABLE = ("parallelism", "suspend")
+_STEERING = ("parallelism", "suspend", "abort", "retry", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+MUTABLE = (*_STEERING, *TASK_FIELDS)
 
 _THRESHOLD_RULE = {
     "rule": "!(has(self.minSuccesses) && has(self.minSuccessRatio))",

@@ -17,10 +17,13 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 MAX_RESOURCE_ITEMS = 1_000_000
 MAX_ERRORS = 10
+TASK_FIELDS = ("command", "image", "env", "resources", "maxMemory", "retries", "timeoutSeconds")
+"""What a retry may change. A generation keeps the values that it began with, in `status.task`."""
 
 PhaseName = Literal["Pending", "Running", "Gathering", "Succeeded", "Failed", "Aborted"]
 
 _OBJECT_NAME = {"pattern": r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "maxLength": 253}
+_INT32 = {"minimum": 0, "maximum": 2**31 - 1}
 _POD_FIELDS = ("image", "resources", "maxMemory", "secrets", "podTemplate", "interruptible")
 
 
@@ -51,6 +54,10 @@ class ItemSource:
     globs: tuple[str, ...] | None = field(
         default=None, metadata=about("Several globs, one after another. A file counts once.", minItems=1)
     )
+    from_: str | None = field(
+        default=None,
+        metadata=about("Another ArrayNode of this namespace, whose outputs are the items.", **_OBJECT_NAME),
+    )
     no_header: bool | None = field(
         default=None, metadata=about("A sheet has no header. Its inputs are column_1, column_2 and so on.")
     )
@@ -76,13 +83,14 @@ _ONE_SOURCE = [
     *_CROSSABLE,
     {"required": ["range"]},
     {"required": ["values"]},
+    {"required": ["from"]},
     {"required": ["product"], "not": {"anyOf": _CROSSABLE}},
 ]
 
 
 @frozen(kw_only=True)
 class MapDocumentSpec(Policy):
-    """What to run for which items. Only parallelism and suspend can change once the resource exists."""
+    """What to run for which items. A change to the task takes effect at the next retry."""
 
     items: ItemSource = field(
         metadata=about(
@@ -107,7 +115,7 @@ class MapDocumentSpec(Policy):
     )
     constants: JsonObject = field(factory=dict, metadata=about("Inputs that every item gets whole."))
     output_prefix: str | None = field(
-        default=None, metadata=about("Where the results go. The controller needs a URL.", minLength=1)
+        default=None, metadata=about("Where the results go, if not under the default prefix.", minLength=1)
     )
     cache: str | None = field(
         default=None, metadata=about("Where results are kept for any map to reuse.", minLength=1)
@@ -140,6 +148,21 @@ class MapDocumentSpec(Policy):
         metadata=about("A SlotPool of this namespace, in which each pod takes a slot.", **_OBJECT_NAME),
     )
 
+    # These have no default, which the API server would add and an earlier controller would refuse.
+    abort: bool | None = field(
+        default=None, metadata=about("Ends the map, and keeps the resource and its results.")
+    )
+    retry: int | None = field(
+        default=None, metadata=about("A counter. Raise it to run again what did not succeed.", **_INT32)
+    )
+    active_deadline_seconds: int | None = field(
+        default=None,
+        metadata=about("Fail the map this long after status.startTime.", **_INT32 | {"minimum": 1}),
+    )
+    ttl_seconds_after_finished: int | None = field(
+        default=None, metadata=about("Delete the resource this long after it ends. Data stays.", **_INT32)
+    )
+
 
 @frozen(kw_only=True)
 class Condition:
@@ -155,6 +178,16 @@ class Condition:
     observed_generation: int | None = field(
         default=None, metadata=about("The generation that it was judged from.")
     )
+
+
+@frozen(kw_only=True)
+class UpstreamLink:
+    """The map that spec.items.from named when this one began."""
+
+    uid: str = field(metadata=about("Its uid. A later resource of its name is another map."))
+    output_prefix: str = field(metadata=about("Where its results are."))
+    total: int = field(metadata=about("How many items it has."))
+    outputs: Mapping[str, str] = field(factory=dict, metadata=about("The type of each of its outputs."))
 
 
 _BY_TYPE = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
@@ -179,6 +212,19 @@ class MapDocumentStatus:
         default=(),
         metadata=about("The most common causes of failure, with their items.", maxItems=MAX_ERRORS),
     )
+    log_command: str | None = field(
+        default=None, metadata=about("The command that shows the log of the first failed item.")
+    )
+    output_prefix: str | None = field(default=None, metadata=about("Where the results are."))
+    start_time: str | None = field(
+        default=None, metadata=about("When the map was last started, retried or resumed.", format="date-time")
+    )
+    task: JsonObject | None = field(
+        default=None, metadata=about("The fields that a retry may change, as this generation runs them.")
+    )
+    upstream: UpstreamLink | None = field(default=None, metadata=about("The map that gives the items."))
+    observed_retry: int | None = field(default=None, metadata=about("The highest spec.retry acted on."))
+    retry_refusal: str | None = field(default=None, metadata=about("Why that retry started nothing."))
     observed_generation: int | None = field(
         default=None, metadata=about("The generation of the spec that this status answers.")
     )
@@ -230,3 +276,11 @@ def parse_spec(mapping: Mapping[str, Any]) -> MapDocumentSpec:
         # The API server does not keep the order of an object's keys.
         given["items"]["product"] = dict(sorted(product.items()))
     return from_json(MapDocumentSpec, given)
+
+
+def spec_in_force(resource: Mapping[str, Any]) -> MapDocumentSpec:
+    """A resource's spec, with the task and the prefix that its status has fixed."""
+    spec, status = resource.get("spec", {}), resource.get("status") or {}
+    if "task" in status:
+        spec = spec | {name: status["task"].get(name) for name in TASK_FIELDS}
+    return parse_spec(spec | {"outputPrefix": status.get("outputPrefix") or spec.get("outputPrefix")})

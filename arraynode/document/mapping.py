@@ -147,6 +147,8 @@ def items_of(
 ) -> Items:
     """With `stream`, files are read as they are written, and their rows can be read only once."""
     source, types = doc.items, _item_types(doc)
+    if source.from_:
+        raise ValueError("spec.items.from is for the controller: apply the document, or see --items-from")
     given = {name: value for name in READING if (value := getattr(source, name)) is not None}
     if given and not source.all_files:
         raise ValueError(f"spec.items.{json_name(next(iter(given)))} is only for a file of items")

@@ -42,6 +42,10 @@ FULL = {
     "maxMemory": "2Gi",
     "cache": "s3://b/c",
     "agent": {"taskType": "t"},
+    "abort": True,
+    "retry": 1,
+    "activeDeadlineSeconds": 1,
+    "ttlSecondsAfterFinished": 0,
 }
 
 
@@ -118,7 +122,7 @@ def test_the_api_server_refuses_a_bad_spec(server):
     assert [message for _, message in bad if message not in said] == []
 
 
-def test_only_parallelism_and_suspend_can_change(server):
+def test_only_what_steers_a_map_and_what_a_retry_takes_can_change(server):
     fields = schema_of(MapDocumentSpec)["properties"].keys()
     assert fields - FULL.keys() == {"minSuccessRatio"}
     product = LEAST | {"items": {"product": {"a": [1]}}}
@@ -134,7 +138,8 @@ def test_only_parallelism_and_suspend_can_change(server):
         said = refusals(server, "replace", [change])
         assert {name for name in fields if f"spec.{name}: " in said} == FULL.keys() - {
             "parallelism",
-            "suspend",
+            *("suspend", "abort", "retry", "activeDeadlineSeconds", "ttlSecondsAfterFinished"),
+            *("command", "image", "env", "resources", "maxMemory", "retries", "timeoutSeconds"),
         }
 
     deep = [
@@ -145,8 +150,6 @@ def test_only_parallelism_and_suspend_can_change(server):
         ("full", FULL | {"constants": {"renamed": [1], "d": None}}),
         ("full", FULL | {"podTemplate": {"spec": {"priority": 2}}}),
         ("full", FULL | {"podTemplate": {"metadata": {}}}),
-        ("full", FULL | {"resources": {"cpu": "500m", "memory": "1Gi"}}),
-        ("full", FULL | {"env": {"B": "a"}}),
         ("product", LEAST | {"items": {"product": {"renamed": [1]}}}),
     ]
     assert [
