@@ -1,12 +1,11 @@
 """Creates, lists and deletes the pods of jobs. The job table does the rest."""
 
-import logging
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from arraynode.core.jobs import Stage, Verdict
+from arraynode.core.jobs import Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobFailed, JobState, Submission, Wait
 from arraynode.executors.kubernetes import manifest, names
@@ -30,8 +29,6 @@ from arraynode.kube.refusals import may_take_effect, read_create_error, read_err
 from arraynode.kube.watch import Watch
 from copilot.formats.table import ItemTable
 from copilot.refusals import Refusal, RefusalHistory
-
-log = logging.getLogger(__name__)
 
 MAY_APPEAR_SECONDS = REQUEST_SECONDS + CONNECT_SECONDS
 LOG_TRIES = 5
@@ -81,9 +78,6 @@ class PodBackend(Backend):
         [job] = jobs
         if denial := self._pods.denial:
             raise JobFailed(denial.verdict, denial.cause, denial.message)
-        # A map whose pods may not be deleted fails here, and so leaves no more of them.
-        for left in self._pods.left_behind(self.map_ids(job.spec)[0])[:1]:
-            self._delete(left)
         body, pod = self._build(job), None
         if self._pods.expect(job.name):
             try:
@@ -113,10 +107,7 @@ class PodBackend(Backend):
             try:
                 self._delete(pod)
             except JobFailed as denied:
-                if pod.reading.state.stage is not Stage.ENDED:
-                    raise Wait(denied.ending.cause) from None
-                log.warning("the pod %s is left behind: %s", pod.reading.name, denied.ending.cause)
-                self._pods.leave_behind(pod)
+                raise Wait(denied.ending.cause) from None
 
     def log(self, job: Submission) -> Iterable[bytes] | None:
         """A log that is an item's result is waited for, and must be whole. Any other gets a few tries."""

@@ -47,8 +47,6 @@ class KnownPods:
         self._pods: dict[str, KnownPod] = {}
         self._unwatched: dict[str, bool] = {}
         """The jobs whose pods the watch has yet to show, and for each whether a new list has lacked it."""
-        self._left_behind: set[str] = set()
-        """The jobs whose pods have ended and may not be deleted. They are listed no more."""
         self._gone_uids: set[str] = set()
         """The pods that an answer said were gone, though the watch may still tell of them."""
         self._trouble = ""
@@ -71,10 +69,9 @@ class KnownPods:
         with self._lock:
             if not self._has_listed or self.is_recovering:
                 raise Wait(self._trouble, fails_new_maps=self.denial is not None)
-            listed = [pod for name, pod in self._pods.items() if name not in self._left_behind]
+            listed = list(self._pods.values())
             for name in [name for name, pod in self._pods.items() if pod.is_gone]:
                 del self._pods[name]
-                self._left_behind.discard(name)
                 self._wake()
             return {pod.job_name: pod.state(self.denial) for pod in listed}
 
@@ -83,10 +80,6 @@ class KnownPods:
         with self._lock:
             names = [name for name, was_lacking in self._unwatched.items() if was_lacking]
             return [self._pods[name] for name in names if name in self._pods and not self._trouble]
-
-    def left_behind(self, map_id: str) -> list[KnownPod]:
-        with self._lock:
-            return [self._pods[name] for name in self._left_behind if name.startswith(f"{map_id}-")]
 
     def expect(self, job_name: str) -> bool:
         """Call it before a create, and `created` after. Returns False if the job has a pod already."""
@@ -118,11 +111,6 @@ class KnownPods:
                 self._unwatched.pop(pod.job_name, None)
             pod.is_gone = True
         self._wake()
-
-    def leave_behind(self, pod: KnownPod) -> None:
-        with self._lock:
-            if not pod.is_gone:
-                self._left_behind.add(pod.job_name)
 
     def listed(self, objects: Iterator[Object]) -> None:
         readings = [(name, read_pod(pod)) for pod in objects if (name := job_name_of(pod))]

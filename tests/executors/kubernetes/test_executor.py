@@ -327,28 +327,16 @@ def test_no_permission_to_read_logs_is_fatal(api, bench):
     assert bench.outcomes() == {0: Outcome(Verdict.FATAL, cause)}
 
 
-def test_a_finished_pod_that_may_not_be_deleted_is_left_with_a_warning(api, bench, caplog):
+def test_a_finished_pod_that_may_not_be_deleted_is_waited_for(api, bench):
     api.always["delete"] = forbidden("delete")
     bench.launch("succeeded")
     bench.outcomes()
     bench.executor.release(bench.spec, JOB.key)
+    until(lambda: "no permission to delete pods" in bench.seen.blocked)
+    assert bench.seen.jobs
+    api.always.clear()
     until(lambda: not bench.seen.jobs)
-    assert "left behind: no permission to delete pods" in caplog.text
-
-
-@pytest.mark.parametrize("is_mended", [False, True])
-def test_a_map_that_had_to_leave_a_pod_behind_makes_no_more_until_it_may_delete(api, bench, is_mended):
-    api.faults["delete"] = [forbidden("delete")] * (1 if is_mended else 2)
-    bench.launch("succeeded")
-    bench.outcomes()
-    bench.executor.release(bench.spec, JOB.key)
-    until(lambda: not bench.seen.jobs)
-    bench.executor.launch(bench.spec, second := Job((Attempt(1, 0),)), inherited=False)
-    if is_mended:
-        until(lambda: list(api.pods) == [pod_name(bench.spec, second.key)])
-    else:
-        outcomes = until(lambda: bench.seen.jobs[second.key].outcomes)
-        assert (outcomes[1].verdict, list(api.pods)) == (Verdict.FATAL, [bench.name])
+    assert api.pods == {}
 
 
 @pytest.mark.parametrize(
