@@ -108,6 +108,7 @@ class _AttemptRun:
         if isinstance(target, Waiting):
             return target
         agent, history = target.agent, self._calls.histories[target.agent.endpoint]
+        history.has_worked |= self._job.submission.job.follows_success
         try:
             async with self._calls.turn(agent, is_sync=target.is_sync):
                 self._job.check_open()

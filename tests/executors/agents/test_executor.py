@@ -491,6 +491,18 @@ def test_an_expired_login_is_waited_for_by_polls_and_submissions(host, monkeypat
     assert (host.finish(), warehouse.items) == (squares(2), [0, 1])
 
 
+def test_a_restarted_host_with_no_job_to_adopt_waits_for_a_login_that_had_worked(host):
+    server = host.server(Warehouse()).start()
+    host.connect(server)
+    host.begin(2, parallelism=1)
+    host.run_until(lambda: host.status.subtask(0).phase.label == "succeeded")
+    server.refusals["CreateTask"] = grpc.StatusCode.UNAUTHENTICATED
+    host.restart()
+    host.run_until(lambda: host.status.done or "answers UNAUTHENTICATED for" in host.status.waiting)
+    server.refusals.clear()
+    assert host.finish() == squares(2)
+
+
 @pytest.mark.parametrize("fault", ["login", "connector"])
 def test_an_abort_waits_until_its_deletion_is_heard(host, fault):
     warehouse = Warehouse(running)
