@@ -18,7 +18,7 @@ from urllib.request import Request, urlopen
 
 from copilot.refusals import Kind, Refusal
 from copilot.resuming import next_piece
-from copilot.storage_errors import OUTAGE, error_for, note_login_has_worked, refusal_of_status
+from copilot.storage_errors import OUTAGE, error_for, note_answered, refusal_of_status
 from copilot.urls import without_secrets
 
 _TIMEOUT_SECONDS = 30
@@ -39,7 +39,7 @@ class HttpStream(io.RawIOBase):
         self._answer: HTTPResponse | None = None
         self._seemed_to_end_at = -1
         self._answer = self._get({})
-        note_login_has_worked(url)
+        note_answered(url)
         headers = self._answer.headers
         self.facts: dict[str, Any] = {"size": self._answer.length} | {
             name: headers[name] for name in ("ETag", "Last-Modified")

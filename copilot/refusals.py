@@ -1,6 +1,6 @@
 """When a server's error is waited out, and when it is final: one rule for runner, copilot and controller.
 
-`remote.py` gives the errors of storage their kinds, and `arraynode/kube/refusals.py` those of the API server.
+`storage_errors.py` gives storage's errors their kinds, and `arraynode/kube/refusals.py` the API server's.
 """
 
 import enum

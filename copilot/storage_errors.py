@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from copilot.refusals import Kind, Refusal, RefusalHistory
-from copilot.urls import without_secrets
+from copilot.urls import is_http, without_secrets
 
 OUTAGE = Refusal(Kind.OUTAGE, "storage is out of reach")
 
@@ -77,6 +77,10 @@ class MissingDriver(ValueError):
 
 def note_login_has_worked(url: str) -> None:
     """From now on a refused login is waited for. One login serves all of a protocol's URLs."""
+    _history(url).has_worked = True
+
+
+def note_answered(url: str) -> None:
     _history(url).note_success()
 
 
@@ -138,6 +142,9 @@ def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
 
 
 def _history(url: str) -> RefusalHistory:
+    """A bucket shares its protocol's login. One web server says nothing of another."""
+    if is_http(url):
+        return _histories[without_secrets(url).split("/")[2]]
     return _histories[url.partition("://")[0] if "://" in url else "file"]
 
 

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -27,6 +28,7 @@ from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.executors import kind_of, on_pods
 from arraynode.hosting.folder import STORE, own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Plan, Upstream
+from arraynode.hosting.runner import when_storage_answers
 from arraynode.hosting.setup import earlier_plan, settled
 from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
 from arraynode.items.columns import Column
@@ -86,7 +88,11 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
         else:
             # A dry run shows each item, so there a title above a confirmed header needs no word.
             items = items_of(
-                doc, document.folder, stream="stream" in flags.task, tells_title=not flags.dry_run
+                doc,
+                document.folder,
+                stream="stream" in flags.task,
+                tells_title=not flags.dry_run,
+                retried=partial(when_storage_answers, say=say),
             )
         if doc.items.all_globs:
             # With the run's own files, `**` would find other items when the run is repeated.

@@ -5,6 +5,7 @@ only URLs, and nothing here then looks at the local disk.
 """
 
 import glob
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
@@ -144,8 +145,12 @@ def items_of(
     limit: int | None = None,
     stream: bool = False,
     tells_title: bool = True,
+    retried: Callable[[Callable[[], Items]], Items] = operator.call,
 ) -> Items:
-    """With `stream`, files are read as they are written, and their rows can be read only once."""
+    """With `stream`, files are read as they are written, and their rows can be read only once.
+
+    Each file or glob is read through `retried` by itself, as standard input cannot be read again.
+    """
     source, types = doc.items, _item_types(doc)
     if source.from_:
         raise ValueError("spec.items.from is for the controller: apply the document, or see --items-from")
@@ -159,7 +164,9 @@ def items_of(
     product = None if source.product is None else _listed_items(source, own_types, folder, limit)
     if source.all_globs:
         root = folder and glob.escape(folder)
-        items = each_once([from_glob(located(pattern, root), types) for pattern in source.all_globs])
+        items = each_once(
+            [retried(partial(from_glob, located(each, root), types)) for each in source.all_globs]
+        )
     else:
         read = from_stream if stream else partial(from_file, limit=limit)
         wanted = wanted_by(doc.command or (), {*doc.constants, *factors})
@@ -167,7 +174,7 @@ def items_of(
         paths = [located(path, folder) for path in source.all_files]
 
         def items_in(path: str) -> Items:
-            return read(path, types, wanted, reading)
+            return retried(partial(read, path, types, wanted, reading))
 
         items = in_turn(paths, items_in if stream else cache(items_in))
     if not stream and (product or source.all_files[1:] or source.all_globs[1:]):

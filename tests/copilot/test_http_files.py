@@ -10,7 +10,7 @@ import botocore.session
 import pytest
 from botocore.config import Config
 
-from copilot import refusals, storage
+from copilot import refusals, storage, storage_errors
 from tests.cluster.http_faults import Cut
 
 DATA = os.urandom(1 << 10) * (12 << 10)
@@ -93,6 +93,26 @@ def test_an_unknown_host_is_waited_for_only_for_a_while(monkeypatch):
     monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0)
     with pytest.raises(storage.StorageRefused, match="its host is unknown"):
         storage.exists("http://localhost/f")
+
+
+def test_only_a_hosts_own_answer_restarts_its_wait(web, monkeypatch):
+    unknown = refusals.Refusal(refusals.Kind.DOUBTFUL, "its host is unknown")
+
+    def is_given_up(url, now):
+        monkeypatch.setattr(storage_errors._history(url), "clock", lambda: now)
+        return isinstance(storage_errors.error_for(unknown, url, ""), storage.StorageRefused)
+
+    assert not is_given_up("http://mistyped/f", 0)
+    assert not is_given_up(web.url, 200)
+    assert storage.exists(f"{web.url}/f")
+    storage.note_login_has_worked("http://mistyped/f")
+    assert is_given_up("http://mistyped/f", 400)
+    assert not is_given_up(web.url, 400)
+
+
+def test_items_are_waited_for(web, cli):
+    web.files, web.faults = {"/items.txt": b"a\nb\n"}, [503]
+    assert cli(f"run --items {web.url}/items.txt", "echo", "{{item}}").stdout == "a\nb\n"
 
 
 def test_signed_items_and_inputs_work_under_a_cache_and_leave_no_signature(web, cli, tmp_path):
