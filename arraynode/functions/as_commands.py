@@ -130,6 +130,8 @@ class CommandBackend(CallBackend):
 
     def _advance(self, listed: ListedJob, report: JobReport | None) -> None:
         job = listed.job
+        if listed.inherited:
+            storage.note_login_has_worked(self._prefix)
         command = Job((job.key,), job.spot, job.memory_doublings, job.started, job.follows_success)
         if report and report.stage is Stage.ENDED:
             if ending := report.outcomes.get(job.key.index):

@@ -19,6 +19,7 @@ from arraynode.executors.kubernetes.names import INDEX_LABEL
 from arraynode.executors.local import LocalExecutor
 from arraynode.functions import as_commands, driver
 from copilot import storage
+from tests.cluster.http_faults import s3_refusal
 from tests.waiting import is_gone, until
 
 
@@ -272,6 +273,15 @@ def test_a_killed_caller_and_a_deleted_pod(cluster, start):
     assert setups[0] == setups[1] == setups[2] != setups[3] != setups[4]
     assert not cluster.pods()
     assert not os.path.exists(".arraynode")
+
+
+def test_a_caller_that_adopts_a_pod_waits_for_a_storage_login(cluster, start, s3_faults):
+    (pod,) = kill_when_waiting(cluster, start(2))
+    with s3_faults.rule(s3_refusal(400, "ExpiredToken")) as expired:
+        caller = start(2)
+        let_go(cluster, pod)
+        until(lambda: expired.hits > 3 or caller.poll() is not None)
+    assert next(columns_of(caller)) == (0, 1)
 
 
 def test_the_pods_of_a_folder_are_aborted_replaced_or_adopted(cluster, start, cli):
