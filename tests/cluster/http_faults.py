@@ -20,6 +20,7 @@ class Request:
     """With its query."""
     headers: http.client.HTTPMessage = attrs.field(repr=False)
     body: bytes = attrs.field(repr=False)
+    client_address: str
     fault: object = None
     status: int | None = None
 
@@ -142,7 +143,7 @@ class _Forwarder(BaseHTTPRequestHandler):
 
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, self.headers, body)
+        request = Request(self.command, self.path, self.headers, body, self.client_address[0])
         fault = request.fault = self.server.fault_for(request)
         self.server.requests.append(request)
         if isinstance(fault, Answer):

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections import Counter
 from contextlib import suppress
 
 from tests.cluster.http_faults import Answer, Cut, api_refusal, s3_refusal
@@ -24,8 +25,10 @@ def expired_kubernetes_login(world, draw):
 
 @fault
 def expired_storage_login(world, draw):
-    refusals = s3_refusal(400, "ExpiredToken"), s3_refusal(403, "RequestTimeTooSkewed")
-    yield from _expire(world, world.s3, draw.choice(refusals))
+    """A new pod is spared: until an item has succeeded, its refusal would count as the user's mistake."""
+    refusal = draw.choice([s3_refusal(400, "ExpiredToken"), s3_refusal(403, "RequestTimeTooSkewed")])
+    served = Counter(each.client_address for each in world.s3.requests if each.status and not each.fault)
+    yield from _expire(world, world.s3, lambda request: served[request.client_address] > 1 and refusal)
 
 
 @fault

@@ -44,11 +44,11 @@ def run_maps(world, surface, calm):
         name, began = f"{surface.__name__.partition('_')[0]}-{number}", time.monotonic()
         try:
             surface(world, name, draw.randint(3, 6), draw)
-        except FailedCommand:
+        except FailedCommand as failure:
             # A login that has never worked is the user's mistake, so such a map may be refused.
             if world.ledger.has_begun(name) or not world.had_expiry_since(began) or world.is_over.is_set():
                 raise
-            world.say(f"{name} was refused at its start")
+            world.say(f"{name} was refused at its start: {str(failure).splitlines()[-1]:.200}")
         else:
             checked += 1
             world.say(f"{name} matches the ledger")
