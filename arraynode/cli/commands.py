@@ -220,6 +220,7 @@ def stage(path: str, output_prefix: str | None) -> None:
 
 
 @arraynode.command()
+@click.option("--name", default="arraynode-controller", show_default=True, help="Tells controllers apart.")
 @click.option("--namespace", default="default", show_default=True, help="Where the controller runs.")
 @click.option("--watch-namespace", metavar="NAME", help="Serve only this namespace.  [default: all]")
 @click.option(
@@ -233,6 +234,8 @@ def stage(path: str, output_prefix: str | None) -> None:
 @click.option(
     "--allow-prefix", "allow_prefixes", metavar="URL", multiple=True, help="Where maps may read and write."
 )
+@click.option("--default-prefix", metavar="URL", help="Where the results of maps that name no prefix go.")
+@click.option("--agents", metavar="FILE", help="The agents that maps may use. It is copied to a ConfigMap.")
 @click.option("--storage-secret", metavar="NAME", help="The Secret with the S3 endpoint and keys.")
 @click.option(
     "--replicas", type=flags.COUNT, default=2, show_default=True, help="One leads, and the rest stand by."

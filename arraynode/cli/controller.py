@@ -24,6 +24,7 @@ _seconds = click.FloatRange(min=0, max=3600, min_open=True)
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, metavar="N", help="Their port.")
 @click.option("--workers", type=click.IntRange(1, 32), default=8, metavar="N", help="Reconcile N at once.")
 @click.option("--lease-namespace", metavar="NAME", help="Where the Lease is.  [default: --namespace, or own]")
+@click.option("--lease-name", default="arraynode-controller", metavar="NAME", help="Replicas share it.")
 @click.option("--lease-duration", type=_seconds, default=15, metavar="SECONDS", help="Others wait this long.")
 @click.option(
     "--renew-deadline", type=_seconds, default=10, metavar="SECONDS", help="A renewal lasts this long."

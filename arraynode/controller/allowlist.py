@@ -15,10 +15,11 @@ class Allowlist:
     def __init__(self, prefixes: Iterable[str]) -> None:
         self._prefixes = [_segments(prefix) for prefix in prefixes]
 
-    def check(self, url: str) -> None:
+    def check(self, url: str, namespace: str) -> None:
         """Raise ValueError unless the URL lies under a prefix. `s3://b/ab` is not under `s3://b/a`."""
         segments = _segments(url)
-        if not any(segments[: len(prefix)] == prefix for prefix in self._prefixes):
+        prefixes = ([name.replace("{namespace}", namespace) for name in each] for each in self._prefixes)
+        if not any(segments[: len(prefix)] == prefix for prefix in prefixes):
             raise _refusal(url, "it is under no --allow-prefix of the controller")
 
 

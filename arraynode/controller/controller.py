@@ -25,7 +25,9 @@ class Controller:
         self.metrics = Metrics()
         self._client = Client(options.kubeconfig, options.context)
         namespace = options.lease_namespace or options.namespace or self._client.namespace
-        self._election = Election(self._client, namespace, options.identity, options.lease)
+        self._election = Election(
+            self._client, namespace, options.lease_name, options.identity, options.lease
+        )
         self._leader: Leader | None = None
         self._registry: AgentRegistry | None = None
         self._stopping = threading.Event()

@@ -41,6 +41,8 @@ def crds() -> list[Schema]:
         shown=["spec.capacity", "status.used"],
         wide=[],
     )
+    maps["spec"]["names"]["shortNames"] = ["an"]
+    maps["spec"]["versions"][0]["selectableFields"] = [{"jsonPath": ".status.phase"}]
     # A copy in which no part appears twice, so that a caller may change it and YAML needs no anchors.
     return list(json.loads(json.dumps([maps, pools])))
 

@@ -82,6 +82,7 @@ class Leader(Hooks):
             each.close()
         for gauge in (self._metrics.pod_watches, self._metrics.maps):
             gauge.set_function(lambda: 0)
+        self._metrics.of_maps.forget(list(self._store.maps))
 
     def executor_for(self, spec: ArraySpec, default: Executor | None = None) -> BackendExecutor:
         if spec.agent is None:
@@ -136,6 +137,9 @@ class Leader(Hooks):
                 resource = Resource(self._client, changed)
                 maps[uid] = StoredMap(resource, self._preparer, self._pools, self._metrics)
             self._pools.map_changed(changed)
+            self._metrics.of_maps.note(changed)
+        else:
+            self._metrics.of_maps.forget([uid])
         if stored := maps.get(uid):
             if deleted:
                 stored.resource.is_gone = True

@@ -6,6 +6,7 @@ from when it last saw the record change. The leader counts a shorter time from b
 
 import logging
 import math
+import re
 import threading
 import time
 from datetime import UTC, datetime
@@ -19,6 +20,15 @@ from arraynode.kube.refusals import read_error
 log = logging.getLogger(__name__)
 
 LEASE_NAME = "arraynode-controller"
+
+
+def check_name(name: str) -> None:
+    """A controller's Lease and its Service share the name, and a Service's rule is the stricter."""
+    if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        raise ValueError(
+            f"{name!r:.80} cannot name a controller: use a lower-case letter, then such letters, digits "
+            "and hyphens, 63 at most"
+        )
 
 
 @frozen(kw_only=True)
@@ -37,14 +47,16 @@ class LeaseTimings:
 class Election:
     """Campaigns on a thread of its own, so a request that hangs cannot prolong `seconds_left`."""
 
-    def __init__(self, client: Client, namespace: str, identity: str, timings: LeaseTimings) -> None:
+    def __init__(
+        self, client: Client, namespace: str, name: str, identity: str, timings: LeaseTimings
+    ) -> None:
         self.is_reachable = False
         """Whether the last try could read the Lease, and write it if it had to."""
         self.term = 0
         """Rises whenever this candidate leads after a gap, however short, in which another may have."""
-        self._client, self._identity, self._timings = client, identity, timings
+        self._client, self._name, self._identity, self._timings = client, name, identity, timings
         self._leases = api_path("coordination.k8s.io/v1", "leases", namespace)
-        self._path = f"{self._leases}/{LEASE_NAME}"
+        self._path = f"{self._leases}/{name}"
         self._record: Object = {}
         self._changed_at = 0.0
         self._leads_until = -math.inf
@@ -93,7 +105,7 @@ class Election:
                 return
         sent_at, record = time.monotonic(), self._renewed()
         if lease is None:
-            self._client.request("POST", self._leases, {"metadata": {"name": LEASE_NAME}, "spec": record})
+            self._client.request("POST", self._leases, {"metadata": {"name": self._name}, "spec": record})
         else:
             self._apply(lease, record)
         self.term += not self.seconds_left

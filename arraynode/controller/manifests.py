@@ -1,21 +1,23 @@
 """All that a cluster needs to run the controller: the CRDs, its rights and its Deployment."""
 
 import copy
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.crds import crds as crds
-from arraynode.controller.lease import LEASE_NAME
+from arraynode.controller.lease import LEASE_NAME, check_name
 from arraynode.document.fields import GROUP
+from arraynode.executors.agents.config_file import read_settings
 
-NAME = "arraynode-controller"
 PORT = 8080
 
 Json = dict[str, Any]
 
 _RBAC = "rbac.authorization.k8s.io"
 _USER = 65532
+_AGENTS_FOLDER, _AGENTS_FILE = "/etc/arraynode", "agents.json"
 
 
 def _rule(group: str, resources: list[str], verbs: list[str]) -> Json:
@@ -31,11 +33,6 @@ _WORK = [
     _rule("", ["pods/log"], ["get"]),
     _rule("", ["events"], ["create"]),
 ]
-# RBAC cannot limit `create` to a name.
-_ELECTION = [
-    _rule("coordination.k8s.io", ["leases"], ["create"]),
-    _rule("coordination.k8s.io", ["leases"], ["get", "patch"]) | {"resourceNames": [LEASE_NAME]},
-]
 
 
 def manifests(
@@ -46,53 +43,89 @@ def manifests(
     storage_secret: str | None = None,
     watch_namespace: str | None = None,
     replicas: int = 2,
+    name: str = LEASE_NAME,
+    default_prefix: str | None = None,
+    agents: str | None = None,
 ) -> list[Json]:
     """In the order in which to apply them. The namespace itself is not among them."""
     Allowlist(allow_prefixes)  # A controller would refuse the same, and start over for ever.
+    check_name(name)
     arguments = [word for prefix in allow_prefixes for word in ("--allow-prefix", prefix)]
     arguments += ["--namespace", watch_namespace] if watch_namespace else []
     arguments += ["--lease-namespace", namespace, "--copilot-image", image]
     arguments += ["--storage-secret", storage_secret] if storage_secret else []
+    arguments += ["--lease-name", name] if name != LEASE_NAME else []
+    arguments += ["--default-prefix", default_prefix] if default_prefix else []
+    arguments += ["--agents", f"{_AGENTS_FOLDER}/{_AGENTS_FILE}"] if agents else []
     arguments += ["--port", str(PORT)]
+    account = _object("v1", "ServiceAccount", name, namespace)
+    # A bare name could be that of one of the cluster's own roles, such as `admin`.
+    role = name if name == LEASE_NAME else f"arraynode:controller:{name}"
+    # RBAC cannot limit `create` to a name.
+    election = [
+        _rule("coordination.k8s.io", ["leases"], ["create"]),
+        _rule("coordination.k8s.io", ["leases"], ["get", "patch"]) | {"resourceNames": [name]},
+    ]
+    service = {"selector": _labels(name), "ports": [{"name": "metrics", "port": PORT, "targetPort": "http"}]}
+    budget = {"selector": {"matchLabels": _labels(name)}, "maxUnavailable": 1}
+    container = _container(image, arguments, storage_secret)
     return [
         *crds(),
-        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": _metadata(NAME, namespace)},
-        *_grant(NAME, _WORK, within=watch_namespace, account_namespace=namespace),
-        *_grant(f"{NAME}-election", _ELECTION, within=namespace, account_namespace=namespace),
-        _deployment(namespace, _container(image, arguments, storage_secret), replicas),
+        _users_role("view", ["get", "list", "watch"], joins=["view", "edit", "admin"]),
+        _users_role(
+            "edit", ["create", "update", "patch", "delete", "deletecollection"], joins=["edit", "admin"]
+        ),
+        account,
+        *_grant(role, _WORK, account["metadata"], within=watch_namespace),
+        *_grant(f"{role}-election", election, account["metadata"], within=namespace),
+        _object("v1", "Service", name, namespace, spec=service),
+        _object("policy/v1", "PodDisruptionBudget", name, namespace, spec=budget),
+        *([_agents_config(name, namespace, agents)] if agents else []),
+        _deployment(name, namespace, container, replicas, has_agents=bool(agents)),
     ]
 
 
-def _labels() -> Json:
-    return {"app.kubernetes.io/name": NAME}
+def _labels(name: str) -> Json:
+    return {"app.kubernetes.io/name": name}
 
 
-def _metadata(name: str, namespace: str | None) -> Json:
-    return {"name": name, **({"namespace": namespace} if namespace else {}), "labels": _labels()}
+def _object(
+    version: str, kind: str, name: str, namespace: str | None, labels: Json | None = None, **fields: object
+) -> Json:
+    place = {"namespace": namespace} if namespace else {}
+    metadata = {"name": name, **place, "labels": dict(labels or _labels(name))}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **fields}
 
 
-def _grant(name: str, rules: list[Json], *, within: str | None, account_namespace: str) -> list[Json]:
-    """A role and its binding, for one namespace or for all."""
-    kind = "Role" if within else "ClusterRole"
-    role = {
-        "apiVersion": f"{_RBAC}/v1",
-        "kind": kind,
-        "metadata": _metadata(name, within),
-        "rules": copy.deepcopy(rules),
-    }
+def _users_role(name: str, verbs: list[str], *, joins: list[str]) -> Json:
+    """No user may write a status: the controller trusts the state and the prefix that it finds there."""
+    labels = {f"{_RBAC}/aggregate-to-{each}": "true" for each in joins}
+    rules = [_rule(GROUP, ["arraynodes", "slotpools"], verbs)]
+    return _object(f"{_RBAC}/v1", "ClusterRole", f"arraynode:{name}", None, labels, rules=rules)
+
+
+def _grant(name: str, rules: list[Json], account: Json, *, within: str | None) -> list[Json]:
+    """A role and its binding, for one namespace or for all. `account` is a service account's metadata."""
+    kind, labels = "Role" if within else "ClusterRole", account["labels"]
     binding = {
-        "apiVersion": f"{_RBAC}/v1",
-        "kind": f"{kind}Binding",
-        "metadata": _metadata(name, within),
         "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": NAME, "namespace": account_namespace}],
+        "subjects": [{"kind": "ServiceAccount", "name": account["name"], "namespace": account["namespace"]}],
     }
-    return [role, binding]
+    return [
+        _object(f"{_RBAC}/v1", kind, name, within, labels, rules=copy.deepcopy(rules)),
+        _object(f"{_RBAC}/v1", f"{kind}Binding", name, within, labels, **binding),
+    ]
 
 
-def _deployment(namespace: str, container: Json, replicas: int) -> Json:
-    pod = {
-        "serviceAccountName": NAME,
+def _agents_config(name: str, namespace: str, path: str) -> Json:
+    """Only the agents' section, for the rest of a Helm values file may hold secrets."""
+    text = json.dumps({"agent-service": read_settings(path)}, indent=2, default=str)
+    return _object("v1", "ConfigMap", name, namespace, data={_AGENTS_FILE: text})
+
+
+def _deployment(name: str, namespace: str, container: Json, replicas: int, *, has_agents: bool) -> Json:
+    pod: Json = {
+        "serviceAccountName": name,
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
@@ -103,16 +136,12 @@ def _deployment(namespace: str, container: Json, replicas: int) -> Json:
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": _metadata(NAME, namespace),
-        "spec": {
-            "replicas": replicas,
-            "selector": {"matchLabels": _labels()},
-            "template": {"metadata": {"labels": _labels()}, "spec": pod},
-        },
-    }
+    if has_agents:
+        pod["volumes"].append({"name": "agents", "configMap": {"name": name}})
+        container["volumeMounts"].append({"name": "agents", "mountPath": _AGENTS_FOLDER})
+    template = {"metadata": {"labels": _labels(name)}, "spec": pod}
+    spec = {"replicas": replicas, "selector": {"matchLabels": _labels(name)}, "template": template}
+    return _object("apps/v1", "Deployment", name, namespace, spec=spec)
 
 
 def _container(image: str, arguments: list[str], storage_secret: str | None) -> Json:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from attrs import Factory, field, frozen, validators
 
 from arraynode.controller.allowlist import Allowlist
-from arraynode.controller.lease import LeaseTimings
+from arraynode.controller.lease import LEASE_NAME, LeaseTimings, check_name
 from arraynode.kube.client import check_namespace
 
 
@@ -23,6 +23,7 @@ class Options:
     """The one namespace to serve. None: all."""
     lease_namespace: str | None = field(default=None, validator=_check_namespace)
     """None: `namespace`, else the context's or the pod's own."""
+    lease_name: str = field(default=LEASE_NAME, validator=lambda _, __, name: check_name(name))
     lease: LeaseTimings = Factory(LeaseTimings)
     identity: str = Factory(lambda: f"{socket.gethostname()}_{secrets.token_hex(4)}")
     """The Lease's holder. It starts with the pod's name, and a restarted process has a new one."""

@@ -36,10 +36,9 @@ class Preparer:
 
     def stage(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
         """For a map that has not begun: check it, take its prefix and write its items there."""
-        place = self._allowed_prefix(document)
-        spec, items = mapping.resolve(
-            document, name=resource.name, uid=resource.uid, check_url=self.allowlist.check
-        )
+        place = self._allowed_prefix(resource, document)
+        check_url = partial(self.allowlist.check, namespace=resource.namespace)
+        spec, items = mapping.resolve(document, name=resource.name, uid=resource.uid, check_url=check_url)
         self.executor_for(spec).check(_placed(spec, resource, document))
         if resource.is_gone or not self.may_act():
             raise InterruptedError("the map is no longer this controller's to stage")
@@ -55,25 +54,25 @@ class Preparer:
 
     def adopt(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
         """For a map that has begun. Its items file may be gone by now."""
-        place = self._allowed_prefix(document)
+        place = self._allowed_prefix(resource, document)
         storage.note_login_has_worked(place)
         prefix.check_owner(place, resource.uid)
         return ItemTable(place)
 
     def spec(self, resource: Resource, document: MapDocumentSpec, table: ItemTable) -> ArraySpec:
         """No I/O, so a worker calls it whenever the resource is edited."""
-        self._allowed_prefix(document)
+        self._allowed_prefix(resource, document)
         spec = mapping.spec_of(
             document, name=resource.name, uid=resource.uid, size=table.size, input_types=table.inputs
         )
         self.executor_for(spec).check(spec := _placed(spec, resource, document))
         return spec
 
-    def _allowed_prefix(self, document: MapDocumentSpec) -> str:
+    def _allowed_prefix(self, resource: Resource, document: MapDocumentSpec) -> str:
         if document.output_prefix is None:
             raise ValueError("spec.outputPrefix is missing: the controller needs a URL for the results")
         for url in (document.output_prefix, *mapping.urls_of(document)):
-            self.allowlist.check(url)
+            self.allowlist.check(url, resource.namespace)
         return document.output_prefix
 
 
@@ -110,19 +109,21 @@ class Preparation:
 
 
 def _placed(spec: ArraySpec, resource: Resource, document: MapDocumentSpec) -> ArraySpec:
-    """Put the pods in the resource's namespace, under its ownership and in its pool."""
+    """Put the pods in the resource's namespace, under its ownership and labels, and in its pool."""
     if spec.agent:
         return spec
     pod = spec.pod or PodOptions()
     owner = resource.reference | {"controller": True}
-    pod = evolve(pod, namespace=resource.namespace, owner=owner)
-    if document.pool:
-        pod = evolve(pod, template=_labelled(pod.template or {}, pod_labels(document.pool)))
-    return evolve(spec, pod=pod)
+    template = _labelled(
+        pod.template or {}, resource.pod_labels, pod_labels(document.pool) if document.pool else {}
+    )
+    return evolve(spec, pod=evolve(pod, namespace=resource.namespace, owner=owner, template=template))
 
 
-def _labelled(template: Mapping[str, object], labels: Mapping[str, str]) -> Mapping[str, object]:
+def _labelled(
+    template: Mapping[str, object], defaults: Mapping[str, str], labels: Mapping[str, str]
+) -> Mapping[str, object]:
     metadata = template.get("metadata") or {}
     if not isinstance(metadata, Mapping) or not isinstance(own := metadata.get("labels") or {}, Mapping):
         raise ValueError("spec.podTemplate.metadata and its labels must be objects")
-    return {**template, "metadata": {**metadata, "labels": {**own, **labels}}}
+    return {**template, "metadata": {**metadata, "labels": {**defaults, **own, **labels}}}

@@ -1,14 +1,18 @@
 """A resource's `status`, from the engine's. Pure: the same facts give an equal one, which is not written."""
 
+from datetime import datetime
+
 from attrs import evolve
 
+from arraynode.controller.waits import reason_of
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.document.fields import MAX_ERRORS, Condition, MapDocumentStatus, to_json
 from arraynode.kube.client import Object
 
-_CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled")
+_CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled", "Waiting")
+LONG_WAIT_SECONDS = 60
 
 
 def read_state(shown: Object) -> Status | None:
@@ -35,13 +39,13 @@ def report(status: Status | None, waiting: str, before: Object, generation: int,
         _condition(kind, holds, shown.phase, shown.reason if holds else "", before, generation, now)
         for kind, holds in facts.items()
     ]
-    return dict(to_json(shown), conditions=conditions)
+    return dict(to_json(shown), conditions=[*conditions, _waiting(shown, before, generation, now)])
 
 
 def report_stall(reason: str, message: str, before: Object, generation: int, now: str) -> Object:
     """Say why the map cannot go on, and keep all else, so that whoever mends it has what they need."""
     message, kept = storable(message), ours(before)
-    others = [each for each in kept["conditions"] if each["type"] != "Stalled"]
+    others = [each for each in kept["conditions"] if each["type"] not in ("Stalled", "Waiting")]
     stalled = _condition("Stalled", True, reason, message, before, generation, now)
     return kept | {"waiting": message, "observedGeneration": generation, "conditions": [*others, stalled]}
 
@@ -69,6 +73,19 @@ def _summary(status: Status) -> MapDocumentStatus:
         errors=tuple(map(str, errors)),
         state=status.to_dict(),
     )
+
+
+def _waiting(shown: MapDocumentStatus, before: Object, generation: int, now: str) -> Object:
+    """Unknown until the wait is long. So the condition holds when the wait began, for any leader to read."""
+    reason = reason_of(shown.waiting)
+    if reason in ("", "Suspended"):
+        return _condition("Waiting", False, reason or shown.phase, "", before, generation, now)
+    old: Object = next((each for each in before.get("conditions", ()) if each["type"] == "Waiting"), {})
+    since = old.get("lastTransitionTime", now) if old.get("status") == "Unknown" else now
+    waited = datetime.fromisoformat(now) - datetime.fromisoformat(since)
+    is_long = old.get("status") == "True" or waited.total_seconds() >= LONG_WAIT_SECONDS
+    condition = _condition("Waiting", True, reason, shown.waiting, before, generation, now)
+    return condition if is_long else condition | {"status": "Unknown", "lastTransitionTime": since}
 
 
 def _condition(

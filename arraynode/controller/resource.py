@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
+from arraynode.controller.labels import passed_on
 from arraynode.controller.pools.grants import pool_of
 from arraynode.core.errors import storable
 from arraynode.document.fields import API_VERSION, GROUP
@@ -32,6 +33,7 @@ class Resource:
         self.namespace: str = metadata["namespace"]
         self.name: str = metadata["name"]
         self.uid: str = metadata["uid"]
+        self.pod_labels = passed_on(metadata)
         self.body: Object = {}
         """What our last read or write returned. Empty until the next read if that is in doubt."""
         self.is_gone = False
@@ -155,7 +157,7 @@ class Resource:
 
     def _keep(self, body: Object | None) -> None:
         if body and body["metadata"]["uid"] == self.uid:
-            self.body = body
+            self.body, self.pod_labels = body, passed_on(body["metadata"])
             self._known_versions.append(body["metadata"]["resourceVersion"])
         else:
             self.is_gone = True

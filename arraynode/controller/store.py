@@ -9,6 +9,7 @@ from arraynode.controller.monitoring import Metrics
 from arraynode.controller.pools.grants import Pools
 from arraynode.controller.preparation import Preparation, Preparer
 from arraynode.controller.resource import Resource, timestamp
+from arraynode.controller.waits import holds
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS, ArraySpec
@@ -147,8 +148,11 @@ class StoredMap:
     def _write(self, shown: Object) -> bool:
         if shown == reporting.ours(self.resource.status):
             return False
+        was_waiting = holds(self.resource.status, "Waiting")
         self.resource.save_status(shown)
         self._metrics.status_writes.inc()
+        if holds(shown, "Waiting") and not was_waiting:
+            self.resource.post_event("Warning", "Waiting", shown["waiting"])
         return True
 
 

@@ -9,6 +9,7 @@ import yaml
 from arraynode.controller.manifests import crds, manifests
 from arraynode.document.fields import API_VERSION, MapDocumentSpec
 from arraynode.document.schema import schema_of
+from arraynode.executors.agents.config_file import read_config
 from tests.cli.shell import ARRAYNODE
 
 LEAST = {"items": {"range": 1}, "command": ["true"]}
@@ -83,11 +84,43 @@ def test_the_command_needs_no_flag():
 @pytest.mark.parametrize("watched", [None, "work"])
 def test_the_rights_are_few(watched):
     objects = manifests(namespace="n", image="i", allow_prefixes=["s3://b"], watch_namespace=watched)
-    roles = [each for each in objects if "rules" in each]
+    roles = [each for each in objects if "rules" in each and "controller" in each["metadata"]["name"]]
     assert [role["metadata"].get("namespace") for role in roles] == [watched, "n"]
     assert [role["kind"] for role in roles] == ["Role" if watched else "ClusterRole", "Role"]
     words = {word for role in roles for rule in role["rules"] for values in rule.values() for word in values}
     assert not words & {"*", "secrets", "pods/exec"}
+
+
+def test_two_controllers_share_only_the_crds_and_the_users_roles():
+    def objects(name):
+        found = manifests(namespace="n", image="i", allow_prefixes=["s3://b"], name=name)
+        return {(each["kind"], each["metadata"]["name"]): each for each in found}
+
+    first, second = objects("arraynode-controller"), objects("admin")
+    shared = sorted(first.keys() & second.keys())
+    assert [name for _, name in shared[:2]] == ["arraynode:edit", "arraynode:view"]
+    assert [first[key] for key in shared[2:]] == crds()
+    assert all(first[key] == second[key] for key in shared)
+    own = [each for key, each in second.items() if key not in shared]
+    assert "arraynode-controller" not in json.dumps(own)
+    assert ("ClusterRole", "admin") not in second
+    assert '"--lease-name", "admin"' in json.dumps(second["Deployment", "admin"])
+    with pytest.raises(ValueError, match="cannot name a controller"):
+        objects("Team A")
+
+
+def test_the_agents_section_alone_is_mounted_where_the_controller_looks(tmp_path):
+    values = tmp_path / "values.yaml"
+    values.write_text("password: hunter2\nagent-service: {defaultAgent: {endpoint: 'localhost:1'}}")
+    *_, config, deployment = manifests(namespace="n", image="i", allow_prefixes=[], agents=str(values))
+    [(name, text)] = config["data"].items()
+    (tmp_path / name).write_text(text)
+    assert read_config(tmp_path / name) == read_config(values)
+    assert "hunter2" not in text
+    pod = deployment["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert pod["volumes"][-1]["configMap"]["name"] == config["metadata"]["name"]
+    assert f"{container['volumeMounts'][-1]['mountPath']}/{name}" in container["args"]
 
 
 def test_a_prefix_that_the_controller_would_refuse_is_refused():

@@ -49,6 +49,24 @@ def test_a_stall_keeps_the_state_is_written_once_and_ends_when_mended():
     assert holding(report(RUNNING, "", stalled, 1, "dawn")) == set()
 
 
+def test_a_wait_is_written_as_it_begins_and_once_more_when_it_is_long():
+    def at(clock, waiting, before):
+        shown = report(evolve(RUNNING, waiting=waiting), "", before, 1, f"2026-01-01T00:{clock}Z")
+        return shown, (shown["conditions"][-1]["status"], shown["conditions"][-1]["reason"])
+
+    quota = "the quota q of namespace n is used up"
+    begun, condition = at("00:00", quota, {})
+    assert condition == ("Unknown", "Quota")
+    assert at("00:59", quota, begun)[0] == begun
+    long, condition = at("01:00", "not scheduled: no node", begun)
+    assert condition == ("True", "Unschedulable")
+    assert at("30:00", "not scheduled: no node", long)[0] == long
+    assert at("30:00", "the map is suspended", long)[1] == ("False", "Suspended")
+    over, condition = at("30:00", "", long)
+    assert condition == ("False", "Running")
+    assert at("59:00", quota, over)[1] == ("Unknown", "Quota")
+
+
 def test_a_map_that_has_begun_and_lost_its_state_is_not_taken_for_a_new_one():
     assert read_state(report(None, "", {}, 1, "noon")) is None
     with pytest.raises(ValueError, match="state is missing"):

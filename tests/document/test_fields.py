@@ -160,7 +160,9 @@ def test_a_resource_cannot_name_the_local_disk_or_learn_what_is_on_it(bucket, tm
 def test_a_cache_must_be_under_an_allowed_prefix():
     def spec_with(cache):
         doc = parse_spec(BASE | {"cache": cache})
-        return resolve(doc, name="m", uid="m", check_url=Allowlist(["memory://results"]).check)[0]
+        return resolve(
+            doc, name="m", uid="m", check_url=lambda url: Allowlist(["memory://results"]).check(url, "n")
+        )[0]
 
     assert spec_with("memory://results/cache/").cache == "memory://results/cache"
     with pytest.raises(ValueError, match="under no --allow-prefix"):

@@ -27,6 +27,11 @@ _ENDPOINT = re.compile(r"(dns:///)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:(?P<port>\d{1,5
 
 def read_config(path: str | os.PathLike[str]) -> AgentConfig:
     """Raises ValueError, which names the file and the line or key."""
+    return _config(read_settings(path))
+
+
+def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's sections as one, checked, and without the keys that are not ours."""
     document = read_document(path, _WHAT)
     with _within(os.fspath(path)):
         sections = list(_sections(document))
@@ -37,7 +42,8 @@ def read_config(path: str | os.PathLike[str]) -> AgentConfig:
         settings: dict[str, Any] = {}
         for section in sections:
             _overlay(settings, _fields(section, _SECTION_KEYS))
-        return _config(settings)
+        _config(settings)
+        return settings
 
 
 @contextmanager
