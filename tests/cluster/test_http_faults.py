@@ -22,10 +22,10 @@ def test_signed_requests_pass_unless_a_rule_refuses_or_cuts_them(cluster, s3_fau
 
 def test_tokens_and_watches_pass(cluster, api_faults):
     client, path = Client(), api_path("v1", "configmaps", cluster.namespace)
-    api_faults.rule(api_refusal(401, "Unauthorized", "expired"), "POST", times=1)
+    api_faults.rule(api_refusal(409, "Conflict", "made up"), "POST", times=1)
     with client.stream(path, {"watch": 1, "fieldSelector": "metadata.name=a"}, 30) as watch:
-        with pytest.raises(ApiError, match="expired"):
+        with pytest.raises(ApiError, match="made up"):
             client.request("POST", path, {"metadata": {"name": "a"}})
         client.request("POST", path, {"metadata": {"name": "a"}})
         assert parse(next(watch.lines()))["type"] == "ADDED"
-    assert [each.status for each in api_faults.requests] == [200, 401, 201]
+    assert [each.status for each in api_faults.requests] == [200, 409, 201]
