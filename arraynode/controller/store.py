@@ -1,5 +1,7 @@
 """ArrayNode resources as the loop's store: each gives a spec from its document, and keeps the status."""
 
+from concurrent.futures import Future
+from functools import partial
 from typing import NoReturn
 
 from attrs import evolve
@@ -8,6 +10,7 @@ from arraynode.controller import reporting
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.pools.grants import Pools
 from arraynode.controller.preparation import Preparation, Preparer
+from arraynode.controller.remote_jobs import stop_remote_jobs
 from arraynode.controller.resource import Resource, timestamp
 from arraynode.controller.waits import holds
 from arraynode.core.errors import storable
@@ -18,6 +21,7 @@ from arraynode.executors.actions import wait_for
 from arraynode.hosting.store import NotYet, SavedMap
 from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS
+from arraynode.storage.overlap import in_background
 
 DELETED = "the resource was deleted"
 RETRY_SECONDS = 5.0
@@ -34,6 +38,7 @@ class StoredMap:
         self._preparer, self._pools, self._metrics = preparer, pools, metrics
         self._preparation = Preparation(preparer, resource)
         self._is_stalled = self._is_sweeping = False
+        self._remote_jobs: Future[ArraySpec | None] | None = None
 
     def read(self) -> SavedMap | None:
         """None once the map needs no more rounds. If it cannot have one now, the resource says why."""
@@ -90,25 +95,41 @@ class StoredMap:
     def _may_sweep_early(self) -> bool:
         """An abort waits for storage to say how each pod ended. A deletion does not.
 
-        Agents' jobs have no label to be swept up by, so only a map that is stalled leaves them.
+        Agents' jobs have no label to be swept up by, so only a map that is stalled goes without its abort.
         """
         if "agent" in self.resource.body.get("spec", {}):
             return self._is_stalled
         return bool(self.resource.status.get("waiting"))
 
     def _sweep(self) -> float | None:
-        """Remove every pod, then the finalizer. This needs no state, no valid spec and no storage."""
-        if spec := self._preparation.spec:
-            executor = self._preparer.executor_for(spec)
-            for key in executor.observe(spec).jobs:
-                executor.release(spec, key)
-            if executor.observe(spec).jobs:
-                return BUSY_SECONDS
+        """Remove every job, then the finalizer. For pods this needs no state, valid spec or storage."""
+        spec = self._preparation.spec
+        if self._release_jobs(spec) or self._end_remote_jobs():
+            return BUSY_SECONDS
         if self.resource.delete_pods(spec.lost_timeout_seconds if spec else SYSTEM_TIMEOUT_SECONDS):
             return BUSY_SECONDS
         self._leave_pool()
         self.resource.remove_finalizer()
         return None
+
+    def _release_jobs(self, spec: ArraySpec | None) -> bool:
+        """Returns whether to wait for any."""
+        if spec is None:
+            return False
+        executor = self._preparer.executor_for(spec)
+        for key in executor.observe(spec).jobs:
+            executor.release(spec, key)
+        return bool(executor.observe(spec).jobs)
+
+    def _end_remote_jobs(self) -> bool:
+        """Those of a stalled map, which the executor may never have heard of. Returns whether to wait."""
+        body = self.resource.body
+        if not (holds(self.resource.status, "Stalled") and "agent" in body["spec"]):
+            return False
+        stopping = self._remote_jobs or in_background(partial(stop_remote_jobs, body, self._preparer))
+        is_done = stopping.done()
+        self._remote_jobs = None if is_done and stopping.exception() else stopping
+        return not is_done or self._release_jobs(stopping.result())
 
     def _leave_pool(self) -> None:
         if self.resource.pool:

@@ -31,6 +31,28 @@ def test_a_map_runs_on_an_agent_and_a_deletion_between_controllers_leaves_no_job
     assert [json.loads(line)["outputs"] for line in results] == [{"square": 0}, {"square": 1}]
 
 
+def test_deleting_a_stalled_map_ends_its_own_remote_jobs_and_no_others(rig, cluster, tmp_path):
+    warehouse, stalled = Warehouse(running), ("damaged", "forbidden", "ownerless")
+    with ConnectorServer(warehouse) as server:
+        agents = str(agents_file(tmp_path, server))
+        with rig.controller(agents=agents):
+            for name in stalled:
+                rig.create(name, **ON_AGENT, batch=2, items={"range": 4})
+            until(lambda: all(rig.get(name).get("status", {}).get("running") == 2 for name in stalled))
+        rig.create("copy", **ON_AGENT, outputPrefix=f"{rig.allowed}/damaged")
+        rig.patch("copy/status", {"status": rig.get("damaged")["status"]})
+        rig.patch("damaged/status", {"status": {"state": {"checksum": "0"}}})
+        cluster.s3.rm(f"{rig.allowed}/ownerless/owner.json")
+
+        rig.start(agents=agents, allow_prefixes=[f"{rig.allowed}/damaged", f"{rig.allowed}/ownerless"])
+        rig.wait("copy", "Stalled")
+        rig.delete("copy")
+        assert len(warehouse.live) == 6
+        cluster.kubectl("wait", "arraynodes", *stalled, "--for=condition=Stalled")
+        cluster.kubectl("delete", "arraynodes", *stalled, "--timeout=60s")
+        assert (len(warehouse.items), warehouse.live) == (6, [])
+
+
 def test_a_map_needs_a_command_or_a_controller_with_agents(rig):
     with pytest.raises(ApiError, match="command is missing"):
         rig.create("neither", command=None)

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
+from unittest.mock import ANY
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from arraynode import node
+from arraynode.controller import reporting
 from arraynode.controller.controller import Controller, Options
 from arraynode.controller.lease import LEASE_NAME, LeaseTimings
 from arraynode.controller.manifests import crds
@@ -183,6 +186,56 @@ def test_a_map_that_may_not_run_fails_with_its_reason_and_writes_nothing(rig, cl
         assert reason in rig.wait(name, "Failed")["reason"]
         assert until(lambda name=name: rig.events(name)) == [("Warning", "Failed")]
     assert cluster.s3.find(cluster.bucket) == [f"{cluster.bucket}/allowed/rows.csv"]
+
+
+def test_a_namespace_reaches_no_other_teams_prefix_by_any_field(rig, cluster):
+    ours = f"{rig.allowed}/{cluster.namespace}"
+    theirs, files = f"{ours}b", {"inputs": {"item": "file"}, "copilotImage": "unused"}
+    cluster.s3.pipe({f"{theirs}/x": b"a", f"{ours}/rows.csv": f"item\n../{cluster.namespace}b/x\n".encode()})
+    refused = {
+        "prefix": {"outputPrefix": f"{theirs}/out"},
+        "cache": {"cache": theirs},
+        "files": {"items": {"files": [f"{ours}/rows.csv", f"{theirs}/x"]}},
+        "globs": {"items": {"globs": [f"{ours}/*", f"{ours}?/x"]}},
+        "row": {"items": {"file": f"{ours}/rows.csv"}, **files},
+        "value": {"items": {"values": [[f"{theirs}/x"]]}, **files, "inputs": {"item": "list[dir]"}},
+        "product": {"items": {"product": {"item": [f"{theirs}/x"]}}, **files},
+        "constant": {"constants": {"c": f"{theirs}/x"}, "inputs": {"c": "file"}},
+    }
+    for name, spec in (refused | {"own": {"items": {"range": 0}}}).items():
+        rig.create(name, **{"outputPrefix": f"{ours}/{name}"} | spec)
+    rig.start(allow_prefixes=[f"{rig.allowed}/{{namespace}}"], lease_name="team")
+    rig.wait("own", "Succeeded")
+    for name in refused:
+        assert "--allow-prefix" in until(lambda name=name: rig.get(name).get("status", {}).get("reason"))
+    assert cluster.kubectl("get", "leases", "--output=name").split() == ["lease.coordination.k8s.io/team"]
+    assert len(cluster.s3.find(theirs)) == 1
+
+
+def test_a_gated_pod_has_the_maps_labels_and_its_long_wait_is_shown_and_spends_nothing(
+    rig, cluster, monkeypatch
+):
+    monkeypatch.setattr(reporting, "LONG_WAIT_SECONDS", 2)
+    monkeypatch.setattr(node, "IDLE_SECONDS", 0.3)
+    controller, name = rig.start(), "g" * 62 + ".long"
+    queued = {"kueue.x-k8s.io/queue-name": "q"}
+    labels = queued | {"team": "a", "app.kubernetes.io/instance": "argo", "arraynode.dev/pool": "other"}
+    template = {
+        "metadata": {"labels": {"team": "b"}},
+        "spec": {"schedulingGates": [{"name": "example.com/gate"}]},
+    }
+    rig.create(name, {"labels": labels}, items={"range": 1}, podTemplate=template, startTimeoutSeconds=0.1)
+    rig.wait(name, "Waiting")
+    until(lambda: ("Warning", "Waiting") in rig.events(name))
+    [pod] = cluster.pods()
+    ours = {"name": "g" * 62, "index": "0", "attempt": "0", "map": ANY}
+    assert pod["metadata"]["labels"] == queued | {"team": "b"} | {
+        f"arraynode.dev/{k}": v for k, v in ours.items()
+    }
+    sample, here = controller.metrics.registry.get_sample_value, {"namespace": cluster.namespace}
+    assert sample("arraynode_waiting_seconds_total", here | {"reason": "SchedulingGated"}) > 0
+    assert sample("arraynode_maps_by_phase", here | {"phase": "Running"}) == 1
+    assert rig.events(name) == [("Normal", "Started"), ("Warning", "Waiting")]
 
 
 def test_a_damaged_state_is_reported_and_kept_and_the_map_can_be_deleted(rig, cluster):

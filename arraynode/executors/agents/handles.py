@@ -1,11 +1,12 @@
 """What is needed to find a remote job again, stored under its attempt's prefix."""
 
 import base64
+import re
 
 from attrs import asdict, frozen
 
 from arraynode.core.jobs import Attempt
-from copilot import storage
+from copilot import remote, storage
 from copilot.formats import layout
 from copilot.formats.documents import compact_json, parse_document
 
@@ -45,6 +46,18 @@ def read_handle(prefix: str, attempt: Attempt) -> Handle | None:
         }:
             return Handle(endpoint, task_type, version, base64.b64decode(meta, validate=True), created_at)
     raise ValueError(f"{url} is damaged: it names no job")
+
+
+def unfinished_attempts(prefix: str) -> list[Attempt]:
+    """Those under a remote prefix that have a handle and no record."""
+    urls = {storage.join(prefix, name) for name in remote.names_below(prefix)}
+    numbers = (re.search(r"/([0-9]+)/([0-9]+)/handle\.json$", url) for url in urls)
+    attempts = {Attempt(int(each[1]), int(each[2])) for each in numbers if each}
+    return [
+        each
+        for each in attempts
+        if urls.isdisjoint((layout.commit_url(prefix, *each), layout.error_url(prefix, *each)))
+    ]
 
 
 def _url(prefix: str, attempt: Attempt) -> str:
