@@ -48,7 +48,8 @@ def manifests(
     agents: str | None = None,
 ) -> list[Json]:
     """In the order in which to apply them. The namespace itself is not among them."""
-    Allowlist(allow_prefixes)  # A controller would refuse the same, and start over for ever.
+    # A controller would refuse the same, and start over for ever.
+    Allowlist([*allow_prefixes, *filter(None, [default_prefix])])
     check_name(name)
     arguments = [word for prefix in allow_prefixes for word in ("--allow-prefix", prefix)]
     arguments += ["--namespace", watch_namespace] if watch_namespace else []

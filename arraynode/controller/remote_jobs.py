@@ -7,7 +7,8 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors.agents.handles import unfinished_attempts
 from arraynode.kube.client import Object
-from arraynode.storage.prefix import OtherRun, check_owner
+from arraynode.storage.prefix import check_owner
+from arraynode.storage.staging import OtherRun
 from copilot.storage_errors import NoSuchBucket
 
 

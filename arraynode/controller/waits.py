@@ -7,11 +7,12 @@ from arraynode.kube.client import Object
 
 # The first that matches at the start wins. A message quotes users' names, so fixed openings come first.
 _REASONS = {
-    "Suspended": re.escape(SUSPENDED),
+    "Suspended": f"{SUSPENDED}|spec.retry waits ",
     "SchedulingGated": "not scheduled: .*scheduling gates",
     "Unschedulable": "not scheduled: ",
     "Quota": "the quota ",
     "Pool": "the SlotPool |there is no SlotPool ",
+    "Upstream": "upstream ",
     "Image": "the image ",
     "Container": "the container ",
     "LostPod": "pod ",

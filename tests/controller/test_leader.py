@@ -18,6 +18,7 @@ from arraynode import ArrayNode
 from arraynode.controller.leader import Leader
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.options import Options
+from arraynode.executors.kubernetes.log_marks import MARKS_ANNOTATION, first_line
 from arraynode.executors.kubernetes.names import ATTEMPT_LABEL, INDEX_LABEL
 from arraynode.kube.client import ApiError, Client
 from copilot import storage
@@ -79,6 +80,17 @@ class OneResource(Client):
             yield self.watch if path.endswith("/arraynodes") else QuietWatch()
 
 
+class MarkedLogs(ApiServer):
+    """The sample's command is a shell, so a pod that is made now prints the marks round its log."""
+
+    def _log(self, request):
+        name = request["name"]
+        if MARKS_ANNOTATION not in self.pods[name]["metadata"].get("annotations", {}):
+            return 200, self.log
+        first = first_line(name).encode()
+        return 200, first + self.log + first.replace(b"begins", b"ends")
+
+
 class Rig:
     def __init__(self, folder, stack):
         self.prefix, self.metrics, self.may_act = f"memory://{uuid.uuid4().hex}/relay", Metrics(), True
@@ -86,7 +98,7 @@ class Rig:
             storage.write_bytes(f"{self.prefix}/{path.relative_to(SAMPLE / 'prefix')}", path.read_bytes())
         resource = json.loads((SAMPLE / "resource.json").read_text())
         resource["metadata"]["namespace"], resource["spec"]["outputPrefix"] = "demo", self.prefix
-        self.api = stack.enter_context(closing(ApiServer(folder)))
+        self.api = stack.enter_context(closing(MarkedLogs(folder)))
         for pod in json.loads((SAMPLE / "pods.json").read_text()):
             self.api.add(pod)
         self.client = stack.enter_context(closing(OneResource(self.api.kubeconfig, resource)))
