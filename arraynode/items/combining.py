@@ -5,6 +5,7 @@ from typing import Any
 
 from arraynode.items.names import LONE_INPUT
 from arraynode.items.sources import Items
+from copilot.urls import without_secrets
 
 
 def each_once(globs: Sequence[Items]) -> Items:
@@ -23,8 +24,9 @@ def in_turn(paths: Sequence[str], items_in: Callable[[str], Items]) -> Items:
             items = items_in(path)
             for row in items.rows():
                 if items.inputs != first.inputs:
+                    name, first_name = without_secrets(path), without_secrets(paths[0])
                     raise ValueError(
-                        f"{path} has the inputs {_listed(items)}, and {paths[0]} has {_listed(first)}: "
+                        f"{name} has the inputs {_listed(items)}, and {first_name} has {_listed(first)}: "
                         "all files need the same names, and --input can give them the same types"
                     )
                 yield row

@@ -115,6 +115,13 @@ def test_items_are_waited_for(web, cli):
     assert cli(f"run --items {web.url}/items.txt", "echo", "{{item}}").stdout == "a\nb\n"
 
 
+def test_signed_item_files_that_differ_are_named_without_their_signatures(web, cli):
+    web.files = {f"/a.csv{SIGNATURE}": b"x,y\n1,2\n", f"/b.csv{SIGNATURE}": b"x,z\n1,2\n"}
+    flags = " ".join(f"--items {web.url}{name}" for name in web.files)
+    stderr = cli(f"run {flags}", "echo", "{{x}}", code=2).stderr
+    assert ("b.csv has the inputs" in stderr, "hunter2" in stderr) == (True, False)
+
+
 def test_signed_items_and_inputs_work_under_a_cache_and_leave_no_signature(web, cli, tmp_path):
     rows = f"item\n{web.url}/a.txt{SIGNATURE}\n{web.url}/absent.txt{SIGNATURE}\n"
     web.files = {f"/items.csv{SIGNATURE}": rows.encode(), f"/a.txt{SIGNATURE}": b"A"}
