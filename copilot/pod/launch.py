@@ -5,6 +5,9 @@ from importlib import resources
 
 from copilot.pod.plan import Plan
 
+BUSYBOX = "/bin/busybox"
+"""Where the copilot's image has it."""
+
 _SETUP = """\
 set -e
 busybox=$1 script=$2
@@ -20,9 +23,10 @@ done
 """
 
 
-def setup_command(plan: Plan, busybox: str = "/bin/busybox") -> list[str]:
+def setup_command(plan: Plan, busybox: str = BUSYBOX) -> list[str]:
     """Puts the shell, the wrapper and each wrapper's pipes in the shared folder."""
-    return [busybox, "sh", "-c", _SETUP, "setup", busybox, _wrapper_script(), plan.folder, *plan.containers]
+    wrapper = script("program.sh") + script("wrapper.sh")
+    return [busybox, "sh", "-c", _SETUP, "setup", busybox, wrapper, plan.folder, *plan.containers]
 
 
 def wrapper_command(plan: Plan, container: str, cgroups: str = "/sys/fs/cgroup") -> list[str]:
@@ -36,7 +40,7 @@ def copilot_command(plan: Plan) -> list[str]:
 
 
 @functools.cache
-def _wrapper_script() -> str:
+def script(name: str) -> str:
     """Every pod carries it, so it goes without its comments."""
-    lines = resources.files(__package__).joinpath("wrapper.sh").read_text().splitlines()
+    lines = resources.files(__package__).joinpath(name).read_text().splitlines()
     return "".join(f"{code}\n" for line in lines if (code := line.strip()) and not code.startswith("#"))

@@ -1,4 +1,4 @@
-# Runs commands for the copilot, on a static busybox, in an image that may hold nothing else.
+# Runs commands for the copilot, on a static busybox, in an image that may hold nothing else. It follows program.sh.
 # The other end, and what the two say, is in channel.py. Each variable starts with _an_, since a
 # name that the task's environment also has would be changed for the task.
 _an_box=$1/busybox _an_name=$2 _an_pipes=$1/containers/$2 _an_start=$3 _an_grace=$4 _an_cgroups=$5
@@ -40,39 +40,8 @@ count_oom_kills() {
     done <"$_an_oom_file"
 }
 
-# Left to search by itself, busybox would run its own sort or sh in place of the image's.
-find_program() {
-    _an_program=$1
-    case $1 in */*) [ -e "$1" ]; return ;; esac
-    _an_path=$PATH:
-    while [ "$_an_path" ]; do
-        _an_program=${_an_path%%:*} _an_path=${_an_path#*:}
-        _an_program=${_an_program:-.}/$1
-        [ -f "$_an_program" ] && [ -x "$_an_program" ] && return
-    done
-    return 1
-}
-
-# The shell drops a variable with a name such as log.level. Keep those as _an_odd_1 and so on.
-keep_odd_variables() {
-    _an_odd=0
-    while IFS= read -r -d '' _an_key; do
-        case ${_an_key%%=*} in
-        "$_an_key") ;;
-        [0-9]* | *[!A-Za-z0-9_]*) _an_odd=$((_an_odd + 1)); eval "_an_odd_$_an_odd=\$_an_key" ;;
-        esac
-    done </proc/self/environ
-}
-
 start_task() {
-    set -- "$_an_box" setsid "$_an_program" "$@"
-    _an_count=$_an_odd
-    while [ "$_an_count" != 0 ]; do
-        eval "set -- \"\$_an_odd_$_an_count\" \"\$@\""
-        _an_count=$((_an_count - 1))
-    done
-    [ "$_an_odd" = 0 ] || set -- "$_an_box" env -- "$@"
-    "$@" >"$_an_log.stdout.pipe" 2>"$_an_log.stderr.pipe" 3<&- 4>&- 6<&- &
+    exec_program "$@" >"$_an_log.stdout.pipe" 2>"$_an_log.stderr.pipe" 3<&- 4>&- 6<&- &
     _an_task=$!
 }
 

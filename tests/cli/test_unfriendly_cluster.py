@@ -24,6 +24,31 @@ def test_containers_that_a_webhook_injects_have_no_say(pods, cli, webhook, has_c
     assert [(each["phase"], each["attempts"]) for each in cli.results()] == [("succeeded", 1), ("failed", 1)]
 
 
+def test_a_command_with_no_shell_keeps_its_variables_and_fails_if_its_log_is_rotated(pods, cli, cluster):
+    # The kubelet looks at the sizes of logs every 10 s. The first item waits until it is told to go on.
+    script = 'if (ENVIRON["ARRAYNODE_INDEX"] == 1) { print ENVIRON["a.b"]; exit }'
+    script += 'for (; n < 11000; n++) printf "%1000s\\n", n; '
+    script += 'fflush(); while (system("sleep 0.2; test -e /tmp/go")); print "tail"'
+    flags = f"{pods.plain} --copilot-image {cluster.copilot_image} --range 2 -j 1 --env a.b=kept"
+    flags += " --min-success-ratio 0.5"
+    runner = cli.start(flags, "awk", f"BEGIN {{ {script} }}")
+    until(lambda: pods.names() or runner.poll() is not None)
+    assert runner.poll() is None, runner.communicate()
+    [pod] = pods.names()
+    until(lambda: "startedAt" in str(cluster.pods()[0]["status"].get("containerStatuses")))
+    until(lambda: not cluster.kubectl("logs", pod, "--limit-bytes=9").startswith("arraynode"))
+    pods.go(pod)
+    stdout, stderr = pods.ended(runner)
+    assert (stdout, "its log was rotated" in stderr) == ("kept\n", True)
+
+
+def test_the_static_shell_does_not_hide_a_missing_program(pods, cli, cluster):
+    runner = cli.start(
+        f"{pods.plain} --copilot-image {cluster.copilot_image} --range 1 --retries 1", "absent"
+    )
+    assert "the command cannot be run" in pods.ended(runner, code=1)[1]
+
+
 def start_on_a_lost_node(pods, webhook, flags, script):
     """The first pod is bound to a node with no kubelet. A finalizer keeps Kubernetes from removing it."""
     webhook.patches = [

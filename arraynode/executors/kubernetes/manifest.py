@@ -76,7 +76,8 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
     files = None if row is None else input_files(row, task.signature.inputs)
     if row is not None and files is not None:
         run_without_copilot(pod, task, job.key.index, row, files)
-        add_marks(pod, pod_name(spec, job.key), is_retry=job.key.number > 0)
+        shell_image = options.copilot_image or defaults.copilot_image
+        add_marks(pod, pod_name(spec, job.key), shell_image, is_retry=job.key.number > 0)
     else:
         image = _copilot_image(pod, spec, defaults, "the item's values need a copilot to carry them")
         run_with_copilot(pod, spec, task, job, image, options.storage_secret or defaults.storage_secret)

@@ -248,10 +248,10 @@ class _View:
         where = "" if name == self.task else f" in container {name}"
         if reason == "OOMKilled" or (reason == "StartError" and "OOM-killed" in said):
             return Ending(Verdict.USER, f"out of memory{where}", story)
+        if (reason == "StartError" and "exec: " in said) or said.startswith(log_marks.NOT_FOUND):
+            return Ending(Verdict.FATAL, CANNOT_RUN + where, story)
         if reason != "StartError":
             return Ending(Verdict.USER, f"exit code {code}{where}", story)
-        if "exec: " in said:
-            return Ending(Verdict.FATAL, CANNOT_RUN + where, story)
         return Ending(Verdict.SYSTEM, f"the container {name} could not start", story)
 
 

@@ -16,7 +16,7 @@ from arraynode.executors.kubernetes.template import (
     set_command,
     set_variables,
 )
-from copilot.pod.launch import copilot_command, setup_command, wrapper_command
+from copilot.pod.launch import BUSYBOX, copilot_command, setup_command, wrapper_command
 from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, SUCCESS_VARIABLE, UID_VARIABLE, Plan
 
 _VOLUME = "arraynode"
@@ -67,10 +67,21 @@ def run_with_copilot(
     )
     if secret:
         add_secret(copilot, secret)
-    setup = _our_container(pod, SETUP, image, setup_command(plan), memory="64Mi")
+    pod.spec["containers"].append(copilot)
+    _add_setup(pod, image, setup_command(plan))
+
+
+def add_static_shell(pod: Template, image: str) -> str:
+    """Give the task the copilot's busybox and no copilot. Returns its path."""
+    mount(pod.task, _VOLUME, SHARED_FOLDER)
+    _add_setup(pod, image, [BUSYBOX, "cp", "-p", BUSYBOX, path := f"{SHARED_FOLDER}/busybox"])
+    return path
+
+
+def _add_setup(pod: Template, image: str, argv: list[str]) -> None:
+    setup = _our_container(pod, SETUP, image, argv, memory="64Mi")
     pod.spec.setdefault("volumes", []).append({"name": _VOLUME, "emptyDir": {}})
     pod.spec.setdefault("initContainers", []).insert(0, setup)
-    pod.spec["containers"].append(copilot)
 
 
 def _our_container(pod: Template, name: str, image: str, argv: list[str], *, memory: str) -> Json:
