@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 
@@ -25,8 +26,11 @@ from arraynode.hosting.store import Conflict, NotYet, SavedMap, Store, read_exis
 from arraynode.hosting.workqueue import WorkQueue
 from arraynode.node import BUSY_SECONDS, ArrayNode, Round
 from arraynode.sinks import Sink
+from arraynode.storage.final_status import write_final_status
 from arraynode.storage.following import count_ended
+from arraynode.storage.overlap import in_background
 from copilot.capacity import start_thread
+from copilot.storage import StorageUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +73,8 @@ class _ActiveMap:
     generation: int = 0
     stored_spec: ArraySpec | None = None
     """What the node's spec was made from, once that is whole."""
+    ending: tuple[Round, Future[None]] | None = None
+    """The round that makes the map done, which is saved only after this write of its final status."""
 
 
 class Loop:
@@ -202,7 +208,7 @@ class Loop:
 
     def _round_and_save(self, saved: SavedMap, slots: int | None) -> Round:
         try:
-            result = self._round(saved, slots)
+            result = self._round_with_final_status(saved, slots)
         except Exception as error:
             self._errors[saved.spec.uid] = error
             self._note_idle(saved.spec.uid, math.inf)
@@ -214,6 +220,26 @@ class Loop:
                 self.wake_soon(uid)
         elif result.requeue_after is not None:
             self._note_idle(saved.spec.uid, result.idle_until)
+        return result
+
+    def _round_with_final_status(self, saved: SavedMap, slots: int | None) -> Round:
+        """Storage that is out of reach is waited for, except by an abort."""
+        spec, status, active = saved.spec, saved.status, self._active.get(saved.spec.uid)
+        if not (active and active.ending and active.ending[0].status.revision == status.revision + 1):
+            result = self._round(saved, slots)
+            if status.done or not (result.status.done and spec.task):
+                return result
+            active = self._active[spec.uid]
+            active.ending = result, in_background(partial(write_final_status, spec, result.status))
+            active.ending[1].add_done_callback(lambda write: write.exception() or self.wake_soon(spec.uid))
+        result, write = active.ending
+        if not write.done():
+            return Round(status, BUSY_SECONDS)
+        active.ending = None
+        if isinstance(error := write.exception(), StorageUnavailable) and saved.abort_reason is None:
+            return _held_up(status, Unresolved(str(error)), is_reading=True)
+        if error:
+            log.warning("the map %s leaves no final status under its prefix: %s", spec.uid, error)
         return result
 
     def _round(self, saved: SavedMap, slots: int | None) -> Round:

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from arraynode.core.spec import ArraySpec
+from arraynode.storage.final_status import FINAL_STATUS
 from arraynode.storage.overlap import overlapped
 from arraynode.storage.prefix import OWNER
 from arraynode.storage.staging import task_and_prefix
@@ -30,7 +31,7 @@ IsOwn = Callable[[str], object]
 
 
 def remove_data(spec: ArraySpec, size: int) -> None:
-    """For a prefix that is known to be the map's. The owner goes last, so that this can be repeated."""
+    """For a prefix that is known to be the map's. What names it goes last, so that this can be repeated."""
     task, prefix = task_and_prefix(spec)
     outputs = "|".join(map(re.escape, task.outputs))
     of_attempt = rf"(outputs|error)\.json|std(out|err)\.log|{DRAFT}|outputs/({DRAFT}|{outputs})?"
@@ -58,7 +59,8 @@ def remove_data(spec: ArraySpec, size: int) -> None:
         remove_own(Path(storage.local_path(prefix)), is_own)
     else:
         _remove_keys(prefix, is_own)
-    storage.remove_file(storage.join(prefix, OWNER))
+    for name in (FINAL_STATUS, OWNER):
+        storage.remove_file(storage.join(prefix, name))
 
 
 def remove_own(folder: Path, is_own: IsOwn, above: str = "") -> None:

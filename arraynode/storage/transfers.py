@@ -18,6 +18,7 @@ from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import look_up
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.cache.writer import CacheWriter
+from arraynode.storage.final_status import FINAL_STATUS
 from arraynode.storage.intake import Arrivals
 from arraynode.storage.leftovers import clear_leftovers
 from arraynode.storage.overlap import Background, in_background
@@ -155,6 +156,8 @@ class Transfers:
             self._claim = status.claim or REFUSED
             raise
         self._claim = claim_on(prefix)
+        if not scan.stopped:  # Otherwise this generation may have ended, and left its own.
+            storage.remove_file(storage.join(prefix, FINAL_STATUS))
         if self._recent:
             self._recent.forget(prefix)
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
