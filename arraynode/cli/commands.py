@@ -1,8 +1,10 @@
 """The commands and their flags. Each imports what it needs when it runs."""
 
+import functools
 import signal
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +15,23 @@ from arraynode.cli.exits import Exit
 from arraynode.cli.flyte import flyte
 from arraynode.report.streams import say
 
-_folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+if TYPE_CHECKING:
+    from arraynode.hosting.refs import Ref
+
+_namespace = click.option("-n", "--namespace", metavar="NAME", help="Of resources.  [default: the context's]")
+_context = click.option("--context", metavar="NAME", help="A kubeconfig context.  [default: the current]")
+
+
+def _ref(command: Callable[..., Any]) -> Callable[..., Any]:
+    """REF is a run folder, arraynode/NAME or a prefix."""
+
+    @functools.wraps(command)
+    def with_ref(ref: str, namespace: str | None, context: str | None, **others: Any) -> Any:
+        from arraynode.hosting.refs import Ref
+
+        return command(ref=Ref(ref, namespace, context), **others)
+
+    return click.argument("ref", type=click.Path())(_namespace(_context(with_ref)))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -24,6 +42,8 @@ def arraynode() -> None:
     \b
     arraynode run --glob '*.csv' --dir sizes -- wc -l {{item}}
     arraynode results sizes
+
+    REF is a run folder, a resource as arraynode/NAME, or the output prefix of a map that has ended.
     """
 
 
@@ -63,21 +83,21 @@ def run(ctx: click.Context, /, folder: Path | None, **_flags: Any) -> Exit:
 
 
 @arraynode.command()
-@_folder
-def resume(folder: Path) -> Exit:
+@_ref
+def resume(ref: "Ref") -> Exit:
     """Go on with a run that was stopped or suspended."""
     from arraynode.cli import driving
 
-    return driving.resume(folder)
+    return driving.resume(ref)
 
 
 @arraynode.command()
-@_folder
-def suspend(folder: Path) -> None:
+@_ref
+def suspend(ref: "Ref") -> None:
     """Start nothing new until `resume`. What runs may finish."""
     from arraynode.cli import driving
 
-    driving.suspend(folder)
+    driving.suspend(ref)
 
 
 class _Retry(click.Command):
@@ -93,11 +113,11 @@ class _Retry(click.Command):
 
 
 @arraynode.command(cls=_Retry, params=[*flags.RETRY])
-@_folder
+@_ref
 @click.argument("command", nargs=-1, metavar="[-- NEW COMMAND...]", type=click.UNPROCESSED)
 @click.pass_context
 def retry(
-    ctx: click.Context, /, folder: Path, only: str | None, command: tuple[str, ...], **_changes: Any
+    ctx: click.Context, /, ref: "Ref", only: str | None, command: tuple[str, ...], **_changes: Any
 ) -> Exit:
     """Run again the items of an ended map that did not succeed.
 
@@ -106,102 +126,106 @@ def retry(
     from arraynode.cli import driving
 
     return driving.retry(
-        folder, only, flags.given(ctx, flags.CHANGES) | ({"command": command} if command else {})
+        ref, only, flags.given(ctx, flags.CHANGES) | ({"command": command} if command else {})
     )
 
 
 @arraynode.command()
-@_folder
+@_ref
 @click.argument("parallelism", metavar="N", type=click.IntRange(min=1))
-def scale(folder: Path, parallelism: int) -> None:
+def scale(ref: "Ref", parallelism: int) -> None:
     """Change how many run at once. No running task is stopped."""
     from arraynode.cli import driving
 
-    driving.scale(folder, parallelism)
+    driving.scale(ref, parallelism)
 
 
 @arraynode.command()
-@_folder
-def abort(folder: Path) -> Exit:
+@_ref
+def abort(ref: "Ref") -> Exit:
     """End a run, and wait until its tasks are gone."""
     from arraynode.cli import driving
 
-    return driving.abort(folder)
+    return driving.abort(ref)
 
 
 @arraynode.command()
-@_folder
-@click.option("--data", is_flag=True, help="Also from an output prefix that is outside the folder.")
-def rm(folder: Path, data: bool) -> None:
-    """Remove what a run wrote. Other files stay."""
-    from arraynode.hosting.removal import remove_run
+@_ref
+@click.option("--data", is_flag=True, help="Also from an output prefix that is not in a run folder.")
+def rm(ref: "Ref", data: bool) -> None:
+    """Remove what a run wrote, or a resource that has ended. Other files stay."""
+    from arraynode.hosting.removal import remove
 
-    for note in remove_run(folder, data=data):
+    for note in remove(ref, data=data):
         say(note)
 
 
 @arraynode.command()
-@click.argument("folder", default=".", type=click.Path(path_type=Path))
-def ls(folder: Path) -> None:
-    """List the runs in a folder: state, age and command."""
+@click.argument("folder", required=False, type=click.Path(path_type=Path))
+@_namespace
+@_context
+def ls(folder: Path | None, namespace: str | None, context: str | None) -> None:
+    """List the runs in a folder, or the resources in a namespace: state, age and command."""
     from arraynode.cli import reading
 
     _end_quietly_when_unread()
-    reading.print_runs(folder)
+    is_cluster = namespace is not None or context is not None
+    if folder and is_cluster:
+        raise click.UsageError("give a folder or a namespace, not both")
+    reading.print_runs(None if is_cluster else folder or Path(), namespace, context)
 
 
 @arraynode.command()
-@_folder
+@_ref
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(folder: Path, as_json: bool) -> None:
+def status(ref: "Ref", as_json: bool) -> None:
     """Show how far a run is, and what failed."""
     from arraynode.cli import reading
 
     _end_quietly_when_unread()
-    reading.print_status(folder, as_json=as_json)
+    reading.print_status(ref, as_json=as_json)
 
 
 @arraynode.command()
-@_folder
+@_ref
 @click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), default="jsonl", show_default=True)
 @click.option("--field", metavar="NAME", help="Print only this output, input or field of each item.")
 @click.option("--failed", is_flag=True, help="Print only the items that failed.")
-def results(folder: Path, form: str, field: str | None, failed: bool) -> Exit:
+def results(ref: "Ref", form: str, field: str | None, failed: bool) -> Exit:
     """Print one line for each item, in order."""
     from arraynode.cli import reading
 
     _end_quietly_when_unread()
     if field is not None and form == "csv":
         raise click.UsageError("--field prints bare values, so it cannot go with --format csv")
-    return reading.print_results(folder, as_csv=form == "csv", field=field, failed=failed)
+    return reading.print_results(ref, as_csv=form == "csv", field=field, failed=failed)
 
 
 @arraynode.command()
-@_folder
+@_ref
 @click.option(
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="- is stdout."
 )
-def report(folder: Path, output: Path) -> None:
+def report(ref: "Ref", output: Path) -> None:
     """Write one HTML page that shows what happened."""
     from arraynode.cli import reading
 
-    reading.write_report(folder, output)
+    reading.write_report(ref, output)
 
 
 @arraynode.command()
-@_folder
+@_ref
 @click.argument("index", type=flags.COUNT)
 @click.option(
     "--attempt", type=flags.COUNT, metavar="N", help="Which attempt, from 0.  [default: the latest]"
 )
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until it ends.")
-def logs(folder: Path, index: int, attempt: int | None, follow: bool) -> None:
+def logs(ref: "Ref", index: int, attempt: int | None, follow: bool) -> None:
     """Print an item's stdout to stdout, and its stderr to stderr."""
-    from arraynode.hosting.folder import RunFolder
     from arraynode.report.logs import print_logs
 
     _end_quietly_when_unread()
-    print_logs(RunFolder.open(folder), index, attempt, follow=follow)
+    print_logs(ref.open(), index, attempt, follow=follow)
 
 
 @arraynode.command()

@@ -22,7 +22,9 @@ from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.folder_run import changed_in, run_in
 from arraynode.hosting.lock import Busy
+from arraynode.hosting.place import Place
 from arraynode.hosting.plan import Plan
+from arraynode.hosting.refs import Ref
 from arraynode.hosting.run import LOOK_SECONDS, amend
 from arraynode.hosting.runner import drive, when_storage_answers
 from arraynode.hosting.setup import replayed, start
@@ -78,8 +80,13 @@ def _can_go_on(folder: RunFolder) -> bool:
     return status.done and status.open and status.phase is MapPhase.FAILED and not has_failed_fast
 
 
-def suspend(path: Path) -> None:
-    folder = RunFolder.open(path)
+def _to_steer(ref: Ref) -> Place:
+    (place := ref.open()).check_steerable()
+    return place
+
+
+def suspend(ref: Ref) -> None:
+    folder = _to_steer(ref)
     if (status := folder.status).done:
         say(f"nothing to suspend: the map has {_ended(status.phase)} already")
         return
@@ -95,18 +102,22 @@ def suspend(path: Path) -> None:
     say(summarize(folder, has_runner=folder.has_runner()))
 
 
-def resume(path: Path) -> Exit:
-    if (folder := RunFolder.open(path)).spec.suspend:
+def resume(ref: Ref) -> Exit:
+    if (folder := _to_steer(ref)).spec.suspend:
         has_runner = folder.has_runner()
         run_in(folder).resume()
         if has_runner:
             say("the map goes on under its runner")
             return Exit.OK
+    if ref.folder is None:
+        return _watch(folder)
     with ExitStack() as held:
-        return _drive(_taken(path, held))
+        return _drive(_taken(ref.folder, held))
 
 
-def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
+def retry(ref: Ref, ranges: str | None, changes: dict[str, Any]) -> Exit:
+    if (path := ref.folder) is None:
+        return _retry_resource(_to_steer(ref), ranges, changes)
     with ExitStack() as held:
         folder = _taken(path, held)
         saved = folder.store.saved()
@@ -134,23 +145,40 @@ def retry(path: Path, ranges: str | None, changes: dict[str, Any]) -> Exit:
         return _drive(folder)
 
 
-def scale(path: Path, parallelism: int) -> None:
-    folder = RunFolder.open(path)
-    run_in(folder).scale(parallelism)
-    when = "now" if folder.has_runner() else "its next resume or retry"
-    say(f"the map runs {parallelism:,} at once from {when}")
+def _retry_resource(place: Place, ranges: str | None, changes: dict[str, Any]) -> Exit:
+    check_retry_flags(place.plan, changes)
+    if not (before := place.status).done:
+        raise ValueError(f"the map has not ended. To wait for it: {command_on(place, 'resume')}")
+    run_in(place).retry(indexes(ranges, before.size), **changes)
+    if before.phase is MapPhase.SUCCEEDED and place.status.generation == before.generation:
+        say("no item is left to retry")
+    return _watch(place)
 
 
-def abort(path: Path) -> Exit:
+def _watch(place: Place) -> Exit:
+    """As `_drive`, for a map that the controller drives. The wait outlasts an API server that is away."""
     interrupt_on_signals()
-    folder = RunFolder.open(path)
-    if (status := folder.status).done:
-        say(f"nothing to abort: the map has {_ended(status.phase)} already")
-        return Exit.OK
-    if folder.plan.function and not (folder.has_runner() or folder.kind.outlives_host):
-        say("nothing to abort: its Python call has stopped")
-        return Exit.OK
-    run_in(folder).abort("aborted by the user")
+    say_once, status = _waiting_notes(), place.status
+    try:
+        with OrderedStdout(place) as stdout:
+            while not status.done:
+                time.sleep(LOOK_SECONDS)
+                try:
+                    stdout.show(status := place.status)
+                    say_once(status.waiting)
+                except ConnectionError as error:
+                    if isinstance(error, BrokenPipeError):
+                        raise
+                    say_once(str(error))
+            stdout.finish()
+    except (KeyboardInterrupt, BrokenPipeError):
+        say(f"arraynode: interrupted. The map goes on, until: {command_on(place, 'abort')}")
+        return Exit.INTERRUPTED
+    say(summarize(place, has_runner=False))
+    return Exit.OK if status.phase is MapPhase.SUCCEEDED else Exit.FAILED
+
+
+def _waiting_notes() -> Callable[[str], None]:
     said = {""}
 
     def say_once(reason: str) -> None:
@@ -158,12 +186,33 @@ def abort(path: Path) -> Exit:
             said.add(reason)
             say(f"waiting: {reason}")
 
+    return say_once
+
+
+def scale(ref: Ref, parallelism: int) -> None:
+    folder = _to_steer(ref)
+    run_in(folder).scale(parallelism)
+    when = "now" if folder.has_runner() else "its next resume or retry"
+    say(f"the map runs {parallelism:,} at once from {when}")
+
+
+def abort(ref: Ref) -> Exit:
+    interrupt_on_signals()
+    folder = _to_steer(ref)
+    if (status := folder.status).done:
+        say(f"nothing to abort: the map has {_ended(status.phase)} already")
+        return Exit.OK
+    if folder.plan.function and not (folder.has_runner() or folder.kind.outlives_host):
+        say("nothing to abort: its Python call has stopped")
+        return Exit.OK
+    run_in(folder).abort("aborted by the user")
+    say_once = _waiting_notes()
     while not (now := folder.status).done and now.generation == status.generation:
         if folder.has_runner():
             say_once(now.waiting if now.phase.final else "")
             time.sleep(LOOK_SECONDS / 2)
-        else:
-            when_storage_answers(lambda: _finish_alone(folder, say_once), say)
+        elif isinstance(folder, RunFolder):
+            when_storage_answers(partial(_finish_alone, folder, say_once), say)
     say(summarize(folder, has_runner=False))
     return Exit.OK
 

@@ -68,7 +68,7 @@ TASK = (
     _repeated("--comment", "CHAR", "In --items, skip lines that start with this.", character),
     _flag("--stream", None, "Start while --items is still being read.", is_flag=True),
     _repeated(
-        "--items-from", "DIR", "The items are another run's outputs, as they come.", once, type=click.Path()
+        "--items-from", "REF", "The items are another run's outputs, as they come.", once, type=click.Path()
     ),
     _repeated("--product", "NAME=A,B", "The items are every combination.", partial(pairs, what="A,B,...")),
     _repeated("--const constants", "NAME=VALUE", "An input of every item.", pairs),
@@ -103,7 +103,7 @@ AGENTS = (
 )
 PODS = (
     _flag("--image", "IMAGE", "Pods: the image that has the command."),
-    _flag("--namespace", "NAME", "Pods: where they run.  [default: the context's]"),
+    _flag("-n --namespace", "NAME", "Pods: where they run.  [default: the context's]"),
     _flag("--context", "NAME", "Pods: a kubeconfig context.  [default: the current]"),
     _flag("--cpu", "AMOUNT", "Pods: CPUs for each, such as 2 or 500m."),
     _flag("--memory", "AMOUNT", "Pods: memory for each, such as 256Mi."),

@@ -28,6 +28,7 @@ from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.executors import kind_of, on_pods
 from arraynode.hosting.folder import STORE, own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Plan, Upstream
+from arraynode.hosting.refs import Ref
 from arraynode.hosting.runner import when_storage_answers
 from arraynode.hosting.setup import earlier_plan, settled
 from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
@@ -80,9 +81,13 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
     with (_document_in_file if flags.is_document else _document_in_flags)(flags) as document:
         doc = document.spec
         if "items_from" in flags.task:
-            if (path := Path(flags.task["items_from"])).resolve() == folder.resolve():
+            ref = Ref(flags.task["items_from"], flags.pods.get("namespace"), flags.pods.get("context"))
+            if ref.resource_name and flags.executor != "kubernetes":
+                others = flags.pods.keys() - {"namespace", "context"}
+                flags = evolve(flags, pods={name: flags.pods[name] for name in others})
+            if ref.folder and ref.folder.resolve() == folder.resolve():
                 raise ValueError("--items-from and --dir name the same folder")
-            source = open_when_set_up(path, say)
+            source = open_when_set_up(ref, say)
             upstream, types = outputs_of(source, wanted_by(flags.command, doc.constants))
             items = upstream_items(doc, types)
         else:

@@ -5,44 +5,44 @@ from pathlib import Path
 
 from arraynode.cli.exits import Exit
 from arraynode.core.phases import SubtaskPhase
-from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.folder_run import run_in
+from arraynode.hosting.refs import Ref
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
-from arraynode.report.listing import rows_of_runs
+from arraynode.report.listing import rows_of_resources, rows_of_runs
 from arraynode.report.results_csv import write_csv
 from arraynode.report.results_field import write_field
 from arraynode.report.streams import STDOUT, open_stdout, say, table, write_all
 from arraynode.report.summary import status_document, summarize
 
 
-def print_status(path: Path, *, as_json: bool) -> None:
-    folder = RunFolder.open(path)
+def print_status(ref: Ref, *, as_json: bool) -> None:
+    place = ref.open()
     # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
-    has_runner = folder.has_runner()
+    has_runner = place.has_runner()
     with open_stdout() as out:
         if as_json:
-            print(json.dumps(status_document(folder, has_runner=has_runner)), file=out)
+            print(json.dumps(status_document(place, has_runner=has_runner)), file=out)
         else:
-            print(summarize(folder, has_runner=has_runner), file=out)
+            print(summarize(place, has_runner=has_runner), file=out)
 
 
-def print_runs(parent: Path) -> None:
-    if not (rows := rows_of_runs(parent)):
-        say(f"no runs in {parent}")
+def print_runs(parent: Path | None, namespace: str | None, context: str | None) -> None:
+    if not (rows := rows_of_runs(parent) if parent else rows_of_resources(namespace, context)):
+        say(f"no runs in {parent or namespace or 'the namespace'}")
         return
     with open_stdout() as out:
         print(table(rows), file=out)
 
 
-def print_results(path: Path, *, as_csv: bool, field: str | None, failed: bool) -> Exit:
-    folder = RunFolder.open(path)
-    lacking, counts, results = "", folder.status.counts(), run_in(folder).results(failed=failed)
+def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool) -> Exit:
+    place = ref.open()
+    lacking, counts, results = "", place.status.counts(), run_in(place).results(failed=failed)
     with open_stdout() as out:
         if field is not None:
-            lacking = write_field(folder.plan, field, results, out)
+            lacking = write_field(place.plan, field, results, out)
         elif as_csv:
-            write_csv(folder.plan.task, results, out, folder.status.origins)
+            write_csv(place.plan.task, results, out, place.status.origins)
         else:
             out.writelines(json.dumps(result.to_dict()) + "\n" for result in results)
     if failed and (
@@ -54,12 +54,14 @@ def print_results(path: Path, *, as_csv: bool, field: str | None, failed: bool) 
     return Exit.FAILED if lacking else Exit.OK
 
 
-def write_report(path: Path, target: Path) -> None:
-    folder = RunFolder.open(path)
-    is_inside = any(target.resolve().is_relative_to(Path(home).resolve()) for home in (path, folder.prefix))
+def write_report(ref: Ref, target: Path) -> None:
+    place = ref.open()
+    is_inside = any(
+        target.resolve().is_relative_to(Path(home).resolve()) for home in (ref.text, place.prefix or ref.text)
+    )
     if is_inside and target.exists() and target.suffix not in (".html", ".htm"):
         raise ValueError(f"{target} belongs to the run: give the report another name")
-    page = render(gather_facts(folder)).encode(errors="backslashreplace")
+    page = render(gather_facts(place)).encode(errors="backslashreplace")
     if target == Path("-"):
         write_all(STDOUT, page)
     else:

@@ -18,7 +18,7 @@ class Outputs:
     size: int | None
     """None if the upstream map is open."""
     folder: str = ""
-    """The upstream's run folder. Empty: it is in a host's store."""
+    """The address of the upstream's run folder, resource or prefix. Empty: it is in a host's store."""
     read: Callable[[], object] | None = field(default=None, eq=False, repr=False)
     """Gives the upstream's `SavedMap`. It is not stored, so a host that reads the reference back sets it."""
     values: Callable[[], Iterator[Any]] | None = field(default=None, eq=False, repr=False)

@@ -9,18 +9,19 @@ No file names the folder's own path, so it can be moved or copied.
 """
 
 import os
+import shlex
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Self
 
-from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.hosting import lock
-from arraynode.hosting.executors import ExecutorKind, kind_of
 from arraynode.hosting.folder_store import DEFAULT_PREFIX, Damaged, FolderStore
+from arraynode.hosting.place import Place
 from arraynode.hosting.plan import Plan
-from arraynode.sinks.sqlite import SqliteSink
+from arraynode.sinks.sqlite import SqliteSink, recent_rate
 from arraynode.storage import prefix
 from arraynode.storage.archive import Archive
 from arraynode.storage.calls import CallJournal
@@ -69,13 +70,17 @@ def own_places(folder: Path, prefix: str | None) -> list[str]:
     return [os.path.abspath(folder / name) if storage.is_local(name) else name for name in names]
 
 
-class RunFolder:
+class RunFolder(Place):
+    store: FolderStore
+
     def __init__(self, path: Path) -> None:
         """Open the store and nothing else. All but set-up should use `open`."""
         self.path = path
         """As it was given, for messages."""
         self.home = path.absolute()
-        self.store = FolderStore(path / STORE)
+        self.address = os.path.abspath(path)
+        store = FolderStore(path / STORE)
+        super().__init__(store, store.plan().spec.uid)
         self.recent: RecentCommits | None = None
         """What this process's executor has read, if it drives the map."""
 
@@ -101,20 +106,8 @@ class RunFolder:
         return self.store.plan()
 
     @property
-    def kind(self) -> ExecutorKind:
-        return kind_of(self.plan)
-
-    @property
-    def spec(self) -> ArraySpec:
-        return self.store.saved().spec
-
-    @property
-    def status(self) -> Status:
-        return self.store.saved().status
-
-    @property
-    def prefix(self) -> str:
-        return str(self.spec.output_prefix)
+    def ref(self) -> str:
+        return shlex.quote(str(self.path))
 
     @property
     def work_dir(self) -> str:
@@ -122,6 +115,9 @@ class RunFolder:
 
     def has_runner(self) -> bool:
         return lock.is_locked(self.home)
+
+    def recent_rate(self, status: Status) -> float | None:
+        return recent_rate(self.home / EVENTS, status.uid, status.generation, time.time())
 
     @contextmanager
     def taken(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """The handle on the map in a run folder."""
 
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,18 +9,20 @@ from attrs import evolve
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.core.upstream import Outputs
 from arraynode.document.changes import changed
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.function_run import FunctionRun
+from arraynode.hosting.place import Place
 from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import Run
 from arraynode.hosting.runner import BackgroundRunner
 from arraynode.storage.results import Result
 
 
-def run_in(folder: RunFolder) -> Run:
-    return FunctionRun(folder) if folder.plan.function else FolderRun(folder)
+def run_in(place: Place) -> Run:
+    if isinstance(place, RunFolder):
+        return FunctionRun(place) if place.plan.function else FolderRun(place)
+    return Run(place.store, place.uid, place=place)
 
 
 def changed_in(plan: Plan, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
@@ -39,22 +40,15 @@ class FolderRun(Run):
         self._runner: BackgroundRunner | None = None
         self._runner_lock = threading.Lock()
         self._folder = folder
-        super().__init__(folder.store, folder.spec.uid)
+        super().__init__(folder.store, folder.uid, place=folder)
 
     def __del__(self) -> None:
         if self._runner:
             self._runner.stopping.set()
 
-    def results(self, *, failed: bool = False) -> Iterator[Result]:
-        self._folder.check_data()
-        return super().results(failed=failed)
-
     def follow(self, ordered: bool = True) -> Iterator[Result]:
         self._folder.check_data()
         return super().follow(ordered)
-
-    def outputs(self, name: str) -> Outputs:
-        return evolve(super().outputs(name), folder=os.fspath(self._folder.home))
 
     def _until_done(self, timeout: float | None = None) -> Iterator[Status | None]:
         try:

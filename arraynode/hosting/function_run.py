@@ -15,7 +15,7 @@ from arraynode.storage.results import Result, with_origins
 class FunctionRun(Run):
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        super().__init__(folder.store, folder.spec.uid)
+        super().__init__(folder.store, folder.uid, place=folder)
 
     def results(self, *, failed: bool = False) -> Iterator[Result]:
         status = self.status

@@ -231,7 +231,9 @@ class Loop:
                 return result
             active = self._active[spec.uid]
             active.ending = result, in_background(partial(write_final_status, spec, result.status))
-            active.ending[1].add_done_callback(lambda write: write.exception() or self.wake_soon(spec.uid))
+            active.ending[1].add_done_callback(
+                lambda write: None if write.exception() else self.wake_soon(spec.uid)
+            )
         result, write = active.ending
         if not write.done():
             return Round(status, BUSY_SECONDS)

@@ -1,4 +1,4 @@
-"""Removing a run folder: only what the run wrote, and only once nothing of it runs."""
+"""Removing a run: only what the run wrote, and only once nothing of it runs."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from arraynode.hosting import lock
 from arraynode.hosting.folder import EVENTS, PYTHON_MAP, STORE, RunFolder
+from arraynode.hosting.refs import Ref
 from arraynode.storage.archive import names_in
 from arraynode.storage.prefix import check_owner
 from arraynode.storage.removal import DRAFT, SQLITE_SUFFIX, remove_data, remove_if_empty, remove_own
@@ -16,6 +17,27 @@ from copilot import storage
 
 _OF_A_RUN = rf"{DRAFT}|{re.escape(EVENTS)}{SQLITE_SUFFIX}|work/(arraynode-[0-9a-f]{{24}}(-checkpoints)?/.*)?"
 _OF_A_FUNCTION = rf"{DRAFT}|[0-9a-f]{{32}}\.results|data/(\d+\.calls|[0-9a-f]{{32}}/.*)?"
+
+
+def remove(ref: Ref, *, data: bool) -> list[str]:
+    """Returns words for what stays. A resource goes after its data, so a refusal by storage loses nothing."""
+    if folder := ref.folder:
+        return remove_run(folder, data=data)
+    if not (status := (place := ref.open()).status).done:
+        raise ValueError(f"{ref.text} has not ended: `arraynode abort {place.ref}` ends it")
+    if not (data or ref.resource_name):
+        raise ValueError(f"{ref.text} is a prefix, which holds nothing but data: add --data")
+    has_data = (status.size or status.claim or not ref.resource_name) and (not data or names_in(place.prefix))
+    notes = [f"its data stays in {place.prefix}"] if has_data and not data else []
+    if has_data and data:
+        place.check_data()
+        check_owner(place.prefix, place.uid)
+        remove_data(place.spec, status.size)
+        if storage.is_local(place.prefix):
+            remove_if_empty(place.prefix)
+        notes = [f"{place.prefix} stays, with files that are not the run's"] if names_in(place.prefix) else []
+    place.delete()
+    return notes
 
 
 def remove_run(path: Path, *, data: bool) -> list[str]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
 from attrs import evolve
@@ -22,7 +21,9 @@ from arraynode.core.upstream import Outputs
 from arraynode.document.changes import changed
 from arraynode.hosting.loop import LOOK_SECONDS as LOOK_SECONDS
 from arraynode.hosting.loop import Loop
+from arraynode.hosting.place import Place
 from arraynode.hosting.reducing import output_values
+from arraynode.hosting.refs import Ref
 from arraynode.hosting.store import Conflict, SavedMap, Store, read_existing
 from arraynode.storage.archive import Archive, Stream
 from arraynode.storage.following import Cursor
@@ -35,18 +36,23 @@ _RESULTS_AT_ONCE = 4096
 class Run:
     """One map. `Host.submit`, `Host.runs` and `Run.open` give one. Any thread may use it."""
 
-    def __init__(self, store: Store, uid: str, loop: Loop | None = None) -> None:
+    def __init__(self, store: Store, uid: str, loop: Loop | None = None, place: Place | None = None) -> None:
         self._store, self._uid, self._loop = store, uid, loop
+        self._place = place or Place(store, uid)
         self._last_read: SavedMap | None = None
         """Held so that a store need not read the spec's items again."""
 
     @classmethod
-    def open(cls, ref: str | os.PathLike[str]) -> "Run":
-        """The map in a run folder. Its `wait` drives the map, or follows the process that does."""
-        from arraynode.hosting.folder import RunFolder
+    def open(
+        cls, ref: str | os.PathLike[str], *, namespace: str | None = None, context: str | None = None
+    ) -> "Run":
+        """The map in a run folder, in `arraynode/NAME`, or under a prefix, which is read-only.
+
+        A folder's `wait` drives the map, or follows the process that does.
+        """
         from arraynode.hosting.folder_run import run_in
 
-        return run_in(RunFolder.open(Path(ref)))
+        return run_in(Ref(os.fspath(ref), namespace, context).open())
 
     def __repr__(self) -> str:
         return f"<Run {self._uid!r}>"
@@ -74,6 +80,7 @@ class Run:
 
     def results(self, *, failed: bool = False) -> Iterator[Result]:
         """One result for each item, or each `failed` one, in order. One that is lost raises LostResult."""
+        self._place.check_data()
         saved = self._read()
         if failed:
             indexes = list(saved.status.columns.phase.find(SubtaskPhase.FAILED.value))
@@ -89,18 +96,25 @@ class Run:
         for last_status in self._until_done():
             saved = self._read()
             ended = cursor.take(status := last_status or saved.status)
+            if saved.spec.task is None and (status.size or status.done):
+                self._place.check_data()
+                saved = self._read()
             while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
                 yield from results_at(saved.spec, status, indexes)
 
     def outputs(self, name: str) -> Outputs:
         """That output of every item, as items or as a constant of another map. It can be iterated too."""
+        if self.spec.task is None:
+            self._place.check_data()
         spec = self.spec
         types = (spec.task.outputs or {"stdout": "str"}) if spec.task else {}
         if name not in types:
             known = ", ".join(types) or "none"
             raise ValueError(f"the map {self._uid} has no output {name!r:.60}; it has: {known}")
         size = None if spec.open else spec.size
-        outputs = Outputs(uid=self._uid, name=name, type=types[name], size=size, read=self._read)
+        outputs = Outputs(
+            uid=self._uid, name=name, type=types[name], size=size, folder=self._place.address, read=self._read
+        )
         return evolve(outputs, values=lambda: output_values(outputs, self.follow(), lambda: self.status))
 
     def log(
@@ -129,7 +143,8 @@ class Run:
 
         def retried(saved: SavedMap) -> SavedMap:
             status = without_successes(saved.status, lost_among(saved.spec, saved.status, indexes or ()))
-            spec, following = self._changed(saved.spec, changes), next_generation(status, indexes)
+            spec = self._changed(self._place.spec_to_retry(saved.spec), changes)
+            following = next_generation(status, indexes)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved
             self._check(spec)
@@ -159,6 +174,8 @@ class Run:
         self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, suspend=False)))
 
     def _open_logs(self) -> Archive | None:
+        if self.spec.task is None:
+            self._place.check_data()
         saved = self._read()
         if saved.spec.task is None or saved.spec.output_prefix is None:
             return None
@@ -216,9 +233,15 @@ class Run:
         return saved
 
     def _change(self, change: Callable[[SavedMap], SavedMap]) -> None:
+        self._place.check_steerable()
         update(self._store, self._uid, lambda saved: change(saved or self._read()))
         if self._loop:
             self._loop.wake(self._uid)
+
+
+def place_of(run: Run) -> Place:
+    """What a summary or a report is made from."""
+    return run._place
 
 
 def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtask:

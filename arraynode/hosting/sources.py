@@ -4,15 +4,15 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from pathlib import Path
 
 from attrs import evolve
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.upstream import Outputs
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.place import Place
 from arraynode.hosting.reducing import reduced
+from arraynode.hosting.refs import open_address
 from arraynode.hosting.store import SavedMap, Store, read_existing
 from arraynode.items.source import RowSource
 
@@ -131,7 +131,7 @@ class Sources:
 
     def _reader(self, uid: str, name: str, outputs: Outputs) -> Callable[[], object] | None:
         if outputs.folder:
-            return partial(_read_folder, cache(partial(RunFolder.open, Path(outputs.folder))), outputs)
+            return partial(_read_place, cache(partial(_open_with_data, outputs.folder)), outputs)
         if given := self._elsewhere.get(uid, {}).get(name):
             return given.read
         with self._lock:
@@ -139,7 +139,13 @@ class Sources:
         return partial(read_existing, self._store, outputs.uid)
 
 
-def _read_folder(opened: Callable[[], RunFolder], outputs: Outputs) -> SavedMap:
+def _open_with_data(address: str) -> Place:
+    if (place := open_address(address)).spec.task is None:
+        place.check_data()
+    return place
+
+
+def _read_place(opened: Callable[[], Place], outputs: Outputs) -> SavedMap:
     if (saved := opened().store.read(outputs.uid)) is None:
         raise ValueError(f"{outputs.folder} now holds another run than the one that this map reads from")
     return saved

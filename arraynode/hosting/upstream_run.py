@@ -1,14 +1,14 @@
-"""Another run folder, whose outputs are this run's items."""
+"""Another map, whose outputs are this run's items."""
 
 import os
-import shlex
 import time
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 from arraynode.hosting import lock
 from arraynode.hosting.folder import STORE, RunFolder
+from arraynode.hosting.place import Place
 from arraynode.hosting.plan import Upstream
+from arraynode.hosting.refs import Ref, open_address
 from arraynode.hosting.run import LOOK_SECONDS
 from arraynode.items.names import LONE_INPUT
 from arraynode.storage.prefix import is_vacant
@@ -18,8 +18,15 @@ SET_UP_SECONDS = 10.0
 _WATCH_SECONDS = 1.0
 
 
-def open_when_set_up(path: Path, say: Callable[[str], None]) -> RunFolder:
+def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
     """Two runs that are started together come up in either order."""
+    if (path := ref.folder) is None:
+        if not ((status := (place := ref.open()).status).size or status.done):
+            say(f"waiting: {ref.text} has not begun")
+        while not ((status := place.status).size or status.done):
+            time.sleep(LOOK_SECONDS)
+        place.check_data()
+        return place
     deadline = None
     while True:
         if path.is_dir() and not is_vacant(os.fspath(path)):
@@ -35,25 +42,25 @@ def open_when_set_up(path: Path, say: Callable[[str], None]) -> RunFolder:
     return RunFolder.open(path)
 
 
-def outputs_of(folder: RunFolder, wanted: Collection[str]) -> tuple[Upstream, dict[str, str]]:
+def outputs_of(folder: Place, wanted: Collection[str]) -> tuple[Upstream, dict[str, str]]:
     """The link to that run, and the types of the inputs that it gives."""
     if folder.plan.function:
         raise ValueError(
-            f"--items-from: {folder.path} holds the results of a Python function, which have no types"
+            f"--items-from: {folder.ref} holds the results of a Python function, which have no types"
         )
     spec, types = folder.spec, dict(folder.plan.task.outputs)
     names = {name: name for name in types}
     if not types:
         if spec.agent:
-            raise ValueError(f"--items-from: {folder.path} declares no outputs, and its agents print nothing")
+            raise ValueError(f"--items-from: {folder.ref} declares no outputs, and its agents print nothing")
         name = STDOUT if STDOUT in wanted else LONE_INPUT
         names, types = {name: STDOUT}, {name: "str"}
-    return Upstream(folder=os.path.abspath(folder.path), uid=spec.uid, outputs=names), types
+    return Upstream(folder=folder.address, uid=spec.uid, outputs=names), types
 
 
-def open_upstream(upstream: Upstream) -> RunFolder:
+def open_upstream(upstream: Upstream) -> Place:
     try:
-        folder = RunFolder.open(Path(upstream.folder))
+        folder = open_address(upstream.folder)
     except ValueError as error:
         raise ValueError(f"this run's items come from another, and {error}") from None
     if folder.spec.uid != upstream.uid:
@@ -68,7 +75,7 @@ def why_waiting(upstream: Upstream | None) -> str:
     folder = open_upstream(upstream) if upstream else None
     if folder is None or folder.has_runner() or folder.status.done:
         return ""
-    return f"the upstream run is stopped. To go on with it: arraynode resume {shlex.quote(str(folder.path))}"
+    return f"the upstream run is stopped. To go on with it: arraynode resume {folder.ref}"
 
 
 class UpstreamWatch:

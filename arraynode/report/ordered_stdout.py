@@ -8,7 +8,7 @@ from attrs import evolve
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.place import Place
 from arraynode.report.progress import Progress
 from arraynode.report.streams import STDOUT, write_all, write_stderr
 from arraynode.storage.archive import Archive, head_of
@@ -19,9 +19,9 @@ _HEAD_BYTES = 1 << 20
 
 
 class OrderedStdout(StatusFollower):
-    def __init__(self, folder: RunFolder) -> None:
-        super().__init__(folder.status, ordered=True)
-        self._folder = folder
+    def __init__(self, place: Place) -> None:
+        super().__init__(place.status, ordered=True)
+        self._place = place
         self._progress = Progress(lines=True, write=write_stderr)
         self._shares_terminal = os.isatty(STDOUT)
         self._offset = 0
@@ -34,7 +34,7 @@ class OrderedStdout(StatusFollower):
     def _catch_up(self, status: Status) -> None:
         try:
             # Kept open, it would stop the executor from folding the journal into one file.
-            with self._folder.open_archive() as archive:
+            with self._place.open_archive() as archive:
                 self._print_finished(archive, status)
         except StorageUnavailable as error:
             self._progress.update(evolve(self._status, waiting=str(error)))

@@ -2,19 +2,18 @@
 
 import re
 import shlex
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.hosting.folder import CALL_AGAIN, EVENTS, RunFolder
+from arraynode.hosting.folder import CALL_AGAIN
+from arraynode.hosting.place import Place
 from arraynode.hosting.plan import Launch
 from arraynode.hosting.upstream_run import why_waiting
 from arraynode.report.counts import Estimate, count_hits, describe_counts, describe_origins, visible_counts
 from arraynode.report.streams import describe, escaped
-from arraynode.sinks.sqlite import recent_rate
 from arraynode.storage.archive import Archive
 from copilot.formats.records import ErrorRecord
 
@@ -27,77 +26,77 @@ _COMMAND_LENGTH = 200
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def status_document(folder: RunFolder, *, has_runner: bool) -> dict[str, Any]:
-    status = folder.status
-    estimate = _estimate(folder, status) if has_runner else None
+def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
+    status = place.status
+    estimate = _estimate(place, status) if has_runner else None
     return {
-        "name": folder.spec.name,
+        "name": place.spec.name,
         "phase": status.phase.label,
         "done": status.done,
         "runner": has_runner,
-        "suspended": _is_suspended(folder, status),
+        "suspended": _is_suspended(place, status),
         "size": status.size,
         **({"open": status.open} if status.source else {}),
-        "parallelism": folder.spec.parallelism,
-        "counts": _counts(folder, status, has_runner=has_runner),
-        **({"cached": count_hits(status)} if folder.spec.cache or "cached" in status.origins else {}),
+        "parallelism": place.spec.parallelism,
+        "counts": _counts(place, status, has_runner=has_runner),
+        **({"cached": count_hits(status)} if place.spec.cache or "cached" in status.origins else {}),
         **({"generation": status.generation} if status.generation else {}),
-        **({"commands": _commands(folder)} if folder.plan.replaced else {}),
+        **({"commands": _commands(place)} if place.plan.replaced else {}),
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
-        "waiting": (_waiting(folder, status) if has_runner else status.waiting) or None,
+        "waiting": (_waiting(place, status) if has_runner else status.waiting) or None,
         **({"abandoned": list(status.abandoned)} if status.abandoned else {}),
-        "backlog": (has_runner and _backlog(folder, status)) or None,
+        "backlog": (has_runner and _backlog(place, status)) or None,
         "errors": [
             {"cause": group.cause, "count": group.count, "ranges": [[r[0], r[-1]] for r in group.ranges]}
             for group in status.errors()
         ],
-        "output_prefix": folder.prefix,
-        "executor": folder.plan.executor,
-        "context": folder.plan.context,
-        "namespace": folder.plan.namespace,
+        "output_prefix": place.prefix or None,
+        "executor": place.plan.executor,
+        "context": place.plan.context,
+        "namespace": place.plan.namespace,
     }
 
 
-def headline(folder: RunFolder, status: Status, *, has_runner: bool) -> str:
+def headline(place: Place, status: Status, *, has_runner: bool) -> str:
     state = status.phase.label if status.done or has_runner else "stopped"
-    counts = describe_counts(_counts(folder, status, has_runner=has_runner))
+    counts = describe_counts(_counts(place, status, has_runner=has_runner))
     size = f"{status.size:,} item{'' if status.size == 1 else 's'}{' so far' if status.open else ''}"
-    return f"{'suspended' if _is_suspended(folder, status) else state}: {size}" + (counts and f", {counts}")
+    return f"{'suspended' if _is_suspended(place, status) else state}: {size}" + (counts and f", {counts}")
 
 
-def summarize(folder: RunFolder, *, has_runner: bool) -> str:
-    status = folder.status
+def summarize(place: Place, *, has_runner: bool) -> str:
+    status = place.status
     stopped = not (status.done or has_runner)
-    lines = [headline(folder, status, has_runner=has_runner)]
+    lines = [headline(place, status, has_runner=has_runner)]
     lines.extend(describe_origins(status))
-    lines.extend(describe_launches(folder))
-    if has_runner and (estimate := _estimate(folder, status)):
+    lines.extend(describe_launches(place))
+    if has_runner and (estimate := _estimate(place, status)):
         lines.append(f"rate: {estimate}")
     if status.reason:
         lines.append(f"reason: {status.reason}")
-    if has_runner and (waiting := _waiting(folder, status)):
+    if has_runner and (waiting := _waiting(place, status)):
         lines.append(f"waiting: {waiting}")
-    if has_runner and (backlog := _backlog(folder, status)):
+    if has_runner and (backlog := _backlog(place, status)):
         lines.append(f"backlog: {backlog}")
     lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
-    lines.extend(_errors(folder, status))
-    if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(folder) and not has_runner):
-        lines.append(f"to go on: {how_to_go_on(folder)}")
-        lines.extend(jobs_left(folder))
-    elif _is_suspended(folder, status):
-        lines.append(f"to go on: {command_on(folder, 'resume')}")
+    lines.extend(_errors(place, status))
+    if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(place) and not has_runner):
+        lines.append(f"to go on: {how_to_go_on(place)}")
+        lines.extend(jobs_left(place))
+    elif _is_suspended(place, status):
+        lines.append(f"to go on: {command_on(place, 'resume')}")
     return "\n".join(lines)
 
 
-def _is_suspended(folder: RunFolder, status: Status) -> bool:
-    return folder.spec.suspend and not status.phase.final
+def _is_suspended(place: Place, status: Status) -> bool:
+    return place.spec.suspend and not status.phase.final
 
 
-def describe_launches(folder: RunFolder) -> list[str]:
+def describe_launches(place: Place) -> list[str]:
     """What the generations ran, if a retry changed that. Variables may be secret, so they are left out."""
-    plan = folder.plan
+    plan = place.plan
     firsts = [0, *(last + 1 for last in plan.replaced)] if plan.replaced else []
     return [f"since generation {first}: {command_line(plan.launch_of(first))}" for first in firsts]
 
@@ -107,73 +106,72 @@ def command_line(launch: Launch) -> str:
     return text if len(text) <= _COMMAND_LENGTH else text[:_COMMAND_LENGTH] + "..."
 
 
-def _commands(folder: RunFolder) -> list[tuple[str, ...]]:
-    return [folder.plan.launch_of(each).command for each in range(folder.status.generation + 1)]
+def _commands(place: Place) -> list[tuple[str, ...]]:
+    return [place.plan.launch_of(each).command for each in range(place.status.generation + 1)]
 
 
-def how_to_go_on(folder: RunFolder) -> str:
-    if folder.plan.function:
+def how_to_go_on(place: Place) -> str:
+    if place.plan.function:
         return CALL_AGAIN
-    if _is_unended_stream(folder):
-        place = shlex.quote(str(folder.path))
-        return f"repeat its `arraynode run` with --dir {place}, and the stream from its start"
-    return command_on(folder, "resume")
+    if _is_unended_stream(place):
+        return f"repeat its `arraynode run` with --dir {place.ref}, and the stream from its start"
+    return command_on(place, "resume")
 
 
-def _is_unended_stream(folder: RunFolder) -> bool:
-    return folder.status.open and folder.plan.upstream is None
+def _is_unended_stream(place: Place) -> bool:
+    return place.status.open and place.plan.upstream is None
 
 
-def command_on(folder: RunFolder, verb: str) -> str:
-    return f"arraynode {verb} {shlex.quote(str(folder.path))}"
+def command_on(place: Place, verb: str) -> str:
+    return f"arraynode {verb} {place.ref}"
 
 
-def jobs_left(folder: RunFolder) -> Iterator[str]:
+def jobs_left(place: Place) -> Iterator[str]:
     """A line about the jobs that outlive their runner, if there can be any."""
-    if folder.kind.outlives_host and (count := folder.status.live):
-        jobs = folder.kind.jobs_left.format(count=count, plan=folder.plan)
-        yield f"its {jobs}: a resume adopts them, and `{command_on(folder, 'abort')}` ends them"
+    if place.kind.outlives_host and (count := place.status.live):
+        jobs = place.kind.jobs_left.format(count=count, plan=place.plan)
+        yield f"its {jobs}: a resume adopts them, and `{command_on(place, 'abort')}` ends them"
 
 
-def _waiting(folder: RunFolder, status: Status) -> str:
+def _waiting(place: Place, status: Status) -> str:
     with suppress(ValueError, OSError):  # The runner names an upstream that is gone.
-        if not status.phase.final and (why := why_waiting(folder.plan.upstream)):
+        if not status.phase.final and (why := why_waiting(place.plan.upstream)):
             return why
     return status.waiting
 
 
-def _counts(folder: RunFolder, status: Status, *, has_runner: bool) -> dict[str, int]:
-    return visible_counts(status, tasks_live=has_runner or folder.kind.outlives_host)
+def _counts(place: Place, status: Status, *, has_runner: bool) -> dict[str, int]:
+    return visible_counts(status, tasks_live=has_runner or place.kind.outlives_host)
 
 
-def _estimate(folder: RunFolder, status: Status) -> Estimate | None:
-    if status.phase is not MapPhase.RUNNING or folder.spec.suspend:
+def _estimate(place: Place, status: Status) -> Estimate | None:
+    if status.phase is not MapPhase.RUNNING or place.spec.suspend:
         return None
-    rate = recent_rate(folder.home / EVENTS, status.uid, status.generation, time.time())
+    rate = place.recent_rate(status)
     left = sum(count for phase, count in status.counts().items() if not phase.final)
     return Estimate(rate, None if status.open else left) if rate else None
 
 
-def _backlog(folder: RunFolder, status: Status) -> str:
+def _backlog(place: Place, status: Status) -> str:
     """The ordinary reasons why work is not being done yet. Anything amiss is in `status.waiting`."""
     if status.phase is MapPhase.PENDING:
         return "the items are being prepared"
     if status.phase is MapPhase.GATHERING:
         return "the results are being gathered"
-    if status.phase.final or folder.spec.suspend:
+    if status.phase.final or place.spec.suspend:
         return ""
-    counts, slots = visible_counts(status, tasks_live=True), folder.spec.parallelism
+    counts, slots = visible_counts(status, tasks_live=True), place.spec.parallelism
     need = f"a slot ({slots:,} at once)" if status.live >= slots else "their start"
     return describe_counts(
         {f"waiting for {need}": counts["pending"], "waiting for a retry": counts["retrying"]}
     )
 
 
-def _errors(folder: RunFolder, status: Status) -> Iterator[str]:
+def _errors(place: Place, status: Status) -> Iterator[str]:
     if not (groups := status.errors()):
         return
     readable = True
-    with folder.open_archive() as archive:
+    with place.open_archive() as archive:
         for group in groups[:_MAX_CAUSES]:
             yield str(group)
             try:

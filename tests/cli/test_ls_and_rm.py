@@ -102,7 +102,7 @@ def test_rm_refuses_what_is_live_or_not_its_own(cli):
     before = snapshot(cli.cwd)
     assert "another run's results" in cli.refused("rm first --data")
     assert "is a link" in cli.refused("rm link")
-    assert "not a run folder" in cli.refused("rm far")
+    assert "is a prefix" in cli.refused("rm far")
     assert "damaged" in cli.refused("rm foreign")
     assert snapshot(cli.cwd) == before
     runner = cli.start("run --dir run --range 1", *sh(WAIT))

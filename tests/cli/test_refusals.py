@@ -102,7 +102,7 @@ def whole(tmp_path_factory):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_to_any_file_gets_one_line(cli, tmp_path, whole, damage):
     # No command reads results.jsonl. A run writes the task's files anew, as SQLite does its side files.
-    unread = ("results.jsonl", "task.json", "task-digest.v1", "-shm", "-wal")
+    unread = ("results.jsonl", "final-status.json", "task.json", "task-digest.v1", "-shm", "-wal")
     files = [path for path in whole.rglob("*") if path.is_file() and not path.name.endswith(unread)]
     assert len(files) >= 5
     for path in files:

@@ -90,3 +90,12 @@ def between_marks(chunks: Iterable[bytes], name: str, *, must_be_whole: bool) ->
     yield held
     if must_be_whole:
         raise JobFailed(Verdict.SYSTEM, "the end of its log was lost")
+
+
+def without_marks(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """For a log that is watched as it grows, so nothing is held back. The kubelet sends a line whole."""
+    for chunk in chunks:
+        text, has_last, _ = chunk.partition(_MARK.format(pod=name, does="ends").encode())
+        yield text.replace(first_line(name).encode(), b"")
+        if has_last:
+            return

@@ -14,7 +14,7 @@ from attrs import Factory, define, frozen
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.place import Place
 from arraynode.report.counts import describe_origins
 from arraynode.report.html.census import Census, take_census
 from arraynode.report.html.timing import Timing
@@ -65,24 +65,27 @@ class Facts:
     """Lines on the cache's hits, and on what each generation ran and made."""
 
 
-def gather_facts(folder: RunFolder) -> Facts:
-    has_runner = folder.has_runner()
-    status, spec = folder.status, folder.spec
-    census = take_census(status, tasks_live=has_runner or folder.kind.outlives_host)
-    command = _cut(
-        folder.plan.function.name if folder.plan.function else shlex.join(folder.plan.task.command)
-    )
-    facts = Facts(spec.name, command, folder.plan.executor, spec.parallelism, status, has_runner, census)
-    facts.clock_note = folder.kind.clock_note
-    facts.origins = [*describe_origins(status), *describe_launches(folder)]
+def gather_facts(place: Place) -> Facts:
+    has_runner = place.has_runner()
+    status, spec = place.status, place.spec
+    census = take_census(status, tasks_live=has_runner or place.kind.outlives_host)
+    function = place.plan.function
+    command = _cut(function.name if function else shlex.join(spec.task.command if spec.task else ()))
+    facts = Facts(spec.name, command, place.plan.executor, spec.parallelism, status, has_runner, census)
+    facts.clock_note = place.kind.clock_note
+    facts.origins = [*describe_origins(status), *describe_launches(place)]
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
-    with folder.open_archive() as archive, _noting(facts, OSError):
+    if not (function or spec.task):
+        with _noting(facts, OSError), _noting(facts, ValueError):
+            place.check_data()
+        return facts
+    with place.open_archive() as archive, _noting(facts, OSError):
         with _noting(facts, ValueError):
-            _read_times(facts, archive, is_journaled=folder.kind.has_journal and not folder.plan.task.outputs)
+            _read_times(facts, archive, is_journaled=place.kind.has_journal and not place.plan.task.outputs)
         with _noting(facts, ValueError):
             _read_examples(facts, archive)
         with _noting(facts, ValueError):
-            _read_inputs(facts, folder, archive)
+            _read_inputs(facts, place, archive)
     return facts
 
 
@@ -140,13 +143,13 @@ def _read_examples(facts: Facts, archive: Archive) -> None:
         ]
 
 
-def _read_inputs(facts: Facts, folder: RunFolder, archive: Archive) -> None:
-    table = archive if isinstance(archive, CallJournal) else given_table(folder.prefix, folder.plan.task)
+def _read_inputs(facts: Facts, place: Place, archive: Archive) -> None:
+    table = archive if isinstance(archive, CallJournal) else given_table(place.prefix, place.plan.task)
     items = {timed.item for timed in facts.timing.slowest()}
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):
         stored = next(table.rows_between(item, item + 1)) or {}  # An item whose upstream failed has no row.
-        row = {name: value for name, value in stored.items() if name not in folder.plan.task.constants}
+        row = {name: value for name, value in stored.items() if name not in place.plan.task.constants}
         facts.inputs[item] = _cut(", ".join(f"{name} = {_plain(value)}" for name, value in row.items()))
 
 

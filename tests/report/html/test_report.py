@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from arraynode.cli.reading import write_report
+from arraynode.hosting.refs import Ref
 from arraynode.report.html import facts
 from arraynode.storage.archive import Archive
 from copilot.formats.records import Commit, Span, decode, encode
@@ -17,7 +18,7 @@ SAMPLE = Path(__file__).parents[2] / "samples" / "run-folder" / "v1"
 
 
 def report(tmp_path):
-    write_report(tmp_path / "run", tmp_path / "report.html")
+    write_report(Ref(str(tmp_path / "run")), tmp_path / "report.html")
     return re.sub(r"<[^>]*>", " ", (tmp_path / "report.html").read_text())
 
 
