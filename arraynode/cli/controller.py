@@ -13,6 +13,7 @@ _seconds = click.FloatRange(min=0, max=3600, min_open=True)
 @click.option(
     "--allow-prefix", "allow_prefixes", metavar="URL", multiple=True, help="Where maps may read and write."
 )
+@click.option("--default-prefix", metavar="URL", help="Where the results of maps that name no prefix go.")
 @click.option("--namespace", metavar="NAME", help="Serve only this namespace.  [default: all]")
 @click.option("--context", metavar="NAME", help="The kubeconfig's context.")
 @click.option("--copilot-image", metavar="IMAGE", help="For maps that name none.")

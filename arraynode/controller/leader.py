@@ -57,7 +57,9 @@ class Leader(Hooks):
         self._agents = AgentExecutor(registry, on_change=wake) if registry else None
         self._pools = Pools(wake)
         self._pool_reconciler = PoolReconciler(client, self._pools)
-        self._preparer = Preparer(Allowlist(options.allow_prefixes), self.executor_for, may_act, wake)
+        self._preparer = Preparer(
+            Allowlist(options.allow_prefixes), options.default_prefix, self.executor_for, may_act, wake
+        )
         self._listeners = [
             ChangeListener("arraynodes", self._map_changed, self._pools.maps_listed),
             ChangeListener("slotpools", self._pools.pool_changed),

@@ -26,7 +26,7 @@ def _rule(group: str, resources: list[str], verbs: list[str]) -> Json:
 
 # Server-side apply is a patch.
 _WORK = [
-    _rule(GROUP, ["arraynodes"], ["get", "list", "watch", "patch"]),
+    _rule(GROUP, ["arraynodes"], ["get", "list", "watch", "patch", "delete"]),
     _rule(GROUP, ["slotpools"], ["get", "list", "watch"]),
     _rule(GROUP, ["arraynodes/status", "slotpools/status"], ["patch"]),
     _rule("", ["pods"], ["create", "get", "list", "watch", "delete"]),

@@ -19,6 +19,10 @@ def _check_namespace(_options: object, _attribute: object, name: str | None) -> 
 @frozen(kw_only=True)
 class Options:
     allow_prefixes: Sequence[str] = field(default=(), validator=lambda _, __, urls: Allowlist(urls))
+    default_prefix: str | None = field(
+        default=None, validator=lambda _, __, url: url is None or Allowlist([url])
+    )
+    """Under which the results of a map that names no prefix go. It must be allowed like any other."""
     namespace: str | None = field(default=None, validator=_check_namespace)
     """The one namespace to serve. None: all."""
     lease_namespace: str | None = field(default=None, validator=_check_namespace)

@@ -11,11 +11,14 @@ from attrs import Factory, evolve, frozen
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.pools.grants import pod_labels
 from arraynode.controller.resource import Resource
+from arraynode.controller.upstream import chained_spec
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.document import mapping
-from arraynode.document.fields import MapDocumentSpec, parse_spec
+from arraynode.document.fields import MapDocumentSpec, UpstreamLink, spec_in_force
+from arraynode.document.schema import from_json
 from arraynode.executors import BackendExecutor
+from arraynode.kube.client import Object
 from arraynode.storage import prefix
 from arraynode.storage.overlap import in_background
 from copilot import storage
@@ -28,17 +31,21 @@ class Preparer:
     """Serves all maps. Its methods raise ValueError for one that cannot run, and OSError as storage does."""
 
     allowlist: Allowlist
+    default_prefix: str | None
     executor_for: Callable[[ArraySpec], BackendExecutor]
     may_act: Callable[[], bool]
     wake: Callable[[str], None]
     _prefix_locks: WeakValueDictionary[str, threading.Lock] = Factory(WeakValueDictionary)
     _lock: threading.Lock = Factory(threading.Lock)
 
-    def stage(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
+    def stage(self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None) -> ItemTable:
         """For a map that has not begun: check it, take its prefix and write its items there."""
-        place = self._allowed_prefix(resource, document)
-        check_url = partial(self.allowlist.check, namespace=resource.namespace)
-        spec, items = mapping.resolve(document, name=resource.name, uid=resource.uid, check_url=check_url)
+        place = self._allowed_prefix(resource, document, link)
+        if link:
+            spec, items = chained_spec(resource, document, link), None
+        else:
+            check_url = partial(self.allowlist.check, namespace=resource.namespace)
+            spec, items = mapping.resolve(document, name=resource.name, uid=resource.uid, check_url=check_url)
         self.executor_for(spec).check(_placed(spec, resource, document))
         if resource.is_gone or not self.may_act():
             raise InterruptedError("the map is no longer this controller's to stage")
@@ -52,26 +59,36 @@ class Preparer:
             raise ValueError(f"the map has run under {place}, but its status is lost: make a new resource")
         return table
 
-    def adopt(self, resource: Resource, document: MapDocumentSpec) -> ItemTable:
+    def adopt(self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None) -> ItemTable:
         """For a map that has begun. Its items file may be gone by now."""
-        place = self._allowed_prefix(resource, document)
+        place = self._allowed_prefix(resource, document, link)
         storage.note_login_has_worked(place)
         prefix.check_owner(place, resource.uid)
         return ItemTable(place)
 
-    def spec(self, resource: Resource, document: MapDocumentSpec, table: ItemTable) -> ArraySpec:
+    def spec(
+        self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None, table: ItemTable
+    ) -> ArraySpec:
         """No I/O, so a worker calls it whenever the resource is edited."""
-        self._allowed_prefix(resource, document)
-        spec = mapping.spec_of(
-            document, name=resource.name, uid=resource.uid, size=table.size, input_types=table.inputs
-        )
+        self._allowed_prefix(resource, document, link)
+        if link:
+            spec = chained_spec(resource, document, link, table.inputs)
+        else:
+            spec = mapping.spec_of(
+                document, name=resource.name, uid=resource.uid, size=table.size, input_types=table.inputs
+            )
         self.executor_for(spec).check(spec := _placed(spec, resource, document))
         return spec
 
-    def _allowed_prefix(self, resource: Resource, document: MapDocumentSpec) -> str:
+    def _allowed_prefix(
+        self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None
+    ) -> str:
         if document.output_prefix is None:
-            raise ValueError("spec.outputPrefix is missing: the controller needs a URL for the results")
-        for url in (document.output_prefix, *mapping.urls_of(document)):
+            raise ValueError(
+                "spec.outputPrefix is missing: give a URL, as the controller has no --default-prefix"
+            )
+        upstream = [link.output_prefix] if link else []
+        for url in (document.output_prefix, *mapping.urls_of(document), *upstream):
             self.allowlist.check(url, resource.namespace)
         return document.output_prefix
 
@@ -83,29 +100,27 @@ class Preparation:
         self.spec: ArraySpec | None = None
         self._preparer, self._resource = preparer, resource
         self._table: Future[ItemTable] | None = None
-        self._generation = 0
-        """The resource's, when the spec was made."""
+        self._made_from: tuple[int, object] | None = None
+        """The resource's generation and its task, when the spec was made."""
 
-    def advance(self, *, has_begun: bool) -> ArraySpec | None:
+    def advance(self, body: Object, *, has_begun: bool) -> ArraySpec | None:
         """None while the items are being staged or found. The end of that wakes the map."""
-        preparer, resource = self._preparer, self._resource
-        if self._generation == resource.generation:
+        preparer, resource, status = self._preparer, self._resource, body["status"]
+        if self._made_from == (made_from := (resource.generation, status.get("task"))):
             return self.spec
+        document = spec_in_force(body)
+        link = from_json(UpstreamLink, status["upstream"]) if "upstream" in status else None
         if self._table is None:
             prepare = preparer.adopt if has_begun else preparer.stage
-            self._table = in_background(partial(prepare, resource, self._document()))
+            self._table = in_background(partial(prepare, resource, document, link))
             self._table.add_done_callback(lambda _: preparer.wake(resource.uid))
         if not self._table.done():
             return None
         if error := self._table.exception():
             self._table = None
             raise error
-        self.spec = preparer.spec(resource, self._document(), self._table.result())
-        self._generation = resource.generation
+        self.spec, self._made_from = preparer.spec(resource, document, link, self._table.result()), made_from
         return self.spec
-
-    def _document(self) -> MapDocumentSpec:
-        return parse_spec(self._resource.body.get("spec", {}))
 
 
 def _placed(spec: ArraySpec, resource: Resource, document: MapDocumentSpec) -> ArraySpec:

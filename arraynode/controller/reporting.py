@@ -50,6 +50,11 @@ def report_stall(reason: str, message: str, before: Object, generation: int, now
     return kept | {"waiting": message, "observedGeneration": generation, "conditions": [*others, stalled]}
 
 
+def log_command(status: Status, namespace: str, name: str) -> str | None:
+    index = next(iter(status.columns.phase.find(SubtaskPhase.FAILED.value)), None)
+    return None if index is None else f"arraynode logs arraynode/{name} {index} -n {namespace}"
+
+
 def ours(shown: Object) -> Object:
     """A status without the conditions that others have added, and with ours in our order."""
     found = {each["type"]: each for each in shown.get("conditions", ())}

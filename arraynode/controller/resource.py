@@ -46,6 +46,10 @@ class Resource:
         return f"{self.namespace}/{self.name}"
 
     @property
+    def spec(self) -> Object:
+        return self.body.get("spec") or {}
+
+    @property
     def status(self) -> Object:
         return self.body.get("status") or {}
 
@@ -73,6 +77,15 @@ class Resource:
         if not (self.is_gone or is_fresh):
             self._keep(self._client.get(self._path))
         self._version_at_refresh = watched
+
+    def neighbour(self, name: str) -> Object | None:
+        """Another resource of the same namespace, read afresh."""
+        return self._client.get(api_path(API_VERSION, "arraynodes", self.namespace, name))
+
+    def delete(self) -> None:
+        """A Conflict if it was edited meanwhile, as by a retry."""
+        options = {"preconditions": self._guard()}
+        self._write(lambda: self._client.request("DELETE", self._path, options))
 
     def save_status(self, status: Object) -> None:
         self._apply("/status", {}, {"status": status})

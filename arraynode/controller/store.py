@@ -1,22 +1,27 @@
 """ArrayNode resources as the loop's store: each gives a spec from its document, and keeps the status."""
 
+import math
+import time
 from concurrent.futures import Future
 from functools import partial
 from typing import NoReturn
 
 from attrs import evolve
 
-from arraynode.controller import reporting
+from arraynode.controller import reporting, steering
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.pools.grants import Pools
 from arraynode.controller.preparation import Preparation, Preparer
 from arraynode.controller.remote_jobs import stop_remote_jobs
 from arraynode.controller.resource import Resource, timestamp
+from arraynode.controller.upstream import find_upstream
 from arraynode.controller.waits import holds
 from arraynode.core.errors import storable
+from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS, ArraySpec
 from arraynode.core.status import Status
+from arraynode.document.fields import to_json
 from arraynode.executors.actions import wait_for
 from arraynode.hosting.store import NotYet, SavedMap
 from arraynode.kube.client import Object
@@ -24,6 +29,9 @@ from arraynode.node import BUSY_SECONDS
 from arraynode.storage.overlap import in_background
 
 DELETED = "the resource was deleted"
+ABORTED = "spec.abort was set"
+PAST_DEADLINE = "DeadlineExceeded: the map was active for longer than spec.activeDeadlineSeconds"
+_REFUSALS = (ValueError, FileNotFoundError, PermissionError, IsADirectoryError)
 RETRY_SECONDS = 5.0
 """The wait before a map that is stalled, or could not reach storage, is tried again."""
 
@@ -54,21 +62,49 @@ class StoredMap:
                 raise ValueError("the state is of another resource: it was copied, or restored from a backup")
         except ValueError as error:
             self._stall("UnreadableState", error)
-        if status is None and resource.is_deleted:
-            self._end_unbegun(MapPhase.ABORTED, DELETED)
-            return None
-        if status and status.done and self._preparation.spec is None:
+        if status and status.done and not resource.is_deleted and steering.wants_retry(resource.body):
+            status = self._retried(status)
+        if status and status.done and (self._preparation.spec is None or steering.never_began(status)):
             self.save(status)
+            return None
+        return self._saved_map(status)
+
+    def _saved_map(self, status: Status | None) -> SavedMap | None:
+        resource = self.resource
+        abort_reason = DELETED if resource.is_deleted else ABORTED if resource.spec.get("abort") else None
+        is_late = steering.seconds_to_deadline(resource.body, time.time()) <= 0
+        # A map that is only being staged gets its items first, so that its record shows them.
+        if (
+            status is None
+            and (abort_reason or is_late)
+            and (resource.is_deleted or resource.status.get("waiting"))
+        ):
+            self._end_unbegun(
+                MapPhase.ABORTED if abort_reason else MapPhase.FAILED, abort_reason or PAST_DEADLINE
+            )
             return None
         if (spec := self._prepared_spec(status)) is None:
             return None
-        abort_reason = DELETED if resource.is_deleted else None
-        return SavedMap(spec=spec, status=status or Status.initial(spec), abort_reason=abort_reason)
+        status = status or Status.initial(spec)
+        if is_late and abort_reason is None:
+            self.save(status := steering.failed(status, PAST_DEADLINE))
+        return SavedMap(spec=spec, status=status, abort_reason=abort_reason)
 
-    def save(self, status: Status | None, waiting: str = "") -> None:
+    def save(self, status: Status | None, waiting: str = "", **changes: object) -> None:
         """Write only if the resource would show something new, and post an Event for a new phase."""
-        resource, before = self.resource, self.resource.status
-        shown = reporting.report(status, waiting, before, resource.generation, timestamp())
+        resource, before, now = self.resource, self.resource.status, timestamp()
+        kept = steering.remembered(resource.body, self._preparer.default_prefix) | changes
+        if not (status and status.phase.final):
+            kept["startTime"] = None if resource.spec.get("suspend") else kept["startTime"] or now
+        elif (
+            status.done
+            and resource.spec.get("abort")
+            and resource.spec.get("retry", 0) > kept["observedRetry"]
+        ):
+            waiting = "spec.retry waits until spec.abort is cleared"
+        kept["logCommand"] = status and reporting.log_command(status, resource.namespace, resource.name)
+        shown = reporting.report(status, waiting, before, resource.generation, now)
+        shown |= {name: value for name, value in kept.items() if value is not None}
         if not self._write(shown) or status is None or shown["phase"] == before.get("phase"):
             return
         if status.phase is MapPhase.RUNNING:
@@ -87,17 +123,49 @@ class StoredMap:
                 wait_seconds = self._sweep()
             elif self._may_sweep_early():
                 self._is_sweeping, wait_seconds = True, 0
+        elif wait_seconds is not None:
+            seconds = steering.seconds_to_deadline(resource.body, time.time())
+            return min(wait_seconds, seconds) if seconds > 0 else wait_seconds
         if wait_seconds is None:
+            wait_seconds = None if resource.is_deleted else self._expire()
             # A finished resource may stay for months, so only its name is kept.
             self._preparation, resource.body = Preparation(self._preparer, resource), {}
         return wait_seconds
+
+    def _expire(self) -> float | None:
+        """Delete a finished resource whose time has come. Returns the seconds to its next turn, if any."""
+        seconds = steering.seconds_to_expiry(self.resource.body, time.time())
+        if seconds <= 0:
+            self.resource.delete()
+        return None if seconds == math.inf else max(0, seconds)
+
+    def _retried(self, status: Status) -> Status | None:
+        """One write saves the next generation, its task and the counter, so a retry happens exactly once."""
+        resource = self.resource
+        fields = steering.generation_fields(resource.body)
+        if steering.never_began(status):
+            following, fields = None, steering.beginning(resource.body, self._preparer.default_prefix)
+            self._preparation = Preparation(self._preparer, resource)
+        else:
+            try:
+                following = next_generation(status)
+                if status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
+                    raise ValueError("every item has succeeded")
+                self._advance(status, resource.body | {"status": resource.status | fields})
+            except _REFUSALS as error:
+                self.save(status, observedRetry=fields["observedRetry"], retryRefusal=storable(str(error)))
+                resource.post_event("Warning", "RetryRefused", str(error))
+                return status
+        self.save(following, **fields)
+        resource.post_event("Normal", "Retried", f"spec.retry is {fields['observedRetry']}")
+        return following
 
     def _may_sweep_early(self) -> bool:
         """An abort waits for storage to say how each pod ended. A deletion does not.
 
         Agents' jobs have no label to be swept up by, so only a map that is stalled goes without its abort.
         """
-        if "agent" in self.resource.body.get("spec", {}):
+        if "agent" in self.resource.spec:
             return self._is_stalled
         return bool(self.resource.status.get("waiting"))
 
@@ -138,18 +206,36 @@ class StoredMap:
     def _prepared_spec(self, status: Status | None) -> ArraySpec | None:
         """None for a map that is refused."""
         try:
-            spec = self._preparation.advance(has_begun=status is not None)
-        except (ValueError, FileNotFoundError, PermissionError, IsADirectoryError) as error:
+            if status is None:
+                self._fix_beginning()
+            return self._advance(status, self.resource.body)
+        except _REFUSALS as error:
             if status:
                 self._stall("CannotResume", error)
             self._end_unbegun(MapPhase.FAILED, str(error))
             return None
+
+    def _fix_beginning(self) -> None:
+        """Save the task, the prefix and the upstream before anything is staged for them."""
+        resource = self.resource
+        if (name := resource.spec["items"].get("from")) and "upstream" not in resource.status:
+            if (link := find_upstream(resource, name)) is None:
+                self.save(None, f"upstream {name} does not exist, or has no items yet")
+                raise NotYet(BUSY_SECONDS)
+            self.save(None, upstream=to_json(link))
+        elif "task" not in resource.status:
+            self.save(None)
+
+    def _advance(self, status: Status | None, body: Object) -> ArraySpec:
+        """Raises NotYet, or one of the refusals."""
+        try:
+            spec = self._preparation.advance(body, has_begun=status is not None)
+        except _REFUSALS:
+            raise
         except OSError as error:
             self.save(status, wait_for(error, "records cannot be stored").reason)
             raise NotYet(RETRY_SECONDS) from error
         if spec is None:
-            if not self.resource.status:
-                self.save(None)
             raise NotYet(RETRY_SECONDS)
         return spec
 

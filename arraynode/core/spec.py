@@ -53,7 +53,8 @@ class Policy:
     start_timeout_seconds: float | None = setting(
         SYSTEM_TIMEOUT_SECONDS, "How long a pod may take to start; 0 is for ever.", **ABOVE_ZERO
     )
-    suspend: bool = setting(False, "While true nothing new starts. What runs may finish.")
+    # The CRD states no default, since the first release's controller refuses a field that it does not know.
+    suspend: bool = setting(False, "While true nothing new starts. What runs may finish.", default=None)
 
     def __attrs_post_init__(self) -> None:
         if self.min_successes is not None and self.min_success_ratio is not None:

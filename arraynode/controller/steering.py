@@ -1,0 +1,77 @@
+"""What a resource's spec asks of its map, and what its status must remember of that. Pure."""
+
+import math
+from datetime import datetime
+
+from attrs import evolve
+
+from arraynode.core.draft import Draft
+from arraynode.core.phases import MapPhase
+from arraynode.core.status import Status
+from arraynode.document.fields import TASK_FIELDS
+from arraynode.kube.client import Object
+
+
+def beginning(resource: Object, default_prefix: str | None) -> Object:
+    """The status fields of a map that starts from nothing. None stands for a field that is left out."""
+    metadata = resource["metadata"]
+    default = default_prefix and "{root}/{namespace}/{name}/{uid}".format(
+        root=default_prefix.rstrip("/").replace("{namespace}", metadata["namespace"]), **metadata
+    )
+    prefix = resource["spec"].get("outputPrefix") or default
+    return generation_fields(resource) | {"outputPrefix": prefix, "upstream": None}
+
+
+def generation_fields(resource: Object) -> Object:
+    """The status fields that are saved with a generation's first state, so that no edit can change it."""
+    spec = resource["spec"]
+    task = {name: spec[name] for name in TASK_FIELDS if name in spec}
+    return {"task": task, "observedRetry": spec.get("retry", 0), "retryRefusal": None, "startTime": None}
+
+
+def remembered(resource: Object, default_prefix: str | None) -> Object:
+    """The status fields that each write carries on."""
+    fields, status = beginning(resource, default_prefix), resource.get("status")
+    if not status:
+        return fields
+    # An earlier release saved none of them, and acted on no retry.
+    return fields | {"observedRetry": 0} | {name: status[name] for name in fields if name in status}
+
+
+def wants_retry(resource: Object) -> bool:
+    spec = resource["spec"]
+    return not spec.get("abort") and spec.get("retry", 0) > resource["status"].get("observedRetry", 0)
+
+
+def never_began(status: Status) -> bool:
+    """Whether the map was ended before it had items. A round would have raised the revision."""
+    return status.done and not status.revision
+
+
+def seconds_to_deadline(resource: Object, now: float) -> float:
+    """A suspended map has no deadline, and gets its whole time again when it is resumed."""
+    spec, status = resource["spec"], resource.get("status") or {}
+    if spec.get("suspend") or status.get("phase") not in ("Pending", "Running"):
+        return math.inf
+    return _seconds_left(status.get("startTime"), spec.get("activeDeadlineSeconds"), now)
+
+
+def seconds_to_expiry(resource: Object, now: float) -> float:
+    conditions = (resource.get("status") or {}).get("conditions", ())
+    since = {(each["type"], each["status"]): each.get("lastTransitionTime") for each in conditions}
+    return _seconds_left(
+        since.get(("Complete", "True")), resource["spec"].get("ttlSecondsAfterFinished"), now
+    )
+
+
+def failed(status: Status, reason: str) -> Status:
+    """The rounds that follow stop the map's jobs."""
+    draft = Draft(status)
+    draft.move_map(MapPhase.FAILED, reason)
+    return evolve(draft.freeze(), revision=status.revision + 1)
+
+
+def _seconds_left(since: str | None, seconds: int | None, now: float) -> float:
+    if since is None or seconds is None:
+        return math.inf
+    return datetime.fromisoformat(since).timestamp() + seconds - now

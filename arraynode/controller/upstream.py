@@ -1,0 +1,90 @@
+"""spec.items.from: another resource as the upstream of a chained map."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+from attrs import evolve
+
+from arraynode.controller.reporting import read_state
+from arraynode.controller.resource import Resource
+from arraynode.controller.steering import never_began
+from arraynode.core.spec import ArraySpec
+from arraynode.core.task import Task
+from arraynode.core.upstream import Outputs
+from arraynode.document.fields import MapDocumentSpec, UpstreamLink, spec_in_force
+from arraynode.document.mapping import spec_of, upstream_items
+from arraynode.hosting.store import SavedMap
+from arraynode.items.names import LONE_INPUT
+from arraynode.items.sources import wanted_by
+from arraynode.storage.final_status import read_final_status
+from arraynode.storage.publish_names import STDOUT
+from copilot.formats.types import ValueType
+
+
+def find_upstream(resource: Resource, name: str) -> UpstreamLink | None:
+    """None until a map of that name has its items. Raises ValueError if it will have none to give."""
+    found = resource.neighbour(name)
+    if found is None or "deletionTimestamp" in found["metadata"]:
+        return None
+    if (status := read_state(found.get("status") or {})) is None:
+        _refuse_cycle(resource, name)
+        return None
+    if never_began(status):
+        raise ValueError(f"upstream {name} ended before it had items: {status.reason}")
+    doc = spec_in_force(found)
+    if doc.agent and not doc.outputs:
+        raise ValueError(f"upstream {name} declares no outputs, and its agents print nothing")
+    prefix = (doc.output_prefix or "").rstrip("/")
+    return UpstreamLink(
+        uid=found["metadata"]["uid"], output_prefix=prefix, total=status.size, outputs=doc.outputs
+    )
+
+
+def _refuse_cycle(resource: Resource, name: str | None) -> None:
+    names = [resource.name]
+    while name and name not in names and (found := resource.neighbour(name)):
+        names.append(name)
+        name = found["spec"]["items"].get("from")
+    if name == resource.name:
+        raise ValueError(f"spec.items.from makes a cycle: {' <- '.join([*names, name])}")
+
+
+def chained_spec(
+    resource: Resource,
+    doc: MapDocumentSpec,
+    link: UpstreamLink,
+    staged: Mapping[str, ValueType] | None = None,
+) -> ArraySpec:
+    """`staged` has the inputs of a map that has begun, whose command may have changed since. No I/O."""
+    # A map that declares no outputs passes on what it printed.
+    wanted = (
+        wanted_by(doc.command or (), doc.constants)
+        if staged is None
+        else staged.keys() - doc.constants.keys()
+    )
+    types = dict(link.outputs) or {STDOUT if STDOUT in wanted else LONE_INPUT: "str"}
+    output = partial(
+        Outputs, uid=link.uid, size=link.total, read=_reader(resource, str(doc.items.from_), link)
+    )
+    items = {name: output(name=name if link.outputs else STDOUT, type=kind) for name, kind in types.items()}
+    inputs = upstream_items(doc, types).inputs
+    spec = spec_of(doc, name=resource.name, uid=resource.uid, size=link.total, input_types=inputs)
+    return evolve(spec, items=items)
+
+
+def _reader(resource: Resource, name: str, link: UpstreamLink) -> Callable[[], SavedMap]:
+    """Reads the upstream's resource, and once that is gone, the final status under its prefix."""
+    # Reading results needs no command or inputs, since the upstream's status has its claim to the prefix.
+    task = Task(command=[name], outputs=link.outputs)
+    spec = ArraySpec(name=name, uid=link.uid, size=link.total, task=task, output_prefix=link.output_prefix)
+    final_status = cache(partial(read_final_status, link.output_prefix))
+
+    def read() -> SavedMap:
+        found = resource.neighbour(name)
+        shown = found["status"] if found and found["metadata"]["uid"] == link.uid else {}
+        try:
+            return SavedMap(spec=spec, status=read_state(shown) or final_status()[1])
+        except (ValueError, PermissionError) as error:
+            raise ValueError(f"upstream {name} is gone or unreadable: {error}") from None
+
+    return read
