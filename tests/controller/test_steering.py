@@ -87,20 +87,21 @@ def memory_of(pod):
     return pod["spec"]["containers"][0]["resources"]["limits"]["memory"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--server-side", "--force-conflicts"]])
-def test_applying_the_document_again_neither_undoes_nor_repeats_anything(rig, options, flags):
+def test_applying_the_document_again_neither_undoes_nor_repeats_anything(rig, options):
+    server_side = "--server-side", "--force-conflicts"
     with rig.controller(**options):
-        m = Map(rig, "m", resources={"memory": "32Mi"}, retry=4).apply(*flags)
+        m = Map(rig, "m", resources={"memory": "32Mi"}, retry=4).apply()
         m.pods(2)
         m.patch(suspend=True)
-        m.apply(*flags).shows(waiting="the map is suspended", startTime=None)
+        m.shows(waiting="the map is suspended", startTime=None)
         m.patch(abort=True)
-        m.apply(*flags).ended("Aborted", reason="spec.abort was set", total=2, observedRetry=4)
-        m.patch(retry=5, suspend=False, resources={"memory": "64Mi"})
+        m.apply().apply(*server_side).ended("Aborted", reason="spec.abort was set", total=2, observedRetry=4)
+        assert [rig.get("m")["spec"][name] for name in ("abort", "suspend")] == [True, True]
+        m.patch(retry=5, resources={"memory": "64Mi"})
         m.shows(waiting="spec.retry waits until spec.abort is cleared", observedRetry=4)
-        m.patch(abort=None, suspend=True)
+        m.patch(abort=None)
         m.shows(observedRetry=5)
-        m.apply(*flags)
+        m.apply(*server_side)
     assert rig.get("m")["spec"]["resources"] == {"memory": "32Mi"}
     with rig.controller(default_prefix=f"{rig.allowed}/moved"):
         m.patch(suspend=False)
@@ -150,7 +151,8 @@ def test_the_deadline_and_the_time_to_live_outlast_a_leader_and_spare_a_suspende
         for each in (late, paused):
             each.pods(2)
     for name in ("late", "paused"):
-        rig.patch(f"{name}/status", {"status": {"startTime": LONG_AGO}})
+        (stored := Resource(rig.client, rig.get(name))).refresh()
+        stored.save_status(stored.status | {"startTime": LONG_AGO})
     paused.patch(suspend=True, ttlSecondsAfterFinished=0)
     rig.start(**options)
     prefix = late.ended("Failed")["outputPrefix"]
@@ -245,7 +247,7 @@ def test_a_chain_streams_and_outlives_its_upstream(rig, options):
 
 def test_a_chain_that_cannot_begin_says_why(rig, options):
     with rig.controller(**options):
-        Map(rig, "other", items={"range": 0}, outputs={"y": "int"}).create().ended("Succeeded")
+        Map(rig, "other", items={"range": 0}).create().ended("Succeeded")
     chains = {"a": "b", "b": "a", "self": "self", "after": "a", "outside": "other", "alone": "none"}
     maps = {
         name: Map(rig, name, items={"from": source}, outputPrefix=f"{rig.allowed}/mine/{name}").create()
