@@ -18,6 +18,8 @@ from arraynode.core.phases import MOVES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNBOOK = ROOT / "docs/runbook.md"
+"""Its commands need a cluster: see tests/controller/test_runbook.py."""
 
 
 def blocks(page, language):
@@ -25,7 +27,7 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language) and page != RUNBOOK]
 
 
 @pytest.fixture
@@ -42,18 +44,21 @@ def test_python_examples_run(page, run, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def console_examples(page):
+    examples = re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]
+    return [re.split(r"(?<!\\)\n", example, maxsplit=1) for example in examples]
+
+
+def check_example(command, shown, result):
+    pattern = ".*".join(map(re.escape, shown.strip().split("...")))
+    assert re.fullmatch(pattern, result.stdout.strip(), re.DOTALL), (command, result.stdout, result.stderr)
+    assert result.returncode in (0, 1) or "$?" in command, (command, result.stderr)
+
+
 @pytest.mark.parametrize("page", pages_with("console"))
 def test_console_examples_print_what_they_show(page, run):
-    for example in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
-        command, shown = re.split(r"(?<!\\)\n", example, maxsplit=1)
-        result = run("sh", "-c", command)
-        pattern = ".*".join(map(re.escape, shown.strip().split("...")))
-        assert re.fullmatch(pattern, result.stdout.strip(), re.DOTALL), (
-            command,
-            result.stdout,
-            result.stderr,
-        )
-        assert result.returncode in (0, 1) or "$?" in command, (command, result.stderr)
+    for command, shown in console_examples(page):
+        check_example(command, shown, run("sh", "-c", command))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
