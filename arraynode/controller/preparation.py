@@ -103,6 +103,10 @@ class Preparation:
         self._made_from: tuple[int, object] | None = None
         """The resource's generation and its task, when the spec was made."""
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._table is not None and self.spec is None
+
     def advance(self, body: Object, *, has_begun: bool) -> ArraySpec | None:
         """None while the items are being staged or found. The end of that wakes the map."""
         preparer, resource, status = self._preparer, self._resource, body["status"]

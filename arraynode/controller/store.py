@@ -167,7 +167,9 @@ class StoredMap:
         """
         if "agent" in self.resource.spec:
             return self._is_stalled
-        return bool(self.resource.status.get("waiting"))
+        # What an earlier leader waited for says nothing of storage now, so the abort gets its chance.
+        is_adopting = self._preparation.is_under_way and not self._is_stalled
+        return bool(self.resource.status.get("waiting")) and not is_adopting
 
     def _sweep(self) -> float | None:
         """Remove every job, then the finalizer. For pods this needs no state, valid spec or storage."""

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from arraynode import node
+from arraynode import Run, node
 from arraynode.controller import reporting
 from arraynode.controller.controller import Controller, Options
 from arraynode.controller.lease import LEASE_NAME, LeaseTimings
@@ -283,6 +283,17 @@ def test_a_deletion_does_not_wait_for_storage(rig, cluster, s3_proxy):
     s3_proxy.cut()
     rig.delete("doomed")
     assert cluster.pods() == []
+
+
+def test_a_waiting_map_that_is_deleted_between_leaders_leaves_its_final_status(rig, cluster):
+    with rig.controller():
+        rig.create("idle", suspend=True)
+        until(lambda: "suspended" in rig.get("idle").get("status", {}).get("waiting", ""))
+    cluster.kubectl("delete", "arraynode", "idle", "--wait=false")
+
+    rig.start()
+    until(lambda: rig.client.get(f"{rig.maps}/idle") is None)
+    assert Run.open(f"{rig.allowed}/idle").status.phase.name == "ABORTED"
 
 
 def test_a_deletion_does_not_wait_for_ever_for_a_pod_on_a_lost_node(rig, cluster):
