@@ -74,14 +74,10 @@ class StoredMap:
         abort_reason = DELETED if resource.is_deleted else ABORTED if resource.spec.get("abort") else None
         is_late = steering.seconds_to_deadline(resource.body, time.time()) <= 0
         # A map that is only being staged gets its items first, so that its record shows them.
-        if (
-            status is None
-            and (abort_reason or is_late)
-            and (resource.is_deleted or resource.status.get("waiting"))
-        ):
-            self._end_unbegun(
-                MapPhase.ABORTED if abort_reason else MapPhase.FAILED, abort_reason or PAST_DEADLINE
-            )
+        ends_unstaged = status is None and (resource.is_deleted or resource.status.get("waiting"))
+        if ends_unstaged and (abort_reason or is_late):
+            phase = MapPhase.ABORTED if abort_reason else MapPhase.FAILED
+            self._end_unbegun(phase, abort_reason or PAST_DEADLINE)
             return None
         if (spec := self._prepared_spec(status)) is None:
             return None
@@ -96,11 +92,7 @@ class StoredMap:
         kept = steering.remembered(resource.body, self._preparer.default_prefix) | changes
         if not (status and status.phase.final):
             kept["startTime"] = None if resource.spec.get("suspend") else kept["startTime"] or now
-        elif (
-            status.done
-            and resource.spec.get("abort")
-            and resource.spec.get("retry", 0) > kept["observedRetry"]
-        ):
+        elif resource.spec.get("abort") and resource.spec.get("retry", 0) > kept["observedRetry"]:
             waiting = "spec.retry waits until spec.abort is cleared"
         kept["logCommand"] = status and reporting.log_command(status, resource.namespace, resource.name)
         shown = reporting.report(status, waiting, before, resource.generation, now)

@@ -147,6 +147,8 @@ def test_the_map_goes_on_with_no_extra_attempt_and_is_then_let_go(rig):
     rig.lead()
     rig.finish()
     assert (rig.status["phase"], rig.created()) == ("Succeeded", [(4, 0), (5, 0)])
+    assert (rig.status["outputPrefix"], rig.status["observedRetry"]) == (rig.prefix, 0)
+    assert rig.status["task"]["command"] == rig.client.resource["spec"]["command"]
     results = map(json.loads, storage.read_bytes(f"{rig.prefix}/results.jsonl").splitlines())
     assert [each["outputs"]["stdout"] for each in results] == ["0\n", "1\n", *["the log\n"] * 4]
     until(lambda: rig.client.events == ["Succeeded"])

@@ -16,6 +16,7 @@ from arraynode.document.fields import (
     PoolSpec,
     PoolStatus,
     parse_spec,
+    spec_in_force,
     to_json,
 )
 from arraynode.document.mapping import resolve, spec_of, urls_of
@@ -71,6 +72,16 @@ def test_the_sample_resource_opens():
     assert Status.from_dict(status["state"]) == Status.initial(spec)
 
 
+def test_the_sample_of_a_retried_chain_keeps_its_task_and_prefix_whatever_its_spec_says():
+    resource = json.loads((ROOT / "tests/samples/resource/v1alpha1-retried.json").read_text())
+    status = checked(resource["status"], schema_of(MapDocumentStatus), "status")
+    assert (Status.from_dict(status["state"]).generation, status["upstream"]["outputs"]) == (1, {"n": "int"})
+    resource["spec"] |= {"command": ["false"], "resources": {}, "env": {"A": "a"}}
+    doc = spec_in_force(resource)
+    assert (doc.command, doc.resources, doc.env) == (("echo", "{{n}}", "{{k}}"), {"memory": "64Mi"}, {})
+    assert (doc.items.from_, doc.output_prefix) == ("b", status["outputPrefix"])
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -78,6 +89,7 @@ def test_the_sample_resource_opens():
         ({"range": 1}, "did you mean spec.items.range?"),
         ({"items": {}}, "spec.items must have exactly one of"),
         ({"items": {"range": 1, "glob": "*"}}, "spec.items must have exactly one of"),
+        ({"items": {"from": "other"}}, "spec.items.from is for the controller"),
         ({"command": None}, "spec.command is missing"),
         ({"command": "ls -l"}, "spec.command must be a list"),
         ({"command": ["sleep", 1]}, "spec.command[1] must be text"),
