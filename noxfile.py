@@ -90,13 +90,8 @@ def run_tests(session: nox.Session) -> None:
     provide(session, SHELLS)
     if not any(map(shutil.which, BROWSERS)):
         install_on_machine(session, "chromium")
-    pytest = pytest_command(session)
-    if session.posargs:
-        session.run(*pytest, *session.posargs)
-        return
-    session.run(*pytest, "-m", "not cluster", *ON_EVERY_CORE)
-    # These mostly wait for pods, so more of them run at once than there are cores.
-    session.run(*pytest, "-m", "cluster", "--numprocesses=4", "--dist=worksteal")
+    # Many tests mostly wait for pods or processes, so more of them run at once than there are cores.
+    session.run(*pytest_command(session), *(session.posargs or ("--numprocesses=5", "--dist=worksteal")))
 
 
 @nox.session

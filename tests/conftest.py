@@ -64,8 +64,11 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    """A test that takes minutes must not begin when the other workers have nothing left."""
-    items.sort(key=lambda item: not item.nodeid.endswith("[a million]"))
+    """Spread the cluster tests, which mostly wait, evenly among those that keep a core busy."""
+    waiting = [item for item in items if item.get_closest_marker("cluster")]
+    busy = [item for item in items if not item.get_closest_marker("cluster")]
+    share_before = {item: place / len(kind) for kind in (waiting, busy) for place, item in enumerate(kind)}
+    items.sort(key=share_before.get)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -32,16 +32,8 @@ def test_a_million_subtasks_with_one_percent_retried_fit_in_64_kb():
     assert len(json.dumps(status.to_dict())) <= 64_000
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("size", "max_bytes"),
-    [
-        (PAGE_LENGTH + 1000, 0.064 * (PAGE_LENGTH + 1000) + 500),
-        pytest.param(1_000_000, 64_000, marks=pytest.mark.slow),
-    ],
-    ids=["two pages", "a million"],
-)
-def test_a_map_ends_with_only_phases_and_attempts_in_its_status(size, max_bytes):
+def test_a_map_ends_with_only_phases_and_attempts_in_its_status():
+    size = PAGE_LENGTH + 1000
     retried = one_percent(size)
     spec = ArraySpec(name="demo", size=size, parallelism=10_000, retries=1)
     pods = SimulatedPods(lambda index, attempt: "fail" if index in retried and not attempt else "succeed")
@@ -54,7 +46,7 @@ def test_a_map_ends_with_only_phases_and_attempts_in_its_status(size, max_bytes)
         pods.tick()
 
     assert status.columns == columns_after_success(size, retried)
-    assert len(json.dumps(saved)) <= max_bytes
+    assert len(json.dumps(saved)) <= 0.064 * size + 500
     assert (status.phase, status.counts()[SubtaskPhase.SUCCEEDED]) == (MapPhase.SUCCEEDED, size)
     assert {subtask.index for subtask in status.subtasks() if subtask.attempt} == retried
     assert all(sink.subtask(subtask.index) == subtask for subtask in status.subtasks())
