@@ -35,10 +35,11 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
                 to_launch.append(key)
         elif seen.jobs[key].unclaimed:
             to_claim.append(key)
+    room = max(0, spec.parallelism + ahead - len(alive))
     return Plan(
         stop=_jobs(spec, status, to_stop),
         release=sorted(seen.jobs.keys() - set(wanted)),
-        launch=_jobs(spec, status, to_claim + to_launch[: max(0, spec.parallelism + ahead - len(alive))]),
+        launch=_jobs(spec, status, sorted(to_claim + to_launch[:room])),
     )
 
 
