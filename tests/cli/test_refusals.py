@@ -108,7 +108,10 @@ def test_damage_to_any_file_gets_one_line(cli, tmp_path, whole, damage):
     for path in files:
         shutil.copytree(whole, tmp_path / "run")
         DAMAGE[damage](tmp_path / "run" / path.relative_to(whole))
-        assert "run" in cli.refused(*RUN), path
+        repeated = cli(*RUN, code=2)
+        *summary, refusal = repeated.stderr.splitlines()
+        assert (repeated.stdout, "run" in refusal) == ("", True), path
+        assert all("succeeded" in line for line in summary), path
         if path.name != "events.db":
             assert "run" in cli.refused("results run"), path
         shutil.rmtree(tmp_path / "run")

@@ -188,7 +188,10 @@ def test_help_imports_little_more_than_click():
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "click" in imported
     assert not imported & {"attrs", "bitarray", "cattrs", "fsspec", "psutil", "rich", "sqlite3"}
-    assert {name for name in imported if name.startswith("copilot.")} == {"copilot.utf8_mode"}
+    assert {name for name in imported if name.startswith("copilot.")} == {
+        "copilot.first_process",
+        "copilot.utf8_mode",
+    }
 
 
 def test_a_placeholder_may_spell_a_header_with_spaces_or_hyphens(cli, tmp_path):

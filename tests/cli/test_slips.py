@@ -1,6 +1,7 @@
 """Slips that are easy to make, and what is said about them."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -26,7 +27,7 @@ def test_results_name_the_item_and_the_output_that_is_gone(cli, kind, make, remo
     remove(cli.results()[1]["outputs"]["made"])
     message = cli("results run", code=2).stderr
     assert "item 1 succeeded" in message
-    assert "output 'made' is gone" in message
+    assert re.search(r"outputs/made/? is missing; `retry --only 1`", message)
 
 
 def test_a_line_of_shell_as_one_word_is_refused_before_anything_starts(cli):
