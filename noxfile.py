@@ -116,7 +116,9 @@ def quick(session: nox.Session) -> None:
     """Run the tests that need no server and are not slow by nature. Arguments after `--` go to pytest."""
     install(session, "test")
     provide(session, SHELLS)
-    session.run(*pytest_command(session), "-m", "not cluster and not slow", *ON_EVERY_CORE, *session.posargs)
+    session.run(
+        *pytest_command(session), "-m", "not (cluster or slurm or slow)", *ON_EVERY_CORE, *session.posargs
+    )
 
 
 @nox.session

@@ -9,7 +9,7 @@ from tests.cli.in_process import InProcess
 from tests.cli.shell import Shell
 from tests.kube.api_server import ApiServer
 
-pytest_plugins = ["tests.cluster.plugin"]
+pytest_plugins = ["tests.cluster.plugin", "tests.cluster.slurm"]
 
 IN_CI = os.environ.get("CI") == "true"
 

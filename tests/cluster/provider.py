@@ -18,6 +18,7 @@ import attrs
 
 SETTING = "ARRAYNODE_TEST_CLUSTER"
 HERE = Path(__file__).parent
+HOME = Path(os.environ.get("TESTCLUSTER_HOME") or Path.home() / ".cache/arraynode-testcluster").absolute()
 CLONE_NEWNET = 0x40000000
 
 
@@ -40,8 +41,7 @@ class Provider:
     def __init__(self, owner_pid):
         self.owner_pid = owner_pid
         self.choice = os.environ.get(SETTING, "")
-        home = Path(os.environ.get("TESTCLUSTER_HOME") or Path.home() / ".cache/arraynode-testcluster")
-        self.own_state = home.absolute() / f"state-{owner_pid}"
+        self.own_state = HOME / f"state-{owner_pid}"
 
     def connect(self):
         """Return the cluster's `Access`. Call this before any thread that will use the network is started."""

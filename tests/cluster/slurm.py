@@ -1,0 +1,104 @@
+"""A real Slurm, from `testslurm`, and its fixtures. A test that uses one gets the marker `slurm`."""
+
+import os
+import subprocess
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cluster.provider import HERE, HOME
+from tests.waiting import until
+
+SMALL_ARRAYS = "MaxArraySize=11"
+
+
+class Slurm:
+    """A context manager. `settings` are added to slurm.conf, and `programs` is the folder for PATH."""
+
+    def __init__(self, *settings):
+        self._settings = settings
+        self.state = HOME / f"slurm-state-{uuid.uuid4().hex[:8]}"
+        self.programs = self.state / "bin"
+
+    def __enter__(self):
+        self._script("up", str(os.getpid()), *self._settings)
+        return self
+
+    def __exit__(self, *_):
+        self._script("down")
+
+    def run(self, program, *arguments):
+        """What a client, such as scancel, prints."""
+        return _output(self.programs / program, *arguments)
+
+    def queue(self, fields="%i"):
+        """A line for each job that has not ended, in squeue's format."""
+        return self.run("squeue", "--noheader", "--array", f"--format={fields}").splitlines()
+
+    def set_down(self, node):
+        self.run("scontrol", "update", f"node={node}", "state=down", "reason=test")
+
+    def resume(self, node):
+        self.run("scontrol", "update", f"node={node}", "state=resume")
+
+    def stop_controller(self):
+        self._script("stop-controller")
+
+    def start_controller(self):
+        self._script("start-controller")
+
+    def _script(self, *arguments):
+        _output("bash", HERE / "testslurm", *arguments, TESTSLURM_STATE=str(self.state))
+
+
+def _output(*command, **variables):
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip() or f"{command} exited with {done.returncode}")
+    return done.stdout
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slurm: needs Slurm")
+
+
+def pytest_itemcollected(item):
+    if "slurm_can_run" in getattr(item, "fixturenames", ()):
+        item.add_marker("slurm")
+
+
+@pytest.fixture(scope="session")
+def slurm_can_run():
+    try:
+        _output("bash", HERE / "testslurm", "check")
+    except RuntimeError as lack:
+        pytest.skip(str(lack))
+
+
+@pytest.fixture(scope="session")
+def shared_slurm(slurm_can_run):
+    with Slurm(SMALL_ARRAYS) as started:
+        yield started
+
+
+@pytest.fixture
+def slurm(shared_slurm, monkeypatch):
+    """The Slurm of this pytest process, first on PATH, with an empty queue. Leave its servers alone."""
+    monkeypatch.setenv("PATH", str(shared_slurm.programs), prepend=os.pathsep)
+    yield shared_slurm
+    shared_slurm.run("scancel", "--me")
+    until(lambda: not shared_slurm.queue(), 60, 0.2)
+
+
+@pytest.fixture
+def start_slurm(slurm_can_run, monkeypatch):
+    """Starts a Slurm for this test alone, first on PATH. It takes more lines for slurm.conf."""
+    with ExitStack() as stack:
+
+        def start(*settings):
+            started = stack.enter_context(Slurm(SMALL_ARRAYS, *settings))
+            monkeypatch.setenv("PATH", str(started.programs), prepend=os.pathsep)
+            return started
+
+        yield start
