@@ -1,4 +1,6 @@
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -96,6 +98,9 @@ RUN = ("run --range 3 --dir run", *sh("echo {{item}}"))
 def whole(tmp_path_factory):
     shell = Shell(tmp_path_factory.mktemp("whole"))
     shell(*RUN)
+    # A write-ahead log that is left over would make up for damage to the journal.
+    with closing(sqlite3.connect(shell.cwd / "run/data/journal.sqlite")) as journal:
+        journal.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     return shell.cwd / "run"
 
 
