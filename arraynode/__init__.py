@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from arraynode.executors.agents.registry import AgentRegistry
     from arraynode.executors.kubernetes import KubernetesExecutor
     from arraynode.executors.local import LocalExecutor
+    from arraynode.executors.slurm import SlurmExecutor
     from arraynode.functions.mapping import imap
     from arraynode.functions.mapping import map as map
     from arraynode.hosting.folder_store import Damaged
@@ -53,6 +54,7 @@ __all__ = [
     "Round",
     "Run",
     "SavedMap",
+    "SlurmExecutor",
     "SqliteStore",
     "Status",
     "StorageUnavailable",
@@ -75,6 +77,7 @@ _HOMES = {
     "arraynode.executors.agents.registry": ["AgentRegistry"],
     "arraynode.executors.kubernetes": ["KubernetesExecutor"],
     "arraynode.executors.local": ["LocalExecutor"],
+    "arraynode.executors.slurm": ["SlurmExecutor"],
     "arraynode.functions.mapping": ["imap", "map"],
     "arraynode.hosting.folder_store": ["Damaged"],
     "arraynode.hosting.host": ["Host"],

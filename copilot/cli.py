@@ -1,5 +1,6 @@
 """`arraynode-copilot`: a whole attempt, or what runs before and after its task."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -31,12 +32,19 @@ def _output_types(_context: object, _option: object, texts: tuple[str, ...]) -> 
         raise click.BadParameter(str(error)) from None
 
 
+def _variables(text: str) -> dict[str, str]:
+    variables = json.loads(text)
+    if not (isinstance(variables, dict) and all(isinstance(value, str) for value in variables.values())):
+        raise ValueError("give a JSON object of strings")
+    return variables
+
+
 def _option(
     name: str, kind: Any, help: str, *, required: bool = True, multiple: bool = False
 ) -> Callable[..., Any]:
     variable = f"ARRAYNODE_{name.upper()}"
     return click.option(
-        f"--{name}",
+        f"--{name.replace('_', '-')}",
         type=kind,
         envvar=variable,
         show_envvar=True,
@@ -110,8 +118,16 @@ def upload(
 @_option("attempt", click.IntRange(min=0), "The attempt's number, once for each index.", multiple=True)
 @click.option("--task", metavar="JSON", help="The task, in place of task.json under the prefix.")
 @click.option("--follows-success", is_flag=True, help="An item has succeeded, so wait if a login is refused.")
+@_option("env", _variables, "Variables for the tasks, as a JSON object.", required=False)
+@_option("own_cgroup", click.STRING, "The name of a cgroup that holds only this job.", required=False)
 def run(
-    prefix: str, index: tuple[int, ...], attempt: tuple[int, ...], task: str | None, follows_success: bool
+    prefix: str,
+    index: tuple[int, ...],
+    attempt: tuple[int, ...],
+    task: str | None,
+    follows_success: bool,
+    env: dict[str, str] | None,
+    own_cgroup: str | None,
 ) -> None:
     """Run whole attempts here, in order. An attempt that has a record is not run again."""
     from copilot.job.run import run_job
@@ -120,7 +136,8 @@ def run(
         raise click.UsageError("give each --index once, with one --attempt for each")
     with _short_errors():
         given = None if task is None else TaskFile.decode(os.fsencode(task), "--task")
-        records = run_job(prefix, given, list(zip(index, attempt, strict=True)), follows_success)
+        attempts = list(zip(index, attempt, strict=True))
+        records = run_job(prefix, given, attempts, follows_success, env or {}, own_cgroup)
     exit_code = 0
     for item, record in records.items():
         if isinstance(record, ErrorRecord):

@@ -1,4 +1,4 @@
-"""How a map's jobs run when they are pods. Other executors ignore it."""
+"""How a map's jobs run when they are pods. Slurm takes the resources and `env`, and others ignore it."""
 
 import math
 import re
@@ -88,3 +88,7 @@ class PodOptions:
         """What a job asks for, given its `memory_doublings`."""
         steps = self.memory_steps[:doublings]
         return {**self.resources, "memory": steps[-1]} if steps else self.resources
+
+    def amounts_after(self, doublings: int) -> dict[str, int]:
+        """The same in bytes, CPUs or devices, rounded up."""
+        return {name: _bytes_in(amount) for name, amount in self.resources_after(doublings).items()}

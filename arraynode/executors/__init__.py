@@ -9,6 +9,7 @@ from arraynode.executors.table import BackendExecutor
 from arraynode.executors.traits import Traits, traits_of
 
 __all__ = [
+    "ArraySpec",
     "Attempt",
     "Backend",
     "BackendExecutor",

@@ -14,7 +14,7 @@ from attrs import evolve
 from arraynode.core.jobs import Attempt, Verdict
 from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Wait
 from arraynode.executors.records import JobLog, storage_failure
-from arraynode.executors.tracked import STOPPED, Action, TrackedJob
+from arraynode.executors.tracked import STOPPED, VANISHED, Action, TrackedJob
 from copilot.storage import StorageUnavailable
 
 log = logging.getLogger(__name__)
@@ -61,12 +61,12 @@ class Actions:
                 return REPEAT_SECONDS
             case Action.LOOK_UP:
                 with _failing_on_storage(jobs[0]):
-                    _read_records(jobs[0])
+                    self._read_last_records(jobs[0])
             case Action.FOLLOW:
                 self._follow(jobs[0])
                 return FOLLOW_SECONDS
             case Action.JUDGE if jobs[0].ending or jobs[0].state or jobs[0].inherited:
-                self._settle(jobs[0])
+                return self._settle(jobs[0])
         return None
 
     def _submit(self, jobs: Sequence[TrackedJob]) -> None:
@@ -105,12 +105,14 @@ class Actions:
         elif job.log is None:
             self._fetch_log(job)
 
-    def _settle(self, job: TrackedJob) -> None:
+    def _settle(self, job: TrackedJob) -> float | None:
         """Records stand. The first attempt without one ended as the job did."""
         if job.state and job.state.outcomes:
             job.outcomes = job.outcomes | job.state.outcomes
         try:
-            if (attempt := _read_records(job)) and job.ending:
+            if (attempt := self._read_last_records(job)) and job.ending:
+                if self._awaits_record(job):
+                    return FOLLOW_SECONDS
                 self._fetch_log(job)
                 _write_record(job, attempt, job.ending)
         except (OSError, ValueError) as error:
@@ -120,6 +122,20 @@ class Actions:
                 raise wait_for(error, "records cannot be stored") from None
             left = [index for index in job.job.indexes if index not in job.outcomes]
             job.outcomes = job.outcomes | dict.fromkeys(left[:1], failure.outcome)
+        return None
+
+    def _read_last_records(self, job: TrackedJob) -> Attempt | None:
+        """As `_read_records`, but "no such file" is not taken from a network file system's cache."""
+        attempt, refreshed = _read_records(job), None
+        while self._backend.record_lag_seconds and attempt and attempt != refreshed:
+            job.map.records.refresh(refreshed := attempt)
+            attempt = _read_records(job)
+        return attempt
+
+    def _awaits_record(self, job: TrackedJob) -> bool:
+        now = time.monotonic()
+        job.record_due = job.record_due or now + self._backend.record_lag_seconds
+        return job.ending is VANISHED and not job.stopping and now < job.record_due
 
     def _fetch_log(self, job: TrackedJob) -> None:
         """A bare task's log is its result, so without all of that it has not succeeded."""

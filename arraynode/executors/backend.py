@@ -1,6 +1,8 @@
 """A backend submits, polls and cancels. It knows nothing of records, retries or phases."""
 
 import hashlib
+import json
+import os
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -12,6 +14,7 @@ from attrs import field, frozen
 from arraynode.core.jobs import Attempt, Job, Outcome, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.traits import Traits
+from copilot import storage
 from copilot.formats.records import Span
 from copilot.formats.task import TaskFile
 
@@ -120,6 +123,8 @@ class JobState:
     """What it is `waiting` for would hold up any other job too, so the map admits no more."""
     lost: Lost | None = None
     """The map says so, and abandons the job if that lasts for the system timeout."""
+    may_run_on: bool = False
+    """It was given up with its node, where it may still run, so its batch goes on under new numbers."""
 
 
 @frozen(eq=False)
@@ -127,7 +132,7 @@ class Submission:
     """One job of one map."""
 
     name: str
-    """Tells it from every other job, whichever host asks: lower-case letters, digits and hyphens."""
+    """Tells it from every other job, whichever host asks: `MAP_ID-INDEX-ATTEMPT`, after `job.key`."""
     job: Job
     inherited: bool
     """An earlier host, or a submit that raised, may have begun it. Recorded attempts are not in `job`."""
@@ -137,6 +142,22 @@ class Submission:
     def spec(self) -> ArraySpec:
         """The map as it is now: its task and its policy may change."""
         return self._latest_spec()
+
+    @property
+    def folder(self) -> str | None:
+        """The map's prefix as a full path, if it is on a disk."""
+        prefix = self.spec.output_prefix
+        return os.path.abspath(storage.local_path(prefix)) if prefix and storage.is_local(prefix) else None
+
+    @property
+    def resources(self) -> Mapping[str, int]:
+        """What it asks for, in whole numbers: `cpu`, `memory` in bytes, and `nvidia.com/gpu`."""
+        return pod.amounts_after(self.job.memory_doublings) if (pod := self.spec.pod) else {}
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """To add to the environment of `command`, which hands the map's variables to the tasks alone."""
+        return {"ARRAYNODE_ENV": json.dumps(dict(pod.env) if (pod := self.spec.pod) else {})}
 
     @property
     def command(self) -> list[str]:
@@ -152,7 +173,8 @@ class Submission:
         ]
         program = [sys.executable, "-P", "-m", "copilot", "run"]
         program += ["--follows-success"] if self.job.follows_success else []
-        return [*program, f"--prefix={spec.output_prefix}", f"--task={task.encode()}", *attempts]
+        prefix = self.folder or spec.output_prefix
+        return [*program, f"--prefix={prefix}", f"--task={task.encode()}", *attempts]
 
 
 class Backend(ABC):
@@ -170,6 +192,8 @@ class Backend(ABC):
     """With more than 1, the methods must be safe to call from several threads."""
     finds_jobs = True
     """Whether `poll` lists the jobs of an earlier host. If not, they are submitted or cancelled again."""
+    record_lag_seconds = 0.0
+    """How long a record is waited for after its job ended with no `ending`, as NFS shows files late."""
     reads_records = False
     """Whether it looks up an inherited job's records itself, and reports them as `outcomes`."""
 

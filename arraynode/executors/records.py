@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Outcomes, Verdict
 from arraynode.executors.backend import Ending
@@ -112,6 +113,14 @@ class MapRecords:
             elif self._prefix and not storage.is_local(self._prefix):
                 self._recent.add(self._prefix, Origin(self._uid, *attempt), record)
         return Outcomes.of(known) | outcomes, None
+
+    def refresh(self, attempt: Attempt) -> None:
+        """Open each folder above the attempt's record. NFS then forgets which names it found missing."""
+        if (prefix := self._prefix) and storage.is_local(prefix):
+            item = layout.item_prefix(prefix, attempt.index)
+            with suppress(OSError):
+                for folder in (prefix, item, layout.attempt_prefix(prefix, *attempt)):
+                    os.close(os.open(storage.local_path(folder), os.O_RDONLY))
 
     def write(
         self, job: Job, attempt: Attempt, ending: Ending, log: JobLog | None, *, is_bare: bool

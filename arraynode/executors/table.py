@@ -353,7 +353,7 @@ class BackendExecutor:
     ) -> None:
         for job in jobs:
             job.trouble, job.failures = (wait.reason, job.failures + 1) if wait else ("", 0)
-            if action is Action.JUDGE and not wait:
+            if action is Action.JUDGE and not wait and seconds is None:
                 # A job that appeared meanwhile has to be cancelled first.
                 job.is_judged = not job.is_alive
                 job.drop_log()

@@ -67,6 +67,8 @@ class TrackedJob:
     """Its records account for all of it: any attempt that has no outcome never began."""
     current_since: float | None = None
     """In a batch, when its records last moved on. None while they are not known."""
+    record_due: float | None = None
+    """Until when a record that it should have left is waited for."""
     log: JobLog | None = None
     is_judged: bool = False
     lost: Lost | None = None
@@ -185,7 +187,8 @@ class TrackedJob:
     def describe(self) -> JobReport:
         state = self.state
         if self.is_judged or (self.released and state and not self.is_alive):
-            return JobReport(Stage.ENDED, self.since, outcomes=self.outcomes, abandoned=self.is_abandoned)
+            may_run_on = self.is_abandoned or bool(state and state.may_run_on)
+            return JobReport(Stage.ENDED, self.since, outcomes=self.outcomes, abandoned=may_run_on)
         if self.unclaimed:
             return JobReport(Stage.QUEUED, unclaimed=True)
         if state is None or state is _SUBMITTED:

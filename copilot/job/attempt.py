@@ -63,6 +63,10 @@ class JobControl:
     def note_shortage(self) -> None:
         """The task could not start or fork. Raises GaveWay if running fewer at once may mend that."""
 
+    def was_killed_for_memory(self) -> bool:
+        """Whether any process of the task that just ended was."""
+        return False
+
     def note_running(self, index: int, started_at: float) -> None:
         """A task has started."""
 
@@ -229,7 +233,10 @@ class AttemptRun:
         scratch, steps = self._scratch, self._steps
         scratch.has_outputs = bool(steps.outputs) or not is_empty(scratch.outputs)
         record: Record = Commit({})
-        if exit_code or scratch.has_outputs:
+        if self._control.was_killed_for_memory():
+            # A script may exit 0 though one of its programs was killed.
+            record = ErrorRecord("user", "out of memory", self._stderr.tail)
+        elif exit_code or scratch.has_outputs:
             arguments = (self._index, self._number, exit_code, scratch.outputs, self._stderr.tail)
             judge = partial(steps.judge, *arguments, move=self._place.is_local)
             record = await self._control.retry(judge, blocks=not exit_code)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from copilot import storage
@@ -22,6 +22,7 @@ from copilot.job.attempt import STOPPED, AttemptRun, JobControl, Stopped
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.launcher import Launcher
 from copilot.job.loop import Loop
+from copilot.job.memory_kills import count_memory_kills
 from copilot.job.process import GRACE_SECONDS
 from copilot.job.steps import Steps
 from copilot.job.workplace import Workplace
@@ -32,18 +33,23 @@ _STOP_SECONDS = GRACE_SECONDS + 20
 
 
 def run_job(
-    prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]], follows_success: bool = False
+    prefix: str,
+    task: TaskFile | None,
+    attempts: Sequence[tuple[int, int]],
+    follows_success: bool = False,
+    env: Mapping[str, str] = {},
+    own_cgroup: str | None = None,
 ) -> dict[int, Record]:
     """Run the attempts in order, and return how each that was reached ended, by index."""
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop(_start_thread)))
-        job = _Job(loop, prefix, task, attempts)
+        job = _Job(loop, prefix, task, attempts, own_cgroup)
         for number in _STOP_SIGNALS:
             # Under nohup, SIGHUP stays ignored.
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, before)
                 signal.signal(number, job.on_signal)
-        job.routine = loop.start(job.run(stack, follows_success))
+        job.routine = loop.start(job.run(stack, follows_success, env))
         while not job.is_over and time.monotonic() < job.deadline:
             loop.run_once(job.deadline)
     return job.records
@@ -55,12 +61,18 @@ def _start_thread(call: Callable[[], None]) -> None:
 
 class _Job(JobControl):
     def __init__(
-        self, loop: Loop, prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]]
+        self,
+        loop: Loop,
+        prefix: str,
+        task: TaskFile | None,
+        attempts: Sequence[tuple[int, int]],
+        own_cgroup: str | None,
     ) -> None:
         super().__init__(loop)
         self._prefix, self._task, self._attempts = prefix, task, attempts
         self.records: dict[int, Record] = {attempts[0][0]: STOPPED}
         self.is_over, self.deadline = False, math.inf
+        self._own_cgroup, self._memory_kills = own_cgroup, 0
 
     def on_signal(self, *_: object) -> None:
         # The task may have got the same signal and exited 0, so the flag cannot wait for the loop.
@@ -70,11 +82,17 @@ class _Job(JobControl):
     def timeout_seconds(self) -> float | None:
         return self._task.timeout_seconds if self._task else None
 
+    async def await_start(self) -> None:
+        self._memory_kills = count_memory_kills(self._own_cgroup)
+
+    def was_killed_for_memory(self) -> bool:
+        return count_memory_kills(self._own_cgroup) > self._memory_kills
+
     def note_not_running(self, waiting: str = "") -> None:
         if waiting:
             print(f"waiting: {waiting}", file=sys.stderr, flush=True)
 
-    async def run(self, stack: contextlib.ExitStack, follows_success: bool) -> None:
+    async def run(self, stack: contextlib.ExitStack, follows_success: bool, env: Mapping[str, str]) -> None:
         if follows_success:
             storage.note_login_has_worked(self._prefix)
         with contextlib.suppress(Stopped):
@@ -85,7 +103,7 @@ class _Job(JobControl):
             steps = Steps(self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
             if follows_success:
                 steps.note_success()
-            place = _open_workplace(self._prefix, task.uid, stack)
+            place = _open_workplace(self._prefix, task.uid, env, stack)
             for index, number in self._attempts:
                 self.records[index] = STOPPED
                 record = await AttemptRun(self, place, steps, index, number).run(
@@ -97,7 +115,7 @@ class _Job(JobControl):
         self.is_over = True
 
 
-def _open_workplace(prefix: str, uid: str, stack: contextlib.ExitStack) -> Workplace:
+def _open_workplace(prefix: str, uid: str, env: Mapping[str, str], stack: contextlib.ExitStack) -> Workplace:
     checkpoints = None
     if storage.is_local(prefix):
         # A prefix that this machine cannot see must not come into being here.
@@ -113,7 +131,7 @@ def _open_workplace(prefix: str, uid: str, stack: contextlib.ExitStack) -> Workp
         folder=folder,
         checkpoints=checkpoints,
         cwd=os.getcwd(),
-        env={},
+        env=env,
         launcher=launcher,
         mark=launcher.mark,
     )

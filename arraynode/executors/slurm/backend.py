@@ -1,0 +1,207 @@
+"""The Slurm backend: sbatch, one squeue for all maps, and scancel."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+
+from arraynode.executors import (
+    ArraySpec,
+    Backend,
+    Ending,
+    JobFailed,
+    JobState,
+    Stage,
+    Submission,
+    Traits,
+    Verdict,
+    Wait,
+)
+from arraynode.executors.slurm import queue, script
+from arraynode.executors.slurm.commands import Commands, Refused
+from arraynode.executors.slurm.options import Option
+from arraynode.executors.slurm.queue import ArrayTask
+
+MAX_BATCH = 10_000
+_MAX_ATTEMPTS_IN_SCRIPT = 50_000
+"""Slurm takes scripts of up to 4 MB."""
+_SOONEST_POLL_SECONDS = 2.0
+_MAY_APPEAR_SECONDS = 30.0
+_RESOURCE_OPTIONS = {"cpu": ("cpus-per-task",), "memory": ("mem", "mem-per-cpu"), "nvidia.com/gpu": ("gres",)}
+
+
+class SlurmBackend(Backend):
+    """Between two runs of squeue, a poll is answered from the last, with what was submitted since."""
+
+    def __init__(self, options: Sequence[Option], cwd: str, interval_seconds: float) -> None:
+        self.traits = Traits(cwd=cwd, env={})
+        self.poll_seconds = min(interval_seconds, 0.5)
+        self._options, self._interval_seconds, self._commands = options, interval_seconds, Commands()
+        self._opened_at = self._read_at = self._next_read = time.monotonic()
+        self._tasks: dict[str, list[ArrayTask]] = {}
+        """By job. It has more than one only after an sbatch that gave no answer."""
+        self._removed: set[str] = set()
+        self._refused: dict[str, Ending] = {}
+        self._array_size = self.jobs_per_call
+        """Halved when an array meets a submit limit, as a smaller one may fit."""
+
+    def check(self, spec: ArraySpec) -> None:
+        if spec.task is None or not spec.task.command or spec.output_prefix is None:
+            raise ValueError(f"the map {spec.name!r} has no task to run")
+        if re.match(r"(?!file:)[A-Za-z][\w+.-]*://", spec.output_prefix):
+            raise ValueError("on Slurm, a map's output must be a folder that the nodes share, not a URL")
+        if spec.batch > MAX_BATCH:
+            raise ValueError(f"on Slurm, a batch is at most {MAX_BATCH:,} items")
+        for resource in spec.pod.resources if spec.pod else ():
+            if resource not in _RESOURCE_OPTIONS:
+                raise ValueError(f"Slurm has no resource {resource!r}: ask for it with an option for sbatch")
+            if twice := dict(self._options).keys() & _RESOURCE_OPTIONS[resource]:
+                raise ValueError(f"give the map's {resource} or sbatch's --{min(twice)}, not both")
+
+    def submit(self, jobs: Sequence[Submission]) -> None:
+        script.log_path(jobs[0]).parent.mkdir(exist_ok=True)
+        self._array_size = min(2 * self._array_size, self.jobs_per_call)
+        refusal = None
+        ordered = sorted(jobs, key=lambda job: (script.array_kind(job), job.job.key))
+        for _, alike in groupby(ordered, script.array_kind):
+            left = list(alike)
+            while left and not refusal:
+                try:
+                    del left[: self._submit_array(left)]
+                except JobFailed as failure:
+                    refusal = failure.ending
+            # Raising would also end the jobs that have been submitted.
+            self._refused |= {job.name: refusal for job in left if refusal}
+
+    def _submit_array(self, jobs: Sequence[Submission]) -> int:
+        """Submit the first few of the jobs, and return how many."""
+        first, bound = jobs[0], self._config["MaxArraySize"]
+        if not bound:
+            raise JobFailed(Verdict.FATAL, "this Slurm allows no job arrays: its MaxArraySize is 0")
+        size = min(self._array_size, _MAX_ATTEMPTS_IN_SCRIPT // first.spec.batch)
+        size = min(size, self._config.get("max_array_tasks", size))
+        array = [job for job in jobs[:size] if script.task_number(first, job) < bound]
+        max_minutes = self._max_minutes if first.spec.timeout_seconds else script.YEAR_MINUTES
+        text = script.script_of(array, self._options, self.traits.cwd, max_minutes)
+        try:
+            answer = self._commands.run("sbatch", "--parsable", "--ignore-pbs", stdin=text, env=first.env)
+            if not (number := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
+                raise Refused("sbatch", "")
+        except Refused as refused:
+            if refused.is_submit_limit and len(array) > 1:
+                self._array_size = len(array) // 2
+                return 0
+            raise self._error_for(refused, first) from None
+        for job in array:
+            task = ArrayTask(f"{number[1]}_{script.task_number(first, job)}", "PENDING")
+            self._tasks.setdefault(job.name, []).append(task)
+        return len(array)
+
+    def _error_for(self, refused: Refused, job: Submission) -> Exception:
+        pause = self._interval_seconds
+        if refused.is_submit_limit:
+            return Wait(f"Slurm takes no more jobs for now: {refused.said}", at_least_seconds=pause)
+        if refused.may_pass:
+            self._next_read = 0
+            return Wait(refused.reason, at_least_seconds=pause, may_appear_seconds=_MAY_APPEAR_SECONDS)
+        verdict = Verdict.PERMANENT if job.job.memory_doublings else Verdict.FATAL
+        return JobFailed(verdict, refused.reason, refused.reason)
+
+    def poll(self) -> Mapping[str, JobState]:
+        if time.monotonic() >= self._next_read:
+            self._read_queue()
+        states = {name: self._task_of(name).job_state() for name in self._tasks}
+        return {name: JobState(Stage.ENDED, ending=ending) for name, ending in self._refused.items()} | states
+
+    def _read_queue(self) -> None:
+        options = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
+        try:
+            listing = self._commands.run(
+                "squeue", *options, f"--Format={queue.FORMAT}", env={"SLURM_TIME_FORMAT": "%s"}
+            )
+            kept_seconds = self._config["MinJobAge"] or math.inf
+        except Refused as refused:
+            raise Wait(refused.reason, at_least_seconds=self._interval_seconds) from None
+        now, before, found = time.monotonic(), self._tasks, list(queue.tasks_in(listing))
+        self._removed &= {task.id for _, task in found if task.has_ended}
+        self._tasks = {}
+        for name, task in found:
+            # What completed unseen has only its records to tell, and may be of an earlier map of that name.
+            if task.id not in self._removed and (task.state != "COMPLETED" or name in before):
+                self._tasks.setdefault(name, []).append(task)
+        for name in before.keys() - self._tasks.keys():
+            # Only a task that never ran leaves the queue sooner than MinJobAge.
+            if (task := before[name][-1]).has_ended:
+                self._tasks[name] = before[name]
+            elif now - self._read_at < kept_seconds:
+                self._tasks[name] = [task._replace(state="CANCELLED")]
+        # A short map ends soon, and a long one is polled gently.
+        pause = min(self._interval_seconds, max(_SOONEST_POLL_SECONDS, (now - self._opened_at) / 2))
+        self._read_at, self._next_read = now, now + pause
+
+    def cancel(self, jobs: Sequence[Submission]) -> None:
+        tasks = (task for job in jobs for task in self._tasks.get(job.name, ()))
+        if ids := [task.id for task in tasks if not (task.has_ended or task.state == "COMPLETING")]:
+            self._next_read = min(self._next_read, time.monotonic() + _SOONEST_POLL_SECONDS)
+            self._commands.run("scancel", "--quiet", *ids)
+
+    def remove(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            self._refused.pop(job.name, None)
+            self._removed.update(task.id for task in self._tasks.pop(job.name, ()))
+            with suppress(OSError):
+                script.log_path(job).unlink()
+
+    def log(self, job: Submission) -> Iterable[bytes] | None:
+        if job.name in self._tasks:
+            self._explain(job, self._task_of(job.name))
+        with suppress(OSError):
+            return [printed] if (printed := script.log_path(job).read_bytes()) else None
+        return None
+
+    def _explain(self, job: Submission, task: ArrayTask) -> None:
+        """Raise JobFailed for the endings that cannot be told from the queue alone."""
+        if task.state == "TIMEOUT" and len(job.job.indexes) == 1 and not job.spec.timeout_seconds:
+            # No other item has used up its time, so another try would fare the same.
+            raise JobFailed(Verdict.USER, queue.TIME_LIMIT.cause, f"Slurm ended job {task.id}.")
+        unseen = {
+            script.NO_FOLDER: job.folder,
+            script.NO_CWD: self.traits.cwd,
+            script.NO_PYTHON: job.command[0],
+        }
+        if task.state == "FAILED" and (path := unseen.get(task.exit_code)):
+            # After a success it is one node's fault.
+            verdict = Verdict.SYSTEM if job.job.follows_success else Verdict.FATAL
+            advice = (
+                f"The node {task.node} cannot use {path}. It must be on a file system that the nodes share."
+            )
+            raise JobFailed(verdict, f"the nodes cannot see {path}", advice)
+
+    def close(self) -> None:
+        self._commands.is_closed = True
+
+    def _task_of(self, name: str) -> ArrayTask:
+        return max(self._tasks[name], key=attrgetter("rank"))
+
+    @cached_property
+    def _config(self) -> dict[str, int]:
+        text = self._commands.run("scontrol", "show", "config")
+        found = re.findall(r"\b(MaxArraySize|max_array_tasks|MinJobAge) *= *(\d+)", text)
+        return {"MaxArraySize": 1001, "MinJobAge": 300} | {name: int(value) for name, value in found}
+
+    @cached_property
+    def _max_minutes(self) -> int:
+        """A job that asked for more time than its partition allows would wait for ever."""
+        wanted = (dict(self._options).get("partition") or "").split(",")
+        listing = self._commands.run("sinfo", "--noheader", "--all", "--format=%P %l")
+        limits = [script.YEAR_MINUTES]
+        for name, star, *parts in re.findall(r"^(\S+?)(\*?) (?:(\d+)-)?(?:(\d+):)?(\d+):\d+$", listing, re.M):
+            if name in wanted or (star and not any(wanted)):
+                days, hours, minutes = (int(part or 0) for part in parts)
+                limits.append((days * 24 + hours) * 60 + minutes)
+        return min(limits)

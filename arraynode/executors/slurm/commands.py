@@ -1,0 +1,85 @@
+"""Runs Slurm's commands, and tells their errors apart."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from arraynode.executors import Wait
+
+_ANSWER_SECONDS = 120
+_CHECK_SECONDS = 0.2
+# A login shell's or an enclosing job's would override the script, filter the queue or mislead the tasks.
+_SLURMS_OWN = re.compile(r"(SBATCH|SCANCEL|SCONTROL|SINFO|SQUEUE|SLURMD?)_(?!(CONF|CONF_SERVER|JWT)$)")
+_PASSING = re.compile(
+    r"timed out|unable to contact|connect|zero bytes|socket|standby|temporarily|try again|authentication"
+    r"|unexpected message|shutting down|rate limit|inactive or drain|i/o error|^$",
+    re.IGNORECASE,
+)
+
+
+class Refused(Wait):
+    """A command failed. `said` is Slurm's reason."""
+
+    def __init__(self, program: str, said: str) -> None:
+        lines = (re.sub(rf"^{program}: (error: )?", "", line.strip()) for line in said.splitlines())
+        self.said = "; ".join(dict.fromkeys(filter(None, lines)))
+        super().__init__(f"{program}: {self.said or 'it gave no answer'}")
+
+    @property
+    def is_submit_limit(self) -> bool:
+        """Slurm has one sentence for all limits of a policy, and may name the limit before it."""
+        if named := re.search(r"\b(QOS|Assoc)[A-Z]\w+", self.said):
+            return "Submit" in named[0]
+        return "job submit limit" in self.said or "sleeping and retrying" in self.said
+
+    @property
+    def may_pass(self) -> bool:
+        # The lines before the last may quote the user's own words.
+        return bool(_PASSING.search(self.said.rpartition("; ")[2]))
+
+
+class Commands:
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._env = {name: value for name, value in os.environ.items() if not _SLURMS_OWN.match(name)}
+
+    def run(self, program: str, *arguments: str, stdin: str = "", env: Mapping[str, str] = {}) -> str:
+        # With a file and not a pipe, the death of this process cannot cut a script short.
+        with tempfile.TemporaryFile() as given:
+            given.write(os.fsencode(stdin))
+            given.seek(0)
+            try:
+                process = subprocess.Popen(
+                    [program, *arguments],
+                    stdin=given,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    env={**self._env, **env},
+                    start_new_session=True,
+                )
+            except FileNotFoundError:
+                raise Wait(
+                    f"{program} is not on PATH: is this a Slurm login node?", fails_new_maps=True
+                ) from None
+        with process:
+            printed, said = self._follow(process)
+        if process.returncode:
+            raise Refused(program, said.decode(errors="replace"))
+        return printed.decode(errors="replace")
+
+    def _follow(self, process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
+        """While the queue is full, sbatch would keep trying for minutes, and hold up every other call."""
+        deadline, said = time.monotonic() + _ANSWER_SECONDS, b""
+        while not (self.is_closed or said) and time.monotonic() < deadline:
+            try:
+                return process.communicate(timeout=_CHECK_SECONDS)
+            except subprocess.TimeoutExpired as so_far:
+                said = so_far.stderr if so_far.stderr and b"sleeping and retrying" in so_far.stderr else b""
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        return b"", said

@@ -1,0 +1,109 @@
+"""Jobs as one job array, and its script.
+
+An array is named for its first job and the map's batch, and its task t is the job that begins t batches
+later. So the queue alone says which jobs exist, whoever submitted them.
+"""
+
+import math
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from arraynode.executors import Submission
+from arraynode.executors.slurm.options import Option, directives
+
+NO_FOLDER, NO_CWD, NO_PYTHON, BEGUN_BEFORE = range(80, 84)
+"""The script's own exit codes."""
+YEAR_MINUTES = 365 * 24 * 60
+
+_ARRAY_NAME = re.compile(r"arraynode-(\w+)-([0-9]+)-([0-9]+)\+([0-9]+)")
+_SPARE_SECONDS, _SPARE_SECONDS_AN_ITEM = 300, 10
+"""For what an item's timeout does not count: starting up, and moving its files."""
+
+# Slurm may signal only the script's own process, hence `exec`.
+_SCRIPT = """\
+#!/bin/sh
+{directives}
+case $SLURM_ARRAY_TASK_ID in
+{cases}
+esac
+logs={logs}
+test -w "$logs" || {{ sleep 2; test -w "$logs"; }} || exit {no_folder}
+cd {cwd} || exit {no_cwd}
+test -x {python} || exit {no_python}
+# Only the first to create the log runs the job, however often it was submitted or requeued.
+test "${{SLURM_RESTART_COUNT:-0}}" = 0 && (set -C; true >"$logs/$job.log") || exit {begun_before}
+exec {command} --own-cgroup=step_batch "$@" >>"$logs/$job.log" 2>&1
+"""
+
+
+def log_path(job: Submission) -> Path:
+    """What the job itself prints. Its tasks have their own logs."""
+    return Path(job.folder or "", ".scratch", f"{job.name}.log")
+
+
+def task_number(first: Submission, job: Submission) -> int:
+    return (job.job.key.index - first.job.key.index) // first.spec.batch
+
+
+def array_kind(job: Submission) -> tuple[int, int, int]:
+    """Jobs that agree in this can share an array. Those that need more memory sort later."""
+    return job.job.memory_doublings, job.job.key.number, job.job.key.index % job.spec.batch
+
+
+def array_name(first: Submission) -> str:
+    return f"arraynode-{first.name}+{first.spec.batch}"
+
+
+def job_name(array: str, task: int) -> str | None:
+    """None for an array that is not ours."""
+    parts = _ARRAY_NAME.fullmatch(array)
+    return parts and f"{parts[1]}-{int(parts[2]) + task * int(parts[4])}-{parts[3]}"
+
+
+def script_of(
+    jobs: Sequence[Submission], options: Sequence[Option], cwd: str, max_minutes: int = YEAR_MINUTES
+) -> str:
+    """Folders stay out of the directives, where `%` and line breaks cannot be quoted."""
+    first, commands = jobs[0], [job.command for job in jobs]
+    shared = list(takewhile(lambda word: not word.startswith("--index="), commands[0]))
+    tasks = [task_number(first, job) for job in jobs]
+    own: list[Option] = [
+        ("job-name", array_name(first)),
+        ("array", f"0-{tasks[-1]}" if tasks[-1] == len(tasks) - 1 else ",".join(map(str, tasks))),
+        ("output", "/dev/null"),
+        ("chdir", "/"),
+        ("export", "ALL"),
+    ]
+    if (timeout := first.spec.timeout_seconds) and "time" not in dict(options):
+        seconds = max(len(job.job.indexes) for job in jobs) * (timeout + _SPARE_SECONDS_AN_ITEM)
+        own.append(("time", str(math.ceil(min((seconds + _SPARE_SECONDS) / 60, max_minutes)))))
+    cases = [
+        f"{task}) job={job.name}; set -- {shlex.join(w for w in command if w not in shared)} ;;"
+        for task, job, command in zip(tasks, jobs, commands, strict=True)
+    ]
+    return _SCRIPT.format(
+        directives="\n".join(directives([*options, *resource_options(first), *own])),
+        cases="\n".join(cases),
+        logs=shlex.quote(str(log_path(first).parent)),
+        cwd=shlex.quote(cwd),
+        python=shlex.quote(shared[0]),
+        command=shlex.join(shared),
+        no_folder=NO_FOLDER,
+        no_cwd=NO_CWD,
+        no_python=NO_PYTHON,
+        begun_before=BEGUN_BEFORE,
+    )
+
+
+def resource_options(job: Submission) -> list[Option]:
+    options: list[Option] = []
+    if cpus := job.resources.get("cpu"):
+        options.append(("cpus-per-task", str(cpus)))
+    if memory := job.resources.get("memory"):
+        options.append(("mem", f"{math.ceil(memory / (1 << 20))}M"))
+    if gpus := job.resources.get("nvidia.com/gpu"):
+        options.append(("gres", f"gpu:{gpus}"))
+    return options
