@@ -70,7 +70,10 @@ class ArrayNode:
         self._clock = clock
         self._reporter = Reporter(sink)
         self._transfers = Transfers(
-            on_change, Surroundings(traits.cwd, traits.env), traits.needs_uploads, traits.recent
+            on_change,
+            Surroundings(traits.cwd, traits.env, traits.adds_pod_env),
+            traits.needs_uploads,
+            traits.recent,
         )
         self._limiter: RateLimiter | None = None
         self._newest: Status | None = None

@@ -27,6 +27,8 @@ class Traits:
     """Where the relative paths among the inputs start. Empty: in the host's own folder."""
     env: Mapping[str, str] | None = field(default=None, repr=False)
     """Set if tasks inherit the host's environment: the variables that they get on top of it."""
+    adds_pod_env: bool = False
+    """With `env`: tasks also get the variables of the map's `PodOptions`, so those count for the cache."""
     clock: Callable[[], float] = time.time
     """The clock that its reports are on."""
     advance: Callable[[float], None] | None = None

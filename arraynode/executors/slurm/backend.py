@@ -39,7 +39,7 @@ class SlurmBackend(Backend):
     """Between two runs of squeue, a poll is answered from the last, with what was submitted since."""
 
     def __init__(self, options: Sequence[Option], cwd: str, interval_seconds: float) -> None:
-        self.traits = Traits(cwd=cwd, env={})
+        self.traits = Traits(cwd=cwd, env={}, adds_pod_env=True)
         self.poll_seconds = min(interval_seconds, 0.5)
         self._options, self._interval_seconds, self._commands = options, interval_seconds, Commands()
         self._opened_at = self._read_at = self._next_read = time.monotonic()

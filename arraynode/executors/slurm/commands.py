@@ -16,7 +16,7 @@ _CHECK_SECONDS = 0.2
 # A login shell's or an enclosing job's would override the script, filter the queue or mislead the tasks.
 _SLURMS_OWN = re.compile(r"(SBATCH|SCANCEL|SCONTROL|SINFO|SQUEUE|SLURMD?)_(?!(CONF|CONF_SERVER|JWT)$)")
 _PASSING = re.compile(
-    r"timed out|unable to contact|connect|zero bytes|socket|standby|temporarily|try again|authentication"
+    r"timed out|unable to contact|connect(ion|ed)|zero bytes|standby|temporarily|authentication"
     r"|unexpected message|shutting down|rate limit|inactive or drain|i/o error|^$",
     re.IGNORECASE,
 )

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from arraynode.executors import ArraySpec, Attempt, BackendExecutor, Job, Submission
 from arraynode.executors.slurm.backend import SlurmBackend
@@ -15,7 +16,9 @@ class SlurmExecutor(BackendExecutor):
 
     `sbatch` holds further options, such as `--qos=long`. A map's `PodOptions` give its resources and
     variables. The queue is read every `poll_seconds`, and sooner in the first moments and after a cancel.
-    A record that a job should have left is waited for `record_lag_seconds`. Jobs go on after `close`.
+    A record that a job should have left is waited for `record_lag_seconds`. They default to the
+    variables ARRAYNODE_SLURM_POLL_SECONDS and ARRAYNODE_SLURM_RECORD_LAG_SECONDS, or to 10 and 90.
+    Jobs go on after `close`.
     """
 
     def __init__(
@@ -25,15 +28,14 @@ class SlurmExecutor(BackendExecutor):
         account: str | None = None,
         sbatch: Sequence[str] = (),
         cwd: str | os.PathLike[str] | None = None,
-        poll_seconds: float = 10.0,
-        record_lag_seconds: float = 90.0,
+        poll_seconds: float | None = None,
+        record_lag_seconds: float | None = None,
         on_change: Callable[[str], None] | None = None,
     ) -> None:
-        if not (0 < poll_seconds < math.inf and 0 <= record_lag_seconds < math.inf):
-            raise ValueError("poll_seconds must be above 0, and record_lag_seconds at least 0")
+        poll_seconds = _seconds("poll_seconds", poll_seconds, 10)
         self._options = users_options(partition, account, sbatch)
         self._slurm = SlurmBackend(self._options, os.path.abspath(cwd or os.curdir), poll_seconds)
-        self._slurm.record_lag_seconds = record_lag_seconds
+        self._slurm.record_lag_seconds = _seconds("record_lag_seconds", record_lag_seconds, 90)
         super().__init__(self._slurm, on_change=on_change)
 
     def script(self, spec: ArraySpec, index: int = 0) -> str:
@@ -43,3 +45,12 @@ class SlurmExecutor(BackendExecutor):
         job = Job(tuple(Attempt(each, 0) for each in range(index, end)))
         submission = Submission(f"{self._slurm.map_ids(spec)[0]}-{index}-0", job, False, lambda: spec)
         return script_of([submission], self._options, self.traits.cwd)
+
+
+def _seconds(name: str, given: float | None, default: float) -> float:
+    variable = f"ARRAYNODE_SLURM_{name.upper()}"
+    value = os.environ.get(variable) or default if given is None else given
+    with suppress(ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{variable if given is None else name} must be a number above 0, not {value!r:.60}")

@@ -10,8 +10,8 @@ Option = tuple[str, str | None]
 _OPTION = re.compile(r"(?:--([a-z][a-z0-9-]+)(?:(?:=| +)(.*))?|-([A-Za-z]) *(.+)?)")
 _LONG_NAMES = {"A": "account", "c": "cpus-per-task", "p": "partition", "t": "time"}
 # With any of these, jobs could not be submitted, found again or told apart.
-_RESERVED = ("array", "chdir", "clusters", "error", "export", "export-file", "help", "job-name", "output")
-_RESERVED += ("quiet", "test-only", "usage", "version", "wait", "wrap", *"aDehJMoQVW")
+_RESERVED = {"array", "chdir", "clusters", "error", "export", "export-file", "help", "job-name", "output"}
+_RESERVED |= {"quiet", "test-only", "usage", "version", "wait", "wrap", *"aDehJMoQVW"}
 _SITE_DEFAULTS = {name: name.lower() for name in ("ACCOUNT", "CONSTRAINT", "PARTITION", "QOS", "RESERVATION")}
 _SITE_DEFAULTS |= {"TIMELIMIT": "time", "WCKEY": "wckey"}
 

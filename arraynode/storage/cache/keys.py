@@ -43,6 +43,7 @@ class Surroundings:
     """Where relative paths start."""
     env: Mapping[str, str] | None = None
     """Set if the tasks are local processes: the variables that they get on top of the host's own."""
+    adds_pod_env: bool = False
 
 
 def notes_url(prefix: str) -> str:
@@ -140,7 +141,8 @@ def setting_of(spec: ArraySpec, task: Task, surroundings: Surroundings) -> str:
 
 def _environment(spec: ArraySpec, surroundings: Surroundings) -> object:
     if surroundings.env is not None:
-        return ["process", dict(surroundings.env)]
+        added = spec.pod.env if spec.pod and surroundings.adds_pod_env else {}
+        return ["process", {**surroundings.env, **added}]
     if agent := spec.agent:
         template = agent.template and agent.template.decode("latin-1")
         env = [dict(agent.env)] if agent.env else []

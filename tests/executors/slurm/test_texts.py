@@ -1,0 +1,116 @@
+"""What is written for Slurm and read from it. No cluster is needed."""
+
+import pytest
+
+from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, Task
+from arraynode.executors import Stage, Verdict
+from arraynode.executors.slurm.commands import Refused
+from arraynode.executors.slurm.queue import tasks_in
+
+POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+
+
+def spec(**fields):
+    task = Task(command=["true"], inputs={"n": "int"})
+    return ArraySpec(name="map", task=task, items={"n": range(9)}, **{"output_prefix": "out"} | fields)
+
+
+def state_of(state, status=0, restarts=0):
+    ((_, task),) = tasks_in(f"arraynode-ab-0-0+1|7|0|{state}|{status}|{restarts}|1000|n1|None|\n")
+    return task.job_state()
+
+
+@pytest.mark.parametrize(
+    ("states", "stage", "verdict"),
+    [
+        ("PENDING CONFIGURING RESV_DEL_HOLD", Stage.QUEUED, None),
+        (
+            "RUNNING COMPLETING SUSPENDED STOPPED SIGNALING STAGE_OUT RESIZING NEW_IN_2040",
+            Stage.RUNNING,
+            None,
+        ),
+        ("COMPLETED", Stage.ENDED, None),
+        ("BOOT_FAIL CANCELLED FAILED NODE_FAIL PREEMPTED REVOKED TIMEOUT", Stage.ENDED, Verdict.SYSTEM),
+        ("OUT_OF_MEMORY", Stage.ENDED, Verdict.USER),
+        ("DEADLINE", Stage.ENDED, Verdict.PERMANENT),
+    ],
+)
+def test_every_state_is_read(states, stage, verdict):
+    for state in map(state_of, states.split()):
+        assert (state.stage, state.ending and state.ending.verdict) == (stage, verdict)
+
+
+def test_what_else_the_queue_tells():
+    assert state_of("FAILED", status=256).ending is None
+    assert state_of("FAILED", status=53).ending.cause == "its job ended as 0:53"
+    assert state_of("REQUEUE_HOLD", restarts=1).ending.cause == "requeued by Slurm"
+    assert state_of("NODE_FAIL").may_run_on
+    assert not state_of("PREEMPTED").may_run_on
+    assert state_of("COMPLETING").lost == (1120, "Slurm job 7_0", "is stuck in COMPLETING")
+
+
+def test_only_our_arrays_are_read_and_each_task_names_its_job():
+    rest = "|RUNNING|0|0|N/A|n1|None|\n"
+    listing = (
+        f"bash|5|N/A{rest}my|array|6|1{rest}arraynode-ab-203-2+100|7|4{rest}arraynode-cd-0-0+1|8|10{rest}"
+    )
+    assert [(name, task.id) for name, task in tasks_in(listing)] == [("ab-603-2", "7_4"), ("cd-10-0", "8_10")]
+
+
+@pytest.mark.parametrize(
+    ("said", "is_limit", "may_pass"),
+    [
+        (f"AssocMaxSubmitJobLimit\n{POLICY}", True, False),
+        (POLICY, True, False),
+        (f"QOSMaxWallDurationPerJobLimit\n{POLICY}", False, False),
+        ("Invalid account or account/partition combination specified", False, False),
+        ('Invalid numeric value "x" for --sockets-per-node.', False, False),
+        ("Unable to contact slurm controller (connect failure)", False, True),
+        ("Zero Bytes were transmitted or received", False, True),
+        ("", False, True),
+    ],
+)
+def test_refusals_are_told_apart(said, is_limit, may_pass):
+    refused = Refused("sbatch", said)
+    assert (refused.is_submit_limit, refused.may_pass) == (is_limit, may_pass)
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--job-name=x", "--job=x", "-Jx", "-o log", "--wrap true", "qos", "--qos=a\n#SBATCH -H", "--qos=a\r"],
+)
+def test_an_option_that_would_do_harm_is_refused(option):
+    with pytest.raises(ValueError, match=r"sbatch|printable"):
+        SlurmExecutor(sbatch=[option])
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ({"output_prefix": "s3://bucket/out"}, "not a URL"),
+        ({"batch": 10_001}, "at most 10,000"),
+        ({"pod": PodOptions(resources={"memory": "1Gi"})}, "--mem-per-cpu, not both"),
+    ],
+)
+def test_a_map_that_could_not_run_is_refused(fields, complaint):
+    with SlurmExecutor(sbatch=["--mem-per-cpu=1G"]) as executor, pytest.raises(ValueError, match=complaint):
+        executor.check(spec(**fields))
+
+
+def test_the_script_has_the_resources_and_no_variable(monkeypatch):
+    monkeypatch.setenv("SBATCH_ACCOUNT", "lab")
+    pod = PodOptions(resources={"cpu": "1500m", "memory": "1G", "nvidia.com/gpu": 2}, env={"TOKEN": "hush"})
+    with SlurmExecutor(sbatch=["-t 5", "--exclusive"]) as executor:
+        script = executor.script(spec(pod=pod, timeout_seconds=3600))
+    options = [line.removeprefix("#SBATCH --") for line in script.splitlines()[1:7]]
+    assert options == ["account=lab", "time=5", "exclusive", "cpus-per-task=2", "mem=954M", "gres=gpu:2"]
+    assert "hush" not in script
+    assert script.count("--time") == 1
+
+
+def test_a_machine_without_slurm_fails_the_map(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with SlurmExecutor() as executor, Host(executor) as host:
+        status = host.submit(spec(output_prefix=str(tmp_path / "out"))).wait(60)
+    assert status.phase is MapPhase.FAILED
+    assert "squeue is not on PATH" in status.reason
