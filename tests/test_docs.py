@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUNBOOK = ROOT / "docs/runbook.md"
 """Its commands need a cluster: see tests/controller/test_runbook.py."""
+SLURM = ROOT / "docs/slurm.md"
 
 
 def blocks(page, language):
@@ -27,11 +28,17 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language) and page != RUNBOOK]
+    return [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slurm] if page == SLURM else [])
+        for page in PAGES
+        if blocks(page, language) and page != RUNBOOK
+    ]
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, page, request):
+    if page == SLURM:
+        request.getfixturevalue("slurm")
     shutil.copytree(ROOT / "docs/examples", tmp_path / "examples")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     return lambda *argv: subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)

@@ -101,14 +101,22 @@ AGENTS = (
     _flag("--custom", "JSON", "Agents: the task template's custom settings.", json_object),
     _time("--route-timeout route_timeout_seconds", "TIME", "Agents: wait for one, or off.  [default: 5m]"),
 )
+RESOURCES = (
+    _flag("--cpu", "AMOUNT", "Pods, Slurm: CPUs for each, such as 2 or 500m."),
+    _flag("--memory", "AMOUNT", "Pods, Slurm: memory for each, such as 256Mi."),
+    _flag("--max-memory", "AMOUNT", "Pods, Slurm: double memory up to this, if killed."),
+    _flag("--gpu", "N", "Pods, Slurm: GPUs for each.", type=COUNT),
+)
+SLURM = (
+    _flag("--partition", "NAME", "Slurm: where the jobs run."),
+    _flag("--account", "NAME", "Slurm: what they are charged to."),
+    _repeated("--sbatch", "OPTION", "Slurm: another option of sbatch, such as --qos=low."),
+)
 PODS = (
     _flag("--image", "IMAGE", "Pods: the image that has the command."),
     _flag("-n --namespace", "NAME", "Pods: where they run.  [default: the context's]"),
     _flag("--context", "NAME", "Pods: a kubeconfig context.  [default: the current]"),
-    _flag("--cpu", "AMOUNT", "Pods: CPUs for each, such as 2 or 500m."),
-    _flag("--memory", "AMOUNT", "Pods: memory for each, such as 256Mi."),
-    _flag("--max-memory", "AMOUNT", "Pods: double an item's memory up to this, if killed."),
-    _flag("--gpu", "N", "Pods: NVIDIA GPUs for each.", type=COUNT),
+    *RESOURCES,
     _repeated("--secret secrets", "NAME", "Pods: a Secret's keys as variables; or VAR=NAME/KEY."),
     _flag("--pod-template", "FILE", "Pods: the YAML or JSON that each starts from."),
     _flag("--copilot-image", "IMAGE", "Pods: moves files.  [env: ARRAYNODE_COPILOT_IMAGE]"),
@@ -126,24 +134,25 @@ PODS = (
 RUN = (
     *TASK,
     *POLICY,
-    _flag("--dry-run", None, "Print the commands or the first pod, and start nothing.", is_flag=True),
+    _flag("--dry-run", None, "Print the commands or the first job, and start nothing.", is_flag=True),
     _flag("--dir folder", "DIR", "The run folder.", type=click.Path(path_type=Path)),
     _flag(
         "--executor",
         None,
-        "Run processes, pods or agents' jobs.  [default: local]",
-        type=click.Choice(["local", "kubernetes", "agent"]),
+        "Run processes, pods, Slurm's or agents' jobs.  [default: local]",
+        type=click.Choice(["local", "kubernetes", "slurm", "agent"]),
     ),
     *AGENTS,
     *PODS,
+    *SLURM,
 )
 
 CHANGES = (
     _repeated("--env", "NAME=VALUE", "Add or replace an environment variable.", pairs),
     _flag("--image", "IMAGE", "A new image for the pods."),
-    _flag("--cpu", "AMOUNT", "New CPUs for each pod."),
-    _flag("--gpu", "N", "A new number of GPUs for each pod.", type=COUNT),
-    _flag("--memory", "AMOUNT", "New memory for each pod."),
+    _flag("--cpu", "AMOUNT", "New CPUs for each pod or job."),
+    _flag("--gpu", "N", "A new number of GPUs for each pod or job.", type=COUNT),
+    _flag("--memory", "AMOUNT", "New memory for each pod or job."),
     _time("--timeout timeout_seconds", "TIME", "A new limit on an attempt, or off."),
     _flag("--retries", "N", "A new number of retries.", type=COUNT),
 )

@@ -14,7 +14,7 @@ from typing import Any, Self, cast
 import click
 from attrs import evolve, fields_dict, frozen
 
-from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, TASK, given, spelled
+from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
 from arraynode.core.agent import AgentOptions
 from arraynode.core.batching import auto_batch
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
@@ -25,7 +25,7 @@ from arraynode.document.fields import READING, ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of, upstream_items
 from arraynode.executors.cpus import cpu_count
-from arraynode.hosting.executors import kind_of, on_pods
+from arraynode.hosting.executors import FOR_SLURM, kind_of, on_pods, on_slurm
 from arraynode.hosting.folder import STORE, own_places, stored_location, stored_prefix
 from arraynode.hosting.plan import Plan, Upstream
 from arraynode.hosting.refs import Ref
@@ -60,6 +60,7 @@ class RunFlags:
     policy: Mapping[str, Any]
     agents: Mapping[str, Any]
     pods: Mapping[str, Any]
+    slurm: Mapping[str, Any]
 
     @classmethod
     def of(cls, ctx: click.Context) -> Self:
@@ -72,6 +73,7 @@ class RunFlags:
             policy=given(ctx, POLICY),
             agents=given(ctx, AGENTS),
             pods=given(ctx, PODS),
+            slurm=given(ctx, SLURM),
         )
 
 
@@ -159,11 +161,11 @@ def name_of(folder: Path) -> str:
 
 
 def _chosen_batch(plan: Plan, folder: Path) -> int:
-    """A map keeps its batch for life, so the folder's stands. Only a pod is slow enough to start for more."""
+    """A map keeps its batch for life, so the folder's stands. Only on a cluster are jobs slow to start."""
     if earlier := earlier_plan(folder):
         return earlier.spec.batch
     spec = plan.spec
-    return auto_batch(None if spec.open else spec.size, spec.parallelism) if plan.cluster else 1
+    return auto_batch(None if spec.open else spec.size, spec.parallelism) if plan.cluster or plan.slurm else 1
 
 
 def _check_arriving(flags: RunFlags) -> None:
@@ -266,9 +268,15 @@ def _on_executor(plan: Plan, flags: RunFlags) -> Plan:
         if spec.agent:
             raise ValueError(f"the document has spec.agent, so it cannot run with --executor {executor}")
         _refuse_any(flags.agents, "is for agents: add --executor agent")
+    if executor != "slurm":
+        _refuse_any(flags.slurm, "is for Slurm: add --executor slurm")
     if executor == "kubernetes":
         return on_pods(plan, dict(flags.pods))
-    _refuse_any(flags.pods, "is for pods: add --executor kubernetes")
+    only_for_pods = {name: value for name, value in flags.pods.items() if name not in FOR_SLURM}
+    _refuse_any(only_for_pods, "is for pods: add --executor kubernetes")
+    if executor == "slurm":
+        return on_slurm(plan, {**flags.pods, **flags.slurm})
+    _refuse_any(flags.pods, "is for pods and Slurm: add --executor kubernetes or slurm")
     if executor == "agent":
         env = {"env": spec.pod.env} if spec.pod and spec.pod.env else {}
         spec = evolve(spec, pod=None, agent=_agent_options(spec.agent, {**flags.agents, **env}))

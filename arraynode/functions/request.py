@@ -17,7 +17,7 @@ from arraynode.executors.cpus import cpu_count
 from arraynode.functions.retrying import RetryOn, retry_test
 from arraynode.functions.worker.forwarding import describe_listeners
 from arraynode.functions.worker.settings import Settings
-from arraynode.hosting.executors import copilot_image_of, on_pods
+from arraynode.hosting.executors import FOR_SLURM, copilot_image_of, on_pods, on_slurm
 from arraynode.hosting.folder import stored_location
 from arraynode.hosting.plan import Cluster, Function, Plan
 
@@ -36,7 +36,11 @@ _ANY_EXECUTORS = (
     *("system_retries", "interruptible", "start_timeout_seconds", "unschedulable_timeout_seconds"),
 )
 _PATHS = {"output_prefix": (str, os.PathLike), "pod_template": (str, os.PathLike, Mapping)}
-_KEYWORDS = {"local": (), "kubernetes": (*_ANY_EXECUTORS, *fields_dict(Cluster), "pod_template")}
+_KEYWORDS = {
+    "local": (),
+    "kubernetes": (*_ANY_EXECUTORS, *fields_dict(Cluster), "pod_template"),
+    "slurm": (*FOR_SLURM, "system_retries"),
+}
 
 
 @frozen(kw_only=True)
@@ -91,6 +95,15 @@ class Request:
                 raise ValueError("gpus names this machine's devices: give gpu=N to ask an executor for some")
         for name, kinds in _PATHS.items():
             _check(name, path := self.options.get(name), "a path", path is None or isinstance(path, kinds))
+        for name in ("partition", "account"):
+            _check(name, text := self.options.get(name), "text", isinstance(text, str | None))
+        lines = self.options.get("sbatch", ())
+        _check(
+            "sbatch",
+            lines,
+            "a list of options",
+            isinstance(lines, list | tuple) and {*map(type, lines)} <= {str},
+        )
         if self.rate is not None:
             per_second(self.rate)
         retry_test(self.retry_on)
@@ -151,6 +164,8 @@ class Request:
                 if not options["image"]:
                     raise ValueError('executor="kubernetes" needs image=, or copilot_image= to use that one')
             return on_pods(plan, options)
+        if self.executor == "slurm":
+            return on_slurm(plan, options)
         has_pods = not options.keys().isdisjoint(FOR_PODS)
         return evolve(plan, spec=overridden(spec, **options, **({"pod": PodOptions()} if has_pods else {})))
 

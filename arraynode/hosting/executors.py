@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from attrs import evolve, fields_dict, frozen
+from attrs import asdict, evolve, fields_dict, frozen
 
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import MAX_ITEMS
@@ -16,12 +16,15 @@ from arraynode.document.pod_template import read_pod_template
 from arraynode.executors import Executor
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.local import LocalExecutor
+from arraynode.executors.slurm import SlurmExecutor
 from arraynode.hosting import dry_run
-from arraynode.hosting.plan import Cluster, Plan
+from arraynode.hosting.plan import Cluster, Plan, Slurm
 from arraynode.items.sources import Items
 
 if TYPE_CHECKING:
     from arraynode.executors.kubernetes import KubernetesExecutor
+
+FOR_SLURM = ("cpu", "memory", "max_memory", "gpu", "env", *fields_dict(Slurm))
 
 
 @frozen(kw_only=True)
@@ -60,10 +63,14 @@ def _open_local(plan: Plan, work_dir: str) -> LocalExecutor:
     return LocalExecutor(processes=MAX_ITEMS, cwd=plan.cwd, work_dir=work_dir, env=plan.env)
 
 
-def _check_local(plan: Plan) -> None:
+def _check_command_and_cwd(plan: Plan) -> None:
     refuse_line_of_shell(plan.task.command)
     if not os.path.isdir(plan.cwd):
         raise ValueError(f"the tasks ran in {plan.cwd}, which is gone: repeat the `run` from its new place")
+
+
+def _check_local(plan: Plan) -> None:
+    _check_command_and_cwd(plan)
     program = plan.task.command[0]
     if not program or "{{" in program:
         return
@@ -133,6 +140,32 @@ def _with_defaults(plan: Plan, context: str | None, namespace: str | None) -> Pl
     )
 
 
+def on_slurm(plan: Plan, flags: dict[str, Any]) -> Plan:
+    """The plan under the flags for Slurm. Of a document's pod options, it keeps resources and variables."""
+    given = plan.spec.pod or PodOptions()
+    pod = PodOptions(resources=given.resources, max_memory=given.max_memory, env=given.env)
+    slurm = Slurm(**{name: flags.pop(name) for name in fields_dict(Slurm) if name in flags})
+    return evolve(plan, spec=overridden(plan.spec, pod=pod, **flags), slurm=slurm)
+
+
+def _open_slurm(plan: Plan, _work_dir: str = "") -> SlurmExecutor:
+    return SlurmExecutor(cwd=plan.cwd, **asdict(plan.slurm or Slurm()))
+
+
+def _check_slurm(plan: Plan) -> None:
+    _check_command_and_cwd(plan)
+    if not shutil.which("sbatch"):
+        raise ValueError("sbatch is not on PATH: run this on a login node of the Slurm cluster")
+    with _open_slurm(plan) as executor:
+        executor.check(plan.spec)
+
+
+def _first_script(plan: Plan, _items: Items) -> Iterator[str]:
+    refuse_line_of_shell(plan.task.command)
+    with _open_slurm(plan) as executor:
+        yield executor.script(plan.spec)
+
+
 @contextmanager
 def _open_agents(plan: Plan, _work_dir: str) -> Iterator[Executor]:
     with AgentRegistry(str(plan.agents)) as registry:
@@ -154,6 +187,13 @@ _KINDS = {
         jobs_left="pods (up to {count:,}) keep running in the namespace {plan.namespace}",
         live_log_note="is in a pod: its log is stored when it ends, and `kubectl logs` has it now",
         clock_note="A pod with no copilot is timed to the whole second.",
+    ),
+    "slurm": ExecutorKind(
+        open=_open_slurm,
+        check=_check_slurm,
+        preview=_first_script,
+        needs_uploads=False,
+        jobs_left="jobs (up to {count:,}) keep running in Slurm",
     ),
     "agent": ExecutorKind(
         open=_open_agents,

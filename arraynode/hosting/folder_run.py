@@ -9,7 +9,8 @@ from attrs import evolve
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.document.changes import changed
+from arraynode.document.changes import FOR_PODS, changed
+from arraynode.hosting.executors import FOR_SLURM
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.function_run import FunctionRun
 from arraynode.hosting.place import Place
@@ -27,6 +28,8 @@ def run_in(place: Place) -> Run:
 
 def changed_in(plan: Plan, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
     """A spec has no place for local processes' variables, so they reach the plan as pod options."""
+    if plan.slurm and (strays := changes.keys() & {*FOR_PODS} - {*FOR_SLURM}):
+        raise ValueError(f"{min(strays)} is for pods, and this map runs on Slurm")
     if "env" not in changes or plan.executor != "local":
         return changed(spec, **changes)
     others = {name: value for name, value in changes.items() if name != "env"}

@@ -19,8 +19,9 @@ from arraynode.storage.sqlite_errors import plain_errors
 from copilot import storage
 from copilot.formats.documents import is_altered, with_checksum
 
-FORMAT_VERSION = 2
-"""Version 2 is for a stream or a chained map, which a reader of version 1 would take for a list."""
+FORMAT_VERSION = 3
+"""Version 2 is for a stream or a chained map, which an older reader would take for a list. Version 3 is for a
+map on Slurm, which it would run on the login node."""
 DEFAULT_PREFIX = "data"
 _BUSY_TIMEOUT_SECONDS = 60
 _SCHEMA = """
@@ -79,7 +80,7 @@ class FolderStore:
         """Write a new store in one step, so that it is whole or absent. A function's needs no set-up."""
         status = status or Status.initial(plan.spec)
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
-            db.execute(f"PRAGMA user_version = {1 if plan.is_listed else FORMAT_VERSION}")
+            db.execute(f"PRAGMA user_version = {3 if plan.slurm else 1 if plan.is_listed else 2}")
             db.execute(_SCHEMA)
             db.execute(
                 "INSERT INTO run VALUES (?, ?, NULL, ?, ?)",

@@ -1,7 +1,7 @@
 """What a run folder was asked to do."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from attrs import evolve, field, frozen, validators
 
@@ -23,6 +23,15 @@ class Cluster:
     """None only where there is no kubeconfig, as in a pod."""
     spot_node_selector: Mapping[str, str] = field(factory=dict)
     spot_tolerations: tuple[Mapping[str, str], ...] = ()
+
+
+@frozen(kw_only=True)
+class Slurm:
+    """The settings of a Slurm executor. The spec's pod options have the resources and variables."""
+
+    partition: str | None = None
+    account: str | None = None
+    sbatch: Sequence[str] = ()
 
 
 @frozen(kw_only=True)
@@ -64,6 +73,7 @@ class Plan:
     """The folder that tasks run in."""
     cluster: Cluster | None = None
     """Set if the tasks are pods."""
+    slurm: Slurm | None = None
     agents: str | None = None
     """The path of the agents file, if the tasks are agents' jobs."""
     env: Mapping[str, str] = field(factory=dict, repr=False)
@@ -92,7 +102,8 @@ class Plan:
 
     @property
     def executor(self) -> str:
-        return "kubernetes" if self.cluster else "agent" if self.agents else "local"
+        settings = {"kubernetes": self.cluster, "slurm": self.slurm, "agent": self.agents}
+        return next((name for name, given in settings.items() if given), "local")
 
     @property
     def task(self) -> Task:

@@ -148,7 +148,7 @@ def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
         plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or plan.spec.suspend)
     )
     if folder.status.done:
-        plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream)
+        plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream, slurm=plan.slurm)
     if plan != folder.plan:
         folder.store.replace_plan(plan)
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import click
 
@@ -11,6 +12,7 @@ from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
 from tests.benchmarks.python_map import async_calls, joblib_parallel, joblib_with_a_folder, process_pool
+from tests.benchmarks.slurm import EAGER, sbatch_array, submitit_array
 from tests.benchmarks.stream import stream_memory
 from tests.cluster.provider import NoCluster
 
@@ -27,6 +29,10 @@ PAIRS = {
     "async": async_calls,
     "indexed-job": indexed_job,
     "batches": batches,
+    "sbatch": sbatch_array,
+    "sbatch-eager": partial(sbatch_array, EAGER),
+    "submitit": submitit_array,
+    "submitit-eager": partial(submitit_array, EAGER),
 }
 
 

@@ -18,6 +18,8 @@ class Pair:
     target_ratio: float
     rounds: int = 5
     unit: str = "s"
+    size: int | None = None
+    """How many items the seconds are for, if rates are to be shown too."""
 
 
 @attrs.frozen
@@ -41,7 +43,12 @@ class Comparison:
             f"  {'arraynode':<14}{spread(self.our_figures)} {self.pair.unit}\n"
             f"  {self.pair.peer_name:<14}{spread(self.peer_figures)} {self.pair.unit}\n"
             f"  {'ratio':<14}{spread(self.ratios)}; target {self.pair.target_ratio}: {verdict}"
-        )
+        ) + (self._rates() if self.pair.size else "")
+
+    def _rates(self):
+        sides = self.our_figures, self.peer_figures
+        ours, peers = (spread([self.pair.size / seconds for seconds in side]) for side in sides)
+        return f"\n  {'items a second':<16}{ours}, against {peers}"
 
 
 def compare(pair, rounds):

@@ -70,7 +70,7 @@ def test_a_change_of_the_spec_leaves_the_folders_own_path_out_of_the_file(path):
 
 
 def test_a_newer_format_is_refused(path):
-    tamper(path, "PRAGMA user_version = 3")
+    tamper(path, "PRAGMA user_version = 4")
     with pytest.raises(ValueError, match="upgrade arraynode"):
         FolderStore(path)
 

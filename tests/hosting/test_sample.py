@@ -66,6 +66,13 @@ def test_a_stream_and_a_chained_map_of_format_2_go_on(cli, tmp_path, monkeypatch
     assert (tmp_path / "ran").read_text().split() == ["z", "z+"]
 
 
+def test_a_map_on_slurm_of_format_3_is_retried_with_its_options(cli, tmp_path, monkeypatch, slurm):
+    shutil.copytree(SAMPLES / "v3-slurm", tmp_path / "run")
+    monkeypatch.setenv("RAN", str(tmp_path / "ran"))
+    assert cli("retry run").stdout == "0 main n2 200 w\n1 main n2 200 w\n"
+    assert (tmp_path / "ran").read_text().split() == ["1"]
+
+
 def test_only_a_map_that_is_not_a_list_needs_format_2(cli, tmp_path):
     for name, flags, version in [
         ("a", "--range 0", 1),

@@ -1,0 +1,58 @@
+"""`executor="slurm"`, on a real Slurm."""
+
+import os
+
+import pytest
+
+import arraynode
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_map_gives_the_local_results_and_leaves_nothing(slurm, tmp_path):
+    def scale(factor, x):
+        return {"scaled": factor // x}
+
+    def results(**options):
+        each = arraynode.map(scale, range(-20, 20), setup=lambda: 60, errors="return", **options)
+        return list(map(repr, each))
+
+    assert results(executor="slurm", parallelism=2, batch=20) == results()
+    assert (slurm.queue(), list(tmp_path.iterdir())) == ([], [])
+
+
+def test_imap_takes_the_flags_as_keywords_and_dir_keeps_its_results(slurm, tmp_path):
+    def where(x):
+        names = "SLURM_JOB_PARTITION", "SLURMD_NODENAME", "SLURM_MEM_PER_NODE", "WORD"
+        return x, os.getcwd(), *map(os.getenv, names), os.environ["SLURM_JOB_ID"]
+
+    def results():
+        options = {"partition": "main", "sbatch": ["--nodelist=n2"], "memory": "300Mi", "env": {"WORD": "w"}}
+        return list(arraynode.imap(where, iter("ab"), executor="slurm", dir="kept", **options))
+
+    first = results()
+    assert [each[:-1] for each in first] == [(x, str(tmp_path), "main", "n2", "300", "w") for x in "ab"]
+    assert results() == first
+
+
+def test_a_bad_partition_raises_slurms_reason(slurm, tmp_path):
+    with pytest.raises(Exception, match=r"(?i)invalid partition"):
+        arraynode.map(abs, [1, 2], executor="slurm", partition="absent")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"executor": "slurm", "image": "i"}, "'image'"),
+        ({"partition": "p"}, "'partition'"),
+        ({"executor": "slurm", "sbatch": "--qos=low"}, "sbatch"),
+        ({"executor": "slurm", "partition": 3}, "partition"),
+    ],
+)
+def test_keywords_that_do_not_fit_are_refused_by_name(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        arraynode.imap(abs, [1], **options)
