@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from attrs import evolve
+
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.folder import CALL_AGAIN
@@ -173,11 +175,11 @@ def _errors(place: Place, status: Status) -> Iterator[str]:
     readable = True
     with place.open_archive() as archive:
         for group in groups[:_MAX_CAUSES]:
-            yield str(group)
+            yield str(evolve(group, cause="for that reason") if group.cause == status.reason else group)
             try:
                 example = status.subtask(group.ranges[0][0])
                 lines = last_words(archive, example, _TAIL_LINES) if readable else []
-                yield from (f"  item {example.index} | {line}" for line in lines)
+                yield from (f"  item {example.index} | {line}" for line in lines if line != group.cause)
             except OSError as error:
                 readable = False
                 yield f"  no detail: {describe(error)}"
