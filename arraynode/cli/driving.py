@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from attrs import evolve
+
 from arraynode.cli.exits import Exit
 from arraynode.cli.planning import RunFlags, check_retry_flags, plan_run
 from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
@@ -33,7 +35,7 @@ from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, open_stdout, say
 from arraynode.report.summary import command_line, command_on, how_to_go_on, jobs_left, summarize
-from copilot.storage import note_login_has_worked
+from copilot.storage import is_local, note_login_has_worked
 
 _NOTICE_SECONDS = 5.0
 
@@ -43,6 +45,8 @@ def run(path: Path | None, flags: RunFlags) -> Exit:
     chosen = path or Path(UNNAMED_RUNS, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
     plan, items = plan_run(flags, chosen)
     if flags.dry_run:
+        if is_local(prefix := str(plan.spec.output_prefix)):
+            plan = evolve(plan, spec=evolve(plan.spec, output_prefix=os.path.abspath(chosen / prefix)))
         with open_stdout(sys.getfilesystemencoding()) as out:
             out.writelines(kind_of(plan).preview(plan, items))
         return Exit.OK

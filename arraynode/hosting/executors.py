@@ -38,6 +38,7 @@ class ExecutorKind:
     settle: Callable[[Plan, Callable[[], Plan | None]], Plan] = lambda plan, earlier: plan
     """Fills in what a plan leaves to the surroundings. `earlier` gives the plan that the folder has."""
     preview: Callable[[Plan, Items], Iterator[str]] = dry_run.commands
+    """Takes a plan whose output prefix is a full path or a URL."""
     needs_uploads: bool = True
     has_slots: bool = False
     has_journal: bool = False
@@ -163,7 +164,8 @@ def _check_slurm(plan: Plan) -> None:
 def _first_script(plan: Plan, _items: Items) -> Iterator[str]:
     refuse_line_of_shell(plan.task.command)
     with _open_slurm(plan) as executor:
-        yield executor.script(plan.spec)
+        if plan.spec.size:
+            yield executor.script(plan.spec)
 
 
 @contextmanager

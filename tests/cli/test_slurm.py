@@ -33,6 +33,7 @@ def test_a_dry_run_prints_the_script_and_needs_no_slurm(cli, tmp_path):
     script = cli(f"{ON_SLURM} --range 3 --dry-run {flags}", "echo", "{{item}}").stdout
     asked = ("cpus-per-task=2", "mem=1024", "partition=p", "account=a", "qos=low", "nice=5", "gpu")
     assert [option for option in asked if option not in script.replace('"', "")] == []
+    assert f"--prefix={tmp_path}/run/data " in script
     assert subprocess.run(["sh", "-n"], input=script, text=True).returncode == 0
     assert not list(tmp_path.iterdir())
 
