@@ -4,6 +4,7 @@ import re
 
 from arraynode.core.step import SUSPENDED
 from arraynode.kube.client import Object
+from arraynode.kube.credentials import SLOW_PLUGIN
 
 # The first that matches at the start wins. A message quotes users' names, so fixed openings come first.
 _REASONS = {
@@ -16,7 +17,7 @@ _REASONS = {
     "Image": "the image ",
     "Container": "the container ",
     "LostPod": "pod ",
-    "Login": ".*(log in again|waits for a new login|answers (UNAUTHENTICATED|PERMISSION_DENIED))",
+    "Login": f"{SLOW_PLUGIN}|.*(log in again|for a new login|answers (UNAUTHENTICATED|PERMISSION_DENIED))",
     "Agent": "(the|no|every) agents? ",
     "Cluster": "the Kubernetes API |an admission |the service account |no permission |the log of pod ",
     "Storage": "storage|records cannot be stored|.*://.* is out of reach",
