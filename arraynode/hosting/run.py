@@ -97,16 +97,13 @@ class Run:
             saved = self._read()
             ended = cursor.take(status := last_status or saved.status)
             if saved.spec.task is None and (status.size or status.done):
-                self._place.check_data()
-                saved = self._read()
+                saved = self._read_with_task()
             while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
                 yield from results_at(saved.spec, status, indexes)
 
     def outputs(self, name: str) -> Outputs:
         """That output of every item, as items or as a constant of another map. It can be iterated too."""
-        if self.spec.task is None:
-            self._place.check_data()
-        spec = self.spec
+        spec = self._read_with_task().spec
         types = (spec.task.outputs or {"stdout": "str"}) if spec.task else {}
         if name not in types:
             known = ", ".join(types) or "none"
@@ -174,9 +171,7 @@ class Run:
         self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, suspend=False)))
 
     def _open_logs(self) -> Archive | None:
-        if self.spec.task is None:
-            self._place.check_data()
-        saved = self._read()
+        saved = self._read_with_task()
         if saved.spec.task is None or saved.spec.output_prefix is None:
             return None
         own_table(saved.spec, saved.status)
@@ -232,16 +227,17 @@ class Run:
         saved = self._last_read = read_existing(self._store, self._uid)
         return saved
 
+    def _read_with_task(self) -> SavedMap:
+        """A resource's task needs its stored items, so this raises what keeps them from being read."""
+        if self.spec.task is None:
+            self._place.check_data()
+        return self._read()
+
     def _change(self, change: Callable[[SavedMap], SavedMap]) -> None:
         self._place.check_steerable()
         update(self._store, self._uid, lambda saved: change(saved or self._read()))
         if self._loop:
             self._loop.wake(self._uid)
-
-
-def place_of(run: Run) -> Place:
-    """What a summary or a report is made from."""
-    return run._place
 
 
 def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtask:

@@ -8,7 +8,6 @@ import pytest
 
 from arraynode import ArraySpec, Host, Run, Task
 from arraynode.hosting import loop
-from arraynode.hosting.run import place_of
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.testing import SimulatedPods
@@ -90,7 +89,7 @@ def test_a_map_that_is_refused_a_prefix_leaves_the_owners_status(host, tmp_path)
 
     assert Run.open(tmp_path).status == status
     assert list(Run.open(tmp_path).outputs("y")) == [2, 4]
-    assert "double" in render(gather_facts(place_of(run)))
+    assert "double" in render(gather_facts(run._place))
 
 
 @pytest.mark.parametrize("aborts", [False, True])
