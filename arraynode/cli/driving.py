@@ -160,20 +160,15 @@ def _retry_resource(place: Place, ranges: str | None, changes: dict[str, Any]) -
 
 
 def _watch(place: Place) -> Exit:
-    """As `_drive`, for a map that the controller drives. The wait outlasts an API server that is away."""
+    """As `_drive`, for a map that the controller drives."""
     interrupt_on_signals()
     say_once, status = _waiting_notes(), place.status
     try:
         with OrderedStdout(place) as stdout:
             while not status.done:
                 time.sleep(LOOK_SECONDS)
-                try:
-                    stdout.show(status := place.status)
-                    say_once(status.waiting)
-                except ConnectionError as error:
-                    if isinstance(error, BrokenPipeError):
-                        raise
-                    say_once(str(error))
+                stdout.show(status := place.status)
+                say_once(status.waiting)
             stdout.finish()
     except (KeyboardInterrupt, BrokenPipeError):
         say(f"arraynode: interrupted. The map goes on, until: {command_on(place, 'abort')}")
@@ -213,7 +208,7 @@ def abort(ref: Ref) -> Exit:
     say_once = _waiting_notes()
     while not (now := folder.status).done and now.generation == status.generation:
         if folder.has_runner():
-            say_once(now.waiting if now.phase.final else "")
+            say_once(now.waiting if now.phase.final or now.waiting != status.waiting else "")
             time.sleep(LOOK_SECONDS / 2)
         elif isinstance(folder, RunFolder):
             when_storage_answers(partial(_finish_alone, folder, say_once), say)

@@ -15,7 +15,7 @@ from arraynode.controller.preparation import Preparation, Preparer
 from arraynode.controller.remote_jobs import stop_remote_jobs
 from arraynode.controller.resource import Resource, timestamp
 from arraynode.controller.upstream import find_upstream
-from arraynode.controller.waits import holds
+from arraynode.controller.waits import holds, reason_of
 from arraynode.core.errors import storable
 from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
@@ -31,6 +31,9 @@ from arraynode.storage.overlap import in_background
 DELETED = "the resource was deleted"
 ABORTED = "spec.abort was set"
 PAST_DEADLINE = "DeadlineExceeded: the map was active for longer than spec.activeDeadlineSeconds"
+STOPPED_IN_STALL = "the map is stalled, so its jobs are stopped now and it ends once it is mended"
+_OUTAGES = ("Storage", "Login", "Cluster", "Other")
+"""The waits that can hold up an abort without end, unlike a pod's wait for its start."""
 _REFUSALS = (ValueError, FileNotFoundError, PermissionError, IsADirectoryError)
 RETRY_SECONDS = 5.0
 """The wait before a map that is stalled, or could not reach storage, is tried again."""
@@ -81,7 +84,7 @@ class StoredMap:
             return None
         if (spec := self._prepared_spec(status)) is None:
             return None
-        status = status or Status.initial(spec)
+        status, self._remote_jobs = status or Status.initial(spec), None
         if is_late and abort_reason is None:
             self.save(status := steering.failed(status, PAST_DEADLINE))
         return SavedMap(spec=spec, status=status, abort_reason=abort_reason)
@@ -116,6 +119,8 @@ class StoredMap:
             elif self._may_sweep_early():
                 self._is_sweeping, wait_seconds = True, 0
         elif wait_seconds is not None:
+            if self._is_stalled and self._must_end():
+                self._remove_jobs()
             seconds = steering.seconds_to_deadline(resource.body, time.time())
             return min(wait_seconds, seconds) if seconds > 0 else wait_seconds
         if wait_seconds is None:
@@ -157,22 +162,28 @@ class StoredMap:
 
         Agents' jobs have no label to be swept up by, so only a map that is stalled goes without its abort.
         """
-        if "agent" in self.resource.spec:
+        if self._is_stalled or "agent" in self.resource.spec:
             return self._is_stalled
-        # What an earlier leader waited for says nothing of storage now, so the abort gets its chance.
-        is_adopting = self._preparation.is_under_way and not self._is_stalled
-        return bool(self.resource.status.get("waiting")) and not is_adopting
+        # The abort leaves the final status, so it gets its chance after an earlier leader's wait too.
+        is_held_up = reason_of(self.resource.status.get("waiting", "")) in _OUTAGES
+        return is_held_up and not self._preparation.is_under_way
 
     def _sweep(self) -> float | None:
-        """Remove every job, then the finalizer. For pods this needs no state, valid spec or storage."""
-        spec = self._preparation.spec
-        if self._release_jobs(spec) or self._end_remote_jobs():
-            return BUSY_SECONDS
-        if self.resource.delete_pods(spec.lost_timeout_seconds if spec else SYSTEM_TIMEOUT_SECONDS):
+        if self._remove_jobs():
             return BUSY_SECONDS
         self._leave_pool()
         self.resource.remove_finalizer()
         return None
+
+    def _remove_jobs(self) -> bool:
+        """Returns whether to wait for any. For pods this needs no state, valid spec or storage."""
+        spec = self._preparation.spec
+        seconds = spec.lost_timeout_seconds if spec else SYSTEM_TIMEOUT_SECONDS
+        return self._release_jobs(spec) or self._end_remote_jobs() or self.resource.delete_pods(seconds)
+
+    def _must_end(self) -> bool:
+        is_late = steering.seconds_to_deadline(self.resource.body, time.time()) <= 0
+        return is_late or bool(self.resource.spec.get("abort"))
 
     def _release_jobs(self, spec: ArraySpec | None) -> bool:
         """Returns whether to wait for any."""
@@ -238,9 +249,10 @@ class StoredMap:
         self.save(evolve(empty, phase=phase, reason=storable(reason), done=True))
 
     def _stall(self, reason: str, error: Exception) -> NoReturn:
-        """The map has begun and cannot go on. Its pods and its state are left for whoever mends it."""
+        """The map has begun and cannot go on. Its state is kept for whoever mends it."""
         resource, self._is_stalled = self.resource, True
-        shown = reporting.report_stall(reason, str(error), resource.status, resource.generation, timestamp())
+        message = f"{STOPPED_IN_STALL}: {error}" if self._must_end() else str(error)
+        shown = reporting.report_stall(reason, message, resource.status, resource.generation, timestamp())
         if self._write(shown):
             self._leave_pool()
             resource.post_event("Warning", reason, str(error))

@@ -19,7 +19,7 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
-from arraynode.document.fields import API_VERSION, spec_in_force
+from arraynode.document.fields import API_VERSION, TASK_FIELDS, spec_in_force
 from arraynode.document.mapping import spec_of
 from arraynode.document.schema import json_name
 from arraynode.executors.kubernetes.log_marks import without_marks
@@ -52,6 +52,7 @@ class ResourcePlace(Place):
 
     body: Object
     _saved: SavedMap
+    _read_at: float
 
     def __init__(self, client: Client, body: Object, *, reads_storage: bool = True) -> None:
         metadata = body["metadata"]
@@ -63,6 +64,8 @@ class ResourcePlace(Place):
         self._client, self._path = client, api_path(API_VERSION, "arraynodes", self.namespace, self.name)
         self._inputs: Mapping[str, str | ValueType] | None = None
         self._wants_inputs = reads_storage
+        self._retry_spec: Object | None = None
+        """The spec that our retry left, until the controller has acted on it."""
         self._keep(body)
 
     @classmethod
@@ -90,14 +93,19 @@ class ResourcePlace(Place):
         return [self.uid]
 
     def read(self, uid: str) -> SavedMap | None:
+        """During an outage, the last status that was read, which then waits for the API server."""
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
-            with _plain_errors():
-                body = self._client.get(self._path)
-            if body and body["metadata"]["uid"] == self.uid:
-                self._keep(body)
-            elif not self._saved.status.done:
-                return self._left_behind()
+            try:
+                self._refresh()
+                self._check_retry()
+            except ConnectionError as error:
+                self._saved = evolve(self._saved, status=evolve(self._saved.status, waiting=str(error)))
+                self._read_at = time.monotonic()
         return self._saved if uid == self.uid else None
+
+    def check_steerable(self) -> None:
+        """An old status could make a change look needless, so an outage is raised here."""
+        self._refresh()
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
         body, before = self.body, self._saved
@@ -121,7 +129,9 @@ class ResourcePlace(Place):
         self._read_at = -math.inf
         with _plain_errors():
             changes, merge = {"metadata": guard, "spec": patch}, "application/merge-patch+json"
-            self._client.request("PATCH", self._path, changes, content_type=merge)
+            self._keep(self._client.request("PATCH", self._path, changes, content_type=merge))
+        if "retry" in patch:
+            self._retry_spec = self.body["spec"]
 
     def delete(self) -> None:
         with _plain_errors():
@@ -162,6 +172,27 @@ class ResourcePlace(Place):
                 yield from log.chunks()
 
         return without_marks(chunks(), name)
+
+    def _refresh(self) -> None:
+        with _plain_errors():
+            body = self._client.get(self._path)
+        if body and body["metadata"]["uid"] == self.uid:
+            self._keep(body)
+        elif not self._saved.status.done:
+            self._saved = self._left_behind()
+
+    def _check_retry(self) -> None:
+        """Raises ValueError, once, if an edit of the spec reached the controller in place of our retry."""
+        (asked, observed), ours = _retries(self.body), self._retry_spec
+        if ours is None or observed < ours["retry"] <= asked:
+            return
+        self._retry_spec, shown = None, self.body["status"]
+        edited = f"arraynode/{self.name} was edited or applied before the controller saw the retry"
+        if observed < ours["retry"]:
+            raise ValueError(f"{edited}, which lowered spec.retry: retry it again")
+        others = [name for name in TASK_FIELDS if shown["task"].get(name) != ours.get(name)]
+        if others and observed == ours["retry"] and not shown.get("retryRefusal"):
+            raise ValueError(f"{edited}, so it began with other {', '.join(others)}: abort and retry it")
 
     def _keep(self, body: Object) -> None:
         status, shown = self._status_in(body), body.get("status") or {}
@@ -253,6 +284,6 @@ def _plain_errors() -> Iterator[None]:
     except Unreachable as error:
         raise ConnectionError(f"the API server is out of reach: {error}") from error
     except ApiError as error:
-        passing = error.code == 429 or error.code >= 500
+        passing = error.code == 429 or error.code >= 500 or error.is_login_refused
         kind = Conflict if error.code == 409 else ConnectionError if passing else ValueError
         raise kind(f"the API server says: {error.message:.500}") from error

@@ -59,3 +59,21 @@ def test_a_map_needs_a_command_or_a_controller_with_agents(rig):
     rig.start()
     rig.create("refused", **ON_AGENT)
     assert "without --agents" in rig.wait("refused", "Failed")["reason"]
+
+
+def test_a_stalled_map_ends_its_remote_jobs_at_its_deadline_and_fails_once_mended(rig, tmp_path):
+    with ConnectorServer(warehouse := Warehouse(running)) as server:
+        agents = str(agents_file(tmp_path, server))
+        with rig.controller(agents=agents):
+            rig.create("m", **ON_AGENT)
+            until(lambda: rig.get("m").get("status", {}).get("running") == 2)
+        owner = rig.cluster.s3.cat_file(url := f"{rig.allowed}/m/owner.json")
+        rig.cluster.s3.rm(url)
+        rig.start(agents=agents)
+        rig.wait("m", "Stalled")
+        rig.patch("m", {"spec": {"activeDeadlineSeconds": 1}})
+        until(lambda: not warehouse.live)
+        rig.cluster.s3.pipe_file(url, owner)
+        assert rig.wait("m", "Complete")["reason"].startswith("DeadlineExceeded")
+    assert warehouse.items == [0, 1]
+    assert rig.cluster.s3.exists(f"{rig.allowed}/m/final-status.json")

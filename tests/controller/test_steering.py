@@ -8,6 +8,7 @@ import pytest
 from arraynode import Status
 from arraynode.controller.resource import Resource
 from arraynode.hosting.store import Conflict
+from arraynode.kube.client import ApiError
 from tests.cli.shell import ARRAYNODE
 from tests.cluster.controller import resource
 from tests.cluster.witnesses import NO_SCHEDULER, PretendKubelet, ResourceWitness
@@ -257,5 +258,7 @@ def test_a_chain_that_cannot_begin_says_why(rig, options):
     for name in ("a", "b", "self", "after"):
         assert "makes a cycle" in maps[name].ended("Failed")["reason"]
     assert "under no --allow-prefix" in maps["outside"].ended("Failed")["reason"]
+    with pytest.raises(ApiError, match=r"spec\.items\.from"):
+        Map(rig, "foreign", items={"from": "team-b/up"}).create()
     maps["alone"].patch(abort=True)
     maps["alone"].ended("Aborted")

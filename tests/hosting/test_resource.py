@@ -1,49 +1,19 @@
 """The commands on a resource and on its prefix, for a user who may edit the namespace and read the bucket."""
 
-import json
 import os
-from pathlib import Path
 
-import botocore.session
 import pytest
-import yaml
 
 from arraynode import Run
 from tests.cluster.controller import DeployedController, eventually
 from tests.cluster.witnesses import PodWitness
+from tests.controller.test_controller import UNSCHEDULABLE
+from tests.controller.test_controller import rig as rig
+from tests.controller.test_runbook import keys_of_a_reader, kubeconfig_of_an_editor
+from tests.controller.test_steering import Map
 
 SCRIPT = "echo out {{index}}; case {{index}} in 1|3) [ $MENDED ] || { echo no luck >&2; exit 3; }; esac"
 GATED = "echo early; until [ -e /go ]; do sleep 0.2; done; echo late; [ {{index}} = 0 ] || sleep 600"
-
-
-def as_editor(cluster, path):
-    cluster.kubectl("create", "serviceaccount", "editor")
-    account = f"--serviceaccount={cluster.namespace}:editor"
-    cluster.kubectl("create", "rolebinding", "editor", "--clusterrole=edit", account)
-    config = yaml.safe_load(Path(cluster.kubeconfig).read_text())
-    for user in config["users"]:
-        user["user"] = {"token": cluster.kubectl("create", "token", "editor").strip()}
-    path.write_text(yaml.safe_dump(config))
-    return {"KUBECONFIG": str(path)}
-
-
-def as_reader(cluster):
-    keys = {
-        name.lower(): cluster.environment[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
-    }
-    sts = botocore.session.Session().create_client(
-        "sts", "us-east-1", endpoint_url=cluster.s3_endpoint, **keys
-    )
-    rule = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}
-    policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
-    role = "arn:aws:iam::000000000000:role/reader"
-    login = sts.assume_role(RoleArn=role, RoleSessionName="reader", Policy=policy)["Credentials"]
-    sts.close()
-    return {
-        "AWS_ACCESS_KEY_ID": login["AccessKeyId"],
-        "AWS_SECRET_ACCESS_KEY": login["SecretAccessKey"],
-        "AWS_SESSION_TOKEN": login["SessionToken"],
-    }
 
 
 def test_a_user_reads_and_steers_resources_and_then_reads_their_prefixes(cluster, cli, tmp_path):
@@ -56,7 +26,9 @@ def test_a_user_reads_and_steers_resources_and_then_reads_their_prefixes(cluster
             controller.map("idle", 2, suspend=True),
             controller.map("refused", 1, "echo {{nothing}}"),
         )
-        limited = os.environ | as_editor(cluster, tmp_path / "kubeconfig") | as_reader(cluster)
+        limited = (
+            os.environ | kubeconfig_of_an_editor(cluster, tmp_path / "kubeconfig") | keys_of_a_reader(cluster)
+        )
 
         def user(flags, *command, code=0):
             return cli(f"{flags} {space}", *command, code=code, env=limited)
@@ -106,7 +78,9 @@ def test_a_user_reads_and_steers_resources_and_then_reads_their_prefixes(cluster
         assert "arraynode: " in user("rm arraynode/some --data", code=2).stderr
         assert user("rm arraynode/some").stderr == f"its data stays in {prefix}\n"
         cli(f"rm arraynode/gated --data {space}")
-        eventually(lambda: cluster.kubectl("get", "arraynodes", "-o=name").count("\n") == 1)
+        expiry = '{"spec": {"ttlSecondsAfterFinished": 0}}'
+        cluster.kubectl("patch", "arraynode", "refused", "--type=merge", "--patch", expiry)
+        eventually(lambda: not cluster.kubectl("get", "arraynodes", "-o=name"))
 
     with pytest.raises(ValueError, match="there is no arraynode/some in the namespace"):
         run("some")
@@ -115,3 +89,82 @@ def test_a_user_reads_and_steers_resources_and_then_reads_their_prefixes(cluster
     cli(f"rm --data {prefix}")
     assert not cluster.s3.find(prefix)
     assert not cluster.s3.find(f"{cluster.prefix}/gated")
+
+
+def opened(rig, name):
+    return Run.open(f"arraynode/{name}", namespace=rig.cluster.namespace)
+
+
+def test_a_wait_outlasts_an_outage_and_a_change_does_not_pass_for_made(rig, api_proxy):
+    Map(rig, "m", items={"range": 0}).create()
+    run = opened(rig, "m")
+    api_proxy.cut()
+    with pytest.raises(TimeoutError):
+        run.wait(0.5)
+    assert run.status.waiting.startswith("the API server is out of reach")
+    with pytest.raises(ConnectionError):
+        run.abort()
+    api_proxy.restore()
+    rig.start(default_prefix=rig.allowed)
+    assert run.wait(60).phase.label == "succeeded"
+
+
+def test_a_retry_that_an_apply_overtakes_is_noticed(rig):
+    with rig.controller(default_prefix=rig.allowed):
+        m = Map(rig, "m", abort=True).create()
+        m.ended("Aborted")
+    run = opened(rig, "m")
+    run.retry(image="mended")
+    m.patch(retry=0)
+    with pytest.raises(ValueError, match=r"lowered spec\.retry"):
+        run.wait(60)
+    run.retry(image="newer", retries=2)
+    m.patch(image="first")
+    rig.start()
+    with pytest.raises(ValueError, match="began with other image: abort and retry it"):
+        run.wait(60)
+    assert (run.status.generation, run.spec.pod.image) == (1, "first")
+
+
+def test_one_map_is_resumed_stalled_aborted_mended_and_reported(rig, cluster, cli, tmp_path):
+    def user(flags, *command, code=0):
+        return cli(f"{flags} arraynode/m -n {cluster.namespace}", *command, code=code)
+
+    m = Map(rig, "m", items={"range": 1}, image="unknown.invalid/x", suspend=True)
+    m.document["spec"]["podTemplate"] = {"spec": {"schedulingGates": [{"name": "example.com/gate"}]}}
+    with rig.controller(default_prefix=rig.allowed):
+        m.create().shows(waiting="the map is suspended")
+        user("resume")
+        m.pods(1)
+        user("suspend")
+        assert rig.get("m")["spec"]["suspend"]
+    with rig.controller(allow_prefixes=[f"{rig.allowed}/other"]):
+        rig.wait("m", "Stalled")
+        assert "under no --allow-prefix" in user("status").stdout
+        opened(rig, "m").abort()
+        m.pods(0)
+        assert "ends once it is mended" in m.shows(phase="Running")["waiting"]
+    rig.start()
+    assert Run.open(m.ended("Aborted")["outputPrefix"]).status.reason == "spec.abort was set"
+
+    retry = cli.start(
+        f"retry arraynode/m -n {cluster.namespace} --image {cluster.busybox_image}", "echo", "new"
+    )
+    [pod] = m.pods(1)
+    cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--patch", '{"spec": {"schedulingGates": null}}')
+    assert (retry.stdout.read(), retry.wait()) == ("new\n", 0)
+    assert "succeeded" in user("results --format csv").stdout.splitlines()[1]
+    user(f"report -o {tmp_path}/page.html")
+    assert "echo new" in (tmp_path / "page.html").read_text()
+
+
+def test_a_map_that_is_deleted_while_it_waits_leaves_its_final_status(rig, cluster):
+    rig.start()
+    rig.create("unplaced", podTemplate=UNSCHEDULABLE)
+    eventually(lambda: "not scheduled" in rig.get("unplaced").get("status", {}).get("waiting", ""))
+    cluster.kubectl("create", "quota", "pods", "--hard=pods=0")
+    rig.create("over")
+    eventually(lambda: "quota" in rig.get("over").get("status", {}).get("waiting", ""))
+    cluster.kubectl("delete", "arraynodes", "--all", "--timeout=1m")
+    for name in ("unplaced", "over"):
+        assert Run.open(f"{rig.allowed}/{name}").status.reason == "the resource was deleted"
