@@ -1,7 +1,7 @@
 import pytest
 from attrs import evolve
 
-from arraynode import KubernetesExecutor, LocalExecutor, PodOptions
+from arraynode import KubernetesExecutor, LocalExecutor, LostResult, PodOptions
 from arraynode.storage.archive import Archive
 from arraynode.testing import TaskContract
 from tests.executors.on_this_machine import TasksOnThisMachine
@@ -51,5 +51,5 @@ def test_the_contract_fails_an_executor_that_loses_stdout(tmp_path):
 
     contract = TestLocalExecutor()
     contract.folder = tmp_path
-    with Forgetful() as contract.executor, pytest.raises(AssertionError, match="expected True, got False"):
+    with Forgetful() as contract.executor, pytest.raises(LostResult, match="has 0 bytes"):
         contract.test_stdout_is_kept_whole_however_long()
