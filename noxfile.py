@@ -201,7 +201,7 @@ def benchmarks(session: nox.Session) -> None:
 
 @nox.session
 def plot(session: nox.Session) -> None:
-    """Draw the plot of docs/performance.md again."""
+    """Draw the plot of docs/internals/performance.md again."""
     install(session, "benchmarks")
     session.run("python", "-m", "tests.benchmarks.plot")
 

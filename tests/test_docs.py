@@ -17,19 +17,23 @@ from arraynode import MapPhase, SubtaskPhase
 from arraynode.core.phases import MOVES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNBOOK = ROOT / "docs/runbook.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+RUNBOOK = ROOT / "docs/guides/runbook.md"
 """Its commands need a cluster: see tests/controller/test_runbook.py."""
-SLURM = ROOT / "docs/slurm.md"
+SLURM = ROOT / "docs/guides/slurm.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def pages_with(language):
     return [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slurm] if page == SLURM else [])
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.slurm] if page == SLURM else [])
         for page in PAGES
         if blocks(page, language) and page != RUNBOOK
     ]
@@ -68,7 +72,7 @@ def test_console_examples_print_what_they_show(page, run):
         check_example(command, shown, run("sh", "-c", command))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -76,7 +80,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_state_diagrams_are_the_table_of_moves():
     drawn = [
-        re.findall(r"(\w+) --> (\w+)", block) for block in blocks(ROOT / "docs/architecture.md", "mermaid")
+        re.findall(r"(\w+) --> (\w+)", block)
+        for block in blocks(ROOT / "docs/internals/architecture.md", "mermaid")
     ]
     legal = [
         [(old.name, new.name) for old in kind for new in MOVES[old]] for kind in (MapPhase, SubtaskPhase)

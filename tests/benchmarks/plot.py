@@ -1,4 +1,4 @@
-"""Draws docs/cost.png: the engine's cost against a map's size."""
+"""Draws docs/internals/cost.png: the engine's cost against a map's size."""
 
 import statistics
 from pathlib import Path
@@ -20,4 +20,4 @@ if __name__ == "__main__":
     axes.set_xticks(SIZES[::2], [f"{size:,}" for size in SIZES[::2]])
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
-    figure.savefig(Path(__file__).parents[2] / "docs/cost.png", dpi=100)
+    figure.savefig(Path(__file__).parents[2] / "docs/internals/cost.png", dpi=100)

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/runbook.md, with no more rights than the page says that they need."""
+"""Runs the commands of docs/guides/runbook.md, with no more rights than the page says that they need."""
 
 import json
 import os

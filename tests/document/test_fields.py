@@ -54,7 +54,9 @@ def paths(schema, above=""):
     ],
 )
 def test_the_manual_has_every_field_with_its_description_and_default(heading, cls):
-    section = (ROOT / "docs/documents.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
+    section = (
+        (ROOT / "docs/reference/documents.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
+    )
     rows = re.findall(r"^\| `(\S+)` \| [^|]+ \| (.+?) \|(?: (\S*) ?\|)?$", section, re.MULTILINE)
     defaults = heading == "spec"
     assert sorted(rows) == sorted(
