@@ -135,7 +135,9 @@ class Actions:
     def _awaits_record(self, job: TrackedJob) -> bool:
         now = time.monotonic()
         job.record_due = job.record_due or now + self._backend.record_lag_seconds
-        return job.ending is VANISHED and not job.stopping and now < job.record_due
+        # In a batch, a record that is late would have the wrong item blamed for the job's ending.
+        blames_item = len(job.job.indexes) > 1 and job.ending and job.ending.verdict is Verdict.USER
+        return bool(job.ending is VANISHED or blames_item) and not job.stopping and now < job.record_due
 
     def _fetch_log(self, job: TrackedJob) -> None:
         """A bare task's log is its result, so without all of that it has not succeeded."""
