@@ -136,6 +136,7 @@ class Driver:
             earlier = latest.plan if latest and latest.plan.executor == plan.executor else None
             _check_root(plan, needs_uploads=kind.needs_uploads)
             of_jobs = evolve(plan, spec=spec_of_jobs(plan.spec, self._jobs_root(plan), "python3"))
+            kind.check(evolve(of_jobs, function=None))
             settled = kind.settle(of_jobs, lambda: None if latest and latest.status.done else earlier)
             plan = evolve(settled, spec=evolve(plan.spec, pod=settled.spec.pod))
             executor = self._stack.enter_context(kind.open(plan, ""))

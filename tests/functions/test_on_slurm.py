@@ -44,6 +44,13 @@ def test_a_bad_partition_raises_slurms_reason(slurm, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_machine_with_no_slurm_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ValueError, match="sbatch is not on PATH"):
+        arraynode.map(abs, [1], executor="slurm")
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
