@@ -9,7 +9,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["lint", "docs", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -102,6 +102,14 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual in build/manual. Any warning fails it."""
+    # The source is read, and only the commands are imported, so arraynode's dependencies are left out.
+    session.install("--quiet", "--no-compile", *nox.project.dependency_groups(PROJECT, "docs"))
+    session.run("python", "-m", "mkdocs", "build", "--strict")
 
 
 @nox.session

@@ -41,18 +41,24 @@ _PAST_DUE_SECONDS = 0.001
 
 @frozen
 class Round:
+    """What a call of an `ArrayNode` gives its host."""
+
     status: Status
     """To be saved, unless it equals the one that was read."""
     requeue_after: float | None
-    """Seconds until the next round, if nothing wakes the host first. None when nothing is left to do."""
+    """Seconds until the next round, if nothing wakes the host first: 0 if the status changed, and None when
+    nothing is left to do."""
     sink_error: SinkError | None = None
-    """Set while the sink is down. Reports wait, and work goes on."""
+    """Set while the sink is down. Reports wait, and work goes on. Its cause is the sink's exception."""
     idle_until: float | None = field(default=None, eq=False)
     """When time alone will next change the map, which may be never. None while work on storage goes on."""
 
 
 class ArrayNode:
-    """Runs one map. The host calls it from one thread at a time, and keeps its status."""
+    """Runs one map. The host calls it from one thread at a time, and keeps its status.
+
+    `on_change(uid)` is called from other threads when the node's own work on storage makes a round due.
+    """
 
     def __init__(
         self,
@@ -64,7 +70,7 @@ class ArrayNode:
         on_change: Callable[[str], None] | None = None,
     ) -> None:
         self.spec = spec
-        """May be replaced between rounds by one with another policy."""
+        """May be replaced between rounds by one with another command or policy."""
         self._executor = executor
         self._traits = traits = traits_of(executor)
         self._clock = clock
@@ -83,6 +89,7 @@ class ArrayNode:
     def reconcile(self, status: Status, slots: int | None = None, *, ahead: int = 0) -> Round:
         """Run one round on a saved status. With `slots`, admit at most that many more jobs.
 
+        They start once the new status is saved.
         An executor that queues is given up to `ahead` jobs beyond the parallelism.
         """
         if slots is not None and (type(slots) is not int or slots < 0):
@@ -90,7 +97,10 @@ class ArrayNode:
         return self._round(status, slots=slots, ahead=ahead if self._traits.queues else 0)
 
     def abort(self, status: Status, reason: str = "aborted") -> Round:
-        """Run a round that launches nothing and ends the map as ABORTED, unless it has ended already."""
+        """Run a round that launches nothing and ends the map as ABORTED, unless it has ended already.
+
+        Once its status is saved, `reconcile` finishes the job too. The first final phase to be saved wins.
+        """
         return self._round(status, abort_reason=str(reason) or "aborted")
 
     def retry(self, status: Status, only: Iterable[int] | None = None) -> Round:

@@ -69,6 +69,9 @@ def run(ctx: click.Context, /, folder: Path | None, **_flags: Any) -> Exit:
     In COMMAND, {{item}} or {{NAME}} is an input, {{index}} the item's number, and {{outputs.NAME}}
     where to write an output. The same run with the same --dir resumes.
 
+    Give one kind of items. A flag that sets a NAME or a KEY can be repeated, as can --glob, --items,
+    --secret, --spot-toleration and --sbatch.
+
     A document holds the items, the command and the policy in one file. Flags override it.
     """
     from arraynode.cli import driving

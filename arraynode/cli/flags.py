@@ -73,20 +73,20 @@ TASK = (
     _repeated("--product", "NAME=A,B", "The items are every combination.", partial(pairs, what="A,B,...")),
     _repeated("--const constants", "NAME=VALUE", "An input of every item.", pairs),
     _repeated("--input inputs", "NAME:TYPE", "The type of an input.", _types),
-    _repeated("--output outputs", "NAME:TYPE", "An output of the command.", _types),
+    _repeated("--output outputs", "NAME:TYPE", "An output of the command.  [default: its stdout]", _types),
 )
 POLICY = (
-    _flag("--output-prefix", "URL", "Where outputs and logs go.  [default: DIR/data]"),
+    _flag("--output-prefix", "URL", "A new or empty place for outputs and logs.  [default: DIR/data]"),
     _repeated("--publish", "NAME=TEMPLATE", "Copy an output to this name.", partial(pairs, what="TEMPLATE")),
     _flag("--cache", "URL", "A folder or bucket of results that any run may reuse."),
     _repeated("--env", "NAME=VALUE", "An environment variable. Locally it may hold {{slot}}.", pairs),
     _flag("-j --jobs parallelism", "N", "Run N at once.  [default: CPUs]", type=_POSITIVE),
-    _flag("--batch", "B", "Give a slot or pod B items in a row, or auto.", batch),
-    _flag("--rate", "N/s", "Start at most so many attempts, such as 50/s or 600/m."),
-    _flag("--retries", "N", "Try a failed item N more times.", type=COUNT),
+    _flag("--batch", "B", "Give a slot, pod or job B items in a row, or auto.  [default: 1]", batch),
+    _flag("--rate", "N/s", "Start at most so many attempts, such as 50/s, 600/m or 10/h."),
+    _flag("--retries", "N", "Try a failed item N more times.  [default: 0]", type=COUNT),
     _flag("--system-retries", "N", "The same, if it was not at fault.  [default: 3]", type=COUNT),
     _time("--timeout timeout_seconds", "TIME", "End an attempt that runs longer, such as 30s or 1h."),
-    _flag("--min-success-ratio", "R", "The share of items that must succeed.", type=float),
+    _flag("--min-success-ratio", "R", "The share of items that must succeed.  [default: 1]", type=float),
     _flag(
         "--fail-fast keep_going",
         None,
@@ -113,7 +113,7 @@ SLURM = (
     _repeated("--sbatch", "OPTION", "Slurm: another option of sbatch, such as --qos=low."),
 )
 PODS = (
-    _flag("--image", "IMAGE", "Pods: the image that has the command."),
+    _flag("--image", "IMAGE", "Pods: the image that has the command.  [default: the template's]"),
     _flag("-n --namespace", "NAME", "Pods: where they run.  [default: the context's]"),
     _flag("--context", "NAME", "Pods: a kubeconfig context.  [default: the current]"),
     *RESOURCES,
@@ -135,7 +135,9 @@ RUN = (
     *TASK,
     *POLICY,
     _flag("--dry-run", None, "Print the commands or the first job, and start nothing.", is_flag=True),
-    _flag("--dir folder", "DIR", "The run folder.", type=click.Path(path_type=Path)),
+    _flag(
+        "--dir folder", "DIR", "The run folder.  [default: in .arraynode/]", type=click.Path(path_type=Path)
+    ),
     _flag(
         "--executor",
         None,

@@ -33,7 +33,7 @@ class Subtask(NamedTuple):
 
 @frozen(kw_only=True)
 class Status:
-    """Immutable all the way down, so no round can change a status that its host holds."""
+    """A map's state. Immutable all the way down, so no round can change a status that its host holds."""
 
     uid: str
     size: int
@@ -41,6 +41,7 @@ class Status:
     revision: int = 0
     """Rises with every change, so that a node can tell a stale read."""
     generation: int = 0
+    """Rises with each retry."""
     phase: MapPhase = MapPhase.PENDING
     done: bool = False
     """The phase is final, the sink has taken it, and no job is left."""
@@ -68,6 +69,7 @@ class Status:
 
     @classmethod
     def initial(cls, spec: ArraySpec) -> Self:
+        """The status to save before a map's first round."""
         columns = Columns.initial(spec.size)
         return cls(
             uid=spec.uid,

@@ -45,19 +45,25 @@ def map(
 ) -> list[Any]:
     """Call `function` on each item in worker processes, and return the results in order.
 
-    Several iterables must be equally long, and give the function an argument each. The options:
+    There may be up to 10,000,000 items. Several iterables must be equally long, and give the function an
+    argument each. The options:
 
-    - `parallelism`: the most workers, by default the number of CPUs.
+    - `parallelism`: the most workers. By default one a CPU, one a GPU, or 1 with `concurrency`.
     - `concurrency`: calls at once in each worker, on an event loop for `async def` and else on threads.
-    - `setup`: called once in each worker. What it returns is the function's first argument.
-    - `retries`, `retry_on`, `timeout`: more attempts for an item, for which exceptions, and how long each is.
-    - `rate`: the most attempts that start, such as `"50/s"`.
-    - `errors`: `"raise"` the exception of an item that fails for good, or `"return"` it in its place.
-    - `dir`, `reuse`: a folder that keeps results, and `"always"` to use them even after an edit.
-    - `gpus`: device ids, of which each worker gets one.
-    - `batch`: how many items go to a worker or a job at once.
-    - `progress`: whether to draw a bar.
-    - `executor`: its name or an executor, with keywords such as `image` and `output_prefix`.
+    - `setup`: called once in each worker, and may be `async`. Its result is the function's first argument.
+    - `gpus`: device ids. Each worker gets one in `CUDA_VISIBLE_DEVICES`.
+    - `rate`: the most attempts that start, retries included and evenly spaced, such as `"50/s"` or `"9/h"`.
+    - `retries`: more attempts for each item, by default none. The wait starts at 1 s and doubles up to 20 s.
+    - `retry_on`: an exception class, a tuple of them, or a predicate. Other exceptions are not retried.
+    - `timeout`: seconds for each call. Loading, `setup`, pickling and a busy caller do not count.
+    - `errors`: `"raise"`, the default, stops at the first item that fails for good. `"return"` runs all, and
+      puts each exception in its item's place.
+    - `batch`: how many items go to a worker at once. `"auto"`, the default, hands out more while they are
+      quick, and takes back the rest after 50 ms.
+    - `progress`: whether to draw a bar on stderr. By default, on a terminal or in a notebook.
+    - `dir`: a folder that keeps results. Without it, local workers write nothing to disk.
+    - `reuse`: `"same-code"`, or `"always"` to keep the results of the folder's latest map after an edit.
+    - `executor`: `"local"`, `"slurm"`, `"kubernetes"` or an executor, with keywords such as `image`.
     """
     request = _request(function, (items, *more_items), options)
     columns = [listed(each) for each in (items, *more_items)]

@@ -74,7 +74,10 @@ class Host:
         self._opened.close()
 
     def submit(self, spec: ArraySpec) -> Run:
-        """Start a map, or adopt the one that has its uid. Raises ValueError if that is another map."""
+        """Start a map, or adopt the one that has its uid, and return at once.
+
+        Raises ValueError if that is another map, an item is mistyped, or the executor cannot run it.
+        """
         if self._is_closed:
             raise RuntimeError("the host is closed")
         self._loop.traits.check(spec)

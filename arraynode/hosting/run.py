@@ -34,7 +34,11 @@ _RESULTS_AT_ONCE = 4096
 
 
 class Run:
-    """One map. `Host.submit`, `Host.runs` and `Run.open` give one. Any thread may use it."""
+    """One map. `Host.submit`, `Host.runs` and `Run.open` give one.
+
+    Any thread may use it, and it can be read after its host is closed. `await run` is `wait` for asyncio.
+    `abort`, `scale`, `suspend` and `resume` return at once.
+    """
 
     def __init__(self, store: Store, uid: str, loop: Loop | None = None, place: Place | None = None) -> None:
         self._store, self._uid, self._loop = store, uid, loop
@@ -133,7 +137,9 @@ class Run:
         """Run again what did not succeed in a map that is done, or `only` some of it.
 
         `only` may name a success whose stored result is lost.
-        `changes` are such as `command`, `image`, `env`, `memory` or `retries`. No type may change.
+        `changes` are `command`, fields of the spec such as `retries` and `timeout_seconds`, or, for pods,
+        `image`, `env`, `resources`, `cpu`, `memory` and `gpu`. A local run folder takes `env` too.
+        No type may change. A suspension is lifted.
         """
         indexes = None if only is None else list(only)
         changes.setdefault("suspend", False)
