@@ -132,14 +132,14 @@ def test_the_api_server_takes_the_manifests_and_the_pod_is_restricted(server):
     objects = manifests(namespace=server.namespace, image="i", allow_prefixes=["s3://b"], storage_secret="s")[
         2:
     ]
-    create = "create", "--dry-run=server", "--validate=strict", "--filename=-"
-    server.kubectl(*create, input="\n".join(map(json.dumps, objects)))
+    dry_run = "apply", "--dry-run=server", "--validate=strict", "--filename=-"
+    server.kubectl(*dry_run, input="\n".join(map(json.dumps, objects)))
     server.kubectl("label", "namespace", server.namespace, "pod-security.kubernetes.io/enforce=restricted")
     spec = objects[-1]["spec"]["template"]["spec"] | {"serviceAccountName": "default"}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}}
-    server.kubectl(*create, input=json.dumps(pod | {"spec": spec}))
+    server.kubectl(*dry_run, input=json.dumps(pod | {"spec": spec}))
     with pytest.raises(RuntimeError, match="violates PodSecurity"):
-        server.kubectl(*create, input=json.dumps(pod | {"spec": spec | {"securityContext": {}}}))
+        server.kubectl(*dry_run, input=json.dumps(pod | {"spec": spec | {"securityContext": {}}}))
 
 
 def test_the_api_server_refuses_a_bad_spec(server):
