@@ -51,7 +51,7 @@ class Round:
     sink_error: SinkError | None = None
     """Set while the sink is down. Reports wait, and work goes on. Its cause is the sink's exception."""
     idle_until: float | None = field(default=None, eq=False)
-    """When time alone will next change the map, which may be never. None while work on storage goes on."""
+    """When time alone will next change the map, or infinity. None while work on storage goes on."""
 
 
 class ArrayNode:
@@ -89,8 +89,8 @@ class ArrayNode:
     def reconcile(self, status: Status, slots: int | None = None, *, ahead: int = 0) -> Round:
         """Run one round on a saved status. With `slots`, admit at most that many more jobs.
 
-        They start once the new status is saved.
-        An executor that queues is given up to `ahead` jobs beyond the parallelism.
+        Jobs start once the status that admits them is saved. An executor that queues is given up to `ahead`
+        jobs beyond the parallelism.
         """
         if slots is not None and (type(slots) is not int or slots < 0):
             raise ValueError(f"slots must be a whole number from 0, not {slots!r}")

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from arraynode import MapPhase, SubtaskPhase
+from arraynode.cli.flags import RUN
 from arraynode.core.phases import MOVES
 
 ROOT = Path(__file__).parents[1]
@@ -76,6 +77,13 @@ def test_console_examples_print_what_they_show(page, run):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_flags_offered_for_other_tools_habits_exist():
+    ours = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs/guides/other-tools.md").read_text(), re.MULTILINE)
+    offered = set(re.findall(r"(?<=[` ])--?\w[\w-]*", " ".join(ours)))
+    assert offered
+    assert offered <= {spelling for flag in RUN for spelling in flag.opts}
 
 
 def test_the_state_diagrams_are_the_table_of_moves():

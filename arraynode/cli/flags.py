@@ -85,7 +85,9 @@ POLICY = (
     _flag("--rate", "N/s", "Start at most so many attempts, such as 50/s, 600/m or 10/h."),
     _flag("--retries", "N", "Try a failed item N more times.  [default: 0]", type=COUNT),
     _flag("--system-retries", "N", "The same, if it was not at fault.  [default: 3]", type=COUNT),
-    _time("--timeout timeout_seconds", "TIME", "End an attempt that runs longer, such as 30s or 1h."),
+    _time(
+        "--timeout timeout_seconds", "TIME", "End an attempt that runs longer, such as 1h30m.  [default: off]"
+    ),
     _flag("--min-success-ratio", "R", "The share of items that must succeed.  [default: 1]", type=float),
     _flag(
         "--fail-fast keep_going",

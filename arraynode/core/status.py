@@ -143,7 +143,7 @@ class Status:
         return list(map(Subtask, indexes, phases, self.columns.attempt.take(indexes), causes))
 
     def errors(self) -> list[ErrorGroup]:
-        """The failed subtasks by cause, the most common cause first."""
+        """The failed subtasks by cause, the most common first. Each prints as `exit code 3: items 0-4, 7`."""
         failed = list(self.columns.phase.find(SubtaskPhase.FAILED.value))
         causes = (self.causes[cause] for cause in self.columns.cause.take(failed))
         return group_by_cause(zip(failed, causes, strict=True))
