@@ -61,6 +61,7 @@ nav:
       - reference/local-processes.md
       - reference/kubernetes.md
       - reference/pods.md
+      - reference/slurm.md
       - reference/controller.md
       - reference/pools.md
       - reference/agents.md
