@@ -20,7 +20,7 @@ from attrs import evolve
 
 import arraynode
 import copilot
-from arraynode.core.jobs import OUT_OF_MEMORY, JobReport, Outcome, Stage, Verdict
+from arraynode.core.jobs import OUT_OF_MEMORY, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors import Executor, Job, JobState, Submission, Traits, traits_of
@@ -74,7 +74,7 @@ def sweep(executor: Executor, spec: ArraySpec) -> bool:
     while (seen := executor.observe(spec)).jobs or not seen.ready:
         if seen.ready and not seen.blocked:
             last_seen = time.monotonic()
-        elif time.monotonic() > last_seen + _UNREACHABLE_SECONDS:
+        elif seen.refused or time.monotonic() > last_seen + _UNREACHABLE_SECONDS:
             return False
         for key in seen.jobs:
             executor.release(spec, key)
@@ -104,7 +104,7 @@ class CommandBackend(CallBackend):
             listed.is_removed = True
 
     def work(self, seconds: float) -> bool:
-        seen, before = self._executor.observe(self._spec), self.poll()
+        seen, before = self._observe(), self.poll()
         for name, listed in self._jobs.copy().items():
             report, waiting = seen.jobs.get(listed.job.key), seen.blocked
             try:
@@ -127,6 +127,11 @@ class CommandBackend(CallBackend):
             self.wake()
         time.sleep(seconds if seconds == _OUTAGE_SECONDS or not has_news else 0)
         return has_news
+
+    def _observe(self) -> Observation:
+        if (seen := self._executor.observe(self._spec)).refused and not seen.ready:
+            raise RuntimeError(f"the function cannot run on this executor: {seen.blocked}")
+        return seen
 
     def _advance(self, listed: ListedJob, report: JobReport | None) -> None:
         job = listed.job

@@ -49,6 +49,8 @@ def test_a_machine_with_no_slurm_is_refused_at_once(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="sbatch is not on PATH"):
         arraynode.map(abs, [1], executor="slurm")
     assert not list(tmp_path.iterdir())
+    with arraynode.SlurmExecutor() as executor, pytest.raises(RuntimeError, match="squeue is not on PATH"):
+        arraynode.map(abs, [1], executor=executor)
 
 
 @pytest.mark.parametrize(
