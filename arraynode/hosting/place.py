@@ -4,13 +4,16 @@ import shlex
 from collections.abc import Iterator
 from typing import NoReturn
 
+from attrs import evolve
+
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.hosting.executors import ExecutorKind, kind_of
-from arraynode.hosting.plan import Cluster, Plan
+from arraynode.hosting.plan import Cluster, Plan, Slurm
 from arraynode.hosting.store import SavedMap, Store, read_existing
 from arraynode.storage.archive import Archive
 from arraynode.storage.final_status import read_final_status
+from copilot import storage
 
 
 class Place:
@@ -42,11 +45,14 @@ class Place:
 
     @property
     def plan(self) -> Plan:
+        """Only a run folder keeps a plan. Elsewhere, the spec's options tell which executor it was for."""
         spec = self.spec
-        cluster = Cluster(context=self.context) if spec.pod else None
-        return Plan(
-            spec=spec, items_digest="", cwd="/", cluster=cluster, agents="host" if spec.agent else None
-        )
+        plan = Plan(spec=spec, items_digest="", cwd="/", agents="host" if spec.agent else None)
+        if not (pod := spec.pod):
+            return plan
+        if pod.image or pod.template or pod.namespace or not storage.is_local(spec.output_prefix or ""):
+            return evolve(plan, cluster=Cluster(context=self.context))
+        return evolve(plan, slurm=Slurm())
 
     @property
     def kind(self) -> ExecutorKind:

@@ -46,7 +46,7 @@ def test_files_variables_and_a_retry_keep_the_options(cli, slurm, tmp_path):
         'cat {{item}}; echo " $WORD $SLURM_MEM_PER_NODE $SLURMD_NODENAME"; test -e mended -o {{index}} = 0'
     )
     cli(f"{ON_SLURM} {flags}", *sh(script), code=1)
-    assert cli.status()["executor"] == "slurm"
+    assert cli.status()["executor"] == cli.status("run/data")["executor"] == "slurm"
     assert "is for pods" in cli.refused("retry run --image i")
     (tmp_path / "mended").touch()
     assert cli("retry run --memory 300Mi --env WORD=new").stdout == "A $HOME 200 n2\nB new 300 n2\n"
