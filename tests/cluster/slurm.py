@@ -76,6 +76,12 @@ def slurm_can_run():
         pytest.skip(str(lack))
 
 
+def _use(slurm, monkeypatch):
+    monkeypatch.setenv("PATH", str(slurm.programs), prepend=os.pathsep)
+    monkeypatch.setenv("ARRAYNODE_SLURM_POLL_SECONDS", "0.25")
+    return slurm
+
+
 @pytest.fixture(scope="session")
 def shared_slurm(slurm_can_run):
     with Slurm(SMALL_ARRAYS) as started:
@@ -85,8 +91,7 @@ def shared_slurm(slurm_can_run):
 @pytest.fixture
 def slurm(shared_slurm, monkeypatch):
     """The Slurm of this pytest process, first on PATH, with an empty queue. Leave its servers alone."""
-    monkeypatch.setenv("PATH", str(shared_slurm.programs), prepend=os.pathsep)
-    yield shared_slurm
+    yield _use(shared_slurm, monkeypatch)
     shared_slurm.run("scancel", "--me")
     until(lambda: not shared_slurm.queue(), 60, 0.2)
 
@@ -95,10 +100,4 @@ def slurm(shared_slurm, monkeypatch):
 def start_slurm(slurm_can_run, monkeypatch):
     """Starts a Slurm for this test alone, first on PATH. It takes more lines for slurm.conf."""
     with ExitStack() as stack:
-
-        def start(*settings):
-            started = stack.enter_context(Slurm(SMALL_ARRAYS, *settings))
-            monkeypatch.setenv("PATH", str(started.programs), prepend=os.pathsep)
-            return started
-
-        yield start
+        yield lambda *settings: _use(stack.enter_context(Slurm(SMALL_ARRAYS, *settings)), monkeypatch)

@@ -9,17 +9,16 @@ from tests.waiting import until
 EAT = shlex.quote("b'x' * (150 << 20)")
 SCRIPT = f"""echo {{{{item}}}}:$ARRAYNODE_ATTEMPT >> ran
 test {{{{item}}}} != 101 || {sys.executable} -c {EAT}
-if [ $(( {{{{item}}}} % 8 )) = 3 ]; then
+if [ $(( {{{{item}}}} % 16 )) = 3 ]; then
     echo "$SLURM_ARRAY_JOB_ID"_$SLURM_ARRAY_TASK_ID $SLURMD_NODENAME > held-{{{{item}}}}
     while [ ! -e go ]; do sleep 0.2; done
 fi
 echo $(( {{{{item}}}} * {{{{item}}}} )) $SLURM_MEM_PER_NODE"""
 
 
-def test_200_items_finish_rightly(cli, start_slurm, tmp_path, monkeypatch):
+def test_200_items_finish_rightly(cli, start_slurm, tmp_path):
     slurm = start_slurm("MessageTimeout=3")
-    monkeypatch.setenv("ARRAYNODE_SLURM_POLL_SECONDS", "0.5")
-    flags = "--range 200 --batch 8 -j 25 --memory 120Mi --max-memory 1Gi"
+    flags = "--range 200 --batch 16 -j 13 --memory 120Mi --max-memory 1Gi"
     runner = cli.start(f"run --dir run --executor slurm {flags}", *sh(SCRIPT))
 
     def held():
@@ -27,7 +26,7 @@ def test_200_items_finish_rightly(cli, start_slurm, tmp_path, monkeypatch):
         return len(jobs) == 8 and all(jobs.values()) and jobs
 
     jobs = until(held)
-    assert len(set(slurm.queue("%j"))) == 3
+    assert len(set(slurm.queue("%j"))) == 2
     cancelled = min(item for item, (_, node) in jobs.items() if node == "n1")
     lost = [item for item, (_, node) in jobs.items() if node == "n2"]
     slurm.run("scancel", jobs[cancelled][0])
@@ -40,9 +39,8 @@ def test_200_items_finish_rightly(cli, start_slurm, tmp_path, monkeypatch):
     runner.kill()
     runner.wait()
     cli.go()
-    until(
-        lambda: "RUNNING" in slurm.queue("%T") and len(list(tmp_path.glob("held-*"))) > 14, pause_seconds=0.3
-    )
+    # The second array begins with no runner.
+    until((tmp_path / "held-179").exists)
 
     printed = cli("resume run").stdout.splitlines()
     assert printed == [f"{n * n} {240 if n == 101 else 120}" for n in range(200)]
