@@ -116,7 +116,11 @@ class SlurmBackend(Backend):
         if time.monotonic() >= self._next_read:
             self._read_queue()
         states = {name: self._task_of(name).job_state() for name in self._tasks}
-        return {name: JobState(Stage.ENDED, ending=ending) for name, ending in self._refused.items()} | states
+        for name, refusal in self._refused.items():
+            # Slurm lists some jobs that it refused as FAILED. One that lives is from an earlier sbatch.
+            if name not in states or states[name].stage is Stage.ENDED:
+                states[name] = JobState(Stage.ENDED, ending=refusal)
+        return states
 
     def _read_queue(self) -> None:
         options = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
@@ -146,7 +150,7 @@ class SlurmBackend(Backend):
 
     def cancel(self, jobs: Sequence[Submission]) -> None:
         tasks = (task for job in jobs for task in self._tasks.get(job.name, ()))
-        if ids := [task.id for task in tasks if not (task.has_ended or task.state == "COMPLETING")]:
+        if ids := [task.id for task in tasks if task.may_yet_run]:
             self._next_read = min(self._next_read, time.monotonic() + _SOONEST_POLL_SECONDS)
             self._commands.run("scancel", "--quiet", *ids)
 

@@ -67,12 +67,12 @@ class Commands:
                     f"{program} is not on PATH: is this a Slurm login node?", fails_new_maps=True
                 ) from None
         with process:
-            printed, said = self._follow(process)
+            printed, said = self._follow(program, process)
         if process.returncode:
             raise Refused(program, said.decode(errors="replace"))
         return printed.decode(errors="replace")
 
-    def _follow(self, process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
+    def _follow(self, program: str, process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
         """While the queue is full, sbatch would keep trying for minutes, and hold up every other call."""
         deadline, said = time.monotonic() + _ANSWER_SECONDS, b""
         while not (self.is_closed or said) and time.monotonic() < deadline:
@@ -82,4 +82,5 @@ class Commands:
                 said = so_far.stderr if so_far.stderr and b"sleeping and retrying" in so_far.stderr else b""
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        return b"", said
+        # Even if it has exited 0: an answer that was not read must not pass for an empty queue.
+        raise Refused(program, said.decode(errors="replace"))

@@ -52,6 +52,11 @@ class ArrayTask(NamedTuple):
         return self.state in _ENDINGS
 
     @property
+    def may_yet_run(self) -> bool:
+        """A task that was requeued is COMPLETING before it is pending again."""
+        return not self.has_ended and (self.state != "COMPLETING" or self.restarts > 0)
+
+    @property
     def exit_code(self) -> int:
         return self.wait_status >> 8
 

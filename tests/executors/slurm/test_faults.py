@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, Task
+from arraynode.executors.slurm.commands import Commands, Refused
 from tests.waiting import until
 
 TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
@@ -65,6 +66,13 @@ def test_a_timed_out_sbatch_that_takes_effect_after_the_next_runs_nothing_twice(
     assert (sorted(words(tmp_path / "ran")), slurm.queue()) == (["0:0", "1:0"], [])
 
 
+def test_an_squeue_that_is_given_up_on_is_not_an_empty_queue(wrap, monkeypatch):
+    monkeypatch.setattr("arraynode.executors.slurm.commands._ANSWER_SECONDS", 0.5)
+    wrap("squeue", "echo listed; sleep 60 & exit 0")
+    with pytest.raises(Refused, match="squeue: it gave no answer"):
+        Commands().run("squeue")
+
+
 def test_a_submit_limit_makes_the_map_wait_with_smaller_arrays(slurm, start, wrap, tmp_path):
     # Such limits need Slurm's accounting database, so the wrapper says what Slurm would.
     refuse = "echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1"
@@ -119,6 +127,13 @@ def test_a_bad_partition_gives_slurms_reason_once(slurm, start, wrap, tmp_path):
     status = start("true", 30, executor={"partition": "connection"}, keep_going=True).wait(120)
     assert (status.phase, words(tmp_path / "calls")) == (MapPhase.FAILED, ["call"])
     assert "invalid partition specified: connection" in status.subtask(0).cause
+
+
+def test_more_memory_than_any_node_has_gives_slurms_reason(slurm, start):
+    # Slurm refuses such a job, and yet lists it as FAILED. With this interval, every poll sees that.
+    run = start("true", 2, executor={"poll_seconds": 0.001}, pod=PodOptions(resources={"memory": "1Ti"}))
+    first = run.wait(120).subtask(0)
+    assert (first.attempt, "node configuration is not available" in first.cause) == (0, True)
 
 
 def test_a_program_killed_for_memory_gets_more_though_its_script_exits_0(slurm, start):

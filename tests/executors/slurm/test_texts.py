@@ -5,7 +5,7 @@ import pytest
 from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, Task
 from arraynode.executors import Stage, Verdict
 from arraynode.executors.slurm.commands import Refused
-from arraynode.executors.slurm.queue import tasks_in
+from arraynode.executors.slurm.queue import ArrayTask, tasks_in
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 
@@ -47,6 +47,10 @@ def test_what_else_the_queue_tells():
     assert state_of("NODE_FAIL").may_run_on
     assert not state_of("PREEMPTED").may_run_on
     assert state_of("COMPLETING").lost == (1120, "Slurm job 7_0", "is stuck in COMPLETING")
+
+
+def test_a_completing_task_is_cancelled_only_if_it_was_requeued():
+    assert [ArrayTask("7_0", "COMPLETING", restarts=n).may_yet_run for n in (0, 1)] == [False, True]
 
 
 def test_only_our_arrays_are_read_and_each_task_names_its_job():
