@@ -147,7 +147,7 @@ def test_printed_yaml_quotes_what_kubernetes_would_retype():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("retries", "retrys", "spec.retrys is not a field; the nearest is 'retries'"),
+        ("retries", "retires", "spec.retires is not a field; the nearest is 'retries'"),
         ("range", "rnage", "spec.items.rnage is not a field; the nearest is 'range'"),
         ("name:", "nmae:", "metadata.nmae is not a field; the nearest is 'name'"),
         ("  retries", "retries", "retries is not a field; did you mean spec.retries?"),

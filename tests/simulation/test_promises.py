@@ -79,7 +79,9 @@ def test_the_promises_hold_under_hypothesis(examples):
 
 
 @pytest.mark.parametrize(
-    "seeds", [QUICK_SEEDS, pytest.param(range(QUICK_SEEDS.stop, 1500), marks=pytest.mark.slow)], ids=str
+    "seeds",
+    [QUICK_SEEDS, *(pytest.param(range(n, n + 325), marks=pytest.mark.slow) for n in range(200, 1500, 325))],
+    ids=str,
 )
 def test_the_promises_hold_under_seeded_schedules(seeds):
     assert set(map(run_schedule, seeds)) == {"succeeded", "failed", "aborted"}

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import os
 import resource
 import signal
 import subprocess
@@ -90,6 +91,7 @@ def test_a_new_executor_ends_what_outlived_the_launcher(executor, prefix, tmp_pa
         task = process_in(tmp_path / "pid")
         (note,) = until(lambda: [note for note in prefix.rglob(orphans.NOTE_NAME) if note.read_bytes()])
         first.send_signal(signal.SIGSTOP)
+        os.waitpid(first.pid, os.WUNTRACED)
         task.parent().kill()
         first.kill()
     if notes_lost:
