@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 from arraynode.document.fields import API_VERSION
+from arraynode.executors.kubernetes.log_marks import MARKS_ANNOTATION
 from arraynode.executors.kubernetes.names import ATTEMPT_LABEL, INDEX_LABEL, MAP_LABEL
 from arraynode.kube.client import ApiError, Client
 from arraynode.kube.watch import Watch
@@ -128,10 +129,10 @@ class PretendKubelet(PodWitness):
             ],
         }
         path = f"{self._path}/{pod['metadata']['name']}/status"
+        # A pod that never ran has an empty log, with no marks in it.
+        patch = {"status": status, "metadata": {"annotations": {MARKS_ANNOTATION: None}}}
         try:
-            self._client.request(
-                "PATCH", path, {"status": status}, content_type="application/merge-patch+json"
-            )
+            self._client.request("PATCH", path, patch, content_type="application/merge-patch+json")
         except Exception as error:
             if not (isinstance(error, ApiError) and error.code == 404):
                 self._errors.append(error)
