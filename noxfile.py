@@ -90,8 +90,13 @@ def run_tests(session: nox.Session) -> None:
     provide(session, SHELLS)
     if not any(map(shutil.which, BROWSERS)):
         install_on_machine(session, "chromium")
-    # Many tests mostly wait for pods or processes, so more of them run at once than there are cores.
-    session.run(*pytest_command(session), *(session.posargs or ("--numprocesses=5", "--dist=worksteal")))
+    pytest = pytest_command(session)
+    if session.posargs:
+        session.run(*pytest, *session.posargs)
+        return
+    # Many tests wait for processes or pods, so more of them run at once than two cores would take.
+    for selection in ("not cluster", "cluster"):
+        session.run(*pytest, "-m", selection, "--numprocesses=4", "--dist=worksteal")
 
 
 @nox.session

@@ -63,14 +63,6 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
-def pytest_collection_modifyitems(items):
-    """Spread the cluster tests, which mostly wait, evenly among those that keep a core busy."""
-    waiting = [item for item in items if item.get_closest_marker("cluster")]
-    busy = [item for item in items if not item.get_closest_marker("cluster")]
-    share_before = {item: place / len(kind) for kind in (waiting, busy) for place, item in enumerate(kind)}
-    items.sort(key=share_before.get)
-
-
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport():
     return refuse_skip_in_ci((yield))

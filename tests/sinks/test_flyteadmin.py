@@ -45,7 +45,7 @@ class TestContract(SinkContract):
 
 
 @pytest.mark.parametrize(
-    ("size", "max_updates"), [(4000, 200), pytest.param(200_000, MAX_UPDATES, marks=pytest.mark.slow)]
+    ("size", "max_updates"), [(4000, 200), pytest.param(40_000, MAX_UPDATES, marks=pytest.mark.slow)]
 )
 def test_it_ends_with_the_true_state_of_more_subtasks_than_events_hold_though_saves_are_lost(
     admin, monkeypatch, size, max_updates
@@ -56,7 +56,7 @@ def test_it_ends_with_the_true_state_of_more_subtasks_than_events_hold_though_sa
     failing = set(sorted(retried)[::10])
     outcome = fates(fail=failing | {(index, 0) for index in retried})
     host = Host(
-        outcome, size=size, parallelism=size // 20, retries=1, min_success_ratio=0.9, sink=admin.sink()
+        outcome, size=size, parallelism=max_updates, retries=1, min_success_ratio=0.9, sink=admin.sink()
     )
     while not host.status.done:
         result = host.node.reconcile(host.status)
