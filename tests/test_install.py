@@ -71,13 +71,14 @@ def test_the_readmes_example_runs_from_the_wheel(unpacked, tmp_path):
 
 def test_the_declared_dependencies_are_those_that_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = project["dependencies"] + project["optional-dependencies"]["flyte"]
+    extras = project["optional-dependencies"]
+    declared = project["dependencies"] + extras["flyte"] + extras["tables"]
     modules = {
         re.match(r"(google\.)?\w+", module)[0] for path in sources("*.py") for module in imports(path)
     } - {*sys.stdlib_module_names, *PACKAGES}
     providers = packages_distributions() | GOOGLE
     imported = {canonical(name) for module in modules for name in providers[module]}
-    # fsspec imports s3fs when it meets an s3:// path.
+    # fsspec imports s3fs when it meets an s3:// path, as it does the drivers of the other extras.
     assert imported | {"s3fs"} == set(map(canonical, declared))
 
 
