@@ -13,6 +13,7 @@ from arraynode.core.columns import Columns
 from arraynode.core.errors import MAX_CAUSES
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import MAX_ITEMS
+from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 2
 """Version 2 adds `source`. A map that never was open has no need of it, and stays at 1."""
@@ -54,8 +55,7 @@ def decode(saved: object) -> dict[str, Any]:
     """The arguments of `Status`."""
     if not isinstance(saved, Mapping) or type(version := saved.get("version")) is not int or version < 1:
         raise ValueError("damaged status: it has no format version")
-    if version > FORMAT_VERSION:
-        raise ValueError(f"the status has format {version}, and this release reads up to {FORMAT_VERSION}")
+    refuse_newer("the status", version, FORMAT_VERSION)
     try:
         return _fields(saved)
     except (ValueError, TypeError, RecursionError) as error:

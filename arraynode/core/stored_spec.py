@@ -12,6 +12,7 @@ from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
+from copilot.formats.documents import refuse_newer
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked
 
@@ -52,8 +53,7 @@ def decode(saved: object) -> dict[str, Any]:
     """The arguments of `ArraySpec`. Raises TypeError for a field that does not belong."""
     if not isinstance(saved, Mapping) or type(version := saved.get("version")) is not int or version < 1:
         raise ValueError("damaged spec: it has no format version")
-    if version > FORMAT_VERSION:
-        raise ValueError(f"the spec has format {version}, and this release reads up to {FORMAT_VERSION}")
+    refuse_newer("the spec", version, FORMAT_VERSION)
     given = {name: value for name, value in saved.items() if name != "version"}
     for name, value in given.items():
         if name != "items" and isinstance(value, Mapping) and value.keys() == {"fraction"}:

@@ -17,7 +17,7 @@ from arraynode.hosting.plan import Plan
 from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.storage.sqlite_errors import plain_errors
 from copilot import storage
-from copilot.formats.documents import is_altered, with_checksum
+from copilot.formats.documents import is_altered, refuse_newer, with_checksum
 
 FORMAT_VERSION = 3
 """Version 2 is for a stream or a chained map, which an older reader would take for a list. Version 3 is for a
@@ -164,11 +164,7 @@ class FolderStore:
 
     def _check_format(self) -> None:
         (version,) = self._row("PRAGMA user_version")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{self._path} has format version {version}, and this arraynode reads up to "
-                f"{FORMAT_VERSION}: upgrade arraynode"
-            )
+        refuse_newer(self._path, version, FORMAT_VERSION)
         if version < 1 or self._row("PRAGMA quick_check")[0] != "ok":
             raise Damaged(self._path, "it is not a whole run store")
 

@@ -14,6 +14,7 @@ from arraynode.core.status import Status
 from arraynode.hosting import lock
 from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.storage.sqlite_errors import plain_errors
+from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x41524E44
@@ -111,10 +112,7 @@ class SqliteStore:
         )
         if tables and application != _APPLICATION_ID:
             raise ValueError(f"{self._path} is not a store of maps: give the host a file of its own")
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{self._path} has format version {version}, which is too new: upgrade arraynode"
-            )
+        refuse_newer(self._path, version, FORMAT_VERSION)
         db.execute("PRAGMA journal_mode = WAL")
         if not tables:
             db.executescript(_SCHEMA)

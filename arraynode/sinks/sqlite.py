@@ -12,6 +12,7 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.sinks import Event, check_order
 from arraynode.storage.sqlite_errors import plain_errors
+from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 1
 
@@ -66,8 +67,7 @@ class SqliteSink:
 
     def _prepare(self, path: str | os.PathLike[str]) -> None:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}")
+        refuse_newer(path, version, FORMAT_VERSION)
         if version == 0:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.executescript(_SCHEMA)

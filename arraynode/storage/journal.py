@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from arraynode.storage.sqlite_errors import plain_errors
 from copilot import storage
+from copilot.formats.documents import refuse_newer
 
 FILE_NAME = "journal.sqlite"
 VERSION = 1
@@ -131,8 +132,7 @@ class Journal:
         )
         try:
             (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise ValueError(f"{self._path} has format {version}, which needs a newer arraynode")
+            refuse_newer(self._path, version, VERSION)
         except BaseException:
             db.close()
             raise

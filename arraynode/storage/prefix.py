@@ -30,6 +30,7 @@ from arraynode.storage.staging import (
 )
 from copilot import remote, storage
 from copilot.formats import layout
+from copilot.formats.documents import refuse_newer
 from copilot.formats.table import ItemTable
 from copilot.job import scratch
 
@@ -232,8 +233,7 @@ def _read_owner(prefix: str) -> _Owner | None:
         version, uid = int(document["version"]), str(document["uid"])
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(url, "it names no run") from error
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{url} has format version {version}, which is too new: upgrade arraynode")
+    refuse_newer(url, version, FORMAT_VERSION)
     return _Owner(uid, str(document.get("digest", "")))
 
 

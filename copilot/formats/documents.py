@@ -21,6 +21,14 @@ def is_altered(data: bytes, document: dict[str, Any]) -> bool:
     return "checksum" in document and document["checksum"] != crc32(body)
 
 
+def refuse_newer(what: object, found: int, newest: int) -> None:
+    """For any stored format."""
+    if found > newest:
+        raise ValueError(
+            f"{what} has version {found}, and this release reads up to {newest}: upgrade arraynode"
+        )
+
+
 def parse_document(data: bytes, what: str, version: int, oldest: int | None = None) -> dict[str, Any]:
     """Raises ValueError, naming `what`, unless the data is a document of a version that is read."""
     try:
@@ -28,8 +36,8 @@ def parse_document(data: bytes, what: str, version: int, oldest: int | None = No
     except (ValueError, RecursionError):
         raise ValueError(f"{what} is damaged: it is not JSON") from None
     found = document.get("version") if isinstance(document, dict) else None
-    if type(found) is int and found > version:
-        raise ValueError(f"{what} has version {found}, and this arraynode reads up to {version}: upgrade it")
+    if type(found) is int:
+        refuse_newer(what, found, version)
     if found not in range(oldest or version, version + 1):
         raise ValueError(f"{what} is damaged: it has no version")
     return dict(document)

@@ -32,7 +32,7 @@ def test_a_status_with_hits_and_a_second_generation_opens_whole():
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="format 3"):
+    with pytest.raises(ValueError, match="version 3"):
         Status.from_dict(SAMPLE | {"version": 3})
 
 

@@ -30,7 +30,7 @@ def test_format_1_opens(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     with closing(sqlite3.connect(tmp_path / "events")) as db:
         db.execute("PRAGMA user_version = 2")
-    with pytest.raises(ValueError, match="format 2"):
+    with pytest.raises(ValueError, match="version 2"):
         SqliteSink(tmp_path / "events")
 
 

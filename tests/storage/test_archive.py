@@ -58,7 +58,7 @@ def test_a_newer_journal_is_refused(sample, writable):
     with contextlib.closing(sqlite3.connect(sample / "journal.sqlite")) as db:
         db.execute("PRAGMA user_version = 2")
     with (
-        pytest.raises(ValueError, match="newer arraynode"),
+        pytest.raises(ValueError, match="upgrade arraynode"),
         Archive(str(sample), writable=writable) as archive,
     ):
         archive.record(0, 0)
