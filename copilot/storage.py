@@ -25,6 +25,7 @@ from copilot.urls import without_secrets as without_secrets
 EMPTY_FOLDER_MARK = ".arraynode-empty"
 """Object stores have no folders, so an empty one is kept as this file."""
 PARTIAL_PREFIX = ".partial-"
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _PIECE_BYTES = 1 << 20
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
@@ -32,6 +33,11 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 class DiskError(OSError):
     """A local disk failed, perhaps because it is full. No attempt pays for that."""
+
+
+def is_full_or_failing(error: Exception) -> bool:
+    """Whether a person has to see to a disk or a store before a map can go on."""
+    return isinstance(error, OSError) and error.errno in (*NO_SPACE, errno.EIO)
 
 
 def is_local(url: str) -> bool:

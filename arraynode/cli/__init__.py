@@ -27,6 +27,8 @@ def main() -> None:
         say(f"arraynode: {error.format_message()}")
         code = Exit.BAD_INPUT
     except (ValueError, OSError) as error:
+        from copilot.storage import is_full_or_failing
+
         say(f"arraynode: {describe(error)}")
-        code = Exit.of(error)
+        code = Exit.FAILED if is_full_or_failing(error) else Exit.BAD_INPUT
     sys.exit(code)

@@ -1,9 +1,6 @@
 """How a command ends: its exit code."""
 
 import enum
-import errno
-
-_DISK_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO}
 
 
 class Exit(enum.IntEnum):
@@ -11,7 +8,3 @@ class Exit(enum.IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     INTERRUPTED = 130
-
-    @classmethod
-    def of(cls, error: ValueError | OSError) -> "Exit":
-        return cls.FAILED if isinstance(error, OSError) and error.errno in _DISK_TROUBLE else cls.BAD_INPUT

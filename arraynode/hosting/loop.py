@@ -1,6 +1,5 @@
 """The one loop: read, reconcile, save, wait. For any number of maps, in any store, on any executor."""
 
-import errno
 import logging
 import math
 import threading
@@ -30,11 +29,10 @@ from arraynode.storage.final_status import write_final_status
 from arraynode.storage.following import count_ended
 from arraynode.storage.overlap import in_background
 from copilot.capacity import start_thread
-from copilot.storage import StorageUnavailable
+from copilot.storage import StorageUnavailable, is_full_or_failing
 
 log = logging.getLogger(__name__)
 
-DISK_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 # Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
 LOOK_SECONDS = 0.2
 _POLL_SECONDS = 0.05
@@ -287,7 +285,7 @@ class Loop:
 
     def _failed(self, uid: str, error: Exception) -> None:
         """A store that is away comes back. One that is damaged or full needs a person."""
-        if isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno in DISK_TROUBLE):
+        if isinstance(error, ValueError) or is_full_or_failing(error):
             self._errors[uid] = error
         seconds = self._queue.failed(uid, self._hooks.first_backoff_seconds)
         if not (uid in self._errors and uid in self._watchers):

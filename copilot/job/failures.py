@@ -9,12 +9,18 @@ from contextlib import contextmanager
 
 from copilot.capacity import is_shortage
 from copilot.formats.records import ErrorRecord, Verdict
-from copilot.storage import DiskError, MissingDriver, NoSuchBucket, StorageRefused, StorageUnavailable
+from copilot.storage import (
+    NO_SPACE,
+    DiskError,
+    MissingDriver,
+    NoSuchBucket,
+    StorageRefused,
+    StorageUnavailable,
+)
 
 TAIL_BYTES = 4 << 10
 """How much of the end of its stderr goes into a failed attempt's record."""
 
-_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 _NO_FORK = re.compile(
     r"can(no|')t fork|can't start new thread|unable to create (new )?native thread"
@@ -50,7 +56,7 @@ def could_not_fork(stderr: str) -> bool:
 
 
 def is_disk_trouble(error: Exception) -> bool:
-    return isinstance(error, DiskError) or (isinstance(error, OSError) and error.errno in _NO_SPACE)
+    return isinstance(error, DiskError) or (isinstance(error, OSError) and error.errno in NO_SPACE)
 
 
 def of_exit(code: int, stderr: str) -> Failure:
