@@ -49,6 +49,11 @@ def local_path(url: str) -> str:
     return url.removeprefix("file://")
 
 
+def absolute(url: str, cwd: str = "") -> str:
+    """The same place from any folder: a local one by its full path, and a remote one as it is."""
+    return os.path.abspath(os.path.join(cwd, local_path(url))) if is_local(url) else url
+
+
 def join(prefix: str, *names: str) -> str:
     return "/".join((prefix.removesuffix("/"), *names))
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -147,7 +146,7 @@ class Submission:
     def folder(self) -> str | None:
         """The map's prefix as a full path, if it is on a disk."""
         prefix = self.spec.output_prefix
-        return os.path.abspath(storage.local_path(prefix)) if prefix and storage.is_local(prefix) else None
+        return storage.absolute(prefix) if prefix and storage.is_local(prefix) else None
 
     @property
     def resources(self) -> Mapping[str, int]:

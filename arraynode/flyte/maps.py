@@ -1,6 +1,5 @@
 """A Flyte task over its inputs: the spec that runs it, and the outputs that Flyte expects of it."""
 
-import os
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -53,9 +52,7 @@ class FlyteMap:
 
         `policy` takes other fields of an ArraySpec, and overrides the template's retries and timeout.
         """
-        raw = (raw_prefix or storage.join(output_prefix, "raw")).rstrip("/")
-        if storage.is_local(raw):
-            raw = os.path.abspath(storage.local_path(raw))
+        raw = storage.absolute((raw_prefix or storage.join(output_prefix, "raw")).rstrip("/"))
         namespace = (pod and pod.namespace) or "default"
         setting = Setting(name=name or "map", raw_prefix=raw, in_pods=pod is not None, namespace=namespace)
         task, columns = translate(self.template, self._slices, setting)

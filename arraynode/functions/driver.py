@@ -145,8 +145,7 @@ class Driver:
 
     def _jobs_root(self, plan: Plan) -> str:
         assert self._folder is not None
-        root = _function_of(plan).jobs_root or os.fspath(self._folder.path / DEFAULT_PREFIX)
-        return os.path.abspath(storage.local_path(root)) if storage.is_local(root) else root
+        return storage.absolute(_function_of(plan).jobs_root or os.fspath(self._folder.path / DEFAULT_PREFIX))
 
     def _open_store(self, plan: Plan, items: list[Any] | None, encoder: Encoder) -> tuple[Store, Plan]:
         if (folder := self._folder) is None:

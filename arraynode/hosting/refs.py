@@ -40,10 +40,7 @@ class Ref(NamedTuple):
             from arraynode.hosting.resource import ResourcePlace
 
             return ResourcePlace.open(name, self.namespace, self.context)
-        is_local = storage.is_local(self.text)
-        return EndedPrefix(
-            os.path.abspath(storage.local_path(self.text)) if is_local else self.text.rstrip("/")
-        )
+        return EndedPrefix(storage.absolute(self.text).rstrip("/") or "/")
 
 
 def open_address(address: str) -> Place:

@@ -1,6 +1,5 @@
 """A chained map's rows, from the results of its upstream maps."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -110,4 +109,4 @@ class Chain:
 
 
 def full_path(path: str, _kind: str) -> str:
-    return os.path.abspath(storage.local_path(path)) if storage.is_local(path) else path
+    return storage.absolute(path)

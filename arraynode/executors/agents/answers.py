@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from arraynode.core.jobs import STOPPED, Attempt
 from arraynode.core.spec import ArraySpec
-from arraynode.executors.agents.submission import parts_of, place_of, reachable
+from arraynode.executors.agents.submission import parts_of, place_of
 from arraynode.executors.agents.watcher import OUT_OF_REACH
 from arraynode.storage.committed import paths_in, stored_files
 from arraynode.storage.flyte_literals import from_literal
@@ -164,8 +164,8 @@ def _typed(literals: Mapping[str, Any], types: Mapping[str, ValueType], place: s
 
 def _inside(place: str, url: str) -> str:
     """A record names only its own attempt's files, and nothing is fetched from where an agent points."""
-    path = reachable(url).rstrip("/").removeprefix(f"{place}/")
-    if not reachable(url).startswith(f"{place}/") or {"", ".", ".."} & set(path.split("/")):
+    path = storage.absolute(url).rstrip("/").removeprefix(f"{place}/")
+    if not storage.absolute(url).startswith(f"{place}/") or {"", ".", ".."} & set(path.split("/")):
         raise ValueError(f"{url!r:.200} is not under the attempt's output prefix, {place}")
     if not storage.exists(storage.join(place, path)):
         raise ValueError(f"{url!r:.200} does not exist")

@@ -1,6 +1,5 @@
 """What an agent is told of one attempt."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -50,22 +49,20 @@ def _given_template(data: bytes) -> TaskTemplate:
 
 def place_of(prefix: str, attempt: Attempt) -> str:
     """The attempt's prefix, as a process in another folder would name it."""
-    return reachable(layout.attempt_prefix(prefix, *attempt))
+    return storage.absolute(layout.attempt_prefix(prefix, *attempt))
 
 
 def inputs_url(prefix: str, attempt: Attempt) -> str:
     return storage.join(place_of(prefix, attempt), "inputs.pb")
 
 
-def reachable(url: str, cwd: str = "") -> str:
-    return os.path.abspath(os.path.join(cwd, storage.local_path(url))) if storage.is_local(url) else url
-
-
 def create_request(spec: ArraySpec, attempt: Attempt, row: Mapping[str, Any], cwd: str) -> CreateTaskRequest:
     """Raises ValueError for a value that Flyte's literals cannot hold."""
     options, task, prefix = parts_of(spec)
     types, place = task.signature.inputs, place_of(prefix, attempt)
-    row = {name: map_files(row[name], types[name], lambda path, _: reachable(path, cwd)) for name in types}
+    row = {
+        name: map_files(row[name], types[name], lambda path, _: storage.absolute(path, cwd)) for name in types
+    }
     if options.template is not None:
         template = _given_template(options.template)
         _fill_places(template, prefix, attempt)
@@ -146,4 +143,4 @@ def _metadata(spec: ArraySpec, attempt: Attempt, template: TaskTemplate) -> Task
 
 def _execution_name(spec: ArraySpec) -> str:
     """A uid may be any text, and agents build the names of their jobs from this."""
-    return "a" + map_id(spec.uid, reachable(parts_of(spec)[2]))[:19]
+    return "a" + map_id(spec.uid, storage.absolute(parts_of(spec)[2]))[:19]
