@@ -25,6 +25,8 @@ from copilot.urls import without_secrets as without_secrets
 EMPTY_FOLDER_MARK = ".arraynode-empty"
 """Object stores have no folders, so an empty one is kept as this file."""
 PARTIAL_PREFIX = ".partial-"
+DRAFT = re.escape(PARTIAL_PREFIX) + "[0-9a-f]{16}"
+"""The pattern of the name that a file has while it is being written."""
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _PIECE_BYTES = 1 << 20

@@ -11,9 +11,10 @@ from arraynode.hosting.folder import EVENTS, PYTHON_MAP, STORE, RunFolder
 from arraynode.hosting.refs import Ref
 from arraynode.storage.archive import names_in
 from arraynode.storage.prefix import check_owner
-from arraynode.storage.removal import DRAFT, SQLITE_SUFFIX, remove_data, remove_if_empty, remove_own
+from arraynode.storage.removal import SQLITE_SUFFIX, remove_data, remove_if_empty, remove_own
 from arraynode.storage.staging import OtherRun
 from copilot import storage
+from copilot.storage import DRAFT
 
 _OF_A_RUN = rf"{DRAFT}|{re.escape(EVENTS)}{SQLITE_SUFFIX}|work/(arraynode-[0-9a-f]{{24}}(-checkpoints)?/.*)?"
 _OF_A_FUNCTION = rf"{DRAFT}|[0-9a-f]{{32}}\.results|data/(\d+\.calls|[0-9a-f]{{32}}/.*)?"

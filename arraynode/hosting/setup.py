@@ -22,6 +22,7 @@ from arraynode.hosting.folder_store import FolderStore
 from arraynode.hosting.plan import OTHER_COMMAND, OTHER_ENV, OTHER_IMAGE, OTHER_ITEMS, Plan
 from arraynode.items.sources import Items
 from arraynode.storage import prefix
+from arraynode.storage.removal import remove_if_empty
 from arraynode.storage.staging import OtherRun, given_table
 from arraynode.storage.stream import check_replay
 from copilot import storage
@@ -100,7 +101,7 @@ def _make_folders(path: Path, undo: ExitStack) -> None:
         raise ValueError(f"{path} is a file, and a folder is needed there")
     for missing in reversed([place for place in (path, *path.parents) if not place.exists()]):
         missing.mkdir(exist_ok=True)
-        undo.callback(_remove_if_empty, missing)
+        undo.callback(remove_if_empty, missing)
 
 
 def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
@@ -151,11 +152,6 @@ def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
         plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream, slurm=plan.slurm)
     if plan != folder.plan:
         folder.store.replace_plan(plan)
-
-
-def _remove_if_empty(path: Path) -> None:
-    with suppress(OSError):
-        path.rmdir()
 
 
 def _remove_contents(path: Path, *, last: str) -> None:

@@ -40,7 +40,6 @@ STAGED = "staged"
 """The folder that `arraynode stage` fills before any run takes the prefix."""
 REFUSED = "refused"
 """The claim of a map that found its prefix taken."""
-_DRAFT = re.compile(r"\.partial-[0-9a-f]{16}")  # as `storage.writing` names them
 
 
 @frozen
@@ -154,7 +153,7 @@ def is_vacant(place: str) -> bool:
     """Whether it holds nothing but what a kill can leave of a first write, or staged inputs."""
     if not storage.is_local(place):
         return set(names_in(place)) <= {STAGED}
-    return all(_DRAFT.fullmatch(name) for name in os.listdir(place))
+    return all(re.fullmatch(storage.DRAFT, name) for name in os.listdir(place))
 
 
 def give_up(prefix: str, uid: str) -> None:
@@ -207,7 +206,7 @@ def _create_owner(prefix: str, ours: _Owner) -> None:
     """Of two maps that come at once, a disk lets one in. In a bucket the later wins, as the other finds."""
     url = storage.join(prefix, OWNER)
     if storage.is_local(prefix):
-        draft = storage.join(storage.local_path(prefix), f".partial-{os.urandom(8).hex()}")
+        draft = storage.join(storage.local_path(prefix), storage.PARTIAL_PREFIX + os.urandom(8).hex())
         storage.write_bytes(draft, _encoded(ours))
         with suppress(OSError):
             os.link(draft, storage.local_path(url))

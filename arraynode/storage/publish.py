@@ -83,7 +83,9 @@ class Publisher(StatusFollower):
 def _draft_folder(name: str) -> Iterator[Path]:
     """Where a copy is made: beside its name, and always in one place, so a repeat clears up after a kill."""
     if storage.is_local(name):
-        folder = Path(name).with_name(f".partial-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}")
+        folder = Path(name).with_name(
+            storage.PARTIAL_PREFIX + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+        )
         storage.remove(os.fspath(folder))
         folder.mkdir(parents=True)
     else:

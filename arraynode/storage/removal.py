@@ -14,8 +14,8 @@ from arraynode.storage.prefix import OWNER
 from arraynode.storage.staging import task_and_prefix
 from copilot import remote, storage
 from copilot.formats.records import Commit, read_record
+from copilot.storage import DRAFT
 
-DRAFT = r"\.partial-[0-9a-f]{16}"
 SQLITE_SUFFIX = "(-journal|-wal|-shm)?"
 
 _TABLE = rf"items\.(json|rows|index)|{DRAFT}|items/([0-9a-f]{{16}}\.rows|\d+\.index|{DRAFT})?"
