@@ -10,6 +10,7 @@ from arraynode.controller.crds import crds as crds
 from arraynode.controller.lease import LEASE_NAME, check_name
 from arraynode.document.fields import GROUP
 from arraynode.executors.agents.config_file import read_settings
+from arraynode.executors.kubernetes.template import literal
 
 PORT = 8080
 
@@ -150,8 +151,7 @@ def _container(image: str, arguments: list[str], storage_secret: str | None) -> 
         "name": "controller",
         "image": image,
         "command": ["arraynode", "controller"],
-        # Kubernetes would read $(NAME) as a variable.
-        "args": [word.replace("$", "$$") for word in arguments],
+        "args": list(map(literal, arguments)),
         **({"envFrom": [{"secretRef": {"name": storage_secret}}]} if storage_secret else {}),
         "ports": [{"name": "http", "containerPort": PORT}],
         "startupProbe": _probe("/healthz", period_seconds=2, failures=90),

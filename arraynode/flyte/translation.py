@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterator
-from importlib import resources
 
 from attrs import frozen
 from flyteidl.core.tasks_pb2 import TaskTemplate
@@ -13,6 +12,7 @@ from arraynode.flyte.columns import MARK, Columns, encoded
 from arraynode.flyte.slicing import Slices
 from arraynode.storage.flyte_literals import value_type
 from copilot.command.placeholders import Command
+from copilot.pod.launch import script
 from copilot.pod.plan import SHARED_FOLDER
 
 LITERALS = "outputs"
@@ -56,7 +56,7 @@ def translate(template: TaskTemplate, slices: Slices, setting: Setting) -> tuple
     columns.add_text("settings", "\n".join(_settings(template, slices, columns, setting)))
     shell = [_BUSYBOX, "sh"] if setting.in_pods else ["/bin/sh"]
     task = Task(
-        command=[*shell, "-c", _launch_script(), "flyte", *words],
+        command=[*shell, "-c", script("launch.sh", "arraynode.flyte"), "flyte", *words],
         inputs=columns.types,
         outputs=_outputs(template),
         constants=columns.constants,
@@ -111,12 +111,6 @@ def _variables(template: TaskTemplate, setting: Setting) -> dict[str, str]:
     }
     own = {pair.key: pair.value for pair in template.container.env}
     return own | {f"FLYTE_INTERNAL_{name}": text for name, text in identity.items()}
-
-
-def _launch_script() -> str:
-    """Every pod carries it, so it goes without its comments."""
-    lines = resources.files(__package__).joinpath("launch.sh").read_text().splitlines()
-    return "".join(f"{code}\n" for line in lines if (code := line.strip()) and not code.startswith("#"))
 
 
 class _Templates:

@@ -40,7 +40,7 @@ def copilot_command(plan: Plan) -> list[str]:
 
 
 @functools.cache
-def script(name: str) -> str:
+def script(name: str, package: str = "copilot.pod") -> str:
     """Every pod carries it, so it goes without its comments."""
-    lines = resources.files(__package__).joinpath(name).read_text().splitlines()
+    lines = resources.files(package).joinpath(name).read_text().splitlines()
     return "".join(f"{code}\n" for line in lines if (code := line.strip()) and not code.startswith("#"))

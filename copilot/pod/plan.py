@@ -14,6 +14,8 @@ SUCCESS_VARIABLE = "ARRAYNODE_FOLLOWS_SUCCESS"
 """Set there too, once an item of the map has succeeded."""
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
+TASK_LOST, SHARED_CAUSE, TRANSFER_FAILED, TIMED_OUT, STOPPED = 1, 2, 3, 4, 143
+"""The exit codes of a copilot that gives up."""
 
 
 @frozen(kw_only=True)

@@ -21,12 +21,20 @@ from copilot.job import failures
 from copilot.job.failures import Failure
 from copilot.job.steps import Steps
 from copilot.pod.channel import Channel, Report
-from copilot.pod.plan import SUCCESS_VARIABLE, UID_VARIABLE, Plan, decode_plan
+from copilot.pod.plan import (
+    SHARED_CAUSE,
+    STOPPED,
+    SUCCESS_VARIABLE,
+    TASK_LOST,
+    TIMED_OUT,
+    TRANSFER_FAILED,
+    UID_VARIABLE,
+    Plan,
+    decode_plan,
+)
 from copilot.pod.transfers import Transfers
 from copilot.pod.workspace import Workspace
 from copilot.storage import StorageUnavailable
-
-TASK_LOST, SHARED_CAUSE, TRANSFER_FAILED, TIMED_OUT, STOPPED = 1, 2, 3, 4, 128 + signal.SIGTERM
 
 # It bounds the disk that a batch takes.
 _ATTEMPTS_IN_HAND = 2

@@ -16,6 +16,7 @@ from arraynode.executors.kubernetes import log_marks, manifest
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
+from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED
 
 CANNOT_RUN = "the command cannot be run: check that the image has it"
 
@@ -36,7 +37,7 @@ _POD_FAILURES = {
     "NodeLost": (Verdict.SYSTEM, "its node was lost"),
     "DeadlineExceeded": (Verdict.USER, "timed out"),
 }
-_COPILOT_EXITS = {2: Verdict.FATAL, 3: Verdict.SYSTEM, 4: Verdict.USER}
+_COPILOT_EXITS = {SHARED_CAUSE: Verdict.FATAL, TRANSFER_FAILED: Verdict.SYSTEM, TIMED_OUT: Verdict.USER}
 _NO_COPILOT = "the copilot's image has no copilot in it: build it from copilot/Dockerfile"
 
 
