@@ -96,7 +96,6 @@ class CommandBackend(CallBackend):
         super().__init__(calls)
         self._pack, self._settings, self._executor, self._spec = pack, settings, executor, spec
         self._task, self._prefix = task_and_prefix(spec)
-        self._is_failing = False
         traits_of(executor).check(spec)
 
     def remove(self, jobs: Sequence[Submission]) -> None:

@@ -1,9 +1,4 @@
-"""A digest of what a function computes and of its items, which is the same in every process.
-
-A pickle will not do. It names an importable function without its code, holds line numbers and random class
-ids, and lists a set in an order that depends on the hash seed. In doubt, two digests should differ: that
-only costs a second run.
-"""
+"""The digest of a function and its items that names a file in version 1 of a folder. It must not change."""
 
 import dis
 import hashlib

@@ -19,7 +19,8 @@ from arraynode.functions.tracing import Needs, OwnObjects, ValuePickler
 from arraynode.functions.worker.modules import Copy
 from arraynode.functions.worker.own_code import is_own, is_own_file
 from arraynode.functions.worker.pickler import DEFINITIONS, is_sentinel, place_of
-from arraynode.functions.worker.state import SCALARS, Value, checksum, kind_of, parts_of
+from arraynode.functions.worker.settings import SCALARS
+from arraynode.functions.worker.state import Value, checksum, kind_of, parts_of
 
 LARGE_BYTES = 8 << 20
 """A larger value is not sent if the module's import builds it."""

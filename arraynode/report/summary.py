@@ -23,8 +23,8 @@ _MAX_CAUSES = 10
 _TAIL_BYTES = 4096
 _TAIL_LINES = 5
 _LINE_LENGTH = 200
-# A task's colours and cursor moves are not for this terminal.
 _COMMAND_LENGTH = 200
+# A task's colours and cursor moves are not for this terminal.
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -22,9 +22,9 @@ from arraynode.functions.worker.pickler import (
     is_sentinel,
     reseed,
 )
+from arraynode.functions.worker.settings import SCALARS
 
 ABSENT: Any = object()
-SCALARS = (type(None), bool, int, float, str, bytes)
 _WRAPPED = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
