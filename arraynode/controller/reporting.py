@@ -15,15 +15,6 @@ _CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled", "Waiting")
 LONG_WAIT_SECONDS = 60
 
 
-def read_state(shown: Object) -> Status | None:
-    """None for a map that has not begun. Raises ValueError if its state is damaged, missing or too new."""
-    if "state" in shown:
-        return Status.from_dict(shown["state"])
-    if shown.get("phase", "Pending") != "Pending":
-        raise ValueError("damaged status: its state is missing")
-    return None
-
-
 def report(status: Status | None, waiting: str, before: Object, generation: int, now: str) -> Object:
     """`status` is None while the items are being read. `before` is the status that the resource has."""
     shown = _summary(status) if status else MapDocumentStatus()

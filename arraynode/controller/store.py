@@ -21,7 +21,7 @@ from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS, ArraySpec
 from arraynode.core.status import Status
-from arraynode.document.fields import to_json
+from arraynode.document.fields import read_state, to_json
 from arraynode.executors.actions import wait_for
 from arraynode.hosting.store import NotYet, SavedMap
 from arraynode.kube.client import Object
@@ -60,9 +60,7 @@ class StoredMap:
         if not resource.is_deleted:
             resource.add_finalizer()
         try:
-            status = reporting.read_state(resource.status)
-            if status and status.uid != resource.uid:
-                raise ValueError("the state is of another resource: it was copied, or restored from a backup")
+            status = read_state(resource.body)
         except ValueError as error:
             self._stall("UnreadableState", error)
         if status and status.done and not resource.is_deleted and steering.wants_retry(resource.body):

@@ -5,13 +5,12 @@ from functools import cache, partial
 
 from attrs import evolve
 
-from arraynode.controller.reporting import read_state
 from arraynode.controller.resource import Resource
 from arraynode.controller.steering import never_began
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
-from arraynode.document.fields import MapDocumentSpec, UpstreamLink, spec_in_force
+from arraynode.document.fields import MapDocumentSpec, UpstreamLink, read_state, spec_in_force
 from arraynode.document.mapping import spec_of, upstream_items
 from arraynode.hosting.store import SavedMap
 from arraynode.items.names import LONE_INPUT
@@ -26,7 +25,7 @@ def find_upstream(resource: Resource, name: str) -> UpstreamLink | None:
     found = resource.neighbour(name)
     if found is None or "deletionTimestamp" in found["metadata"]:
         return None
-    if (status := read_state(found.get("status") or {})) is None:
+    if (status := read_state(found)) is None:
         _refuse_cycle(resource, name)
         return None
     if never_began(status):
@@ -81,9 +80,9 @@ def _reader(resource: Resource, name: str, link: UpstreamLink) -> Callable[[], S
 
     def read() -> SavedMap:
         found = resource.neighbour(name)
-        shown = found["status"] if found and found["metadata"]["uid"] == link.uid else {}
         try:
-            return SavedMap(spec=spec, status=read_state(shown) or final_status()[1])
+            status = read_state(found) if found and found["metadata"]["uid"] == link.uid else None
+            return SavedMap(spec=spec, status=status or final_status()[1])
         except (ValueError, PermissionError) as error:
             raise ValueError(f"upstream {name} is gone or unreadable: {error}") from None
 

@@ -8,6 +8,7 @@ from attrs import field, frozen
 from arraynode.core.agent import AgentOptions
 from arraynode.core.settings import about
 from arraynode.core.spec import MAX_ITEMS, Policy
+from arraynode.core.status import Status
 from arraynode.document.checking import checked
 from arraynode.document.schema import JsonObject, Quantity, from_json, schema_of
 from arraynode.document.schema import to_json as to_json
@@ -284,3 +285,15 @@ def spec_in_force(resource: Mapping[str, Any]) -> MapDocumentSpec:
     if "task" in status:
         spec = spec | {name: status["task"].get(name) for name in TASK_FIELDS}
     return parse_spec(spec | {"outputPrefix": status.get("outputPrefix") or spec.get("outputPrefix")})
+
+
+def read_state(resource: Mapping[str, Any]) -> Status | None:
+    """None for a map that has not begun. Raises ValueError for a state that is unreadable or another's."""
+    shown = resource.get("status") or {}
+    if "state" not in shown:
+        if shown.get("phase", "Pending") == "Pending":
+            return None
+        raise ValueError("damaged status: its state is missing")
+    if (status := Status.from_dict(shown["state"])).uid != resource["metadata"]["uid"]:
+        raise ValueError("the state is of another resource: it was copied, or restored from a backup")
+    return status

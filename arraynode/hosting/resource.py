@@ -19,7 +19,7 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
-from arraynode.document.fields import API_VERSION, TASK_FIELDS, spec_in_force
+from arraynode.document.fields import API_VERSION, TASK_FIELDS, read_state, spec_in_force
 from arraynode.document.mapping import spec_of
 from arraynode.document.schema import json_name
 from arraynode.executors.kubernetes.log_marks import without_marks
@@ -217,14 +217,13 @@ class ResourcePlace(Place):
 
     def _status_in(self, body: Object) -> Status:
         shown, unseen = body.get("status") or {}, "the controller has not taken it up"
-        if "state" not in shown and shown.get("phase", "Pending") == "Pending":
-            status = Status.initial(ArraySpec(name=self.name, uid=self.uid, size=0))
-            return evolve(status, waiting=shown.get("waiting", "") if shown else unseen)
         try:
-            if (status := Status.from_dict(shown.get("state", {}))).uid != self.uid:
-                raise ValueError("its state is of another resource")
+            status = read_state(body)
         except ValueError as error:
             raise ValueError(f"arraynode/{self.name} is stalled: {shown.get('waiting') or error}") from None
+        if status is None:
+            status = Status.initial(ArraySpec(name=self.name, uid=self.uid, size=0))
+            return evolve(status, waiting=shown.get("waiting", "") if shown else unseen)
         asked, observed = _retries(body)
         is_ended_for_now = body["spec"].get("abort") or "deletionTimestamp" in body["metadata"]
         if status.done and asked > observed and not is_ended_for_now:

@@ -421,3 +421,13 @@ def test_no_fault_oversubscribes_a_pool_or_leaks_a_slot(seed):
             break
     assert all(each.saved.done for each in world.maps.values())
     assert (world.status().used, world.status().holders) == (0, ())
+
+
+def test_a_copy_of_a_running_map_holds_none_of_the_slots_in_its_copied_state():
+    world = World(capacity=4)
+    original = world.add("original", hang, parallelism=2)
+    world.run(3)
+    copy = original.resource()
+    copy["metadata"] |= {"name": "copy", "uid": "copy"}
+    world.pools.map_changed(copy)
+    assert world.status().used == 2

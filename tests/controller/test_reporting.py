@@ -2,8 +2,9 @@ import pytest
 from attrs import evolve
 
 from arraynode import ArraySpec, Status
-from arraynode.controller.reporting import ours, read_state, report, report_stall
+from arraynode.controller.reporting import ours, report, report_stall
 from arraynode.core.phases import MapPhase
+from arraynode.document.fields import read_state
 
 RUNNING = evolve(Status.initial(ArraySpec(name="m", size=3)), phase=MapPhase.RUNNING)
 
@@ -68,6 +69,6 @@ def test_a_wait_is_written_as_it_begins_and_once_more_when_it_is_long():
 
 
 def test_a_map_that_has_begun_and_lost_its_state_is_not_taken_for_a_new_one():
-    assert read_state(report(None, "", {}, 1, "noon")) is None
+    assert read_state({"status": report(None, "", {}, 1, "noon")}) is None
     with pytest.raises(ValueError, match="state is missing"):
-        read_state({"phase": "Running"})
+        read_state({"status": {"phase": "Running"}})

@@ -16,7 +16,7 @@ from arraynode.controller.pools.account import LivePods, Member, Pool
 from arraynode.controller.pools.sharing import admissible
 from arraynode.core.jobs import Observation, Stage
 from arraynode.core.status import Status
-from arraynode.document.fields import GROUP
+from arraynode.document.fields import GROUP, read_state
 from arraynode.hosting.store import SavedMap
 from arraynode.kube.client import Object
 
@@ -69,8 +69,8 @@ class Pools:
             return
         metadata, status = resource["metadata"], None
         # The pods of a map with a damaged status are still counted, when the pool's pods are listed.
-        with suppress(KeyError, ValueError):
-            status = Status.from_dict(resource["status"]["state"])
+        with suppress(ValueError):
+            status = read_state(resource)
         with self._changing(key) as pool:
             member = self._member(pool, metadata["uid"], metadata["name"])
             if status:
