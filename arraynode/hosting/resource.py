@@ -37,9 +37,11 @@ from arraynode.kube.client import (
     list_pages,
     pods_path,
 )
+from arraynode.kube.refusals import read_error
 from arraynode.storage.prefix import check_owner
 from copilot.formats.table import ItemTable
 from copilot.formats.types import ValueType
+from copilot.refusals import Kind
 
 _FRESH_SECONDS = 0.2
 """A read is reused for so long, as one summary makes many."""
@@ -283,6 +285,6 @@ def _plain_errors() -> Iterator[None]:
     except Unreachable as error:
         raise ConnectionError(f"the API server is out of reach: {error}") from error
     except ApiError as error:
-        passing = error.code == 429 or error.code >= 500 or error.is_login_refused
+        passing = read_error(error).kind in (Kind.OUTAGE, Kind.LOGIN)
         kind = Conflict if error.code == 409 else ConnectionError if passing else ValueError
         raise kind(f"the API server says: {error.message:.500}") from error

@@ -1,10 +1,13 @@
 """The commands on a resource and on its prefix, for a user who may edit the namespace and read the bucket."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from arraynode import Run
+from arraynode.hosting import resource
+from arraynode.kube.client import ApiError
 from tests.cluster.controller import DeployedController, eventually
 from tests.cluster.witnesses import PodWitness
 from tests.controller.test_controller import UNSCHEDULABLE
@@ -168,3 +171,18 @@ def test_a_map_that_is_deleted_while_it_waits_leaves_its_final_status(rig, clust
     cluster.kubectl("delete", "arraynodes", "--all", "--timeout=1m")
     for name in ("unplaced", "over"):
         assert Run.open(f"{rig.allowed}/{name}").status.reason == "the resource was deleted"
+
+
+def test_a_reader_waits_out_what_the_controller_would_and_no_other_refusal(monkeypatch):
+    def refuse(_path):
+        raise refusal
+
+    monkeypatch.setattr(resource, "_FRESH_SECONDS", -1)
+    body = {"metadata": {"name": "m", "namespace": "demo", "uid": "u"}, "spec": {}}
+    place = resource.ResourcePlace(SimpleNamespace(context=None, get=refuse), body)
+    for code in (401, 408, 429, 503):
+        refusal = ApiError(code, {})
+        assert place.status.waiting == f"the API server says: HTTP {code}"
+    refusal = ApiError(403, {"message": 'User "me" cannot get resource "arraynodes"'})
+    with pytest.raises(ValueError, match="cannot get resource"):
+        place.store.read("u")
