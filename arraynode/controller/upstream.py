@@ -13,10 +13,9 @@ from arraynode.core.upstream import Outputs
 from arraynode.document.fields import MapDocumentSpec, UpstreamLink, read_state, spec_in_force
 from arraynode.document.mapping import spec_of, upstream_items
 from arraynode.hosting.store import SavedMap
-from arraynode.items.names import LONE_INPUT
+from arraynode.hosting.upstream_run import inputs_from
 from arraynode.items.sources import wanted_by
 from arraynode.storage.final_status import read_final_status
-from arraynode.storage.publish_names import STDOUT
 from copilot.formats.types import ValueType
 
 
@@ -55,17 +54,16 @@ def chained_spec(
     staged: Mapping[str, ValueType] | None = None,
 ) -> ArraySpec:
     """`staged` has the inputs of a map that has begun, whose command may have changed since. No I/O."""
-    # A map that declares no outputs passes on what it printed.
     wanted = (
         wanted_by(doc.command or (), doc.constants)
         if staged is None
         else staged.keys() - doc.constants.keys()
     )
-    types = dict(link.outputs) or {STDOUT if STDOUT in wanted else LONE_INPUT: "str"}
+    names, types = inputs_from(link.outputs, wanted)
     output = partial(
         Outputs, uid=link.uid, size=link.total, read=_reader(resource, str(doc.items.from_), link)
     )
-    items = {name: output(name=name if link.outputs else STDOUT, type=kind) for name, kind in types.items()}
+    items = {name: output(name=names[name], type=kind) for name, kind in types.items()}
     inputs = upstream_items(doc, types).inputs
     spec = spec_of(doc, name=resource.name, uid=resource.uid, size=link.total, input_types=inputs)
     return evolve(spec, items=items)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from arraynode.hosting import lock
 from arraynode.hosting.folder import STORE, RunFolder
@@ -48,14 +48,19 @@ def outputs_of(folder: Place, wanted: Collection[str]) -> tuple[Upstream, dict[s
         raise ValueError(
             f"--items-from: {folder.ref} holds the results of a Python function, which have no types"
         )
-    spec, types = folder.spec, dict(folder.plan.task.outputs)
-    names = {name: name for name in types}
-    if not types:
-        if spec.agent:
-            raise ValueError(f"--items-from: {folder.ref} declares no outputs, and its agents print nothing")
-        name = STDOUT if STDOUT in wanted else LONE_INPUT
-        names, types = {name: STDOUT}, {name: "str"}
+    spec, outputs = folder.spec, folder.plan.task.outputs
+    if spec.agent and not outputs:
+        raise ValueError(f"--items-from: {folder.ref} declares no outputs, and its agents print nothing")
+    names, types = inputs_from(outputs, wanted)
     return Upstream(folder=folder.address, uid=spec.uid, outputs=names), types
+
+
+def inputs_from(outputs: Mapping[str, str], wanted: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The output that each input takes, and its type. A map that declares none passes on what it printed."""
+    if outputs:
+        return {name: name for name in outputs}, dict(outputs)
+    name = STDOUT if STDOUT in wanted else LONE_INPUT
+    return {name: STDOUT}, {name: "str"}
 
 
 def open_upstream(upstream: Upstream) -> Place:
