@@ -22,7 +22,7 @@ from arraynode.core.step import SUSPENDED
 from arraynode.document.command import item_hint
 from arraynode.hosting.executors import kind_of
 from arraynode.hosting.folder import STORE, UNNAMED_RUNS, RunFolder
-from arraynode.hosting.folder_run import changed_in, run_in
+from arraynode.hosting.folder_run import run_in
 from arraynode.hosting.lock import Busy
 from arraynode.hosting.place import Place
 from arraynode.hosting.plan import Plan
@@ -128,7 +128,7 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any]) -> Exit:
         check_retry_flags(folder.plan, changes)
         status, only = saved.status, indexes(ranges, saved.status.size)
         before = folder.plan
-        asked = before.with_spec(changed_in(before, saved.spec, changes), status.generation)
+        asked = before.with_spec(folder.kind.changed(saved.spec, **changes), status.generation)
         if status.done:
             run_in(folder).retry(only, **changes)
             if asked.launch != folder.plan.launch:
@@ -143,7 +143,7 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any]) -> Exit:
             )
         elif status.generation and only is None and not (status.partial or saved.abort_reason):
             say("going on with the retry that was stopped")
-            amend(folder.store, status.uid, partial(changed_in, before, changes=changes))
+            amend(run_in(folder), **changes)
         else:
             raise ValueError(f"the map has not ended. To go on with it: {command_on(folder, 'resume')}")
         return _drive(folder)

@@ -161,11 +161,11 @@ def name_of(folder: Path) -> str:
 
 
 def _chosen_batch(plan: Plan, folder: Path) -> int:
-    """A map keeps its batch for life, so the folder's stands. Only on a cluster are jobs slow to start."""
+    """A map keeps its batch for life, so the folder's stands."""
     if earlier := earlier_plan(folder):
         return earlier.spec.batch
-    spec = plan.spec
-    return auto_batch(None if spec.open else spec.size, spec.parallelism) if plan.cluster or plan.slurm else 1
+    size = None if plan.spec.open else plan.spec.size
+    return auto_batch(size, plan.spec.parallelism) if kind_of(plan).starts_slowly else 1
 
 
 def _check_arriving(flags: RunFlags) -> None:

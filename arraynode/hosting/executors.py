@@ -1,4 +1,4 @@
-"""The executors that a run folder can name, one row each. Nothing else asks which of them a plan has."""
+"""The executors that a run folder can name, one row each. A plan's row says what differs among them."""
 
 import os
 import shutil
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from attrs import asdict, evolve, fields_dict, frozen
 
 from arraynode.core.pod import PodOptions
-from arraynode.core.spec import MAX_ITEMS
-from arraynode.document.changes import overridden
+from arraynode.core.spec import MAX_ITEMS, ArraySpec
+from arraynode.document.changes import FOR_PODS, changed, overridden
 from arraynode.document.command import SHELL_HINT, refuse_line_of_shell
 from arraynode.document.pod_template import read_pod_template
 from arraynode.executors import Executor
@@ -39,6 +39,10 @@ class ExecutorKind:
     """Fills in what a plan leaves to the surroundings. `earlier` gives the plan that the folder has."""
     preview: Callable[[Plan, Items], Iterator[str]] = dry_run.commands
     """Takes a plan whose output prefix is a full path or a URL."""
+    changed: Callable[..., ArraySpec] = changed
+    """Lays the keywords of a retry over a spec."""
+    starts_slowly: bool = False
+    """A job takes seconds to start, so `--batch auto` gives it several items."""
     needs_uploads: bool = True
     has_slots: bool = False
     has_journal: bool = False
@@ -81,6 +85,12 @@ def _check_local(plan: Plan) -> None:
     if not shutil.which(os.path.join(plan.cwd, program) if os.sep in program else program, path=path):
         hint = SHELL_HINT if " " in program else ""
         raise ValueError(f"the command {program!r} is not found or not executable{hint}")
+
+
+def _changed_locally(spec: ArraySpec, **changes: Any) -> ArraySpec:
+    """A spec has no place for local processes' variables, so they reach the plan as pod options."""
+    pod = PodOptions(env=changes.pop("env")) if "env" in changes else spec.pod
+    return evolve(changed(spec, **changes), pod=pod)
 
 
 def on_pods(plan: Plan, flags: dict[str, Any]) -> Plan:
@@ -149,6 +159,12 @@ def on_slurm(plan: Plan, flags: dict[str, Any]) -> Plan:
     return evolve(plan, spec=overridden(plan.spec, pod=pod, **flags), slurm=slurm)
 
 
+def _changed_on_slurm(spec: ArraySpec, **changes: Any) -> ArraySpec:
+    if strays := changes.keys() & {*FOR_PODS} - {*FOR_SLURM}:
+        raise ValueError(f"{min(strays)} is for pods, and this map runs on Slurm")
+    return changed(spec, **changes)
+
+
 def _open_slurm(plan: Plan, _work_dir: str = "") -> SlurmExecutor:
     return SlurmExecutor(cwd=plan.cwd, **asdict(plan.slurm or Slurm()))
 
@@ -179,13 +195,19 @@ def _open_agents(plan: Plan, _work_dir: str) -> Iterator[Executor]:
 
 _KINDS = {
     "local": ExecutorKind(
-        open=_open_local, check=_check_local, needs_uploads=False, has_slots=True, has_journal=True
+        open=_open_local,
+        check=_check_local,
+        changed=_changed_locally,
+        needs_uploads=False,
+        has_slots=True,
+        has_journal=True,
     ),
     "kubernetes": ExecutorKind(
         open=_open_kubernetes,
         check=lambda plan: refuse_line_of_shell(plan.task.command),
         settle=_settle_pods,
         preview=dry_run.first_pod,
+        starts_slowly=True,
         jobs_left="pods (up to {count:,}) keep running in the namespace {plan.namespace}",
         live_log_note="is in a pod: its log is stored when it ends, and `kubectl logs` has it now",
         clock_note="A pod with no copilot is timed to the whole second.",
@@ -194,6 +216,8 @@ _KINDS = {
         open=_open_slurm,
         check=_check_slurm,
         preview=_first_script,
+        changed=_changed_on_slurm,
+        starts_slowly=True,
         needs_uploads=False,
         jobs_left="jobs (up to {count:,}) keep running in Slurm",
     ),

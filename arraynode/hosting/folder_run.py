@@ -4,17 +4,11 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from attrs import evolve
-
-from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.document.changes import FOR_PODS, changed
-from arraynode.hosting.executors import FOR_SLURM
 from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.function_run import FunctionRun
 from arraynode.hosting.place import Place
-from arraynode.hosting.plan import Plan
 from arraynode.hosting.run import Run
 from arraynode.hosting.runner import BackgroundRunner
 from arraynode.storage.results import Result
@@ -24,16 +18,6 @@ def run_in(place: Place) -> Run:
     if isinstance(place, RunFolder):
         return FunctionRun(place) if place.plan.function else FolderRun(place)
     return Run(place.store, place.uid, place=place)
-
-
-def changed_in(plan: Plan, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
-    """A spec has no place for local processes' variables, so they reach the plan as pod options."""
-    if plan.slurm and (strays := changes.keys() & {*FOR_PODS} - {*FOR_SLURM}):
-        raise ValueError(f"{min(strays)} is for pods, and this map runs on Slurm")
-    if "env" not in changes or plan.executor != "local":
-        return changed(spec, **changes)
-    others = {name: value for name, value in changes.items() if name != "env"}
-    return evolve(changed(spec, **others), pod=PodOptions(env=changes["env"]))
 
 
 class FolderRun(Run):
@@ -62,7 +46,7 @@ class FolderRun(Run):
             raise
 
     def _changed(self, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
-        return changed_in(self._folder.plan, spec, changes)
+        return self._folder.kind.changed(spec, **changes)
 
     def _check(self, spec: ArraySpec) -> None:
         before, kind = self._folder.plan, self._folder.kind

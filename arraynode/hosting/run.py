@@ -166,15 +166,15 @@ class Run:
 
     def scale(self, parallelism: int) -> None:
         """Run that many at once from now on. Nothing that runs is stopped."""
-        self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, parallelism=parallelism)))
+        amend(self, parallelism=parallelism)
 
     def suspend(self) -> None:
         """Start nothing new from the map's next round until `resume`. What runs may finish."""
-        self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, suspend=True)))
+        amend(self, suspend=True)
 
     def resume(self) -> None:
         """Lift a suspension."""
-        self._change(lambda saved: evolve(saved, spec=evolve(saved.spec, suspend=False)))
+        amend(self, suspend=False)
 
     def _open_logs(self) -> Archive | None:
         saved = self._read_with_task()
@@ -256,9 +256,9 @@ def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtas
     return subtask
 
 
-def amend(store: Store, uid: str, change: Callable[[ArraySpec], ArraySpec]) -> None:
+def amend(run: Run, **changes: Any) -> None:
     """Change a map's spec, and stay in this generation."""
-    Run(store, uid)._change(lambda saved: evolve(saved, spec=change(saved.spec)))
+    run._change(lambda saved: evolve(saved, spec=run._changed(saved.spec, changes)))
 
 
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
