@@ -46,7 +46,7 @@ def stored_prefix(given: str | None, folder: Path) -> str:
         return DEFAULT_PREFIX
     if not storage.is_local(given):
         return given.rstrip("/")
-    place, home = Path(storage.local_path(given)).resolve(), folder.resolve()
+    place, home = Path(os.path.expanduser(storage.local_path(given))).resolve(), folder.resolve()
     if not place.is_relative_to(home):
         return os.fspath(place)
     inside = place.relative_to(home)

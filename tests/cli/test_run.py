@@ -40,6 +40,12 @@ def test_the_finished_prefix_is_printed_while_later_items_run(cli):
     assert runner.poll() is None
 
 
+def test_a_tilde_that_the_shell_left_in_the_prefix_is_the_home_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    cli("run --range 1 --output-prefix=~/out", "true")
+    assert (tmp_path / "home/out/results.jsonl").exists()
+
+
 @pytest.mark.parametrize("blocking", [True, False])
 def test_large_binary_stdout_passes_unchanged(cli, tmp_path, blocking):
     data = bytes(range(256)) * 12_000
