@@ -16,6 +16,7 @@ from arraynode.core.generations import taken_over
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status
 from arraynode.executors import BackendExecutor, Executor, traits_of
+from arraynode.functions import folder_v1
 from arraynode.functions.as_commands import CommandBackend, spec_of_jobs, sweep
 from arraynode.functions.backend import CallBackend
 from arraynode.functions.calls import Calls
@@ -163,7 +164,7 @@ class Driver:
             folder.begin_map()
             folder.add_items(0, described)
             folder.say_what_is_unused(has_all_items=items is not None)
-        folder.take_version_1(request.function, None if request.setup or request.spreads else items)
+        folder_v1.take_results(folder, request.function, None if request.setup or request.spreads else items)
         plan = evolve(plan, function=evolve(_function_of(plan), journal=folder.journal_name))
         FolderStore.create(folder.path / STORE, plan, status)
         self._stack.callback(folder.remove_copied_journals)

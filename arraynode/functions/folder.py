@@ -11,16 +11,15 @@ have all been copied under the same code is then removed.
 import os
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from attrs import define
 
 from arraynode.core.phases import SubtaskPhase
-from arraynode.functions import fingerprint_v1, folder_v1
 from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.items import Described, without_code
@@ -80,7 +79,7 @@ class FunctionFolder:
     ) -> None:
         self.path, self._code, self._calls, self._stack = path, code, calls, stack
         _take(path, stack)
-        self._home = home = path.absolute()
+        self.home = home = path.absolute()
         self.latest: RunFolder | None = None
         with suppress(ValueError):  # If the store is damaged, the journals still have all the results.
             if (home / STORE).is_file():
@@ -138,20 +137,16 @@ class FunctionFolder:
         if self._usable:
             self._keep_in_blocks(self._results_for(first, items.keys))
 
-    def take_version_1(self, function: Callable[..., Any], items: list[Any] | None) -> None:
-        """`items` is None for a call that version 1 could not have made. A file is used once, and removed."""
-        if not (files := list(self._home.glob(f"*{folder_v1.SUFFIX}"))):
-            return
-        name = "" if items is None else fingerprint_v1.fingerprint(function, items) + folder_v1.SUFFIX
-        if (file := self._home / name) in files:
-            before = len(self._calls.ended)
-            self._keep_in_blocks(self._old_results(file))
-            self._sync()
-            file.unlink()
-            count = len(self._calls.ended) - before
-            self.say(f"resuming with {count:,} results of an older release, matched by their old fingerprint")
-        elif not self._earlier:
-            self.say("the results of an older release are not used, since the code or the items have changed")
+    @property
+    def is_first_map(self) -> bool:
+        return not self._earlier
+
+    def add_results(self, pickles: Iterable[tuple[int, bytes]]) -> int:
+        """Give these to the items that have none. Returns how many were used, once they are durable."""
+        before = len(self._calls.ended)
+        self._keep_in_blocks(self._usable_among(pickles))
+        self._sync()
+        return len(self._calls.ended) - before
 
     def say_what_is_unused(self, *, has_all_items: bool) -> None:
         newest = self._newest
@@ -197,9 +192,9 @@ class FunctionFolder:
                     yield (found := copy)
                 earlier.used += bool(found and message.kind == found.kind == Kind.RETURNED)
 
-    def _old_results(self, file: Path) -> Iterator[Message]:
+    def _usable_among(self, pickles: Iterable[tuple[int, bytes]]) -> Iterator[Message]:
         calls = self._calls
-        for index, body in folder_v1.read_results(file):
+        for index, body in pickles:
             message = Message(Kind.RETURNED, index, body=body)
             if index < len(calls.states) and calls.states[index] != RETURNED and self._restore(message):
                 yield message._replace(shown=show(calls.ended[index]))
@@ -222,7 +217,7 @@ class FunctionFolder:
 
     def _open(self, name: str) -> _Earlier:
         journal = self._stack.enter_context(
-            closing(CallJournal(os.fspath(self._home / DEFAULT_PREFIX / name)))
+            closing(CallJournal(os.fspath(self.home / DEFAULT_PREFIX / name)))
         )
         changes = (
             self._code.changes_since(journal.code, journal.imports) if journal.code else ["the function"]
@@ -234,9 +229,9 @@ class FunctionFolder:
         return bool(function and function.journal == os.path.basename(journal.prefix))
 
     def _begin_writing(self) -> BinaryIO:
-        storage.make_folder(os.fspath(self._home / DEFAULT_PREFIX))
+        storage.make_folder(os.fspath(self.home / DEFAULT_PREFIX))
         file = self._file = self._stack.enter_context(
-            (self._home / DEFAULT_PREFIX / self.journal_name).open("ab")
+            (self.home / DEFAULT_PREFIX / self.journal_name).open("ab")
         )
         self._stack.callback(self._sync)
         self._calls.keep = lambda messages: append_block(file, messages)
@@ -245,7 +240,7 @@ class FunctionFolder:
     def _sync(self) -> None:
         if self._file:
             os.fsync(self._file.fileno())
-            storage.sync(self._home / DEFAULT_PREFIX)
+            storage.sync(self.home / DEFAULT_PREFIX)
 
     def say(self, news: str) -> None:
         write_text(sys.stderr, f"arraynode: {self.path}: {news}\n")

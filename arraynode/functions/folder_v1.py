@@ -5,12 +5,28 @@ A record is a checksum of the rest, an index, a length, and a pickle of that len
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from arraynode.functions.fingerprint_v1 import fingerprint
+from arraynode.functions.folder import FunctionFolder
 
 SUFFIX = ".results"
 _CHECKSUM = struct.Struct("<I")
 _PLACE = struct.Struct("<QQ")
+
+
+def take_results(folder: FunctionFolder, function: Callable[..., Any], items: list[Any] | None) -> None:
+    """`items` is None for a call that version 1 could not have made. A file is used once, and removed."""
+    if not (files := list(folder.home.glob(f"*{SUFFIX}"))):
+        return
+    if items is not None and (file := folder.home / (fingerprint(function, items) + SUFFIX)) in files:
+        count = folder.add_results(read_results(file))
+        file.unlink()
+        folder.say(f"resuming with {count:,} results of an older release, matched by their old fingerprint")
+    elif folder.is_first_map:
+        folder.say("the results of an older release are not used, since the code or the items have changed")
 
 
 def read_results(path: Path) -> Iterator[tuple[int, bytes]]:
