@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 import attrs
 
+from tests.serving import Serving
+
 
 @attrs.define
 class Request:
@@ -72,13 +74,11 @@ class Rule:
         self.end()
 
 
-class FaultyHttp(ThreadingHTTPServer):
+class FaultyHttp(Serving, ThreadingHTTPServer):
     """Forwards `url`: plain HTTP on the server's own address, so pods reach it too. A context manager.
 
     Headers pass unchanged, so signatures and tokens hold. `requests` lists all that came, in order.
     """
-
-    request_queue_size = 128
 
     def __init__(self, upstream_url, tls=None):
         self._upstream, self._tls = urlsplit(upstream_url), tls
@@ -86,13 +86,8 @@ class FaultyHttp(ThreadingHTTPServer):
         self.url = f"http://{self._upstream.hostname}:{self.server_address[1]}"
         self.requests, self.sockets, self._rules, self._lock = [], set(), [], threading.Lock()
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-        return self
-
     def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
+        super().__exit__()
         self.drop_connections()
 
     def rule(self, fault, method=".*", path="", times=float("inf")):

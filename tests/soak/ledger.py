@@ -4,8 +4,9 @@ import hashlib
 import random
 import secrets
 import socketserver
-import threading
 from http.server import BaseHTTPRequestHandler
+
+from tests.serving import Serving
 
 
 def input_of(name, index):
@@ -18,28 +19,17 @@ def digest(data):
     return hashlib.md5(data).hexdigest()
 
 
-class Ledger(socketserver.ThreadingTCPServer):
+class Ledger(Serving, socketserver.ThreadingTCPServer):
     """A context manager, and an HTTP server.
 
     A task asks for /receipt/MAP/INDEX/SEEN, where SEEN stands for the input that it got, and returns the
     answer as its result. /input/MAP/INDEX is an item's file, from a server that knows no ranges.
     """
 
-    daemon_threads = True
-    request_queue_size = 128
-
     def __init__(self, host):
         super().__init__((host, 0), _Handler)
         self.url = f"http://{host}:{self.server_address[1]}"
         self.receipts = {}
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def issue(self, name, index, seen):
         receipt = secrets.token_hex(8)
