@@ -17,7 +17,7 @@ from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.job import failures
 from copilot.job.failures import Failure, blame
 from copilot.job.logs import Log
-from copilot.job.loop import Loop, Routine, wait
+from copilot.job.loop import EventLoop, Routine, wait
 from copilot.job.process import Process
 from copilot.job.scratch import is_empty
 from copilot.job.steps import Steps, earlier_record
@@ -42,7 +42,7 @@ class GaveWay(Exception):
 class JobControl:
     """Joins a job's attempts to whoever started them: orders go in, and progress comes out."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self.loop = loop
         self.routine: Routine | None = None
         self.is_stopped = self.is_abandoned = False

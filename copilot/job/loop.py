@@ -24,11 +24,11 @@ _LONGEST_POLL_SECONDS = 3600
 
 @types.coroutine
 def wait(seconds: float = math.inf, descriptors: Collection[int] = ()) -> Generator[Any, Events, Events]:
-    """Until a descriptor can be read, the time is up, or `Loop.wake` is called for this coroutine."""
+    """Until a descriptor can be read, the time is up, or `EventLoop.wake` is called for this coroutine."""
     return (yield seconds, descriptors)
 
 
-class Loop:
+class EventLoop:
     """Only `call_soon` is for other threads. `submit` runs a call on some other thread."""
 
     def __init__(self, submit: Callable[[Callable[[], None]], None]) -> None:

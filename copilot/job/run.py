@@ -21,7 +21,7 @@ from copilot.job import scratch
 from copilot.job.attempt import STOPPED, AttemptRun, JobControl, Stopped
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.launcher import Launcher
-from copilot.job.loop import Loop
+from copilot.job.loop import EventLoop
 from copilot.job.memory_kills import count_memory_kills
 from copilot.job.process import GRACE_SECONDS
 from copilot.job.steps import Steps
@@ -42,7 +42,7 @@ def run_job(
 ) -> dict[int, Record]:
     """Run the attempts in order, and return how each that was reached ended, by index."""
     with contextlib.ExitStack() as stack:
-        loop = stack.enter_context(contextlib.closing(Loop(_start_thread)))
+        loop = stack.enter_context(contextlib.closing(EventLoop(_start_thread)))
         job = _Job(loop, prefix, task, attempts, own_cgroup)
         for number in _STOP_SIGNALS:
             # Under nohup, SIGHUP stays ignored.
@@ -62,7 +62,7 @@ def _start_thread(call: Callable[[], None]) -> None:
 class _Job(JobControl):
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         prefix: str,
         task: TaskFile | None,
         attempts: Sequence[tuple[int, int]],

@@ -18,7 +18,7 @@ from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.traits import Traits
 from copilot.capacity import Capacity, is_shortage, start_thread
 from copilot.job.launcher import Launcher
-from copilot.job.loop import Loop
+from copilot.job.loop import EventLoop
 from copilot.job.process import GRACE_SECONDS
 
 _TRANSFER_THREADS = 16
@@ -55,7 +55,7 @@ class LocalBackend(Backend):
         self._deadline = math.inf
         self._transfers = Scheduler(_TRANSFER_THREADS)
         self._transfers.start()
-        self.loop = Loop(self._transfers.submit)
+        self.loop = EventLoop(self._transfers.submit)
         self._thread = threading.Thread(target=self._run_loop, name="arraynode-local", daemon=True)
         start_thread(self._thread)
 

@@ -19,7 +19,7 @@ from arraynode.executors.records import outcome_of
 from arraynode.storage.staging import task_and_prefix
 from copilot.backoff import Backoff
 from copilot.job.attempt import AttemptRun, GaveWay, JobControl
-from copilot.job.loop import Loop, Routine, wait
+from copilot.job.loop import EventLoop, Routine, wait
 from copilot.job.steps import Steps
 from copilot.rate import RateLimiter
 
@@ -36,7 +36,7 @@ FAULT_PAUSE_SECONDS = 2.0
 
 
 class LocalJob(JobControl):
-    def __init__(self, queue: "MapQueue", loop: Loop, submission: Submission, order: int) -> None:
+    def __init__(self, queue: "MapQueue", loop: EventLoop, submission: Submission, order: int) -> None:
         super().__init__(loop)
         self._queue, self.submission, self.order = queue, submission, order
         self.may_have_begun = submission.inherited
