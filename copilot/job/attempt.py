@@ -81,20 +81,25 @@ class JobControl:
                 raise Stopped
             try:
                 result = await self.loop.in_background(action) if blocks else action()
-            except storage.StorageUnavailable as error:
-                self.note_not_running(error.reason)
             except OSError as error:
-                if not is_shortage(error):
-                    raise
-                self.note_not_running(f"no process can be started: {error.strerror}")
+                await self.wait_out(error, tries := tries + 1, stoppable=stoppable)
             else:
                 if tries:
                     self.note_not_running()
                 return result
-            if not (self.is_abandoned or (stoppable and self.is_stopped)):
-                await wait(backoff_seconds(tries := tries + 1, first=0.1))
-            if self.is_abandoned:
-                raise Stopped
+
+    async def wait_out(self, error: OSError, tries: int, *, stoppable: bool = True) -> None:
+        """Pause before the next try, or raise an error that waiting does not mend."""
+        if isinstance(error, storage.StorageUnavailable):
+            self.note_not_running(error.reason)
+        elif is_shortage(error):
+            self.note_not_running(f"no process can be started: {error.strerror}")
+        else:
+            raise error
+        if not (self.is_abandoned or (stoppable and self.is_stopped)):
+            await wait(backoff_seconds(tries, first=0.1))
+        if self.is_abandoned:
+            raise Stopped
 
 
 class AttemptRun:
@@ -170,7 +175,7 @@ class AttemptRun:
 
     async def _execute(self, argv: list[str]) -> int:
         await self._control.await_start()
-        process = await self._control.retry(partial(self._spawn, argv), blocks=False)
+        process = await self._spawn(argv)
         started_at = time.time()
         try:
             self._scratch.note_session(process.pid)
@@ -185,27 +190,28 @@ class AttemptRun:
             for each in (process, self._stdout, self._stderr):
                 each.close()
 
-    def _spawn(self, argv: list[str]) -> Process:
-        place, program_word = self._place, self._steps.command[0]
+    async def _spawn(self, argv: list[str]) -> Process:
+        place, control, program_word = self._place, self._control, self._steps.command[0]
         env = {
-            **place.environment,
-            **place.slot_variables(self._control.slot),
-            b"ARRAYNODE_INPUTS": os.fsencode(self._scratch.inputs),
-            b"ARRAYNODE_OUTPUTS": os.fsencode(self._scratch.outputs),
+            **place.slot_variables(control.slot),
+            **self._scratch.variables,
             b"ARRAYNODE_CHECKPOINT": os.fsencode(self._checkpoint.folder),
             b"ARRAYNODE_INDEX": b"%d" % self._index,
             b"ARRAYNODE_ATTEMPT": b"%d" % self._number,
         }
-        try:
-            program = place.program(argv[0], is_shared=argv[0] == program_word)
-            return Process(
-                place.launcher, argv, program, env, place.cwd, (self._stdout.write, self._stderr.write)
-            )
-        except (OSError, ValueError) as error:
-            if is_shortage(error):
-                self._control.note_shortage()
-                raise
-            raise failures.of_spawn(error, program_word, place.cwd) from error
+        tries = 0
+        while not control.is_stopped:
+            try:
+                program = place.program(argv[0], is_shared=argv[0] == program_word)
+                launch = partial(place.launcher.start, argv, program, place.environment, env, place.cwd)
+                await (process := Process()).start(launch, (self._stdout.write, self._stderr.write))
+                return process
+            except (OSError, ValueError) as error:
+                if not (isinstance(error, OSError) and is_shortage(error)):
+                    raise failures.of_spawn(error, program_word, place.cwd) from error
+                control.note_shortage()
+                await control.wait_out(error, tries := tries + 1)
+        raise Stopped
 
     async def _follow(self, process: Process) -> int:
         """Return the exit code of a task that was left to run to its end."""

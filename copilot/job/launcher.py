@@ -14,6 +14,8 @@ from copilot import capacity
 from copilot.job import launcher_program, orphans
 from copilot.job.launcher_program import NUMBER
 
+Environment = dict[bytes, bytes]
+
 
 class Launcher:
     """When it is closed, or this process dies, nothing that it started is left. For one thread at a time."""
@@ -24,28 +26,33 @@ class Launcher:
         self._open()
 
     def start(
-        self, argv: Sequence[str], program: str, env: dict[bytes, bytes], cwd: str, streams: Sequence[int]
-    ) -> tuple[int, int]:
-        """Return the task's pid, and a descriptor for `read_exit_code`, which the caller closes."""
-        words = list(map(os.fsencode, argv))
-        request = marshal.dumps(
-            (words, os.fsencode(program), env, os.fsencode(cwd), *capacity.descriptor_limits())
-        )
+        self,
+        argv: Sequence[str],
+        program: str,
+        shared_env: Environment,
+        own_env: Environment,
+        cwd: str,
+        streams: Sequence[int],
+    ) -> int:
+        """Return a descriptor for `read_pid` and then `read_exit_code`, which the caller closes."""
+        command = list(map(os.fsencode, argv)), os.fsencode(program), os.fsencode(cwd)
         if self._process.poll() is not None:
             self.close()
             self._open()
+        new_shared_env = None if shared_env is self._shared_env else shared_env
+        request = marshal.dumps((new_shared_env, own_env, *command, *capacity.descriptor_limits()))
         reports, theirs = os.pipe()
         try:
-            try:
-                with contextlib.suppress(ConnectionError):
-                    socket.send_fds(self._socket, [NUMBER.pack(len(request))], [*streams, theirs])
-                    self._socket.sendall(request)
-            finally:
-                os.close(theirs)
-            return _read_pid(reports), reports
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(self._socket, [NUMBER.pack(len(request))], [*streams, theirs])
+                self._socket.sendall(request)
         except BaseException:
             os.close(reports)
             raise
+        finally:
+            os.close(theirs)
+        self._shared_env = shared_env
+        return reports
 
     def close(self) -> None:
         # A process that this one has forked may hold the socket too, so closing it would not hang up.
@@ -55,6 +62,7 @@ class Launcher:
             orphans.end_orphans(self.mark, [])
 
     def _open(self) -> None:
+        self._shared_env: Environment | None = None
         self._socket, theirs = socket.socketpair()
         program = [sys.executable, "-I", "-S", launcher_program.__file__, str(theirs.fileno())]
         with theirs, contextlib.ExitStack() as on_error:
@@ -78,7 +86,8 @@ def read_exit_code(reports: int) -> int:
     return int(NUMBER.unpack(report)[0]) if report else -signal.SIGKILL
 
 
-def _read_pid(reports: int) -> int:
+def read_pid(reports: int) -> int:
+    """Raises OSError or ValueError if the task could not be started."""
     if not (report := os.read(reports, NUMBER.size)):
         raise InterruptedError(errno.EINTR, "the process that starts tasks has ended")
     if pid := NUMBER.unpack(report)[0]:

@@ -4,7 +4,8 @@ On Linux it is a subreaper, so a daemon stays its descendant whatever the daemon
 descendants, and it outlives a runner that is killed. It runs as a script, with the standard library alone.
 
 A request is the length of its body, sent with three descriptors: stdout, stderr and a pipe for the reports.
-The reports are the task's pid and then its exit code, or else 0 and then the error.
+Its body leaves out the environment that tasks share, if that is the last request's. The reports are the
+task's pid and then its exit code, or else 0 and then the error.
 """
 
 import contextlib
@@ -39,6 +40,7 @@ def _catch_signals() -> int:
 def _serve(runner: socket.socket, tasks: dict[int, int]) -> None:
     """Until the runner hangs up. `tasks` has each live task's pipe for reports, by pid."""
     signals, news = _catch_signals(), select.poll()
+    shared_env: dict[bytes, bytes] = {}
     for descriptor in (signals, runner.fileno()):
         news.register(descriptor, select.POLLIN)
     while True:
@@ -56,8 +58,10 @@ def _serve(runner: socket.socket, tasks: dict[int, int]) -> None:
             request += part
         *streams, reports = descriptors
         os.set_inheritable(reports, False)
+        new_shared_env, own_env, *command = marshal.loads(request)
+        shared_env = new_shared_env or shared_env
         try:
-            pid = _spawn(streams, *marshal.loads(request))
+            pid = _spawn(streams, shared_env | own_env, *command)
         except (OSError, ValueError) as error:
             why = (error.errno, error.strerror, error.filename) if isinstance(error, OSError) else str(error)
             _report(reports, NUMBER.pack(0) + marshal.dumps(why))
@@ -69,9 +73,9 @@ def _serve(runner: socket.socket, tasks: dict[int, int]) -> None:
 
 def _spawn(
     streams: list[int],
+    env: dict[bytes, bytes],
     argv: list[bytes],
     program: bytes,
-    env: dict[bytes, bytes],
     cwd: bytes,
     tasks_limit: int,
     runners_limit: int,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from copilot.backoff import Backoff
 from copilot.job import orphans
-from copilot.job.launcher import Launcher, read_exit_code
+from copilot.job.launcher import read_exit_code, read_pid
 from copilot.job.loop import wait
 
 GRACE_SECONDS = 2.0
@@ -17,34 +17,38 @@ _READS_AFTER_EXIT = 32
 
 
 class Process:
-    """A task in a session of its own. `sinks` take its stdout and its stderr."""
+    """A task in a session of its own."""
 
-    def __init__(
-        self,
-        launcher: Launcher,
-        argv: Sequence[str],
-        program: str,
-        env: dict[bytes, bytes],
-        cwd: str,
-        sinks: Sequence[Callable[[bytes], None]],
-    ) -> None:
+    pid: int
+
+    def __init__(self) -> None:
         self._pipes: dict[int, Callable[[bytes], None]] = {}
         self._reports: int | None = None
+        self.exit_code: int | None = None
+        """Below 0, it is minus the signal that killed the task."""
+
+    async def start(
+        self, launch: Callable[[Sequence[int]], int], sinks: Sequence[Callable[[bytes], None]]
+    ) -> None:
+        """`launch` is the rest of a call of `Launcher.start`. `sinks` take the stdout and the stderr."""
         ends = []
         try:
-            for sink in sinks:
-                ours, theirs = os.pipe()
-                self._pipes[ours] = sink
-                ends.append(theirs)
-            self.pid, self._reports = launcher.start(argv, program, env, cwd, ends)
+            try:
+                for sink in sinks:
+                    ours, theirs = os.pipe()
+                    self._pipes[ours] = sink
+                    ends.append(theirs)
+                self._reports = launch(ends)
+            finally:
+                for end in ends:
+                    os.close(end)
+            # A stop, too, has to wait for the pid.
+            while not await wait(descriptors=[self._reports]):
+                pass
+            self.pid = read_pid(self._reports)
         except BaseException:
             self.close()
             raise
-        finally:
-            for end in ends:
-                os.close(end)
-        self.exit_code: int | None = None
-        """Below 0, it is minus the signal that killed the task."""
 
     async def follow(self, seconds: float) -> None:
         """Wait at most that long for output or the exit, and take it in."""

@@ -14,6 +14,10 @@ class Scratch:
         self.folder, self.inputs, self.outputs = folder, f"{folder}/inputs", f"{folder}/outputs"
         for each in (self.inputs, self.outputs):
             os.makedirs(each, exist_ok=True)
+        self.variables = {
+            b"ARRAYNODE_INPUTS": os.fsencode(self.inputs),
+            b"ARRAYNODE_OUTPUTS": os.fsencode(self.outputs),
+        }
         self.has_outputs = False
         """Whether the outputs folder may hold something."""
 

@@ -60,7 +60,7 @@ class LocalJob(JobControl):
         self._queue.give_way(self)
 
     def note_running(self, index: int, started_at: float) -> None:
-        self.stage, self._current, self._since = Stage.RUNNING, index, started_at
+        self.stage, self._current, self._since, self._waiting = Stage.RUNNING, index, started_at, ""
         self._limit = self.timeout_seconds() or math.inf
         self._queue.note_news(self)
 
