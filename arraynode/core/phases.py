@@ -1,6 +1,6 @@
 """The phases of a map and of a subtask, and the one table of moves between them.
 
-Within a generation a final phase has no way out. The diagrams in the docs are drawn from `MOVES`.
+Within a generation a final phase has no way out. The tables in the docs are tested against `MOVES`.
 """
 
 import enum

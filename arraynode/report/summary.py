@@ -100,7 +100,13 @@ def describe_launches(place: Place) -> list[str]:
     """What the generations ran, if a retry changed that. Variables may be secret, so they are left out."""
     plan = place.plan
     firsts = [0, *(last + 1 for last in plan.replaced)] if plan.replaced else []
-    return [f"since generation {first}: {command_line(plan.launch_of(first))}" for first in firsts]
+    lines, env = [], plan.launch_of(0).env
+    for first in firsts:
+        launch = plan.launch_of(first)
+        variables = " (with other variables)" if launch.env != env else ""
+        lines.append(f"since generation {first}: {command_line(launch)}{variables}")
+        env = launch.env
+    return lines
 
 
 def command_line(launch: Launch) -> str:

@@ -10,10 +10,12 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import repeat
 from typing import Any
 
 from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.items.sources import Items, from_lists, from_values
 from arraynode.storage.uploads import Uploads
@@ -183,6 +185,23 @@ def given_table(prefix: str, task: Task) -> ItemTable:
         with suppress(FileNotFoundError):
             return ItemTable(storage.join(prefix, _INPUTS))
     return ItemTable(prefix)
+
+
+def outdated_copy(spec: ArraySpec, status: Status, cwd: str = "") -> tuple[int, str] | None:
+    """The first item to run whose local file has changed since it was copied, with the input's name."""
+    task, prefix = task_and_prefix(spec)
+    if not _may_have_copies(prefix, task) or (given := given_table(prefix, task)).prefix == prefix:
+        return None
+    url_of = cache(Uploads(given.prefix, resuming=True, cwd=cwd).url_of)
+    tables = (table.rows_between(0, status.size) for table in (given, ItemTable(prefix)))
+    for subtask, paths, urls in zip(status.subtasks(), *tables, strict=True):
+        if paths and urls and not subtask.phase.final:
+            for name, kind in given.inputs.items():
+                # A file that is not on this machine has only its copy.
+                with suppress(OSError, ValueError):
+                    if map_files(paths[name], kind, url_of) != urls[name]:
+                        return subtask.index, name
+    return None
 
 
 def same_table(prefix: str, task: Task, digest: str) -> ItemTable | None:

@@ -26,12 +26,17 @@ from arraynode.storage.prefix import REFUSED, claim_and_stage, claim_on, own_tab
 from arraynode.storage.recent import RecentCommits
 from arraynode.storage.repeated import RETRY_SECONDS
 from arraynode.storage.results import Result, gather, read_results
-from arraynode.storage.staging import OtherRun, items_of, rows_of_constants, task_and_prefix
+from arraynode.storage.staging import OtherRun, items_of, outdated_copy, rows_of_constants, task_and_prefix
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.task import TaskFile
 
 log = logging.getLogger(__name__)
+
+_OUTDATED_COPY = (
+    "item %d runs on the copy of its input %r that was uploaded at the start, though the file has changed "
+    "since: to use changed files, start a new map"
+)
 
 
 @define
@@ -156,6 +161,8 @@ class Transfers:
             self._claim = status.claim or REFUSED
             raise
         self._claim = claim_on(prefix)
+        if status.generation and (outdated := outdated_copy(spec, status, cwd)):
+            log.warning(_OUTDATED_COPY, *outdated)
         if not scan.stopped:  # Otherwise this generation may have ended, and left its own.
             storage.remove_file(storage.join(prefix, FINAL_STATUS))
         if self._recent:

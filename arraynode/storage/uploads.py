@@ -47,27 +47,37 @@ class Uploads:
         """Start to copy a `file` or `dir`, unless that was done, and return its URL. A URL stays as it is."""
         if not storage.is_local(path):
             return path
-        path = os.path.join(self._cwd, storage.local_path(path))
-        key = (os.path.realpath(path), os.path.basename(os.path.abspath(path)) or "root")
-        if key not in self._urls:
+        if (key := self._source(path)) not in self._urls:
             if len(self._urls) >= _REMEMBERED:
                 self.finish()
                 self._urls, self._look_first = {}, True
             self._urls[key] = self._copy(*key, kind)
         return self._urls[key]
 
+    def url_of(self, path: str, _kind: str) -> str:
+        """What `add` would return now, with nothing copied."""
+        return self._url(*self._source(path)) if storage.is_local(path) else path
+
     def finish(self) -> None:
         """Return once every copy is stored."""
         while self._pending:
             self._pending.popleft().result()
 
-    def _copy(self, path: str, name: str, kind: str) -> str:
-        if os.path.isdir(path) != (kind == "dir") and os.path.exists(path):
-            raise ValueError(f"the input {path} is not a {'folder' if kind == 'dir' else 'file'}")
+    def _source(self, path: str) -> tuple[str, str]:
+        """Where it really is, and the name that it was given."""
+        path = os.path.join(self._cwd, storage.local_path(path))
+        return os.path.realpath(path), os.path.basename(os.path.abspath(path)) or "root"
+
+    def _url(self, path: str, name: str) -> str:
         digest = hashlib.sha256(os.fsencode(path))
         for names, facts in leaves(path):
             digest.update(ascii((names, facts.st_size, facts.st_mtime_ns)).encode())
-        url = storage.join(self._place, digest.hexdigest()[:32], name)
+        return storage.join(self._place, digest.hexdigest()[:32], name)
+
+    def _copy(self, path: str, name: str, kind: str) -> str:
+        if os.path.isdir(path) != (kind == "dir") and os.path.exists(path):
+            raise ValueError(f"the input {path} is not a {'folder' if kind == 'dir' else 'file'}")
+        url = self._url(path, name)
         for names, facts in leaves(path):
             if len(self._pending) >= _AT_ONCE:
                 self._pending.popleft().result()

@@ -52,6 +52,7 @@ def test_a_later_retry_keeps_the_new_command_and_environment(cli):
     assert cli(RUN, *sh("exit 3 # {{item}}")).stdout == "one 0\none 1\ntwo 2\n"
     assert cli("results run --field generation").stdout.split() == ["1", "2", "3"]
     assert cli.status()["commands"][1:] == [list(says)] * 3
+    assert cli("status run").stdout.count("(with other variables)") == 2
     assert "WORD=" not in cli("status run").stdout + json.dumps(cli.status())
 
 
