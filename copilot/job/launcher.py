@@ -23,6 +23,8 @@ class Launcher:
     def __init__(self) -> None:
         self.mark = os.urandom(8).hex()
         """Goes into the mark of each of its tasks."""
+        self._shared_env: Environment | None
+        """The last that was sent."""
         self._open()
 
     def start(
@@ -62,7 +64,7 @@ class Launcher:
             orphans.end_orphans(self.mark, [])
 
     def _open(self) -> None:
-        self._shared_env: Environment | None = None
+        self._shared_env = None
         self._socket, theirs = socket.socketpair()
         program = [sys.executable, "-I", "-S", launcher_program.__file__, str(theirs.fileno())]
         with theirs, contextlib.ExitStack() as on_error:

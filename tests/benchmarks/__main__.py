@@ -7,7 +7,7 @@ from functools import partial
 import click
 
 from tests.benchmarks.batches import batches
-from tests.benchmarks.commands import gnu_parallel, start_up, xargs
+from tests.benchmarks.commands import gnu_parallel, hyperqueue, start_up, xargs
 from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
@@ -22,6 +22,7 @@ PAIRS = {
     "stream": stream_memory,
     "parallel": gnu_parallel,
     "xargs": xargs,
+    "hyperqueue": hyperqueue,
     "help": start_up,
     "process-pool": process_pool,
     "joblib": joblib_parallel,

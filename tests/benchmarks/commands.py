@@ -1,4 +1,4 @@
-"""The command line beside GNU parallel, xargs and a bare Python."""
+"""The command line beside GNU parallel, xargs, HyperQueue and a bare Python."""
 
 import shutil
 import subprocess
@@ -43,9 +43,15 @@ def gnu_parallel():
 
 @contextmanager
 def xargs():
-    yield Pair(
-        WORK, "xargs", ours, lambda: seconds_of("xargs", "-P2", "-n1", shutil.which("true")), target_ratio=2
-    )
+    peer = ["xargs", "-P2", "-n1", shutil.which("true")]
+    yield Pair(WORK, "xargs", ours, lambda: seconds_of(*peer), target_ratio=1 / 0.8)
+
+
+@contextmanager
+def hyperqueue():
+    """It keeps each task's stdout and stderr, as it does by default, but no journal."""
+    peer = [sys.executable, "-P", Path(__file__).with_name("on_hyperqueue.py"), shutil.which("true")]
+    yield Pair(WORK, "HyperQueue", ours, lambda: seconds_of(*peer), target_ratio=1)
 
 
 @contextmanager

@@ -42,7 +42,6 @@ def pair(work, peer_name, ours, peer, slurm):
         ours=lambda: alone(ours),
         peer=lambda: alone(peer) * SIZE / PEER_SIZE,
         target_ratio=1 / 10,
-        rounds=3,
         size=SIZE,
     )
 
