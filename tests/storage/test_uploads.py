@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from attrs import evolve
 
-from arraynode import ArraySpec, Host, MapPhase, PodOptions, Task
+from arraynode import ArraySpec, Host, MapPhase, PodOptions, Status, Task
 from arraynode.storage import uploads
-from arraynode.storage.staging import OtherRun, given_table
+from arraynode.storage.staging import OtherRun, given_table, outdated_copy
 from arraynode.testing import SimulatedPods
 from copilot import storage
 from copilot.formats.table import ItemTable
@@ -122,7 +122,6 @@ def test_a_folder_that_cannot_be_copied_is_refused(prefix, make, message):
         (lambda: Path("c.txt").write_text("mended"), "item 2 runs on the copy of its input 'reads'"),
         (lambda: Path("genome/three.fa").touch(), "item 2 runs on the copy of its input 'genome'"),
         (lambda: Path("b/x [1].txt").write_text("of an item that has succeeded"), None),
-        (lambda: Path("c.txt").unlink(), None),
     ],
 )
 def test_a_retry_says_when_a_copy_is_outdated(prefix, caplog, change, warned):
@@ -136,3 +135,10 @@ def test_a_retry_says_when_a_copy_is_outdated(prefix, caplog, change, warned):
         run.retry()
         assert run.wait().phase is MapPhase.SUCCEEDED
     assert [message.partition(" that was")[0] for message in caplog.messages] == [warned] * bool(warned)
+
+
+def test_the_copy_of_a_file_that_is_not_here_is_not_outdated(prefix):
+    stage(staged := spec(prefix))
+    Path("a/x [1].txt").unlink()
+    Path("c.txt").write_text("mended")
+    assert outdated_copy(staged, Status.initial(staged)) == (2, "reads")
