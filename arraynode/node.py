@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 
 from attrs import field, frozen
 
@@ -188,13 +189,15 @@ class ArrayNode:
         # A job is known to be new only once: this launch may happen and still raise.
         (revision, admitted), self._just_admitted = self._just_admitted, (0, frozenset())
         new = admitted if revision == status.revision else frozenset()
-        calls = [partial(executor.stop, spec, job) for job in actions.stop]
-        calls += [partial(executor.release, spec, key) for key in actions.release]
-        if launching:
-            calls += [
+        launches = actions.launch if launching else []
+        calls = chain(
+            (partial(executor.stop, spec, job) for job in actions.stop),
+            (partial(executor.release, spec, key) for key in actions.release),
+            (
                 partial(executor.launch, spec, job, inherited=job.key.index // spec.batch not in new)
-                for job in actions.launch
-            ]
+                for job in launches
+            ),
+        )
         if self._limiter:
             fresh = [job for job in actions.launch if job.key.index // spec.batch in new]
             self._limiter.spend(sum(len(job.indexes) for job in fresh))

@@ -1,7 +1,7 @@
 """The state of every subtask: one packed column for each field, and rows for the few that a round touches."""
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Self
 
@@ -74,8 +74,14 @@ class Columns:
 
     @classmethod
     def decode(cls, stored: Mapping[str, object], size: int) -> Self:
-        stored = {**dict.fromkeys(ORIGINS, PackedArray.flags(size).encode()), **stored}
-        columns = cls(**{name: PackedArray.decode(stored.get(name), size, _WIDTHS[name]) for name in _WIDTHS})
+        columns = cls(
+            *[
+                PackedArray.decode(stored.get(name), size, width)
+                if name in stored or name not in ORIGINS
+                else PackedArray.flags(size)
+                for name, width in _WIDTHS.items()
+            ]
+        )
         if columns.phase.largest() >= len(_PHASES):
             raise ValueError("a subtask has an unknown phase")
         return columns
@@ -106,12 +112,12 @@ class Columns:
     def phases(self, indexes: Sequence[int]) -> list[SubtaskPhase]:
         return [_PHASES[value] for value in self.phase.take(indexes)]
 
-    def rows(self, indexes: Sequence[int]) -> list[Row]:
+    def rows(self, indexes: Sequence[int]) -> Iterator[Row]:
         """Copies of the rows at `indexes`, which must ascend."""
         if not indexes:
-            return []
+            return iter(())
         numbers = (getattr(self, name).take(indexes) for name in _NUMBERS)
-        return list(map(Row, indexes, self.phases(indexes), *numbers))
+        return map(Row, indexes, self.phases(indexes), *numbers)
 
     def with_rows(self, changed: Iterable[Row]) -> Self:
         rows = sorted(changed, key=attrgetter("index"))

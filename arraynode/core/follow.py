@@ -1,14 +1,12 @@
 """Follows the jobs that hold a slot: records what their attempts did, and notices those that are overdue.
 
 A report may be late or repeated, so each is applied only to subtasks that are still in flight.
-Commits are taken as runs. Only a subtask that fares otherwise is unpacked to a row.
+Commits and starts are taken as selections. Only a subtask that fails or has a deadline is unpacked to a row.
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
-from attrs import define
+from attrs import Factory, define
 
 from arraynode.core.columns import Overdue, Row, rest_of_batch
 from arraynode.core.draft import Draft
@@ -38,22 +36,34 @@ _TIMEOUTS: dict[int, Outcome] = {
 }
 
 
-class _Job(NamedTuple):
-    span: range
-    """From its first subtask to the end of its batch. What a report says of other indexes is ignored."""
-    report: JobReport
-    outcomes: Outcomes
+@define
+class _News:
+    """What a round's reports say. It has no object for each job, which the garbage collector would walk."""
 
-    def committed(self) -> Iterator[range]:
-        span = self.span
-        return (
-            range(max(run.start, span.start), min(run.stop, span.stop)) for run in self.outcomes.committed
-        )
+    committed: list[range] = Factory(list)
+    ended: list[range] = Factory(list)
+    abandoned: list[range] = Factory(list)
+    running: list[int] = Factory(list)
+    named: list[int] = Factory(list)
+    """The subtasks that need a look of their own."""
 
-    def named(self) -> Iterator[int]:
-        """The first subtask, the one that runs, and those that failed."""
-        indexes = (self.span.start, self.report.current, *self.outcomes.others)
-        return (index for index in indexes if index is not None and index in self.span)
+    def add(self, span: range, report: JobReport, *, has_timeout: bool) -> None:
+        """What the report says of indexes outside the job's `span` is ignored."""
+        if report.outcomes:
+            outcomes = Outcomes.of(report.outcomes)
+            for run in outcomes.committed:
+                self.committed.append(range(max(run.start, span.start), min(run.stop, span.stop)))
+            self.named += filter(span.__contains__, outcomes.others)
+        if report.stage is not Stage.RUNNING:
+            self.named.append(span.start)
+        elif report.current is not None and report.current in span:
+            self.running.append(report.current)
+            if has_timeout:
+                self.named.append(report.current)
+        if report.stage is Stage.ENDED:
+            self.ended.append(span)
+            if report.abandoned:
+                self.abandoned.append(span)
 
 
 @define
@@ -64,31 +74,35 @@ class Follower:
     next_deadline: float = math.inf
 
     def follow_all(self, seen: Observation) -> None:
+        draft, batch, has_timeout = self.draft, self.spec.batch, self.spec.timeout_seconds is not None
+        keys, key_of_batch, news = draft.base.job_keys, {}, _News()
+        for key, phase in zip(keys, draft.columns.phases([key.index for key in keys]), strict=True):
+            if (report := seen.jobs.get(key)) and self._may_have_news(key, phase, report):
+                key_of_batch[key.index // batch] = key
+                news.add(rest_of_batch(key.index, batch), report, has_timeout=has_timeout)
+        if key_of_batch:
+            self._apply(news, key_of_batch, seen)
+
+    def _apply(self, news: _News, key_of_batch: dict[int, Attempt], seen: Observation) -> None:
         draft, batch = self.draft, self.spec.batch
-        keys = draft.base.job_keys
-        jobs = {
-            key.index // batch: _Job(rest_of_batch(key.index, batch), report, Outcomes.of(report.outcomes))
-            for key, phase in zip(keys, draft.columns.phases([key.index for key in keys]), strict=True)
-            if (report := seen.jobs.get(key)) and self._may_have_news(key, phase, report)
-        }
-        if not jobs:
-            return
-        committed = draft.select_runs(run for job in jobs.values() for run in job.committed())
-        draft.move_all(
-            draft.in_phase(committed, *_IN_FLIGHT), SubtaskPhase.SUCCEEDED, user_failures=0, system_failures=0
-        )
-        spans = draft.select_runs(job.span for job in jobs.values() if job.report.stage is Stage.ENDED)
-        ended = draft.columns.held.where_nonzero(spans)
-        named = draft.select(index for job in jobs.values() for index in job.named())
-        cut_short = draft.in_phase(ended, SubtaskPhase.RUNNING) | draft.columns.overdue.where_nonzero(ended)
-        cut_short |= draft.select_runs(job.span for job in jobs.values() if job.report.abandoned) & ended
-        for row in draft.columns.rows(list(draft.in_phase(named | cut_short, *_IN_FLIGHT))):
-            job = jobs[row.index // batch]
-            if outcome := self._outcome(row, job):
+        if news.committed:
+            committed = draft.in_phase(draft.select_runs(news.committed), *_IN_FLIGHT)
+            draft.move_all(committed, SubtaskPhase.SUCCEEDED, user_failures=0, system_failures=0)
+        named = draft.select(news.named)
+        if ended := draft.columns.held.where_nonzero(draft.select_runs(news.ended)):
+            named |= draft.in_phase(ended, SubtaskPhase.RUNNING) | draft.columns.overdue.where_nonzero(ended)
+            named |= draft.select_runs(news.abandoned) & ended
+        for row in draft.columns.rows(list(draft.in_phase(named, *_IN_FLIGHT))):
+            key = key_of_batch[row.index // batch]
+            report, is_first = seen.jobs[key], row.index == key.index
+            if outcome := self._outcome(row, report, is_first=is_first):
                 self._settle(row, outcome)
-            elif job.report.stage is not Stage.ENDED:
-                self._watch(row, job)
+            elif report.stage is not Stage.ENDED:
+                self._watch(row, report, is_first=is_first)
         draft.flush()
+        if news.running:
+            started = draft.in_phase(draft.select(news.running), SubtaskPhase.QUEUED)
+            draft.move_all(started, SubtaskPhase.RUNNING)
         if ended:
             self._free_slots(ended)
 
@@ -99,17 +113,18 @@ class Follower:
         still_running = first_phase is SubtaskPhase.RUNNING and report.current == key.index
         return not (still_queued or (still_running and self.spec.timeout_seconds is None))
 
-    def _outcome(self, row: Row, job: _Job) -> Outcome | None:
-        outcome = job.outcomes.others.get(row.index)
-        if outcome is None and job.report.stage is Stage.ENDED:
-            if row.overdue or row.phase is SubtaskPhase.RUNNING or job.report.abandoned:
+    def _outcome(self, row: Row, report: JobReport, *, is_first: bool) -> Outcome | None:
+        """Of a subtask that has not committed."""
+        outcome = report.outcomes.get(row.index)
+        if outcome is None and report.stage is Stage.ENDED:
+            if row.overdue or row.phase is SubtaskPhase.RUNNING or report.abandoned:
                 outcome = STOPPED
-            elif row.index == job.span.start and not self.draft.base.phase.final:
+            elif is_first and not self.draft.base.phase.final:
                 # The first attempt names the job, so it must be spent or the name would come again.
                 outcome = VANISHED
-        if outcome == ABANDONED:
+        if outcome is None or outcome == ABANDONED:
             return outcome
-        if row.overdue and outcome and outcome.verdict in (Verdict.STOPPED, Verdict.SYSTEM):
+        if row.overdue and outcome.verdict in (Verdict.STOPPED, Verdict.SYSTEM):
             return _TIMEOUTS[row.overdue]
         return outcome
 
@@ -144,8 +159,9 @@ class Follower:
         off_spot = self._off_spot(members)
         draft.fill(members, held=False, overdue=Overdue.NO, off_spot=False)
         draft.fill(members - due, memory_doublings=0)
-        draft.fill(due, due=True)
-        draft.fill(due & off_spot, off_spot=True)
+        if due:
+            draft.fill(due, due=True)
+            draft.fill(due & off_spot, off_spot=True)
 
     def _off_spot(self, members: Selection) -> Selection:
         """One subtask that leaves the spot nodes takes the rest of its batch with it."""
@@ -158,14 +174,12 @@ class Follower:
         starts = {index - index % batch for index in leaving}
         return self.draft.select_runs(rest_of_batch(start, batch) for start in starts)
 
-    def _watch(self, row: Row, job: _Job) -> None:
-        spec, report = self.spec, job.report
+    def _watch(self, row: Row, report: JobReport, *, is_first: bool) -> None:
+        spec = self.spec
         if report.stage is Stage.RUNNING:
             if row.index == report.current:
-                if row.phase is SubtaskPhase.QUEUED:
-                    self.draft.move(row, SubtaskPhase.RUNNING)
                 self._limit(row, report, spec.timeout_seconds, Overdue.RUNNING)
-        elif row.index == job.span.start and row.phase is SubtaskPhase.QUEUED:
+        elif is_first and row.phase is SubtaskPhase.QUEUED:
             self.draft.waiting = self.draft.waiting or report.waiting
             if report.stage is Stage.STARTING:
                 self._limit(row, report, spec.start_timeout_seconds, Overdue.STARTING)

@@ -124,8 +124,8 @@ class Outcomes(Mapping[int, Outcome]):
     __slots__ = ("_committed", "_others")
 
     def __init__(self, committed: Iterable[range] = (), others: Mapping[int, Outcome] = {}) -> None:
-        runs = [run for run in committed if run]
-        if any(run.step != 1 for run in runs):
+        runs = list(filter(None, committed))
+        if runs and any(run.step != 1 for run in runs):
             raise ValueError("a run of committed indexes must have a step of 1")
         self._others: dict[int, Outcome] = {}
         for index, outcome in others.items():

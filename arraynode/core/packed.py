@@ -10,6 +10,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, reduce
+from itertools import repeat
 from operator import or_
 from typing import Any, Self
 
@@ -54,14 +55,14 @@ class _Page:
         return reduce(or_, map(self.matching, values), zeros(self.length, "big"))
 
     @cached_property
-    def tally(self) -> tuple[tuple[int, int], ...]:
-        """Each value that occurs, and how often."""
+    def tally(self) -> Mapping[int, int]:
+        """How often each value occurs, if it does."""
         masks = {0: ones(self.length, "big")}
         for bit, plane in enumerate(self.planes):
             halves = {value: mask & ~plane for value, mask in masks.items()}
             halves |= {value | 1 << bit: mask & plane for value, mask in masks.items()}
             masks = {value: mask for value, mask in halves.items() if mask.any()}
-        return tuple((value, mask.count()) for value, mask in masks.items())
+        return {value: mask.count() for value, mask in masks.items()}
 
     def take(self, indexes: Sequence[int]) -> list[int]:
         if not self.planes:
@@ -124,8 +125,14 @@ def _read_page(text: str, length: int, max_width: int) -> _Page:
     return _Page.of(length, [bits[start : start + length] for start in range(0, len(bits), plane_bytes * 8)])
 
 
+@lru_cache(maxsize=64)
+def _page_of_flags(length: int, value: bool) -> _Page:
+    return _Page.of(length, [ones(length, "big")] if value else [])
+
+
 def _page_lengths(size: int) -> list[int]:
-    return [min(PAGE_LENGTH, size - start) for start in range(0, size, PAGE_LENGTH)]
+    whole, rest = divmod(size, PAGE_LENGTH)
+    return [PAGE_LENGTH] * whole + [rest] * bool(rest)
 
 
 @frozen(repr=False)
@@ -139,24 +146,23 @@ class PackedArray:
     @classmethod
     def flags(cls, size: int, value: bool = False) -> Self:
         """An array of all zeros or all ones."""
-        lengths = _page_lengths(size)
-        page = {length: _Page.of(length, [ones(length, "big")] if value else []) for length in set(lengths)}
-        return cls(size, tuple(page[length] for length in lengths))
+        return cls(size, tuple(map(_page_of_flags, _page_lengths(size), repeat(value))))
 
     @classmethod
     def decode(cls, texts: object, size: int, max_width: int = MAX_WIDTH) -> Self:
         lengths = _page_lengths(size)
         if not isinstance(texts, list) or len(texts) != len(lengths) or set(map(type, texts)) - {str}:
             raise ValueError(f"expected {len(lengths)} pages of text")
-        pages = (_read_page(text, length, max_width) for text, length in zip(texts, lengths, strict=True))
-        return cls(size, tuple(pages))
+        return cls(size, tuple(map(_read_page, texts, lengths, repeat(max_width))))
 
     def encode(self) -> list[str]:
         return [page.text for page in self._pages]
 
     def take(self, indexes: Sequence[int]) -> list[int]:
         """The values at `indexes`, which must ascend without repeats."""
-        if indexes and 0 <= indexes[0] <= indexes[-1] < min(self.size, PAGE_LENGTH):
+        if not indexes:
+            return []
+        if 0 <= indexes[0] <= indexes[-1] < min(self.size, PAGE_LENGTH):
             return self._pages[0].take(indexes)
         values: list[int] = []
         for number, part in self._by_page(indexes):
@@ -198,15 +204,15 @@ class PackedArray:
         return type(self)(size, tuple(pages))
 
     def count(self, value: int) -> int:
-        return sum([count for page in self._pages for each, count in page.tally if each == value])
+        return sum([page.tally.get(value, 0) for page in self._pages])
 
     def largest(self) -> int:
-        return max([value for page in self._pages for value, _ in page.tally], default=0)
+        return max([0, *[max(page.tally) for page in self._pages if page.planes]])
 
     def find(self, value: int) -> Iterator[int]:
         """The indexes that hold `value`, ascending."""
         for number, page in enumerate(self._pages):
-            if value in dict(page.tally):
+            if value in page.tally:
                 yield from map((number * PAGE_LENGTH).__add__, page.matching(value).search(1))
 
     def nonzero(self, start: int = 0, stop: int | None = None) -> Iterator[int]:

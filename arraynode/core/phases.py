@@ -5,14 +5,15 @@ Within a generation a final phase has no way out. The tables in the docs are tes
 
 import enum
 from collections.abc import Mapping
+from functools import cached_property
 
 
 class Phase(enum.Enum):
-    @property
+    @cached_property
     def final(self) -> bool:
         return not MOVES[self]
 
-    @property
+    @cached_property
     def label(self) -> str:
         return self.name.lower()
 

@@ -38,17 +38,19 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
     room = max(0, spec.parallelism + ahead - len(alive))
     return Plan(
         stop=_jobs(spec, status, to_stop),
-        release=sorted(seen.jobs.keys() - set(wanted)),
+        release=sorted(seen.jobs.keys() - wanted),
         launch=_jobs(spec, status, sorted(to_claim + to_launch[:room])),
     )
 
 
 def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
     """A job's first subtask runs first, and all of them ask for the same pod, so it speaks for the job."""
+    if not keys:
+        return []
     columns = status.columns
     firsts = [key.index for key in keys]
     shapes = zip(columns.off_spot.take(firsts), columns.memory_doublings.take(firsts), strict=True)
-    has_worked = bool(keys) and columns.phase.count(SubtaskPhase.SUCCEEDED.value) > columns.cached.count(1)
+    has_worked = columns.phase.count(SubtaskPhase.SUCCEEDED.value) > columns.cached.count(1)
     return [
         Job(
             columns.attempts_of(key, spec.batch),

@@ -10,6 +10,17 @@ from bitarray.util import zeros
 PAGE_LENGTH = 32_768
 
 
+def _stretches(runs: Iterable[range]) -> Iterator[tuple[int, int]]:
+    """The start and stop of each stretch of runs that follow one another, as a round's mostly do."""
+    start = stop = 0
+    for run in filter(None, runs):
+        if run.start != stop:
+            yield start, stop
+            start = run.start
+        stop = run.stop
+    yield start, stop
+
+
 class Selection:
     __slots__ = ("masks",)
 
@@ -21,8 +32,8 @@ class Selection:
     def of_runs(cls, size: int, runs: Iterable[range]) -> Self:
         """Among `size` subtasks. What lies beyond them is left out."""
         masks: dict[int, bitarray] = {}
-        for run in runs:
-            start, stop = run.start, min(run.stop, size)
+        for start, stop in _stretches(runs):
+            stop = min(stop, size)
             while start < stop:
                 number, offset = divmod(start, PAGE_LENGTH)
                 base = start - offset
@@ -34,7 +45,7 @@ class Selection:
 
     @classmethod
     def of(cls, size: int, indexes: Iterable[int]) -> Self:
-        return cls.of_runs(size, [range(index, index + 1) for index in indexes])
+        return cls.of_runs(size, (range(index, index + 1) for index in indexes))
 
     def grown(self, size: int) -> Self:
         """The same subtasks, in a map that has grown to `size`."""
@@ -54,6 +65,8 @@ class Selection:
         )
 
     def __or__(self, other: Self) -> Self:
+        if not (self.masks and other.masks):
+            return self if self.masks else other
         both = {
             number: self.masks[number] | other.masks[number] for number in self.masks.keys() & other.masks
         }
@@ -63,6 +76,8 @@ class Selection:
         return self - (self - other)
 
     def __sub__(self, other: Self) -> Self:
+        if not (self.masks and other.masks):
+            return self
         both = {
             number: self.masks[number] & ~other.masks[number] for number in self.masks.keys() & other.masks
         }

@@ -6,6 +6,7 @@ The check of its value here, and its schema in a document and the CRD, both foll
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from typing import Any, get_args
 
 from attrs import Attribute, field
@@ -41,6 +42,7 @@ def check_setting(owner: object, attribute: "Attribute[Any]", value: Any) -> Non
     _check_for(attribute)(owner, attribute, value)
 
 
+@cache
 def _check_for(attribute: "Attribute[Any]") -> Check:
     kind, *_ = get_args(attribute.type) or [attribute.type]
     if kind is bool:

@@ -120,7 +120,7 @@ def _follow_jobs(spec: ArraySpec, draft: Draft, facts: Facts) -> float:
         names = dict.fromkeys((*draft.abandoned, *map(storable, facts.seen.abandoned)))
         draft.abandoned = tuple(islice(names, MAX_ABANDONED))
     follower = Follower(spec, draft, facts.now)
-    if facts.seen.ready:
+    if facts.seen.ready and facts.seen.jobs:
         follower.follow_all(facts.seen)
     return follower.next_deadline
 
@@ -142,7 +142,8 @@ def _take_in(draft: Draft, intake: Intake) -> None:
             draft.source = "sealed"
     draft.waiting = draft.waiting or intake.waiting
     _take_hits(draft, intake.hits)
-    causes = dict(intake.failed)
+    if not (causes := dict(intake.failed)):
+        return
     failed = draft.columns.due.where_nonzero(draft.select(causes))
     _begin_attempts(draft, failed)
     for row in draft.columns.rows(list(failed)):
@@ -192,8 +193,8 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
         room = min(room, facts.slots)
     stop = draft.size if facts.intake.ready is None else facts.intake.ready
     ready = (first for first in columns.due.firsts(spec.batch, stop) if first // spec.batch not in waiting)
-    firsts = list(islice(ready, max(0, room)))
-    _begin_attempts(draft, _members(draft, firsts, spec.batch, stop), held=True)
+    if firsts := list(islice(ready, max(0, room))):
+        _begin_attempts(draft, _members(draft, firsts, spec.batch, stop), held=True)
     return frozenset(first // spec.batch for first in firsts)
 
 

@@ -33,6 +33,7 @@ _SCALARS: dict[str, type] = {
 }
 _TYPES = _SCALARS | {"phase": str, "causes": list, "backoffs": list, "columns": dict}
 _PHASES = {phase.label: phase for phase in MapPhase}
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
 def encode(status: Any) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def decode(saved: object) -> dict[str, Any]:
 
 
 def checksum(saved: Mapping[str, Any]) -> str:
-    content = json.dumps([saved[name] for name in (*_TYPES, "source") if name in saved], sort_keys=True)
+    content = _SORTED_JSON.encode([saved[name] for name in (*_TYPES, "source") if name in saved])
     return f"{zlib.crc32(content.encode()):08x}"
 
 

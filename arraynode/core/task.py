@@ -1,6 +1,7 @@
 """What a map runs for each item."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from attrs import field, frozen
@@ -34,6 +35,6 @@ class Task:
         if self.command:
             Command(self.command, signature)
 
-    @property
+    @cached_property
     def signature(self) -> Signature:
         return Signature.parse(self.inputs, self.outputs)

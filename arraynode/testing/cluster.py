@@ -104,14 +104,17 @@ class Pod:
     report: JobReport = field(init=False)
     next_at: float = field(init=False, default=math.inf)
     position: int = field(init=False, default=0)
+    attempt: Attempt = field(init=False)
+    """The job's attempt at that position."""
     deleted: bool = field(init=False, default=False)
     """It will be gone from the cluster once it has ended."""
     _fate: str = field(init=False)
     _dying_of: Outcome | None = field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
-        self.note("created", self.job.key)
-        self._fate = self.begin(self.job.key)
+        self.attempt = self.job.key
+        self.note("created", self.attempt)
+        self._fate = self.begin(self.attempt)
         stage, waiting = _NEVER_STARTS.get(self._fate, (Stage.STARTING, ""))
         self.report = JobReport(stage, self.created_at, waiting=waiting)
         if not waiting:
@@ -120,10 +123,6 @@ class Pod:
     @property
     def alive(self) -> bool:
         return self.report.stage is not Stage.ENDED
-
-    @property
-    def attempt(self) -> Attempt:
-        return self.job.attempts[self.position]
 
     def kill(self, at: float, outcome: Outcome = STOPPED) -> None:
         """From now on it commits nothing, and at `at` it ends."""
@@ -168,6 +167,7 @@ class Pod:
             return
         outcomes = self._with(outcome)
         self.position += 1
+        self.attempt = self.job.attempts[self.position]
         self._fate = self.begin(self.attempt)
         self._run(outcomes)
 

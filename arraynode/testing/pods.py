@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from attrs import Factory, define
+from attrs import Factory, define, field
 
 from arraynode.core.jobs import VANISHED, Attempt, Job, JobReport, Observation, Outcome, Stage
 from arraynode.core.spec import ArraySpec
@@ -22,6 +22,8 @@ _UNCREATED = JobReport(Stage.QUEUED)
 class _Map:
     spec: ArraySpec
     """The latest that the executor was called with."""
+    begin: Callable[[Attempt], str] = field(init=False)
+    """Shared by its pods."""
     records: Records | None = None
     pods: dict[Attempt, Pod] = Factory(dict)
     # The rest is an executor's memory, which a restart loses.
@@ -160,14 +162,14 @@ class SimulatedPods:
     def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
         with self._lock:
             state = self._state(spec)
-            if job.key in state.pods or job.key in state.refused or job.key in state.gone:
+            if (key := job.key) in state.pods or key in state.refused or key in state.gone:
                 return
             if inherited:
                 outcomes, unrecorded = self._records(state).read(job)
                 if job.started or outcomes:
                     # The job is gone: its records stand, and the first attempt without one was running.
                     outcomes |= {unrecorded.index: VANISHED} if unrecorded else {}
-                    state.gone[job.key] = JobReport(Stage.ENDED, outcomes=outcomes)
+                    state.gone[key] = JobReport(Stage.ENDED, outcomes=outcomes)
                     return
             self._create(state, job)
 
@@ -209,7 +211,7 @@ class SimulatedPods:
         if (state := self._latest) is None or state.spec is not spec:
             self._check(spec)
             state = self._latest = self._maps.setdefault((spec.uid, spec.output_prefix), _Map(spec))
-            state.spec = spec
+            state.spec, state.begin = spec, partial(self._begin, state)
         return state
 
     def _records(self, state: _Map) -> Records:
@@ -232,9 +234,7 @@ class SimulatedPods:
         if self.quota is not None and sum(1 for _ in self._alive()) >= self.quota:
             state.refused[job.key] = job
         else:
-            state.pods[job.key] = Pod(
-                job, self._records(state), partial(self._begin, state), self._trace, self._now
-            )
+            state.pods[job.key] = Pod(job, self._records(state), state.begin, self._trace, self._now)
 
     def _begin(self, state: _Map, attempt: Attempt) -> str:
         spec = state.spec
@@ -261,9 +261,9 @@ class SimulatedPods:
                     self._sweep(state, pod)
 
     def _sweep(self, state: _Map, pod: Pod) -> None:
-        if pod.report.abandoned and pod.job.key not in state.released:
+        if not pod.deleted or (pod.report.abandoned and pod.job.key not in state.released):
             return
-        if pod.alive or not pod.deleted or not state.pods.pop(key := pod.job.key, None):
+        if pod.alive or not state.pods.pop(key := pod.job.key, None):
             return
         if pod.report.abandoned:
             pod.commit_late()

@@ -39,7 +39,7 @@ PAIRS = {
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(PAIRS))
-@click.option("--rounds", type=click.IntRange(1), help="[default: 5, and 1 for ten-million and stream]")
+@click.option("--rounds", type=click.IntRange(1), help="[default: 5, and 1 for stream]")
 def main(names, rounds):
     """Time each pair, or those named. Exit with 1 if a median ratio misses its target."""
     names = names or list(PAIRS)

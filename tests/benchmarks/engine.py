@@ -123,8 +123,7 @@ def subtask_cost():
         peer_name="at 100,000",
         ours=lambda: seconds_a_million(10_000_000),
         peer=lambda: seconds_a_million(100_000),
-        target_ratio=2,
-        rounds=1,
+        target_ratio=1.5,
     )
 
 
