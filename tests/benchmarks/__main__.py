@@ -12,6 +12,7 @@ from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
 from tests.benchmarks.python_map import async_calls, joblib_parallel, joblib_with_a_folder, process_pool
+from tests.benchmarks.results import printing_results
 from tests.benchmarks.slurm import EAGER, sbatch_array, submitit_array
 from tests.benchmarks.stream import stream_memory
 from tests.cluster.provider import NoCluster
@@ -24,6 +25,7 @@ PAIRS = {
     "xargs": xargs,
     "hyperqueue": hyperqueue,
     "help": start_up,
+    "results": printing_results,
     "process-pool": process_pool,
     "joblib": joblib_parallel,
     "joblib-dir": joblib_with_a_folder,
@@ -39,17 +41,17 @@ PAIRS = {
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(PAIRS))
-@click.option("--rounds", type=click.IntRange(1), help="[default: 5, and 1 for stream]")
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 def main(names, rounds):
     """Time each pair, or those named. Exit with 1 if a median ratio misses its target."""
     names = names or list(PAIRS)
     if len(names) > 1:
         # A pair may move its process into the cluster's network for good, so each gets its own.
-        command = [sys.executable, "-m", __package__, *([f"--rounds={rounds}"] if rounds else [])]
+        command = [sys.executable, "-m", __package__, f"--rounds={rounds}"]
         sys.exit(max(abs(subprocess.call([*command, name])) for name in names))
     try:
         with PAIRS[names[0]]() as pair:
-            comparison = compare(pair, rounds or pair.rounds)
+            comparison = compare(pair, rounds)
     except NoCluster as lack:
         raise click.ClickException(str(lack)) from None
     click.echo(comparison)

@@ -16,7 +16,6 @@ class Pair:
     ours: Callable[[], float]
     peer: Callable[[], float]
     target_ratio: float
-    rounds: int = 5
     unit: str = "s"
     size: int | None = None
     """How many items the seconds are for, if rates are to be shown too."""

@@ -71,7 +71,6 @@ def stream_memory():
         ours=lambda: peak_megabytes(1_000_000),
         peer=lambda: peak_megabytes(100_000),
         target_ratio=1.5,
-        rounds=1,
         unit="MB",
     )
 
