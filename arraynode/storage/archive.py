@@ -7,10 +7,10 @@ in the attempt's own folder. Readers need not know which.
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Literal, Self, TypeVar
 
-from arraynode.storage.journal import FILE_NAME, Journal
+from arraynode.storage.journal import FILE_NAME, ROWS_AHEAD, Journal
 from arraynode.storage.overlap import overlapped
 from arraynode.storage.recent import RecentCommits
 from copilot import remote, storage
@@ -27,16 +27,23 @@ class LostResult(ValueError):
     """The status says that an item succeeded, but storage does not have its result."""
 
 
-@contextmanager
-def reading_result(index: int) -> Iterator[None]:
+class reading_result:  # noqa: N801 - used like `suppress`, and a third of the cost of a generator
     """Around the reading of a success: whatever is missing or damaged raises LostResult."""
-    try:
-        yield
-    except LostResult:
-        raise
-    except (ValueError, FileNotFoundError) as error:
-        advice = f"`retry --only {index}` runs it again"
-        raise LostResult(f"item {index} succeeded, but its result is lost: {error}; {advice}") from error
+
+    __slots__ = ("_index",)
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None or isinstance(error, LostResult):
+            return
+        if isinstance(error, ValueError | FileNotFoundError):
+            lost = f"item {self._index} succeeded, but its result is lost"
+            raise LostResult(f"{lost}: {error}; `retry --only {self._index}` runs it again") from error
 
 
 def names_in(folder: str) -> list[str]:
@@ -106,6 +113,14 @@ class Archive:
     def in_order(self, reads: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:
         """Make the calls and yield their results. Those on a bucket overlap."""
         return (read() for read in reads) if self.is_local else overlapped(reads)
+
+    def reading_ahead(self, start: int, stop: int) -> Iterator[range]:
+        """Cut some items into stretches, and have each one's journal rows at hand until the next is taken."""
+        for first in range(start, stop, ROWS_AHEAD):
+            indexes = range(first, min(first + ROWS_AHEAD, stop))
+            if self._journal:
+                self._journal.read_ahead(indexes)
+            yield indexes
 
     def record(self, index: int, attempt: int) -> Record | None:
         """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""

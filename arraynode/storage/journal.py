@@ -8,6 +8,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +31,8 @@ COMMIT;
 """
 _BUSY_SECONDS = 60
 _ROWS_AT_ONCE = 2000
+ROWS_AHEAD = 256
+"""With the longest stdout that a journal holds, these take 16 MiB."""
 # Writers wait for each other, except that SQLite refuses one of two that turn a new file to WAL at once.
 _OPENING = threading.Lock()
 
@@ -42,13 +45,30 @@ class Journal:
         self._wal = f"{self._path}-wal"
         self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
+        self._ahead: dict[Part, dict[tuple[int, int], object]] = {}
         if writable:
             with _OPENING, plain_errors(self._path):
                 self._db = self._open_to_write()
 
+    def read_ahead(self, indexes: range) -> None:
+        """Fetch some items' records and stdout in one query, for a reader of attempts that have ended."""
+        query = "SELECT item, attempt, record, stdout FROM attempts WHERE item >= ? AND item < ? LIMIT ?"
+        rows = []
+        # `get` meets the damage again, and then at the item that it hurts.
+        with suppress(ValueError):
+            rows = self._execute(query, indexes.start, indexes.stop, ROWS_AHEAD)
+        keys = [row[:2] for row in rows]
+        self._ahead = {
+            "record": dict(zip(keys, [row[2] for row in rows], strict=True)),
+            "stdout": dict(zip(keys, [row[3] for row in rows], strict=True)),
+        }
+
     def get(self, index: int, attempt: int, part: Part) -> bytes | None:
-        rows = self._execute(f"SELECT {part} FROM attempts WHERE item = ? AND attempt = ?", index, attempt)
-        data = rows[0][0] if rows else None
+        try:
+            data = self._ahead[part][index, attempt]
+        except KeyError:
+            query = f"SELECT {part} FROM attempts WHERE item = ? AND attempt = ?"
+            data = rows[0][0] if (rows := self._execute(query, index, attempt)) else None
         if data is not None and not isinstance(data, bytes):
             raise ValueError(f"{self._path} is damaged: the {part} of item {index} is not bytes")
         return data

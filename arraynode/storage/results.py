@@ -7,9 +7,8 @@ from functools import partial
 from itertools import compress, groupby
 from typing import Any
 
-from attrs import asdict, evolve, field, frozen
+from attrs import evolve, field, frozen
 
-from arraynode.core.columns import ORIGINS
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
@@ -57,8 +56,19 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Has `generation` only above 0, and `cached` only for a hit."""
-        line = asdict(self, recurse=False, filter=lambda key, value: key.name not in ORIGINS or bool(value))
-        return line | {"phase": self.phase.label}
+        line = {
+            "index": self.index,
+            "phase": self.phase.label,
+            "attempts": self.attempts,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "error": self.error,
+        }
+        if self.generation:
+            line["generation"] = self.generation
+        if self.cached:
+            line["cached"] = self.cached
+        return line
 
 
 def with_origins(results: Iterable[Result], status: Status) -> Iterator[Result]:
@@ -106,7 +116,11 @@ def read_results(
     rows = table.rows_between(start, stop)
     with Archive(prefix, spec.uid, recent=recent) as archive:
         reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None, table.is_chained)
-        reads = (partial(reader.result, subtask, row) for subtask, row in zip(subtasks, rows, strict=False))
+        reads = (
+            partial(reader.result, subtask, row)
+            for indexes in archive.reading_ahead(start, stop)
+            for subtask, row in zip(status.subtasks_at(indexes), rows, strict=False)
+        )
         with closing(archive.in_order(reads)) as results:
             yield from with_origins(results, status)
 
@@ -186,16 +200,16 @@ class _Reader:
         index, attempt = subtask.index, subtask.attempt
         with reading_result(index):
             record = self.archive.commit(index, attempt)
-            if missing := sorted(self.output_types.keys() - record.outputs.keys()):
-                raise ValueError(f"its record has no output {missing[0]!r}")
             if self.output_types:
+                if missing := sorted(self.output_types.keys() - record.outputs.keys()):
+                    raise ValueError(f"its record has no output {missing[0]!r}")
                 return checked_outputs(self.archive, index, attempt, record, self.output_types)
             if self.is_over_agents and record.stdout is None:
                 return dict(record.outputs)
             return self._stdout(index, attempt, record)
 
     def _stdout(self, index: int, attempt: int, commit: Commit) -> _Values:
-        committed = commit.files.get(STDOUT_FILE, Checksum())
+        committed = commit.files.get(STDOUT_FILE) or Checksum()
         if committed.size > MAX_STDOUT_BYTES:
             self.archive.check_stdout_size(index, attempt, committed)
             return Printed(stdout=None, omitted=_OMITTED)

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,12 @@ from arraynode.core.task import Task
 from arraynode.node import ArrayNode
 from arraynode.report.results_csv import write_csv
 from arraynode.storage.archive import Archive
+from arraynode.storage.journal import ROWS_AHEAD, Journal
 from arraynode.storage.results import MAX_STDOUT_BYTES, LostResult, Result, gather, read_results
 from arraynode.testing import SimulatedPods
 from copilot import storage
 from copilot.formats.layout import results_url
-from copilot.formats.records import Commit, ErrorRecord, write_record
+from copilot.formats.records import Commit, ErrorRecord, encode, write_record
 from tests.storage.driving import stage
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "results" / "results.jsonl"
@@ -64,6 +66,22 @@ def test_each_result_is_that_of_its_own_item_and_last_attempt(prefix):
     assert [each.error for each in results[2:5]] == [None, f"{cause}: no such sample", cause]
     assert list(read_results(spec, status, 5, 9)) == results[5:9]
     assert list(read_results(spec, status, 98, 500)) == results[98:]
+
+
+@pytest.mark.parametrize("start", [0, ROWS_AHEAD - 1])
+def test_a_journal_that_is_read_ahead_gives_each_item_its_last_attempt(tmp_path, start):
+    size = 2 * ROWS_AHEAD + 5
+    retried = set(range(0, size, 3))
+    spec, status = staged(str(tmp_path), size, n="int"), finished(size, retried=retried)
+    with closing(Journal(str(tmp_path), writable=True)) as journal:
+        for index in range(size):
+            journal.put(index, 0, encode(Commit({"n": index})), None, None)
+        for index in retried:
+            journal.put(index, 1, encode(Commit({"n": -index})), None, None)
+
+    assert [(each.index, each.inputs, each.outputs) for each in read_results(spec, status, start)] == [
+        (index, {"item": index}, {"n": -index if index in retried else index}) for index in range(start, size)
+    ]
 
 
 @pytest.mark.parametrize("record", [None, Commit({}), ErrorRecord("user", "x", "y")])
