@@ -6,6 +6,7 @@ import subprocess
 import uuid
 
 from arraynode.document.fields import API_VERSION
+from arraynode.kube.client import ApiError, Client, api_path
 
 STORAGE_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION")
 
@@ -23,27 +24,32 @@ class Sandbox:
         self.prefix = f"s3://{self.bucket}/run"
         self.storage_secret = "storage"
         self.s3 = self._open_storage()
+        # What every test does, or does in a loop, is spared the start of a kubectl.
+        self._api, self._path = Client(self.kubeconfig), f"/api/v1/namespaces/{self.namespace}"
 
     def __enter__(self):
         self.s3.mkdir(self.bucket)
-        self.apply(
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.namespace}},
-            # Pods are refused until this account exists, and Kubernetes adds it only a moment later.
-            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}},
-            self.secret_for(self.storage_secret, self.s3_endpoint),
-        )
+        self._api.request("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
+        # Pods are refused until this account exists, and Kubernetes adds it only a moment later.
+        account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}}
+        self._api.apply(f"{self._path}/serviceaccounts/default", account, "tests")
+        secret = self.secret_for(self.storage_secret, self.s3_endpoint)
+        self._api.apply(f"{self._path}/secrets/{self.storage_secret}", secret, "tests")
         return self
 
     def __exit__(self, *_):
-        for pod in self.pods():
-            if pod["metadata"].get("finalizers"):
-                self._release(f"pod/{pod['metadata']['name']}")
-        # With no controller left, a map's finalizer would keep the namespace for ever.
-        if maps := self._maps():
-            self.kubectl("delete", "arraynodes", "--all", "--wait=false")
-            self._release(*maps)
-        self.kubectl("delete", "namespace", self.namespace, "--wait=false", "--ignore-not-found")
-        self.kubectl("delete", "pods", "--all", "--grace-period=1", "--wait=false")
+        maps = api_path(API_VERSION, "arraynodes", self.namespace)
+        self._if_found("DELETE", maps)
+        # With no controller left, a finalizer would keep the namespace for ever.
+        for collection in (f"{self._path}/pods", maps):
+            for each in self._if_found("GET", collection).get("items", ()):
+                if each["metadata"].get("finalizers"):
+                    path = f"{collection}/{each['metadata']['name']}"
+                    patch = {"metadata": {"finalizers": None}}
+                    self._if_found("PATCH", path, patch, content_type="application/merge-patch+json")
+        self._if_found("DELETE", self._path)
+        self._if_found("DELETE", f"{self._path}/pods", {"gracePeriodSeconds": 1})
+        self._api.close()
         if self.s3.exists(self.bucket):
             self.s3.rm(self.bucket, recursive=True)
 
@@ -61,29 +67,19 @@ class Sandbox:
         self.kubectl("apply", "--server-side", "--validate=false", "--filename=-", input=listed)
 
     def pods(self):
-        return json.loads(self.kubectl("get", "--raw", f"/api/v1/namespaces/{self.namespace}/pods"))["items"]
+        return self._api.request("GET", f"{self._path}/pods")["items"]
 
     def secret_for(self, name, s3_endpoint):
         values = {key: self.environment[key] for key in STORAGE_VARIABLES} | {"AWS_ENDPOINT_URL": s3_endpoint}
         return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
 
-    def _maps(self):
+    def _if_found(self, *request, **options):
         try:
-            listed = self.kubectl(
-                "get", "--raw", f"/apis/{API_VERSION}/namespaces/{self.namespace}/arraynodes"
-            )
-        except RuntimeError as error:
-            if "NotFound" not in str(error):
+            return self._api.request(*request, **options)
+        except ApiError as error:
+            if error.code != 404:
                 raise
-            return []
-        return [f"arraynode/{each['metadata']['name']}" for each in json.loads(listed)["items"]]
-
-    def _release(self, *objects):
-        try:
-            self.kubectl("patch", *objects, "--type=merge", '--patch={"metadata": {"finalizers": null}}')
-        except RuntimeError as error:
-            if "NotFound" not in str(error):
-                raise
+            return {}
 
     def _open_storage(self):
         from s3fs import S3FileSystem
