@@ -35,16 +35,17 @@ ON_THE_IMAGE = [
 ]
 
 
-def install(session: nox.Session, *groups: str) -> None:
+def uv_pip(session: nox.Session, *arguments: str) -> None:
+    """uv takes seconds where pip takes a minute, and the sessions share what it has unpacked."""
     # Many images set this. Each of the processes that tests start would then compile all that it imports.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    session.install(
-        "--quiet",
-        "--no-compile",
-        "--editable",
-        ".[flyte,tables]",
-        *nox.project.dependency_groups(PROJECT, *groups),
-    )
+    if not Path(session.bin, "uv").exists():
+        session.install("--quiet", "uv")
+    session.run_install("uv", "pip", "--quiet", *arguments)
+
+
+def install(session: nox.Session, *groups: str) -> None:
+    uv_pip(session, "install", "--editable=.[flyte,tables]", *(f"--group={group}" for group in groups))
 
 
 def provide(session: nox.Session, packages: dict[str, str]) -> None:
@@ -113,7 +114,7 @@ def lint(session: nox.Session) -> None:
 def docs(session: nox.Session) -> None:
     """Build the manual in build/manual. Any warning fails it."""
     # The source is read, and only the commands are imported, so arraynode's dependencies are left out.
-    session.install("--quiet", "--no-compile", *nox.project.dependency_groups(PROJECT, "docs"))
+    uv_pip(session, "install", "--group=docs")
     session.run("python", "-m", "mkdocs", "build", "--strict")
 
 
@@ -138,31 +139,13 @@ def quick(session: nox.Session) -> None:
 @nox.parametrize("python,lowest", [(OLDEST, True), (NEWEST, False)], ids=["oldest", "newest"])
 def versions(session: nox.Session, lowest: bool) -> None:
     """Run the tests on the oldest Python and dependencies, or the newest. Arguments go to pytest."""
-    session.install("--quiet", "uv")
     pins = Path(session.create_tmp(), "pins.txt")
     pins.unlink(missing_ok=True)  # uv would keep what is pinned there
     # Resolved apart from the test tools, which have no lower bounds and must not raise ours.
     resolution = "--resolution=lowest-direct" if lowest else "--resolution=highest"
-    resolve = [
-        "uv",
-        "pip",
-        "compile",
-        "--quiet",
-        "pyproject.toml",
-        "--extra=flyte",
-        "--extra=tables",
-        "--no-deps",
-    ]
-    session.run(*resolve, resolution, f"--output-file={pins}")
-    session.run(
-        "uv",
-        "pip",
-        "install",
-        "--quiet",
-        "--editable=.[flyte,tables]",
-        "--group=test",
-        f"--constraint={pins}",
-    )
+    declared = "pyproject.toml", "--extra=flyte", "--extra=tables", "--no-deps"
+    uv_pip(session, "compile", *declared, resolution, f"--output-file={pins}")
+    uv_pip(session, "install", "--editable=.[flyte,tables]", "--group=test", f"--constraint={pins}")
     run_tests(session)
 
 
