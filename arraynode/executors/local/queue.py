@@ -26,7 +26,7 @@ from copilot.rate import RateLimiter
 if TYPE_CHECKING:
     from arraynode.executors.local.backend import LocalBackend
 
-_GROUP_SECONDS = 0.025
+_GROUP_SECONDS = 0.1
 """News waits this long for more: a group shares one fsync and one round of the node."""
 _ROWS_AT_ONCE = 64
 IDLE_SECONDS = 2.0
