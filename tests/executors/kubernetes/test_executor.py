@@ -100,8 +100,8 @@ def test_a_success_is_stored_before_it_is_reported_and_its_pod_stays_until_relea
     assert (bench.archive.record(0, 0), bench.log(), list(api.pods)) == (Commit({}), api.log, [bench.name])
     assert bench.archive.record(0, 0).files == {"stdout.log": checksum_of([api.log])}
     bench.executor.release(bench.spec, JOB.key)
-    until(lambda: not bench.seen.jobs)
-    assert (api.pods, bench.executor._maps, set(bench.woken)) == ({}, {}, {"m"})
+    until(lambda: not bench.executor._maps)
+    assert (api.pods, bench.seen.jobs, set(bench.woken)) == ({}, {}, {"m"})
     assert [each["verb"] for each in api.requests if each["verb"] != "watch"] == [
         "list",
         "create",
