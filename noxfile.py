@@ -27,6 +27,7 @@ NEED_FLYTEKIT = [
     "tests/executors/agents/test_executor.py",
     "tests/executors/agents/test_registry.py",
     "tests/flyte",
+    "tests/hosting/test_finished_maps.py::test_on_agents",
 ]
 ON_THE_IMAGE = [
     "tests/cli/test_pods.py::test_a_map_over_40_files_equals_the_local_run",
@@ -84,7 +85,8 @@ def install_on_machine(session: nox.Session, *packages: str) -> None:
 def pytest_command(session: nox.Session) -> list[str]:
     probe = "import sys; print(sys.version_info >= (3, 13))"
     too_new = str(session.run("python", "-c", probe, silent=True, log=False)).strip() == "True"
-    return ["pytest", *(f"--ignore={path}" for path in NEED_FLYTEKIT if too_new)]
+    left_out = [f"--{'deselect' if '::' in path else 'ignore'}={path}" for path in NEED_FLYTEKIT]
+    return ["pytest", *(left_out if too_new else [])]
 
 
 def run_tests(session: nox.Session) -> None:
