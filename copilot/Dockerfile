@@ -2,7 +2,7 @@
 # Add --build-arg EXTRAS=flyte for an image with the flyte extra.
 # tests/cluster/copilot-image builds its like in seconds, for the tests: keep the two alike.
 
-# Any Debian with Python 3.11 under /usr/local.
+# Any Debian with Python 3.11 or later under /usr/local.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM $BASE AS build
@@ -19,7 +19,7 @@ FROM $BASE
 COPY --from=build /bin/busybox /bin/busybox
 COPY --from=build /staged/usr/local /usr/local
 # The base image ships no bytecode and a pod cannot cache any, so every start would compile it afresh.
-RUN python -m compileall -q -j 0 -x /tests/ --invalidation-mode unchecked-hash /usr/local/lib/python3.11
+RUN python -m compileall -q -j 0 -x /tests/ --invalidation-mode unchecked-hash /usr/local/lib
 # A number, because Kubernetes cannot check runAsNonRoot against a name.
 USER 65532:65532
 CMD ["arraynode-copilot", "--help"]

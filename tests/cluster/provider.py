@@ -10,6 +10,7 @@ import fcntl
 import json
 import os
 import subprocess
+import sysconfig
 import threading
 import tomllib
 from pathlib import Path
@@ -50,8 +51,10 @@ class Provider:
         if not self.choice:
             self._start_once()
         settings = json.loads(self._run("testcluster", "settings"))
-        archive = os.environ.get("ARRAYNODE_TEST_IMAGE")
-        copilot_image = self._run("testcluster", "load", archive) if archive else self._run("copilot-image")
+        if archive := os.environ.get("ARRAYNODE_TEST_IMAGE"):
+            copilot_image = self._run("testcluster", "load", archive)
+        else:
+            copilot_image = self._run("copilot-image", sysconfig.get_python_version())
         enter_network(settings["network"])
         return Access(settings["environment"], "localhost/busybox:test", copilot_image)
 
