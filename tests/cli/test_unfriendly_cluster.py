@@ -52,7 +52,7 @@ def test_the_static_shell_does_not_hide_a_missing_program(pods, cli, cluster):
 def start_on_a_lost_node(pods, webhook, flags, script):
     """The first pod is bound to a node with no kubelet. A finalizer keeps Kubernetes from removing it."""
     webhook.patches = [
-        {"op": "add", "path": "/spec/nodeName", "value": "absent"},
+        {"op": "add", "path": "/spec/nodeName", "value": pods.cluster.absent_node},
         {"op": "add", "path": "/metadata/finalizers", "value": ["arraynode.dev/test"]},
     ]
     runner = pods.start(flags, script)
@@ -78,7 +78,7 @@ def test_a_batch_on_a_lost_node_is_abandoned_and_its_late_commits_replace_nothin
     flags = f"{pods.with_copilot} --range 2 -j 1 --batch 2 --output n:int"
     runner, pod = start_on_a_lost_node(pods, webhook, flags, "echo {{item}} > {{outputs.n}}")
     fall_silent(cluster, pod, 10)
-    pods.waits_for(runner, f"pod {pod} is on node absent, which does not answer")
+    pods.waits_for(runner, f"pod {pod} is on node {cluster.absent_node}, which does not answer")
     fall_silent(cluster, pod, 400)
     stderr = runner.communicate(timeout=240)[1]
     assert runner.returncode == 0, stderr

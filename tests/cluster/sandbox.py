@@ -23,6 +23,8 @@ class Sandbox:
         self.namespace = self.bucket = f"test-{uuid.uuid4().hex[:12]}"
         self.prefix = f"s3://{self.bucket}/run"
         self.storage_secret = "storage"
+        # Kubernetes removes a node's pods 40 s after it first misses that name, so no two tests share one.
+        self.absent_node = f"absent-{self.namespace}"
         self.s3 = self._open_storage()
         # What every test does, or does in a loop, is spared the start of a kubectl.
         self._api, self._path = Client(self.kubeconfig), f"/api/v1/namespaces/{self.namespace}"

@@ -298,7 +298,7 @@ def test_a_waiting_map_that_is_deleted_between_leaders_leaves_its_final_status(r
 
 def test_a_deletion_does_not_wait_for_ever_for_a_pod_on_a_lost_node(rig, cluster):
     rig.start()
-    template = {"spec": {"nodeName": "absent", "terminationGracePeriodSeconds": 1}}
+    template = {"spec": {"nodeName": cluster.absent_node, "terminationGracePeriodSeconds": 1}}
     rig.create("lost", items={"range": 1}, startTimeoutSeconds=1, podTemplate=template)
     until(cluster.pods)
     rig.delete("lost")
