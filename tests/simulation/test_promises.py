@@ -92,6 +92,10 @@ def test_the_promises_hold_under_schedules_that_only_a_long_run_finds(seed):
     assert run_schedule(seed, without=["lose_node"]) in {"succeeded", "failed", "aborted"}
 
 
+def test_a_pod_that_is_created_late_and_lost_may_commit_an_attempt_that_is_still_to_run():
+    assert run_schedule(14265) == "succeeded"
+
+
 def act_before_the_save(real):
     def reconcile(node, status, slots=None):
         result = real(node, status, slots)

@@ -181,9 +181,12 @@ class World:
 
     def pod_event(self, what, attempt):
         if what == "committed late":
-            # The checkers are not told, so they fail a map that takes this commit.
+            # The checkers are not told, so they fail a map that takes this commit. A pod that was created
+            # late is the exception: no status names it, so its batch may still use the attempt's number.
             if self.storage and not self.storage.is_anothers:
-                bucket.run_attempt(self.spec.output_prefix, attempt)
+                made = bucket.run_attempt(self.spec.output_prefix, attempt)
+                if self.checker.batch_of(attempt.index) in self.checker.haunted:
+                    self.storage.committed(attempt, *made)
             return
         if what == "committed" and self.storage:
             self.storage.committed(attempt, *bucket.run_attempt(self.spec.output_prefix, attempt))
