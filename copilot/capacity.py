@@ -11,7 +11,7 @@ import time
 
 log = logging.getLogger(__name__)
 
-_SHORTAGES = (errno.EAGAIN, errno.EINTR, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _SPARE_DESCRIPTORS = 48
 _SPARE_PROCESSES = 16
 """For the runner itself. Its threads count as processes."""

@@ -16,6 +16,7 @@ from copilot.formats import layout
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.job import failures
 from copilot.job.failures import Failure, blame
+from copilot.job.launcher import LauncherEnded
 from copilot.job.logs import Log
 from copilot.job.loop import EventLoop, Routine, wait
 from copilot.job.process import Process
@@ -29,6 +30,7 @@ STOPPED = ErrorRecord("stopped", "stopped", "")
 """Never stored: an attempt that was cut short may run again."""
 
 _SHOW_SECONDS = 0.2
+_RELAUNCH_SECONDS = 0.05
 
 
 class Stopped(Exception):
@@ -205,7 +207,10 @@ class AttemptRun:
                 program = place.program(argv[0], is_shared=argv[0] == program_word)
                 launch = partial(place.launcher.start, argv, program, place.environment, env, place.cwd)
                 await (process := Process()).start(launch, (self._stdout.write, self._stderr.write))
+                place.launcher.note_started()
                 return process
+            except LauncherEnded:
+                await wait(_RELAUNCH_SECONDS)
             except (OSError, ValueError) as error:
                 if not (isinstance(error, OSError) and is_shortage(error)):
                     raise failures.of_spawn(error, program_word, place.cwd) from error

@@ -11,6 +11,7 @@ task's pid and then its exit code, or else 0 and then the error.
 import contextlib
 import ctypes
 import errno
+import fcntl
 import marshal
 import os
 import resource
@@ -18,10 +19,13 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 
 NUMBER = struct.Struct("i")
 _PR_SET_CHILD_SUBREAPER = 36
+_KEPT_FREE = 16
+"""Starting a task takes a pipe while the task's own limit on descriptors holds, so low numbers stay free."""
 
 
 def _catch_signals() -> int:
@@ -56,8 +60,9 @@ def _serve(runner: socket.socket, tasks: dict[int, int]) -> None:
             if not (part := runner.recv(size - len(request))):
                 return
             request += part
-        *streams, reports = descriptors
-        os.set_inheritable(reports, False)
+        *streams, received = descriptors
+        reports = fcntl.fcntl(received, fcntl.F_DUPFD, _KEPT_FREE)
+        os.close(received)
         new_shared_env, own_env, *command = marshal.loads(request)
         shared_env = new_shared_env or shared_env
         try:
@@ -80,21 +85,23 @@ def _spawn(
     tasks_limit: int,
     runners_limit: int,
 ) -> int:
-    """The limits are on descriptors."""
-    for number, stream in enumerate(streams, 1):
-        os.dup2(stream, number)
-        os.close(stream)
+    """Start a task, and return its pid. The limits are on descriptors."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (tasks_limit, hard))
         os.chdir(cwd)
         if b"/" not in program:  # The runner has searched PATH for it.
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), program)
-        return os.posix_spawn(program, argv, env, setsid=True, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+        # os.posix_spawn cannot start a session in a Python that was built for an old glibc, as conda's are.
+        task = subprocess.Popen(
+            argv, executable=program, env=env, stdout=streams[0], stderr=streams[1], start_new_session=True
+        )
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (runners_limit, hard))
-        os.dup2(0, 1)
-        os.dup2(0, 2)
+        for stream in streams:
+            os.close(stream)
+    task.returncode = 0  # `_reap` collects every exit, so subprocess must not wait for this one.
+    return task.pid
 
 
 def _reap(tasks: dict[int, int]) -> bool:
@@ -117,7 +124,6 @@ def _main(descriptor: int, end_orphans: list[str]) -> None:
     is_subreaper = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
         _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
     )
-    os.set_inheritable(descriptor, False)
     tasks: dict[int, int] = {}
     try:
         _serve(socket.socket(fileno=descriptor), tasks)

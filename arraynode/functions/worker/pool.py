@@ -237,9 +237,8 @@ class Pool:
             end = f"worker ended with {worker.process.describe_end()}"
             self._failed_starts += not worker.is_ready
             if self._failed_starts >= _FAILED_STARTS + self._settings.processes - 1:
-                self._messages.append(
-                    failure(Kind.REFUSED, 0, 0, ChildProcessError(f"a {end} as it started"))
-                )
+                error = ChildProcessError(f"a {end} as it started\n{worker.process.last_words()}".strip())
+                self._messages.append(failure(Kind.REFUSED, 0, 0, error))
             self._blame(worker, Kind.DIED, ChildProcessError(f"the {end}"), self._only_call(worker))
         elif self._overdue(worker):
             self._take(worker, worker.process.receive())

@@ -27,6 +27,7 @@ _GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
 _HOMES = sorted({os.path.dirname(package.__path__[0]) for package in (copilot, cloudpickle)})
 _START = f"import sys; sys.path += {_HOMES!r}; __import__({program.__name__!r}, fromlist='main').main()"
 _PIPE_BYTES = 1 << 20
+_TAIL_BYTES = 4 << 10
 
 
 class Process:
@@ -34,6 +35,7 @@ class Process:
         self._unread, self._unsent = bytearray(), deque[memoryview]()
         self._prints = {Kind.STDOUT: _Prints(Kind.STDOUT), Kind.STDERR: _Prints(Kind.STDERR)}
         self._readers: dict[Kind, int] = {}
+        self._stderr_tail = b""
         with ExitStack() as ours, ExitStack() as theirs:
             writers = {}
             for kind in (Kind.RETURNED, *self._prints):
@@ -124,6 +126,10 @@ class Process:
         code = self._child.returncode
         return f"exit code {code}" if code >= 0 else f"signal {-code} ({signal.strsignal(-code)})"
 
+    def last_words(self) -> str:
+        """The end of what the worker has written to stderr."""
+        return self._stderr_tail.decode(errors="replace").strip()
+
     def _write(self) -> None:
         unsent = self._unsent
         try:
@@ -147,6 +153,8 @@ class Process:
             return b""
         if not data:
             self._selector.unregister(self._readers.pop(kind))
+        elif kind is Kind.STDERR:
+            self._stderr_tail = (self._stderr_tail + data)[-_TAIL_BYTES:]
         return data
 
 

@@ -57,3 +57,8 @@ def test_a_functions_workers_make_do(tmp_path, limit, keywords):
     done = under(limit, tmp_path, "-c", f"import arraynode, time; print({call})")
     assert done.stdout == f"{list(range(70))}\n"
     assert done.stderr.count("at once, as") == 1
+
+
+def test_more_tasks_than_their_own_limit_on_descriptors_run_together(tmp_path):
+    meet = "touch {{index}}; until [ $(ls | wc -l) -ge 50 ]; do sleep 0.3; done"
+    assert "at once" not in run_under("--nofile=40:1024", tmp_path, 50, meet).stderr
