@@ -1,5 +1,6 @@
 """Imports the user's own modules from the copies that the caller sent."""
 
+import builtins
 import functools
 import importlib
 import marshal
@@ -125,7 +126,10 @@ def make_sentinel(module: str, name: str, kind: type) -> Any:
 
 def make_function(code: CodeType, module: str) -> Callable[..., Any]:
     cells = tuple(CellType() for _ in code.co_freevars)
-    return FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+    namespace = vars(importlib.import_module(module))
+    # C code that imports, such as strptime, looks this name up in its caller's globals. Only `exec` sets it.
+    namespace.setdefault("__builtins__", builtins)
+    return FunctionType(code, namespace, closure=cells)
 
 
 def fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
