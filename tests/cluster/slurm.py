@@ -4,6 +4,7 @@ import os
 import subprocess
 import uuid
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
@@ -11,13 +12,15 @@ from tests.cluster.provider import HERE, HOME
 from tests.waiting import until
 
 SMALL_ARRAYS = "MaxArraySize=11"
+NEWEST, OLDEST = "24.11", "22.05"
+on_each_version = pytest.mark.parametrize("slurm_version", [NEWEST, OLDEST])
 
 
 class Slurm:
     """A context manager. `settings` are added to slurm.conf, and `programs` is the folder for PATH."""
 
-    def __init__(self, *settings):
-        self._settings = settings
+    def __init__(self, *settings, version=NEWEST):
+        self._settings, self._version = settings, version
         self.state = HOME / f"slurm-state-{uuid.uuid4().hex[:8]}"
         self.programs = self.state / "bin"
 
@@ -49,7 +52,8 @@ class Slurm:
         self._script("start-controller")
 
     def _script(self, *arguments):
-        _output("bash", HERE / "testslurm", *arguments, TESTSLURM_STATE=str(self.state))
+        variables = {"TESTSLURM_STATE": str(self.state), "TESTSLURM_VERSION": self._version}
+        _output("bash", HERE / "testslurm", *arguments, **variables)
 
 
 def _output(*command, **variables):
@@ -84,16 +88,24 @@ def _use(slurm, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared_slurm(slurm_can_run):
-    with Slurm(SMALL_ARRAYS) as started:
-        yield started
+    """Gives this pytest process's Slurm of a version, which starts when it is first asked for."""
+    with ExitStack() as stack:
+        yield cache(lambda version: stack.enter_context(Slurm(SMALL_ARRAYS, version=version)))
 
 
 @pytest.fixture
-def slurm(shared_slurm, monkeypatch):
+def slurm_version():
+    """The mark `on_each_version` overrides this fixture."""
+    return NEWEST
+
+
+@pytest.fixture
+def slurm(shared_slurm, slurm_version, monkeypatch):
     """The Slurm of this pytest process, first on PATH, with an empty queue. Leave its servers alone."""
-    yield _use(shared_slurm, monkeypatch)
-    shared_slurm.run("scancel", "--me")
-    until(lambda: not shared_slurm.queue(), 60, 0.2)
+    shared = shared_slurm(slurm_version)
+    yield _use(shared, monkeypatch)
+    shared.run("scancel", "--me")
+    until(lambda: not shared.queue(), 60, 0.2)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ FORMAT = "Name:|,ArrayJobID:|,ArrayTaskID:|,State:|,exit_code:|,RestartCnt:|,End
 TIME_LIMIT = Ending(Verdict.SYSTEM, "it reached Slurm's time limit")
 
 _LINE = re.compile(
-    r"^([^|\n]*)\|(\d+)\|(\d+)\|(\w+)\|(\d+)\|(\d+)\|([^|\n]*)\|([^|\n]*)\|(.*)\|", re.MULTILINE
+    r"^([^|\n]*)\|(\d+)\|(\d+)\|(\w+)\|(\d+(?::\d+)?|)\|(\d+)\|([^|\n]*)\|([^|\n]*)\|(.*)\|", re.MULTILINE
 )
 _REQUEUED = Ending(Verdict.SYSTEM, "requeued by Slurm")
 _ENDINGS = {
@@ -41,7 +41,8 @@ class ArrayTask(NamedTuple):
     id: str
     """Such as `81_3`."""
     state: str
-    wait_status: int = 0
+    exit_code: int = 0
+    signal: int = 0
     restarts: int = 0
     ended_at: str = ""
     node: str = ""
@@ -55,10 +56,6 @@ class ArrayTask(NamedTuple):
     def may_yet_run(self) -> bool:
         """A task that was requeued is COMPLETING before it is pending again."""
         return not self.has_ended and (self.state != "COMPLETING" or self.restarts > 0)
-
-    @property
-    def exit_code(self) -> int:
-        return self.wait_status >> 8
 
     @property
     def rank(self) -> tuple[bool, bool, bool]:
@@ -89,11 +86,21 @@ class ArrayTask(NamedTuple):
             return None
         if self.exit_code == BEGUN_BEFORE:
             return Ending(Verdict.SYSTEM, "an earlier job began it, and left no record", place)
-        return Ending(Verdict.SYSTEM, f"its job ended as {self.exit_code}:{self.wait_status & 127}", place)
+        return Ending(Verdict.SYSTEM, f"its job ended as {self.exit_code}:{self.signal}", place)
 
 
 def tasks_in(listing: str) -> Iterator[tuple[str, ArrayTask]]:
     """Each of our array tasks, after the name of its job."""
     for array, number, task, state, status, restarts, *rest in _LINE.findall(listing):
         if name := job_name(array, int(task)):
-            yield name, ArrayTask(f"{number}_{task}", state, int(status), int(restarts), *rest)
+            yield (
+                name,
+                ArrayTask(f"{number}_{task}", state, *_exit_code_and_signal(status), int(restarts), *rest),
+            )
+
+
+def _exit_code_and_signal(text: str) -> tuple[int, int]:
+    """Slurm 22.05 prints a wait status, such as 768. Later ones print `3:0`, or nothing if there is none."""
+    number, colon, signal = text.partition(":")
+    status = int(number or 0)
+    return (status, int(signal)) if colon else (status >> 8, status & 127)

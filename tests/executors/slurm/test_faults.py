@@ -8,8 +8,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, Task
+from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, SubtaskPhase, Task
 from arraynode.executors.slurm.commands import Commands, Refused
+from tests.cluster.slurm import on_each_version
 from tests.waiting import until
 
 TIMED_OUT = "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation"
@@ -50,6 +51,31 @@ def printed(run):
 
 def words(path):
     return path.read_text().split() if path.exists() else []
+
+
+@on_each_version
+def test_each_item_runs_once_though_polls_see_it_run(slurm, slurm_version, start, tmp_path):
+    assert slurm_version in slurm.run("squeue", "--version")
+    run = start("echo {{n}} | tee -a ran; until test -e go; do sleep 0.1; done", 2, system_retries=0)
+    until(lambda: run.status.done or run.status.subtask(1).phase is SubtaskPhase.RUNNING)
+    (tmp_path / "go").touch()
+    assert printed(run) == ["0\n", "1\n"]
+    assert sorted(words(tmp_path / "ran")) == ["0", "1"]
+
+
+@on_each_version
+@pytest.mark.parametrize(("last_line", "ending"), [("exit 3", "3:0"), ("kill -9 $$", "0:9")])
+def test_a_job_that_dies_gives_its_exit_code_or_signal(slurm, start, wrap, last_line, ending):
+    wrap("sbatch", f'sed \'s/^exec .*/{last_line}/\' | "$real" "$@"')
+    assert start("true", system_retries=0).wait(120).subtask(0).cause == f"its job ended as {ending}"
+
+
+@on_each_version
+def test_an_abort_cancels_running_and_pending_jobs(slurm, start):
+    run = start("sleep 600", 3, pod=PodOptions(resources={"cpu": "4"}))
+    until(lambda: sorted(slurm.queue("%T")) == ["PENDING", "RUNNING", "RUNNING"], pause_seconds=0.2)
+    run.abort()
+    assert (run.wait(120).phase, slurm.queue()) == (MapPhase.ABORTED, [])
 
 
 def test_an_sbatch_that_submits_and_then_times_out_is_not_repeated(slurm, start, wrap, tmp_path):

@@ -15,7 +15,7 @@ def spec(**fields):
     return ArraySpec(name="map", task=task, items={"n": range(9)}, **{"output_prefix": "out"} | fields)
 
 
-def state_of(state, status=0, restarts=0):
+def state_of(state, status="0:0", restarts=0):
     ((_, task),) = tasks_in(f"arraynode-ab-0-0+1|7|0|{state}|{status}|{restarts}|1000|n1|None|\n")
     return task.job_state()
 
@@ -40,9 +40,24 @@ def test_every_state_is_read(states, stage, verdict):
         assert (state.stage, state.ending and state.ending.verdict) == (stage, verdict)
 
 
+@pytest.mark.parametrize(
+    ("printed", "meant"),
+    [
+        ("3:0", "3:0"),
+        ("768", "3:0"),
+        ("0:53", "0:53"),
+        ("53", "0:53"),
+        ("", "0:0"),
+        ("1:0", None),
+        ("256", None),
+    ],
+)
+def test_an_exit_code_is_read_as_each_version_prints_it(printed, meant):
+    ending = state_of("FAILED", status=printed).ending
+    assert (ending and ending.cause) == (meant and f"its job ended as {meant}")
+
+
 def test_what_else_the_queue_tells():
-    assert state_of("FAILED", status=256).ending is None
-    assert state_of("FAILED", status=53).ending.cause == "its job ended as 0:53"
     assert state_of("REQUEUE_HOLD", restarts=1).ending.cause == "requeued by Slurm"
     assert state_of("NODE_FAIL").may_run_on
     assert not state_of("PREEMPTED").may_run_on
