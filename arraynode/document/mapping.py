@@ -7,8 +7,8 @@ only URLs, and nothing here then looks at the local disk.
 import glob
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from attrs import evolve, fields_dict
@@ -20,7 +20,7 @@ from arraynode.document.fields import MAX_RESOURCE_ITEMS, READING, ItemSource, M
 from arraynode.document.schema import json_name
 from arraynode.items import url_glob
 from arraynode.items.columns import URL, Column
-from arraynode.items.combining import crossed, each_once, in_turn
+from arraynode.items.combining import agreeing, crossed, each_once, in_turn
 from arraynode.items.names import declared_types, same_name
 from arraynode.items.sources import (
     Items,
@@ -145,11 +145,13 @@ def items_of(
     limit: int | None = None,
     stream: bool = False,
     tells_title: bool = True,
+    templates: Sequence[str] = (),
     retried: Callable[[Callable[[], Items]], Items] = operator.call,
 ) -> Items:
     """With `stream`, files are read as they are written, and their rows can be read only once.
 
     Each file or glob is read through `retried` by itself, as standard input cannot be read again.
+    `templates` are texts beside the command whose placeholders name inputs.
     """
     source, types = doc.items, _item_types(doc)
     if source.from_:
@@ -170,16 +172,27 @@ def items_of(
     else:
         read = from_stream if stream else partial(from_file, limit=limit)
         wanted = wanted_by(doc.command or (), {*doc.constants, *factors})
-        reading = Reading(**given, tells_title=tells_title)
+        used = [*wanted, *types, *wanted_by(templates, ())] if _names_its_inputs(doc, wanted) else None
+        reading = Reading(**given, tells_title=tells_title, used=used)
         paths = [located(path, folder) for path in source.all_files]
 
         def items_in(path: str) -> Items:
             return retried(partial(read, path, types, wanted, reading))
 
-        items = in_turn(paths, items_in if stream else cache(items_in))
+        if stream or len(paths) == 1:
+            items = in_turn(paths, items_in)
+        else:
+            files = agreeing({path: items_in(path) for path in dict.fromkeys(paths)}, reading.uses)
+            items = in_turn(paths, files.__getitem__)
     if not stream and (product or source.all_files[1:] or source.all_globs[1:]):
         check_size(_count(items) * (_count(product) if product else 1), "the map", limit)
     return _apart_from_constants(crossed(items, product) if product else items, doc)
+
+
+def _names_its_inputs(doc: MapDocumentSpec, wanted: Sequence[str]) -> bool:
+    """If not, the task gets its inputs as an agent does or as files, and may use any of them."""
+    reads_files = any("ARRAYNODE_INPUTS" in word for word in doc.command or ())
+    return bool(set(wanted) - {"slot"}) and not (reads_files or doc.agent)
 
 
 def _count(items: Items) -> int:

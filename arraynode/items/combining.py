@@ -1,11 +1,15 @@
 """The items of several sources: one after another, or crossed."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from arraynode.items.names import LONE_INPUT
 from arraynode.items.sources import Items
+from arraynode.items.table_cells import left_out
 from copilot.urls import without_secrets
+
+log = logging.getLogger(__name__)
 
 
 def each_once(globs: Sequence[Items]) -> Items:
@@ -32,6 +36,23 @@ def in_turn(paths: Sequence[str], items_in: Callable[[str], Items]) -> Items:
                 yield row
 
     return Items(first.inputs, rows) if paths[1:] else first
+
+
+def agreeing(files: Mapping[str, Items], is_used: Callable[[str], bool]) -> dict[str, Items]:
+    """The items of each file, without the unused inputs that a file lacks or gives another type."""
+    filled = [items.inputs for items in files.values() if next(items.rows(), None)]
+    names = dict.fromkeys(name for inputs in filled for name in inputs if not is_used(name))
+    odd = [name for name in names if len({inputs.get(name) for inputs in filled}) > 1]
+    for name in odd:
+        log.warning("arraynode: %s", left_out(name, "the items files differ in it"))
+
+    def without_odd(named: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in named.items() if name not in odd}
+
+    def narrowed(items: Items) -> Items:
+        return Items(without_odd(items.inputs), lambda: map(without_odd, items.rows())) if odd else items
+
+    return {path: narrowed(items) for path, items in files.items()}
 
 
 def crossed(items: Items, product: Items) -> Items:

@@ -28,10 +28,13 @@ class Lines:
     def rows(self) -> Iterator[dict[str, Any]]:
         column = Column(self.inputs[LONE_INPUT], self._file.folder)
         file, exact = self._file, self._file.reading.null_separated
+        keeps_spaces = not exact and self.inputs[LONE_INPUT].required.kind == "str"
         for number, line in enumerate(file.written_lines() if exact else file.lines(), 1):
             if line if exact else line.strip():
                 if line[0] == "#" and not exact:
                     file.note_hash(number)
+                if keeps_spaces and line.removesuffix("\n")[-1].isspace():
+                    file.note("the space at the end of a line is a part of its item", number)
                 try:
                     yield {LONE_INPUT: column.cell(line if exact else line.removesuffix("\n"))}
                 except ValueError as error:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 
-from copilot.formats.types import ValueType, parse_type
+from copilot.formats.types import ValueType, check_name, parse_type
 
 LONE_INPUT = "item"
 
@@ -13,6 +13,15 @@ LONE_INPUT = "item"
 def plain(header: str) -> str:
     """The header in lower case, with `_` for each run of spaces and punctuation."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", header).lower()).strip("_")
+
+
+def usable_name(key: str) -> str:
+    """A key keeps its spelling if that can be an input's name."""
+    try:
+        check_name(key)
+    except ValueError:
+        return plain(key)
+    return key
 
 
 def same_name(header: str, names: Collection[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Reads CSV and TSV files as spreadsheets and people save them."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -9,7 +10,9 @@ from arraynode.items.columns import Column
 from arraynode.items.limits import MAX_COLUMNS
 from arraynode.items.names import declared_types, plain, refuse_results, same_name
 from arraynode.items.sheet_layout import SEPARATOR_LINE, Layout
+from arraynode.items.table_cells import left_out
 from arraynode.items.text_file import Text
+from arraynode.items.workbook import UNREADABLE
 from copilot.formats.types import check_name, parse_type
 
 
@@ -24,12 +27,18 @@ class Sheet:
         self._has_header = not file.reading.no_header
         self._header = next(self._rows())[1] if self._has_header else layout.header
         refuse_results(self._header, file.name)
+        self._left_out = self._unreadable_columns() if file.is_workbook else set()
+        self._header = self._without_left_out(self._header)
         self._positions = self._name_columns(wanted)
         declared = declared_types(self._positions, types)
         self.inputs = {name: declared.get(name, parse_type("str")) for name in self._positions}
 
     def records(self) -> Iterator[tuple[int, list[str]]]:
-        return islice(self._rows(), self._has_header, None)
+        records = islice(self._rows(), self._has_header, None)
+        if not self._left_out:
+            return records
+        rest = ((line, self._without_left_out(cells)) for line, cells in records)
+        return ((line, cells) for line, cells in rest if "".join(cells).strip())
 
     def rows(self) -> Iterator[dict[str, Any]]:
         self._note_guesses()
@@ -38,6 +47,8 @@ class Sheet:
             for name, position in self._positions.items()
         ]
         named = set(self._positions.values())
+        if not named:
+            raise ValueError(f"{self._file.name} has no column that can be read")
         gaps = len(named) <= max(named)
         for line, cells in self.records():
             if gaps or len(cells) != len(named):
@@ -53,6 +64,23 @@ class Sheet:
                 except ValueError as error:
                     raise self._refusal(line, position, str(error)) from None
             yield row
+
+    def _unreadable_columns(self) -> set[int]:
+        """The unused columns of a workbook in which a cell has no value. A used one is refused."""
+        positions = set()
+        for _, cells in self._rows():
+            for position, cell in enumerate(cells):
+                if cell.startswith(UNREADABLE) and position not in positions:
+                    header = self._header[position].strip()
+                    column = f"column_{position + 1}" if header[:1] in ("", UNREADABLE) else header
+                    if self._file.reading.uses(column):
+                        raise ValueError(f"{self._file.name}, column {column!r:.60}: {cell[1:]}")
+                    self._file.note(left_out(column, cell[1:]))
+                    positions.add(position)
+        return positions
+
+    def _without_left_out(self, cells: list[str]) -> list[str]:
+        return ["" if position in self._left_out else cell for position, cell in enumerate(cells)]
 
     def _note_guesses(self) -> None:
         file, line = self._file, self.layout.line
@@ -83,6 +111,8 @@ class Sheet:
         )
         try:
             for cells in reader:
+                if self.layout.separator == "\t" and (last := first + reader.line_num - 1) > line:
+                    self._check_quotes(line, last, cells)
                 if "".join(cells).strip():
                     yield line, cells
                 line = first + reader.line_num
@@ -91,6 +121,17 @@ class Sheet:
                 f"{self._file.name}, line {line}: a quoted cell does not end where it should ({error}); "
                 'a quote inside one is written ""'
             ) from None
+
+    def _check_quotes(self, line: int, last: int, cells: list[str]) -> None:
+        """Many programs write TSV with no quoting, so a cell of several lines may really be rows."""
+        lines = re.split(r"[\r\n]+", "\t".join(cells))
+        if len(cells) > 1 and all(each.count("\t") == len(cells) - 1 for each in lines):
+            raise ValueError(
+                f"{self._file.name}, line {line}: a quote joins lines {line} to {last} into one row, though "
+                'each looks like a row; to keep a quote as text, write it "" and put quotes round its cell; '
+                "to keep the lines in one cell, save the file as CSV"
+            )
+        self._file.note("quotes join this line and later ones into one row; in CSV that gets no note", line)
 
     def _name_columns(self, wanted: Collection[str]) -> dict[str, int]:
         line = self.layout.line

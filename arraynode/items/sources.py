@@ -4,7 +4,6 @@ Each source checks all its items before it returns, so that bad input is refused
 `types` gives the user's type for some of the inputs, by name.
 """
 
-import glob
 import itertools
 import math
 import os
@@ -14,7 +13,7 @@ from typing import Any, Self
 
 from attrs import evolve, frozen
 
-from arraynode.items import url_glob
+from arraynode.items import local_glob, url_glob
 from arraynode.items.columns import Column
 from arraynode.items.item_files import Reader, open_reader
 from arraynode.items.names import LONE_INPUT, declared_types
@@ -52,18 +51,14 @@ def from_range(size: int, types: Mapping[str, str]) -> Items:
 def from_glob(pattern: str, types: Mapping[str, str]) -> Items:
     """The files that match, sorted; or the folders, if `item` is typed dir."""
     item_type = _lone_type(types, "file", ("file", "dir", "str"), "a glob")
-    fits, noun = (os.path.isdir, "folder") if item_type.kind == "dir" else (os.path.isfile, "file")
-    if storage.is_local(pattern):
-        local = os.path.expanduser(storage.local_path(pattern))
-        matches: Iterable[str] = filter(fits, glob.iglob(local, recursive=True))
-    else:
-        matches = url_glob.matches(pattern, folders=item_type.kind == "dir")
+    folders = item_type.kind == "dir"
+    matches = (local_glob if storage.is_local(pattern) else url_glob).matches(pattern, folders=folders)
     found = set()
     for path in matches:
         found.add(checked(path, item_type))
         check_size(len(found), "the glob")
     if not found:
-        raise ValueError(f"no {noun} matches {pattern!r}")
+        raise ValueError(f"no {'folder' if folders else 'file'} matches {pattern!r}")
     paths = sorted(found)
     return Items({LONE_INPUT: str(item_type)}, lambda: ({LONE_INPUT: path} for path in paths))
 

@@ -8,7 +8,7 @@ from typing import Any
 from arraynode.core.spec import MAX_ITEMS
 from arraynode.items.columns import Column
 from arraynode.items.limits import MAX_COLUMNS, MAX_JSON_BYTES
-from arraynode.items.names import LONE_INPUT, declared_types, plain, refuse_results, same_name
+from arraynode.items.names import LONE_INPUT, declared_types, refuse_results, same_name, usable_name
 from arraynode.items.text_file import Text
 from copilot.formats.types import ValueType, check_name, parse_type
 
@@ -60,7 +60,7 @@ class Structured:
         free = [name for name in wanted if name not in classes]
         self._keys: dict[str, str] = {}
         for key in classes:
-            name = key if key in wanted else same_name(key, free) or _usable(key)
+            name = key if key in wanted else same_name(key, free) or usable_name(key)
             try:
                 check_name(name)
             except ValueError as error:
@@ -164,14 +164,6 @@ def _as_text(value: Any) -> Any:
     if type(value) is _RespeltNumber:
         return value.text
     return repr(value) if type(value) in (int, float) else value
-
-
-def _usable(key: str) -> str:
-    try:
-        check_name(key)
-    except ValueError:
-        return plain(key)
-    return key
 
 
 def type_of(classes: set[type]) -> ValueType:

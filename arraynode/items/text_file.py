@@ -1,6 +1,5 @@
 """A user's text file, pipe or URL, in whatever encoding it was saved, readable any number of times."""
 
-import codecs
 import gzip
 import io
 import logging
@@ -21,8 +20,11 @@ from typing import Any, BinaryIO, cast
 from attrs import frozen
 
 from arraynode.core.spec import MAX_ITEMS
-from arraynode.items.binary_tables import parquet_lines, workbook_lines
 from arraynode.items.limits import MAX_JSON_BYTES, MAX_LINE_CHARS, MAX_UNPACKED_BYTES
+from arraynode.items.names import same_name
+from arraynode.items.table_cells import first_line
+from arraynode.items.text_encoding import NOT_WINDOWS_1252, UTF_8, WINDOWS_1252, encoding_of, first_fault
+from arraynode.items.workbook import workbook_lines
 from copilot import storage
 
 log = logging.getLogger(__name__)
@@ -34,13 +36,6 @@ GZIP = b"\x1f\x8b"
 GZIP_FAULTS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 _CHUNK_BYTES = 1 << 20
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _ZIP = b"PK\x03\x04"
 _NOT_TEXT = {
     _ZIP: "a workbook or zip file, which cannot be streamed or read here: save the sheet as CSV",
@@ -48,8 +43,6 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook: save the sheet as .xlsx or CSV",
     **dict.fromkeys([GZIP, b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY"], "compressed: unpack it first"),
 }
-# Western text has accents among plain letters. A run of them is another alphabet; a valid pair is UTF-8.
-_NOT_WINDOWS_1252 = re.compile(rb"[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[\xc2\xc3][\x80-\xbf]|\xe2\x80")
 
 
 @frozen(kw_only=True)
@@ -62,6 +55,11 @@ class Reading:
     null_separated: bool = False
     tells_title: bool = True
     """Whether a title gets a note even when the command confirms the header below it."""
+    used: Collection[str] | None = None
+    """The names that the map uses, or None if it may use any. No other column gets a table refused."""
+
+    def uses(self, column: str) -> bool:
+        return self.used is None or same_name(column, self.used) is not None
 
 
 USUAL = Reading()
@@ -71,6 +69,7 @@ class Text(ABC):
     """`name` is for messages, `folder` is what paths inside are relative to, `size` is in bytes."""
 
     is_whole = True
+    is_workbook = False
     size = line_breaks = 0
     separator: str | None = None
     """Set if what separates cells is known."""
@@ -225,9 +224,10 @@ class TextFile(Text):
         convert: Callable[[BinaryIO], Iterator[str]]
         if start == _ZIP:
             kind, self.suffix, self.separator = "an .xlsx workbook", ".csv", ","
+            self.is_workbook = True
             convert = partial(workbook_lines, wanted=wanted, comment=self.reading.comment, note=self.note)
         elif start == b"PAR1" and os.pread(self._descriptor, 5, max(size - 5, 0)) == b"\0PAR1":
-            kind, convert, self.suffix = "Parquet", parquet_lines, ".jsonl"
+            kind, convert, self.suffix = "Parquet", self._parquet_lines, ".jsonl"
         else:
             return
 
@@ -240,12 +240,16 @@ class TextFile(Text):
                     f"{self.name} is {kind}, which needs: pip install 'arraynode[tables]'"
                 ) from None
             except Exception as error:  # The libraries meet a damaged file with errors of every class.
-                cause = str(error).partition("\n")[0] or type(error).__name__
-                raise ValueError(f"cannot read {self.name} as {kind}: {cause:.200}") from None
+                raise ValueError(f"cannot read {self.name} as {kind}: {first_line(error)}") from None
 
         text = self._spool(converted(), "as text")
         os.dup2(text, self._descriptor, inheritable=False)
         os.close(text)
+
+    def _parquet_lines(self, table: BinaryIO) -> Iterator[str]:
+        from arraynode.items.parquet import parquet_lines  # It imports pyarrow, which is optional.
+
+        return parquet_lines(table, self.reading.used, self.note)
 
     def _spool(self, chunks: Iterable[bytes], how: str = "in a pipe; use a file") -> int:
         with tempfile.TemporaryFile() as spool:
@@ -271,28 +275,25 @@ class TextFile(Text):
     def _find_encoding(self) -> str:
         head = self._open().read(4096)
         self._refuse_binary(head)
-        declared = declared_encoding(head)
-        line = self._first_bad_line(declared or "utf-8")
-        if line is None:
-            return declared or "utf-8"
-        if declared is None and not any(map(_NOT_WINDOWS_1252.search, _chunks(self._open()))):
+        fault = first_fault(_chunks(self._open()), UTF_8)
+        if not fault and b"\0" not in head:
+            return UTF_8
+        # A file may be plain ASCII for a long way, so the sample is the piece that is not UTF-8.
+        encoding = encoding_of(fault[1] if fault and b"\0" not in head else head)
+        if encoding != WINDOWS_1252:
+            fault = first_fault(_chunks(self._open()), encoding)
+        elif any(map(NOT_WINDOWS_1252.search, _chunks(self._open()))):
+            encoding = UTF_8
+        else:
             self.note(
                 "the text is not UTF-8, and is read as Windows-1252; if that is wrong, save it as UTF-8"
             )
-            return "cp1252"
-        raise ValueError(
-            f"{self.name}, line {line}: the text is in a mixed or unknown encoding; save it as UTF-8"
-        )
-
-    def _first_bad_line(self, encoding: str) -> int | None:
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-        try:
-            for chunk in _chunks(self._open()):
-                line += decoder.decode(chunk).count("\n")
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError as error:
-            return line + error.object.count(b"\n", 0, error.start)
-        return None
+            return encoding
+        if fault:
+            raise ValueError(
+                f"{self.name}, line {fault[0]}: the text is in a mixed or unknown encoding; save it as UTF-8"
+            )
+        return encoding
 
 
 def _chunks(data: BinaryIO | io.BufferedIOBase) -> Iterator[bytes]:
@@ -306,17 +307,6 @@ def _null_separated(data: io.BufferedIOBase) -> Iterator[str]:
         *whole, rest = (rest + chunk).split(b"\0")
         yield from map(os.fsdecode, whole)
     yield os.fsdecode(rest)
-
-
-def declared_encoding(head: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 with no mark. Asking for a line break tells it from short names separated by NULs.
-    for encoding, high_bytes in (("utf-16-le", head[1::2]), ("utf-16-be", head[::2])):
-        if 2 * high_bytes.count(0) > len(high_bytes) and "\n" in head.decode(encoding, "ignore"):
-            return encoding
-    return None
 
 
 class _Cursor(io.RawIOBase):

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, BinaryIO
 
-from arraynode.items.text_file import GZIP, GZIP_FAULTS, Reading, Text, declared_encoding
+from arraynode.items.text_encoding import UTF_8, WINDOWS_1252, encoding_of
+from arraynode.items.text_file import GZIP, GZIP_FAULTS, Reading, Text
 from copilot import storage
 
 
@@ -42,8 +43,11 @@ class TextStream(Text):
                 if data.peek(2).startswith(GZIP):
                     data = gzip.GzipFile(fileobj=data)
                 self._refuse_binary(start := data.peek(4096)[:4096])
+                # Only a whole file can be checked for being Windows-1252.
+                if (encoding := encoding_of(start)) == WINDOWS_1252:
+                    encoding = UTF_8
                 # A byte that is not UTF-8 must not cost the good lines that came in the same read.
-                lines = self._checked_lines(data, declared_encoding(start) or "utf-8-sig", "surrogateescape")
+                lines = self._checked_lines(data, encoding, "surrogateescape")
                 for number, line in enumerate(lines, 1):
                     try:
                         line.encode(errors="surrogateescape" if self.reading.null_separated else "strict")

@@ -3,7 +3,9 @@
 import gzip
 import json
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from tests.cli.shell import sh
 
@@ -77,6 +79,7 @@ def test_sources_that_do_not_go_together_are_refused(cli, flags, message):
         ("s_csv", "x,y\n#a,1\n", "--comment=", "{{x}}", ["#a"], None),
         ("s_csv", '# x, "y\nx,y\n#a,"\nb,"2\n#"\n', "--comment #", "{{x}}", ["b"], None),
         ("s_txt", "a\n#b\n", "", "{{item}}", ["a", "#b"], "--comment"),
+        ("s_txt", "a\nb \nc\t", "", "[{{item}}]", ["[a]", "[b ]", "[c\t]"], "line 2: the space at the end"),
         ("s_txt", "%\na%\n%b\n", "--comment %", "{{item}}", ["a%"], None),
         ("s", "#a\0b#\0", "-0 --comment #", "{{item}}", ["b#"], None),
         ("s", '# c\n{"x": 1}\n# d\n{"x": 2}\n', "--comment #", "{{x}}", ["1", "2"], None),
@@ -130,3 +133,27 @@ def test_items_between_nuls_keep_every_byte(cli, stream):
 def test_the_habits_of_xargs_get_a_hint(cli, source, script, hint):
     said = cli(f"run --dry-run {source}", *sh(script)).stderr
     assert hint in said if hint else not said
+
+
+@pytest.mark.parametrize(
+    ("flags", "script", "is_used"),
+    [
+        ("", "echo {{id}}", False),
+        ("", "echo {{Score}}", True),
+        ("--input score:float", "echo {{id}}", True),
+        ("--publish stdout=out/{{score}}", "echo {{id}}", True),
+        ("", "echo {{id}}; cat $ARRAYNODE_INPUTS/score", True),
+        ("", "./reads-its-inputs-as-files", True),
+    ],
+)
+def test_a_column_is_used_if_it_is_named_or_the_task_may_read_any(cli, flags, script, is_used):
+    parquet.write_table(pa.table({"id": ["a"], "score": [float("nan")]}), cli.cwd / "s.parquet")
+    done = cli(f"run --dry-run --items s.parquet {flags}", *sh(script), code=2 * is_used)
+    assert ("nan is not a float" in done.stderr) == is_used
+
+
+def test_files_may_differ_in_a_column_that_is_not_used(cli, printed):
+    for name, score in (("a", 1.5), ("b", float("nan")), ("c", None)):
+        parquet.write_table(pa.table({"id": [name], "score": [score]}), cli.cwd / name)
+    assert printed("--items a --items b --items c", "{{id}}") == ["a", "b", "c"]
+    assert "all files need the same names" in cli.refused("run --items a --items c", "echo", "{{score}}")

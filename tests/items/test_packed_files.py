@@ -112,6 +112,7 @@ def test_a_file_that_is_cut_short_is_refused(read, data):
 )
 def test_the_missing_extra_is_named(read, monkeypatch, module, data):
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "arraynode.items.parquet", raising=False)
     with pytest.raises(ValueError, match=r"pip install 'arraynode\[tables\]'"):
         read("i", data)
 

@@ -2,7 +2,7 @@ import csv
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from arraynode.items.sources import from_file
@@ -67,6 +67,8 @@ cells = st.text(st.sampled_from('ab ,;\t|"\né{'), max_size=6)
 
 @given(st.lists(st.tuples(cells, cells).filter(lambda row: "".join(row).strip())), st.sampled_from(",;\t"))
 def test_any_text_that_a_csv_writer_saves_comes_back(read, rows, separator):
+    # In TSV, lines that each look like a row are refused.
+    assume(separator != "\t" or not any("\t" in x + y and "\n" in x + y for x, y in rows))
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("x", "y"), *rows])
     assert read(text.getvalue(), wanted=["x"]) == [{"x": x, "y": y} for x, y in rows]
@@ -151,3 +153,19 @@ def test_a_doubtful_sheet_is_refused_with_its_place(read, content, message):
 def test_a_type_for_no_column_is_refused_with_the_nearest(read):
     with pytest.raises(ValueError, match="the nearest is 'read_count'"):
         read(CLEAN, {"red_count": "int"})
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "rows", ['1\t"Untitled\n2\tplain\n3\tvinyl 12"', '"1\ta\n\n3"\tb', '1\t"\n2\tplain\n3\t"']
+)
+def test_quotes_that_join_what_looks_like_rows_of_tsv_are_refused(read, rows, ending):
+    with pytest.raises(ValueError, match="line 2: a quote joins lines 2 to 4"):
+        read(f"id\ttitle\n{rows}\n4\tlast\n".replace("\n", ending))
+
+
+@pytest.mark.parametrize(("text", "cell"), [('x\ty\n1\t"a\nb"\n', "a\nb"), ('sep=\t\ny\n"a\n12"\n', "a\n12")])
+def test_any_other_cell_of_several_lines_in_tsv_gets_a_note(read, caplog, text, cell):
+    assert [row["y"] for row in read(text, wanted=["y"])] == [cell]
+    (note,) = caplog.messages
+    assert "quotes join this line and later ones into one row" in note

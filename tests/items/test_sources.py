@@ -213,3 +213,31 @@ def test_constants_are_text_unless_typed():
     assert (inputs, values) == ({"a": "str", "b": "list[int]"}, {"a": "007", "b": [1, 2]})
     with pytest.raises(ValueError, match="constant 'f': no such file: 'gone'"):
         read_constants({"f": "gone"}, {"f": "file"})
+
+
+@pytest.mark.parametrize(
+    ("link", "pattern", "types"),
+    [
+        ("in/a/b.fq", "in/a/*.fq", {}),
+        ("in/a/b.fq", "**/*.fq", {"item": "str"}),
+        ("in/a/b.fq", "in/**", {}),
+        ("in/b", "in/*/*.fq", {}),
+        ("in/b", "in/*/", {"item": "dir"}),
+        ("in/b", "in/b/*.fq", {}),
+    ],
+)
+@pytest.mark.parametrize("is_loop", [False, True])
+def test_a_glob_that_matches_a_broken_link_names_it(link, pattern, types, is_loop):
+    save("in/a/a.fq")
+    Path(link).symlink_to(Path(link).name if is_loop else "gone")
+    with pytest.raises(ValueError, match=f"'{link}' is a broken link"):
+        from_glob(pattern, types)
+
+
+def test_a_broken_link_that_only_a_double_star_fits_gets_a_note(caplog):
+    save("in/a.fq")
+    Path("in/b.fq").symlink_to("a.fq")
+    Path("in/run2").symlink_to("gone")
+    assert (lone(from_glob("in/*.fq", {})), caplog.messages) == (["in/a.fq", "in/b.fq"], [])
+    assert lone(from_glob("in/**/*.fq", {})) == ["in/a.fq", "in/b.fq"]
+    assert "'in/run2' is a broken link" in caplog.text
