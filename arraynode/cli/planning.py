@@ -35,6 +35,7 @@ from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
 from arraynode.items.columns import Column
 from arraynode.items.sources import Items, outside, read_constants, wanted_by
 from arraynode.report.streams import say
+from arraynode.storage.publish_guard import check_existing
 from arraynode.storage.publish_names import Publication, check_names
 from copilot.formats.types import parse_type
 
@@ -99,6 +100,7 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
                 document.folder,
                 stream="stream" in flags.task,
                 tells_title=not flags.dry_run,
+                templates=list(flags.policy.get("publish", {}).values()),
                 retried=partial(when_storage_answers, say=say),
             )
         if doc.items.all_globs:
@@ -109,7 +111,9 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
         spec = evolve(spec, open=source.spec.open, size=source.spec.size)
     elif "stream" in flags.task:
         spec = evolve(spec, open=True, size=0)
-    plan = plan_of(spec, items, flags, folder, upstream)
+    sources = [located(path, document.folder) for path in doc.items.all_files]
+    sources += flags.command if flags.is_document else ()
+    plan = plan_of(spec, items, flags, folder, upstream, sources)
     hint = (
         None if plan.spec.agent else item_hint(cast(Task, spec.task), may_repeat=doc.items.range is not None)
     )
@@ -121,9 +125,14 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
 
 
 def plan_of(
-    spec: ArraySpec, items: Items, flags: RunFlags, folder: Path, upstream: Upstream | None = None
+    spec: ArraySpec,
+    items: Items,
+    flags: RunFlags,
+    folder: Path,
+    upstream: Upstream | None = None,
+    sources: Sequence[str] = (),
 ) -> Plan:
-    """`spec` with the flags laid over it, and with the size of the items."""
+    """`spec` with the flags laid over it, and with the size of the items, which were read from `sources`."""
     policy, task = dict(flags.policy), cast(Task, spec.task)
     names = policy.pop("publish", None)
     if chooses_batch := policy.get("batch") == "auto":
@@ -146,6 +155,7 @@ def plan_of(
         publication = Publication(names, plan.cwd)
         reserved = [*own_places(folder, plan.spec.output_prefix), *filter(None, [plan.spec.cache])]
         check_names(publication, task, items.rows(), reserved)
+        check_existing(publication, task, items.rows, sources=sources, earlier=_earlier_templates(folder))
         plan = evolve(plan, publication=publication)
     return plan if flags.dry_run else settled(plan, folder)
 
@@ -158,6 +168,13 @@ def check_retry_flags(plan: Plan, changes: Mapping[str, Any]) -> None:
 def name_of(folder: Path) -> str:
     """What a map is called if it has no name of its own."""
     return os.path.basename(os.path.abspath(folder)) or "run"
+
+
+def _earlier_templates(folder: Path) -> Mapping[str, str] | None:
+    """What the folder's run publishes, or None if there is no run yet."""
+    if (earlier := earlier_plan(folder)) is None:
+        return None
+    return earlier.publication.templates if earlier.publication else {}
 
 
 def _chosen_batch(plan: Plan, folder: Path) -> int:

@@ -1,6 +1,7 @@
 """Copies committed outputs to the names that the user chose.
 
 Nothing records what was published. Each copy can be repeated, so a new publisher starts from the first item.
+The checksums in an item's records tell which files of a folder the run wrote.
 """
 
 import filecmp
@@ -9,7 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
@@ -21,10 +22,11 @@ from arraynode.core.task import Task
 from arraynode.storage.archive import Archive, reading_result
 from arraynode.storage.committed import check_copies
 from arraynode.storage.following import StatusFollower
+from arraynode.storage.publish_guard import Contents, must_replace
 from arraynode.storage.publish_names import Publication, namers
 from arraynode.storage.staging import given_table
 from copilot import storage
-from copilot.formats.layout import attempt_prefix
+from copilot.formats.layout import OUTPUTS_FOLDER, attempt_prefix
 from copilot.formats.records import Commit, resolve_outputs
 from copilot.formats.table import ItemTable
 from copilot.formats.types import ValueType
@@ -70,12 +72,15 @@ class Publisher(StatusFollower):
             name = namer.name(index, inputs)
             with _draft_folder(name) as folder:
                 if not self._output_types:
-                    _place(_written(archive.stdout(index, attempt, commit), folder), name)
+                    _place_file(_written(archive.stdout(index, attempt, commit), folder), name)
                 elif outputs[namer.output] is not None or namer.type.kind != "optional":
                     with reading_result(index):
                         source = attempt_prefix(self._prefix, index, attempt)
                         copy = _copied(outputs[namer.output], namer.type, folder, source, commit)
-                    _place(copy, name)
+                    if copy.is_dir():
+                        _place_folder(copy, name, _committed_before(archive, index, attempt, namer.output))
+                    else:
+                        _place_file(copy, name)
         return index
 
 
@@ -111,11 +116,28 @@ def _written(chunks: Iterable[bytes], folder: Path) -> Path:
     return path
 
 
-def _place(copy: Path, name: str) -> None:
-    if copy.is_dir():
-        if os.path.isdir(name):
-            os.rename(name, tempfile.mkdtemp(dir=copy.parent))
-        os.rename(copy, name)
+def _committed_before(archive: Archive, index: int, attempt: int, output: str) -> Iterator[Contents]:
+    """What each earlier success of the item had in an output. A retry runs again one that was damaged."""
+    for earlier in range(attempt):
+        with suppress(ValueError):
+            if isinstance(record := archive.record(index, earlier), Commit):
+                root = f"{OUTPUTS_FOLDER}/{output}/"
+                yield {
+                    name.removeprefix(root): each
+                    for name, each in record.files.items()
+                    if name.startswith(root)
+                }
+
+
+def _place_folder(copy: Path, name: str, written_before: Iterable[Contents]) -> None:
+    if os.path.isdir(name):
+        if not must_replace(name, copy, written_before):
+            return
+        os.rename(name, tempfile.mkdtemp(dir=copy.parent))
+    os.rename(copy, name)
+
+
+def _place_file(copy: Path, name: str) -> None:
     # A file that is right already keeps its time, which tools such as make go by.
-    elif not (os.path.isfile(name) and filecmp.cmp(copy, name, shallow=False)):
+    if not (os.path.isfile(name) and filecmp.cmp(copy, name, shallow=False)):
         storage.put(os.fspath(copy), name, move=True)

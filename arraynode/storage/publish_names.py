@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from attrs import frozen
@@ -70,17 +71,25 @@ def check_names(
     publication: Publication, task: Task, rows: Iterable[Mapping[str, Any]], reserved: Iterable[str]
 ) -> None:
     """Refuse names that would overwrite each other, or the `reserved` places that the run itself needs."""
-    owners: dict[str, int | None] = dict.fromkeys(reserved)
-    needed = (*owners, storage.join(publication.cwd, ""))
-    holders: dict[str, int | None] = {folder: None for place in needed for folder in _folders_of(place)}
+    real_folder = lru_cache(maxsize=1024)(_real)
+    owners: dict[str, int | None] = dict.fromkeys(map(_real, reserved))
+    needed = (*owners, storage.join(_real(publication.cwd), ""))
+    holders: dict[str, int | None] = {folder: None for place in needed for folder in folders_of(place)}
     all_namers = namers(publication, task)
     for index, row in enumerate(rows):
         for namer in all_namers:
             name = namer.name(index, {**task.constants, **row})
-            if why := _clash(name, owners, holders) or _obstacle(name, namer):
+            folder, _, last = name.rpartition("/")
+            place = storage.join(real_folder(folder or "/"), last)
+            if why := _clash(place, owners, holders):
                 raise namer.refusal(index, name, why)
-            owners[name] = index
-            holders.update(dict.fromkeys(_folders_of(name), index))
+            owners[place] = index
+            holders.update(dict.fromkeys(folders_of(place), index))
+
+
+def _real(name: str) -> str:
+    """Through links, names that differ may be one place."""
+    return os.path.realpath(name) if storage.is_local(name) else name
 
 
 def _clash(name: str, owners: Mapping[str, int | None], holders: Mapping[str, int | None]) -> str | None:
@@ -91,15 +100,9 @@ def _clash(name: str, owners: Mapping[str, int | None], holders: Mapping[str, in
         return f"is also the name of {whose(owners[name])}"
     if name in holders:
         return f"holds {whose(holders[name])}"
-    return next((f"is inside {whose(owners[each])}" for each in _folders_of(name) if each in owners), None)
+    return next((f"is inside {whose(owners[each])}" for each in folders_of(name) if each in owners), None)
 
 
-def _obstacle(name: str, namer: Namer) -> str | None:
-    if storage.is_local(name) and os.path.exists(name) and os.path.isdir(name) != namer.is_folder:
-        return f"is a {'file' if namer.is_folder else 'folder'} already"
-    return None
-
-
-def _folders_of(name: str) -> Iterator[str]:
+def folders_of(name: str) -> Iterator[str]:
     while name := name.rpartition("/")[0]:
         yield name
