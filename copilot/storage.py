@@ -27,6 +27,8 @@ EMPTY_FOLDER_MARK = ".arraynode-empty"
 PARTIAL_PREFIX = ".partial-"
 DRAFT = re.escape(PARTIAL_PREFIX) + "[0-9a-f]{16}"
 """The pattern of the name that a file has while it is being written."""
+LOCK_FILE = f"{PARTIAL_PREFIX}lock"
+"""Is in a folder while a runner has it. As with a draft, a folder that holds nothing else counts as empty."""
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _PIECE_BYTES = 1 << 20
@@ -137,9 +139,11 @@ def writing(url: str) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
-    except BaseException:
+    except BaseException as error:
         with suppress(OSError):
             os.unlink(partial)
+        if isinstance(error, OSError) and error.errno in NO_SPACE and error.filename in (None, partial):
+            error.filename = path
         raise
     sync(folder)
 

@@ -130,11 +130,11 @@ class RunFolder(Place):
             yield
 
     @contextmanager
-    def prefix_taken(self) -> Iterator[None]:
+    def prefix_taken(self, *, to_remove: bool = False) -> Iterator[None]:
         """A copy of a run folder shares an outside prefix with the original, so that is locked too."""
         with ExitStack() as stack:
             if storage.is_local(self.prefix):
-                stack.enter_context(lock.locked(Path(self.prefix)))
+                stack.enter_context(lock.locked(Path(self.prefix), to_remove=to_remove))
             yield
 
     def open_sink(self) -> SqliteSink:

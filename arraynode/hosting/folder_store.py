@@ -16,6 +16,7 @@ from arraynode.core.status import Status
 from arraynode.hosting.plan import Plan
 from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.storage.sqlite_errors import plain_errors
+from arraynode.storage.sqlite_files import connect
 from copilot import storage
 from copilot.formats.documents import is_altered, refuse_newer, with_checksum
 
@@ -23,7 +24,6 @@ FORMAT_VERSION = 3
 """Version 2 is for a stream or a chained map, which an older reader would take for a list. Version 3 is for a
 map on Slurm, which it would run on the login node."""
 DEFAULT_PREFIX = "data"
-_BUSY_TIMEOUT_SECONDS = 60
 _SCHEMA = """
 CREATE TABLE run (
     plan TEXT NOT NULL,
@@ -59,13 +59,7 @@ class FolderStore:
         self._last_read: tuple[int, Plan, SavedMap] | None = None
         """With SQLite's `data_version` of that time, which only another connection's write changes."""
         with plain_errors(path, Damaged):
-            self._db = sqlite3.connect(
-                f"{path.absolute().as_uri()}?mode=rw",
-                uri=True,
-                timeout=_BUSY_TIMEOUT_SECONDS,
-                isolation_level=None,
-                check_same_thread=False,
-            )
+            self._db = connect(path, "rw")
         self.close = weakref.finalize(self, self._db.close)
         self.close.atexit = False  # A runner's thread may still be saving.
         try:
@@ -103,7 +97,7 @@ class FolderStore:
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
         with self._lock:
             with plain_errors(self._path, Damaged), self._db:
-                self._db.execute("BEGIN IMMEDIATE")
+                self._db.execute("BEGIN EXCLUSIVE")
                 version, plan, current = self._current()
                 if current is not replacing and current != replacing:
                     raise Conflict(f"{self._path} has changed since it was read")

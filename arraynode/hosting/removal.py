@@ -51,7 +51,7 @@ def remove_run(path: Path, *, data: bool) -> list[str]:
     if not ((is_function := (path / PYTHON_MAP).is_file()) or (path / STORE).is_file()):
         raise ValueError(f"{path} is not a run folder: it has no {STORE}")
     home, outside = path.resolve(), None
-    with lock.locked(path):
+    with lock.locked(path, to_remove=True):
         if (path / STORE).is_file():
             with closing((folder := RunFolder(path)).store):
                 _refuse_jobs_left(folder)
@@ -59,7 +59,7 @@ def remove_run(path: Path, *, data: bool) -> list[str]:
         remove_own(home, re.compile(_OF_A_FUNCTION if is_function else _OF_A_RUN, re.DOTALL).fullmatch)
         for name in (f"{STORE}-journal", STORE, PYTHON_MAP):
             (home / name).unlink(missing_ok=True)
-        remove_if_empty(home)
+    remove_if_empty(home)
     kept = [place for place in (os.fspath(home), data and outside) if place and names_in(place)]
     notes = [f"{place} stays, with files that are not the run's" for place in kept]
     return [*notes, f"its data stays in {outside}"] if outside and not data else notes
@@ -87,7 +87,7 @@ def _remove_prefix(folder: RunFolder, *, data: bool) -> str | None:
     place = Path(storage.local_path(prefix)).resolve() if storage.is_local(prefix) else None
     is_inside = place is not None and place.is_relative_to(home)
     if (is_inside or data) and names_in(prefix):
-        with folder.prefix_taken():
+        with folder.prefix_taken(to_remove=True):
             try:
                 check_owner(prefix, folder.spec.uid)
             except ValueError as error:

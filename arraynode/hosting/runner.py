@@ -18,7 +18,7 @@ from arraynode.hosting.run import LOOK_SECONDS
 from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.node import Round
 from copilot.backoff import Backoff
-from copilot.storage import StorageUnavailable
+from copilot.storage import DiskError, StorageUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,9 @@ class _OneGeneration(Hooks):
         self.status = result.status
         # A node waits for its sink to come back. A folder's is a file on a disk that is full or failing.
         if result.sink_error is not None:
-            raise OSError(f"events cannot be recorded: {result.sink_error}") from result.sink_error
+            if isinstance(cause := result.sink_error.__cause__, DiskError):
+                raise cause
+            raise OSError(f"events cannot be recorded: {cause}") from cause
         return result
 
 

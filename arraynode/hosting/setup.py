@@ -8,7 +8,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -40,10 +40,12 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
     with ExitStack() as held:
         with ExitStack() as undo:
             _make_folders(path, undo)
-            held.enter_context(lock.locked(path))
+            _hold(lock.locked(path), held, undo)
             if not (path / STORE).exists():
                 _create_store(path, plan, undo)
-            if (folder := RunFolder(path)).plan.function:
+            folder = RunFolder(path)
+            undo.callback(folder.store.close)  # NFS keeps a deleted file in its folder while it is open.
+            if folder.plan.function:
                 folder.refuse_for_function()
             plan = plan.with_retries_of(folder.plan)
             if difference := folder.plan.difference(plan):
@@ -116,7 +118,14 @@ def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
 def _take_prefix(folder: RunFolder, held: ExitStack, undo: ExitStack) -> None:
     if storage.is_local(folder.prefix):
         _make_folders(Path(folder.prefix), undo)
-    held.enter_context(folder.prefix_taken())
+    _hold(folder.prefix_taken(), held, undo)
+
+
+def _hold(taken: AbstractContextManager[None], held: ExitStack, undo: ExitStack) -> None:
+    """If the set-up is undone, the lock's file must go before the folder that it is in can."""
+    own = held.enter_context(ExitStack())
+    own.enter_context(taken)
+    undo.callback(own.close)
 
 
 def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
@@ -159,5 +168,5 @@ def _remove_contents(path: Path, *, last: str) -> None:
     for entry in sorted(path.iterdir(), key=lambda entry: entry.name == last):
         if entry.is_dir():
             shutil.rmtree(entry)
-        else:
+        elif entry.name != storage.LOCK_FILE:
             entry.unlink()

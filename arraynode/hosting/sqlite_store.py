@@ -14,13 +14,14 @@ from arraynode.core.status import Status
 from arraynode.hosting import lock
 from arraynode.hosting.store import Conflict, SavedMap
 from arraynode.storage.sqlite_errors import plain_errors
+from arraynode.storage.sqlite_files import PatientConnection, connect
 from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x41524E44
 # Each text is JSON. A spec holds all the items. It has a table of its own, so that a save leaves it alone.
 _SCHEMA = f"""
-BEGIN IMMEDIATE;
+BEGIN EXCLUSIVE;
 CREATE TABLE specs (id INTEGER PRIMARY KEY AUTOINCREMENT, spec TEXT NOT NULL);
 CREATE TABLE maps (
     uid TEXT PRIMARY KEY,
@@ -46,9 +47,8 @@ class SqliteStore:
         self._specs: WeakValueDictionary[int, ArraySpec] = WeakValueDictionary()
         with ExitStack() as opened, plain_errors(self._path):
             # Not the file itself: closing any descriptor of that would drop SQLite's own locks.
-            (lock_file := Path(f"{self._path}.lock")).touch()
-            opened.enter_context(lock.locked(lock_file, name=self._path))
-            self._db: sqlite3.Connection | None = opened.enter_context(closing(self._connect()))
+            opened.enter_context(lock.locked_file(Path(f"{self._path}.lock"), self._path))
+            self._db: PatientConnection | None = opened.enter_context(closing(connect(self._path, "rwc")))
             self._set_up(self._db)
             self._opened = opened.pop_all()
 
@@ -82,6 +82,7 @@ class SqliteStore:
                 raise Conflict(f"the map {saved.spec.uid} has changed since it was read")
             (spec_id,) = db.execute("SELECT spec_id FROM maps WHERE uid = ?", [uid]).fetchone() or [None]
             with db:
+                db.execute("BEGIN EXCLUSIVE")
                 if replacing is None or saved.spec is not replacing.spec:
                     db.execute("DELETE FROM specs WHERE id = ?", [spec_id])
                     text = json.dumps(saved.spec.to_dict())
@@ -101,7 +102,7 @@ class SqliteStore:
             spec = self._specs[spec_id] = ArraySpec.from_dict(json.loads(text))
         return spec
 
-    def _set_up(self, db: sqlite3.Connection) -> None:
+    def _set_up(self, db: PatientConnection) -> None:
         ((application,), (version,), (tables,)) = (
             db.execute(query).fetchone()
             for query in (
@@ -113,14 +114,11 @@ class SqliteStore:
         if tables and application != _APPLICATION_ID:
             raise ValueError(f"{self._path} is not a store of maps: give the host a file of its own")
         refuse_newer(self._path, version, FORMAT_VERSION)
-        db.execute("PRAGMA journal_mode = WAL")
         if not tables:
+            db.prefer_write_ahead_log()
             db.executescript(_SCHEMA)
-
-    def _connect(self) -> sqlite3.Connection:
-        return sqlite3.connect(self._path, check_same_thread=False)
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
         with self._lock, plain_errors(self._path), ExitStack() as stack:
-            yield self._db or stack.enter_context(closing(self._connect()))
+            yield self._db or stack.enter_context(closing(connect(self._path, "ro")))

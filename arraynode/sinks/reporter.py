@@ -8,6 +8,7 @@ from arraynode.core.events import Delivery, Event, pending_event
 from arraynode.core.retries import retry_seconds
 from arraynode.core.status import Status
 from arraynode.sinks import AlreadyExists, AlreadyTerminal, Sink, SinkError
+from copilot.storage import DiskError
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +52,13 @@ class Reporter:
                 )
         except Exception as cause:
             self._failures, self._failed_at = self._failures + 1, now
-            self.error = SinkError(
-                f"the sink did not take an event of map {status.uid}: {type(cause).__name__}"
+            # The words of any error but our own may quote a secret.
+            why = (
+                f"{cause.filename}: {cause.strerror}"
+                if isinstance(cause, DiskError)
+                else type(cause).__name__
             )
+            self.error = SinkError(f"the sink did not take an event of map {status.uid}: {why}")
             self.error.__cause__ = cause
             log.warning("%s", self.error)
             return Delivery(next_version=self._next_version)

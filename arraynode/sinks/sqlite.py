@@ -12,12 +12,13 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.sinks import Event, check_order
 from arraynode.storage.sqlite_errors import plain_errors
+from arraynode.storage.sqlite_files import connect
 from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 1
 
 _SCHEMA = f"""
-BEGIN IMMEDIATE;
+BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS maps (
     id INTEGER PRIMARY KEY, uid TEXT NOT NULL, generation INTEGER NOT NULL, phase TEXT NOT NULL,
     version INTEGER NOT NULL, reason TEXT NOT NULL, first_at REAL NOT NULL, last_at REAL NOT NULL,
@@ -55,10 +56,10 @@ class SqliteSink:
     """Keeps flyteadmin's version rules, for any number of maps. Raises ValueError if the file is damaged."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._lock = threading.Lock()
+        self._path, self._lock = path, threading.Lock()
         self._greeted: set[int] = set()
         with plain_errors(path):
-            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._db = connect(Path(path), "rwc")
             try:
                 self._prepare(path)
             except BaseException:
@@ -69,13 +70,12 @@ class SqliteSink:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         refuse_newer(path, version, FORMAT_VERSION)
         if version == 0:
-            self._db.execute("PRAGMA journal_mode = WAL")
             self._db.executescript(_SCHEMA)
 
     def send(self, event: Event) -> None:
         now = time.time()
-        with self._lock, self._db:
-            self._db.execute("BEGIN IMMEDIATE")
+        with self._lock, plain_errors(self._path), self._db:
+            self._db.execute("BEGIN EXCLUSIVE")
             last = self._db.execute(
                 "SELECT phase, version FROM maps WHERE uid = ? AND generation = ?",
                 (event.uid, event.generation),
@@ -113,7 +113,7 @@ class SqliteSink:
         return Subtask(index, SubtaskPhase[phase.upper()], attempt, cause)
 
     def _read(self, query: str, *parameters: object) -> Any:
-        with self._lock:
+        with self._lock, plain_errors(self._path):
             return self._db.execute(query, parameters).fetchone()
 
     def close(self) -> None:
@@ -127,13 +127,13 @@ class SqliteSink:
 
 
 def recent_rate(path: Path, uid: str, generation: int, now: float) -> float | None:
-    """How many subtasks a second ended lately under the present host, if that can be told. Writes nothing."""
+    """How many subtasks a second ended lately under the present host, if that can be told."""
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+        with closing(connect(path, "ro")) as db:
             query = "SELECT map, since FROM hosts JOIN maps ON map = id WHERE uid = ? AND generation = ?"
             host = db.execute(query, (uid, generation)).fetchone()
             return _rate(db, uid, host[0], host[1], now) if host else None
-    except sqlite3.Error:
+    except (sqlite3.Error, OSError):
         return None
 
 

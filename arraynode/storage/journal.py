@@ -1,7 +1,8 @@
 """One SQLite file for the small records and logs of a map on a local disk.
 
 A write survives the death of the process at once, and a power cut only after `sync`. That lets
-many short attempts share one fsync.
+many short attempts share one fsync. It takes SQLite's write-ahead log, so on a network disk, where the file
+has none, each write is synced by itself.
 """
 
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from arraynode.storage.sqlite_errors import plain_errors
+from arraynode.storage.sqlite_files import Mode, PatientConnection, connect
 from copilot import storage
 from copilot.formats.documents import refuse_newer
 
@@ -22,19 +24,16 @@ VERSION = 1
 Part = Literal["record", "stdout", "stderr"]
 
 _SCHEMA = f"""
-BEGIN IMMEDIATE;
+BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS attempts (
     item INTEGER, attempt INTEGER, record BLOB, stdout BLOB, stderr BLOB, PRIMARY KEY (item, attempt)
 ) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_BUSY_SECONDS = 60
 _ROWS_AT_ONCE = 2000
 ROWS_AHEAD = 256
 """With the longest stdout that a journal holds, these take 16 MiB."""
-# Writers wait for each other, except that SQLite refuses one of two that turn a new file to WAL at once.
-_OPENING = threading.Lock()
 
 
 class Journal:
@@ -43,11 +42,12 @@ class Journal:
     def __init__(self, folder: str, *, writable: bool) -> None:
         self._path = Path(folder, FILE_NAME).absolute()
         self._wal = f"{self._path}-wal"
+        self._has_wal = False
         self._lock = threading.Lock()
         self._db: sqlite3.Connection | None = None
         self._ahead: dict[Part, dict[tuple[int, int], object]] = {}
         if writable:
-            with _OPENING, plain_errors(self._path):
+            with plain_errors(self._path):
                 self._db = self._open_to_write()
 
     def read_ahead(self, indexes: range) -> None:
@@ -102,7 +102,8 @@ class Journal:
     def sync(self) -> None:
         # Every write is in the write-ahead log, or was moved on by a checkpoint, which syncs.
         # Syncing the log from outside SQLite does not hold up the writers.
-        storage.sync(self._wal)
+        if self._has_wal:
+            storage.sync(self._wal)
 
     def close(self) -> None:
         with self._lock:
@@ -116,10 +117,12 @@ class Journal:
 
     def _open_to_write(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        db, version = self._connect("mode=rwc")
+        db, version = self._connect("rwc")
         try:
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = NORMAL")
+            if version == 0:
+                db.prefer_write_ahead_log()
+            self._has_wal = db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+            db.execute(f"PRAGMA synchronous = {'NORMAL' if self._has_wal else 'EXTRA'}")
             if version == 0:
                 db.executescript(_SCHEMA)
             storage.sync(self._path.parent)
@@ -133,23 +136,22 @@ class Journal:
         if not self._path.exists():
             return None
         try:
-            db, version = self._connect("mode=ro")
+            db, version = self._connect("ro")
         except sqlite3.OperationalError:
             # A reader needs a side file, which a full or read-only disk refuses. With no log to
-            # replay, the main file holds everything.
-            if os.path.exists(self._wal) and os.path.getsize(self._wal):
+            # replay or undo, the main file holds everything.
+            if any(
+                os.path.exists(log) and os.path.getsize(log) for log in (self._wal, f"{self._path}-journal")
+            ):
                 raise
-            db, version = self._connect("immutable=1")
+            db, version = self._connect("ro", is_immutable=True)
         if version == 0:
             db.close()
             return None
         return db
 
-    def _connect(self, options: str) -> tuple[sqlite3.Connection, int]:
-        url = f"{self._path.as_uri()}?{options}"
-        db = sqlite3.connect(
-            url, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False
-        )
+    def _connect(self, mode: Mode, *, is_immutable: bool = False) -> tuple[PatientConnection, int]:
+        db = connect(self._path, mode, is_immutable=is_immutable)
         try:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             refuse_newer(self._path, version, VERSION)

@@ -153,7 +153,7 @@ def is_vacant(place: str) -> bool:
     """Whether it holds nothing but what a kill can leave of a first write, or staged inputs."""
     if not storage.is_local(place):
         return set(names_in(place)) <= {STAGED}
-    return all(re.fullmatch(storage.DRAFT, name) for name in os.listdir(place))
+    return all(name == storage.LOCK_FILE or re.fullmatch(storage.DRAFT, name) for name in os.listdir(place))
 
 
 def give_up(prefix: str, uid: str) -> None:
@@ -161,7 +161,7 @@ def give_up(prefix: str, uid: str) -> None:
     with suppress(ValueError, NotADirectoryError):
         check_owner(prefix, uid)
         if storage.is_local(prefix):
-            for name in sorted(names_in(prefix), key=OWNER.__eq__):
+            for name in sorted(set(names_in(prefix)) - {storage.LOCK_FILE}, key=OWNER.__eq__):
                 scratch.remove(storage.join(storage.local_path(prefix), name))
             return
         for name in sorted(remote.names_below(prefix), key=OWNER.__eq__):

@@ -3,12 +3,15 @@
 import errno
 import os
 import sqlite3
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from copilot.storage import DiskError
+from copilot.storage import NO_SPACE, DiskError
 
 _DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR}
+_DISK_CODES = {sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN}
+_PROBE_BYTES = 64 << 10
 
 
 @contextmanager
@@ -27,6 +30,22 @@ def plain_errors(
             raise (
                 damaged(path, detail) if damaged else ValueError(f"{path} is damaged: {detail}")
             ) from error
-        # SQLite names a full disk only in some of the ways it meets one.
+        if code in _DISK_CODES and (lack := _lack_of_space(path)):
+            raise DiskError(lack, os.strerror(lack), os.fspath(path)) from error
         number = errno.ENOSPC if code == sqlite3.SQLITE_FULL else errno.EIO
         raise DiskError(number, str(error), os.fspath(path)) from error
+
+
+def _lack_of_space(path: str | os.PathLike[str]) -> int | None:
+    """The errno of a disk that has no room beside the file, which is found by writing there.
+
+    SQLite does not name a quota, a lack of inodes, or a full disk that NFS reports only at the sync.
+    """
+    try:
+        with tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))) as probe:
+            probe.write(os.urandom(_PROBE_BYTES))
+            probe.flush()
+            os.fsync(probe.fileno())
+    except OSError as error:
+        return error.errno if error.errno in NO_SPACE else None
+    return None
