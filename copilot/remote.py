@@ -1,6 +1,7 @@
 """URLs through fsspec, for storage.py: file systems, streams, uploads and listings."""
 
 import io
+import logging
 import mimetypes
 import os
 from collections.abc import Iterator
@@ -16,10 +17,10 @@ from copilot.storage_errors import (
     MissingDriver,
     note_login_has_worked,
     refusal_of,
-    s3_code,
+    store_code,
     translated,
 )
-from copilot.urls import is_http
+from copilot.urls import azure_account, is_http
 
 CHUNK_BYTES = 1 << 20
 _S3 = ("s3", "s3a")
@@ -39,6 +40,9 @@ _S3_OPTIONS = {
     },
 }
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+
+# gcsfs logs a traceback for an error that it also raises, which Python prints if no handler takes it.
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 
 class Stream(io.RawIOBase):
@@ -102,8 +106,8 @@ def read_range(url: str, start: int, end: int | None) -> bytes:
     with file_system(url) as (fs, path):
         try:
             return bytes(fs.cat_file(path, start=start, end=end))
-        except OSError as error:
-            if s3_code(error) != "InvalidRange":
+        except Exception as error:
+            if store_code(error) != "InvalidRange":
                 raise
             return b""
 
@@ -160,12 +164,29 @@ def names_below(url: str) -> list[str]:
 @contextmanager
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
     """The file system of a URL and the path to give it, with its errors turned into our own."""
+    protocol, _, rest = url.partition("://")
+    fs = _driver_for(url)
+    try:
+        # memory:// files a name that holds `::` outside its tree, unless the path starts with a slash.
+        yield fs, "/" + rest.lstrip("/") if protocol == "memory" else url
+    except Exception as error:
+        cause = _explained(error, fs, url)
+        if (refusal := refusal_of(cause)) and refusal.kind is Kind.LOGIN:
+            # The next file system reads the credentials anew.
+            fs.clear_instance_cache()
+        elif not refusal and isinstance(cause, FileNotFoundError) and store_code(cause):
+            note_login_has_worked(url)
+        raise translated(cause, url) from (None if is_http(url) else cause)
+    note_login_has_worked(url)
+
+
+def _driver_for(url: str) -> Any:
     import fsspec
 
-    protocol, _, rest = url.partition("://")
-    options = _S3_OPTIONS if protocol in _S3 else {}
-    if options and "?versionId=" in url:
+    protocol, account = url.partition("://")[0], azure_account(url)
+    if is_s3(url) and "?versionId=" in url:
         raise ValueError(f"{url} cannot be used: s3fs would drop the name from '?versionId=' on")
+    options = _S3_OPTIONS if is_s3(url) else {"account_name": account} if account else {}
     try:
         fs = fsspec.filesystem(protocol, use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
@@ -175,20 +196,12 @@ def file_system(url: str) -> Iterator[tuple[Any, str]]:
                 f"and build the copilot's image with --build-arg EXTRAS={extra}"
             ) from None
         raise ValueError(f"{protocol}:// cannot be used: {error}") from None
+    # adlfs prefers a connection string to the account that it is given, and would use the wrong one's files.
+    if account and fs.connection_string and (other := fs.service_client.account_name) != account:
+        raise ValueError(f"{url} cannot be used: Azure's connection string is for the account {other}")
     # s3fs repeats each of botocore's rounds five times. Callers wait out a longer outage, and can be stopped.
     fs.retries = 1
-    try:
-        # memory:// files a name that holds `::` outside its tree, unless the path starts with a slash.
-        yield fs, "/" + rest.lstrip("/") if protocol == "memory" else url
-    except Exception as error:
-        cause = _explained(error, fs, url)
-        if (refusal := refusal_of(cause)) and refusal.kind is Kind.LOGIN:
-            # The next file system reads the credentials anew.
-            fs.clear_instance_cache()
-        elif not refusal and isinstance(cause, FileNotFoundError) and s3_code(cause):
-            note_login_has_worked(url)
-        raise translated(cause, url) from (None if is_http(url) else cause)
-    note_login_has_worked(url)
+    return fs
 
 
 def _explained(error: Exception, fs: Any, url: str) -> Exception:
@@ -198,6 +211,6 @@ def _explained(error: Exception, fs: Any, url: str) -> Exception:
     try:
         fs.cat_file(url, start=0, end=1)
     except Exception as explained:
-        if s3_code(explained) not in ("NoSuchKey", "InvalidRange"):
+        if store_code(explained) not in ("NoSuchKey", "InvalidRange"):
             return explained
     return error

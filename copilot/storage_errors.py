@@ -5,9 +5,10 @@ import re
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
+from types import FrameType
 
 from copilot.refusals import Kind, Refusal, RefusalHistory
-from copilot.urls import is_http, without_secrets
+from copilot.urls import azure_account, is_http, without_secrets
 
 OUTAGE = Refusal(Kind.OUTAGE, "storage is out of reach")
 
@@ -43,6 +44,8 @@ _PASSING_ERRORS = {
     "TimeoutError",
 }
 _LOGIN_ERRORS = {"ClientAuthenticationError", "NoCredentialsError", "ProfileNotFound", "RefreshError"}
+_GCS_CODES = {401: "401", 416: "InvalidRange"}
+"""Google's store has no codes. These statuses mean what S3's codes of those names do."""
 _LOGIN_MODULES = ("botocore.credentials", "botocore.tokens")
 _histories: defaultdict[str, RefusalHistory] = defaultdict(RefusalHistory)
 
@@ -76,7 +79,7 @@ class MissingDriver(ValueError):
 
 
 def note_login_has_worked(url: str) -> None:
-    """From now on a refused login is waited for. One login serves all of a protocol's URLs."""
+    """From now on a refused login is waited for. It holds for all the URLs that share the login."""
     _history(url).has_worked = True
 
 
@@ -84,7 +87,7 @@ def note_answered(url: str) -> None:
     _history(url).note_success()
 
 
-def s3_code(error: BaseException) -> str:
+def store_code(error: BaseException) -> str:
     return _answer(error)[1]
 
 
@@ -116,9 +119,9 @@ def translated(error: BaseException, url: str) -> OSError:
     shown = without_secrets(url)
     # aiohttp quotes the URL that it asked for.
     detail = str(error) if shown == url else type(error).__name__
-    if s3_code(error) == "NoSuchBucket":
+    if store_code(error) in ("NoSuchBucket", "ContainerNotFound"):
         return NoSuchBucket(errno.ENOENT, f"no such bucket: {shown.split('/')[2]}", shown)
-    if s3_code(error) == "NoSuchUpload" or type(error).__name__ == "FileExpired":
+    if store_code(error) == "NoSuchUpload" or type(error).__name__ == "FileExpired":
         return MustStartAgain(f"{shown} has changed during its transfer")
     if refusal := refusal_of(error):
         return error_for(refusal, url, detail)
@@ -142,32 +145,43 @@ def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
 
 
 def _history(url: str) -> RefusalHistory:
-    """A bucket shares its protocol's login. One web server says nothing of another."""
+    """A bucket shares its protocol's login. One web server or Azure account says nothing of another."""
+    if account := azure_account(url):
+        return _histories[f"azure:{account}"]
     if is_http(url):
         return _histories[without_secrets(url).split("/")[2]]
     return _histories[url.partition("://")[0] if "://" in url else "file"]
 
 
 def _answer(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and S3's code, which s3fs keeps only in the error's cause."""
+    """The HTTP status and the store's code, which the drivers keep only in an error's cause."""
     for each in _causes(error):
         if isinstance(response := getattr(each, "response", None), dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return status, str(response.get("Error", {}).get("Code") or status)
-        # As aiohttp, Azure and gcsfs call it.
-        for name in ("status", "status_code", "code"):
+        # As aiohttp and Azure call it. Azure's code is a member of an enum, if the library knows it.
+        for name in ("status", "status_code"):
             if isinstance(status := getattr(each, name, None), int):
-                return status, ""
+                code = getattr(each, "error_code", None) or ""
+                return status, getattr(code, "value", code)
+    # gcsfs turns a 400, a 403 or a 412 into a built-in error, so only the raising frame has the status.
+    for frame in _frames(error):
+        if frame.f_globals.get("__name__") == "gcsfs.retry" and (status := frame.f_locals.get("status")):
+            return status, _GCS_CODES.get(status, "")
     return 0, ""
 
 
 def _arose_in_login(error: BaseException) -> bool:
     """A credential_process or a token file fails with errors of any class, even FileNotFoundError."""
-    frames = (frame for each in _causes(error) for frame, _ in traceback.walk_tb(each.__traceback__))
-    return any(frame.f_globals.get("__name__", "").endswith(_LOGIN_MODULES) for frame in frames)
+    return any(frame.f_globals.get("__name__", "").endswith(_LOGIN_MODULES) for frame in _frames(error))
+
+
+def _frames(error: BaseException) -> Iterator[FrameType]:
+    return (frame for each in _causes(error) for frame, _ in traceback.walk_tb(each.__traceback__))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        # adlfs turns any 409 to a write into FileExistsError, and names no cause.
+        error = error.__cause__ or (error.__context__ if isinstance(error, FileExistsError) else None)

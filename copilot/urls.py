@@ -12,3 +12,9 @@ def without_secrets(url: str) -> str:
     if is_http(url):
         return re.sub("(?<=://)[^/]*@", "", re.split("[?#]", url)[0], count=1)
     return re.sub(r"^(\w+://)[^/:]*:[^/]*@", r"\1", url)
+
+
+def azure_account(url: str) -> str | None:
+    """The account in a URL such as abfss://CONTAINER@ACCOUNT.dfs.core.windows.net/PATH."""
+    found = re.match(r"(?:az|abfss?)://(?:[^/@]*@)?([^/@]+)\.(?:dfs|blob)\.core\.windows\.net(?:/|$)", url)
+    return found[1] if found else None

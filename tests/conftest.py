@@ -33,11 +33,14 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def no_ambient_cloud():
-    """The S3 and Kubernetes clients must never find a real account or ask a metadata address."""
+    """The clients of stores and of Kubernetes must never find a real account or ask a metadata address."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "KUBERNETES_"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "KUBERNETES_"))
+        ]:
             patch.delenv(name)
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("NO_GCE_CHECK", "true")
         patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
         patch.setenv("AWS_ACCESS_KEY_ID", "unused")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "unused")
