@@ -17,7 +17,6 @@ PORT = 8080
 Json = dict[str, Any]
 
 _RBAC = "rbac.authorization.k8s.io"
-_USER = 65532
 _AGENTS_FOLDER, _AGENTS_FILE = "/etc/arraynode", "agents.json"
 
 
@@ -129,12 +128,8 @@ def _deployment(name: str, namespace: str, container: Json, replicas: int, *, ha
     pod: Json = {
         "serviceAccountName": name,
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        # The user is the image's, unless the cluster gives one: OpenShift admits only ids of its own choice.
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}],
     }

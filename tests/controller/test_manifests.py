@@ -136,6 +136,7 @@ def test_the_api_server_takes_the_manifests_and_the_pod_is_restricted(server):
     server.kubectl(*dry_run, input="\n".join(map(json.dumps, objects)))
     server.kubectl("label", "namespace", server.namespace, "pod-security.kubernetes.io/enforce=restricted")
     spec = objects[-1]["spec"]["template"]["spec"] | {"serviceAccountName": "default"}
+    assert "runAsUser" not in json.dumps(spec), "OpenShift admits only the ids that it gives"
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}}
     server.kubectl(*dry_run, input=json.dumps(pod | {"spec": spec}))
     with pytest.raises(RuntimeError, match="violates PodSecurity"):

@@ -39,6 +39,7 @@ _POD_FAILURES = {
 }
 _COPILOT_EXITS = {SHARED_CAUSE: Verdict.FATAL, TRANSFER_FAILED: Verdict.SYSTEM, TIMED_OUT: Verdict.USER}
 _NO_COPILOT = "the copilot's image has no copilot in it: build it from copilot/Dockerfile"
+_NO_USER = "the copilot's image has no numeric USER other than root: build it from copilot/Dockerfile"
 
 
 @frozen
@@ -156,6 +157,8 @@ class _View:
         for name, reason, detail in self._waits():
             if reason == "InvalidImageName" and name in self.declared:
                 return Ending(Verdict.FATAL, f"the image name {self.images.get(name)} is invalid", detail)
+            if name in manifest.COPILOT_CONTAINERS and "has runAsNonRoot and image" in detail:
+                return Ending(Verdict.FATAL, _NO_USER, detail)
         if not (self.finished or self._is_held_up()):
             # The kubelet gives its reason for ending a pod only with the final phase.
             return None

@@ -22,6 +22,7 @@ _POD_SHAPE: Json = {
     "volumes": [{}],
     "tolerations": [{}],
     "nodeSelector": {},
+    "securityContext": {},
 }
 _CONTAINER_SHAPE: Json = {
     "command": [""],
@@ -30,6 +31,7 @@ _CONTAINER_SHAPE: Json = {
     "envFrom": [{}],
     "volumeMounts": [{}],
     "resources": {},
+    "securityContext": {},
 }
 
 

@@ -20,7 +20,7 @@ from copilot.pod.launch import BUSYBOX, copilot_command, setup_command, wrapper_
 from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, SUCCESS_VARIABLE, UID_VARIABLE, Plan
 
 _VOLUME = "arraynode"
-_USER = 65532
+_IMAGES_USER = 65532
 _DEFAULT_GRACE_SECONDS = 30
 _LONGEST_START_SECONDS = 3600
 
@@ -91,16 +91,24 @@ def _our_container(pod: Template, name: str, image: str, argv: list[str], *, mem
         "name": name,
         "image": image,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": _security_context(pod, name),
     }
     set_command(container, argv)
     mount(container, _VOLUME, SHARED_FOLDER)
     return container
+
+
+def _security_context(pod: Template, name: str) -> Json:
+    """It names no user of its own accord, as OpenShift admits only the ids that it gives to a namespace."""
+    given = pod.overrides.get(name, {}).get("securityContext", {})
+    context: Json = {
+        "runAsNonRoot": given.get("runAsUser") != 0,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    if pod.spec.get("securityContext", {}).get("runAsUser") == 0:
+        # A pod is made root for its task's sake. Our containers have no need of that.
+        context |= {"runAsUser": _IMAGES_USER, "runAsGroup": _IMAGES_USER}
+    return {**context, **given}

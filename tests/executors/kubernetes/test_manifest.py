@@ -161,3 +161,22 @@ def test_a_missing_copilot_image_comes_with_the_command_that_builds_one():
     with pytest.raises(ValueError, match="docker build -f copilot/Dockerfile"):
         check(spec_of(WITH_OUTPUT), Defaults())
     check(spec_of(WITH_OUTPUT, copilot_image="own:1"), Defaults())
+
+
+@pytest.mark.parametrize(
+    ("of_pod", "of_ours", "expected"),
+    [
+        (None, None, (None, True)),
+        ({"runAsUser": 1000740000}, None, (None, True)),
+        ({"runAsUser": 5}, {"runAsUser": 1000740000}, (1000740000, True)),
+        ({"runAsUser": 0}, None, (65532, True)),
+        (None, {"runAsUser": 0}, (0, False)),
+    ],
+)
+def test_our_containers_leave_their_user_to_the_template_or_the_cluster(of_pod, of_ours, expected):
+    ours = [{"name": name, "securityContext": of_ours} for name in manifest.COPILOT_CONTAINERS]
+    pod = pod_of(spec_of(WITH_OUTPUT, template=template(*ours, securityContext=of_pod)))
+    for name in manifest.COPILOT_CONTAINERS:
+        context = containers(pod)[name]["securityContext"]
+        assert (context.get("runAsUser"), context["runAsNonRoot"]) == expected
+        assert context["capabilities"] == {"drop": ["ALL"]}

@@ -132,9 +132,12 @@ def test_in_a_batch_only_the_item_that_hangs_times_out(cluster):
     ]
 
 
-def test_an_image_with_no_copilot_in_it_fails_the_map_at_once(cluster):
-    status = finished(cluster, copilot_map(cluster, "true", copilot_image=cluster.busybox_image))
-    assert status.subtask(0).cause.startswith("the copilot's image has no copilot in it")
+@pytest.mark.parametrize(("user", "lack"), [({"runAsUser": 1234}, "copilot in it"), ({}, "numeric USER")])
+def test_an_image_that_is_not_a_copilots_fails_the_map_at_once(cluster, user, lack):
+    spec = copilot_map(cluster, "true", copilot_image=cluster.busybox_image)
+    spec = evolve(spec, pod=evolve(spec.pod, template={"spec": {"securityContext": user}}))
+    status = finished(cluster, spec)
+    assert status.subtask(0).cause.startswith(f"the copilot's image has no {lack}")
     assert (status.subtask(0).attempt, status.subtask(1).phase.label) == (0, "pending")
 
 

@@ -14,6 +14,7 @@ from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Commit, read_record
 from copilot.formats.table import write_table
+from copilot.pod.plan import SHARED_FOLDER
 from tests.cluster.http_faults import s3_refusal
 from tests.waiting import until
 
@@ -158,3 +159,31 @@ def test_a_pod_that_follows_a_success_waits_for_its_login(cluster, s3_faults, mo
         )
         until(lambda: "waits for a new login" in log(cluster, name, "arraynode-copilot"))
     assert exit_codes(cluster) == {"task": 0, "arraynode-copilot": 0}
+
+
+@pytest.mark.parametrize(
+    ("given", "users"),
+    [
+        ({"runAsUser": 1000740000, "fsGroup": 1000740000}, "1000740000 1000740000 1000740000"),
+        ({"runAsUser": 0}, "0 65532 65532"),
+    ],
+    ids=["as on OpenShift", "a root task"],
+)
+def test_a_pod_works_under_the_user_that_it_is_given(cluster, given, users):
+    task = {"name": "task"}
+    if given["runAsUser"]:
+        cluster.kubectl(
+            "label", "namespace", cluster.namespace, "pod-security.kubernetes.io/enforce=restricted"
+        )
+        task["securityContext"] = {
+            k: v for k, v in RESTRICTED.items() if k not in ("runAsUser", "runAsGroup")
+        }
+    storage.write_bytes(source := f"{cluster.prefix}/in", b"data")
+    # The set-up container made the busybox, and the copilot the input.
+    script = f"echo $(id -u) $(stat -c %u {SHARED_FOLDER}/busybox {{{{item}}}}) > {{{{outputs.users}}}}"
+    template = {"spec": {"securityContext": given, "containers": [task]}}
+    create(cluster, script, [source] * 2, type="file", outputs={"users": "str"}, template=template)
+    assert exit_codes(cluster) == {"task": 0, "arraynode-copilot": 0}
+    assert [read_record(cluster.prefix, index, 0).outputs["users"].strip() for index in range(2)] == [
+        users
+    ] * 2
