@@ -15,7 +15,7 @@ from arraynode.document.fields import API_VERSION, GROUP
 from arraynode.executors.backend import map_id
 from arraynode.executors.kubernetes import MAP_LABEL, is_abandoned
 from arraynode.hosting.store import Conflict
-from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path, pods_path
+from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path, items_of, pods_path
 
 log = logging.getLogger(__name__)
 
@@ -111,11 +111,11 @@ class Resource:
     def delete_pods(self, lost_timeout_seconds: float) -> bool:
         """Delete some of the map's pods, whatever its status says. Returns whether to wait for any."""
         query = {"labelSelector": f"{MAP_LABEL}={map_id(self.uid)}"}
-        found = self._client.request("GET", pods_path(self.namespace), query=query)
-        pods = [pod["metadata"] for pod in found["items"] or ()]
+        found = items_of(self._client.request("GET", pods_path(self.namespace), query=query))
+        pods = [pod["metadata"] for pod in found]
         for pod in [pod for pod in pods if "deletionTimestamp" not in pod][:_DELETES_AT_ONCE]:
             self._client.delete(pods_path(self.namespace, pod["name"]), pod["uid"])
-        return not all(is_abandoned(pod, time.time(), lost_timeout_seconds) for pod in found["items"] or ())
+        return not all(is_abandoned(pod, time.time(), lost_timeout_seconds) for pod in found)
 
     def post_event(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
         """An Event is only a courtesy, so one that fails is not tried again."""

@@ -34,6 +34,7 @@ from arraynode.kube.client import (
     Unreachable,
     api_path,
     check_namespace,
+    items_of,
     list_pages,
     pods_path,
 )
@@ -252,7 +253,7 @@ def connect(namespace: str | None, context: str | None) -> tuple[Client, str]:
 def list_resources(client: Client, namespace: str) -> Iterator[Object]:
     with _plain_errors():
         for page in list_pages(client, api_path(API_VERSION, "arraynodes", namespace), {}):
-            yield from page["items"]
+            yield from items_of(page)
 
 
 def _retries(body: Object) -> tuple[int, int]:

@@ -89,11 +89,13 @@ class Stream:
             yield from self._response.stream(_CHUNK_BYTES)
 
     def lines(self) -> Iterator[bytes]:
-        """Whole lines only: what is left when the connection ends is dropped."""
+        """Whole lines only. Raises Unreachable if the answer ends in the middle of one."""
         rest = b""
         for chunk in self.chunks():
             *lines, rest = (rest + chunk).split(b"\n")
             yield from filter(None, lines)
+        if rest:
+            raise Unreachable("the answer ends in the middle of a line")
 
     def interrupt(self) -> None:
         """Make a read that waits in another thread return."""
@@ -135,7 +137,11 @@ class Client:
         data = None if body is None else _encode(body)
         response = self._send(method, path, query, REQUEST_SECONDS + CONNECT_SECONDS, data, content_type)
         with _translating():
-            return parse(response.data)
+            answer = parse(response.data)
+        # A proxy may answer 200 with JSON of its own, which must not pass for an object with nothing in it.
+        if not has_metadata(answer) or (answer.get("kind") == "Status" and method != "DELETE"):
+            raise Unreachable("the answer is not a Kubernetes object")
+        return answer
 
     def get(self, path: str) -> Object | None:
         """None if there is no such object."""
@@ -163,9 +169,13 @@ class Client:
 
     @contextmanager
     def stream(self, path: str, query: Mapping[str, object], silence_seconds: float) -> Iterator[Stream]:
-        """GET a long answer. Reading raises Unreachable if nothing comes for `silence_seconds`."""
+        """GET a watch or a log. Reading raises Unreachable if nothing comes for `silence_seconds`."""
         response = self._send("GET", path, query, silence_seconds)
         try:
+            # Any bytes could be a log, so only their type tells them from a proxy's page.
+            expected = "application/json" if "watch" in query else "text/plain"
+            if not response.headers.get("Content-Type", expected).startswith(expected):
+                raise Unreachable(f"the answer is not the API server's, as its type is not {expected}")
             yield Stream(response)
         finally:
             response.close()
@@ -233,6 +243,11 @@ def parse(data: bytes) -> Object:
     raise Unreachable("the answer is not a JSON object")
 
 
+def has_metadata(document: object) -> bool:
+    """Every object of the API has it, as has a list."""
+    return isinstance(document, dict) and isinstance(document.get("metadata"), dict)
+
+
 def _refusal(response: Any) -> ApiError:
     data = response.data
     try:
@@ -254,6 +269,14 @@ def _translating() -> Iterator[None]:
     except (HTTPError, OSError) as error:
         # A refused connection is a ConnectTimeoutError too.
         raise Unreachable(str(error), sent=not isinstance(error, ConnectTimeoutError)) from error
+
+
+def items_of(page: Object) -> list[Object]:
+    """Raises Unreachable for an answer that is no list. Go writes an empty list as null."""
+    items = [] if page.get("items", ()) is None else page.get("items")
+    if not (isinstance(items, list) and all(map(has_metadata, items))):
+        raise Unreachable("the answer is not a list of Kubernetes objects")
+    return items
 
 
 def list_pages(client: Client, path: str, query: Mapping[str, object]) -> Iterator[Object]:

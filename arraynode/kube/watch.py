@@ -6,7 +6,17 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
-from arraynode.kube.client import ApiError, Client, Object, Stream, Unreachable, list_pages, parse
+from arraynode.kube.client import (
+    ApiError,
+    Client,
+    Object,
+    Stream,
+    Unreachable,
+    has_metadata,
+    items_of,
+    list_pages,
+    parse,
+)
 from copilot.backoff import Backoff
 
 log = logging.getLogger(__name__)
@@ -14,6 +24,7 @@ log = logging.getLogger(__name__)
 WATCH_SECONDS = 30
 """The server ends each watch after this long, so a connection that is quiet for longer is dead."""
 _MAX_BACKOFF_SECONDS = 5
+_EVENT_TYPES = ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")
 
 
 class Listener(Protocol):
@@ -75,7 +86,7 @@ class Watch:
 
     def _list(self) -> Iterator[Object]:
         for page in list_pages(self._client, self._path, self._query):
-            yield from page["items"] or ()
+            yield from items_of(page)
         self._version = page["metadata"]["resourceVersion"]
 
     def _follow(self) -> None:
@@ -91,9 +102,11 @@ class Watch:
                 return
             self._listener.connection(None)
             for event in map(parse, self._stream.lines()):
-                kind, subject = event["type"], event["object"]
+                kind, subject = event.get("type"), event.get("object", {})
                 if kind == "ERROR":
                     raise ApiError(subject.get("code", 500), subject)
+                if kind not in _EVENT_TYPES or not has_metadata(subject):
+                    raise Unreachable("the watch sent something that is no event")
                 if kind != "BOOKMARK":
                     self._listener.changed(subject, deleted=kind == "DELETED")
                 self._version = subject["metadata"]["resourceVersion"]

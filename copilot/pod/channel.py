@@ -10,6 +10,7 @@ has not come yet looks the same, so each leaves a mark on arrival. Whoever finds
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ from pathlib import Path
 from attrs import frozen
 
 from copilot.pod.plan import Plan
+
+_REPORT = re.compile(rb"(exited|not-found|out-of-memory) ([0-9]{1,3})")
 
 
 @frozen
@@ -65,10 +68,13 @@ class Channel:
         # A line is one short write, so it never arrives in parts.
         with suppress(BlockingIOError):
             while data := os.read(self._incoming, 4096):
-                for how, _, code in (line.partition(" ") for line in data.decode().splitlines()):
-                    if how != "hello":
+                for line in data.splitlines():
+                    if report := _REPORT.fullmatch(line):
                         self.busy = False
-                        self._on_report(Report(self._container, how, int(code)))
+                        self._on_report(Report(self._container, report[1].decode(), int(report[2])))
+                    elif line != b"hello":
+                        self._end("sent a report that cannot be read")
+                        return
             self._end("ended early")
 
     def _end(self, fate: str) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from arraynode.kube.client import ApiError, Client, Unreachable
+from arraynode.kube.client import ApiError, Client, Unreachable, items_of
 from tests.kube.api_server import HANG_UP
 
 
@@ -43,3 +43,22 @@ def test_only_a_request_that_was_sent_may_have_taken_effect(api):
     with pytest.raises(Unreachable) as refused:
         client.request("GET", "/api/v1/pods")
     assert (dropped.value.sent, refused.value.sent) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"<html>", [], {}, {"error": "log in"}, {"kind": "Status", "metadata": {}}]
+)
+def test_a_proxys_answer_with_status_200_is_no_object(api, body):
+    api.add({"metadata": {"name": "a"}})
+    api.always["get"] = (200, body)
+    with pytest.raises(Unreachable):
+        Client(api.kubeconfig).get("/api/v1/pods/a")
+
+
+@pytest.mark.parametrize(
+    "rest", [{}, {"items": {}}, {"items": ""}, {"items": 0}, {"items": [{}]}, {"rows": []}]
+)
+def test_only_a_list_or_null_counts_as_items(rest):
+    with pytest.raises(Unreachable):
+        items_of({"metadata": {}, **rest})
+    assert items_of({"metadata": {}, "items": None}) == []

@@ -120,3 +120,22 @@ def test_a_list_that_fails_part_way_starts_again(api, follow):
     add(api, *"ab")
     diary = follow()
     assert (diary.heard, len(diary.errors)) == ([["a", "b"]], 2)
+
+
+@pytest.mark.parametrize(
+    ("verb", "answer"),
+    [
+        ("list", (200, {"metadata": {"resourceVersion": "1"}})),
+        ("list", (200, b"<html>")),
+        ("watch", (200, b"", {"Content-Type": "text/html"})),
+        ("watch", (200, b"<html>")),
+        ("watch", (200, b"{}\n")),
+        ("watch", (200, event("NEWS", {"metadata": {"name": "b", "resourceVersion": "9"}}))),
+    ],
+)
+def test_an_answer_that_cannot_be_read_is_an_error_and_no_news(api, follow, verb, answer):
+    add(api, "a")
+    api.faults[verb] = [answer]
+    diary = follow()
+    until(lambda: api.watches)
+    assert (diary.heard, list(map(type, diary.errors))) == ([["a"]], [Unreachable])

@@ -15,7 +15,7 @@ from arraynode.core.jobs import Attempt
 from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS
 from arraynode.document.fields import API_VERSION, Holder, PoolStatus, to_json
 from arraynode.executors.kubernetes import is_abandoned, live_job
-from arraynode.kube.client import ApiError, Client, Object, api_path, list_pages, pods_path
+from arraynode.kube.client import ApiError, Client, Object, api_path, items_of, list_pages, pods_path
 
 MAX_HOLDERS = 100
 GONE = "(deleted maps)"
@@ -64,7 +64,7 @@ class PoolReconciler:
         alive: defaultdict[str, set[Attempt]] = defaultdict(set)
         for page in list_pages(self._client, pods_path(namespace), {"labelSelector": selector}):
             now = time.time()
-            pods = (pod for pod in page["items"] or () if not is_abandoned(pod, now, SYSTEM_TIMEOUT_SECONDS))
+            pods = (pod for pod in items_of(page) if not is_abandoned(pod, now, SYSTEM_TIMEOUT_SECONDS))
             for owner, job in filter(None, map(live_job, pods)):
                 alive[owner].add(job)
         return {owner: frozenset(jobs) for owner, jobs in alive.items()}

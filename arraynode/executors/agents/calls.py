@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+import grpc
 from flyteidl.admin import agent_pb2
 from flyteidl.service.agent_pb2_grpc import AsyncAgentServiceStub, SyncAgentServiceStub
 
@@ -20,6 +21,16 @@ SYNC_CALLS_PER_AGENT = 128
 STORAGE_CALLS = 16
 
 _T = TypeVar("_T")
+
+
+class NoResource(grpc.RpcError):
+    """An answer says nothing of the job. By protobuf's defaults it would read as a job that has failed."""
+
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode.INTERNAL
+
+    def details(self) -> str:
+        return "its answer has no resource, and so says nothing of the job"
 
 
 class Calls:
@@ -47,7 +58,10 @@ class Calls:
 
     async def get(self, agent: Agent, handle: Handle, place: str) -> agent_pb2.Resource:
         request = agent_pb2.GetTaskRequest(output_prefix=place, **_naming(handle))
-        return (await self._unary(agent, "GetTask", request)).resource
+        answer = await self._unary(agent, "GetTask", request)
+        if not answer.HasField("resource"):
+            raise NoResource
+        return answer.resource
 
     async def delete(self, agent: Agent, handle: Handle) -> None:
         await self._unary(agent, "DeleteTask", agent_pb2.DeleteTaskRequest(**_naming(handle)))
@@ -85,8 +99,11 @@ def _naming(handle: Handle) -> dict[str, Any]:
 
 
 def _read_answer(stream: Any) -> agent_pb2.Resource:
-    resource = agent_pb2.Resource()
+    resource, has_resource = agent_pb2.Resource(), False
     for message in stream:
+        has_resource |= message.header.HasField("resource")
         resource.MergeFrom(message.header.resource)
         resource.outputs.MergeFrom(message.outputs)
+    if not has_resource:
+        raise NoResource
     return resource

@@ -22,6 +22,8 @@ MIN_GAP_SECONDS = 0.25
 
 OUT_OF_REACH = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 _CALLS = ("CreateTask", "GetTask", "DeleteTask", "ExecuteTaskSync")
+_PLAIN_HTTP = "http2 header with status"
+"""gRPC turns a proxy's 404 page into UNIMPLEMENTED, with these words. That says nothing of what is served."""
 
 
 class Watcher:
@@ -121,7 +123,7 @@ def _poll(channel: grpc.Channel, timeout_seconds: float, last: Health) -> Health
     try:
         answer = AgentMetadataServiceStub(channel).ListAgents(ListAgentsRequest(), timeout=timeout_seconds)
     except grpc.RpcError as error:
-        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED and _PLAIN_HTTP not in (error.details() or ""):
             return Health(State.UP, "no metadata service")
         words = "".join(char if char.isprintable() else " " for char in error.details() or "").split()
         detail = f"{error.code().name}: {' '.join(words)}"[:MAX_CAUSE_LENGTH]

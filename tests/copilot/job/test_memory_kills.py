@@ -21,3 +21,14 @@ def test_only_the_jobs_own_cgroup_counts(tmp_path, line, file, count):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert count_memory_kills("step", tmp_path) == count
+
+
+def test_a_count_that_cannot_be_read_is_not_zero(tmp_path):
+    for name, text in {
+        "proc/self/cgroup": "0::/step\n",
+        "sys/fs/cgroup/step/memory.events": "oom_kill ?",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=r"\?"):
+        count_memory_kills("step", tmp_path)

@@ -30,7 +30,7 @@ from arraynode.testing import ExecutorContract
 from copilot import refusals
 from copilot.formats.types import parse_type
 from tests.executors.agents.connectors import Calculator, Resource, Warehouse, agents_file, running, squared
-from tests.executors.agents.servers import ConnectorServer
+from tests.executors.agents.servers import ConnectorServer, services
 from tests.flyte import tasks
 from tests.flyte.serialising import spec_of
 from tests.storage.driving import stage
@@ -597,3 +597,19 @@ def test_nothing_of_a_finished_map_is_kept(host):
         run(f"map{number}")
     until(lambda: threading.active_count() <= threads and psutil.Process().num_fds() <= descriptors)
     until(lambda: not is_kept())
+
+
+@pytest.mark.parametrize("is_sync", [False, True])
+def test_an_answer_with_no_resource_is_not_a_job_that_failed(host, monkeypatch, is_sync):
+    async def get(*_):
+        return agent_pb2.GetTaskResponse()
+
+    async def execute(*_):
+        yield agent_pb2.ExecuteTaskSyncResponse()
+
+    monkeypatch.setattr(refusals, "DOUBT_SECONDS", 0)
+    monkeypatch.setattr(services.AsyncConnectorService, "GetTask", get)
+    monkeypatch.setattr(services.SyncConnectorService, "ExecuteTaskSync", execute)
+    host.serve(Calculator() if is_sync else Warehouse(squared))
+    assert host.run(retries=3)[0].startswith("the agent answered INTERNAL")
+    assert host.status.subtask(0).attempt == 0

@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import json
 import socket
+import socketserver
 import subprocess
 import sys
 import threading
@@ -19,9 +20,10 @@ from flyteidl.service.agent_pb2_grpc import AgentMetadataServiceServicer, AgentM
 
 from arraynode.executors.agents import watcher
 from arraynode.executors.agents.registry import AgentRegistry
-from arraynode.executors.agents.routes import State, Waiting
+from arraynode.executors.agents.routes import Health, State, Waiting
 from tests.cli.shell import Shell
 from tests.executors.agents.servers import ConnectorServer
+from tests.serving import Serving
 from tests.waiting import until
 
 # isort: split
@@ -320,3 +322,26 @@ def test_without_the_extra_the_command_says_what_to_install():
         2,
         "arraynode: agents need grpc: pip install 'arraynode[flyte]'\n",
     )
+
+
+class ProxyWithNoRoute(Serving, socketserver.ThreadingTCPServer):
+    class Handler(socketserver.StreamRequestHandler):
+        """Speaks just enough HTTP/2 to answer 404."""
+
+        def handle(self):
+            self.rfile.read(24)
+            self.wfile.write(bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))  # SETTINGS
+            while head := self.rfile.read(9):
+                self.rfile.read(int.from_bytes(head[:3]))
+                if head[3] == 1:  # HEADERS. In HPACK's static table, 13 is `:status 404`.
+                    self.wfile.write(bytes([0, 0, 1, 1, 5, *head[5:], 0x80 | 13]))
+
+
+def test_a_proxys_404_is_not_an_agent_that_serves_nothing():
+    last = Health(State.UP, "", {("sql", 0): False})
+    with (
+        ProxyWithNoRoute(("127.0.0.1", 0), ProxyWithNoRoute.Handler) as proxy,
+        grpc.insecure_channel(f"127.0.0.1:{proxy.server_address[1]}") as channel,
+    ):
+        health = watcher._poll(channel, 60, last)
+    assert (health.served, "404" in health.detail) == (last.served, True)

@@ -550,3 +550,9 @@ def test_it_uses_a_client_that_it_is_given_and_leaves_it_open(api, bench):
     until(lambda: bench.seen.ready)
     bench.executor.close()
     assert (bench.executor.namespace, closed) == ("demo", [])
+
+
+def test_a_proxys_page_is_not_taken_for_an_items_stdout(api, bench):
+    api.faults["log"] = [(200, b"<html>Sign in</html>", {"Content-Type": "text/html"})]
+    bench.launch("succeeded")
+    assert (bench.outcomes(), bench.log()) == ({0: COMMITTED}, api.log)
