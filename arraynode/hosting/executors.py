@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from attrs import asdict, evolve, fields_dict, frozen
+from attrs import evolve, fields_dict, frozen
 
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
@@ -16,7 +16,7 @@ from arraynode.document.pod_template import read_pod_template
 from arraynode.executors import Executor
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.local import LocalExecutor
-from arraynode.executors.slurm import SlurmExecutor
+from arraynode.executors.slurm import SlurmExecutor, cluster_of
 from arraynode.hosting import dry_run
 from arraynode.hosting.plan import Cluster, Plan, Slurm
 from arraynode.items.sources import Items
@@ -24,7 +24,7 @@ from arraynode.items.sources import Items
 if TYPE_CHECKING:
     from arraynode.executors.kubernetes import KubernetesExecutor
 
-FOR_SLURM = ("cpu", "memory", "max_memory", "gpu", "env", *fields_dict(Slurm))
+FOR_SLURM = ("cpu", "memory", "max_memory", "gpu", "env", "partition", "account", "sbatch")
 
 
 @frozen(kw_only=True)
@@ -156,6 +156,7 @@ def on_slurm(plan: Plan, flags: dict[str, Any]) -> Plan:
     given = plan.spec.pod or PodOptions()
     pod = PodOptions(resources=given.resources, max_memory=given.max_memory, env=given.env)
     slurm = Slurm(**{name: flags.pop(name) for name in fields_dict(Slurm) if name in flags})
+    slurm = evolve(slurm, cluster=cluster_of(slurm.sbatch))
     return evolve(plan, spec=overridden(plan.spec, pod=pod, **flags), slurm=slurm)
 
 
@@ -166,7 +167,9 @@ def _changed_on_slurm(spec: ArraySpec, **changes: Any) -> ArraySpec:
 
 
 def _open_slurm(plan: Plan, _work_dir: str = "") -> SlurmExecutor:
-    return SlurmExecutor(cwd=plan.cwd, **asdict(plan.slurm or Slurm()))
+    slurm = plan.slurm or Slurm()
+    sbatch = [*slurm.sbatch, f"--clusters={slurm.cluster}"]
+    return SlurmExecutor(cwd=plan.cwd, partition=slurm.partition, account=slurm.account, sbatch=sbatch)
 
 
 def _check_slurm(plan: Plan) -> None:

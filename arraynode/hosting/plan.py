@@ -32,6 +32,8 @@ class Slurm:
     partition: str | None = None
     account: str | None = None
     sbatch: Sequence[str] = ()
+    cluster: str = ""
+    """Kept, so that a later shell's SLURM_CLUSTERS cannot hide the jobs. Empty: the login node's own."""
 
 
 @frozen(kw_only=True)
@@ -185,6 +187,8 @@ class Plan:
             return OTHER_IMAGE
         if ours.env != theirs.env:
             return OTHER_ENV
+        if self.slurm and other.slurm and self.slurm.cluster != other.slurm.cluster:
+            return f"its jobs on the Slurm cluster {self.slurm.cluster or 'of the login node'}"
         if self.context != other.context:
             return f"its pods in the context {self.context}"
         if self.namespace != other.namespace:

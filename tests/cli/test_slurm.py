@@ -81,3 +81,13 @@ def test_jobs_outlive_their_runner_and_a_new_shell_steers_them(cli, slurm, tmp_p
     assert [result["attempts"] for result in cli.results("a")] == [1]
     assert Run.open(tmp_path / "a").status.phase is MapPhase.SUCCEEDED
     assert not (tmp_path / "b").exists()
+
+
+def test_a_folder_keeps_its_cluster_whatever_a_later_shell_says(cli, slurm, tmp_path, monkeypatch):
+    command = sh("test -e mended")
+    cli(f"{ON_SLURM} --range 1", *command, code=1)
+    (tmp_path / "mended").touch()
+    with monkeypatch.context() as shell:
+        shell.setenv("SLURM_CLUSTERS", "absent")
+        assert "on the Slurm cluster of the login node" in cli.refused(f"{ON_SLURM} --range 1", *command)
+        cli("retry run")

@@ -1,5 +1,6 @@
 """Jobs as the tasks of Slurm job arrays, over a shared file system. It uses only the public protocol."""
 
 from arraynode.executors.slurm.executor import SlurmExecutor
+from arraynode.executors.slurm.options import cluster_of
 
-__all__ = ["SlurmExecutor"]
+__all__ = ["SlurmExecutor", "cluster_of"]

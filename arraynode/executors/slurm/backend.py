@@ -6,9 +6,10 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
+
+from attrs import evolve
 
 from arraynode.executors import (
     ArraySpec,
@@ -23,9 +24,12 @@ from arraynode.executors import (
     Wait,
 )
 from arraynode.executors.slurm import queue, script
-from arraynode.executors.slurm.commands import Commands, Refused
+from arraynode.executors.slurm.commands import Commands, Refused, Unreadable
+from arraynode.executors.slurm.holds import Holds, verdict_of_refusal
 from arraynode.executors.slurm.options import Option
 from arraynode.executors.slurm.queue import ArrayTask
+from arraynode.executors.slurm.sbatch import Sbatch
+from arraynode.executors.slurm.site import Site
 
 MAX_BATCH = 10_000
 _MAX_ATTEMPTS_IN_SCRIPT = 50_000
@@ -41,12 +45,20 @@ class SlurmBackend(Backend):
     def __init__(self, options: Sequence[Option], cwd: str, interval_seconds: float) -> None:
         self.traits = Traits(cwd=cwd, env={}, adds_pod_env=True)
         self.poll_seconds = min(interval_seconds, 0.5)
-        self._options, self._interval_seconds, self._commands = options, interval_seconds, Commands()
+        self._options, self._interval_seconds = options, interval_seconds
+        self._commands = Commands(dict(options).get("clusters") or "")
+        self._site = Site(self._commands, dict(options).get("partition"))
+        self._holds = Holds(options)
+        self._sbatch = Sbatch(self._commands, self._site, self._holds, options, cwd)
         self._opened_at = self._read_at = self._next_read = time.monotonic()
         self._tasks: dict[str, list[ArrayTask]] = {}
         """By job. It has more than one only after an sbatch that gave no answer."""
         self._removed: set[str] = set()
         self._refused: dict[str, Ending] = {}
+        self._is_idle = True
+        self._has_read_a_job = False
+        self._cannot_follow: Ending | None = None
+        """Set while the first jobs that we submitted cannot be read in the queue."""
         self._array_size = self.jobs_per_call
         """Halved when an array meets a submit limit, as a smaller one may fit."""
 
@@ -66,7 +78,7 @@ class SlurmBackend(Backend):
     def submit(self, jobs: Sequence[Submission]) -> None:
         script.log_path(jobs[0]).parent.mkdir(exist_ok=True)
         self._array_size = min(2 * self._array_size, self.jobs_per_call)
-        refusal = None
+        refusal = self._cannot_follow
         ordered = sorted(jobs, key=lambda job: (script.array_kind(job), job.job.key))
         for _, alike in groupby(ordered, script.array_kind):
             left = list(alike)
@@ -75,30 +87,28 @@ class SlurmBackend(Backend):
                     del left[: self._submit_array(left)]
                 except JobFailed as failure:
                     refusal = failure.ending
+                except Unreadable as unreadable:
+                    # sbatch may have submitted the array, which then has to be found and cancelled.
+                    refusal, self._next_read = _fatal(unreadable), 0
             # Raising would also end the jobs that have been submitted.
             self._refused |= {job.name: refusal for job in left if refusal}
 
     def _submit_array(self, jobs: Sequence[Submission]) -> int:
         """Submit the first few of the jobs, and return how many."""
-        first, bound = jobs[0], self._config["MaxArraySize"]
+        first, bound = jobs[0], self._site.max_array_size
         if not bound:
             raise JobFailed(Verdict.FATAL, "this Slurm allows no job arrays: its MaxArraySize is 0")
-        size = min(self._array_size, _MAX_ATTEMPTS_IN_SCRIPT // first.spec.batch)
-        size = min(size, self._config.get("max_array_tasks", size))
+        size = min(self._array_size, _MAX_ATTEMPTS_IN_SCRIPT // first.spec.batch, self._site.max_array_tasks)
         array = [job for job in jobs[:size] if script.task_number(first, job) < bound]
-        max_minutes = self._max_minutes if first.spec.timeout_seconds else script.YEAR_MINUTES
-        text = script.script_of(array, self._options, self.traits.cwd, max_minutes)
         try:
-            answer = self._commands.run("sbatch", "--parsable", "--ignore-pbs", stdin=text, env=first.env)
-            if not (number := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
-                raise Refused("sbatch", "")
+            number = self._sbatch.submit(array)
         except Refused as refused:
             if refused.is_submit_limit and len(array) > 1:
                 self._array_size = len(array) // 2
                 return 0
             raise self._error_for(refused, first) from None
         for job in array:
-            task = ArrayTask(f"{number[1]}_{script.task_number(first, job)}", "PENDING")
+            task = ArrayTask(f"{number}_{script.task_number(first, job)}", "PENDING")
             self._tasks.setdefault(job.name, []).append(task)
         return len(array)
 
@@ -109,29 +119,43 @@ class SlurmBackend(Backend):
         if refused.may_pass:
             self._next_read = 0
             return Wait(refused.reason, at_least_seconds=pause, may_appear_seconds=_MAY_APPEAR_SECONDS)
-        verdict = Verdict.PERMANENT if job.job.memory_doublings else Verdict.FATAL
-        return JobFailed(verdict, refused.reason, refused.reason)
+        return JobFailed(verdict_of_refusal(job), refused.reason, refused.reason)
 
     def poll(self) -> Mapping[str, JobState]:
         if time.monotonic() >= self._next_read:
-            self._read_queue()
-        states = {name: self._task_of(name).job_state() for name in self._tasks}
-        for name, refusal in self._refused.items():
-            # Slurm lists some jobs that it refused as FAILED. One that lives is from an earlier sbatch.
-            if name not in states or states[name].stage is Stage.ENDED:
-                states[name] = JobState(Stage.ENDED, ending=refusal)
+            try:
+                self._read_queue()
+            except Wait as wait:
+                wait.at_least_seconds = self._interval_seconds
+                are_first_jobs = not self._has_read_a_job and (self._holds.submitted or self._cannot_follow)
+                if not (isinstance(wait, Unreadable) and are_first_jobs):
+                    raise
+                self._give_up_jobs(wait)
+        tasks = {name: self._task_of(name) for name in self._tasks}
+        states = {name: task.job_state() for name, task in tasks.items()}
+        endings = dict(self._holds.endings(tasks, is_idle=self._is_idle)) | self._refused
+        for name, ending in endings.items():
+            # The table cancels a live job that has an ending. A refused job may not be listed at all.
+            states[name] = evolve(states.get(name, JobState(Stage.ENDED)), ending=ending)
         return states
 
+    def _give_up_jobs(self, unreadable: Unreadable) -> None:
+        """Fail the first jobs of this backend, as no squeue has shown them in a form that can be read."""
+        ours = self._holds.submitted.keys() & self._tasks.keys()
+        self.cancel([self._holds.submitted[name].job for name in ours])
+        for name in ours:
+            self._tasks[name] = [task._replace(state="CANCELLED") for task in self._tasks[name]]
+        self._cannot_follow = _fatal(unreadable)
+        self._refused = dict.fromkeys(self._holds.submitted, self._cannot_follow) | self._refused
+        self._next_read = time.monotonic() + self._interval_seconds
+
     def _read_queue(self) -> None:
-        options = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
-        try:
-            listing = self._commands.run(
-                "squeue", *options, f"--Format={queue.FORMAT}", env={"SLURM_TIME_FORMAT": "%s"}
-            )
-            kept_seconds = self._config["MinJobAge"] or math.inf
-        except Refused as refused:
-            raise Wait(refused.reason, at_least_seconds=self._interval_seconds) from None
+        listing = self._commands.run("squeue", *queue.OPTIONS, f"--user={os.getuid()}", env=queue.VARIABLES)
+        kept_seconds = self._site.min_job_age or math.inf
         now, before, found = time.monotonic(), self._tasks, list(queue.tasks_in(listing))
+        self._has_read_a_job |= any(name in before or not task.has_ended for name, task in found)
+        self._is_idle = not any(task.may_hold_up_others for _, task in found)
+        self._cannot_follow = None
         self._removed &= {task.id for _, task in found if task.has_ended}
         self._tasks = {}
         for name, task in found:
@@ -157,6 +181,7 @@ class SlurmBackend(Backend):
     def remove(self, jobs: Sequence[Submission]) -> None:
         for job in jobs:
             self._refused.pop(job.name, None)
+            self._holds.submitted.pop(job.name, None)
             self._removed.update(task.id for task in self._tasks.pop(job.name, ()))
             with suppress(OSError):
                 script.log_path(job).unlink()
@@ -192,20 +217,6 @@ class SlurmBackend(Backend):
     def _task_of(self, name: str) -> ArrayTask:
         return max(self._tasks[name], key=attrgetter("rank"))
 
-    @cached_property
-    def _config(self) -> dict[str, int]:
-        text = self._commands.run("scontrol", "show", "config")
-        found = re.findall(r"\b(MaxArraySize|max_array_tasks|MinJobAge) *= *(\d+)", text)
-        return {"MaxArraySize": 1001, "MinJobAge": 300} | {name: int(value) for name, value in found}
 
-    @cached_property
-    def _max_minutes(self) -> int:
-        """A job that asked for more time than its partition allows would wait for ever."""
-        wanted = (dict(self._options).get("partition") or "").split(",")
-        listing = self._commands.run("sinfo", "--noheader", "--all", "--format=%P %l")
-        limits = [script.YEAR_MINUTES]
-        for name, star, *parts in re.findall(r"^(\S+?)(\*?) (?:(\d+)-)?(?:(\d+):)?(\d+):\d+$", listing, re.M):
-            if name in wanted or (star and not any(wanted)):
-                days, hours, minutes = (int(part or 0) for part in parts)
-                limits.append((days * 24 + hours) * 60 + minutes)
-        return min(limits)
+def _fatal(unreadable: Unreadable) -> Ending:
+    return Ending(Verdict.FATAL, unreadable.reason, unreadable.reason)

@@ -20,6 +20,8 @@ _PASSING = re.compile(
     r"|unexpected message|shutting down|rate limit|inactive or drain|i/o error|^$",
     re.IGNORECASE,
 )
+_TIME = re.compile(r"wall|time|min(ute)?s|hours", re.IGNORECASE)
+_NAME_OF_LIMIT = re.compile(r"[A-Z]\w*[a-z][A-Z]\w*")
 
 
 class Refused(Wait):
@@ -27,26 +29,54 @@ class Refused(Wait):
 
     def __init__(self, program: str, said: str) -> None:
         lines = (re.sub(rf"^{program}: (error: )?", "", line.strip()) for line in said.splitlines())
-        self.said = "; ".join(dict.fromkeys(filter(None, lines)))
-        super().__init__(f"{program}: {self.said or 'it gave no answer'}")
+        self._lines = list(dict.fromkeys(filter(None, lines)))
+        self.said = "; ".join(self._lines)
+        # Slurm says this of any cluster that it cannot reach, and blames its database for an unknown one.
+        self._is_cluster_out_of_reach = "invalid entry for --cluster" in self.said
+        is_unknown_cluster = self._is_cluster_out_of_reach and "database" in self.said
+        super().__init__(f"{program}: {self.said or 'it gave no answer'}", fails_new_maps=is_unknown_cluster)
 
     @property
     def is_submit_limit(self) -> bool:
-        """Slurm has one sentence for all limits of a policy, and may name the limit before it."""
-        if named := re.search(r"\b(QOS|Assoc)[A-Z]\w+", self.said):
-            return "Submit" in named[0]
+        """Slurm has one sentence for all limits of a policy, and may name the limit on a line before it."""
+        if names := list(filter(_NAME_OF_LIMIT.fullmatch, self._lines)):
+            return any("Submit" in name for name in names)
         return "job submit limit" in self.said or "sleeping and retrying" in self.said
 
     @property
     def may_pass(self) -> bool:
+        if self._is_cluster_out_of_reach:
+            return not self.fails_new_maps
         # The lines before the last may quote the user's own words.
-        return bool(_PASSING.search(self.said.rpartition("; ")[2]))
+        return bool(_PASSING.search("".join(self._lines[-1:])))
+
+    @property
+    def speaks_of_time(self) -> bool:
+        """Whether a shorter time limit may be accepted. The sentence for a policy always mentions time."""
+        return any(_TIME.search(line) for line in self._lines if "job submit limit" not in line)
+
+
+class Unreadable(Wait):
+    """A command succeeded, but what it printed is not what any Slurm that we know prints."""
+
+    def __init__(self, program: str, line: str) -> None:
+        super().__init__(f"{program} printed what arraynode cannot read: {line[:200]!r}", fails_new_maps=True)
+
+
+def lines_of(answer: str) -> list[str]:
+    """The lines of an answer, less the empty ones and the heading that names its cluster."""
+    return [
+        line for line in answer.split("\n") if line.strip() and not re.fullmatch(r"CLUSTER: [^\s|]+", line)
+    ]
 
 
 class Commands:
-    def __init__(self) -> None:
+    """All five commands take the cluster from the variable SLURM_CLUSTERS."""
+
+    def __init__(self, cluster: str = "") -> None:
         self.is_closed = False
         self._env = {name: value for name, value in os.environ.items() if not _SLURMS_OWN.match(name)}
+        self._env |= {"SLURM_CLUSTERS": cluster} if cluster else {}
 
     def run(self, program: str, *arguments: str, stdin: str = "", env: Mapping[str, str] = {}) -> str:
         # With a file and not a pipe, the death of this process cannot cut a script short.

@@ -8,14 +8,15 @@ from contextlib import suppress
 from arraynode.executors import ArraySpec, Attempt, BackendExecutor, Job, Submission
 from arraynode.executors.slurm.backend import SlurmBackend
 from arraynode.executors.slurm.options import users_options
-from arraynode.executors.slurm.script import script_of
+from arraynode.executors.slurm.script import script_of, wanted_minutes
 
 
 class SlurmExecutor(BackendExecutor):
     """Runs tasks in `cwd` on the nodes, which must see that, the map's prefix and this Python.
 
-    `sbatch` holds further options, such as `--qos=long`. A map's `PodOptions` give its resources and
-    variables. The queue is read every `poll_seconds`, and sooner in the first moments and after a cancel.
+    `sbatch` holds further options, such as `--qos=long` or `--clusters=gpu`. A map's `PodOptions` give its
+    resources and variables.
+    The queue is read every `poll_seconds`, and sooner in the first moments and after a cancel.
     A record that a job should have left is waited for `record_lag_seconds`. They default to the
     variables ARRAYNODE_SLURM_POLL_SECONDS and ARRAYNODE_SLURM_RECORD_LAG_SECONDS, or to 10 and 90.
     Jobs go on after `close`.
@@ -44,7 +45,8 @@ class SlurmExecutor(BackendExecutor):
         end = index + spec.batch if spec.open else max(index + 1, min(index + spec.batch, spec.size))
         job = Job(tuple(Attempt(each, 0) for each in range(index, end)))
         submission = Submission(f"{self._slurm.map_ids(spec)[0]}-{index}-0", job, False, lambda: spec)
-        return script_of([submission], self._options, self.traits.cwd)
+        minutes = wanted_minutes([submission], self._options)
+        return script_of([submission], self._options, self.traits.cwd, minutes)
 
 
 def _seconds(name: str, given: float | None, default: float) -> float:

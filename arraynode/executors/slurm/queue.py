@@ -1,18 +1,36 @@
 """What squeue says, as the states of jobs."""
 
 import re
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from arraynode.executors import Ending, JobState, Lost, Stage, Verdict
-from arraynode.executors.slurm.script import BEGUN_BEFORE, job_name
+from arraynode.executors.slurm.commands import Unreadable, lines_of
+from arraynode.executors.slurm.script import ARRAY_NAME, BEGUN_BEFORE, job_name
 
-FORMAT = "Name:|,ArrayJobID:|,ArrayTaskID:|,State:|,exit_code:|,RestartCnt:|,EndTime:|,NodeList:|,Reason:|"
+_NUMBERS = r"\d+(?:-\d+(?::[1-9]\d*)?)?"
+_FIELDS = {
+    "Name": r".*?",
+    "ArrayJobID": r"\d+",
+    "ArrayTaskID": rf"N/A|{_NUMBERS}(?:,{_NUMBERS})*(?:%\d+)?",
+    "State": r"[A-Z]\w+",
+    "exit_code": r"\d+:\d+|-?\d+|",
+    "RestartCnt": r"\d+",
+    "EndTime": r"[^|]*",
+    "NodeList": r"[^|]*",
+    "Partition": r"[^|]*",
+    "Reason": r".*",
+}
+_LINE = re.compile("".join(rf"({pattern})\|" for pattern in _FIELDS.values()))
+
+# There is no --array: with it, squeue silently drops the pending arrays of another cluster whose tasks
+# pass the MaxArraySize of the login node's own.
+OPTIONS = ("--noheader", "--all", "--states=all", "--Format=" + ",".join(f"{name}:|" for name in _FIELDS))
+VARIABLES = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+"""Times are then seconds since 1970, and a long list of tasks is not cut short."""
 TIME_LIMIT = Ending(Verdict.SYSTEM, "it reached Slurm's time limit")
 
-_LINE = re.compile(
-    r"^([^|\n]*)\|(\d+)\|(\d+)\|(\w+)\|(\d+(?::\d+)?|)\|(\d+)\|([^|\n]*)\|([^|\n]*)\|(.*)\|", re.MULTILINE
-)
 _REQUEUED = Ending(Verdict.SYSTEM, "requeued by Slurm")
 _ENDINGS = {
     "BOOT_FAIL": Ending(Verdict.SYSTEM, "its node did not boot"),
@@ -30,11 +48,13 @@ _ENDINGS = {
 }
 """A job in any other state may yet run, even in one that a later Slurm brings."""
 _QUEUED = {"PENDING", "CONFIGURING", "POWER_UP_NODE", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
-_QUEUED |= {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD"}
+_QUEUED |= {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "EXPEDITING"}
 _USUAL_REASONS = {"", "None", "Priority", "Resources", "Prolog"}
 _RECORDED_EXIT_CODES = (1, 2)
 """The command ends with these after it has recorded a failure."""
 _COMPLETING_SECONDS = 120
+_RESCHEDULING_SECONDS = 60
+"""By default, Slurm looks at every pending job again within this time."""
 
 
 class ArrayTask(NamedTuple):
@@ -46,11 +66,27 @@ class ArrayTask(NamedTuple):
     restarts: int = 0
     ended_at: str = ""
     node: str = ""
+    partitions: str = ""
     reason: str = ""
+
+    @property
+    def has_partitions(self) -> bool:
+        """Whether Slurm may still choose among several."""
+        return "," in self.partitions
+
+    @property
+    def is_queued(self) -> bool:
+        return self.state in _QUEUED
 
     @property
     def has_ended(self) -> bool:
         return self.state in _ENDINGS
+
+    @property
+    def may_hold_up_others(self) -> bool:
+        """Whether it runs, or ended so lately that the reasons of pending jobs may still count it."""
+        is_long_over = self.ended_at.isdecimal() and int(self.ended_at) + _RESCHEDULING_SECONDS < time.time()
+        return bool(self.node) and not (self.has_ended and is_long_over)
 
     @property
     def may_yet_run(self) -> bool:
@@ -60,7 +96,7 @@ class ArrayTask(NamedTuple):
     @property
     def rank(self) -> tuple[bool, bool, bool]:
         """Of the tasks of a job that was submitted twice, the highest speaks for the job."""
-        return not self.has_ended, self.exit_code != BEGUN_BEFORE, self.state not in _QUEUED
+        return not self.has_ended, self.exit_code != BEGUN_BEFORE, not self.is_queued
 
     def job_state(self) -> JobState:
         # A requeue does not say why, so it may be for a node that is only out of reach.
@@ -68,7 +104,7 @@ class ArrayTask(NamedTuple):
         ending = _REQUEUED if self.restarts else self._ending()
         if self.has_ended:
             return JobState(Stage.ENDED, ending=ending, may_run_on=may_run_on)
-        if self.state in _QUEUED:
+        if self.is_queued:
             waiting = "" if self.reason in _USUAL_REASONS else f"pending in Slurm: {self.reason}"
             return JobState(Stage.QUEUED, waiting=waiting, ending=ending, may_run_on=may_run_on)
         lost = None
@@ -90,13 +126,39 @@ class ArrayTask(NamedTuple):
 
 
 def tasks_in(listing: str) -> Iterator[tuple[str, ArrayTask]]:
-    """Each of our array tasks, after the name of its job."""
-    for array, number, task, state, status, restarts, *rest in _LINE.findall(listing):
-        if name := job_name(array, int(task)):
-            yield (
-                name,
-                ArrayTask(f"{number}_{task}", state, *_exit_code_and_signal(status), int(restarts), *rest),
-            )
+    """Each of our array tasks, after the name of its job. Raises Unreadable for a line that may be ours.
+
+    The name of another program's job may hold `|` and line breaks. So other lines are passed over only
+    once they add up to all the fields of a job.
+    """
+    unexplained: list[str] = []
+    for line in lines_of(listing):
+        if ARRAY_NAME.search(line):
+            yield from _tasks_on(line)
+        unexplained.append(line)
+        if line.endswith("|") and "".join(unexplained).count("|") >= len(_FIELDS):
+            if len(unexplained) > 1 and ARRAY_NAME.match(line):
+                break
+            unexplained = []
+    if unexplained:
+        raise Unreadable("squeue", unexplained[0])
+
+
+def _tasks_on(line: str) -> Iterator[tuple[str, ArrayTask]]:
+    if not (fields := _LINE.fullmatch(line)):
+        raise Unreadable("squeue", line)
+    name, number, tasks, state, status, restarts, *rest = fields.groups()
+    array = ARRAY_NAME.fullmatch(name)
+    if tasks == "N/A" and (not array or state in _ENDINGS):
+        # The job only mentions an array of ours, or is what remains of one whose tasks were all cancelled.
+        return
+    if not array or tasks == "N/A":
+        raise Unreadable("squeue", line)
+    details = (state, *_exit_code_and_signal(status), int(restarts))
+    # Pending tasks share a line, such as `0,4-12:2%5`: task 0, every second of 4 to 12, and 5 at a time.
+    for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", tasks.partition("%")[0]):
+        for task in range(int(first), int(last or first) + 1, int(step or 1)):
+            yield job_name(array, task), ArrayTask(f"{number}_{task}", *details, *rest)
 
 
 def _exit_code_and_signal(text: str) -> tuple[int, int]:

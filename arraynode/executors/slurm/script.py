@@ -12,15 +12,13 @@ from itertools import takewhile
 from pathlib import Path
 
 from arraynode.executors import Submission
+from arraynode.executors.slurm import time_limit
 from arraynode.executors.slurm.options import Option, directives
 
 NO_FOLDER, NO_CWD, NO_PYTHON, BEGUN_BEFORE = range(80, 84)
 """The script's own exit codes."""
-YEAR_MINUTES = 365 * 24 * 60
 
-_ARRAY_NAME = re.compile(r"arraynode-(\w+)-([0-9]+)-([0-9]+)\+([0-9]+)")
-_SPARE_SECONDS, _SPARE_SECONDS_AN_ITEM = 300, 10
-"""For what an item's timeout does not count: starting up, and moving its files."""
+ARRAY_NAME = re.compile(r"arraynode-(\w+)-([0-9]+)-([0-9]+)\+([0-9]+)")
 
 # Slurm may signal only the script's own process, hence `exec`.
 _SCRIPT = """\
@@ -57,15 +55,19 @@ def array_name(first: Submission) -> str:
     return f"arraynode-{first.name}+{first.spec.batch}"
 
 
-def job_name(array: str, task: int) -> str | None:
-    """None for an array that is not ours."""
-    parts = _ARRAY_NAME.fullmatch(array)
-    return parts and f"{parts[1]}-{int(parts[2]) + task * int(parts[4])}-{parts[3]}"
+def job_name(array: re.Match[str], task: int) -> str:
+    """Takes the array's name as `ARRAY_NAME` matched it."""
+    return f"{array[1]}-{int(array[2]) + task * int(array[4])}-{array[3]}"
 
 
-def script_of(
-    jobs: Sequence[Submission], options: Sequence[Option], cwd: str, max_minutes: int = YEAR_MINUTES
-) -> str:
+def wanted_minutes(jobs: Sequence[Submission], options: Sequence[Option]) -> int:
+    """The time limit that the map's timeout calls for, unless the user has given sbatch one."""
+    if not (timeout := jobs[0].spec.timeout_seconds) or "time" in dict(options):
+        return time_limit.NO_LIMIT_OF_OURS
+    return time_limit.minutes_for(max(len(job.job.indexes) for job in jobs), timeout)
+
+
+def script_of(jobs: Sequence[Submission], options: Sequence[Option], cwd: str, minutes: int) -> str:
     """Folders stay out of the directives, where `%` and line breaks cannot be quoted."""
     first, commands = jobs[0], [job.command for job in jobs]
     shared = list(takewhile(lambda word: not word.startswith("--index="), commands[0]))
@@ -77,9 +79,8 @@ def script_of(
         ("chdir", "/"),
         ("export", "ALL"),
     ]
-    if (timeout := first.spec.timeout_seconds) and "time" not in dict(options):
-        seconds = max(len(job.job.indexes) for job in jobs) * (timeout + _SPARE_SECONDS_AN_ITEM)
-        own.append(("time", str(math.ceil(min((seconds + _SPARE_SECONDS) / 60, max_minutes)))))
+    if minutes:
+        own.append(("time", str(minutes)))
     cases = [
         f"{task}) job={job.name}; set -- {shlex.join(w for w in command if w not in shared)} ;;"
         for task, job, command in zip(tasks, jobs, commands, strict=True)

@@ -1,13 +1,18 @@
 """What is written for Slurm and read from it. No cluster is needed."""
 
+import time
+
 import pytest
 
 from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, Task
 from arraynode.executors import Stage, Verdict
-from arraynode.executors.slurm.commands import Refused
+from arraynode.executors.slurm.commands import Refused, Unreadable
 from arraynode.executors.slurm.queue import ArrayTask, tasks_in
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+OUT_OF_REACH = "can't be reached now, or it is an invalid entry for --cluster."
+REST = "|RUNNING|0:0|0|N/A|n1|main|None|\n"
+OURS = f"arraynode-ab-0-0+1|7|0{REST}"
 
 
 def spec(**fields):
@@ -16,7 +21,7 @@ def spec(**fields):
 
 
 def state_of(state, status="0:0", restarts=0):
-    ((_, task),) = tasks_in(f"arraynode-ab-0-0+1|7|0|{state}|{status}|{restarts}|1000|n1|None|\n")
+    ((_, task),) = tasks_in(f"arraynode-ab-0-0+1|7|0|{state}|{status}|{restarts}|1000|n1|main|None|\n")
     return task.job_state()
 
 
@@ -64,16 +69,71 @@ def test_what_else_the_queue_tells():
     assert state_of("COMPLETING").lost == (1120, "Slurm job 7_0", "is stuck in COMPLETING")
 
 
+def test_an_array_whose_pending_tasks_were_all_cancelled_has_none():
+    assert not list(tasks_in("arraynode-ab-0-0+1|7|N/A|CANCELLED|0:0|0|1000||main|None|\n"))
+
+
+def test_a_task_holds_up_others_until_a_while_after_its_end():
+    now = int(time.time())
+    tasks = [
+        ("PENDING", "N/A", ""),
+        ("RUNNING", 1000, "n1"),
+        ("COMPLETED", now, "n1"),
+        ("COMPLETED", 1000, "n1"),
+    ]
+    held = [
+        ArrayTask("7_0", state, ended_at=str(end), node=node).may_hold_up_others for state, end, node in tasks
+    ]
+    assert held == [False, True, True, False]
+
+
 def test_a_completing_task_is_cancelled_only_if_it_was_requeued():
     assert [ArrayTask("7_0", "COMPLETING", restarts=n).may_yet_run for n in (0, 1)] == [False, True]
 
 
 def test_only_our_arrays_are_read_and_each_task_names_its_job():
-    rest = "|RUNNING|0|0|N/A|n1|None|\n"
     listing = (
-        f"bash|5|N/A{rest}my|array|6|1{rest}arraynode-ab-203-2+100|7|4{rest}arraynode-cd-0-0+1|8|10{rest}"
+        f"bash|5|N/A{REST}my|array|6|1{REST}arraynode-ab-203-2+100|7|4{REST}arraynode-cd-0-0+1|8|10{REST}"
     )
     assert [(name, task.id) for name, task in tasks_in(listing)] == [("ab-603-2", "7_4"), ("cd-10-0", "8_10")]
+
+
+@pytest.mark.parametrize(
+    ("printed", "tasks"),
+    [("2-4", [2, 3, 4]), ("0,3-4,9", [0, 3, 4, 9]), ("1-7:3", [1, 4, 7]), ("0-1%5", [0, 1])],
+)
+def test_pending_tasks_share_a_line(printed, tasks):
+    listing = f"CLUSTER: gpu\narraynode-ab-0-0+1|7|{printed}{REST}"
+    assert [task.id for _, task in tasks_in(listing)] == [f"7_{task}" for task in tasks]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "a|\nb", "\n\n", "|" * 12 + "\nb", "arraynode-driver", "a\rb\x0cc", "watch arraynode-ab-0-0+1"],
+)
+def test_the_name_of_another_job_hides_none_of_ours(name):
+    other = f"{name}|5|N/A{REST}"
+    assert [task.id for _, task in tasks_in(other + OURS + other)] == ["7_0"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        OURS.replace("0:0", "exit 3").strip(),
+        OURS.replace("|7|0|", "|7|0,2,...|").strip(),
+        OURS.replace("|7|0|", "|7|N/A|").strip(),
+        OURS.replace("RUNNING", "?").strip(),
+        f"gpu {OURS}".strip(),
+        OURS[:30],
+        "   7_0  main arraynod  root  R  0:01  1 n1",
+        '{"jobs": []}',
+    ],
+)
+@pytest.mark.parametrize("after", ["", OURS])
+def test_a_line_that_may_be_ours_and_cannot_be_read_is_quoted(line, after):
+    with pytest.raises(Unreadable) as raised:
+        list(tasks_in(f"{line}\n{after}"))
+    assert raised.value.reason == f"squeue printed what arraynode cannot read: {line!r}"
 
 
 @pytest.mark.parametrize(
@@ -82,6 +142,12 @@ def test_only_our_arrays_are_read_and_each_task_names_its_job():
         (f"AssocMaxSubmitJobLimit\n{POLICY}", True, False),
         (POLICY, True, False),
         (f"QOSMaxWallDurationPerJobLimit\n{POLICY}", False, False),
+        (f"MaxGRESPerAccount\n{POLICY}", False, False),
+        (f"MaxCpuRunMinsPerUser\n{POLICY}", False, False),
+        (f"MaxSubmitJobsPerAccount\n{POLICY}", True, False),
+        (f"'gpu' {OUT_OF_REACH}", False, True),
+        (f"No cluster 'gpu' known by database.\n'gpu' {OUT_OF_REACH}", False, False),
+        ("There is a problem talking to the database: Connection refused.", False, True),
         ("Invalid account or account/partition combination specified", False, False),
         ('Invalid numeric value "x" for --sockets-per-node.', False, False),
         ("Unable to contact slurm controller (connect failure)", False, True),
