@@ -35,6 +35,7 @@ plugins:
 
 nav:
   - Start: index.md
+  - changelog.md
   - Guides:
       - guides/shell.md
       - guides/python.md

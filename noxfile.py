@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "docs", "tests"]
+nox.options.sessions = ["lint", "docs", "environments", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -18,7 +19,8 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 SHELLS = {"busybox": "busybox-static", "ksh93": "ksh93u+m", "mksh": "mksh", "zsh": "zsh"}
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 ON_EVERY_CORE = ("--numprocesses=auto", "--dist=worksteal")
-OLDEST, *_, NEWEST = nox.project.python_versions(PROJECT)
+OLDEST, *BETWEEN, NEWEST = nox.project.python_versions(PROJECT)
+EXTRAS = ("azure", "flyte", "gcs", "tables")
 # flytekit stops at Python 3.12, so later versions leave these tests out.
 NEED_FLYTEKIT = [
     "tests/cli/test_agent_runs.py",
@@ -34,6 +36,21 @@ ON_THE_IMAGE = [
     "tests/controller/test_on_cluster.py::test_the_sample_document_is_staged_applied_and_succeeds",
     "tests/functions/test_as_commands.py::test_a_killed_caller_and_a_deleted_pod",
 ]
+SHORT_SET = [
+    "tests/cli/test_run.py",
+    "tests/functions/test_docstring_examples.py",
+    "tests/functions/test_mapping.py",
+    "tests/functions/test_scripts.py",
+    "tests/test_docs.py::test_console_examples_print_what_they_show[README.md]",
+    "tests/test_docs.py::test_python_examples_run[README.md]",
+]
+# Each orchestrator, with the integrations that share the most dependencies with arraynode.
+HOSTS = {
+    "apache-airflow": ["apache-airflow-providers-cncf-kubernetes", "apache-airflow-providers-amazon[s3fs]"],
+    "dagster": ["dagster-k8s", "dagster-aws"],
+    "prefect": ["prefect-kubernetes", "prefect-aws"],
+    "temporalio": [],
+}
 
 
 def uv_pip(session: nox.Session, *arguments: str) -> None:
@@ -46,7 +63,7 @@ def uv_pip(session: nox.Session, *arguments: str) -> None:
 
 
 def install(session: nox.Session, *groups: str) -> None:
-    uv_pip(session, "install", "--editable=.[flyte,tables]", *(f"--group={group}" for group in groups))
+    uv_pip(session, "install", f"--editable=.[{','.join(EXTRAS)}]", *(f"--group={group}" for group in groups))
 
 
 def provide(session: nox.Session, packages: dict[str, str]) -> None:
@@ -138,6 +155,60 @@ def quick(session: nox.Session) -> None:
 
 
 @nox.session
+@nox.parametrize("build", ["debian", OLDEST, NEWEST], ids=["debian", "oldest", "newest"])
+def environments(session: nox.Session, build: str) -> None:
+    """Follow the README on Debian's or conda-forge's Python, and run a short set of tests, not as root."""
+    run_as_a_user(session, build)
+
+
+@nox.session
+@nox.parametrize("version", BETWEEN, ids=BETWEEN)
+def between(session: nox.Session, version: str) -> None:
+    """Do what `environments` does, on the Pythons between the oldest and the newest."""
+    run_as_a_user(session, version)
+
+
+def run_as_a_user(session: nox.Session, build: str) -> None:
+    # Another user may have no access to this checkout, so all that the tests need is put in a scratch folder.
+    with tempfile.TemporaryDirectory() as scratch:
+        clone, path = Path(scratch, "clone"), f"{provide_python(session, build, scratch)}:{os.defpath}"
+        listing = "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+        for name in filter(
+            os.path.isfile, str(session.run(*listing, external=True, silent=True)).split("\0")
+        ):
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(name, clone / name)
+        first_command = re.findall(r"^```sh\n(.+)$", Path("README.md").read_text(), re.MULTILINE)[0]
+        with session.chdir(clone):
+            # nox would put its own environment first on a PATH that is given to it.
+            shell = "env", f"PATH={path}"
+            session.run(
+                *shell, "PIP_COMPILE=0", "sh", "-ec", f"python3 -VV && {first_command}", external=True
+            )
+            uv_pip(session, "install", "--python=.venv", "--link-mode=copy", "--group=short-set")
+            user = []
+            if os.geteuid() == 0:
+                session.run("chown", "-hR", "nobody:", clone, external=True)
+                os.chmod(scratch, 0o755)
+                user = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+            pytest = ".venv/bin/pytest", "-q", *ON_EVERY_CORE, f"--basetemp={clone}/tmp", *SHORT_SET
+            session.run(*user, *shell, f"HOME={clone}", *pytest, external=True)
+
+
+def provide_python(session: nox.Session, build: str, scratch: str) -> str:
+    """Return the folder that holds the `python3` of Debian, or of that version from conda-forge."""
+    if build == "debian":
+        if not any(Path("/usr/lib").glob("python3*/ensurepip")):
+            install_on_machine(session, "python3-venv")
+        return "/usr/bin"
+    if not shutil.which("micromamba"):
+        (session.error if os.environ.get("CI") == "true" else session.skip)("micromamba is not installed")
+    create = "micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"
+    session.run(*create, f"--prefix={scratch}/conda", f"python={build}", external=True)
+    return f"{scratch}/conda/bin"
+
+
+@nox.session(venv_backend="micromamba")
 @nox.parametrize("python,lowest", [(OLDEST, True), (NEWEST, False)], ids=["oldest", "newest"])
 def versions(session: nox.Session, lowest: bool) -> None:
     """Run the tests on the oldest Python and dependencies, or the newest. Arguments go to pytest."""
@@ -145,16 +216,34 @@ def versions(session: nox.Session, lowest: bool) -> None:
     pins.unlink(missing_ok=True)  # uv would keep what is pinned there
     # Resolved apart from the test tools, which have no lower bounds and must not raise ours.
     resolution = "--resolution=lowest-direct" if lowest else "--resolution=highest"
-    declared = "pyproject.toml", "--extra=flyte", "--extra=tables", "--no-deps"
+    declared = "pyproject.toml", "--all-extras", "--no-deps"
     uv_pip(session, "compile", *declared, resolution, f"--output-file={pins}")
-    uv_pip(session, "install", "--editable=.[flyte,tables]", "--group=test", f"--constraint={pins}")
+    uv_pip(session, "install", f"--editable=.[{','.join(EXTRAS)}]", "--group=test", f"--constraint={pins}")
     run_tests(session)
+
+
+@nox.session
+def hosts(session: nox.Session) -> None:
+    """Check that arraynode resolves beside the newest release of each orchestrator."""
+    wanted, resolved = (Path(session.create_tmp(), name) for name in ("wanted.txt", "resolved.txt"))
+
+    def resolve(requirements: list[str], *beside: str) -> list[str]:
+        resolved.unlink(missing_ok=True)  # uv would keep what is pinned there
+        wanted.write_text("\n".join(requirements))
+        uv_pip(session, "compile", str(wanted), *beside, f"--output-file={resolved}")
+        return [line for line in resolved.read_text().splitlines() if line.startswith(tuple(HOSTS))]
+
+    for host, integrations in HOSTS.items():
+        for requirements in [host], [host, *integrations]:
+            # Without pins, the resolver would make room by taking an older release of the orchestrator.
+            resolve([*requirements, *resolve(requirements)], "pyproject.toml", "--all-extras")
 
 
 @nox.session
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def release(session: nox.Session, source: str) -> None:
     """Run the README's example in a fresh environment, without the extra and then with it."""
+    session.notify("hosts")
     session.notify("image")
     with tempfile.TemporaryDirectory() as scratch:
         # Older pips refuse a URL with no host.
