@@ -79,7 +79,8 @@ def test_the_declared_dependencies_are_those_that_the_source_imports():
     providers = packages_distributions() | GOOGLE
     imported = {canonical(name) for module in modules for name in providers[module]}
     # fsspec imports s3fs when it meets an s3:// path, as it does the drivers of the other extras.
-    assert imported | {"s3fs"} == set(map(canonical, declared))
+    # Only pandas writes a period, so whoever has a file with one is asked to install it.
+    assert imported - {"pandas"} | {"s3fs"} == set(map(canonical, declared))
 
 
 def complete(*argv, **env):

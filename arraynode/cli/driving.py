@@ -29,7 +29,7 @@ from arraynode.hosting.plan import Plan
 from arraynode.hosting.refs import Ref
 from arraynode.hosting.run import LOOK_SECONDS, amend
 from arraynode.hosting.runner import drive, when_storage_answers
-from arraynode.hosting.setup import replayed, start
+from arraynode.hosting.setup import earlier_plan, replayed, start
 from arraynode.hosting.upstream_run import UpstreamWatch, open_upstream
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
@@ -55,6 +55,7 @@ def run(path: Path | None, flags: RunFlags) -> Exit:
 
 
 def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False) -> Exit:
+    earlier = earlier_plan(path)
     with ExitStack() as held:
         try:
             folder = when_storage_answers(lambda: held.enter_context(start(path, plan, items)), say)
@@ -65,6 +66,8 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
             raise
         if names_folder:
             say(f"run folder: {path}")
+        if earlier and earlier.slurm != folder.plan.slurm:
+            say("the new options for Slurm hold for every job from now on, also in a retry")
         if plan.launch != folder.plan.launch:
             say(f"a retry has changed this run's task, and that stays: {command_line(folder.plan.launch)}")
         if plan.is_listed or plan.upstream:

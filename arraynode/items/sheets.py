@@ -153,7 +153,8 @@ class Sheet:
             try:
                 check_name(name)
             except ValueError as error:
-                raise self._refusal(line, position, f"{error}; rename the column") from None
+                advice = f"call it {plain(header)}" if name in wanted else "rename the column"
+                raise self._refusal(line, position, f"{error}; {advice}") from None
             positions[name] = position
         return positions
 

@@ -172,6 +172,10 @@ def _placeholder(spelling: str, signature: Signature) -> _Placeholder:
         source, type = "inputs", signature.inputs[name]
     elif name == "slot":
         source, type = name, _INT
+    elif name == "outputs" and parts and not signature.outputs:
+        raise ValueError(
+            f"unknown placeholder {spelling!r:.60}: declare the output, as with --output NAME:file"
+        )
     else:
         names = ["inputs.index" if each == "index" else each for each in signature.inputs]
         names += ["index"] * ("index" not in signature.inputs) + [f"outputs.{o}" for o in signature.outputs]

@@ -49,7 +49,8 @@ class OutputReader:
         try:
             entry = self._find(name)
             if entry is None and type.kind != "optional":
-                raise self._bad("is missing", f"the task wrote no {name} or {name}.* in $ARRAYNODE_OUTPUTS")
+                advice = "write it to {{outputs." + name + "}}"
+                raise self._bad("is missing", f"$ARRAYNODE_OUTPUTS has no {name} or {name}.*: {advice}")
             return self._value(entry, type) if entry else None
         except PermissionError as error:
             raise self._bad("cannot be read", str(error)) from None

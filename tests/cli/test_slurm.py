@@ -59,7 +59,7 @@ def test_files_variables_and_a_retry_keep_the_options(cli, slurm, tmp_path):
 def test_a_repeated_run_mends_a_bad_partition(cli, slurm):
     said = cli(f"{ON_SLURM} --range 3 --partition absent", "true", code=1).stderr
     assert said.count("invalid partition specified: absent") == 1
-    cli(f"{ON_SLURM} --range 3 --partition main", "true", code=1)
+    assert "the new options for Slurm" in cli(f"{ON_SLURM} --range 3 --partition main", "true", code=1).stderr
     cli("retry run")
 
 

@@ -118,7 +118,7 @@ def test_items_are_waited_for(web, cli):
 def test_signed_item_files_that_differ_are_named_without_their_signatures(web, cli):
     web.files = {f"/a.csv{SIGNATURE}": b"x,y\n1,2\n", f"/b.csv{SIGNATURE}": b"x,z\n1,2\n"}
     flags = " ".join(f"--items {web.url}{name}" for name in web.files)
-    stderr = cli(f"run {flags}", "echo", "{{x}}", code=2).stderr
+    stderr = cli(f"run {flags}", "env", code=2).stderr
     assert ("b.csv has the inputs" in stderr, "hunter2" in stderr) == (True, False)
 
 

@@ -169,3 +169,9 @@ def test_any_other_cell_of_several_lines_in_tsv_gets_a_note(read, caplog, text, 
     assert [row["y"] for row in read(text, wanted=["y"])] == [cell]
     (note,) = caplog.messages
     assert "quotes join this line and later ones into one row" in note
+
+
+def test_a_header_that_cannot_be_a_name_is_offered_in_its_plain_spelling(read):
+    with pytest.raises(ValueError, match=r"call it weight_g$"):
+        read("ID,Weight (g)\na,1\n", wanted=["Weight (g)"])
+    assert read("ID,Weight (g)\na,1\n", wanted=["weight_g"]) == [{"id": "a", "weight_g": "1"}]

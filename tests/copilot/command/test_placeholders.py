@@ -191,3 +191,8 @@ def test_any_script_is_refused_or_keeps_the_value_out_of_its_body(pieces):
     except ValueError:
         return
     assert "VALUE" not in script.removeprefix("_arraynode_0='VALUE'; ")
+
+
+def test_an_output_that_was_never_declared_names_the_flag():
+    with pytest.raises(ValueError, match="declare the output, as with --output"):
+        Command(["touch", "{{outputs.txt}}"], Signature({}, {}))
