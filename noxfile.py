@@ -29,7 +29,7 @@ NEED_FLYTEKIT = [
     "tests/executors/agents/test_executor.py",
     "tests/executors/agents/test_registry.py",
     "tests/flyte",
-    "tests/hosting/test_finished_maps.py::test_on_agents",
+    "tests/hosting/places/test_finished_maps.py::test_on_agents",
 ]
 ON_THE_IMAGE = [
     "tests/cli/test_pods.py::test_a_map_over_40_files_equals_the_local_run",

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from arraynode.executors.slurm import SlurmExecutor
     from arraynode.functions.mapping import imap
     from arraynode.functions.mapping import map as map
-    from arraynode.hosting.folder_store import Damaged
     from arraynode.hosting.host import Host
-    from arraynode.hosting.lock import Busy
     from arraynode.hosting.run import Run
-    from arraynode.hosting.sqlite_store import SqliteStore
-    from arraynode.hosting.store import Conflict, MemoryStore, SavedMap, Store
+    from arraynode.hosting.stores.folder import Damaged
+    from arraynode.hosting.stores.lock import Busy
+    from arraynode.hosting.stores.sqlite import SqliteStore
+    from arraynode.hosting.stores.store import Conflict, MemoryStore, SavedMap, Store
     from arraynode.node import ArrayNode, Round
-    from arraynode.storage.results import LostResult, Result
-    from arraynode.storage.staging import OtherRun
+    from arraynode.storage.inputs.staging import OtherRun
+    from arraynode.storage.results.reading import LostResult, Result
     from copilot.storage import DiskError, NoSuchBucket, StorageUnavailable
 
 # Not `map`: a star import would hide the built-in one.
@@ -79,15 +79,15 @@ _HOMES = {
     "arraynode.executors.local": ["LocalExecutor"],
     "arraynode.executors.slurm": ["SlurmExecutor"],
     "arraynode.functions.mapping": ["imap", "map"],
-    "arraynode.hosting.folder_store": ["Damaged"],
+    "arraynode.hosting.stores.folder": ["Damaged"],
     "arraynode.hosting.host": ["Host"],
-    "arraynode.hosting.lock": ["Busy"],
+    "arraynode.hosting.stores.lock": ["Busy"],
     "arraynode.hosting.run": ["Run"],
-    "arraynode.hosting.sqlite_store": ["SqliteStore"],
-    "arraynode.hosting.store": ["Conflict", "MemoryStore", "SavedMap", "Store"],
+    "arraynode.hosting.stores.sqlite": ["SqliteStore"],
+    "arraynode.hosting.stores.store": ["Conflict", "MemoryStore", "SavedMap", "Store"],
     "arraynode.node": ["ArrayNode", "Round"],
-    "arraynode.storage.results": ["LostResult", "Result"],
-    "arraynode.storage.staging": ["OtherRun"],
+    "arraynode.storage.results.reading": ["LostResult", "Result"],
+    "arraynode.storage.inputs.staging": ["OtherRun"],
     "copilot.storage": ["DiskError", "NoSuchBucket", "StorageUnavailable"],
 }
 

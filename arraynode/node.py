@@ -25,9 +25,9 @@ from arraynode.executors import Executor, traits_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
 from arraynode.storage.cache.keys import Surroundings
-from arraynode.storage.results import Result, lost_among
+from arraynode.storage.results.reading import Result, lost_among
 from arraynode.storage.transfers import Transfers
-from copilot.rate import RateLimiter
+from copilot.limits.rate import RateLimiter
 from copilot.storage import note_login_has_worked
 
 log = logging.getLogger(__name__)

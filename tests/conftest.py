@@ -21,7 +21,7 @@ SLOW = (
     "tests/executors/agents/test_executor.py",
     "tests/executors/agents/test_registry.py",
     "tests/flyte/test_running.py",
-    "tests/hosting/test_finished_maps.py::test_on_agents",
+    "tests/hosting/places/test_finished_maps.py::test_on_agents",
     "tests/report/html/test_in_browser.py",
 )
 

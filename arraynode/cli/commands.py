@@ -16,7 +16,7 @@ from arraynode.cli.flyte import flyte
 from arraynode.report.streams import say
 
 if TYPE_CHECKING:
-    from arraynode.hosting.refs import Ref
+    from arraynode.hosting.places.refs import Ref
 
 _namespace = click.option("-n", "--namespace", metavar="NAME", help="Of resources.  [default: the context's]")
 _context = click.option("--context", metavar="NAME", help="A kubeconfig context.  [default: the current]")
@@ -27,7 +27,7 @@ def _ref(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_ref(ref: str, namespace: str | None, context: str | None, **others: Any) -> Any:
-        from arraynode.hosting.refs import Ref
+        from arraynode.hosting.places.refs import Ref
 
         return command(ref=Ref(ref, namespace, context), **others)
 
@@ -157,7 +157,7 @@ def abort(ref: "Ref") -> Exit:
 @click.option("--data", is_flag=True, help="Also from an output prefix that is not in a run folder.")
 def rm(ref: "Ref", data: bool) -> None:
     """Remove what a run wrote, or a resource that has ended. Other files stay."""
-    from arraynode.hosting.removal import remove
+    from arraynode.hosting.places.removal import remove
 
     for note in remove(ref, data=data):
         say(note)

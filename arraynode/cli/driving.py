@@ -20,17 +20,17 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import Rows
 from arraynode.core.step import SUSPENDED
 from arraynode.document.command import item_hint
+from arraynode.hosting.chains.upstream_run import UpstreamWatch, open_upstream
 from arraynode.hosting.executors import kind_of
-from arraynode.hosting.folder import STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.folder_run import run_in
-from arraynode.hosting.lock import Busy
-from arraynode.hosting.place import Place
+from arraynode.hosting.loop.runner import drive, when_storage_answers
+from arraynode.hosting.places.folder import STORE, UNNAMED_RUNS, RunFolder
+from arraynode.hosting.places.place import Place
+from arraynode.hosting.places.refs import Ref
+from arraynode.hosting.places.setup import earlier_plan, replayed, start
 from arraynode.hosting.plan import Plan
-from arraynode.hosting.refs import Ref
 from arraynode.hosting.run import LOOK_SECONDS, amend
-from arraynode.hosting.runner import drive, when_storage_answers
-from arraynode.hosting.setup import earlier_plan, replayed, start
-from arraynode.hosting.upstream_run import UpstreamWatch, open_upstream
+from arraynode.hosting.stores.lock import Busy
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, open_stdout, say

@@ -53,8 +53,8 @@ flyte.params += [
 def _run(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None) -> Exit:
     from arraynode.cli import driving
     from arraynode.cli.signals import interrupt_on_signals
+    from arraynode.hosting.loop.runner import when_storage_answers
     from arraynode.hosting.run import Run
-    from arraynode.hosting.runner import when_storage_answers
     from arraynode.report.streams import say
 
     interrupt_on_signals()
@@ -72,7 +72,7 @@ def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | Non
     from arraynode.core.pod import PodOptions
     from arraynode.document.pod_template import read_pod_template
     from arraynode.executors.cpus import cpu_count
-    from arraynode.hosting.folder import stored_prefix
+    from arraynode.hosting.places.folder import stored_prefix
     from arraynode.items.sources import from_lists
 
     pod = None

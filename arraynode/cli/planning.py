@@ -25,18 +25,18 @@ from arraynode.document.fields import READING, ItemSource, MapDocumentSpec
 from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of, upstream_items
 from arraynode.executors.cpus import cpu_count
+from arraynode.hosting.chains.upstream_run import open_when_set_up, outputs_of
 from arraynode.hosting.executors import FOR_SLURM, kind_of, on_pods, on_slurm
-from arraynode.hosting.folder import STORE, own_places, stored_location, stored_prefix
+from arraynode.hosting.loop.runner import when_storage_answers
+from arraynode.hosting.places.folder import STORE, own_places, stored_location, stored_prefix
+from arraynode.hosting.places.refs import Ref
+from arraynode.hosting.places.setup import earlier_plan, settled
 from arraynode.hosting.plan import Plan, Upstream
-from arraynode.hosting.refs import Ref
-from arraynode.hosting.runner import when_storage_answers
-from arraynode.hosting.setup import earlier_plan, settled
-from arraynode.hosting.upstream_run import open_when_set_up, outputs_of
 from arraynode.items.columns import Column
 from arraynode.items.sources import Items, outside, read_constants, wanted_by
 from arraynode.report.streams import say
-from arraynode.storage.publish_guard import check_existing
-from arraynode.storage.publish_names import Publication, check_names
+from arraynode.storage.results.publish_guard import check_existing
+from arraynode.storage.results.publish_names import Publication, check_names
 from copilot.formats.types import parse_type
 
 _SOURCES = ({"range"}, {"globs"}, {"files"}, {"product"}, {"globs", "product"}, {"files", "product"})

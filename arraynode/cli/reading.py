@@ -6,7 +6,7 @@ from pathlib import Path
 from arraynode.cli.exits import Exit
 from arraynode.core.phases import SubtaskPhase
 from arraynode.hosting.folder_run import run_in
-from arraynode.hosting.refs import Ref
+from arraynode.hosting.places.refs import Ref
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.report.listing import rows_of_resources, rows_of_runs

@@ -19,8 +19,8 @@ from arraynode.document.fields import MapDocumentSpec, UpstreamLink, spec_in_for
 from arraynode.document.schema import from_json
 from arraynode.executors import BackendExecutor
 from arraynode.kube.client import Object
-from arraynode.storage import prefix
 from arraynode.storage.overlap import in_background
+from arraynode.storage.prefix import owner
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable
@@ -54,7 +54,7 @@ class Preparer:
             prefix_lock = self._prefix_locks.setdefault(place.rstrip("/"), threading.Lock())
         with prefix_lock:
             # Without `uploads` nothing is copied from the local disk, even if the items have just changed.
-            table = prefix.claim_and_stage(spec, items)
+            table = owner.claim_and_stage(spec, items)
         if storage.exists(layout.attempt_prefix(place, 0, 0)):
             raise ValueError(f"the map has run under {place}, but its status is lost: make a new resource")
         return table
@@ -63,7 +63,7 @@ class Preparer:
         """For a map that has begun. Its items file may be gone by now."""
         place = self._allowed_prefix(resource, document, link)
         storage.note_login_has_worked(place)
-        prefix.check_owner(place, resource.uid)
+        owner.check_owner(place, resource.uid)
         return ItemTable(place)
 
     def spec(

@@ -7,9 +7,9 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors.agents.handles import unfinished_attempts
 from arraynode.kube.client import Object
-from arraynode.storage.prefix import check_owner
-from arraynode.storage.staging import OtherRun
-from copilot.storage_errors import NoSuchBucket
+from arraynode.storage.inputs.staging import OtherRun
+from arraynode.storage.prefix.owner import check_owner
+from copilot.storage.errors import NoSuchBucket
 
 
 def stop_remote_jobs(resource: Object, preparer: Preparer) -> ArraySpec | None:

@@ -14,7 +14,7 @@ from arraynode.core.errors import storable
 from arraynode.document.fields import API_VERSION, GROUP
 from arraynode.executors.backend import map_id
 from arraynode.executors.kubernetes import MAP_LABEL, is_abandoned
-from arraynode.hosting.store import Conflict
+from arraynode.hosting.stores.store import Conflict
 from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path, items_of, pods_path
 
 log = logging.getLogger(__name__)

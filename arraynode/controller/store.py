@@ -22,8 +22,8 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import SYSTEM_TIMEOUT_SECONDS, ArraySpec
 from arraynode.core.status import Status
 from arraynode.document.fields import read_state, to_json
-from arraynode.executors.actions import wait_for
-from arraynode.hosting.store import NotYet, SavedMap
+from arraynode.executors.table.actions import wait_for
+from arraynode.hosting.stores.store import NotYet, SavedMap
 from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS
 from arraynode.storage.overlap import in_background

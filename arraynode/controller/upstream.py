@@ -12,10 +12,10 @@ from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
 from arraynode.document.fields import MapDocumentSpec, UpstreamLink, read_state, spec_in_force
 from arraynode.document.mapping import spec_of, upstream_items
-from arraynode.hosting.store import SavedMap
-from arraynode.hosting.upstream_run import inputs_from
+from arraynode.hosting.chains.upstream_run import inputs_from
+from arraynode.hosting.stores.store import SavedMap
 from arraynode.items.sources import wanted_by
-from arraynode.storage.final_status import read_final_status
+from arraynode.storage.prefix.final_status import read_final_status
 from copilot.formats.types import ValueType
 
 

@@ -3,7 +3,7 @@
 from arraynode.core.columns import Row
 from arraynode.core.jobs import OUT_OF_MEMORY, Outcome, Verdict
 from arraynode.core.spec import ArraySpec
-from copilot.backoff import backoff_seconds
+from copilot.limits.backoff import backoff_seconds
 
 FIRST_BACKOFF_SECONDS = 1
 MAX_BACKOFF_SECONDS = 20

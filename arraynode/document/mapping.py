@@ -33,7 +33,7 @@ from arraynode.items.sources import (
 )
 from arraynode.items.streamed import from_stream
 from arraynode.items.structured import check_size, type_of
-from arraynode.items.text_file import Reading
+from arraynode.items.text_file import ReadingOptions
 from copilot import storage
 from copilot.formats.table import table_digest
 from copilot.formats.types import ValueType, check_name, parse_type
@@ -173,7 +173,7 @@ def items_of(
         read = from_stream if stream else partial(from_file, limit=limit)
         wanted = wanted_by(doc.command or (), {*doc.constants, *factors})
         used = [*wanted, *types, *wanted_by(templates, ())] if _names_its_inputs(doc, wanted) else None
-        reading = Reading(**given, tells_title=tells_title, used=used)
+        reading = ReadingOptions(**given, tells_title=tells_title, used=used)
         paths = [located(path, folder) for path in source.all_files]
 
         def items_in(path: str) -> Items:

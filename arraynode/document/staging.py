@@ -13,9 +13,9 @@ from arraynode.document.fields import ItemSource
 from arraynode.document.file import opened
 from arraynode.document.mapping import as_resource, constants_of, files_in
 from arraynode.items.sources import Items
-from arraynode.storage.prefix import STAGED
-from arraynode.storage.staging import with_copies
-from arraynode.storage.uploads import Uploads
+from arraynode.storage.inputs.staging import with_copies
+from arraynode.storage.inputs.uploads import Uploads
+from arraynode.storage.prefix.owner import STAGED
 from copilot import storage
 from copilot.formats.types import Signature
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from copilot.capacity import start_thread
+from copilot.limits.capacity import start_thread
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from attrs import field, frozen
 
 from arraynode.core.intake import Intake
 from arraynode.core.spec import ArraySpec
-from arraynode.storage.recent import RecentCommits
+from arraynode.storage.records.recent import RecentCommits
 
 OnChange = Callable[[str], None]
 """Called from any thread with the uid of a map for which a round is due."""

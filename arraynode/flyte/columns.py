@@ -14,14 +14,14 @@ from flyteidl.core.literals_pb2 import Literal, LiteralMap
 from arraynode.flyte import spelling
 from arraynode.flyte.messages import inlined
 from arraynode.flyte.slicing import Slices
-from arraynode.storage.flyte_literals import value_type
+from arraynode.storage.results.flyte_literals import value_type
 from copilot.formats.types import ValueType
 
 MARK = "@arraynode:"
 """Starts each word that launch.sh replaces, as only it knows the attempt's number."""
 
 
-class Columns:
+class LiteralColumns:
     def __init__(self, slices: Slices) -> None:
         self._slices = slices
         self.types = {"item": "str"}

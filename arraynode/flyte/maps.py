@@ -15,9 +15,9 @@ from arraynode.flyte.messages import Location, read_literals, read_template
 from arraynode.flyte.pods import pod_options
 from arraynode.flyte.slicing import slice_inputs
 from arraynode.flyte.translation import LITERALS, Setting, fixed_paths, is_raw, translate
-from arraynode.storage.archive import reading_result
-from arraynode.storage.flyte_literals import none_literal, to_literal, value_type
-from arraynode.storage.results import read_results
+from arraynode.storage.records.archive import reading_result
+from arraynode.storage.results.flyte_literals import none_literal, to_literal, value_type
+from arraynode.storage.results.reading import read_results
 from copilot import storage
 
 _OUT_OF_REACH = {

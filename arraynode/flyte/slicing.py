@@ -9,7 +9,7 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 from flyteidl.core.types_pb2 import LiteralType
 
 from arraynode.flyte.messages import inlined
-from arraynode.storage.flyte_literals import none_literal
+from arraynode.storage.results.flyte_literals import none_literal
 
 
 @frozen

@@ -7,7 +7,7 @@ from typing import Any
 
 from flyteidl.core.literals_pb2 import Literal
 
-from arraynode.storage.flyte_literals import from_literal
+from arraynode.storage.results.flyte_literals import from_literal
 from copilot.formats.types import COLLECTIONS, ValueType
 from copilot.formats.values import to_text
 

@@ -8,9 +8,9 @@ from attrs import frozen
 from flyteidl.core.tasks_pb2 import TaskTemplate
 
 from arraynode.core.task import Task
-from arraynode.flyte.columns import MARK, Columns, encoded
+from arraynode.flyte.columns import MARK, LiteralColumns, encoded
 from arraynode.flyte.slicing import Slices
-from arraynode.storage.flyte_literals import value_type
+from arraynode.storage.results.flyte_literals import value_type
 from copilot.command.placeholders import Command
 from copilot.pod.launch import script
 from copilot.pod.plan import SHARED_FOLDER
@@ -49,8 +49,8 @@ def fixed_paths(template: TaskTemplate) -> tuple[str, str]:
     )
 
 
-def translate(template: TaskTemplate, slices: Slices, setting: Setting) -> tuple[Task, Columns]:
-    columns = Columns(slices)
+def translate(template: TaskTemplate, slices: Slices, setting: Setting) -> tuple[Task, LiteralColumns]:
+    columns = LiteralColumns(slices)
     templates = _Templates(template, columns, setting)
     words = [templates.fill(word) for word in (*template.container.command, *template.container.args)]
     columns.add_text("settings", "\n".join(_settings(template, slices, columns, setting)))
@@ -79,7 +79,9 @@ def _outputs(template: TaskTemplate) -> dict[str, str]:
     return outputs
 
 
-def _settings(template: TaskTemplate, slices: Slices, columns: Columns, setting: Setting) -> Iterator[str]:
+def _settings(
+    template: TaskTemplate, slices: Slices, columns: LiteralColumns, setting: Setting
+) -> Iterator[str]:
     """The lines of shell that launch.sh starts with."""
     own = {
         "raw": setting.raw_prefix,
@@ -116,7 +118,7 @@ def _variables(template: TaskTemplate, setting: Setting) -> dict[str, str]:
 class _Templates:
     """Turns Flyte's command templates into our placeholders."""
 
-    def __init__(self, template: TaskTemplate, columns: Columns, setting: Setting) -> None:
+    def __init__(self, template: TaskTemplate, columns: LiteralColumns, setting: Setting) -> None:
         self._template, self._columns, self._setting = template, columns, setting
         self._inputs, self._outputs = f"{_INPUTS}/flyte", _OUTPUTS
         self._moved: dict[str, str] = {}

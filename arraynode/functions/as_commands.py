@@ -24,14 +24,14 @@ from arraynode.core.jobs import OUT_OF_MEMORY, JobReport, Observation, Outcome, 
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors import Executor, Job, JobState, Submission, Traits, traits_of
-from arraynode.executors.records import storage_failure
+from arraynode.executors.table.records import storage_failure
 from arraynode.functions.backend import CallBackend, ListedJob
 from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.worker import job as job_program
 from arraynode.functions.worker.failures import failure
 from arraynode.functions.worker.settings import Packed, Settings
-from arraynode.storage.archive import Archive
-from arraynode.storage.staging import task_and_prefix
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.calls import FAILURES, RESULTS, Kind, Message, decode, read_blocks

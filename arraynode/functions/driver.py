@@ -27,14 +27,14 @@ from arraynode.functions.items import Described, Encoder, ListedItems, StreamedI
 from arraynode.functions.packing import Packer
 from arraynode.functions.request import Request
 from arraynode.functions.retrying import retry_test
-from arraynode.functions.worker.pool import Pool
+from arraynode.functions.worker.pool import WorkerPool
 from arraynode.hosting.executors import kind_of
-from arraynode.hosting.folder import STORE, UNNAMED_RUNS
-from arraynode.hosting.folder_store import DEFAULT_PREFIX, FolderStore
-from arraynode.hosting.loop import LOOK_SECONDS, Loop
+from arraynode.hosting.loop.loop import LOOK_SECONDS, Loop
+from arraynode.hosting.places.folder import STORE, UNNAMED_RUNS
 from arraynode.hosting.plan import Function, Plan
 from arraynode.hosting.run import Run
-from arraynode.hosting.store import MemoryStore, SavedMap, Store, read_existing
+from arraynode.hosting.stores.folder import DEFAULT_PREFIX, FolderStore
+from arraynode.hosting.stores.store import MemoryStore, SavedMap, Store, read_existing
 from arraynode.report.progress import Progress
 from copilot import storage
 
@@ -43,7 +43,7 @@ _LONGEST_TURN_SECONDS = 0.02
 _STATUS_SECONDS = 0.005
 
 
-class Driver:
+class MapCall:
     """All that it opens is closed with `stack`, which first ends the map if that has not ended."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Driver:
             self._jobs = spec_of_jobs(plan.spec, self._jobs_root(plan), _python_of(self._executor))
             self._backend = CommandBackend(self.calls, source.pack, settings, self._executor, self._jobs)
         else:
-            self._backend = WorkerBackend(self.calls, Pool(settings, source.pack))
+            self._backend = WorkerBackend(self.calls, WorkerPool(settings, source.pack))
         self.status: Status = read_existing(store, plan.spec.uid).status
         self._news_at, self._read_at = time.monotonic(), 0.0
         self._start(store, plan.spec.uid)

@@ -23,12 +23,12 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.items import Described, without_code
-from arraynode.hosting import lock
-from arraynode.hosting.folder import PYTHON_MAP, STORE, RunFolder
-from arraynode.hosting.folder_store import DEFAULT_PREFIX
+from arraynode.hosting.places.folder import PYTHON_MAP, STORE, RunFolder
+from arraynode.hosting.stores import lock
+from arraynode.hosting.stores.folder import DEFAULT_PREFIX
 from arraynode.report.progress import write_text
-from arraynode.storage.calls import VERSION as JOURNAL_VERSION
-from arraynode.storage.calls import CallJournal
+from arraynode.storage.results.calls import VERSION as JOURNAL_VERSION
+from arraynode.storage.results.calls import CallJournal
 from copilot import storage
 from copilot.formats.calls import Kind, Message, append_block
 from copilot.formats.documents import compact_json, parse_document

@@ -11,7 +11,7 @@ from arraynode.core.jobs import STOPPED, Stage
 from arraynode.executors import JobState, Submission, Traits
 from arraynode.functions.backend import CallBackend, ListedJob
 from arraynode.functions.calls import STARTED, UNSTARTED, Calls
-from arraynode.functions.worker.pool import Pool
+from arraynode.functions.worker.pool import WorkerPool
 
 _PROGRESS_SECONDS = 0.1
 
@@ -19,7 +19,7 @@ _PROGRESS_SECONDS = 0.1
 class WorkerBackend(CallBackend):
     traits = Traits(queues=True, outlives_host=False)
 
-    def __init__(self, calls: Calls, pool: Pool) -> None:
+    def __init__(self, calls: Calls, pool: WorkerPool) -> None:
         super().__init__(calls)
         self._pool, self._reported_at = pool, 0.0
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, 
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, TypeVar, overload
 
-from arraynode.functions.driver import Driver
+from arraynode.functions.driver import MapCall
 from arraynode.functions.items import listed
 from arraynode.functions.request import Request
 
@@ -71,7 +71,7 @@ def map(
         raise ValueError(f"the iterables must be equally long, and they have {list(lengths)} items")
     rows = list(zip(*columns, strict=True)) if more_items else columns[0]
     with ExitStack() as stack:
-        driver = Driver(request, rows, stack, keep_going=request.errors == "return")
+        driver = MapCall(request, rows, stack, keep_going=request.errors == "return")
         while not driver.status.done:
             driver.advance()
         calls = driver.calls
@@ -119,7 +119,7 @@ class _OwnExitStack(ExitStack):
 def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generator[Any, None, None]:
     with _OwnExitStack() as stack:
         # An exception is raised in its item's turn, so the items before it must go on.
-        driver = Driver(request, source, stack, keep_going=True)
+        driver = MapCall(request, source, stack, keep_going=True)
         stream, ended, failed, count = driver.stream, driver.calls.ended, driver.calls.failed, 0
         assert stream is not None
         while not driver.status.done or (count in ended if ordered else ended):

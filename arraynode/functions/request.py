@@ -18,7 +18,7 @@ from arraynode.functions.retrying import RetryOn, retry_test
 from arraynode.functions.worker.forwarding import describe_listeners
 from arraynode.functions.worker.settings import Settings
 from arraynode.hosting.executors import FOR_SLURM, copilot_image_of, on_pods, on_slurm
-from arraynode.hosting.folder import stored_location
+from arraynode.hosting.places.folder import stored_location
 from arraynode.hosting.plan import Cluster, Function, Plan
 
 _JOBS_A_WORKER = 8

@@ -6,12 +6,12 @@ from typing import Any
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.hosting.folder import RunFolder
 from arraynode.hosting.function_run import FunctionRun
-from arraynode.hosting.place import Place
+from arraynode.hosting.loop.runner import BackgroundRunner
+from arraynode.hosting.places.folder import RunFolder
+from arraynode.hosting.places.place import Place
 from arraynode.hosting.run import Run
-from arraynode.hosting.runner import BackgroundRunner
-from arraynode.storage.results import Result
+from arraynode.storage.results.reading import Result
 
 
 def run_in(place: Place) -> Run:

@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.hosting.folder import CALL_AGAIN, RunFolder
+from arraynode.hosting.places.folder import CALL_AGAIN, RunFolder
 from arraynode.hosting.run import Run
-from arraynode.storage.archive import Archive
-from arraynode.storage.following import Cursor
-from arraynode.storage.results import Result, with_origins
+from arraynode.storage.records.archive import Archive
+from arraynode.storage.results.following import Cursor
+from arraynode.storage.results.reading import Result, with_origins
 
 
 class FunctionRun(Run):

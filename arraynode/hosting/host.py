@@ -19,14 +19,14 @@ from arraynode.core.status import Status
 from arraynode.core.upstream import Outputs
 from arraynode.document.changes import overridden
 from arraynode.executors import Executor
-from arraynode.hosting.loop import Loop
-from arraynode.hosting.reducing import check_reduced, upstream_of
+from arraynode.hosting.chains.reducing import check_reduced, upstream_of
+from arraynode.hosting.chains.sources import ELSEWHERE, references
+from arraynode.hosting.loop.loop import Loop
 from arraynode.hosting.run import LOOK_SECONDS, Run, update
-from arraynode.hosting.sources import ELSEWHERE, references
-from arraynode.hosting.sqlite_store import SqliteStore
-from arraynode.hosting.store import Conflict, MemoryStore, SavedMap, Store
+from arraynode.hosting.stores.sqlite import SqliteStore
+from arraynode.hosting.stores.store import Conflict, MemoryStore, SavedMap, Store
 from arraynode.sinks import Sink
-from arraynode.storage.stream import check_replay
+from arraynode.storage.arrivals.stream import check_replay
 from copilot import storage
 
 _FIXED = {

@@ -9,7 +9,7 @@ from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
-from arraynode.storage.publish_names import Publication
+from arraynode.storage.results.publish_names import Publication
 
 OTHER_COMMAND, OTHER_IMAGE, OTHER_ENV = "another command", "another image", "another --env"
 OTHER_ITEMS = "other items"

@@ -19,16 +19,16 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
 from arraynode.document.changes import changed
-from arraynode.hosting.loop import LOOK_SECONDS as LOOK_SECONDS
-from arraynode.hosting.loop import Loop
-from arraynode.hosting.place import Place
-from arraynode.hosting.reducing import output_values
-from arraynode.hosting.refs import Ref
-from arraynode.hosting.store import Conflict, SavedMap, Store, read_existing
-from arraynode.storage.archive import Archive, Stream
-from arraynode.storage.following import Cursor
-from arraynode.storage.prefix import own_table
-from arraynode.storage.results import Result, lost_among, read_results, results_at
+from arraynode.hosting.chains.reducing import output_values
+from arraynode.hosting.loop.loop import LOOK_SECONDS as LOOK_SECONDS
+from arraynode.hosting.loop.loop import Loop
+from arraynode.hosting.places.place import Place
+from arraynode.hosting.places.refs import Ref
+from arraynode.hosting.stores.store import Conflict, SavedMap, Store, read_existing
+from arraynode.storage.prefix.owner import own_table
+from arraynode.storage.records.archive import Archive, Stream
+from arraynode.storage.results.following import Cursor
+from arraynode.storage.results.reading import Result, lost_among, read_results, results_at
 
 _RESULTS_AT_ONCE = 4096
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from copilot.backoff import backoff_seconds
+from copilot.limits.backoff import backoff_seconds
 
 MAX_BACKOFF_SECONDS = 64.0
 

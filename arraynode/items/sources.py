@@ -18,7 +18,7 @@ from arraynode.items.columns import Column
 from arraynode.items.item_files import Reader, open_reader
 from arraynode.items.names import LONE_INPUT, declared_types
 from arraynode.items.structured import Structured, check_size, list_records, listed
-from arraynode.items.text_file import USUAL, Reading, TextFile
+from arraynode.items.text_file import USUAL, ReadingOptions, TextFile
 from copilot import storage
 from copilot.formats.types import ValueType, check_name, parse_type
 from copilot.formats.values import checked
@@ -118,7 +118,7 @@ def from_file(
     path: str | os.PathLike[str],
     types: Mapping[str, str],
     wanted: Iterable[str] = (),
-    reading: Reading = USUAL,
+    reading: ReadingOptions = USUAL,
     *,
     limit: int | None = None,
 ) -> Items:

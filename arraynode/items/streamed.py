@@ -16,7 +16,7 @@ from arraynode.items.names import LONE_INPUT, same_name
 from arraynode.items.sheet_layout import SEPARATOR_LINE, Layout, find_layout
 from arraynode.items.sheets import Sheet
 from arraynode.items.sources import Items
-from arraynode.items.text_file import USUAL, Reading
+from arraynode.items.text_file import USUAL, ReadingOptions
 from arraynode.items.text_stream import TextStream
 
 _WHOLE = "or leave out --stream"
@@ -26,7 +26,7 @@ def from_stream(
     path: str | os.PathLike[str],
     types: Mapping[str, str],
     wanted: Iterable[str] = (),
-    reading: Reading = USUAL,
+    reading: ReadingOptions = USUAL,
 ) -> Items:
     """As `from_file`, but it returns once the first line is there, and the rows can be read only once."""
     file, names = TextStream(path, reading), list(dict.fromkeys([*wanted, *types]))

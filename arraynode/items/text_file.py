@@ -46,7 +46,7 @@ _NOT_TEXT = {
 
 
 @frozen(kw_only=True)
-class Reading:
+class ReadingOptions:
     """What the user has said about how an items file is written."""
 
     no_header: bool = False
@@ -62,7 +62,7 @@ class Reading:
         return self.used is None or same_name(column, self.used) is not None
 
 
-USUAL = Reading()
+USUAL = ReadingOptions()
 
 
 class Text(ABC):
@@ -74,7 +74,7 @@ class Text(ABC):
     separator: str | None = None
     """Set if what separates cells is known."""
 
-    def __init__(self, path: str | os.PathLike[str], reading: Reading) -> None:
+    def __init__(self, path: str | os.PathLike[str], reading: ReadingOptions) -> None:
         self._path = path = storage.local_path(os.fspath(path))
         self.reading = reading
         self._noted: set[str] = set()
@@ -156,7 +156,7 @@ class TextFile(Text):
     def __init__(
         self,
         path: str | os.PathLike[str],
-        reading: Reading = USUAL,
+        reading: ReadingOptions = USUAL,
         wanted: Collection[str] = (),
         *,
         what: str = "items",

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from arraynode.items.text_encoding import UTF_8, WINDOWS_1252, encoding_of
-from arraynode.items.text_file import GZIP, GZIP_FAULTS, Reading, Text
+from arraynode.items.text_file import GZIP, GZIP_FAULTS, ReadingOptions, Text
 from copilot import storage
 
 
@@ -19,7 +19,7 @@ class TextStream(Text):
 
     is_whole = False
 
-    def __init__(self, path: str | os.PathLike[str], reading: Reading) -> None:
+    def __init__(self, path: str | os.PathLike[str], reading: ReadingOptions) -> None:
         super().__init__(path, reading)
         self.head: list[str] = []
         self.rest: Iterator[str] = iter(())

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from copilot import remote, storage
+from copilot import storage
+from copilot.storage import remote
 
 _WILDCARD = re.compile(r"[*?[]")
 

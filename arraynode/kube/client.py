@@ -78,7 +78,7 @@ class NoLogin(Unreachable):
     """The request was not sent, for lack of credentials."""
 
 
-class Stream:
+class ResponseStream:
     """An answer that is read as it comes."""
 
     def __init__(self, response: Any) -> None:
@@ -168,7 +168,9 @@ class Client:
         return self.request("PATCH", path, body, query=query, content_type="application/apply-patch+yaml")
 
     @contextmanager
-    def stream(self, path: str, query: Mapping[str, object], silence_seconds: float) -> Iterator[Stream]:
+    def stream(
+        self, path: str, query: Mapping[str, object], silence_seconds: float
+    ) -> Iterator[ResponseStream]:
         """GET a watch or a log. Reading raises Unreachable if nothing comes for `silence_seconds`."""
         response = self._send("GET", path, query, silence_seconds)
         try:
@@ -176,7 +178,7 @@ class Client:
             expected = "application/json" if "watch" in query else "text/plain"
             if not response.headers.get("Content-Type", expected).startswith(expected):
                 raise Unreachable(f"the answer is not the API server's, as its type is not {expected}")
-            yield Stream(response)
+            yield ResponseStream(response)
         finally:
             response.close()
             response.release_conn()

@@ -4,7 +4,7 @@ import re
 
 from arraynode.kube.client import ApiError, NoLogin, Unreachable
 from arraynode.kube.credentials import SLOW_PLUGIN
-from copilot.refusals import Kind, Refusal
+from copilot.limits.refusals import Refusal, RefusalKind
 
 _OUT_OF_REACH = "the Kubernetes API server is out of reach"
 _TOO_LARGE = ("request is too large", "larger than max")
@@ -15,7 +15,7 @@ _WEBHOOK_IS_DOWN = "failed calling webhook"
 def read_error(error: Exception) -> Refusal:
     """What the failure of any request means. Only a missing permission is lasting."""
     if isinstance(error, NoLogin):
-        return Refusal(Kind.LOGIN, f"{error}: log in again")
+        return Refusal(RefusalKind.LOGIN, f"{error}: log in again")
     if isinstance(error, Unreachable):
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return _outage(f"{_OUT_OF_REACH}: its certificate is not trusted")
@@ -29,20 +29,22 @@ def _read_answer(error: ApiError) -> Refusal:
     if error.code == 429:
         return _outage("the Kubernetes API server asks for fewer requests")
     if error.is_login_refused:
-        return Refusal(Kind.LOGIN, "the Kubernetes API server does not accept the credentials: log in again")
+        return Refusal(
+            RefusalKind.LOGIN, "the Kubernetes API server does not accept the credentials: log in again"
+        )
     if error.code == 403 and (right := re.search(r'cannot (\w+) resource "([^"]+)"', error.message)):
         namespace = re.search(r'in the namespace "([^"]+)"', error.message)
         where = f" in namespace {namespace[1]}" if namespace else ""
         return _lasting(f"no permission to {right[1]} {right[2]}{where}: grant it with a Role")
     if _NOT_READY in error.message:
-        return Refusal(Kind.DOUBTFUL, "the Kubernetes API server is not ready")
+        return Refusal(RefusalKind.DOUBTFUL, "the Kubernetes API server is not ready")
     if _WEBHOOK_IS_DOWN in error.message:
         return _outage("an admission webhook is out of reach")
     if error.code >= 500:
         return _outage(_OUT_OF_REACH)
     is_passing = error.code < 400 or error.code in (408, 409, 410)
     reason = f"the Kubernetes API server answers {error.code}"
-    return Refusal(Kind.OUTAGE if is_passing else Kind.DOUBTFUL, reason)
+    return Refusal(RefusalKind.OUTAGE if is_passing else RefusalKind.DOUBTFUL, reason)
 
 
 def may_take_effect(error: ApiError | Unreachable) -> bool:
@@ -61,7 +63,7 @@ def read_create_error(error: ApiError | Unreachable, namespace: str) -> Refusal:
         return _lasting("the pod is too large: shorten its command, variables or template")
     if "admission webhook" in message and error.code not in (403, 422, 429):
         # The server gives 400 to any denial that has no code of its own, such as a webhook's own trouble.
-        return Refusal(Kind.DOUBTFUL, "an admission webhook refuses the pod")
+        return Refusal(RefusalKind.DOUBTFUL, "an admission webhook refuses the pod")
     if not error.reason and "admission webhook" not in message:
         # The API server names a reason, so this answer is a proxy's.
         return read_error(error)
@@ -97,8 +99,8 @@ def _read_forbidden(error: ApiError, namespace: str) -> Refusal:
 
 
 def _outage(reason: str) -> Refusal:
-    return Refusal(Kind.OUTAGE, reason)
+    return Refusal(RefusalKind.OUTAGE, reason)
 
 
 def _lasting(reason: str) -> Refusal:
-    return Refusal(Kind.LASTING, reason)
+    return Refusal(RefusalKind.LASTING, reason)

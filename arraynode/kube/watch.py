@@ -10,14 +10,14 @@ from arraynode.kube.client import (
     ApiError,
     Client,
     Object,
-    Stream,
+    ResponseStream,
     Unreachable,
     has_metadata,
     items_of,
     list_pages,
     parse,
 )
-from copilot.backoff import Backoff
+from copilot.limits.backoff import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Watch:
         self._client, self._path, self._listener = client, path, listener
         self._query = {"labelSelector": label_selector} if label_selector else {}
         self._version = ""
-        self._stream: Stream | None = None
+        self._stream: ResponseStream | None = None
         self._backoff = Backoff(longest=_MAX_BACKOFF_SECONDS)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="arraynode-watch", daemon=True)

@@ -8,8 +8,8 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from arraynode.hosting.folder import EVENTS, PYTHON_MAP, STORE, UNNAMED_RUNS, RunFolder
-from arraynode.hosting.place import Place
+from arraynode.hosting.places.folder import EVENTS, PYTHON_MAP, STORE, UNNAMED_RUNS, RunFolder
+from arraynode.hosting.places.place import Place
 from arraynode.report.streams import describe
 from arraynode.report.summary import headline
 
@@ -24,7 +24,7 @@ def rows_of_runs(parent: Path) -> list[list[str]]:
 
 
 def rows_of_resources(namespace: str | None, context: str | None) -> list[list[str]]:
-    from arraynode.hosting.resource import ResourcePlace, connect, list_resources
+    from arraynode.hosting.places.resource import ResourcePlace, connect, list_resources
 
     client, namespace = connect(namespace, context)
     rows = []

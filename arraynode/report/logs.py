@@ -4,10 +4,10 @@ import time
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.hosting.place import Place
+from arraynode.hosting.places.place import Place
 from arraynode.hosting.run import LOOK_SECONDS, subtask_of
 from arraynode.report.streams import STDERR, STDOUT, say, write_all
-from arraynode.storage.archive import Archive, Stream
+from arraynode.storage.records.archive import Archive, Stream
 
 _DESCRIPTORS: dict[Stream, int] = {"stdout": STDOUT, "stderr": STDERR}
 

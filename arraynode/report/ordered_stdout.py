@@ -8,11 +8,11 @@ from attrs import evolve
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.hosting.place import Place
+from arraynode.hosting.places.place import Place
 from arraynode.report.progress import Progress
 from arraynode.report.streams import STDOUT, write_all, write_stderr
-from arraynode.storage.archive import Archive, head_of
-from arraynode.storage.following import StatusFollower
+from arraynode.storage.records.archive import Archive, head_of
+from arraynode.storage.results.following import StatusFollower
 from copilot.storage import StorageUnavailable
 
 _HEAD_BYTES = 1 << 20

@@ -11,7 +11,7 @@ from typing import Self, TextIO
 from arraynode.core.status import Status
 from arraynode.report.counts import Estimate, describe_counts, visible_counts
 from arraynode.report.streams import escaped
-from arraynode.storage.following import count_ended
+from arraynode.storage.results.following import count_ended
 
 _ERASE_LINE = "\r\x1b[2K"
 _REDRAW_SECONDS = 0.1

@@ -9,7 +9,7 @@ from tempfile import SpooledTemporaryFile
 from typing import Any, TextIO
 
 from arraynode.core.task import Task
-from arraynode.storage.results import Printed, Result
+from arraynode.storage.results.reading import Printed, Result
 
 MAX_OUTPUT_COLUMNS = 1000
 

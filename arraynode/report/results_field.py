@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from arraynode.core.columns import ORIGINS
 from arraynode.hosting.plan import Plan
-from arraynode.storage.results import Printed, Result
+from arraynode.storage.results.reading import Printed, Result
 
 _OWN_FIELDS = ("index", "phase", "attempts", "inputs", "outputs", "error")
 

@@ -10,13 +10,13 @@ from attrs import evolve
 
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status, Subtask
-from arraynode.hosting.folder import CALL_AGAIN
-from arraynode.hosting.place import Place
+from arraynode.hosting.chains.upstream_run import why_waiting
+from arraynode.hosting.places.folder import CALL_AGAIN
+from arraynode.hosting.places.place import Place
 from arraynode.hosting.plan import Launch
-from arraynode.hosting.upstream_run import why_waiting
 from arraynode.report.counts import Estimate, count_hits, describe_counts, describe_origins, visible_counts
 from arraynode.report.streams import describe, escaped
-from arraynode.storage.archive import Archive
+from arraynode.storage.records.archive import Archive
 from copilot.formats.records import ErrorRecord
 
 _MAX_CAUSES = 10

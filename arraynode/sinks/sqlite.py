@@ -11,8 +11,8 @@ from typing import Any, Self
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.sinks import Event, check_order
-from arraynode.storage.sqlite_errors import plain_errors
-from arraynode.storage.sqlite_files import connect
+from arraynode.storage.sqlite.errors import plain_errors
+from arraynode.storage.sqlite.files import connect
 from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from copilot.capacity import start_thread
+from copilot.limits.capacity import start_thread
 
 _T = TypeVar("_T")
 

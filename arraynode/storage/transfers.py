@@ -14,19 +14,25 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Transfer
+from arraynode.storage.arrivals.intake import Arrivals
 from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import look_up
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.cache.writer import CacheWriter
-from arraynode.storage.final_status import FINAL_STATUS
-from arraynode.storage.intake import Arrivals
-from arraynode.storage.leftovers import clear_leftovers
+from arraynode.storage.inputs.staging import (
+    OtherRun,
+    items_of,
+    outdated_copy,
+    rows_of_constants,
+    task_and_prefix,
+)
 from arraynode.storage.overlap import Background, in_background
-from arraynode.storage.prefix import REFUSED, claim_and_stage, claim_on, own_table
-from arraynode.storage.recent import RecentCommits
+from arraynode.storage.prefix.final_status import FINAL_STATUS
+from arraynode.storage.prefix.leftovers import clear_leftovers
+from arraynode.storage.prefix.owner import REFUSED, claim_and_stage, claim_on, own_table
+from arraynode.storage.records.recent import RecentCommits
 from arraynode.storage.repeated import RETRY_SECONDS
-from arraynode.storage.results import Result, gather, read_results
-from arraynode.storage.staging import OtherRun, items_of, outdated_copy, rows_of_constants, task_and_prefix
+from arraynode.storage.results.reading import Result, gather, read_results
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.task import TaskFile

@@ -15,10 +15,10 @@ from attrs import evolve
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.executors.records import MapRecords, outcome_of
-from arraynode.storage.archive import Archive
-from arraynode.storage.recent import RecentCommits
-from arraynode.storage.staging import task_and_prefix
+from arraynode.executors.table.records import MapRecords, outcome_of
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.records.archive import Archive
+from arraynode.storage.records.recent import RecentCommits
 from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.formats.table import ItemTable

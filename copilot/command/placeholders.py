@@ -15,7 +15,7 @@ from attrs import evolve, frozen
 
 from copilot.command.evaluation import ARITHMETIC, inside_code
 from copilot.command.programs import MARK, foreign_code, shell_scripts
-from copilot.command.script import Place, Quoting
+from copilot.command.script import Quoting, ScriptPlace
 from copilot.command.shell import find_places
 from copilot.formats.types import COLLECTIONS, PATHS, Signature, ValueType
 from copilot.formats.values import to_text
@@ -215,7 +215,7 @@ def _script(script: str, placeholders: Sequence[_Placeholder], shell: str) -> li
     return [*assignments, *_interleave(MARK.join(literals), fillings)]
 
 
-def _placed(placeholder: _Placeholder, place: Place) -> _Placeholder:
+def _placed(placeholder: _Placeholder, place: ScriptPlace) -> _Placeholder:
     if place.hazard:
         return placeholder.placed_in_code(place.hazard)
     if place.is_command and not placeholder.type.has_files:

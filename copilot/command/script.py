@@ -17,7 +17,7 @@ class Quoting(Enum):
 
 
 @define
-class Place:
+class ScriptPlace:
     """Where a placeholder stands."""
 
     quoting: Quoting = Quoting.VERBATIM
@@ -27,10 +27,10 @@ class Place:
     is_command: bool = False
 
 
-class Cursor:
+class ScriptCursor:
     def __init__(self, script: str) -> None:
         self.script, self.at = script, 0
-        self.places = {at: Place() for at, char in enumerate(script) if char == MARK}
+        self.places = {at: ScriptPlace() for at, char in enumerate(script) if char == MARK}
 
     def _character(self, quoting: Quoting) -> str:
         char = self.script[self.at]
@@ -45,7 +45,7 @@ class Cursor:
             if verbatim:
                 place.quoting = Quoting.VERBATIM
 
-    def _within(self, span: range) -> list[Place]:
+    def _within(self, span: range) -> list[ScriptPlace]:
         return [place for at, place in self.places.items() if at in span]
 
     def _sees(self, *texts: str) -> bool:

@@ -10,7 +10,7 @@ from attrs import Factory, define
 
 from copilot.command.evaluation import ARITHMETIC, command_start, evaluated_words, inside_code
 from copilot.command.programs import MARK, runs_its_input
-from copilot.command.script import Cursor, Place, Quoting
+from copilot.command.script import Quoting, ScriptCursor, ScriptPlace
 
 _REDIRECTION = re.compile(r"\d*(<<<|<<-|<<|<>|<&|>>|>&|>\||<|>)(?!\()[ \t]*")
 _SEPARATOR = re.compile(r"&&|\|\||\|&|[;&|\n]")
@@ -48,7 +48,7 @@ class _Pipeline:
         return texts[command_start(texts) :]
 
 
-def find_places(script: str, shell: str) -> list[Place]:
+def find_places(script: str, shell: str) -> list[ScriptPlace]:
     """The place of each MARK in the script, in order."""
     scanner = _Scanner(script, shell)
     try:
@@ -58,7 +58,7 @@ def find_places(script: str, shell: str) -> list[Place]:
     return list(scanner.places.values())
 
 
-class _Scanner(Cursor):
+class _Scanner(ScriptCursor):
     def __init__(self, script: str, shell: str) -> None:
         super().__init__(script)
         self.shell = shell

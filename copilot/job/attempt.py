@@ -10,8 +10,6 @@ from typing import Literal, TypeVar
 from attrs import evolve
 
 from copilot import storage
-from copilot.backoff import backoff_seconds
-from copilot.capacity import is_shortage
 from copilot.formats import layout
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.job import failures
@@ -23,6 +21,8 @@ from copilot.job.process import Process
 from copilot.job.scratch import is_empty
 from copilot.job.steps import Steps, earlier_record
 from copilot.job.workplace import SmallLogs, Workplace
+from copilot.limits.backoff import backoff_seconds
+from copilot.limits.capacity import is_shortage
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from copilot.capacity import is_shortage
 from copilot.formats.records import ErrorRecord, Verdict
+from copilot.limits.capacity import is_shortage
 from copilot.storage import (
     NO_SPACE,
     DiskError,

@@ -9,10 +9,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from copilot import capacity
 from copilot.job import launcher_program, orphans
 from copilot.job.failures import TAIL_BYTES, Failure
 from copilot.job.launcher_program import NUMBER
+from copilot.limits import capacity
 
 Environment = dict[bytes, bytes]
 

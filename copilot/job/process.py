@@ -6,10 +6,10 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from copilot.backoff import Backoff
 from copilot.job import orphans
 from copilot.job.launcher import read_exit_code, read_pid
 from copilot.job.loop import wait
+from copilot.limits.backoff import Backoff
 
 GRACE_SECONDS = 2.0
 _READ_BYTES = 1 << 16

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from copilot import storage
-from copilot.capacity import start_thread
 from copilot.formats import layout
 from copilot.formats.records import ErrorRecord, Record
 from copilot.formats.task import TaskFile
@@ -26,6 +25,7 @@ from copilot.job.memory_kills import count_memory_kills
 from copilot.job.process import GRACE_SECONDS
 from copilot.job.steps import Steps
 from copilot.job.workplace import Workplace
+from copilot.limits.capacity import start_thread
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STOP_SECONDS = GRACE_SECONDS + 20

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from attrs import frozen
 
-from copilot.pod.plan import Plan
+from copilot.pod.plan import PodPlan
 
 _REPORT = re.compile(rb"(exited|not-found|out-of-memory) ([0-9]{1,3})")
 
@@ -32,7 +32,7 @@ class Report:
 class Channel:
     """Opens in a running event loop, and stays open as long as the process."""
 
-    def __init__(self, plan: Plan, container: str, on_report: Callable[[Report], None]) -> None:
+    def __init__(self, plan: PodPlan, container: str, on_report: Callable[[Report], None]) -> None:
         self._container, self._on_report = container, on_report
         folder, loop = Path(plan.folder, "containers", container), asyncio.get_running_loop()
         self.gone: asyncio.Future[str] = loop.create_future()

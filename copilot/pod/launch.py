@@ -3,7 +3,7 @@
 import functools
 from importlib import resources
 
-from copilot.pod.plan import Plan
+from copilot.pod.plan import PodPlan
 
 BUSYBOX = "/bin/busybox"
 """Where the copilot's image has it."""
@@ -23,19 +23,19 @@ done
 """
 
 
-def setup_command(plan: Plan, busybox: str = BUSYBOX) -> list[str]:
+def setup_command(plan: PodPlan, busybox: str = BUSYBOX) -> list[str]:
     """Puts the shell, the wrapper and each wrapper's pipes in the shared folder."""
     wrapper = script("program.sh") + script("wrapper.sh")
     return [busybox, "sh", "-c", _SETUP, "setup", busybox, wrapper, plan.folder, *plan.containers]
 
 
-def wrapper_command(plan: Plan, container: str, cgroups: str = "/sys/fs/cgroup") -> list[str]:
+def wrapper_command(plan: PodPlan, container: str, cgroups: str = "/sys/fs/cgroup") -> list[str]:
     """A container that is not the task's adds its own command to this."""
     settings = [plan.folder, container, str(plan.start_seconds), str(plan.grace_seconds), cgroups]
     return [f"{plan.folder}/busybox", "sh", f"{plan.folder}/wrapper.sh", *settings]
 
 
-def copilot_command(plan: Plan) -> list[str]:
+def copilot_command(plan: PodPlan) -> list[str]:
     return ["arraynode-copilot", "pod", plan.encode(), "--message-file", "/dev/termination-log"]
 
 

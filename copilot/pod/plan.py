@@ -19,7 +19,7 @@ TASK_LOST, SHARED_CAUSE, TRANSFER_FAILED, TIMED_OUT, STOPPED = 1, 2, 3, 4, 143
 
 
 @frozen(kw_only=True)
-class Plan:
+class PodPlan:
     prefix: str
     command: Sequence[str]
     outputs: Mapping[str, str]
@@ -41,10 +41,10 @@ class Plan:
         return compact_json({"version": VERSION, **asdict(self, filter=lambda _, value: value is not None)})
 
 
-def decode_plan(text: str) -> Plan:
+def decode_plan(text: str) -> PodPlan:
     fields = parse_document(text.encode(), "the pod's plan", VERSION)
     del fields["version"]
     try:
-        return Plan(**fields)
+        return PodPlan(**fields)
     except TypeError as error:
         raise ValueError(f"the pod's plan is damaged: {error}") from None

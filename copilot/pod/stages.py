@@ -14,12 +14,12 @@ from typing import Any, NoReturn, TypeVar
 
 from attrs import evolve
 
-from copilot.backoff import Backoff
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.formats.types import Signature
 from copilot.job import failures
 from copilot.job.failures import Failure
 from copilot.job.steps import Steps
+from copilot.limits.backoff import Backoff
 from copilot.pod.channel import Channel, Report
 from copilot.pod.plan import (
     SHARED_CAUSE,
@@ -29,10 +29,10 @@ from copilot.pod.plan import (
     TIMED_OUT,
     TRANSFER_FAILED,
     UID_VARIABLE,
-    Plan,
+    PodPlan,
     decode_plan,
 )
-from copilot.pod.transfers import Transfers
+from copilot.pod.transfers import PodTransfers
 from copilot.pod.workspace import Workspace
 from copilot.storage import StorageUnavailable
 
@@ -82,7 +82,7 @@ async def _serve(encoded_plan: str) -> None:
 
 
 class _Stages:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PodPlan) -> None:
         self._plan = plan
         self._stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -93,7 +93,7 @@ class _Stages:
         self._steps = Steps(plan.prefix, os.environ.get(UID_VARIABLE) or None, plan.command, outputs)
         if os.environ.get(SUCCESS_VARIABLE):
             self._steps.note_success()
-        self._transfers = Transfers(plan, self._steps)
+        self._transfers = PodTransfers(plan, self._steps)
         self._threads = ThreadPoolExecutor(2)
         self._room = asyncio.Semaphore(_ATTEMPTS_IN_HAND)
         self._fetched: _Handover = asyncio.Queue()

@@ -17,7 +17,7 @@ from copilot.formats.records import Commit, ErrorRecord, Record, read_record
 from copilot.job import failures
 from copilot.job.failures import Failure, blame
 from copilot.job.steps import Steps, earlier_record
-from copilot.pod.plan import Plan
+from copilot.pod.plan import PodPlan
 from copilot.pod.workspace import Workspace
 
 _MAX_ARGUMENT_BYTES = 128 << 10
@@ -25,8 +25,8 @@ _SHORT_LOG_BYTES = 4 << 10
 _STREAMS: tuple[Literal["stdout", "stderr"], ...] = ("stdout", "stderr")
 
 
-class Transfers:
-    def __init__(self, plan: Plan, steps: Steps) -> None:
+class PodTransfers:
+    def __init__(self, plan: PodPlan, steps: Steps) -> None:
         self._plan, self._steps = plan, steps
         self._is_past_the_started = False
 

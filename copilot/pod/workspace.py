@@ -9,11 +9,11 @@ from pathlib import Path
 from copilot.formats.records import Span
 from copilot.job.checkpoints import PackedCheckpoint
 from copilot.job.failures import TAIL_BYTES
-from copilot.pod.plan import Plan
+from copilot.pod.plan import PodPlan
 
 
 class Workspace:
-    def __init__(self, plan: Plan, uid: str | None, index: int, attempt: int) -> None:
+    def __init__(self, plan: PodPlan, uid: str | None, index: int, attempt: int) -> None:
         self.index, self.attempt = index, attempt
         self.folder = Path(plan.folder, str(index))
         self.inputs, self.outputs = self.folder / "inputs", self.folder / "outputs"

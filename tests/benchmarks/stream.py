@@ -12,8 +12,8 @@ import time
 from contextlib import contextmanager
 
 from arraynode import ArraySpec, Host, MapPhase, SubtaskPhase, Task
-from arraynode.hosting.store import MemoryStore
-from arraynode.storage.stream import window_of
+from arraynode.hosting.stores.store import MemoryStore
+from arraynode.storage.arrivals.stream import window_of
 from arraynode.testing import SimulatedPods
 from tests.benchmarks.harness import Pair
 

@@ -1,9 +1,9 @@
 import shutil
 
 from arraynode.cli import driving
-from arraynode.hosting import upstream_run
+from arraynode.hosting.chains import upstream_run
 from tests.cli.shell import WAIT, sh
-from tests.hosting.test_sample import SAMPLES
+from tests.hosting.stores.test_sample import SAMPLES
 
 DOWN = "run --items-from a --dir run"
 

@@ -8,7 +8,7 @@ import pytest
 
 import arraynode
 from copilot import storage
-from copilot.remote import names_below
+from copilot.storage.remote import names_below
 from tests.cli.shell import WAIT, sh, snapshot
 
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -8,11 +8,12 @@ import sys
 FLAKY = """
 import itertools, sys
 from arraynode.cli import main
-from arraynode.storage import following
-from copilot import remote, storage
+from arraynode.storage.results import following
+from copilot import storage
+from copilot.storage import remote
 
 reads, writes = itertools.count(), {"items.json", "results.jsonl"}
-readinto, put = remote.Stream.readinto, storage.put
+readinto, put = remote.RemoteStream.readinto, storage.put
 
 def flaky_readinto(stream, buffer):
     if stream._url.endswith(".log") and next(reads) in (0, 2, 5, 7, 9, 12, 16, 20):
@@ -25,7 +26,7 @@ def flaky_put(path, url, **options):
         raise storage.StorageUnavailable("storage is out of reach")
     put(path, url, **options)
 
-remote.Stream.readinto, storage.put, following._RETRY_SECONDS = flaky_readinto, flaky_put, 0.01
+remote.RemoteStream.readinto, storage.put, following._RETRY_SECONDS = flaky_readinto, flaky_put, 0.01
 main()
 """
 

@@ -8,7 +8,7 @@ import pytest
 from arraynode import OtherRun
 from arraynode.cli import commands
 from arraynode.cli.planning import RunFlags, plan_run
-from arraynode.hosting.setup import start
+from arraynode.hosting.places.setup import start
 from tests.cli.shell import snapshot
 
 PODS = "--executor kubernetes --image i"

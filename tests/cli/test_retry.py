@@ -5,7 +5,7 @@ import json
 import pytest
 
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.places.folder import RunFolder
 from tests.cli.shell import WAIT, sh, snapshot
 from tests.waiting import until
 

@@ -6,7 +6,7 @@ from arraynode import ArraySpec, Task
 from arraynode.document.fields import parse_spec
 from arraynode.document.mapping import resolve
 from arraynode.document.staging import staged
-from arraynode.storage.prefix import claim_and_stage
+from arraynode.storage.prefix.owner import claim_and_stage
 from copilot import storage
 from tests.cli.test_documents import HEAD
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from arraynode.storage.archive import Archive
+from arraynode.storage.records.archive import Archive
 from copilot.formats.records import Commit
 from tests.cli.pods import until
 

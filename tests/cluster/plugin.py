@@ -12,7 +12,7 @@ import ssl
 
 import pytest
 
-from copilot import storage_errors
+from copilot.storage import errors as storage_errors
 from tests.cluster.http_faults import FaultyHttp
 from tests.cluster.provider import NoCluster, Provider
 from tests.cluster.proxy import Proxy

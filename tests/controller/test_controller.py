@@ -19,7 +19,7 @@ from arraynode.controller.lease import LEASE_NAME, LeaseTimings
 from arraynode.controller.manifests import crds
 from arraynode.controller.resource import FIELD_MANAGER, FINALIZER, Resource
 from arraynode.document.fields import API_VERSION
-from arraynode.hosting.store import Conflict
+from arraynode.hosting.stores.store import Conflict
 from arraynode.kube.client import Client
 from tests import waiting
 from tests.cluster.http_faults import Answer, s3_refusal

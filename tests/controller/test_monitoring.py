@@ -7,13 +7,13 @@ from arraynode.controller.monitoring import MapMetrics
 from arraynode.controller.pools.grants import _why_waiting
 from arraynode.controller.waits import reason_of
 from arraynode.core.step import SUSPENDED
-from arraynode.executors.actions import wait_for
 from arraynode.executors.kubernetes.reading import read_pod
+from arraynode.executors.table.actions import wait_for
 from arraynode.kube.client import ApiError, NoLogin, Unreachable
 from arraynode.kube.credentials import SLOW_PLUGIN
 from arraynode.kube.refusals import read_create_error
-from copilot.refusals import Kind, Refusal
-from copilot.storage_errors import OUTAGE, StorageUnavailable, error_for, note_login_has_worked
+from copilot.limits.refusals import Refusal, RefusalKind
+from copilot.storage.errors import OUTAGE, StorageUnavailable, error_for, note_login_has_worked
 from tests.kube.api_server import captured_pod
 
 
@@ -54,7 +54,7 @@ def test_a_wait_has_one_of_a_few_reasons(waiting, reason):
 
 def test_a_wait_for_a_storage_login_is_a_login_in_both_its_wordings():
     note_login_has_worked("waits://b")
-    error = error_for(Refusal(Kind.LOGIN, "expired"), "waits://b/x", "")
+    error = error_for(Refusal(RefusalKind.LOGIN, "expired"), "waits://b/x", "")
     assert [reason_of(str(error)), reason_of(error.reason)] == ["Login", "Login"]
 
 

@@ -12,7 +12,7 @@ from arraynode.controller.pools.status import GONE, PoolReconciler, describe
 from arraynode.core.jobs import Stage
 from arraynode.document.fields import Holder
 from arraynode.executors.backend import map_id
-from arraynode.hosting.store import SavedMap
+from arraynode.hosting.stores.store import SavedMap
 from arraynode.testing import SimulatedPods
 
 POOL = "team/gpus"

@@ -7,7 +7,7 @@ import pytest
 
 from arraynode import Status
 from arraynode.controller.resource import Resource
-from arraynode.hosting.store import Conflict
+from arraynode.hosting.stores.store import Conflict
 from arraynode.kube.client import ApiError
 from tests.cli.shell import ARRAYNODE
 from tests.cluster.controller import resource

@@ -2,7 +2,7 @@ import pytest
 from attrs import evolve
 
 from arraynode import KubernetesExecutor, LocalExecutor, LostResult, PodOptions
-from arraynode.storage.archive import Archive
+from arraynode.storage.records.archive import Archive
 from arraynode.testing import TaskContract
 from tests.executors.on_this_machine import TasksOnThisMachine
 

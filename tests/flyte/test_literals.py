@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from arraynode.storage.flyte_literals import from_literal, literal_type, to_literal, value_type
+from arraynode.storage.results.flyte_literals import from_literal, literal_type, to_literal, value_type
 from copilot.formats.types import parse_type
 from copilot.formats.values import checked
 from tests.flyte.serialising import literals, python_value

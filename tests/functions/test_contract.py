@@ -10,7 +10,7 @@ from arraynode.functions.in_workers import WorkerBackend
 from arraynode.functions.items import Encoder, ListedItems
 from arraynode.functions.packing import Packer
 from arraynode.functions.worker.forwarding import describe_listeners
-from arraynode.functions.worker.pool import Pool
+from arraynode.functions.worker.pool import WorkerPool
 from arraynode.functions.worker.settings import Settings
 from arraynode.report.progress import Progress
 from arraynode.testing import ExecutorContract
@@ -49,7 +49,7 @@ class TestWorkerBackend(ExecutorContract):
         packer = Packer(meet, None, elsewhere=False)
         settings = Settings(function=packer.packed, listeners=describe_listeners())
         items = ListedItems(list(enumerate(fates)), Encoder(packer.dump_item, None, spreads=False))
-        self.pools[name] = partial(Pool, settings, items.pack)
+        self.pools[name] = partial(WorkerPool, settings, items.pack)
         self.calls[name] = Calls(lambda error: True, Progress(bar=False))
         self.calls[name].states += bytes(len(fates))
         self.open(name)

@@ -10,7 +10,7 @@ import pytest
 
 import arraynode
 from arraynode.functions import fingerprint_v1, folder_v1
-from arraynode.hosting import lock
+from arraynode.hosting.stores import lock
 
 SAMPLES = Path(__file__).parents[1] / "samples/python-map"
 BAD_OPERAND = "raised TypeError: bad operand type for abs(): 'str'"

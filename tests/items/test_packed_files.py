@@ -14,7 +14,7 @@ import pytest
 from pyarrow import parquet
 
 from arraynode.items.sources import from_file
-from arraynode.items.text_file import Reading
+from arraynode.items.text_file import ReadingOptions
 
 TEXTS = [" a ", "007", "1.10", "NA", "12345678901234567890123", 'say "x", y', "a\nb", "TRUE", "é"]
 
@@ -75,7 +75,7 @@ def test_a_workbook_gives_values_as_text_whatever_size_it_states(read, caplog):
 
 def test_a_comment_in_a_workbook_may_hold_a_comma(tmp_path):
     (tmp_path / "i.xlsx").write_bytes(workbook([["v"], ["# a, b"], ["c"]]))
-    assert list(from_file(tmp_path / "i.xlsx", {}, ["v"], Reading(comment="#")).rows()) == [{"v": "c"}]
+    assert list(from_file(tmp_path / "i.xlsx", {}, ["v"], ReadingOptions(comment="#")).rows()) == [{"v": "c"}]
 
 
 def test_a_formula_gives_its_saved_result_or_is_refused(read):

@@ -11,14 +11,14 @@ import pytest
 from pyarrow import parquet
 
 from arraynode.items.sources import from_file
-from arraynode.items.text_file import Reading
+from arraynode.items.text_file import ReadingOptions
 
 
 @pytest.fixture
 def read(tmp_path):
     def rows(table, used=("v",), **options):
         parquet.write_table(pa.table(table), tmp_path / "i.parquet", **options)
-        return list(from_file(tmp_path / "i.parquet", {}, used, Reading(used=used)).rows())
+        return list(from_file(tmp_path / "i.parquet", {}, used, ReadingOptions(used=used)).rows())
 
     return rows
 

@@ -5,7 +5,7 @@ import pytest
 import xlsxwriter
 
 from arraynode.items.sources import from_file
-from arraynode.items.text_file import Reading
+from arraynode.items.text_file import ReadingOptions
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def path(tmp_path):
 
 
 def read(path, *used):
-    return list(from_file(path, {}, used, Reading(used=used)).rows())
+    return list(from_file(path, {}, used, ReadingOptions(used=used)).rows())
 
 
 def write(path, fill, header=("id", "v")):

@@ -8,7 +8,7 @@ import pytest
 from arraynode.kube import credentials
 from arraynode.kube.client import ApiError, Client, NoLogin, Unreachable
 from arraynode.kube.refusals import read_error
-from copilot.refusals import Kind
+from copilot.limits.refusals import RefusalKind
 from tests.kube.api_server import ApiServer
 from tests.kube.logins import Plugin, set_user
 from tests.waiting import until
@@ -97,7 +97,7 @@ def test_a_failing_plugin_sends_nothing_and_is_not_quoted(api, tmp_path, caplog,
     client = Client(api.kubeconfig)
     with pytest.raises(NoLogin) as error:
         token_sent(api, client)
-    assert (read_error(error.value).kind, api.requests) == (Kind.LOGIN, [])
+    assert (read_error(error.value).kind, api.requests) == (RefusalKind.LOGIN, [])
     assert "sesame" not in f"{error.value} {caplog.text} {capfd.readouterr()}"
     plugin.give(token="one")
     assert token_sent(api, client) == "one"

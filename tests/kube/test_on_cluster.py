@@ -7,7 +7,7 @@ import pytest
 
 from arraynode.kube.client import ApiError, Client, api_path, pods_path
 from arraynode.kube.refusals import read_error
-from copilot.refusals import Kind
+from copilot.limits.refusals import RefusalKind
 from tests.cli.pods import HELD, Pods
 from tests.cluster.http_faults import Answer, api_refusal
 from tests.cluster.plugin import read_kubeconfig
@@ -67,7 +67,7 @@ def test_impersonation_reaches_the_server(kubeconfig):
 
 def test_a_wrong_login_fails_a_new_map_at_once(cli, cluster, kubeconfig):
     set_user(kubeconfig, {})
-    assert refusal_of(Client(), cluster).kind is Kind.LOGIN
+    assert refusal_of(Client(), cluster).kind is RefusalKind.LOGIN
     set_user(kubeconfig, {"token": "sesame"})
     stderr = cli(f"{Pods(cli, cluster).plain} --range 2", "true", code=1).stderr
     assert ("log in again" in stderr, "sesame" in stderr) == (True, False)

@@ -2,17 +2,17 @@ import pytest
 
 from arraynode.kube.client import ApiError
 from arraynode.kube.refusals import read_create_error
-from copilot.refusals import Kind, Refusal
+from copilot.limits.refusals import Refusal, RefusalKind
 from tests.kube.api_server import CAPTURED, captured_error
 
 TOO_LARGE = "the pod is too large: shorten its command, variables or template"
 ERRORS = {
     "403-namespace-terminating": "the namespace demo is being deleted: name another",
-    "403-quota-exceeded": Refusal(Kind.OUTAGE, "the quota quota of namespace demo is used up"),
+    "403-quota-exceeded": Refusal(RefusalKind.OUTAGE, "the quota quota of namespace demo is used up"),
     "403-quota-must-specify": "the quota quota requires requests.cpu for: primary: set the pod's resources",
     "403-rbac": "no permission to create pods in namespace demo: grant it with a Role",
     "404-not-found": "there is no namespace demo: create it, or name another",
-    "409-conflict": Refusal(Kind.OUTAGE, "the Kubernetes API server answers 409"),
+    "409-conflict": Refusal(RefusalKind.OUTAGE, "the Kubernetes API server answers 409"),
     "413-too-large-3.2mb": TOO_LARGE,
     "422-annotations-too-long": "the pod is invalid: correct metadata.annotations",
     "422-invalid-pod-name": "the pod is invalid: correct metadata.name",
@@ -25,7 +25,7 @@ OTHERS = {"409-already-exists", "410-gone-on-watch"}
 
 def meaning(code, status):
     refusal = read_create_error(ApiError(code, status), "demo")
-    return refusal.reason if refusal.kind is Kind.LASTING else refusal
+    return refusal.reason if refusal.kind is RefusalKind.LASTING else refusal
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in (CAPTURED / "api-errors").iterdir()} - OTHERS))
@@ -36,16 +36,20 @@ def test_each_captured_error_waits_or_fails_the_map(name):
 @pytest.mark.parametrize(
     ("code", "message", "expected"),
     [
-        (429, "Too many requests", Refusal(Kind.OUTAGE, "the Kubernetes API server asks for fewer requests")),
+        (
+            429,
+            "Too many requests",
+            Refusal(RefusalKind.OUTAGE, "the Kubernetes API server asks for fewer requests"),
+        ),
         (
             500,
             "etcdserver: leader changed",
-            Refusal(Kind.OUTAGE, "the Kubernetes API server is out of reach"),
+            Refusal(RefusalKind.OUTAGE, "the Kubernetes API server is out of reach"),
         ),
         (
             500,
             'failed calling webhook "w": EOF',
-            Refusal(Kind.OUTAGE, "an admission webhook is out of reach"),
+            Refusal(RefusalKind.OUTAGE, "an admission webhook is out of reach"),
         ),
         (
             403,
@@ -62,24 +66,24 @@ def test_other_errors_are_told_in_stable_words_that_quote_no_value(code, message
 @pytest.mark.parametrize(
     ("code", "status", "kind"),
     [
-        (401, {}, Kind.LOGIN),
+        (401, {}, RefusalKind.LOGIN),
         (
             403,
             {"reason": "Forbidden", "message": 'User "system:anonymous" cannot create resource "pods"'},
-            Kind.LOGIN,
+            RefusalKind.LOGIN,
         ),
         (
             403,
             {"reason": "Forbidden", "message": "is forbidden: not yet ready to handle request"},
-            Kind.DOUBTFUL,
+            RefusalKind.DOUBTFUL,
         ),
-        (400, {"message": 'admission webhook "w" denied the request: try later'}, Kind.DOUBTFUL),
+        (400, {"message": 'admission webhook "w" denied the request: try later'}, RefusalKind.DOUBTFUL),
         (
             404,
             {"reason": "NotFound", "message": "the server could not find the requested resource"},
-            Kind.DOUBTFUL,
+            RefusalKind.DOUBTFUL,
         ),
-        *[(code, {}, Kind.DOUBTFUL) for code in (400, 403, 404)],
+        *[(code, {}, RefusalKind.DOUBTFUL) for code in (400, 403, 404)],
     ],
 )
 def test_a_refusal_that_may_pass_is_not_lasting(code, status, kind):

@@ -14,13 +14,14 @@ import fsspec
 from arraynode import ArraySpec, PodOptions, Task
 from arraynode.core.jobs import Attempt
 from arraynode.items.source import Reading
-from arraynode.storage import intake, overlap, stream
-from arraynode.storage.archive import Archive
+from arraynode.storage import overlap
+from arraynode.storage.arrivals import intake, stream
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries
 from arraynode.storage.cache.keys import KEY_BYTES, Keys, Surroundings
-from arraynode.storage.prefix import claim_and_stage
-from arraynode.storage.staging import listed_items
+from arraynode.storage.inputs.staging import listed_items
+from arraynode.storage.prefix.owner import claim_and_stage
+from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import segments
 from copilot.formats.records import Commit, Span, write_record

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 from arraynode.core.upstream import Outputs
-from arraynode.hosting.store import SavedMap
+from arraynode.hosting.stores.store import SavedMap
 from arraynode.items.source import RowSource
 from copilot.formats.table import ItemTable
 from tests.simulation import bucket

@@ -15,9 +15,12 @@ from arraynode.core.jobs import Observation, Stage
 from arraynode.core.packed import PackedArray
 from arraynode.sinks import AlreadyExists
 from arraynode.sinks.reporter import Reporter
-from arraynode.storage import chain, intake, prefix, results, stream, transfers
-from arraynode.storage.archive import Archive
+from arraynode.storage import transfers
+from arraynode.storage.arrivals import chain, intake, stream
 from arraynode.storage.cache import keys, writer
+from arraynode.storage.prefix import owner
+from arraynode.storage.records.archive import Archive
+from arraynode.storage.results import reading
 from copilot import storage
 from tests.simulation import bucket
 from tests.simulation.checker import Violation
@@ -174,7 +177,7 @@ def be_done_while_pods_remain(real):
 
 
 def know_the_owner_by_uid_alone(real):
-    return lambda owner, claimant, status: owner.uid == claimant.uid
+    return lambda holder, claimant, status: holder.uid == claimant.uid
 
 
 def adopt_any_prefix(real):
@@ -190,7 +193,7 @@ def keep_earlier_records(real):
 
 
 def read_without_asking_the_owner(real):
-    return lambda spec, *_: prefix.given_table(spec.output_prefix, spec.task)
+    return lambda spec, *_: owner.given_table(spec.output_prefix, spec.task)
 
 
 def gather_in_reverse(real):
@@ -286,7 +289,7 @@ NARROWED = {
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "plant", "check"),
+    ("target", "name", "plant", "check"),
     [
         (ArrayNode, "reconcile", act_before_the_save, "launch only what is saved"),
         (Reporter, "__init__", swallow_already_exists, "the sink agrees"),
@@ -300,18 +303,23 @@ NARROWED = {
         (follow, "charge", stay_on_spot, "the last system retry is off spot"),
         (step, "_judge", never_fail_fast, "a hopeless map fails fast"),
         (step, "_seal", be_done_while_pods_remain, "nothing is left"),
-        (prefix._Owner, "admits", know_the_owner_by_uid_alone, "another map's prefix is left alone"),
-        (prefix, "_was_used", adopt_any_prefix, "another map's prefix is left alone"),
+        (owner._Owner, "admits", know_the_owner_by_uid_alone, "another map's prefix is left alone"),
+        (owner, "_was_used", adopt_any_prefix, "another map's prefix is left alone"),
         (transfers, "clear_leftovers", keep_leftovers, "no old results are left"),
         (Archive, "wipe", keep_earlier_records, "no earlier record waits for an attempt"),
-        (results, "own_table", read_without_asking_the_owner, "results are the map's own"),
+        (reading, "own_table", read_without_asking_the_owner, "results are the map's own"),
         (transfers, "gather", gather_in_reverse, "the gathered results are right"),
-        (results._Reader, "_outputs", read_the_first_attempt, "the gathered results are right"),
+        (reading._Reader, "_outputs", read_the_first_attempt, "the gathered results are right"),
         (transfers, "look_up", overlook_hits, "a hit starts nothing"),
         (keys, "setting_of", key_without_the_command, "a hit is of the same task and item"),
         (writer.CacheWriter, "_pages", store_all_but_the_last, "successes are cached"),
-        (stream.Stream, "advance", seal_a_broken_source, "only a source that ended seals"),
-        (stream.Stream, "advance", grow_before_the_rows_are_stored, "the size never exceeds the stored rows"),
+        (stream.RowStream, "advance", seal_a_broken_source, "only a source that ended seals"),
+        (
+            stream.RowStream,
+            "advance",
+            grow_before_the_rows_are_stored,
+            "the size never exceeds the stored rows",
+        ),
         (stream, "window_of", read_without_a_bound, "the reader stays within its window"),
         (stream, "_store", overwrite_with_a_replay, "a stored row never changes"),
         (chain._Upstream, "outputs", give_the_neighbours_value, "an item runs on its own value"),
@@ -320,8 +328,8 @@ NARROWED = {
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )
-def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, check):
-    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+def test_a_planted_fault_is_caught(monkeypatch, target, name, plant, check):
+    monkeypatch.setattr(target, name, plant(getattr(target, name)))
     assert check in checks_that_fail({"source": "list"} | NARROWED.get(plant, {}))
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from arraynode import ArrayNode, LocalExecutor, Status
-from arraynode.storage.staging import listed_items, stage_items
+from arraynode.storage.inputs.staging import listed_items, stage_items
 
 
 def drive(

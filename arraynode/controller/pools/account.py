@@ -57,7 +57,7 @@ class Member:
 
 
 @define(eq=False)
-class Pool:
+class SlotPool:
     resource: Object | None = None
     """None while maps name a SlotPool that does not exist."""
     members: dict[str, Member] = Factory(dict)

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 
 from attrs import define
 
-from arraynode.controller.pools.account import LivePods, Member, Pool
+from arraynode.controller.pools.account import LivePods, Member, SlotPool
 from arraynode.controller.pools.sharing import admissible
 from arraynode.core.jobs import Observation, Stage
 from arraynode.core.status import Status
 from arraynode.document.fields import GROUP, read_state
-from arraynode.hosting.store import SavedMap
+from arraynode.hosting.stores.store import SavedMap
 from arraynode.kube.client import Object
 
 
@@ -51,7 +51,7 @@ class Pools:
     def __init__(self, wake: Callable[[str], None]) -> None:
         self._wake = wake
         self._lock = threading.Lock()
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, SlotPool] = {}
         self._places = itertools.count()
         self._has_all_maps = False
 
@@ -134,15 +134,15 @@ class Pools:
                 pool.recount(live_pods)
 
     @contextmanager
-    def reading(self, key: str) -> Iterator[Pool]:
+    def reading(self, key: str) -> Iterator[SlotPool]:
         """The pool's account stands still during the block."""
         with self._lock:
-            yield self._pools.get(key) or Pool()
+            yield self._pools.get(key) or SlotPool()
 
-    def _member(self, pool: Pool, uid: str, name: str) -> Member:
+    def _member(self, pool: SlotPool, uid: str, name: str) -> Member:
         return pool.members.setdefault(uid, Member(name, next(self._places)))
 
-    def _reserve(self, pool: Pool, member: Member) -> int:
+    def _reserve(self, pool: SlotPool, member: Member) -> int:
         live = len(member.admitted)
         if granted := pool.grants().get(member, 0):
             member.place = member.next_place if member.offered else next(self._places)
@@ -150,10 +150,10 @@ class Pools:
         return member.reserved - live
 
     @contextmanager
-    def _changing(self, key: str) -> Iterator[Pool]:
+    def _changing(self, key: str) -> Iterator[SlotPool]:
         """Hold the lock. Then wake the pool, and each map that can have more than it was last offered."""
         with self._lock:
-            pool = self._pools.setdefault(key, Pool())
+            pool = self._pools.setdefault(key, SlotPool())
             yield pool
             grants, to_wake = pool.grants(), []
             for uid, member in sorted(pool.members.items(), key=lambda item: item[1].place):
@@ -169,7 +169,7 @@ class Pools:
             self._wake(each)
 
 
-def _why_waiting(name: str, pool: Pool, member: Member) -> str:
+def _why_waiting(name: str, pool: SlotPool, member: Member) -> str:
     if pool.resource is None:
         return f"there is no SlotPool named {name} in this namespace"
     return f"the SlotPool {name} has no free slot" if pool.is_counted and not member.held else ""

@@ -8,7 +8,7 @@ from functools import partial
 
 from attrs import define
 
-from arraynode.controller.pools.account import LivePods, Pool
+from arraynode.controller.pools.account import LivePods, SlotPool
 from arraynode.controller.pools.grants import Pools, pod_labels
 from arraynode.controller.resource import FIELD_MANAGER
 from arraynode.core.jobs import Attempt
@@ -81,7 +81,7 @@ class PoolReconciler:
                 raise
 
 
-def describe(pool: Pool, generation: int) -> PoolStatus:
+def describe(pool: SlotPool, generation: int) -> PoolStatus:
     """The largest holders come first, so that a long list loses only maps that hold little."""
     holders = [
         Holder(name=member.name, slots=member.held, wants=member.wants)
@@ -94,5 +94,5 @@ def describe(pool: Pool, generation: int) -> PoolStatus:
     return PoolStatus(used=pool.used, holders=tuple(holders[:MAX_HOLDERS]), observed_generation=generation)
 
 
-def _next_recount(pool: Pool, times: _Times) -> float:
+def _next_recount(pool: SlotPool, times: _Times) -> float:
     return times.counted + (RECOUNT_SECONDS if pool.is_settled else PACE_SECONDS)

@@ -17,8 +17,8 @@ from arraynode.core.jobs import STOPPED, Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.agents.submission import parts_of, place_of
 from arraynode.executors.agents.watcher import OUT_OF_REACH
-from arraynode.storage.committed import paths_in, stored_files
-from arraynode.storage.flyte_literals import from_literal
+from arraynode.storage.records.committed import paths_in, stored_files
+from arraynode.storage.results.flyte_literals import from_literal
 from copilot import storage
 from copilot.formats import layout, records
 from copilot.formats.checksums import checksum_of
@@ -26,7 +26,7 @@ from copilot.formats.records import Commit, ErrorRecord, Record, write_record
 from copilot.formats.types import SCALARS, ValueType
 from copilot.formats.values import map_files
 from copilot.job import reported
-from copilot.refusals import Kind, Refusal
+from copilot.limits.refusals import Refusal, RefusalKind
 
 MAX_OUTPUTS_BYTES = 16 << 20
 STOP_RECORD = ErrorRecord("stopped", STOPPED.cause, "")
@@ -57,14 +57,16 @@ _VERDICT_OF_CODE: dict[grpc.StatusCode, records.Verdict] = {
     _Code.PERMISSION_DENIED: "fatal",
 }
 _KIND_OF_CODE = {
-    **dict.fromkeys((*OUT_OF_REACH, _Code.RESOURCE_EXHAUSTED), Kind.OUTAGE),
-    **dict.fromkeys((_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED), Kind.LOGIN),
+    **dict.fromkeys((*OUT_OF_REACH, _Code.RESOURCE_EXHAUSTED), RefusalKind.OUTAGE),
+    **dict.fromkeys((_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED), RefusalKind.LOGIN),
 }
 
 
 def refusal_of(error: grpc.RpcError) -> Refusal:
     """flytekit answers INTERNAL for any exception, be it a bug or an outage of the service behind it."""
-    kind = Kind.LASTING if _is_too_large(error) else _KIND_OF_CODE.get(error.code(), Kind.DOUBTFUL)
+    kind = (
+        RefusalKind.LASTING if _is_too_large(error) else _KIND_OF_CODE.get(error.code(), RefusalKind.DOUBTFUL)
+    )
     return Refusal(kind, error.code().name)
 
 

@@ -21,10 +21,10 @@ from arraynode.executors.agents.job import AgentJob, Closed, pauses
 from arraynode.executors.agents.routes import State, Target, Waiting
 from arraynode.executors.agents.submission import create_request, inputs_url, parts_of, place_of
 from arraynode.executors.agents.watcher import OUT_OF_REACH
-from arraynode.executors.records import outcome_of
+from arraynode.executors.table.records import outcome_of
 from copilot import storage
 from copilot.formats.records import ErrorRecord, Record, Span
-from copilot.refusals import Kind, RefusalHistory
+from copilot.limits.refusals import RefusalHistory, RefusalKind
 
 log = logging.getLogger(__name__)
 
@@ -124,8 +124,8 @@ class _AttemptRun:
                 self._registry.note_failure(agent)
             refusal = answers.refusal_of(error)
             # After a time-out the job may exist. That spends a retry, which bounds how many can be left.
-            is_not_taken = error.code() in _NOT_TAKEN and refusal.kind is not Kind.LASTING
-            if is_not_taken or (refusal.kind is Kind.LOGIN and not history.is_final(refusal)):
+            is_not_taken = error.code() in _NOT_TAKEN and refusal.kind is not RefusalKind.LASTING
+            if is_not_taken or (refusal.kind is RefusalKind.LOGIN and not history.is_final(refusal)):
                 return Waiting(f"the agent {agent.id} answers {refusal.reason} for {options.task_type}")
             return answers.failure_of(error)
         if resource is None:
@@ -218,11 +218,11 @@ class _AttemptRun:
                     # Only a deletion goes on while stopping, and to it an unknown job is good news.
                     if history.is_final(refusal) or (answers.is_unknown_job(error) and not unless_stopping):
                         raise
-                    if refusal.kind is Kind.DOUBTFUL:
+                    if refusal.kind is RefusalKind.DOUBTFUL:
                         job.report(waiting="")
                     else:
                         reason = f"the agent {agent.id} has jobs, and answers {refusal.reason}"
-                        self._report_unreachable(reason, blocks_map=refusal.kind is Kind.LOGIN)
+                        self._report_unreachable(reason, blocks_map=refusal.kind is RefusalKind.LOGIN)
             await job.pause(waits.next())
         return None
 

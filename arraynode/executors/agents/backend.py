@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from arraynode.executors import Backend, JobState, Submission, Traits
 from arraynode.executors.agents.attempt import run_attempts
-from arraynode.executors.agents.calls import Calls
+from arraynode.executors.agents.calls import AgentCalls
 from arraynode.executors.agents.job import AgentJob, MapInputs
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.agents.submission import check_spec
@@ -29,7 +29,7 @@ class AgentBackend(Backend):
 
     def __init__(self, registry: AgentRegistry, cwd: str) -> None:
         self.traits = Traits(needs_uploads=True, cwd=os.path.abspath(cwd))
-        self._calls = Calls(registry)
+        self._calls = AgentCalls(registry)
         self._jobs: dict[str, AgentJob] = {}
         self._coroutines: set[Future[None]] = set()
         self._inputs: WeakValueDictionary[tuple[str, str], MapInputs] = WeakValueDictionary()

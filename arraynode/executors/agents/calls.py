@@ -14,7 +14,7 @@ from arraynode.executors.agents.config import Agent
 from arraynode.executors.agents.handles import Handle
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.storage.overlap import in_background
-from copilot.refusals import RefusalHistory
+from copilot.limits.refusals import RefusalHistory
 
 CALLS_PER_AGENT = 16
 SYNC_CALLS_PER_AGENT = 128
@@ -33,7 +33,7 @@ class NoResource(grpc.RpcError):
         return "its answer has no resource, and so says nothing of the job"
 
 
-class Calls:
+class AgentCalls:
     """Used from one event loop. A caller holds a `turn` for as long as its call to an agent lasts."""
 
     def __init__(self, registry: AgentRegistry) -> None:

@@ -6,9 +6,10 @@ import re
 from attrs import asdict, frozen
 
 from arraynode.core.jobs import Attempt
-from copilot import remote, storage
+from copilot import storage
 from copilot.formats import layout
 from copilot.formats.documents import compact_json, parse_document
+from copilot.storage import remote
 
 VERSION = 1
 

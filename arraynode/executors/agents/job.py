@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from attrs import Factory, define, evolve
 
 from arraynode.executors import JobState, Stage, Submission
-from arraynode.executors.agents.calls import Calls
-from arraynode.executors.records import storage_failure
-from copilot.backoff import Backoff
+from arraynode.executors.agents.calls import AgentCalls
+from arraynode.executors.table.records import storage_failure
 from copilot.formats.table import ItemTable
+from copilot.limits.backoff import Backoff
 
 pauses = partial(Backoff, first=0.1)
 
@@ -40,7 +40,7 @@ class AgentJob:
 
     submission: Submission
     inputs: MapInputs
-    calls: Calls
+    calls: AgentCalls
     on_change: Callable[[], None]
     is_stopping: bool
     is_closed: bool = False

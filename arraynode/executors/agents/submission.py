@@ -17,7 +17,7 @@ from arraynode.core.jobs import Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors.backend import map_id
-from arraynode.storage.flyte_literals import literal_type, to_literal
+from arraynode.storage.results.flyte_literals import literal_type, to_literal
 from copilot import storage
 from copilot.command.placeholders import Command
 from copilot.formats import layout

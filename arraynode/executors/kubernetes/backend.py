@@ -12,7 +12,7 @@ from arraynode.executors.kubernetes import manifest, names
 from arraynode.executors.kubernetes.log_marks import between_marks
 from arraynode.executors.kubernetes.pods import KnownPod, KnownPods
 from arraynode.executors.kubernetes.reading import CANNOT_RUN
-from arraynode.executors.records import storage_failure
+from arraynode.executors.table.records import storage_failure
 from arraynode.executors.traits import Traits
 from arraynode.kube.client import (
     CONNECT_SECONDS,
@@ -28,7 +28,7 @@ from arraynode.kube.client import (
 from arraynode.kube.refusals import may_take_effect, read_create_error, read_error
 from arraynode.kube.watch import Watch
 from copilot.formats.table import ItemTable
-from copilot.refusals import Refusal, RefusalHistory
+from copilot.limits.refusals import Refusal, RefusalHistory
 
 MAY_APPEAR_SECONDS = REQUEST_SECONDS + CONNECT_SECONDS
 LOG_TRIES = 5

@@ -10,10 +10,10 @@ from arraynode.core import jobs
 from arraynode.core.jobs import Stage, Verdict
 from arraynode.executors.backend import Ending, JobState, Wait
 from arraynode.executors.kubernetes.names import job_name_of
-from arraynode.executors.kubernetes.reading import Reading, read_pod
+from arraynode.executors.kubernetes.reading import PodReading, read_pod
 from arraynode.kube.client import Object
 from arraynode.kube.refusals import read_error
-from copilot.refusals import Kind, RefusalHistory
+from copilot.limits.refusals import RefusalHistory, RefusalKind
 
 _VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its pod was gone before its end was seen.")
 
@@ -21,7 +21,7 @@ _VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its pod was gone before
 @define(eq=False)
 class KnownPod:
     job_name: str
-    reading: Reading
+    reading: PodReading
     ending: Ending | None = None
     """The first that was seen: removing a pod must not change how it ended."""
     is_gone: bool = False
@@ -140,9 +140,9 @@ class KnownPods:
                 self._history.note_success()
             else:
                 refusal = read_error(error)
-                if refusal.kind is Kind.LASTING and self._has_watched:
+                if refusal.kind is RefusalKind.LASTING and self._has_watched:
                     # An API server that has just restarted may deny everything until it has read its roles.
-                    refusal = evolve(refusal, kind=Kind.DOUBTFUL)
+                    refusal = evolve(refusal, kind=RefusalKind.DOUBTFUL)
                 denial = Ending(Verdict.FATAL, refusal.reason, str(error))
                 self._trouble, self.denial = (
                     refusal.reason,
@@ -150,7 +150,7 @@ class KnownPods:
                 )
         self._wake()
 
-    def _show(self, job_name: str, reading: Reading, *, deleted: bool) -> None:
+    def _show(self, job_name: str, reading: PodReading, *, deleted: bool) -> None:
         if reading.uid in self._gone_uids:
             if deleted:
                 self._gone_uids.remove(reading.uid)
@@ -158,7 +158,7 @@ class KnownPods:
             pod.is_gone = deleted
             self._unwatched.pop(job_name, None)
 
-    def _see(self, job_name: str, reading: Reading) -> KnownPod | None:
+    def _see(self, job_name: str, reading: PodReading) -> KnownPod | None:
         """None for a copy of the job's pod under another name."""
         pod = self._pods.setdefault(job_name, KnownPod(job_name, reading))
         if pod.reading.path != reading.path:

@@ -43,7 +43,7 @@ _NO_USER = "the copilot's image has no numeric USER other than root: build it fr
 
 
 @frozen
-class Reading:
+class PodReading:
     """All that is kept of a pod."""
 
     name: str
@@ -55,7 +55,7 @@ class Reading:
     has_log_marks: bool
 
 
-def read_pod(pod: Object) -> Reading:
+def read_pod(pod: Object) -> PodReading:
     view, metadata = _View(pod), pod["metadata"]
     stage, since = view.progress()
     waiting, detail = view.wait() if stage not in (Stage.RUNNING, Stage.ENDED) else ("", "")
@@ -74,7 +74,7 @@ def read_pod(pod: Object) -> Reading:
     )
     path = pods_path(metadata["namespace"], metadata["name"])
     has_marks = log_marks.MARKS_ANNOTATION in (metadata.get("annotations") or {})
-    return Reading(metadata["name"], path, metadata["uid"], view.log_container(), state, has_marks)
+    return PodReading(metadata["name"], path, metadata["uid"], view.log_container(), state, has_marks)
 
 
 def is_abandoned(pod: Object, now: float, timeout_seconds: float) -> bool:

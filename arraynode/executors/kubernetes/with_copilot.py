@@ -17,7 +17,7 @@ from arraynode.executors.kubernetes.template import (
     set_variables,
 )
 from copilot.pod.launch import BUSYBOX, copilot_command, setup_command, wrapper_command
-from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, SUCCESS_VARIABLE, UID_VARIABLE, Plan
+from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, SUCCESS_VARIABLE, UID_VARIABLE, PodPlan
 
 _VOLUME = "arraynode"
 _IMAGES_USER = 65532
@@ -43,7 +43,7 @@ def run_with_copilot(
     pod: Template, spec: ArraySpec, task: Task, job: Job, image: str, secret: str | None
 ) -> None:
     grace = pod.spec.get("terminationGracePeriodSeconds")
-    plan = Plan(
+    plan = PodPlan(
         prefix=spec.output_prefix or "",
         command=task.command,
         outputs=dict(task.outputs),

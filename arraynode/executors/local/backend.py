@@ -16,10 +16,10 @@ from arraynode.executors.local.queue import MapQueue
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.traits import Traits
-from copilot.capacity import Capacity, is_shortage, start_thread
 from copilot.job.launcher import Launcher
 from copilot.job.loop import EventLoop
 from copilot.job.process import GRACE_SECONDS
+from copilot.limits.capacity import Capacity, is_shortage, start_thread
 
 _TRANSFER_THREADS = 16
 _CLOSE_SECONDS = GRACE_SECONDS + 3

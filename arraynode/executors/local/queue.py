@@ -15,13 +15,13 @@ from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import JobState, Submission
 from arraynode.executors.local.workplace import JournalWorkplace
-from arraynode.executors.records import outcome_of
-from arraynode.storage.staging import task_and_prefix
-from copilot.backoff import Backoff
+from arraynode.executors.table.records import outcome_of
+from arraynode.storage.inputs.staging import task_and_prefix
 from copilot.job.attempt import AttemptRun, GaveWay, JobControl
 from copilot.job.loop import EventLoop, Routine, wait
 from copilot.job.steps import Steps
-from copilot.rate import RateLimiter
+from copilot.limits.backoff import Backoff
+from copilot.limits.rate import RateLimiter
 
 if TYPE_CHECKING:
     from arraynode.executors.local.backend import LocalBackend

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from arraynode.core.spec import ArraySpec
-from arraynode.storage.archive import Archive
-from arraynode.storage.staging import task_and_prefix
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Record

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from arraynode.functions.worker.pool import Pool
+from arraynode.functions.worker.pool import WorkerPool
 from copilot.formats.calls import Kind, Message, append_block
 
 ANSWERS = "answers"
@@ -18,7 +18,7 @@ def main() -> None:
     # The worker too must run this zip file's code, and not another release that the image has.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (sys.argv[0], os.environ.get("PYTHONPATH"))))
     settings, calls = (pickle.loads(Path(path).read_bytes()) for path in sys.argv[1:3])
-    pool = Pool(settings, lambda indexes: [calls[index][1] for index in indexes])
+    pool = WorkerPool(settings, lambda indexes: [calls[index][1] for index in indexes])
     for index, (attempt, _) in calls.items():
         pool.add(range(index, index + 1), attempt)
     so_far = Path(os.environ["ARRAYNODE_CHECKPOINT"], ANSWERS)

@@ -14,11 +14,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from arraynode.functions.worker.failures import failure, timed_out
-from arraynode.functions.worker.process import Process
+from arraynode.functions.worker.process import WorkerProcess
 from arraynode.functions.worker.settings import Packed, Settings
-from copilot.capacity import Capacity, is_shortage
 from copilot.formats.calls import ANSWERS, Kind, Message, many
-from copilot.rate import RateLimiter
+from copilot.limits.capacity import Capacity, is_shortage
+from copilot.limits.rate import RateLimiter
 
 _SLICE_SECONDS = 0.05
 """After this long a worker hands back the rest of its chunk, so that slow items spread out."""
@@ -38,8 +38,8 @@ _THREAD_VARIABLES = [
 
 
 @dataclass(eq=False)
-class _Worker:
-    process: Process
+class _PoolMember:
+    process: WorkerProcess
     slot: int
     is_ready: bool = False
     is_async: bool = False
@@ -53,7 +53,7 @@ class _Worker:
     chunk_began: float = 0.0
 
 
-class Pool:
+class WorkerPool:
     """`pack` gives the items of a range, or as many of the first as are of a handy size."""
 
     def __init__(self, settings: Settings, pack: Callable[[range], list[Packed]]) -> None:
@@ -63,7 +63,7 @@ class Pool:
         self._queued = 0
         self._suspects: set[int] = set()
         """Calls that ran together when their worker was lost. Each runs alone, to show which is at fault."""
-        self._workers: dict[Process, _Worker] = {}
+        self._workers: dict[WorkerProcess, _PoolMember] = {}
         self._selector = selectors.DefaultSelector()
         self._messages: list[Message] = []
         self._clock, self._ticked_at = 0.0, time.monotonic()
@@ -124,7 +124,7 @@ class Pool:
         workers, self._workers = self._workers.values(), {}
         deadline = time.monotonic() + _EXIT_SECONDS
 
-        def end(worker: _Worker) -> None:
+        def end(worker: _PoolMember) -> None:
             self._take(
                 worker,
                 worker.process.kill(
@@ -164,17 +164,17 @@ class Pool:
         if settings.gpus:
             env["CUDA_VISIBLE_DEVICES"] = settings.gpus[slot % len(settings.gpus)]
         try:
-            process = Process(self._selector, env)
+            process = WorkerProcess(self._selector, env)
         except OSError as error:
             if not is_shortage(error):
                 raise
             self._capacity.cut(len(self._workers))
             return False
-        self._workers[process] = _Worker(process, slot)
+        self._workers[process] = _PoolMember(process, slot)
         process.send(settings)
         return True
 
-    def _hand_out(self, worker: _Worker, fair_size: int) -> bool:
+    def _hand_out(self, worker: _PoolMember, fair_size: int) -> bool:
         settings, (run, attempt) = self._settings, self._queue[0]
         if not worker.in_hand:
             worker.has_suspect = run.start in self._suspects
@@ -196,7 +196,7 @@ class Pool:
         worker.process.send((run.start, attempt, items, math.inf if settings.chunk_size else _SLICE_SECONDS))
         return True
 
-    def _take(self, worker: _Worker, messages: list[Message]) -> None:
+    def _take(self, worker: _PoolMember, messages: list[Message]) -> None:
         in_hand, had_some, keep = worker.in_hand, bool(worker.in_hand), self._messages.append
         for message in messages:
             if (kind := message[0]) in ANSWERS:
@@ -224,14 +224,14 @@ class Pool:
                 _CHUNK_GROWTH if time.monotonic() - worker.chunk_began < _SLICE_SECONDS else 1
             )
 
-    def _take_many(self, worker: _Worker, message: Message) -> None:
+    def _take_many(self, worker: _PoolMember, message: Message) -> None:
         """The first of these results may have been read from the worker's memory already."""
         indexes = range(message.index, message.index + message.attempt)
         if new := [index for index in indexes if worker.in_hand.pop(index, None) is not None]:
             known = new[0] - indexes.start
             self._messages.append(many(new[0], json.loads(message.body)[known:]) if known else message)
 
-    def _check(self, worker: _Worker) -> None:
+    def _check(self, worker: _PoolMember) -> None:
         if worker.process.has_ended:
             self._retire(worker)
             end = f"worker ended with {worker.process.describe_end()}"
@@ -247,11 +247,11 @@ class Pool:
         elif worker.in_hand and time.monotonic() - worker.chunk_began > _SLICE_SECONDS:
             self._take(worker, worker.process.held_results(worker.in_hand))
 
-    def _overdue(self, worker: _Worker) -> list[int]:
+    def _overdue(self, worker: _PoolMember) -> list[int]:
         limit = (self._settings.timeout_seconds or math.inf) + _CANCEL_SECONDS * worker.is_async
         return [index for index, began in worker.started.items() if self._clock - began > limit]
 
-    def _time_out(self, worker: _Worker, overdue: list[int]) -> None:
+    def _time_out(self, worker: _PoolMember, overdue: list[int]) -> None:
         limit = self._settings.timeout_seconds or math.inf
         # A late call may be held up by another, which blocks the event loop or keeps the interpreter's lock.
         is_blocked = worker.is_async or self._clock - worker.heard_at > limit / 4
@@ -261,23 +261,23 @@ class Pool:
             worker, Kind.RAISED, timed_out(limit), self._only_call(worker) if late and is_blocked else late
         )
 
-    def _only_call(self, worker: _Worker) -> list[int]:
+    def _only_call(self, worker: _PoolMember) -> list[int]:
         """The call that a lost worker was making. If there were several, none, and they become suspects."""
         if len(worker.in_hand) > 1 and self._settings.concurrency > 1:
             self._suspects.update(worker.in_hand)
             return []
         return list(worker.in_hand)[:1]
 
-    def _blame(self, worker: _Worker, kind: Kind, error: Exception, culprits: list[int]) -> None:
+    def _blame(self, worker: _PoolMember, kind: Kind, error: Exception, culprits: list[int]) -> None:
         """The lost worker's other calls are made again for nothing."""
         self._messages += [failure(kind, index, worker.in_hand.pop(index), error) for index in culprits]
         self._take_back(worker)
 
-    def _retire(self, worker: _Worker) -> None:
+    def _retire(self, worker: _PoolMember) -> None:
         del self._workers[worker.process]
         self._take(worker, worker.process.kill(worker.in_hand))
 
-    def _take_back(self, worker: _Worker) -> None:
+    def _take_back(self, worker: _PoolMember) -> None:
         in_hand = worker.in_hand
         if in_hand and self._settings.concurrency == 1:
             first = next(iter(in_hand))

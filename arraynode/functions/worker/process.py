@@ -30,7 +30,7 @@ _PIPE_BYTES = 1 << 20
 _TAIL_BYTES = 4 << 10
 
 
-class Process:
+class WorkerProcess:
     def __init__(self, selector: selectors.BaseSelector, env: Mapping[str, str]) -> None:
         self._unread, self._unsent = bytearray(), deque[memoryview]()
         self._prints = {Kind.STDOUT: _Prints(Kind.STDOUT), Kind.STDERR: _Prints(Kind.STDERR)}

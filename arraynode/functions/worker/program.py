@@ -27,10 +27,10 @@ from arraynode.functions.worker.forwarding import forward_to_caller
 from arraynode.functions.worker.held_results import PLAIN, HeldResults
 from arraynode.functions.worker.settings import SCALARS, Packed, Settings
 from arraynode.functions.worker.unpacking import Unpacker
-from copilot.capacity import threads_within_limit
 from copilot.formats.calls import HEADER, Kind, encode, many
 from copilot.formats.shown import show
-from copilot.rate import RateLimiter
+from copilot.limits.capacity import threads_within_limit
+from copilot.limits.rate import RateLimiter
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -22,7 +22,7 @@ _Ticks = Sequence[tuple[float, str]]
 """Labels, each at a share of the axis."""
 
 
-class _Bar(NamedTuple):
+class _ChartBar(NamedTuple):
     label: str
     heights: dict[str, float]
     """By style, from the bottom up."""
@@ -37,8 +37,8 @@ def timeline(timing: Timing, weight: float) -> list[Element]:
     ended, running = [], []
     for number, each in enumerate(slices):
         label = f"at {duration(number * width)}"
-        ended.append(_Bar(label, {"failed": each.failed * weight, "succeeded": each.succeeded * weight}))
-        running.append(_Bar(label, {"running": each.running * weight}))
+        ended.append(_ChartBar(label, {"failed": each.failed * weight, "succeeded": each.succeeded * weight}))
+        running.append(_ChartBar(label, {"running": each.running * weight}))
     return [
         _chart(f"Attempts that ended, in steps of {duration(width)}", ended, ticks, 120),
         _chart("Attempts running at once", running, ticks, 84),
@@ -51,7 +51,7 @@ def spread(timing: Timing, weight: float) -> Element:
     low, high = min(steps) - margin, max(steps) + 1 + margin
     stride = math.ceil((high - low) / _SPREAD_BARS)
     bars = [
-        _Bar(
+        _ChartBar(
             f"{duration(seconds_at(start))} to {duration(seconds_at(start + stride))}",
             {
                 style: weight * sum(timing.steps[step, succeeded] for step in range(start, start + stride))
@@ -68,7 +68,7 @@ def spread(timing: Timing, weight: float) -> Element:
     return _chart("Attempts by duration, on a logarithmic scale", bars, ticks, 230)
 
 
-def _chart(caption: str, bars: Sequence[_Bar], ticks: _Ticks, height: int) -> Element:
+def _chart(caption: str, bars: Sequence[_ChartBar], ticks: _Ticks, height: int) -> Element:
     top = _round_up(max(sum(bar.heights.values()) for bar in bars))
     floor, width = height - _BOTTOM, _PLOT_WIDTH / len(bars)
     svg = tag("svg", viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=caption)
@@ -82,7 +82,7 @@ def _chart(caption: str, bars: Sequence[_Bar], ticks: _Ticks, height: int) -> El
     return tag("figure", tag("figcaption", caption), svg)
 
 
-def _stack(bar: _Bar, x: float, width: float, y: float, scale: float) -> Iterator[Element]:
+def _stack(bar: _ChartBar, x: float, width: float, y: float, scale: float) -> Iterator[Element]:
     for style, value in bar.heights.items():
         if shown := round(value, 1):
             # One failure among a million must still show.

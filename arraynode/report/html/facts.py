@@ -14,15 +14,15 @@ from attrs import Factory, define, frozen
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.hosting.place import Place
+from arraynode.hosting.places.place import Place
 from arraynode.report.counts import describe_origins
 from arraynode.report.html.census import Census, take_census
 from arraynode.report.html.timing import Timing
 from arraynode.report.streams import describe
 from arraynode.report.summary import describe_launches, last_words
-from arraynode.storage.archive import Archive
-from arraynode.storage.calls import CallJournal
-from arraynode.storage.staging import given_table
+from arraynode.storage.inputs.staging import given_table
+from arraynode.storage.records.archive import Archive
+from arraynode.storage.results.calls import CallJournal
 from copilot.formats.records import Commit, Record
 from copilot.storage import without_secrets
 
@@ -43,7 +43,7 @@ class Example:
 
 
 @define
-class Facts:
+class PageFacts:
     name: str
     command: str
     executor: str
@@ -65,13 +65,13 @@ class Facts:
     """Lines on the cache's hits, and on what each generation ran and made."""
 
 
-def gather_facts(place: Place) -> Facts:
+def gather_facts(place: Place) -> PageFacts:
     has_runner = place.has_runner()
     status, spec = place.status, place.spec
     census = take_census(status, tasks_live=has_runner or place.kind.outlives_host)
     function = place.plan.function
     command = _cut(function.name if function else shlex.join(spec.task.command if spec.task else ()))
-    facts = Facts(spec.name, command, place.plan.executor, spec.parallelism, status, has_runner, census)
+    facts = PageFacts(spec.name, command, place.plan.executor, spec.parallelism, status, has_runner, census)
     facts.clock_note = place.kind.clock_note
     facts.origins = [*describe_origins(status), *describe_launches(place)]
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
@@ -90,14 +90,14 @@ def gather_facts(place: Place) -> Facts:
 
 
 @contextmanager
-def _noting(facts: Facts, kind: type[Exception]) -> Iterator[None]:
+def _noting(facts: PageFacts, kind: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kind as error:
         facts.trouble = _cut(describe(error))
 
 
-def _read_times(facts: Facts, archive: Archive, *, is_journaled: bool) -> None:
+def _read_times(facts: PageFacts, archive: Archive, *, is_journaled: bool) -> None:
     ended = facts.census.ended_attempts
     found: Iterator[_Found]
     if is_journaled and archive.is_local:
@@ -113,7 +113,7 @@ def _read_times(facts: Facts, archive: Archive, *, is_journaled: bool) -> None:
     facts.untimed = max(ended - facts.timing.count, 0)
 
 
-def _sample(facts: Facts, limit: int) -> list[tuple[int, int]]:
+def _sample(facts: PageFacts, limit: int) -> list[tuple[int, int]]:
     """The ended attempts of at most `limit` items. A fixed stride could fall in step with a sweep."""
     status = facts.status
     facts.sampled = min(limit, facts.started)
@@ -135,7 +135,7 @@ def _look_up(archive: Archive, item: int, attempt: int) -> _Found:
         return item, attempt, None
 
 
-def _read_examples(facts: Facts, archive: Archive) -> None:
+def _read_examples(facts: PageFacts, archive: Archive) -> None:
     for rank, cause in enumerate(facts.census.causes):
         items = islice(chain(*cause.ranges), _EXAMPLES if rank < _CAUSES_WITH_SEVERAL_EXAMPLES else 1)
         facts.examples[cause.text] = [
@@ -143,7 +143,7 @@ def _read_examples(facts: Facts, archive: Archive) -> None:
         ]
 
 
-def _read_inputs(facts: Facts, place: Place, archive: Archive) -> None:
+def _read_inputs(facts: PageFacts, place: Place, archive: Archive) -> None:
     table = archive if isinstance(archive, CallJournal) else given_table(place.prefix, place.plan.task)
     items = {timed.item for timed in facts.timing.slowest()}
     items.update(example.item for example in chain(*facts.examples.values()))

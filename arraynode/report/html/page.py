@@ -11,14 +11,14 @@ from xml.etree.ElementTree import Element, tostring
 
 from arraynode.report.html import charts
 from arraynode.report.html.census import STATES, Cause
-from arraynode.report.html.facts import Facts
+from arraynode.report.html.facts import PageFacts
 from arraynode.report.html.markup import Child, counted, duration, tag
 
 _LABELS = {state: state for state in STATES} | {"recovered": "succeeded on a retry"}
 _MARKS = {"recovered": "•", "failed": "✕", "aborted": "/", "running": "▸", "retrying": "↻"}
 
 
-def render(facts: Facts) -> str:
+def render(facts: PageFacts) -> str:
     style, script = (
         resources.files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "map.js")
     )
@@ -45,7 +45,7 @@ def _digest(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _phase(facts: Facts) -> str:
+def _phase(facts: PageFacts) -> str:
     return facts.status.phase.label if facts.status.done or facts.has_runner else "stopped"
 
 
@@ -53,7 +53,7 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d at %H:%M:%S} UTC"
 
 
-def _header(facts: Facts) -> Element:
+def _header(facts: PageFacts) -> Element:
     status = facts.status
     setting = f"{facts.executor} executor, up to {facts.parallelism:,} at once"
     notices = (
@@ -73,7 +73,7 @@ def _header(facts: Facts) -> Element:
     )
 
 
-def _figures(facts: Facts) -> Iterator[tuple[str, str]]:
+def _figures(facts: PageFacts) -> Iterator[tuple[str, str]]:
     counts, timing = facts.census.counts, facts.timing
     yield "items", f"{facts.status.size:,}{' so far' if facts.status.open else ''}"
     yield "succeeded", f"{counts['succeeded'] + counts['recovered']:,}"
@@ -89,7 +89,7 @@ def _section(name: str, title: str, *children: Child) -> Element:
     return tag("section", tag("h2", title), *children, id=name)
 
 
-def _map(facts: Facts) -> Element:
+def _map(facts: PageFacts) -> Element:
     if not facts.status.size:
         return _section("items", "Items", tag("p", "The map has no items.", class_="quiet"))
     legend = (
@@ -122,7 +122,7 @@ def _map(facts: Facts) -> Element:
     return _section("items", "Items", tag("ul", *legend, class_="legend"), canvas, controls)
 
 
-def _times(facts: Facts) -> Iterator[Element]:
+def _times(facts: PageFacts) -> Iterator[Element]:
     timing = facts.timing
     if not timing.count:
         yield _section(
@@ -141,7 +141,7 @@ def _times(facts: Facts) -> Iterator[Element]:
     yield _slowest(facts)
 
 
-def _caveats(facts: Facts) -> Iterator[str]:
+def _caveats(facts: PageFacts) -> Iterator[str]:
     if facts.sampled < facts.started:
         yield (
             f"Times are from a random sample of {facts.sampled:,} of the {facts.started:,} items that "
@@ -157,7 +157,7 @@ def _caveats(facts: Facts) -> Iterator[str]:
     yield facts.clock_note
 
 
-def _slowest(facts: Facts) -> Element:
+def _slowest(facts: PageFacts) -> Element:
     rows = (
         tag(
             "tr",
@@ -174,14 +174,14 @@ def _slowest(facts: Facts) -> Element:
     return _section("slowest", title, tag("table", tag("thead", heads), tag("tbody", *rows)))
 
 
-def _failures(facts: Facts) -> Element:
+def _failures(facts: PageFacts) -> Element:
     causes = [_cause(facts, cause) for cause in facts.census.causes]
     if causes:
         causes[0].set("open", "")
     return _section("failures", "Failures", *causes or [tag("p", "No item has failed.", class_="quiet")])
 
 
-def _cause(facts: Facts, cause: Cause) -> Element:
+def _cause(facts: PageFacts, cause: Cause) -> Element:
     details = tag(
         "details",
         tag(

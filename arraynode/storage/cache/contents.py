@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from arraynode.storage import uploads
+from arraynode.storage.inputs import uploads
 from arraynode.storage.overlap import overlapped
-from copilot import http_files, remote, storage
-from copilot.storage import chunks_of
+from copilot import storage
+from copilot.storage import chunks_of, http_files, remote
 
 _REMEMBERED = 100_000
 _READS_AT_ONCE = 8

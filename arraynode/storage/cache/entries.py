@@ -19,9 +19,9 @@ from attrs import evolve, frozen
 
 from arraynode.core.jobs import Attempt
 from arraynode.core.task import Task
-from arraynode.storage.archive import Archive, Stream, verified
 from arraynode.storage.cache.contents import Leaf, digest_of, leaves
-from arraynode.storage.committed import checked_outputs
+from arraynode.storage.records.archive import Archive, Stream, verified
+from arraynode.storage.records.committed import checked_outputs
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.checksums import Checksum, checksum_of
@@ -40,7 +40,7 @@ class Miss(Exception):
     """The entry is absent, damaged or too new."""
 
 
-class Unreadable(Miss):
+class UnreadableEntry(Miss):
     """The cache did not say whether it has the entry."""
 
 
@@ -163,7 +163,7 @@ def _reading() -> Iterator[None]:
     except FileNotFoundError as error:
         raise Miss from error
     except (OSError, ValueError) as error:
-        raise Unreadable(error) from error
+        raise UnreadableEntry(error) from error
 
 
 def _checksum(key: bytes, body: bytes) -> bytes:

@@ -11,9 +11,8 @@ from arraynode.core.jobs import Attempt
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import Hasher
-from arraynode.storage.cache.entries import Entries, Miss, Unreadable
+from arraynode.storage.cache.entries import Entries, Miss, UnreadableEntry
 from arraynode.storage.cache.keys import (
     KEY_BYTES,
     NO_NOTE,
@@ -25,7 +24,8 @@ from arraynode.storage.cache.keys import (
     read_notes,
 )
 from arraynode.storage.cache.scan import FailureLimit, Scan, items_per_thread
-from arraynode.storage.staging import task_and_prefix
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable
@@ -162,7 +162,7 @@ class _Finder:
         except Miss as miss:
             if entry:
                 self._archive.wipe(*attempt)
-            if isinstance(miss, Unreadable):
+            if isinstance(miss, UnreadableEntry):
                 self._cache.fail(miss)
             else:
                 self._cache.reset()

@@ -24,7 +24,7 @@ def items_per_thread(url: str) -> int:
     return _QUICK_ITEMS_PER_THREAD if storage.is_local(url) else 1
 
 
-class Stopped(Exception):
+class ScanStopped(Exception):
     pass
 
 
@@ -36,7 +36,7 @@ class Scan:
 
     def tick(self) -> None:
         if self.stopped:
-            raise Stopped
+            raise ScanStopped
         self.ticks += 1
 
     def run(self, work: Callable[[_T], None], items: Iterable[_T], url: str) -> None:

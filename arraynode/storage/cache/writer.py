@@ -12,13 +12,13 @@ from arraynode.core.jobs import Attempt
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.storage.archive import Archive
 from arraynode.storage.cache.contents import stamp_of
 from arraynode.storage.cache.entries import Entries
 from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, PAGE, Keys, Surroundings, read_notes
-from arraynode.storage.cache.scan import FailureLimit, Scan, Stopped
+from arraynode.storage.cache.scan import FailureLimit, Scan, ScanStopped
+from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.overlap import Background
-from arraynode.storage.staging import task_and_prefix
+from arraynode.storage.records.archive import Archive
 from copilot.formats.table import ItemTable
 
 ABORT_SECONDS = 3.0
@@ -81,7 +81,7 @@ class CacheWriter:
     def _run(self, spec: ArraySpec, status: Status) -> None:
         try:
             self._store_all(spec, status)
-        except Stopped:
+        except ScanStopped:
             pass
         except Exception as error:
             self._fail(error)

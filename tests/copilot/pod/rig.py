@@ -9,12 +9,12 @@ from pathlib import Path
 
 import attrs
 
-from arraynode.storage.archive import Archive
+from arraynode.storage.records.archive import Archive
 from copilot.formats.records import read_record
 from copilot.formats.table import write_table
 from copilot.formats.types import Signature
 from copilot.pod.launch import setup_command, wrapper_command
-from copilot.pod.plan import Plan
+from copilot.pod.plan import PodPlan
 from tests.waiting import until
 
 
@@ -28,7 +28,7 @@ class Rig:
 
     def set_up(self, command, items=("a",), *, type="str", outputs=None, **settings):
         write_table(self.prefix, Signature.parse({"item": type}, {}).inputs, {}, [{"item": x} for x in items])
-        plan = Plan(
+        plan = PodPlan(
             prefix=self.prefix,
             command=["sh", "-c", command] if isinstance(command, str) else command,
             outputs=outputs or {},

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from copilot.pod.channel import Channel, Report
-from copilot.pod.plan import Plan
+from copilot.pod.plan import PodPlan
 
 
 @pytest.mark.parametrize("line", [b"exited", b"exited x", b"finished 0", b"\xff 0", b""])
@@ -13,7 +13,9 @@ def test_a_report_that_cannot_be_read_ends_the_channel(tmp_path, line):
     for name in ("orders", "reports", "lifeline"):
         os.mkfifo(pipes / name)
     settings = {"start_seconds": 60, "grace_seconds": 1, "folder": str(tmp_path)}
-    plan = Plan(prefix="p", command=["true"], outputs={}, attempts=[(0, 0)], containers=["task"], **settings)
+    plan = PodPlan(
+        prefix="p", command=["true"], outputs={}, attempts=[(0, 0)], containers=["task"], **settings
+    )
     reports = []
 
     async def listen():

@@ -22,13 +22,13 @@ import arraynode
 from arraynode import AgentExecutor, AgentOptions, AgentRegistry, ArrayNode, ArraySpec, Status, Task
 from arraynode.core.jobs import Attempt
 from arraynode.executors.agents import answers
-from arraynode.executors.agents.calls import Calls
+from arraynode.executors.agents.calls import AgentCalls
 from arraynode.executors.agents.handles import Handle, read_handle
 from arraynode.executors.agents.job import AgentJob, MapInputs
-from arraynode.storage.flyte_literals import to_literal
+from arraynode.storage.results.flyte_literals import to_literal
 from arraynode.testing import ExecutorContract
-from copilot import refusals
 from copilot.formats.types import parse_type
+from copilot.limits import refusals
 from tests.executors.agents.connectors import Calculator, Resource, Warehouse, agents_file, running, squared
 from tests.executors.agents.servers import ConnectorServer, services
 from tests.flyte import tasks
@@ -456,7 +456,7 @@ def test_a_refused_login_fails_the_map_also_after_a_restart(host, monkeypatch):
     async def refuse(*_):
         raise Refused
 
-    monkeypatch.setattr(Calls, "create", refuse)
+    monkeypatch.setattr(AgentCalls, "create", refuse)
     host.serve(Warehouse())
     host.begin(3, parallelism=1)
     host.run_until(lambda: host.status.live)

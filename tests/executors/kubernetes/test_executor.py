@@ -10,16 +10,17 @@ from attrs import evolve
 from arraynode import ArrayNode, ArraySpec, MapPhase, Status, Task
 from arraynode.core.jobs import COMMITTED, STOPPED, VANISHED, Attempt, Job, Outcome, Stage, Verdict
 from arraynode.core.pod import PodOptions
-from arraynode.executors import actions
 from arraynode.executors.kubernetes import KubernetesExecutor, backend
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod
 from arraynode.executors.kubernetes.names import MAP_LABEL, TIMEOUT_ANNOTATION, pod_name
 from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
+from arraynode.executors.table import actions
 from arraynode.kube.client import Client
-from arraynode.storage.archive import Archive
-from copilot import refusals, storage
+from arraynode.storage.records.archive import Archive
+from copilot import storage
 from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit
+from copilot.limits import refusals
 from tests.executors.one_job import BATCH, JOB, OneJob
 from tests.kube.api_server import HANG_UP, PASS, captured_error, forbidden
 from tests.storage.driving import stage

@@ -7,7 +7,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.node import ArrayNode
-from arraynode.storage.archive import Archive
+from arraynode.storage.records.archive import Archive
 from tests.storage.driving import stage
 from tests.waiting import until
 

@@ -6,7 +6,7 @@ from collections import Counter
 from attrs import evolve
 
 from arraynode.core.phases import SubtaskPhase
-from arraynode.hosting.folder import RunFolder
+from arraynode.hosting.places.folder import RunFolder
 from tests.cli.shell import sh
 
 HOSTILE = "</pre></script><script>alert(1)</script><img src=x onerror=alert(2)>&amp;"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from arraynode.cli.reading import write_report
-from arraynode.hosting.refs import Ref
+from arraynode.hosting.places.refs import Ref
 from arraynode.report.html import facts
-from arraynode.storage.archive import Archive
+from arraynode.storage.records.archive import Archive
 from copilot.formats.records import Commit, Span, decode, encode
 from copilot.storage import StorageUnavailable
 from tests.cli.shell import WAIT, sh

@@ -1,0 +1,1 @@
+"""The job table, which makes an executor of any backend."""

@@ -1,0 +1,1 @@
+"""Maps that read other maps, and streams that a stored spec cannot hold."""

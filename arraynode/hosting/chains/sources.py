@@ -1,0 +1,151 @@
+"""What a stored spec cannot hold: its stream, and the way to the maps that it refers to."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+
+from attrs import evolve
+
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.spec import ArraySpec, Rows
+from arraynode.core.upstream import Outputs
+from arraynode.hosting.chains.reducing import reduced
+from arraynode.hosting.places.place import Place
+from arraynode.hosting.places.refs import open_address
+from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.items.source import RowSource
+
+ELSEWHERE = "elsewhere"
+"""In `SavedMap.submitted`: the upstream's prefix for each input that refers to another host's map."""
+
+
+def references(spec: ArraySpec) -> dict[str, Outputs]:
+    """By input, mapped or constant."""
+    return spec.upstreams | reduced(spec.task)
+
+
+class Sources:
+    """Serves one loop, and any thread. An open map waits for its stream until that is given, or given up."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._streams: dict[str, RowSource] = {}
+        self._given: dict[str, Rows] = {}
+        self._elsewhere: dict[str, dict[str, Outputs]] = {}
+        self._downstream: defaultdict[str, set[str]] = defaultdict(set)
+
+    def give_stream(self, uid: str, rows: Rows) -> None:
+        """The very same rows go on from where they are. An iterator cannot start again, even if it broke."""
+        with self._lock:
+            is_iterator = isinstance(rows, Iterator)
+            readers = [each for each, given in self._given.items() if given is rows]
+            if is_iterator and readers and uid not in readers:
+                raise ValueError(f"the map {readers[0]} reads the same iterator: give each map its own")
+            stream = self._streams.setdefault(uid, RowSource())
+            if not (uid in readers and stream.reading and (is_iterator or not stream.reading.error)):
+                self._given[uid] = rows
+                stream.give(rows)
+
+    def give_references(self, uid: str, elsewhere: dict[str, Outputs]) -> None:
+        if elsewhere:
+            self._elsewhere[uid] = elsewhere
+
+    def give_up(self, saved: SavedMap) -> bool:
+        """Stop waiting for a stream that was not given, and return whether that is news."""
+        if saved.spec.items is not None or not saved.status.open:
+            return False
+        with self._lock:
+            stream = self._streams.setdefault(saved.spec.uid, RowSource())
+            if is_awaited := not (stream.reading or stream.is_given_up):
+                stream.give_up()
+            return is_awaited
+
+    def missing(self, saved: SavedMap) -> str:
+        """Why the map cannot reach its upstream, if so."""
+        if saved.submitted.get(ELSEWHERE) and saved.spec.uid not in self._elsewhere:
+            return f"the map {saved.spec.uid} reads from a map of another host: submit it again"
+        return ""
+
+    def bound(self, saved: SavedMap) -> ArraySpec:
+        """The spec with its stream, and with references that can be read."""
+        spec = saved.spec
+        if spec.items is None and saved.status.open and spec.task:
+            with self._lock:
+                spec = evolve(spec, items=self._streams.setdefault(spec.uid, RowSource()))
+        bound = {
+            name: each if each.read else evolve(each, read=self._reader(spec.uid, name, each))
+            for name, each in references(spec).items()
+        }
+        if spec.lists and bound.keys() & spec.lists.keys():
+            spec = evolve(spec, items={name: bound.get(name, each) for name, each in spec.lists.items()})
+        if spec.task and bound.keys() & spec.task.constants.keys():
+            constants = {name: bound.get(name, each) for name, each in spec.task.constants.items()}
+            spec = evolve(spec, task=evolve(spec.task, constants=constants))
+        return spec
+
+    def is_polled(self, saved: SavedMap) -> bool:
+        """Whether it reads from a map in another store, whose saves wake nobody here."""
+        return saved.spec.uid in self._elsewhere or any(
+            each.folder for each in references(saved.spec).values()
+        )
+
+    def with_upstreams(self, saved: SavedMap) -> list[SavedMap]:
+        """The map, and those in this store that it waits for, however far back."""
+        found, left = {saved.spec.uid: saved}, [saved]
+        while left:
+            downstream = left.pop()
+            for name, each in references(downstream.spec).items():
+                if each.folder or name in downstream.submitted.get(ELSEWHERE, ()) or each.uid in found:
+                    continue
+                if (upstream := self._store.read(each.uid)) and not upstream.status.done:
+                    found[each.uid] = upstream
+                    left.append(upstream)
+        return list(found.values())
+
+    def downstream(self, uid: str) -> list[str]:
+        """The maps that have been bound to this one."""
+        with self._lock:
+            return list(self._downstream.get(uid, ()))
+
+    def let_go(self, saved: SavedMap) -> None:
+        """Of a map that is done, keep only what a retry can use."""
+        uid, status = saved.spec.uid, saved.status
+        with self._lock:
+            if stream := self._streams.get(uid):
+                stream.pause()
+                if not (status.open and stream.reading):
+                    # An executor may keep the spec that holds the stream.
+                    self._streams.pop(uid).reading = None
+                    self._given.pop(uid, None)
+            for each in references(saved.spec).values():
+                self._downstream[each.uid].discard(uid)
+        if not status.open and status.counts()[SubtaskPhase.SUCCEEDED] == status.size:
+            self._elsewhere.pop(uid, None)
+
+    def pause(self) -> None:
+        with self._lock:
+            for stream in self._streams.values():
+                stream.pause()
+
+    def _reader(self, uid: str, name: str, outputs: Outputs) -> Callable[[], object] | None:
+        if outputs.folder:
+            return partial(_read_place, cache(partial(_open_with_data, outputs.folder)), outputs)
+        if given := self._elsewhere.get(uid, {}).get(name):
+            return given.read
+        with self._lock:
+            self._downstream[outputs.uid].add(uid)
+        return partial(read_existing, self._store, outputs.uid)
+
+
+def _open_with_data(address: str) -> Place:
+    if (place := open_address(address)).spec.task is None:
+        place.check_data()
+    return place
+
+
+def _read_place(opened: Callable[[], Place], outputs: Outputs) -> SavedMap:
+    if (saved := opened().store.read(outputs.uid)) is None:
+        raise ValueError(f"{outputs.folder} now holds another run than the one that this map reads from")
+    return saved

@@ -1,0 +1,97 @@
+"""Another map, whose outputs are this run's items."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+
+from arraynode.hosting.places.folder import STORE, RunFolder
+from arraynode.hosting.places.place import Place
+from arraynode.hosting.places.refs import Ref, open_address
+from arraynode.hosting.plan import Upstream
+from arraynode.hosting.run import LOOK_SECONDS
+from arraynode.hosting.stores import lock
+from arraynode.items.names import LONE_INPUT
+from arraynode.storage.prefix.owner import is_vacant
+from arraynode.storage.results.publish_names import STDOUT
+
+SET_UP_SECONDS = 10.0
+_WATCH_SECONDS = 1.0
+
+
+def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
+    """Two runs that are started together come up in either order."""
+    if (path := ref.folder) is None:
+        if not ((status := (place := ref.open()).status).size or status.done):
+            say(f"waiting: {ref.text} has not begun")
+        while not ((status := place.status).size or status.done):
+            time.sleep(LOOK_SECONDS)
+        place.check_data()
+        return place
+    deadline = None
+    while True:
+        if path.is_dir() and not is_vacant(os.fspath(path)):
+            has_runner = lock.is_locked(path)
+            if not has_runner or ((path / STORE).is_file() and RunFolder(path).store.is_set_up()):
+                break
+        elif path.is_file() or (deadline and time.monotonic() > deadline):
+            break
+        if deadline is None:
+            deadline = time.monotonic() + SET_UP_SECONDS
+            say(f"waiting: {path} is not set up yet")
+        time.sleep(LOOK_SECONDS)
+    return RunFolder.open(path)
+
+
+def outputs_of(folder: Place, wanted: Collection[str]) -> tuple[Upstream, dict[str, str]]:
+    """The link to that run, and the types of the inputs that it gives."""
+    if folder.plan.function:
+        raise ValueError(
+            f"--items-from: {folder.ref} holds the results of a Python function, which have no types"
+        )
+    spec, outputs = folder.spec, folder.plan.task.outputs
+    if spec.agent and not outputs:
+        raise ValueError(f"--items-from: {folder.ref} declares no outputs, and its agents print nothing")
+    names, types = inputs_from(outputs, wanted)
+    return Upstream(folder=folder.address, uid=spec.uid, outputs=names), types
+
+
+def inputs_from(outputs: Mapping[str, str], wanted: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The output that each input takes, and its type. A map that declares none passes on what it printed."""
+    if outputs:
+        return {name: name for name in outputs}, dict(outputs)
+    name = STDOUT if STDOUT in wanted else LONE_INPUT
+    return {name: STDOUT}, {name: "str"}
+
+
+def open_upstream(upstream: Upstream) -> Place:
+    try:
+        folder = open_address(upstream.folder)
+    except ValueError as error:
+        raise ValueError(f"this run's items come from another, and {error}") from None
+    if folder.spec.uid != upstream.uid:
+        raise ValueError(
+            f"{upstream.folder} now holds another run than the one that this run's items come from"
+        )
+    return folder
+
+
+def why_waiting(upstream: Upstream | None) -> str:
+    """Empty unless nobody drives the upstream map. Raises ValueError if it is gone."""
+    folder = open_upstream(upstream) if upstream else None
+    if folder is None or folder.has_runner() or folder.status.done:
+        return ""
+    return f"the upstream run is stopped. To go on with it: arraynode resume {folder.ref}"
+
+
+class UpstreamWatch:
+    """Says once that the upstream has stopped. It looks anew, as an open store outlives its file."""
+
+    def __init__(self, upstream: Upstream | None, say: Callable[[str], None]) -> None:
+        self._upstream, self._say = upstream, say
+        self._said, self._due = "", 0.0
+
+    def look(self) -> None:
+        if time.monotonic() >= self._due:
+            if (why := why_waiting(self._upstream)) not in ("", self._said):
+                self._say(f"waiting: {why}")
+            self._said, self._due = why, time.monotonic() + _WATCH_SECONDS

@@ -1,0 +1,172 @@
+"""Making a run folder, or finding that it holds the same map already.
+
+The store is written first and whole, and says when the rest is there. Every later step can be
+repeated, so a set-up that was killed at any point is finished by the next.
+"""
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from attrs import evolve
+
+from arraynode.hosting.executors import kind_of
+from arraynode.hosting.places.folder import STORE, RunFolder
+from arraynode.hosting.plan import OTHER_COMMAND, OTHER_ENV, OTHER_IMAGE, OTHER_ITEMS, Plan
+from arraynode.hosting.stores import lock
+from arraynode.hosting.stores.folder import FolderStore
+from arraynode.items.sources import Items
+from arraynode.storage.arrivals.stream import check_replay
+from arraynode.storage.inputs.staging import OtherRun, given_table
+from arraynode.storage.prefix import owner
+from arraynode.storage.prefix.removal import remove_if_empty
+from copilot import storage
+
+_RETRY_ARGUMENTS = {
+    OTHER_COMMAND: "-- NEW COMMAND",
+    OTHER_IMAGE: "--image IMAGE",
+    OTHER_ENV: "--env NAME=VALUE",
+}
+
+
+@contextmanager
+def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
+    """Give the folder for `plan`, locked and set up. If it is refused, all is left as it was."""
+    with ExitStack() as held:
+        with ExitStack() as undo:
+            _make_folders(path, undo)
+            _hold(lock.locked(path), held, undo)
+            if not (path / STORE).exists():
+                _create_store(path, plan, undo)
+            folder = RunFolder(path)
+            undo.callback(folder.store.close)  # NFS keeps a deleted file in its folder while it is open.
+            if folder.plan.function:
+                folder.refuse_for_function()
+            plan = plan.with_retries_of(folder.plan)
+            if difference := folder.plan.difference(plan):
+                raise _refusal(folder, difference)
+            if folder.store.is_set_up():
+                storage.note_login_has_worked(folder.prefix)
+                folder.check_data()
+                folder.check_resumable()
+                held.enter_context(folder.prefix_taken())
+            else:
+                _take_prefix(folder, held, undo)
+                _fill(folder, items, undo)
+            _adopt_policy(folder, plan)
+            undo.pop_all()
+        yield folder
+
+
+def settled(plan: Plan, path: Path) -> Plan:
+    """The plan with what its executor settles before a run, such as the namespace of its pods."""
+    return kind_of(plan).settle(plan, lambda: earlier_plan(path))
+
+
+def earlier_plan(path: Path) -> Plan | None:
+    with suppress(ValueError):  # `start` names the damage.
+        return RunFolder(path).plan if (path / STORE).is_file() else None
+    return None
+
+
+def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Read a stream as far as the folder has it, and refuse one that differs. Returns it from its start."""
+    status, task = folder.status, folder.plan.task
+    try:
+        check_replay(folder.spec, status, islice(rows, status.size if status.open else None))
+    except ValueError as error:
+        raise _refusal(folder, f"{OTHER_ITEMS} ({error})") from None
+    stored = islice(given_table(folder.prefix, task).rows(), status.size)
+    return chain(({name: row[name] for name in row if name not in task.constants} for row in stored), rows)
+
+
+def _refusal(folder: RunFolder, difference: str) -> OtherRun:
+    advice, quoted = "use another --dir for this one", shlex.quote(str(folder.path))
+    if (arguments := _RETRY_ARGUMENTS.get(difference)) and folder.store.is_set_up():
+        abort = "" if folder.status.done else f"arraynode abort {quoted} && "
+        advice += f", or keep its results and run the rest: {abort}arraynode retry {quoted} {arguments}"
+    else:
+        advice += " (runs that share a --cache reuse each other's results)"
+    # A task often changes the very folder that was globbed.
+    if difference == OTHER_ITEMS and folder.store.is_set_up():
+        advice += f", or go on with the items it began with: arraynode resume {quoted}"
+    return OtherRun(f"{folder.path} holds a run with {difference}: {advice}")
+
+
+def _make_folders(path: Path, undo: ExitStack) -> None:
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{path} is a file, and a folder is needed there")
+    for missing in reversed([place for place in (path, *path.parents) if not place.exists()]):
+        missing.mkdir(exist_ok=True)
+        undo.callback(remove_if_empty, missing)
+
+
+def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
+    if not owner.is_vacant(os.fspath(path)):
+        raise ValueError(
+            f"{path} is not empty and is not a run folder (it has no {STORE}): use another --dir"
+        )
+    FolderStore.create(path / STORE, plan)
+    undo.callback(_remove_contents, path, last=STORE)
+
+
+def _take_prefix(folder: RunFolder, held: ExitStack, undo: ExitStack) -> None:
+    if storage.is_local(folder.prefix):
+        _make_folders(Path(folder.prefix), undo)
+    _hold(folder.prefix_taken(), held, undo)
+
+
+def _hold(taken: AbstractContextManager[None], held: ExitStack, undo: ExitStack) -> None:
+    """If the set-up is undone, the lock's file must go before the folder that it is in can."""
+    own = held.enter_context(ExitStack())
+    own.enter_context(taken)
+    undo.callback(own.close)
+
+
+def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
+    try:
+        folder.open_sink().close()
+        uploads, digest = folder.kind.needs_uploads, folder.plan.items_digest
+        if folder.plan.is_listed:
+            owner.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
+        else:
+            owner.claim_and_stage(folder.spec, None, uploads=uploads)
+    except BaseException as error:
+        if storage.is_local(folder.prefix) or isinstance(error, ValueError):
+            undo.callback(_give_up, folder.prefix, folder.spec.uid)
+        else:
+            # Only this folder can go on with what is uploaded, so it stays.
+            undo.pop_all()
+        raise
+    folder.store.mark_set_up()
+
+
+def _give_up(place: str, uid: str) -> None:
+    """Storage that refused the set-up may refuse this too, and must not hide the first refusal."""
+    with suppress(PermissionError, FileNotFoundError):
+        owner.give_up(place, uid)
+
+
+def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
+    kept = folder.plan.spec
+    plan = evolve(
+        plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or plan.spec.suspend)
+    )
+    if folder.status.done:
+        plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream, slurm=plan.slurm)
+    if plan != folder.plan:
+        folder.store.replace_plan(plan)
+
+
+def _remove_contents(path: Path, *, last: str) -> None:
+    """Empty a folder that we found empty. The file that marks it as ours goes last, in case of a kill."""
+    for entry in sorted(path.iterdir(), key=lambda entry: entry.name == last):
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        elif entry.name != storage.LOCK_FILE:
+            entry.unlink()

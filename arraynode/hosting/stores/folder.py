@@ -1,0 +1,175 @@
+"""The SQLite file that holds a run folder's plan and its status, as a store of one map."""
+
+import json
+import os
+import sqlite3
+import threading
+import weakref
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import cattrs
+from attrs import evolve
+
+from arraynode.core.status import Status
+from arraynode.hosting.plan import Plan
+from arraynode.hosting.stores.store import Conflict, SavedMap
+from arraynode.storage.sqlite.errors import plain_errors
+from arraynode.storage.sqlite.files import connect
+from copilot import storage
+from copilot.formats.documents import is_altered, refuse_newer, with_checksum
+
+FORMAT_VERSION = 3
+"""Version 2 is for a stream or a chained map, which an older reader would take for a list. Version 3 is for a
+map on Slurm, which it would run on the login node."""
+DEFAULT_PREFIX = "data"
+_SCHEMA = """
+CREATE TABLE run (
+    plan TEXT NOT NULL,
+    set_up INTEGER NOT NULL,
+    abort_reason TEXT,
+    revision INTEGER NOT NULL,
+    status TEXT NOT NULL
+)
+"""
+
+
+class Damaged(ValueError):
+    """A file of a run is missing, or is not what was written."""
+
+    def __init__(self, place: object, detail: object) -> None:
+        super().__init__(f"{place} is damaged ({detail}): restore it, or start again with another --dir")
+
+
+def _plan_text(plan: Plan) -> str:
+    return with_checksum(json.dumps(cattrs.unstructure(plan)))
+
+
+class FolderStore:
+    """Any number of processes may have it open. It closes by itself when it is dropped.
+
+    It keeps SQLite's rollback journal: unlike a write-ahead log, that leaves one file to copy, and
+    can be read on a network or read-only disk.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._home = path, path.absolute().parent
+        self._lock = threading.RLock()
+        self._last_read: tuple[int, Plan, SavedMap] | None = None
+        """With SQLite's `data_version` of that time, which only another connection's write changes."""
+        with plain_errors(path, Damaged):
+            self._db = connect(path, "rw")
+        self.close = weakref.finalize(self, self._db.close)
+        self.close.atexit = False  # A runner's thread may still be saving.
+        try:
+            self._check_format()
+            self._current()
+        except BaseException:
+            self.close()
+            raise
+
+    @staticmethod
+    def create(path: Path, plan: Plan, status: Status | None = None) -> None:
+        """Write a new store in one step, so that it is whole or absent. A function's needs no set-up."""
+        status = status or Status.initial(plan.spec)
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
+            db.execute(f"PRAGMA user_version = {3 if plan.slurm else 1 if plan.is_listed else 2}")
+            db.execute(_SCHEMA)
+            db.execute(
+                "INSERT INTO run VALUES (?, ?, NULL, ?, ?)",
+                (
+                    _plan_text(plan),
+                    bool(plan.function),
+                    status.revision,
+                    json.dumps(status.to_dict()),
+                ),
+            )
+            storage.write_bytes(os.fspath(path), db.serialize())
+
+    def uids(self) -> list[str]:
+        return [self.plan().spec.uid]
+
+    def read(self, uid: str) -> SavedMap | None:
+        saved = self.saved()
+        return saved if saved.spec.uid == uid else None
+
+    def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
+        with self._lock:
+            with plain_errors(self._path, Damaged), self._db:
+                self._db.execute("BEGIN EXCLUSIVE")
+                version, plan, current = self._current()
+                if current is not replacing and current != replacing:
+                    raise Conflict(f"{self._path} has changed since it was read")
+                if saved.spec is not current.spec:
+                    plan = plan.with_spec(saved.spec, current.status.generation)
+                    if saved.spec.pod != plan.spec.pod:
+                        saved = evolve(saved, spec=evolve(saved.spec, pod=plan.spec.pod))
+                    self._set(plan=_plan_text(plan))
+                status = json.dumps(saved.status.to_dict())
+                self._set(abort_reason=saved.abort_reason, revision=saved.status.revision, status=status)
+            self._last_read = version, plan, saved
+
+    def saved(self) -> SavedMap:
+        """The one map. Its output prefix is a full path or a URL, which the plan's need not be."""
+        return self._current()[2]
+
+    def plan(self) -> Plan:
+        return self._current()[1]
+
+    def replace_plan(self, plan: Plan) -> None:
+        self._set(plan=_plan_text(plan))
+
+    def is_set_up(self) -> bool:
+        """Whether every other file of the run was written. From then on, a missing one is damage."""
+        return bool(self._row("SELECT set_up FROM run")[0])
+
+    def mark_set_up(self) -> None:
+        self._set(set_up=1)
+
+    def _current(self) -> tuple[int, Plan, SavedMap]:
+        with self._lock:
+            (version,) = self._row("PRAGMA data_version")
+            if self._last_read is None or self._last_read[0] != version:
+                plan, status, abort_reason = self._row("SELECT plan, status, abort_reason FROM run")
+                plan = self._plan(plan)
+                prefix = plan.spec.output_prefix or DEFAULT_PREFIX
+                prefix = os.fspath(self._home / prefix) if storage.is_local(prefix) else prefix
+                spec = evolve(plan.spec, output_prefix=prefix, items=plan.columns)
+                saved = SavedMap(spec=spec, status=self._status(status), abort_reason=abort_reason)
+                self._last_read = version, plan, saved
+            return self._last_read
+
+    def _plan(self, text: str) -> Plan:
+        try:
+            if is_altered(text.encode(), document := json.loads(text)):
+                raise ValueError("its checksum differs")
+            return cattrs.structure(document, Plan)
+        except (ValueError, TypeError, AttributeError, cattrs.BaseValidationError) as error:
+            raise Damaged(self._path, "its plan cannot be read") from error
+
+    def _status(self, text: str) -> Status:
+        try:
+            return Status.from_dict(json.loads(text))
+        except (json.JSONDecodeError, TypeError) as error:
+            raise Damaged(self._path, "its status cannot be read") from error
+        except ValueError as error:
+            raise ValueError(f"{self._path}: {error}") from error
+
+    def _check_format(self) -> None:
+        (version,) = self._row("PRAGMA user_version")
+        refuse_newer(self._path, version, FORMAT_VERSION)
+        if version < 1 or self._row("PRAGMA quick_check")[0] != "ok":
+            raise Damaged(self._path, "it is not a whole run store")
+
+    def _row(self, query: str) -> Any:
+        with self._lock, plain_errors(self._path, Damaged):
+            rows = self._db.execute(query).fetchall()
+        if not rows:
+            raise Damaged(self._path, "it holds no run")
+        return rows[0]
+
+    def _set(self, **columns: object) -> None:
+        with self._lock, plain_errors(self._path, Damaged):
+            self._last_read = None
+            self._db.execute(f"UPDATE run SET {', '.join(f'{name} = :{name}' for name in columns)}", columns)

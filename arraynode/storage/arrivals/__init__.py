@@ -1,0 +1,1 @@
+"""Items that come while a map runs, from a stream or from an upstream map."""

@@ -1,0 +1,112 @@
+"""A chained map's rows, from the results of its upstream maps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from attrs import frozen
+
+from arraynode.core.intake import Intake
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status, Subtask
+from arraynode.core.upstream import Outputs
+from arraynode.items.source import row_checker
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.results.reading import Printed, passed_on, results_at
+from copilot import storage
+from copilot.formats.values import checked, map_files
+
+
+@frozen
+class _Upstream:
+    spec: ArraySpec
+    status: Status
+
+    @classmethod
+    def read(cls, outputs: Outputs, at_least: int) -> Self:
+        saved: Any = outputs.read() if outputs.read else None
+        if saved is None:
+            raise ValueError(f"the upstream map {outputs.folder or outputs.uid} is not found")
+        size = None if saved.status.source and outputs.size is None else saved.status.size
+        has_shrunk = saved.status.done and saved.status.size < at_least
+        if (saved.status.uid, size) != (outputs.uid, outputs.size) or has_shrunk:
+            raise ValueError(
+                f"another map has taken the place of the upstream {outputs.folder or outputs.uid}"
+            )
+        return cls(saved.spec, saved.status)
+
+    def failure(self, subtask: Subtask) -> str | None:
+        """Empty for a success, and None while there may yet be one."""
+        if subtask.phase is SubtaskPhase.SUCCEEDED:
+            return ""
+        if subtask.phase is SubtaskPhase.FAILED:
+            return f"upstream {self.spec.name} failed: {subtask.cause}"
+        if self.status.done:
+            return f"upstream {self.spec.name} ended with no result: {self.status.reason or subtask.cause}"
+        return None
+
+    def outputs(self, indexes: Sequence[int]) -> Iterator[Mapping[str, Any]]:
+        try:
+            for result in results_at(self.spec, self.status, indexes):
+                yield passed_on(result.outputs or {})
+        except ValueError as error:
+            raise ValueError(f"upstream {self.spec.name}: {error}") from error
+
+
+class Chain:
+    """The upstream maps as they are saved now. Raises ValueError if one is gone, or is another."""
+
+    def __init__(self, spec: ArraySpec, size: int) -> None:
+        self._spec = spec
+        references = {(each.uid, each.folder): each for each in spec.upstreams.values()}
+        self._maps = {key: _Upstream.read(each, size) for key, each in references.items()}
+
+    def growth(self) -> Intake:
+        maps = sorted(self._maps.values(), key=lambda each: (each.status.size, each.status.open))
+        shortest, longest = maps[0], maps[-1]
+        size, name = shortest.status.size, shortest.spec.name
+        if not shortest.status.open and longest.status.size > size:
+            detail = f"upstream {name} has {size:,} items, and {longest.spec.name} has more"
+            return Intake(size=size, error=f"mapped lists must be equally long: {detail}")
+        for each in maps:
+            if each.status.open and each.status.done and each.status.size == size:
+                cause = f"upstream {each.spec.name} ended before its source did: {each.status.reason}"
+                return Intake(size=size, error=cause)
+        return Intake(size=size, ended=not any(each.status.open for each in maps))
+
+    def failures(self, indexes: Sequence[int]) -> dict[int, str]:
+        """For the items up to the first that must wait: why each cannot run, or "" if it can."""
+        known = [index for index in indexes if all(index < each.status.size for each in self._maps.values())]
+        columns = [map(each.failure, each.status.subtasks_at(known)) for each in self._maps.values()]
+        decided = {}
+        for index, *causes in zip(known, *columns, strict=True):
+            if not (cause := next(filter(None, causes), "")) and None in causes:
+                break
+            decided[index] = cause
+        return decided
+
+    def rows(self, indexes: Sequence[int], cwd: str) -> Iterator[dict[str, Any] | str]:
+        """For items whose upstream items have all succeeded: each row, or why that item cannot have one."""
+        task, references = task_and_prefix(self._spec)[0], self._spec.upstreams
+        lists = {name: each for name, each in (self._spec.lists or {}).items() if isinstance(each, Sequence)}
+        types, check = task.signature.inputs, row_checker(task, cwd, lists)
+        streams = {key: each.outputs(indexes) for key, each in self._maps.items()}
+        for index in indexes:
+            outputs = {key: next(stream) for key, stream in streams.items()}
+            if any(isinstance(each, Printed) and "omitted" in each for each in outputs.values()):
+                yield "its upstream printed too much: pass large data as a file"
+                continue
+            try:
+                row = check({name: column[index] for name, column in lists.items()})
+                for name, each in references.items():
+                    found = outputs[each.uid, each.folder]
+                    if each.name not in found:
+                        raise ValueError(f"its upstream has no output {each.name!r}")
+                    row[name] = map_files(checked(found[each.name], types[name]), types[name], full_path)
+            except ValueError as error:
+                raise ValueError(f"item {index}: {error}") from None
+            yield row
+
+
+def full_path(path: str, _kind: str) -> str:
+    return storage.absolute(path)

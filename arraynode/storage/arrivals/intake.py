@@ -1,0 +1,146 @@
+"""Brings a running map the items that were not known when it began, and tells the step of them.
+
+First the map grows: by the rows of a stream once they are stored, or with its upstream. Then the due items of
+a saved status are made ready in index order: a chained item gets its row, and each is looked up in the cache.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress, islice
+
+from attrs import evolve, frozen
+
+from arraynode.core.intake import Intake
+from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
+from arraynode.storage.arrivals.chain import Chain
+from arraynode.storage.arrivals.stream import RowStream
+from arraynode.storage.cache.keys import Surroundings
+from arraynode.storage.cache.lookup import BEGUN, look_up_some
+from arraynode.storage.cache.scan import Scan
+from arraynode.storage.inputs.staging import RowWriter
+from arraynode.storage.overlap import Background
+from arraynode.storage.prefix.owner import check_owner, own_table
+from arraynode.storage.repeated import RepeatedWork
+from copilot import storage
+
+_ITEMS_AT_ONCE = 4096
+
+
+@frozen
+class _Opened:
+    writer: RowWriter
+    has_used_cache: bool
+
+
+class Arrivals:
+    """Serves one open or chained map. All its work can be repeated, so a new host just starts again."""
+
+    def __init__(
+        self,
+        spec: ArraySpec,
+        surroundings: Surroundings,
+        submit: Background,
+        background: Background,
+        wake: Callable[[], None],
+    ) -> None:
+        self._surroundings = surroundings
+        self._stream = RowStream(spec, submit, background, wake, surroundings.cwd)
+        self._work: RepeatedWork[_Opened | Intake] = RepeatedWork(submit)
+        self._scan = Scan()
+        self._opened: _Opened | None = None
+        self._made_ready = Intake(ready=0)
+        self._looked_up = 0
+        """Below this index, a look-up may have left a hit that no status shows."""
+
+    def pause(self) -> None:
+        self._stream.pause()
+        self._scan.stopped = True
+        self._work.begin(None)
+
+    def advance(self, spec: ArraySpec, status: Status, now: float) -> Intake:
+        """Start the work that a saved, RUNNING status calls for, and say what has arrived."""
+        work = self._work
+        if work.begin(status.generation):
+            self._scan, self._opened, self._made_ready = Scan(), None, Intake(ready=0)
+        self._take_result(status)
+        if self._opened is None:
+            work.start(partial(self._open, spec, status), now)
+            return Intake(ready=0, error=work.error, waiting=work.waiting)
+        writer, chain, growth = self._opened.writer, None, Intake()
+        if spec.upstreams:
+            try:
+                chain = Chain(spec, status.size)
+            except ValueError as refusal:
+                return evolve(self._made_ready, error=str(refusal))
+            growth = chain.growth()
+        elif status.open:
+            growth = self._stream.advance(spec, status, writer, now)
+        if not (chain or spec.cache or self._looked_up or work.is_running):
+            return growth
+
+        made = self._made_ready
+        first = next(status.columns.due.nonzero(made.ready or 0), status.size)
+        if not (work.is_running or made.error):
+            made = self._made_ready = evolve(made, ready=first)
+            if first < status.size and (chain is None or chain.failures([first])):
+                work.start(partial(self._make_ready, spec, status, writer, chain, first, self._scan), now)
+        # What was taken finishes, so the end of the source is not told while some of that is not ready.
+        has_all = (made.ready or 0) >= max(status.size, growth.size)
+        error = work.error or made.error or (growth.error if has_all else "")
+        waiting = work.waiting or growth.waiting
+        return evolve(made, size=growth.size, ended=growth.ended, error=error, waiting=waiting)
+
+    def _take_result(self, status: Status) -> None:
+        """Failures and hits are told until a saved status shows them."""
+        made, result = self._made_ready, self._work.result()
+        if isinstance(result, _Opened):
+            self._opened, self._looked_up = result, status.size if result.has_used_cache else 0
+        elif result:
+            made = evolve(result, failed=[*made.failed, *result.failed], hits=[*made.hits, *result.hits])
+        is_due = status.columns.due.take
+        failed = list(compress(made.failed, is_due([index for index, _ in made.failed])))
+        self._made_ready = evolve(made, failed=failed, hits=list(compress(made.hits, is_due(made.hits))))
+
+    def _open(self, spec: ArraySpec, status: Status) -> _Opened:
+        own_table(spec, status)
+        writer = RowWriter(spec, self._surroundings.cwd)
+        return _Opened(writer, storage.exists(storage.join(writer.prefix, BEGUN)))
+
+    def _make_ready(
+        self, spec: ArraySpec, status: Status, writer: RowWriter, chain: Chain | None, first: int, scan: Scan
+    ) -> Intake:
+        check_owner(writer.prefix, spec.uid)
+        due = list(islice(status.columns.due.nonzero(first), _ITEMS_AT_ONCE))
+        causes = chain.failures(due) if chain else dict.fromkeys(due, "")
+        ready, error = max(causes) + 1, ""
+        if chain:
+            ready, error = self._resolve(chain, causes, writer)
+        runnable = [index for index, cause in causes.items() if not cause and index < ready]
+        hits: Sequence[int] = ()
+        stale = [index for index in runnable if index < self._looked_up]
+        if spec.cache:
+            self._looked_up = max(self._looked_up, ready)
+        if stale or (spec.cache and runnable):
+            hits = look_up_some(spec, status, self._surroundings, scan, runnable, stale)
+        failed = [(index, cause) for index, cause in causes.items() if cause and index < ready]
+        return Intake(ready=ready, failed=failed, hits=hits, error=error)
+
+    def _resolve(self, chain: Chain, causes: dict[int, str], writer: RowWriter) -> tuple[int, str]:
+        """Give each item with no cause a stored row, or a cause. Returns how far it got, and any error."""
+        indexes, end = [index for index in causes if not causes[index]], max(causes) + 1
+        rows, stored, cause = {}, 0, ""
+        try:
+            for index, row in zip(indexes, chain.rows(indexes, self._surroundings.cwd), strict=True):
+                if isinstance(row, str):
+                    causes[index] = row
+                else:
+                    rows[index] = row
+        except ValueError as error:
+            cause = str(error)
+        try:
+            for count in writer.add(rows):
+                stored += count
+        except ValueError as error:
+            cause = str(error)
+        return [*(index for index in indexes if not causes[index]), end][stored], cause

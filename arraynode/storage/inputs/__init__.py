@@ -1,0 +1,1 @@
+"""A listed map's items and local files, put under its prefix before anything runs."""

@@ -1,0 +1,90 @@
+"""Removes what a map wrote under its prefix, by name. Whatever else is there stays."""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+
+from arraynode.core.spec import ArraySpec
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.overlap import overlapped
+from arraynode.storage.prefix.final_status import FINAL_STATUS
+from arraynode.storage.prefix.owner import OWNER
+from copilot import storage
+from copilot.formats.records import Commit, read_record
+from copilot.storage import DRAFT, remote
+
+SQLITE_SUFFIX = "(-journal|-wal|-shm)?"
+
+_TABLE = rf"items\.(json|rows|index)|{DRAFT}|items/([0-9a-f]{{16}}\.rows|\d+\.index|{DRAFT})?"
+_OF_THE_MAP = (
+    rf"(inputs/)?({_TABLE})|inputs/([0-9a-f]{{32}}/.*)?|task\.json|task-digest\.v\d+|results\.jsonl"
+    rf"|outputs\.pb|journal\.sqlite{SQLITE_SUFFIX}|cache-used|(items/\d+\.\d+\.)?cache-keys\.v\d+"
+    r"|\.(checkpoints(-[0-9a-f]{16})?|scratch)/.*"
+)
+_NUMBER = "(?:0|[1-9][0-9]*)"
+
+IsOwn = Callable[[str], object]
+"""Takes a path below the folder. That of a folder ends with a slash, and means that it may hold own files."""
+
+
+def remove_data(spec: ArraySpec, size: int) -> None:
+    """For a prefix that is known to be the map's. What names it goes last, so that this can be repeated."""
+    task, prefix = task_and_prefix(spec)
+    outputs = "|".join(map(re.escape, task.outputs))
+    of_attempt = rf"(outputs|error)\.json|std(out|err)\.log|{DRAFT}|outputs/({DRAFT}|{outputs})?"
+    of_attempt += rf"|(?P<output>outputs/({outputs})[./].*)"
+    # An agent is given the attempt's folder, and names its files itself.
+    of_item = rf"checkpoint\.tar|(?P<attempt>{_NUMBER})/({'.*' if spec.agent else of_attempt})?"
+    names = re.compile(rf"(?P<index>{_NUMBER})/({of_item})?|{_OF_THE_MAP}", re.DOTALL)
+
+    @lru_cache(maxsize=1)
+    def committed(index: int, attempt: int) -> Collection[str]:
+        with suppress(ValueError):
+            if isinstance(record := read_record(prefix, index, attempt), Commit):
+                return record.files
+        return ()
+
+    def is_own(name: str) -> bool:
+        if not (found := names.fullmatch(name)) or (found["index"] and int(found["index"]) >= size):
+            return False
+        if (output := found.groupdict().get("output")) and not name.endswith("/"):
+            # With no record that lists the attempt's files, the name must do.
+            return not (files := committed(int(found["index"]), int(found["attempt"]))) or output in files
+        return True
+
+    if storage.is_local(prefix):
+        remove_own(Path(storage.local_path(prefix)), is_own)
+    else:
+        _remove_keys(prefix, is_own)
+    for name in (FINAL_STATUS, OWNER):
+        storage.remove_file(storage.join(prefix, name))
+
+
+def remove_own(folder: Path, is_own: IsOwn, above: str = "") -> None:
+    """Follows no link, and leaves out the prefix of another map. Own folders go once they are empty."""
+    for name in sorted(os.listdir(folder)):  # Outputs go before their record, `outputs.json`.
+        path = folder / name
+        if path.is_symlink() or not path.is_dir():
+            if is_own(above + name):
+                path.unlink()
+        elif is_own(below := f"{above}{name}/") and not os.path.lexists(path / OWNER):
+            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):  # A task may leave read-only folders.
+                path.chmod(0o700)
+            remove_own(path, is_own, below)
+            remove_if_empty(path)
+
+
+def remove_if_empty(folder: str | Path) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)
+
+
+def _remove_keys(prefix: str, is_own: IsOwn) -> None:
+    names = remote.names_below(prefix)
+    nested = tuple(name.removesuffix(OWNER) for name in names if name.endswith(f"/{OWNER}"))
+    own = [name for name in names if is_own(name) and not name.startswith(nested)]
+    for _ in overlapped(partial(storage.remove_file, storage.join(prefix, name)) for name in own):
+        pass

@@ -1,0 +1,270 @@
+"""The records and logs that attempts leave under a prefix.
+
+On a local disk, small logs and the records of a task with no outputs share the journal. All else is
+in the attempt's own folder. Readers need not know which.
+"""
+
+import math
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from typing import Literal, Self, TypeVar
+
+from arraynode.storage.overlap import overlapped
+from arraynode.storage.records.journal import FILE_NAME, ROWS_AHEAD, Journal
+from arraynode.storage.records.recent import RecentCommits
+from copilot import storage
+from copilot.formats import layout, records
+from copilot.formats.checksums import Checksum, check
+from copilot.formats.records import Commit, Origin, Record, origin_of
+from copilot.storage import remote
+
+Stream = Literal["stdout", "stderr"]
+
+_T = TypeVar("_T")
+
+
+class LostResult(ValueError):
+    """The status says that an item succeeded, but storage does not have its result."""
+
+
+class reading_result:  # noqa: N801 - used like `suppress`, and a third of the cost of a generator
+    """Around the reading of a success: whatever is missing or damaged raises LostResult."""
+
+    __slots__ = ("_index",)
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is None or isinstance(error, LostResult):
+            return
+        if isinstance(error, ValueError | FileNotFoundError):
+            lost = f"item {self._index} succeeded, but its result is lost"
+            raise LostResult(f"{lost}: {error}; `retry --only {self._index}` runs it again") from error
+
+
+def names_in(folder: str) -> list[str]:
+    """The files and folders directly in a local or remote folder, which need not exist."""
+    try:
+        if storage.is_local(folder):
+            return os.listdir(storage.local_path(folder))
+        with remote.file_system(folder) as (fs, path):
+            return [name.rpartition("/")[2] for name in fs.ls(path, detail=False) if name[-1] != "/"]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def indexes_in(folder: str, size: float = math.inf) -> set[int]:
+    """The items of a map that have something in the folder under their index."""
+    names = (name for name in names_in(folder) if name.isdecimal() and name == str(int(name)))
+    return {index for index in map(int, names) if index < size}
+
+
+def verified(chunks: Iterable[bytes], url: str, committed: Checksum | None) -> Iterator[bytes]:
+    """Pass a file on. Its last piece waits for the check, so nothing of a small damaged file gets out."""
+    found, last = Checksum(), b""
+    for chunk in chunks:
+        yield from filter(None, [last])
+        found, last = found.after(chunk), chunk
+    check(url, committed or found, found)
+    yield from filter(None, [last])
+
+
+def head_of(chunks: Iterable[bytes], size: int) -> bytes:
+    head = b""
+    for chunk in chunks:
+        if len(head := head + chunk) >= size:
+            break
+    return head[:size]
+
+
+class Archive:
+    """Any number of processes may read while one writes. A reader never creates the prefix.
+
+    With the map's `uid`, records are written with their origin, and one from elsewhere reads as damaged.
+    """
+
+    def __init__(
+        self,
+        prefix: str,
+        uid: str | None = None,
+        *,
+        writable: bool = False,
+        recent: RecentCommits | None = None,
+    ) -> None:
+        self.prefix, self._uid, self._recent = prefix, uid, recent
+        self.is_local = storage.is_local(prefix)
+        self._journal_url = storage.join(prefix, FILE_NAME)
+        self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+
+    def in_order(self, reads: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:
+        """Make the calls and yield their results. Those on a bucket overlap."""
+        return (read() for read in reads) if self.is_local else overlapped(reads)
+
+    def reading_ahead(self, start: int, stop: int) -> Iterator[range]:
+        """Cut some items into stretches, and have each one's journal rows at hand until the next is taken."""
+        for first in range(start, stop, ROWS_AHEAD):
+            indexes = range(first, min(first + ROWS_AHEAD, stop))
+            if self._journal:
+                self._journal.read_ahead(indexes)
+            yield indexes
+
+    def record(self, index: int, attempt: int) -> Record | None:
+        """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""
+        if self._journal and (data := self._journal.get(index, attempt, "record")) is not None:
+            origin = origin_of(self._uid, index, attempt)
+            return records.decode(data, f"the record of item {index} in {self._journal_url}", origin)
+        return self._record_file(index, attempt)
+
+    def commit(self, index: int, attempt: int) -> Commit:
+        """The record of an attempt that is known to have succeeded. Raises LostResult."""
+        with reading_result(index):
+            if not isinstance(record := self.record(index, attempt), Commit):
+                places = layout.commit_url(self.prefix, index, attempt)
+                places += f" or {self._journal_url}" if self._journal else ""
+                raise ValueError(f"attempt {attempt} has no commit record in {places}")
+        return record
+
+    def named_items(self, size: int) -> set[int]:
+        """The items that may have left something. A folder of the user's can have an item's name too."""
+        return indexes_in(self.prefix, size) | (self._journal.items() if self._journal else set())
+
+    def has_attempts(self, size: int) -> bool:
+        """Whether any attempt has left something."""
+        if self._journal and self._journal.items():
+            return True
+        return any(map(self._attempts_with_folders, indexes_in(self.prefix, size)))
+
+    def _attempts_with_folders(self, index: int) -> list[int]:
+        item = layout.item_prefix(self.prefix, index)
+        return [number for number in indexes_in(item) if names_in(storage.join(item, str(number)))]
+
+    def _record_file(self, index: int, attempt: int) -> Record | None:
+        known = self._recent and self._recent.get(self.prefix, Origin(self._uid or "", index, attempt))
+        return known or records.read_record(self.prefix, index, attempt, self._uid)
+
+    def journaled_records(self) -> Iterator[tuple[int, int, Record]]:
+        """Each sound record in the journal, after its index and attempt. Far quicker than asking for each."""
+        for index, attempt, data in self._journal.records() if self._journal else ():
+            with suppress(ValueError):
+                yield index, attempt, records.decode(data)
+
+    def stdout(self, index: int, attempt: int, commit: Commit) -> Iterator[bytes]:
+        """Yield in pieces what a success printed. Raises LostResult unless that is what it committed."""
+        committed = commit.files.get(layout.STDOUT_FILE)
+        with reading_result(index):
+            if commit.stdout is not None:
+                yield from filter(None, [commit.stdout.encode()])
+            elif committed is None:
+                yield from self._stored_log(index, attempt, "stdout")
+            elif not committed.size:
+                return
+            elif self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
+                check(f"its stdout in {self._journal_url}", committed, Checksum().after(data))
+                yield data
+            else:
+                url = layout.log_url(self.prefix, index, attempt, "stdout")
+                try:
+                    yield from verified(storage.chunks_of(url), url, committed)
+                except FileNotFoundError:
+                    check(url, committed, None)
+
+    def check_stdout_size(self, index: int, attempt: int, committed: Checksum) -> None:
+        """For a stdout that is too long to read. Raises ValueError or FileNotFoundError."""
+        if self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
+            return check(f"its stdout in {self._journal_url}", committed, Checksum(len(data), None))
+        with storage.reading(url := layout.log_url(self.prefix, index, attempt, "stdout")) as log:
+            return check(url, committed, Checksum(log.seek(0, os.SEEK_END), None))
+
+    def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
+        """Yield in pieces what the attempt has printed so far, from byte `start` on. A result is checked."""
+        if not (commit := self._commit_with(index, attempt, stream)):
+            yield from self._stored_log(index, attempt, stream, start)
+            return
+        for chunk in self.stdout(index, attempt, commit):
+            yield from filter(None, [chunk[start:]])
+            start = max(start - len(chunk), 0)
+
+    def log_head(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
+        """The first `size` bytes of a log, or all of a shorter one."""
+        return head_of(self.log(index, attempt, stream), size)
+
+    def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
+        """The last `size` bytes of a log, without reading the rest."""
+        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
+            return data[-size:]
+        if (commit := self._commit_with(index, attempt, stream)) and commit.stdout is not None:
+            return commit.stdout.encode()[-size:]
+        try:
+            with storage.reading(layout.log_url(self.prefix, index, attempt, stream)) as log:
+                log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
+                return log.read(size)
+        except FileNotFoundError:
+            return b""
+
+    def _commit_with(self, index: int, attempt: int, stream: Stream) -> Commit | None:
+        """The attempt's commit, if that holds this log or its checksum."""
+        with suppress(ValueError):
+            if stream == "stdout" and isinstance(record := self.record(index, attempt), Commit):
+                return record if record.stdout is not None or layout.STDOUT_FILE in record.files else None
+        return None
+
+    def _stored_log(self, index: int, attempt: int, stream: Stream, start: int = 0) -> Iterator[bytes]:
+        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
+            yield from filter(None, [data[start:]])
+            return
+        with suppress(FileNotFoundError):
+            yield from storage.chunks_of(layout.log_url(self.prefix, index, attempt, stream), start)
+
+    def save(
+        self,
+        index: int,
+        attempt: int,
+        stdout: bytes | None,
+        stderr: bytes | None,
+        record: Record | None = None,
+        *,
+        has_outputs: bool = False,
+    ) -> None:
+        """Store the attempt's small logs, then its record. None stands for a log that has its own file.
+
+        It is durable after the next `sync`.
+        """
+        if self._journal and record and not has_outputs:
+            encoded = records.encode(record, origin_of(self._uid, index, attempt))
+            self._journal.put(index, attempt, encoded, stdout, stderr)
+            return
+        if self._journal:
+            self._journal.put(index, attempt, None, stdout, stderr)
+        else:
+            logs: dict[Stream, bytes | None] = {"stdout": stdout, "stderr": stderr}
+            for stream, data in logs.items():
+                if data:
+                    storage.write_bytes(layout.log_url(self.prefix, index, attempt, stream), data)
+        if record:
+            records.write_record(self.prefix, index, attempt, record, self._uid)
+
+    def wipe(self, index: int, attempt: int | None = None) -> None:
+        """Remove what an attempt left, or all attempts of the item, so that it can run again."""
+        if self._journal:
+            self._journal.delete(index, attempt)
+        for number in self._attempts_with_folders(index) if attempt is None else [attempt]:
+            storage.remove(layout.attempt_prefix(self.prefix, index, number))
+
+    def sync(self) -> None:
+        if self._journal:
+            self._journal.sync()

@@ -1,0 +1,161 @@
+"""One SQLite file for the small records and logs of a map on a local disk.
+
+A write survives the death of the process at once, and a power cut only after `sync`. That lets
+many short attempts share one fsync. It takes SQLite's write-ahead log, so on a network disk, where the file
+has none, each write is synced by itself.
+"""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from arraynode.storage.sqlite.errors import plain_errors
+from arraynode.storage.sqlite.files import Mode, PatientConnection, connect
+from copilot import storage
+from copilot.formats.documents import refuse_newer
+
+FILE_NAME = "journal.sqlite"
+VERSION = 1
+
+Part = Literal["record", "stdout", "stderr"]
+
+_SCHEMA = f"""
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS attempts (
+    item INTEGER, attempt INTEGER, record BLOB, stdout BLOB, stderr BLOB, PRIMARY KEY (item, attempt)
+) WITHOUT ROWID;
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+_ROWS_AT_ONCE = 2000
+ROWS_AHEAD = 256
+"""With the longest stdout that a journal holds, these take 16 MiB."""
+
+
+class Journal:
+    """Safe to share between threads. Damage raises ValueError, and a failing disk DiskError."""
+
+    def __init__(self, folder: str, *, writable: bool) -> None:
+        self._path = Path(folder, FILE_NAME).absolute()
+        self._wal = f"{self._path}-wal"
+        self._has_wal = False
+        self._lock = threading.Lock()
+        self._db: sqlite3.Connection | None = None
+        self._ahead: dict[Part, dict[tuple[int, int], object]] = {}
+        if writable:
+            with plain_errors(self._path):
+                self._db = self._open_to_write()
+
+    def read_ahead(self, indexes: range) -> None:
+        """Fetch some items' records and stdout in one query, for a reader of attempts that have ended."""
+        query = "SELECT item, attempt, record, stdout FROM attempts WHERE item >= ? AND item < ? LIMIT ?"
+        rows = []
+        # `get` meets the damage again, and then at the item that it hurts.
+        with suppress(ValueError):
+            rows = self._execute(query, indexes.start, indexes.stop, ROWS_AHEAD)
+        keys = [row[:2] for row in rows]
+        self._ahead = {
+            "record": dict(zip(keys, [row[2] for row in rows], strict=True)),
+            "stdout": dict(zip(keys, [row[3] for row in rows], strict=True)),
+        }
+
+    def get(self, index: int, attempt: int, part: Part) -> bytes | None:
+        try:
+            data = self._ahead[part][index, attempt]
+        except KeyError:
+            query = f"SELECT {part} FROM attempts WHERE item = ? AND attempt = ?"
+            data = rows[0][0] if (rows := self._execute(query, index, attempt)) else None
+        if data is not None and not isinstance(data, bytes):
+            raise ValueError(f"{self._path} is damaged: the {part} of item {index} is not bytes")
+        return data
+
+    def records(self) -> Iterator[tuple[int, int, bytes]]:
+        """Every record, after its index and attempt. Short reads let the writer's log be folded in."""
+        query = (
+            "SELECT item, attempt, record FROM attempts WHERE (item, attempt) > (?, ?)"
+            " AND typeof(record) = 'blob' ORDER BY item, attempt LIMIT ?"
+        )
+        after = (-1, -1)
+        while rows := self._execute(query, *after, _ROWS_AT_ONCE):
+            yield from rows
+            after = rows[-1][:2]
+
+    def put(
+        self, index: int, attempt: int, record: bytes | None, stdout: bytes | None, stderr: bytes | None
+    ) -> None:
+        """Replace all that is held for the attempt."""
+        if self._db is None:
+            raise ValueError(f"{self._path} is not open for writing")
+        self._execute("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", index, attempt, record, stdout, stderr)
+
+    def items(self) -> set[int]:
+        return {index for (index,) in self._execute("SELECT DISTINCT item FROM attempts")}
+
+    def delete(self, index: int, attempt: int | None) -> None:
+        """With no `attempt`, all of the item's."""
+        self._execute("DELETE FROM attempts WHERE item = ? AND attempt = ifnull(?, attempt)", index, attempt)
+
+    def sync(self) -> None:
+        # Every write is in the write-ahead log, or was moved on by a checkpoint, which syncs.
+        # Syncing the log from outside SQLite does not hold up the writers.
+        if self._has_wal:
+            storage.sync(self._wal)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._db is not None:
+                self._db.close()
+
+    def _execute(self, statement: str, *values: object) -> list[Any]:
+        with self._lock, plain_errors(self._path):
+            self._db = self._db or self._open_to_read()
+            return self._db.execute(statement, values).fetchall() if self._db else []
+
+    def _open_to_write(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        db, version = self._connect("rwc")
+        try:
+            if version == 0:
+                db.prefer_write_ahead_log()
+            self._has_wal = db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+            db.execute(f"PRAGMA synchronous = {'NORMAL' if self._has_wal else 'EXTRA'}")
+            if version == 0:
+                db.executescript(_SCHEMA)
+            storage.sync(self._path.parent)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _open_to_read(self) -> sqlite3.Connection | None:
+        """Return None until a writer has made the journal."""
+        if not self._path.exists():
+            return None
+        try:
+            db, version = self._connect("ro")
+        except sqlite3.OperationalError:
+            # A reader needs a side file, which a full or read-only disk refuses. With no log to
+            # replay or undo, the main file holds everything.
+            if any(
+                os.path.exists(log) and os.path.getsize(log) for log in (self._wal, f"{self._path}-journal")
+            ):
+                raise
+            db, version = self._connect("ro", is_immutable=True)
+        if version == 0:
+            db.close()
+            return None
+        return db
+
+    def _connect(self, mode: Mode, *, is_immutable: bool = False) -> tuple[PatientConnection, int]:
+        db = connect(self._path, mode, is_immutable=is_immutable)
+        try:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            refuse_newer(self._path, version, VERSION)
+        except BaseException:
+            db.close()
+            raise
+        return db, version

@@ -1,0 +1,1 @@
+"""A map's results: read, followed, gathered and published."""

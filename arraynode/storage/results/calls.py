@@ -1,0 +1,181 @@
+"""The journal of a Python function's map: its code, its items, and what became of its calls.
+
+It is one file of blocks that only grows. A record and a row an item would cost many times a quick call.
+Nothing here unpickles, except `Returned.load`.
+"""
+
+import json
+import pickle
+import re
+from array import array
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import repeat
+from typing import Any
+
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.status import Subtask
+from arraynode.storage.records.archive import Archive, LostResult, Stream
+from arraynode.storage.results.reading import Result, error_of
+from copilot.formats.calls import FAILURES, HEADER, Kind, Message, decode, read_blocks
+from copilot.formats.documents import parse_document
+from copilot.formats.records import Commit, ErrorRecord, Record, Span
+from copilot.formats.shown import show
+
+VERSION = 1
+_STREAMS: dict[Stream, int] = {"stdout": Kind.STDOUT, "stderr": Kind.STDERR}
+
+
+def _last_words(cause: str, trace: str) -> str:
+    """The traceback's line that names the exception, in the form of the cause."""
+    named = re.findall(rf"^(?:\w+\.)*{re.escape(cause.removeprefix('raised '))}(: .*)", trace, re.MULTILINE)
+    return cause + (named[-1] if named else "")
+
+
+class Returned(dict[str, Any]):
+    """The outputs of a call: its `result` if that is plain JSON, and else its `{"repr": ...}`."""
+
+    def __init__(self, message: Message) -> None:
+        super().__init__(result=json.loads(message.shown))
+        self._pickled = message.body
+
+    def load(self) -> Any:
+        """The very value. This unpickles, which can run code: use it only on a folder that you trust."""
+        return pickle.loads(self._pickled)
+
+
+class CallJournal(Archive):
+    """Knows where each message is, and reads one when asked. All that follows damage is missing."""
+
+    def __init__(self, path: str) -> None:
+        self.prefix, self.is_local = path, True
+        self.code: dict[str, str] = {}
+        self.imports: dict[str, str] = {}
+        self.size = self.end = 0
+        """How many items it holds, and where its last sound block ends."""
+        self.has_borrowed = False
+        self._results = array("Q")
+        self._items: list[tuple[int, int]] = []
+        self._failures: dict[tuple[int, int], int] = {}
+        self._prints: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
+        self._shown_items = lru_cache(1)(lambda place: json.loads(self._message(place).shown))
+        self._decoded = lru_cache(1)(self._with_values)
+        try:
+            self._file = open(path, "rb")  # noqa: SIM115 - see close
+        except FileNotFoundError:
+            raise LostResult(f"{path} is missing") from None
+        self.catch_up()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def catch_up(self) -> None:
+        for start, data in read_blocks(self._file, self.end):
+            at = 0
+            while at < len(data):
+                kind, index, attempt, _, _, body_bytes, shown_bytes = HEADER.unpack_from(data, at)
+                if kind <= Kind.BORROWED:
+                    self.has_borrowed |= bool(kind)
+                    self._results[index] = start + at
+                else:
+                    self._note(kind, index, attempt, start + at)
+                at += HEADER.size + body_bytes + shown_bytes
+            self.end = start + len(data)
+
+    def keys(self) -> list[str]:
+        return [key for _, place in self._items for key in json.loads(self._message(place).body)]
+
+    def count_results(self) -> int:
+        return self.size - self._results.count(0)
+
+    def result(self, index: int) -> Message | None:
+        if not (index < self.size and (place := self._results[index])):
+            return None
+        message, values = self._decoded(place)
+        if message.kind != Kind.RETURNED_MANY:
+            return message
+        value = values[index - message.index]
+        return Message(Kind.RETURNED, index, 0, message.started_at, 0, pickle.dumps(value), show(value))
+
+    def all_results(self) -> Iterator[Message]:
+        """As they were stored, some of them many to a message."""
+        return map(self._message, filter(None, dict.fromkeys(self._results)))
+
+    def row(self, index: int) -> dict[str, Any]:
+        if index >= self.size:
+            raise LostResult(f"{self.prefix} has lost item {index}")
+        first, place = self._items[bisect(self._items, (index + 1,)) - 1]
+        return {"item": self._shown_items(place)[index - first]}
+
+    def rows_between(self, start: int, stop: int) -> Iterator[dict[str, Any]]:
+        return map(self.row, range(start, stop))
+
+    def results(self, subtasks: Iterable[Subtask]) -> Iterator[Result]:
+        """Of a status that was read before this call."""
+        self.catch_up()
+        for subtask in subtasks:
+            index, outputs, error = subtask.index, None, None
+            if subtask.phase is not SubtaskPhase.SUCCEEDED:
+                error = error_of(self, subtask)
+            elif message := self.result(index):
+                outputs = Returned(message)
+            else:
+                raise LostResult(f"item {index} succeeded, but {self.prefix} has lost its result")
+            yield Result(index, subtask.phase, subtask.attempts, self.row(index), outputs, error)
+
+    def record(self, index: int, attempt: int) -> Record | None:
+        message = self.result(index)
+        if place := self._failures.get((index, attempt)):
+            message = self._message(place)
+        if message is None or message.attempt not in (0, attempt):
+            return None
+        span = Span(message.started_at, max(message.seconds, 0)) if message.started_at else None
+        if message.kind not in FAILURES:
+            return Commit({}, span=span)
+        cause, trace = message.cause_and_trace
+        return ErrorRecord("user", cause, _last_words(cause, trace), span=span)
+
+    def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
+        """A failed call's traceback ends its stderr."""
+        self.catch_up()
+        places = self._prints.get((index, attempt, _STREAMS[stream]), ())
+        data = b"".join(self._message(place).body for place in places)
+        if stream == "stderr" and (place := self._failures.get((index, attempt))):
+            _, trace = self._message(place).cause_and_trace
+            data += f"{trace}\n".encode() if trace else b""
+        yield from filter(None, [data[start:]])
+
+    def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
+        return b"".join(self.log(index, attempt, stream))[-size:]
+
+    def _note(self, kind: int, index: int, attempt: int, place: int) -> None:
+        if kind in FAILURES:
+            self._failures[index, attempt] = place
+        elif kind in _STREAMS.values():
+            self._prints[index, attempt, kind].append(place)
+        elif kind == Kind.RETURNED_MANY:
+            self._results[index : index + attempt] = array("Q", [place]) * attempt
+        elif kind == Kind.ITEMS:
+            self._items.append((index, place))
+            self._results.extend(repeat(0, attempt))
+            self.size += attempt
+        elif kind == Kind.IMPORTED:
+            for file, digest in json.loads(self._message(place).body).items():
+                # A file that changed between two workers' imports matches no version of itself.
+                self.imports[file] = digest if self.imports.get(file, digest) == digest else ""
+        elif kind == Kind.CODE:
+            self.code = parse_document(self._message(place).body, self.prefix, VERSION)["parts"]
+
+    def _with_values(self, place: int) -> tuple[Message, list[Any]]:
+        message = self._message(place)
+        return message, json.loads(message.body) if message.kind == Kind.RETURNED_MANY else []
+
+    def _message(self, place: int) -> Message:
+        self._file.seek(place)
+        header = self._file.read(HEADER.size)
+        with suppress(Exception):
+            return decode(header + self._file.read(sum(HEADER.unpack(header)[-2:])))[0][0]
+        raise LostResult(f"{self.prefix} was cut short while it was read")

@@ -1,0 +1,143 @@
+"""Copies committed outputs to the names that the user chose.
+
+Nothing records what was published. Each copy can be repeated, so a new publisher starts from the first item.
+The checksums in an item's records tell which files of a folder the run wrote.
+"""
+
+import filecmp
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any
+
+from arraynode.core.phases import SubtaskPhase
+from arraynode.core.status import Status, Subtask
+from arraynode.core.task import Task
+from arraynode.storage.inputs.staging import given_table
+from arraynode.storage.records.archive import Archive, reading_result
+from arraynode.storage.records.committed import check_copies
+from arraynode.storage.results.following import StatusFollower
+from arraynode.storage.results.publish_guard import Contents, must_replace
+from arraynode.storage.results.publish_names import Publication, namers
+from copilot import storage
+from copilot.formats.layout import OUTPUTS_FOLDER, attempt_prefix
+from copilot.formats.records import Commit, resolve_outputs
+from copilot.formats.table import ItemTable
+from copilot.formats.types import ValueType
+from copilot.formats.values import to_text
+from copilot.job.download import download_inputs
+
+
+class Publisher(StatusFollower):
+    def __init__(self, publication: Publication | None, task: Task, prefix: str, status: Status) -> None:
+        self._namers = namers(publication, task) if publication else []
+        super().__init__(status, ordered=False)
+        self._task, self._prefix = task, prefix
+        self._output_types = task.signature.outputs
+
+    def _catch_up(self, status: Status) -> None:
+        if not self._namers:
+            return
+        successes = self._successes(status)
+        if (first := next(successes, None)) is None:
+            return
+        table = given_table(self._prefix, self._task)
+        with Archive(self._prefix, status.uid) as archive:
+            copies = (
+                partial(self._publish, archive, table, subtask.index, subtask.attempt)
+                for subtask in chain([first], successes)
+            )
+            for index in archive.in_order(copies):
+                self._cursor.mark_passed(index)
+
+    def _successes(self, status: Status) -> Iterator[Subtask]:
+        for subtask in takewhile(lambda _: not self._leaving.is_set(), self._cursor.peek(status)):
+            if subtask.phase is SubtaskPhase.SUCCEEDED:
+                yield subtask
+            else:
+                self._cursor.mark_passed(subtask.index)
+
+    def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
+        commit = archive.commit(index, attempt)
+        with reading_result(index):
+            outputs = resolve_outputs(commit, self._output_types, self._prefix, index, attempt)
+        inputs = table.row(index)
+        for namer in self._namers:
+            name = namer.name(index, inputs)
+            with _draft_folder(name) as folder:
+                if not self._output_types:
+                    _place_file(_written(archive.stdout(index, attempt, commit), folder), name)
+                elif outputs[namer.output] is not None or namer.type.kind != "optional":
+                    with reading_result(index):
+                        source = attempt_prefix(self._prefix, index, attempt)
+                        copy = _copied(outputs[namer.output], namer.type, folder, source, commit)
+                    if copy.is_dir():
+                        _place_folder(copy, name, _committed_before(archive, index, attempt, namer.output))
+                    else:
+                        _place_file(copy, name)
+        return index
+
+
+@contextmanager
+def _draft_folder(name: str) -> Iterator[Path]:
+    """Where a copy is made: beside its name, and always in one place, so a repeat clears up after a kill."""
+    if storage.is_local(name):
+        folder = Path(name).with_name(
+            storage.PARTIAL_PREFIX + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+        )
+        storage.remove(os.fspath(folder))
+        folder.mkdir(parents=True)
+    else:
+        folder = Path(tempfile.mkdtemp(prefix="arraynode-"))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copied(value: Any, kind: ValueType, folder: Path, source: str, commit: Commit) -> Path:
+    if kind.has_files:
+        copies: dict[str, str] = {}
+        copy = download_inputs({"new": value}, {"new": kind}, folder, copies=copies)["new"]
+        check_copies(source, commit, copies)
+        return Path(copy)
+    return _written([to_text(value, kind).encode(errors="surrogateescape")], folder)
+
+
+def _written(chunks: Iterable[bytes], folder: Path) -> Path:
+    with (path := folder / "new").open("wb") as file:
+        file.writelines(chunks)
+    return path
+
+
+def _committed_before(archive: Archive, index: int, attempt: int, output: str) -> Iterator[Contents]:
+    """What each earlier success of the item had in an output. A retry runs again one that was damaged."""
+    for earlier in range(attempt):
+        with suppress(ValueError):
+            if isinstance(record := archive.record(index, earlier), Commit):
+                root = f"{OUTPUTS_FOLDER}/{output}/"
+                yield {
+                    name.removeprefix(root): each
+                    for name, each in record.files.items()
+                    if name.startswith(root)
+                }
+
+
+def _place_folder(copy: Path, name: str, written_before: Iterable[Contents]) -> None:
+    if os.path.isdir(name):
+        if not must_replace(name, copy, written_before):
+            return
+        os.rename(name, tempfile.mkdtemp(dir=copy.parent))
+    os.rename(copy, name)
+
+
+def _place_file(copy: Path, name: str) -> None:
+    # A file that is right already keeps its time, which tools such as make go by.
+    if not (os.path.isfile(name) and filecmp.cmp(copy, name, shallow=False)):
+        storage.put(os.fspath(copy), name, move=True)

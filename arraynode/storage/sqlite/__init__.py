@@ -1,0 +1,1 @@
+"""SQLite files on any disk, and their errors in plain words."""

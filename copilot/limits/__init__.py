@@ -1,0 +1,1 @@
+"""What a machine or a service will bear: its capacity, rates, refusals and back-off."""
