@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from attrs import Factory, evolve, frozen
 
+from arraynode.background import in_background
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.pools.grants import pod_labels
 from arraynode.controller.resource import Resource
@@ -19,7 +20,6 @@ from arraynode.document.fields import MapDocumentSpec, UpstreamLink, spec_in_for
 from arraynode.document.schema import from_json
 from arraynode.executors import BackendExecutor
 from arraynode.kube.client import Object
-from arraynode.storage.overlap import in_background
 from arraynode.storage.prefix import owner
 from copilot import storage
 from copilot.formats import layout

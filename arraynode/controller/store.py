@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from attrs import evolve
 
+from arraynode.background import in_background
 from arraynode.controller import reporting, steering
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.pools.grants import Pools
@@ -26,7 +27,6 @@ from arraynode.executors.table.actions import wait_for
 from arraynode.hosting.stores.store import NotYet, SavedMap
 from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS
-from arraynode.storage.overlap import in_background
 
 DELETED = "the resource was deleted"
 ABORTED = "spec.abort was set"

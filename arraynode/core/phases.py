@@ -7,6 +7,8 @@ import enum
 from collections.abc import Mapping
 from functools import cached_property
 
+from copilot.errors import Error
+
 
 class Phase(enum.Enum):
     @cached_property
@@ -65,7 +67,7 @@ MOVES: Mapping[Phase, tuple[Phase, ...]] = {
 }
 
 
-class IllegalMove(RuntimeError):
+class IllegalMove(RuntimeError, Error):
     """A bug in the engine. The round is lost, and the saved status stays as it was."""
 
 

@@ -14,6 +14,7 @@ from arraynode.core.jobs import Attempt, Job, Outcome, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.traits import Traits
 from copilot import storage
+from copilot.errors import Error
 from copilot.formats.records import Span
 from copilot.formats.task import TaskFile
 
@@ -63,7 +64,7 @@ class Lost(NamedTuple):
     """Follows the name in a sentence, such as `is stuck in Terminating`."""
 
 
-class JobFailed(Exception):
+class JobFailed(Error):
     """From `submit`: the jobs cannot be created, and never will be. From `log`: how the job really ended."""
 
     def __init__(self, verdict: Verdict, cause: str, message: str = "") -> None:
@@ -71,7 +72,7 @@ class JobFailed(Exception):
         self.ending = Ending(verdict, cause, message)
 
 
-class Wait(Exception):
+class Wait(Error):
     """Nobody's failure: the map waits, says why, and the call is made again with back-off.
 
     Keep the `reason` the same from try to try, so that the status stays the same too. For a `submit` that

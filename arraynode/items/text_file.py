@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, cast
 
 from attrs import frozen
 
+from arraynode.background import in_background
 from arraynode.core.spec import MAX_ITEMS
 from arraynode.items.limits import MAX_JSON_BYTES, MAX_LINE_CHARS, MAX_UNPACKED_BYTES
 from arraynode.items.names import same_name
@@ -164,16 +165,13 @@ class TextFile(Text):
     ) -> None:
         super().__init__(path, reading)
         self._max_bytes = max_bytes
-        advice = (
-            "arraynode: %s is still open, and nothing starts until it ends. To start at once: run --stream"
-        )
-        hint = threading.Timer(SLOW_PIPE_SECONDS, log.warning, [advice, self.name])
+        has_ended = threading.Event()
         if (
             what == "items"
             and storage.is_local(self._path)
             and (self._path == "-" or not os.path.isfile(self._path))
         ):
-            hint.start()
+            in_background(partial(_advise_streaming, self.name, has_ended))
         try:
             self._descriptor = (
                 self._spool(_chunks(sys.stdin.buffer)) if self._path == "-" else self._hold(self._path)
@@ -183,7 +181,7 @@ class TextFile(Text):
         except OSError as error:
             raise ValueError(f"cannot read {what} from {self.name}: {error.strerror or error}") from None
         finally:
-            hint.cancel()
+            has_ended.set()
         weakref.finalize(self, os.close, self._descriptor)
         self._is_gzip = os.pread(self._descriptor, 2, 0) == GZIP
         if what == "items":
@@ -324,3 +322,9 @@ class _Cursor(io.RawIOBase):
         buffer[: len(data)] = data
         self._offset += len(data)
         return len(data)
+
+
+def _advise_streaming(name: str, has_ended: threading.Event) -> None:
+    if not has_ended.wait(SLOW_PIPE_SECONDS):
+        advice = "To start at once: run --stream"
+        log.warning("arraynode: %s is still open, and nothing starts until it ends. %s", name, advice)

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from arraynode.kube.credentials import Credentials, Login, LoginFailed
+from copilot.errors import Error
 
 Object = dict[str, Any]
 
@@ -45,7 +46,7 @@ def check_namespace(name: str) -> None:
         raise ValueError(f"{name!r:.80} cannot be a namespace: use lower-case letters, digits and hyphens")
 
 
-class ApiError(Exception):
+class ApiError(Error):
     """The server's refusal, from its Status object."""
 
     def __init__(self, code: int, status: Mapping[str, Any], retry_after_seconds: float = 0) -> None:
@@ -66,7 +67,7 @@ class ApiError(Exception):
         return self.code == 401 or (self.code == 403 and 'User "system:anonymous"' in self.message)
 
 
-class Unreachable(Exception):
+class Unreachable(Error):
     """There was no answer, or only part of one. If the request was `sent`, it may have taken effect."""
 
     def __init__(self, message: str, *, sent: bool = True) -> None:

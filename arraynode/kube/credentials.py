@@ -18,6 +18,8 @@ from urllib.parse import quote
 
 from attrs import frozen
 
+from copilot.errors import Error
+
 RELOAD_SECONDS = 60.0
 """How long credentials from files are used before the files are read again."""
 RETRY_SECONDS = 1.0
@@ -30,7 +32,7 @@ _CONNECTIONS = 32
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
-class LoginFailed(Exception):
+class LoginFailed(Error):
     """There are no credentials to send. The message quotes no file and no plugin."""
 
 

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from arraynode.core.events import Event
 from arraynode.core.phases import MapPhase
+from copilot.errors import Error
 
 __all__ = ["AlreadyExists", "AlreadyTerminal", "Event", "Sink", "SinkError", "check_order"]
 
@@ -17,11 +18,11 @@ class Sink(Protocol):
         """
 
 
-class AlreadyExists(Exception):
+class AlreadyExists(Error):
     """The sink has passed this version of this phase, and discarded the event."""
 
 
-class AlreadyTerminal(Exception):
+class AlreadyTerminal(Error):
     """The sink holds a final phase for this generation, and takes nothing more."""
 
     def __init__(self, phase: MapPhase | None = None) -> None:
@@ -29,7 +30,7 @@ class AlreadyTerminal(Exception):
         self.phase = phase
 
 
-class SinkError(Exception):
+class SinkError(Error):
     """An event was not delivered. The sink's own exception is the `__cause__`."""
 
 

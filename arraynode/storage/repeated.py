@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from arraynode.storage.overlap import Background
+from arraynode.background import InBackground
 from copilot.storage import StorageUnavailable
 
 RETRY_SECONDS = 2.0
@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 class RepeatedWork(Generic[_T]):
-    def __init__(self, background: Background) -> None:
+    def __init__(self, background: InBackground) -> None:
         self._background = background
         self._future: Future[_T] | None = None
         self._purpose: object = None

@@ -9,6 +9,7 @@ from typing import Any
 
 from attrs import Factory, define, evolve, field
 
+from arraynode.background import InBackground, in_background
 from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
@@ -26,7 +27,6 @@ from arraynode.storage.inputs.staging import (
     rows_of_constants,
     task_and_prefix,
 )
-from arraynode.storage.overlap import Background, in_background
 from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.leftovers import clear_leftovers
 from arraynode.storage.prefix.owner import REFUSED, claim_and_stage, claim_on, own_table
@@ -53,7 +53,7 @@ class Transfers:
     _surroundings: Surroundings
     _needs_uploads: bool
     _recent: RecentCommits | None
-    _background: Background = in_background
+    _background: InBackground = in_background
 
     _claim: str = field(init=False, default="")
     """Known here before a saved status has it."""

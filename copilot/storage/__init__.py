@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
+from copilot.errors import Error
 from copilot.storage import http_files, remote
 from copilot.storage.errors import MissingDriver as MissingDriver
 from copilot.storage.errors import NoSuchBucket as NoSuchBucket
@@ -35,7 +36,7 @@ _PIECE_BYTES = 1 << 20
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
-class DiskError(OSError):
+class DiskError(OSError, Error):
     """A local disk failed, perhaps because it is full. No attempt pays for that."""
 
 

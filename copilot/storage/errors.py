@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 
+from copilot.errors import Error
 from copilot.limits.refusals import Refusal, RefusalHistory, RefusalKind
 from copilot.urls import azure_account, is_http, without_secrets
 
@@ -50,7 +51,7 @@ _LOGIN_MODULES = ("botocore.credentials", "botocore.tokens")
 _histories: defaultdict[str, RefusalHistory] = defaultdict(RefusalHistory)
 
 
-class StorageUnavailable(OSError):
+class StorageUnavailable(OSError, Error):
     """Storage is out of reach or overloaded, or a login has expired: worth waiting for."""
 
     reason = OUTAGE.reason
@@ -63,18 +64,18 @@ class MustStartAgain(StorageUnavailable):
     """A transfer cannot go on: the object has changed, or the store has dropped the parts."""
 
 
-class StorageRefused(PermissionError):
+class StorageRefused(PermissionError, Error):
     """No wait will mend it."""
 
     reason = ""
     """Names the store's code. `strerror` adds the store's own words, which may quote a value."""
 
 
-class NoSuchBucket(PermissionError):
+class NoSuchBucket(PermissionError, Error):
     """Like a refused key, it holds for every name. It must never pass for a file that is not there yet."""
 
 
-class MissingDriver(ValueError):
+class MissingDriver(ValueError, Error):
     """The package that serves a URL's protocol is not installed."""
 
 

@@ -11,10 +11,9 @@ from unittest import mock
 
 import fsspec
 
-from arraynode import ArraySpec, PodOptions, Task
+from arraynode import ArraySpec, PodOptions, Task, background
 from arraynode.core.jobs import Attempt
 from arraynode.items.source import Reading
-from arraynode.storage import overlap
 from arraynode.storage.arrivals import intake, stream
 from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries
@@ -170,7 +169,7 @@ def settle(future, call):
 def in_miniature():
     """No threads, so that a seed decides all, and limits so low that a few items reach them."""
     with (
-        mock.patch.object(overlap, "in_background", lambda call: settle(Future(), call)),
+        mock.patch.object(background, "in_background", lambda call: settle(Future(), call)),
         mock.patch.object(stream, "WINDOW", WINDOW),
         mock.patch.object(intake, "_ITEMS_AT_ONCE", 3),
         mock.patch.multiple(segments, BLOCK=4, _MAX_BLOCKS=3),

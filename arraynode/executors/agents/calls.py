@@ -10,10 +10,10 @@ import grpc
 from flyteidl.admin import agent_pb2
 from flyteidl.service.agent_pb2_grpc import AsyncAgentServiceStub, SyncAgentServiceStub
 
+from arraynode.background import in_background
 from arraynode.executors.agents.config import Agent
 from arraynode.executors.agents.handles import Handle
 from arraynode.executors.agents.registry import AgentRegistry
-from arraynode.storage.overlap import in_background
 from copilot.limits.refusals import RefusalHistory
 
 CALLS_PER_AGENT = 16

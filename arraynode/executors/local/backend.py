@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 
+from arraynode.background import Background
 from arraynode.core.jobs import Stage
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobState, Submission
 from arraynode.executors.local.queue import MapQueue
 from arraynode.executors.local.workplace import JournalWorkplace
-from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.traits import Traits
 from copilot.job.launcher import Launcher
 from copilot.job.loop import EventLoop
@@ -53,7 +53,7 @@ class LocalBackend(Backend):
         self._order = itertools.count()
         self._launcher: Launcher | None = None
         self._deadline = math.inf
-        self._transfers = Scheduler(_TRANSFER_THREADS)
+        self._transfers = Background("transfers", _TRANSFER_THREADS)
         self._transfers.start()
         self.loop = EventLoop(self._transfers.submit)
         self._thread = threading.Thread(target=self._run_loop, name="arraynode-local", daemon=True)

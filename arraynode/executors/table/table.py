@@ -17,10 +17,10 @@ from typing import Self
 
 from attrs import evolve
 
+from arraynode.background import Background
 from arraynode.core.jobs import Attempt, Job, Observation, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobFailed, JobState, Wait, job_name, parse_job_name
-from arraynode.executors.scheduler import Scheduler
 from arraynode.executors.table.actions import Actions, wait_for
 from arraynode.executors.table.jobs import (
     MAX_SUBMITS_AT_ONCE,
@@ -64,8 +64,11 @@ class BackendExecutor:
         self._polls_begun = 0
         self._has_polled = self._was_asked = self._will_dispatch = self._is_closed = False
         self._poll_trouble, self._is_refused = "", False
-        self._calls, self._storage = Scheduler(backend.calls_at_once), Scheduler(_STORAGE_THREADS)
-        self._timers = Scheduler(1)
+        self._calls, self._storage = (
+            Background("calls", backend.calls_at_once),
+            Background("records", _STORAGE_THREADS),
+        )
+        self._timers = Background("timers", 1)
         # Not an Event: a Ctrl-C inside its `set` would leave its lock held.
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._poll_now = backend.wake = partial(self._wakes.put, None)

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from attrs import evolve
 
+from arraynode.background import in_background
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.task import Task
@@ -14,7 +15,6 @@ from arraynode.core.upstream import Outputs
 from arraynode.hosting.stores.store import SavedMap
 from arraynode.storage.arrivals.chain import full_path
 from arraynode.storage.inputs.staging import given_table, task_and_prefix
-from arraynode.storage.overlap import in_background
 from arraynode.storage.prefix.owner import REFUSED
 from arraynode.storage.results.reading import Printed, Result, passed_on, read_results
 from copilot.formats.types import parse_type

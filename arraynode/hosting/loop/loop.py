@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakValueDictionary
 
 from attrs import Factory, define, evolve
 
+from arraynode.background import Again, Background, Chore, in_background
 from arraynode.core.draft import Draft
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec, Rows
@@ -22,13 +24,11 @@ from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.pace import MAX_AHEAD, Pace
 from arraynode.hosting.loop.simulated_time import SimulatedTime
 from arraynode.hosting.stores.store import Conflict, NotYet, SavedMap, Store, read_existing
-from arraynode.hosting.workqueue import WorkQueue
 from arraynode.node import BUSY_SECONDS, ArrayNode, Round
 from arraynode.sinks import Sink
-from arraynode.storage.overlap import in_background
 from arraynode.storage.prefix.final_status import write_final_status
 from arraynode.storage.results.following import count_ended
-from copilot.limits.capacity import start_thread
+from copilot.limits.backoff import backoff_seconds
 from copilot.storage import StorageUnavailable, is_full_or_failing
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ LOOK_SECONDS = 0.2
 _POLL_SECONDS = 0.05
 """The time between rounds on an executor that wakes nobody."""
 _CLOSE_SECONDS = 10.0
+_MAX_BACKOFF_SECONDS = 64.0
 
 
 class Hooks:
@@ -94,35 +95,31 @@ class Loop:
         """The longest wait between rounds. Lower it for a store that others change without a `wake`."""
         self._executor, self._sink, self._hooks = executor, sink, hooks or Hooks()
         self._time = SimulatedTime(self.traits.clock, self.traits.advance) if self.traits.advance else None
-        self._queue: WorkQueue[str] = WorkQueue()
+        self._background = Background("host", workers)
+        self._turns: WeakValueDictionary[str, Chore] = WeakValueDictionary()
+        """A map's chore lasts for as long as a turn is due or under way."""
+        self._failures: dict[str, int] = {}
         self._active: dict[str, _ActiveMap] = {}
         self._errors: dict[str, Exception] = {}
         self._watchers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
-        self._watchers_lock = threading.Lock()
+        self._turns_lock, self._watchers_lock = threading.Lock(), threading.Lock()
         self._is_closed = False
         self._unsubscribe: Callable[[], None] = lambda: None
-        self._workers = [
-            threading.Thread(target=self._work, name="arraynode-host", daemon=True) for _ in range(workers)
-        ]
 
     def start(self) -> None:
         for uid in self.store.uids():
-            self._queue.add(uid)
+            self._turns_of(uid).wake()
         if self.traits.subscribe:
             self._unsubscribe = self.traits.subscribe(self.wake_soon)
-        for worker in self._workers:
-            start_thread(worker)
+        self._background.start()
 
     def close(self, timeout_seconds: float = _CLOSE_SECONDS) -> None:
         """Let the rounds that have begun end. A save that comes later still has to win its swap."""
         if self._is_closed:
             return
         self._is_closed = True
-        self._queue.close()
         self._unsubscribe()
-        deadline = time.monotonic() + timeout_seconds
-        for worker in self._workers:
-            worker.join(max(0, deadline - time.monotonic()))
+        self._background.close(timeout_seconds)
         self.sources.pause()
         for uid in list(self._watchers):
             self._tell(uid)
@@ -130,12 +127,12 @@ class Loop:
     def wake(self, uid: str) -> None:
         """Run a round at once, as the store has changed."""
         self._errors.pop(uid, None)
-        self._queue.add(uid, urgent=True)
+        self._turns_of(uid).wake(urgent=True)
 
     def wake_soon(self, uid: str) -> None:
         """Ask for a round that may wait for more news, or for the end of a back-off."""
         self._note_idle(uid, None)
-        self._queue.add(uid, self._hooks.gather_seconds)
+        self._turns_of(uid).wake(self._hooks.gather_seconds)
 
     def give_source(self, uid: str, rows: Rows | None) -> None:
         """Hand an open map its stream. With None, one that has been given none fails as cut short."""
@@ -164,25 +161,28 @@ class Loop:
                 if not self._watchers[uid]:
                     del self._watchers[uid]
 
-    def _work(self) -> None:
-        while (uid := self._queue.take()) is not None:
-            self._note_idle(uid, None)
-            try:
-                wait_seconds = self._hooks.around_turn(uid, partial(self._turn, uid))
-            except Conflict:
-                self._queue.done(uid, self._hooks.gather_seconds)
-            except Exception as error:
-                self._failed(uid, error)
-            else:
-                self._errors.pop(uid, None)
-                if wait_seconds is not None:
-                    wait_seconds = max(wait_seconds, self._hooks.gather_seconds)
-                pause_seconds = self._active[uid].pace.pause_seconds if uid in self._active else 0
-                self._queue.done(uid, wait_seconds, pause_seconds=pause_seconds)
-            if self._time and self._time.move(self._active):
-                for each in list(self._active):
-                    self._queue.add(each)
-                    self._tell(each)
+    def _turns_of(self, uid: str) -> Chore:
+        with self._turns_lock:
+            return self._turns.setdefault(uid, Chore(self._background, partial(self._take_turn, uid)))
+
+    def _take_turn(self, uid: str) -> Again:
+        self._note_idle(uid, None)
+        failures, gather_seconds = self._failures.pop(uid, 0), self._hooks.gather_seconds
+        try:
+            seconds = self._hooks.around_turn(uid, partial(self._turn, uid))
+        except Conflict:
+            again = Again(gather_seconds)
+        except Exception as error:
+            again = self._failed(uid, error, failures + 1)
+        else:
+            self._errors.pop(uid, None)
+            pause_seconds = self._active[uid].pace.pause_seconds if uid in self._active else 0
+            again = Again(math.inf if seconds is None else max(seconds, gather_seconds), pause_seconds)
+        if self._time and self._time.move(self._active):
+            for each in list(self._active):
+                self._turns_of(each).wake()
+                self._tell(each)
+        return again
 
     def _note_idle(self, uid: str, until: float | None) -> None:
         if self._time:
@@ -283,14 +283,16 @@ class Loop:
             active.node.spec = active.reduction.resolved(active.node.spec, saved.status)
             active.stored_spec = saved.spec
 
-    def _failed(self, uid: str, error: Exception) -> None:
+    def _failed(self, uid: str, error: Exception, failures: int) -> Again:
         """A store that is away comes back. One that is damaged or full needs a person."""
         if isinstance(error, ValueError) or is_full_or_failing(error):
             self._errors[uid] = error
-        seconds = self._queue.failed(uid, self._hooks.first_backoff_seconds)
+        self._failures[uid] = failures
+        seconds = backoff_seconds(failures, self._hooks.first_backoff_seconds, _MAX_BACKOFF_SECONDS)
         if not (uid in self._errors and uid in self._watchers):
             self._hooks.log_failure(uid, error, seconds)
         self._tell(uid)
+        return Again(seconds, seconds)
 
     def _tell(self, uid: str) -> None:
         with self._watchers_lock:

@@ -18,6 +18,7 @@ from arraynode.hosting.stores.store import Conflict, SavedMap
 from arraynode.storage.sqlite.errors import plain_errors
 from arraynode.storage.sqlite.files import connect
 from copilot import storage
+from copilot.errors import Error
 from copilot.formats.documents import is_altered, refuse_newer, with_checksum
 
 FORMAT_VERSION = 3
@@ -35,7 +36,7 @@ CREATE TABLE run (
 """
 
 
-class Damaged(ValueError):
+class Damaged(ValueError, Error):
     """A file of a run is missing, or is not what was written."""
 
     def __init__(self, place: object, detail: object) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from copilot.errors import Error
 from copilot.storage import LOCK_FILE, NO_SPACE
 
 # `is_locked` holds a lock for an instant, which must not turn a runner away.
@@ -21,7 +22,7 @@ _RETRY_SECONDS = 0.02
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-class Busy(ValueError):
+class Busy(ValueError, Error):
     """Another runner has the folder."""
 
 

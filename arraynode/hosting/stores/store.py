@@ -8,6 +8,7 @@ from attrs import field, frozen
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from copilot.errors import Error
 
 
 @frozen(kw_only=True)
@@ -22,11 +23,11 @@ class SavedMap:
     """Plain JSON: the spec as it was last submitted, which a retry or a `scale` does not change."""
 
 
-class Conflict(Exception):
+class Conflict(Error):
     """The store no longer holds what was read."""
 
 
-class NotYet(Exception):
+class NotYet(Error):
     """The map cannot have a round now: the loop asks again after `seconds`, and counts no failure."""
 
     def __init__(self, seconds: float) -> None:

@@ -10,6 +10,7 @@ from itertools import compress, islice
 
 from attrs import evolve, frozen
 
+from arraynode.background import InBackground
 from arraynode.core.intake import Intake
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
@@ -19,7 +20,6 @@ from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import BEGUN, look_up_some
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.inputs.staging import RowWriter
-from arraynode.storage.overlap import Background
 from arraynode.storage.prefix.owner import check_owner, own_table
 from arraynode.storage.repeated import RepeatedWork
 from copilot import storage
@@ -40,8 +40,8 @@ class Arrivals:
         self,
         spec: ArraySpec,
         surroundings: Surroundings,
-        submit: Background,
-        background: Background,
+        submit: InBackground,
+        background: InBackground,
         wake: Callable[[], None],
     ) -> None:
         self._surroundings = surroundings

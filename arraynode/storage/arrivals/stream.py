@@ -4,12 +4,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
+from arraynode.background import InBackground
 from arraynode.core.intake import Intake
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
 from arraynode.items.source import Reading, RowSource, row_checker
 from arraynode.storage.inputs.staging import RowWriter, task_and_prefix
-from arraynode.storage.overlap import Background
 from arraynode.storage.prefix.owner import check_owner, own_table
 from arraynode.storage.records.archive import LostResult
 from arraynode.storage.repeated import RepeatedWork
@@ -27,7 +27,12 @@ class RowStream:
     """Serves all generations of one map. `submit` wakes the map after the work, and `background` does not."""
 
     def __init__(
-        self, spec: ArraySpec, submit: Background, background: Background, wake: Callable[[], None], cwd: str
+        self,
+        spec: ArraySpec,
+        submit: InBackground,
+        background: InBackground,
+        wake: Callable[[], None],
+        cwd: str,
     ) -> None:
         self._background, self._wake = background, wake
         self._check = row_checker(task_and_prefix(spec)[0], cwd)

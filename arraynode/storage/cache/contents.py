@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from arraynode.background import overlapped
 from arraynode.storage.inputs import uploads
-from arraynode.storage.overlap import overlapped
 from copilot import storage
 from copilot.storage import chunks_of, http_files, remote
 

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from arraynode.storage.overlap import overlapped
+from arraynode.background import overlapped
 from copilot import storage
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from itertools import filterfalse, groupby
 
 from bitarray.util import zeros
 
+from arraynode.background import InBackground
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -17,7 +18,6 @@ from arraynode.storage.cache.entries import Entries
 from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, PAGE, Keys, Surroundings, read_notes
 from arraynode.storage.cache.scan import FailureLimit, Scan, ScanStopped
 from arraynode.storage.inputs.staging import task_and_prefix
-from arraynode.storage.overlap import Background
 from arraynode.storage.records.archive import Archive
 from copilot.formats.table import ItemTable
 
@@ -34,7 +34,7 @@ _PAUSE_SECONDS_PER_ITEM = 5e-6
 class CacheWriter:
     """Serves one generation of one map. Nothing that goes wrong here is more than a warning."""
 
-    def __init__(self, status: Status, surroundings: Surroundings, background: Background) -> None:
+    def __init__(self, status: Status, surroundings: Surroundings, background: InBackground) -> None:
         self.generation = status.generation
         self._surroundings, self._background = surroundings, background
         self._settled = zeros(status.size)

@@ -20,6 +20,7 @@ from arraynode.core.task import Task
 from arraynode.items.sources import Items, from_lists, from_values
 from arraynode.storage.inputs.uploads import Uploads
 from copilot import storage
+from copilot.errors import Error
 from copilot.formats import layout
 from copilot.formats.segments import BLOCK
 from copilot.formats.table import ItemTable, growing_digest, start_table, table_digest, write_table
@@ -29,7 +30,7 @@ from copilot.formats.values import map_files
 _INPUTS = "inputs"
 
 
-class OtherRun(ValueError):
+class OtherRun(ValueError, Error):
     """A folder or a prefix is taken by a different map, whose results must not pass for ours."""
 
 

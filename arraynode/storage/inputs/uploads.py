@@ -15,7 +15,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Self
 
-from arraynode.storage.overlap import in_background
+from arraynode.background import in_background
 from copilot import storage
 
 _AT_ONCE = 16

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
+from arraynode.background import overlapped
 from arraynode.core.spec import ArraySpec
 from arraynode.storage.inputs.staging import task_and_prefix
-from arraynode.storage.overlap import overlapped
 from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.owner import OWNER
 from copilot import storage

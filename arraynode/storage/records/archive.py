@@ -10,10 +10,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Literal, Self, TypeVar
 
-from arraynode.storage.overlap import overlapped
+from arraynode.background import overlapped
 from arraynode.storage.records.journal import FILE_NAME, ROWS_AHEAD, Journal
 from arraynode.storage.records.recent import RecentCommits
 from copilot import storage
+from copilot.errors import Error
 from copilot.formats import layout, records
 from copilot.formats.checksums import Checksum, check
 from copilot.formats.records import Commit, Origin, Record, origin_of
@@ -24,7 +25,7 @@ Stream = Literal["stdout", "stderr"]
 _T = TypeVar("_T")
 
 
-class LostResult(ValueError):
+class LostResult(ValueError, Error):
     """The status says that an item succeeded, but storage does not have its result."""
 
 

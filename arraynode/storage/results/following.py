@@ -8,8 +8,8 @@ from typing import Self
 
 from bitarray import bitarray
 
+from arraynode.background import in_background
 from arraynode.core.status import Status, Subtask
-from arraynode.storage.overlap import in_background
 from arraynode.storage.records.archive import LostResult
 from copilot.storage import StorageUnavailable
 
