@@ -15,6 +15,7 @@ from itertools import chain
 from attrs import field, frozen
 
 from arraynode.core.generations import next_generation, without_successes
+from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
 from arraynode.core.plan import plan
 from arraynode.core.rate import per_second
@@ -69,6 +70,7 @@ class ArrayNode:
         sink: Sink | None = None,
         clock: Callable[[], float] = time.time,
         on_change: Callable[[str], None] | None = None,
+        _intake: Callable[[], Intake] | None = None,
     ) -> None:
         self.spec = spec
         """May be replaced between rounds by one with another command or policy."""
@@ -76,12 +78,10 @@ class ArrayNode:
         self._traits = traits = traits_of(executor)
         self._clock = clock
         self._reporter = Reporter(sink)
-        self._transfers = Transfers(
-            on_change,
-            Surroundings(traits.cwd, traits.env, traits.adds_pod_env),
-            traits.needs_uploads,
-            traits.recent,
-        )
+        surroundings = Surroundings(traits.cwd, traits.env, traits.adds_pod_env)
+        self._transfers = Transfers(on_change, surroundings, traits.needs_uploads)
+        self._intake = _intake
+        """Says how many items have come, for a function's open map, whose caller holds the items itself."""
         self._limiter: RateLimiter | None = None
         self._newest: Status | None = None
         self._just_admitted: tuple[int, frozenset[int]] = (0, frozenset())
@@ -124,8 +124,8 @@ class ArrayNode:
         acted = self._act(status, ahead, launching=abort_reason is None)
         delivery = self._reporter.deliver(status, self._clock())
         transfer = self._transfers.advance(spec, status, self._clock(), aborting=abort_reason is not None)
-        if self._traits.intake:
-            intake = self._traits.intake()
+        if self._intake:
+            intake = self._intake()
         else:
             intake = self._transfers.intake(spec, status, self._clock(), aborting=abort_reason is not None)
 

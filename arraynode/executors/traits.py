@@ -5,9 +5,7 @@ from collections.abc import Callable, Mapping
 
 from attrs import field, frozen
 
-from arraynode.core.intake import Intake
 from arraynode.core.spec import ArraySpec
-from arraynode.storage.records.recent import RecentCommits
 
 OnChange = Callable[[str], None]
 """Called from any thread with the uid of a map for which a round is due."""
@@ -40,10 +38,6 @@ class Traits:
     """Raises ValueError for a map that it could not run."""
     subscribe: Callable[[OnChange], Callable[[], None]] | None = None
     """Adds a callback, and returns what removes it again. None: the host has to keep asking."""
-    intake: Callable[[], Intake] | None = None
-    """The engine's own: set if the executor holds an open map's items itself, to say how many have come."""
-    recent: RecentCommits | None = None
-    """The engine's own: the commits that the executor has read."""
 
 
 def traits_of(executor: object) -> Traits:

@@ -194,10 +194,9 @@ class MapCall:
                 self._folder.say("the jobs of its earlier map are out of reach, and are left")
 
     def _start(self, store: Store, uid: str) -> None:
-        if stream := self.stream:
-            self._backend.traits = evolve(self._backend.traits, intake=lambda: stream.intake)
+        intake = (lambda: stream.intake) if (stream := self.stream) else None
         executor = self._stack.enter_context(BackendExecutor(self._backend))
-        self._loop = self._stack.enter_context(closing(Loop(executor, store)))
+        self._loop = self._stack.enter_context(closing(Loop(executor, store, intake=intake)))
         self._loop.poll_seconds = LOOK_SECONDS  # An `arraynode abort` wakes nobody.
         self._run, self._is_swept = Run(store, uid, self._loop), False
         self._loop.start()

@@ -30,7 +30,7 @@ from arraynode.storage.inputs.staging import (
 from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.leftovers import clear_leftovers
 from arraynode.storage.prefix.owner import REFUSED, claim_and_stage, claim_on, own_table
-from arraynode.storage.records.recent import RecentCommits
+from arraynode.storage.records import recent
 from arraynode.storage.repeated import RETRY_SECONDS
 from arraynode.storage.results.reading import Result, gather, read_results
 from copilot import storage
@@ -52,7 +52,6 @@ class Transfers:
     _on_change: Callable[[str], None] | None
     _surroundings: Surroundings
     _needs_uploads: bool
-    _recent: RecentCommits | None
     _background: InBackground = in_background
 
     _claim: str = field(init=False, default="")
@@ -143,10 +142,12 @@ class Transfers:
             claimed = evolve(status, claim=self._claim or status.claim)
             if status.phase is MapPhase.PENDING:
                 return self._prepare(spec, claimed, scan)
+            if not self._claim:
+                recent.forget(task_and_prefix(spec)[1])  # Another process may have staged the prefix anew.
             if status.phase is MapPhase.RUNNING:
                 self._confirm(spec, claimed)
             else:
-                gather(spec, claimed, items_digest=self._items_digest, recent=self._recent)
+                gather(spec, claimed, items_digest=self._items_digest)
             return ()
 
         return self._submit(spec.uid, transfer)
@@ -171,9 +172,8 @@ class Transfers:
             log.warning(_OUTDATED_COPY, *outdated)
         if not scan.stopped:  # Otherwise this generation may have ended, and left its own.
             storage.remove_file(storage.join(prefix, FINAL_STATUS))
-        if self._recent:
-            self._recent.forget(prefix)
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
+        recent.forget(prefix)
         _write_task_file(spec)
         return look_up(spec, status, self._surroundings, scan, may_have_checkpoints=not has_no_checkpoints)
 

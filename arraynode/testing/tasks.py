@@ -18,7 +18,6 @@ from arraynode.core.spec import ArraySpec
 from arraynode.executors.table.records import MapRecords, outcome_of
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive
-from arraynode.storage.records.recent import RecentCommits
 from copilot.formats.checksums import checksum_of
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.formats.table import ItemTable
@@ -122,7 +121,7 @@ class TaskRecords:
 
     @cached_property
     def _reader(self) -> MapRecords:
-        reader = MapRecords(self._prefix, self._uid, RecentCommits())
+        reader = MapRecords(self._prefix, self._uid)
         self._opened.callback(reader.close)
         return reader
 

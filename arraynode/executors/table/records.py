@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Outcomes, Verdict
 from arraynode.executors.backend import Ending
+from arraynode.storage.records import recent
 from arraynode.storage.records.archive import Archive
-from arraynode.storage.records.recent import RecentCommits
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.checksums import Checksum
@@ -82,8 +82,8 @@ class JobLog:
 class MapRecords:
     """Shared by the threads that work for one map. It opens nothing until it is used."""
 
-    def __init__(self, prefix: str | None, uid: str, recent: RecentCommits) -> None:
-        self._prefix, self._uid, self._recent = prefix, uid, recent
+    def __init__(self, prefix: str | None, uid: str) -> None:
+        self._prefix, self._uid = prefix, uid
         self._lock = threading.Lock()
         self._archives: dict[bool, Archive] = {}
 
@@ -111,7 +111,7 @@ class MapRecords:
                 if record.is_last_of_job:
                     break
             elif self._prefix and not storage.is_local(self._prefix):
-                self._recent.add(self._prefix, Origin(self._uid, *attempt), record)
+                recent.remember(self._prefix, Origin(self._uid, *attempt), record)
         return Outcomes.of(known) | outcomes, None
 
     def refresh(self, attempt: Attempt) -> None:

@@ -32,7 +32,6 @@ from arraynode.executors.table.jobs import (
 )
 from arraynode.executors.table.records import MapRecords
 from arraynode.executors.traits import OnChange
-from arraynode.storage.records.recent import RecentCommits
 from copilot.limits.backoff import Backoff, backoff_seconds
 from copilot.limits.capacity import start_thread
 
@@ -51,8 +50,8 @@ class BackendExecutor:
     """An executor for any number of maps. `on_change(uid)` is called from its threads."""
 
     def __init__(self, backend: Backend, *, on_change: OnChange | None = None) -> None:
-        self._backend, self._actions, self._recent = backend, Actions(backend), RecentCommits()
-        self.traits = evolve(backend.traits, check=self.check, subscribe=self._subscribe, recent=self._recent)
+        self._backend, self._actions = backend, Actions(backend)
+        self.traits = evolve(backend.traits, check=self.check, subscribe=self._subscribe)
         self._callbacks = [on_change] if on_change else []
         self._lock = threading.Lock()
         self._maps: dict[MapKey, TrackedMap] = {}
@@ -151,7 +150,7 @@ class BackendExecutor:
         key = MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
         tracked = self._maps.get(key)
         if tracked is None:
-            records = MapRecords(spec.output_prefix, spec.uid, self._recent)
+            records = MapRecords(spec.output_prefix, spec.uid)
             pace = SubmitPace(min(MAX_SUBMITS_AT_ONCE, self._backend.calls_at_once))
             tracked = TrackedMap(spec, key, records, pace)
             self._adopt(tracked)

@@ -15,6 +15,7 @@ from attrs import Factory, define, evolve
 
 from arraynode.background import Again, Background, Chore, in_background
 from arraynode.core.draft import Draft
+from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
@@ -87,6 +88,7 @@ class Loop:
         sink: Sink | None = None,
         workers: int = 1,
         hooks: Hooks | None = None,
+        intake: Callable[[], Intake] | None = None,
     ) -> None:
         self.store = store
         self.sources = Sources(store)
@@ -94,6 +96,7 @@ class Loop:
         self.poll_seconds = math.inf if self.traits.subscribe else _POLL_SECONDS
         """The longest wait between rounds. Lower it for a store that others change without a `wake`."""
         self._executor, self._sink, self._hooks = executor, sink, hooks or Hooks()
+        self._intake = intake
         self._time = SimulatedTime(self.traits.clock, self.traits.advance) if self.traits.advance else None
         self._background = Background("host", workers)
         self._turns: WeakValueDictionary[str, Chore] = WeakValueDictionary()
@@ -251,6 +254,7 @@ class Loop:
                 sink=self._sink,
                 clock=self.traits.clock,
                 on_change=self.wake_soon,
+                _intake=self._intake,
             )
             active = self._active[spec.uid] = _ActiveMap(node)
         try:

@@ -41,7 +41,7 @@ def drive(folder: RunFolder, rows: Rows | None = None) -> Generator[Status, None
         # A loop is freed only by the garbage collector, and must not keep the store open until then.
         closing(Loop(executor, weakref.proxy(folder.store), sink=sink, hooks=generation)) as loop,
     ):
-        folder.recent = loop.traits.recent
+        folder.is_driven_here = True
         loop.poll_seconds = min(loop.poll_seconds, LOOK_SECONDS)  # Another process's write wakes nobody.
         loop.give_source(generation.status.uid, rows)
         loop.start()

@@ -25,7 +25,6 @@ from arraynode.sinks.sqlite import SqliteSink, recent_rate
 from arraynode.storage.inputs.staging import given_table
 from arraynode.storage.prefix import owner
 from arraynode.storage.records.archive import Archive
-from arraynode.storage.records.recent import RecentCommits
 from arraynode.storage.results.calls import CallJournal
 from arraynode.storage.results.publish import Publisher
 from copilot import storage
@@ -81,8 +80,8 @@ class RunFolder(Place):
         self.address = os.path.abspath(path)
         store = FolderStore(path / STORE)
         super().__init__(store, store.plan().spec.uid)
-        self.recent: RecentCommits | None = None
-        """What this process's executor has read, if it drives the map."""
+        self.is_driven_here = False
+        """Whether this process drives the map, and so may reuse the commits that its executor has read."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -144,7 +143,7 @@ class RunFolder(Place):
         return (
             self.open_journal()
             if self.plan.function
-            else Archive(self.prefix, self.spec.uid, recent=self.recent)
+            else Archive(self.prefix, self.spec.uid, uses_recent=self.is_driven_here)
         )
 
     def open_journal(self) -> CallJournal:

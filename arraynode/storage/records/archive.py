@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Literal, Self, TypeVar
 
 from arraynode.background import overlapped
+from arraynode.storage.records import recent
 from arraynode.storage.records.journal import FILE_NAME, ROWS_AHEAD, Journal
-from arraynode.storage.records.recent import RecentCommits
 from copilot import storage
 from copilot.errors import Error
 from copilot.formats import layout, records
@@ -90,14 +90,9 @@ class Archive:
     """
 
     def __init__(
-        self,
-        prefix: str,
-        uid: str | None = None,
-        *,
-        writable: bool = False,
-        recent: RecentCommits | None = None,
+        self, prefix: str, uid: str | None = None, *, writable: bool = False, uses_recent: bool = False
     ) -> None:
-        self.prefix, self._uid, self._recent = prefix, uid, recent
+        self.prefix, self._uid, self._uses_recent = prefix, uid, uses_recent
         self.is_local = storage.is_local(prefix)
         self._journal_url = storage.join(prefix, FILE_NAME)
         self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
@@ -155,7 +150,7 @@ class Archive:
         return [number for number in indexes_in(item) if names_in(storage.join(item, str(number)))]
 
     def _record_file(self, index: int, attempt: int) -> Record | None:
-        known = self._recent and self._recent.get(self.prefix, Origin(self._uid or "", index, attempt))
+        known = self._uses_recent and recent.recall(self.prefix, Origin(self._uid or "", index, attempt))
         return known or records.read_record(self.prefix, index, attempt, self._uid)
 
     def journaled_records(self) -> Iterator[tuple[int, int, Record]]:

@@ -18,7 +18,6 @@ from arraynode.storage.prefix.owner import own_table
 from arraynode.storage.records.archive import Archive, reading_result
 from arraynode.storage.records.archive import LostResult as LostResult
 from arraynode.storage.records.committed import checked_outputs
-from arraynode.storage.records.recent import RecentCommits
 from copilot import storage
 from copilot.formats.checksums import Checksum, checksum_of
 from copilot.formats.layout import STDOUT_FILE, results_url
@@ -87,7 +86,7 @@ def read_results(
     stop: int | None = None,
     *,
     items_digest: str = "",
-    recent: RecentCommits | None = None,
+    uses_recent: bool = False,
 ) -> Iterator[Result]:
     """Stream the results of items `start` to `stop`, finished or not. Raises OtherRun or LostResult.
 
@@ -114,7 +113,7 @@ def read_results(
         return
     task, prefix = task_and_prefix(spec)
     rows = table.rows_between(start, stop)
-    with Archive(prefix, spec.uid, recent=recent) as archive:
+    with Archive(prefix, spec.uid, uses_recent=uses_recent) as archive:
         reader = _Reader(dict(task.signature.outputs), archive, spec.agent is not None, table.is_chained)
         reads = (
             partial(reader.result, subtask, row)
@@ -132,14 +131,12 @@ def results_at(spec: ArraySpec, status: Status, indexes: Sequence[int]) -> Itera
         yield from read_results(spec, status, consecutive[0], consecutive[-1] + 1)
 
 
-def gather(
-    spec: ArraySpec, status: Status, *, items_digest: str = "", recent: RecentCommits | None = None
-) -> None:
-    """Write results.jsonl, which appears whole or not at all."""
+def gather(spec: ArraySpec, status: Status, *, items_digest: str = "") -> None:
+    """Write results.jsonl, which appears whole or not at all. Only the map's own node calls this."""
     if not status.size:
         own_table(spec, status, items_digest)  # With no result to read, nothing else would ask for the owner.
     with storage.writing(results_url(task_and_prefix(spec)[1])) as stream:
-        for result in read_results(spec, status, items_digest=items_digest, recent=recent):
+        for result in read_results(spec, status, items_digest=items_digest, uses_recent=True):
             stream.write(json.dumps(result.to_dict()).encode() + b"\n")
 
 

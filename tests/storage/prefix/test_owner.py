@@ -13,7 +13,7 @@ from arraynode import ArrayNode, ArraySpec, LocalExecutor, MapPhase, OtherRun, P
 from arraynode.executors import Observation, Traits
 from arraynode.storage.inputs.staging import listed_items
 from arraynode.storage.prefix.owner import claim_and_stage, give_up
-from arraynode.storage.records.recent import RecentCommits
+from arraynode.storage.records import recent
 from arraynode.storage.results.reading import LostResult
 from copilot import storage
 from copilot.formats.records import Commit, Origin
@@ -311,15 +311,22 @@ def test_a_retry_in_another_image_discards_the_stored_checkpoints(tmp_path):
 
 
 def test_staging_forgets_recent_commits_and_results_never_use_them():
-    recent, origin = RecentCommits(), Origin("m", 0, 0)
-    recent.add("p", origin, Commit({"v": 9}))
-    drive(times(2), executor=Idle(recent=recent), until=is_running)
-    assert recent.get("p", origin) is None
+    origin = Origin("m", 0, 0)
+    recent.remember("p", origin, Commit({"v": 9}))
+    drive(times(2), executor=Idle(), until=is_running)
+    assert recent.recall("p", origin) is None
     _, status = drive(times(2))
-    recent.add("p", origin, Commit({"v": 2}))
+    recent.remember("p", origin, Commit({"v": 2}))
     Path("p/0/0/outputs.json").unlink()
     with pytest.raises(LostResult, match="item 0"):
-        list(ArrayNode(times(2), executor=Idle(recent=recent)).results(status))
+        list(ArrayNode(times(2), executor=Idle()).results(status))
+
+
+def test_a_new_node_gathers_no_commit_that_its_process_read_before_it():
+    _, status = drive(times(2), until=lambda status: status.phase is MapPhase.GATHERING)
+    recent.remember("p", Origin("m", 0, 0), Commit({"v": 9}))
+    drive(times(2), status)
+    assert json.loads(Path("p/results.jsonl").read_text().splitlines()[0])["outputs"] == {"v": 2}
 
 
 def test_after_a_mistyped_item_each_has_its_place_and_the_cause():
