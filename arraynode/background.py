@@ -14,7 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -197,11 +197,19 @@ def in_background(call: Callable[[], _T]) -> "Future[_T]":
 
 
 def overlapped(calls: Iterable[Callable[[], _T]], width: int = 16) -> Generator[_T, None, None]:
-    """Yield the calls' results in order, with at most `width` of them begun and not yet yielded."""
+    """Yield the calls' results in order, with at most `width` of them begun and not yet yielded.
+
+    An error is raised only once the calls that have begun are over, so that whoever tries again or tidies up
+    does not race with them.
+    """
     pending: deque[Future[_T]] = deque()
-    for call in calls:
-        pending.append(in_background(call))
-        if len(pending) >= width:
+    try:
+        for call in calls:
+            pending.append(in_background(call))
+            if len(pending) >= width:
+                yield pending.popleft().result()
+        while pending:
             yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+    except Exception:
+        wait(pending)
+        raise

@@ -125,3 +125,10 @@ def test_a_map_in_a_bucket_reuses_its_threads(started_threads):
         run.wait()
         assert len(list(run.results())) == 300
     assert len(started_threads) < 100
+
+
+def test_an_error_among_overlapped_calls_is_raised_once_the_others_have_ended():
+    ended = []
+    with pytest.raises(ZeroDivisionError):
+        list(overlapped([lambda: 1 / 0, lambda: ended.append(time.sleep(0.1))]))
+    assert ended

@@ -22,14 +22,10 @@ class OrderedStdout(StatusFollower):
     def __init__(self, place: Place) -> None:
         super().__init__(place.status, ordered=True)
         self._place = place
-        self._progress = Progress(lines=True, write=write_stderr)
+        self._progress = self._held.enter_context(Progress(lines=True, write=write_stderr))
         self._shares_terminal = os.isatty(STDOUT)
         self._offset = 0
         """How much of the next item's stdout is printed, in case storage fails in the middle of it."""
-
-    def _follow(self) -> None:
-        with self._progress:
-            super()._follow()
 
     def _catch_up(self, status: Status) -> None:
         try:
@@ -45,7 +41,7 @@ class OrderedStdout(StatusFollower):
     def _print_finished(self, archive: Archive, status: Status) -> None:
         reads = (partial(self._begin, archive, subtask) for subtask in self._cursor.peek(status))
         for subtask, head in archive.in_order(reads):
-            if self._leaving.is_set():
+            if self._is_leaving:
                 return
             for chunk in self._unprinted(archive, subtask, head):
                 self._write(chunk)

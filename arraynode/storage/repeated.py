@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Any, TypeVar
 
 from arraynode.background import InBackground
 from copilot.storage import StorageUnavailable
@@ -12,37 +12,56 @@ RETRY_SECONDS = 2.0
 _T = TypeVar("_T")
 
 
-class RepeatedWork(Generic[_T]):
+class RepeatedWork:
+    """Rounds drive this work on their own clock, so it needs no timer and a simulation can step it.
+
+    Pieces serve a *purpose*, such as one generation. They never overlap, since they may write the same files.
+    """
+
     def __init__(self, background: InBackground) -> None:
         self._background = background
-        self._future: Future[_T] | None = None
+        self._future: Future[Any] | None = None
         self._purpose: object = None
+        self._first_result: Any = None
         self._is_wanted = False
         self._started_at = 0.0
         self.error = ""
-        """Why the last piece failed. No more starts until the purpose changes."""
+        """Why the last piece failed. No other piece starts until the purpose changes."""
         self.waiting = ""
         """Why storage is out of reach."""
 
     @property
     def is_running(self) -> bool:
-        """True until `result` has seen the end."""
+        """Whether a piece has started whose end `result` has not seen."""
         return self._future is not None
 
     def begin(self, purpose: object) -> bool:
-        """Returns whether the purpose is new. If so, a piece that still runs is waited for, and ignored."""
+        """Return whether the purpose is new. A piece that serves the old one is waited for, and ignored."""
         if is_new := purpose != self._purpose:
-            self._purpose, self._is_wanted, self.error, self.waiting = purpose, False, "", ""
+            self._purpose, self._first_result, self._is_wanted = purpose, None, False
+            self.error = self.waiting = ""
         return is_new
 
-    def start(self, work: Callable[[], _T], now: float) -> None:
-        """Does nothing while a piece runs, after an error, or too soon after an outage."""
+    def once(self, work: Callable[[], _T], now: float) -> _T | None:
+        """Start the purpose's first piece until it succeeds. From then on, return what that piece gave."""
+        if self._first_result is None:
+            self._first_result = self.result()
+        if self._first_result is None:
+            self.start(work, now)
+            self._first_result = self.result()
+        return self._first_result  # type: ignore[no-any-return]  # A purpose has one first piece.
+
+    def start(self, work: Callable[[], object], now: float) -> None:
+        """Start a piece, unless another runs, the last failed, or storage was out of reach a moment ago."""
         if self._future or self.error or (self.waiting and 0 <= now - self._started_at < RETRY_SECONDS):
             return
         self._future, self._started_at, self._is_wanted = self._background(work), now, True
 
-    def result(self) -> _T | None:
-        """What a piece returned, once. A full disk, say, is raised for the host to report."""
+    def result(self) -> Any:
+        """Return what a piece gave, once, and otherwise None.
+
+        An error such as a full disk is raised for the host to report, and the next round tries again.
+        """
         if self._future is None or not self._future.done():
             return None
         future, self._future = self._future, None

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from attrs import Factory, define, evolve, field
+from attrs import define, evolve, field
 
 from arraynode.background import InBackground, in_background
 from arraynode.core.intake import Intake
@@ -16,6 +16,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Transfer
 from arraynode.storage.arrivals.intake import Arrivals
+from arraynode.storage.arrivals.stream import RowStream
 from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.cache.lookup import look_up
 from arraynode.storage.cache.scan import Scan
@@ -31,7 +32,7 @@ from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.leftovers import clear_leftovers
 from arraynode.storage.prefix.owner import REFUSED, claim_and_stage, claim_on, own_table
 from arraynode.storage.records import recent
-from arraynode.storage.repeated import RETRY_SECONDS
+from arraynode.storage.repeated import RepeatedWork
 from arraynode.storage.results.reading import Result, gather, read_results
 from copilot import storage
 from copilot.formats import layout
@@ -47,7 +48,7 @@ _OUTDATED_COPY = (
 
 @define
 class Transfers:
-    """Serves one map. Every transfer can be repeated, so a new host just starts again."""
+    """The work on storage of one map. Every transfer can be repeated, so a new host just starts again."""
 
     _on_change: Callable[[str], None] | None
     _surroundings: Surroundings
@@ -55,16 +56,13 @@ class Transfers:
     _background: InBackground = in_background
 
     _claim: str = field(init=False, default="")
-    """Known here before a saved status has it."""
+    """The map's claim on its prefix, which is known here before a saved status has it."""
     _items_digest: str = field(init=False, default="")
-    _purpose: object = field(init=False, default=None)
-    _future: "Future[Sequence[int]] | None" = field(init=False, default=None)
-    _scan: Scan = field(init=False, default=Factory(Scan))
+    _scan: Scan = field(init=False, factory=Scan)
+    _work: RepeatedWork | None = field(init=False, default=None)
     _cache_writer: CacheWriter | None = field(init=False, default=None)
     _arrivals: Arrivals | None = field(init=False, default=None)
-    _in_flight: "list[Future[Any]]" = field(init=False, factory=list)
-    _started_at: float = field(init=False, default=0.0)
-    _waiting: str = field(init=False, default="")
+    _in_flight: "set[Future[Any]]" = field(init=False, factory=set)
 
     @property
     def is_busy(self) -> bool:
@@ -73,19 +71,33 @@ class Transfers:
 
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Transfer:
         """Start the transfers that the saved status calls for, and say how they are going."""
-        self._in_flight = [future for future in self._in_flight if not future.done()]
+        self._in_flight -= {future for future in self._in_flight if future.done()}
         if spec.task is None:
             return Transfer(finished=True)
-        return evolve(self._advance(spec, status, now, aborting), claim=self._claim)
+        if status.phase is not MapPhase.PENDING:
+            self._scan.stopped = True
+            is_stored = self._store_in_cache(spec, status, now, aborting)
+            if status.phase.final:
+                return Transfer(finished=is_stored, claim=self._claim)
+        elif aborting and not status.has_begun:
+            # A map that is aborted before it has begun leaves the prefix as it is.
+            return Transfer(claim=self._claim)
+
+        work = self._work = self._work or RepeatedWork(self._waking(spec.uid))
+        if work.begin((status.generation, status.phase, spec.task, spec.timeout_seconds)):
+            self._scan.stopped, self._scan = True, Scan()
+        if (hits := work.once(partial(self._transfer, spec, status, self._scan), now)) is None:
+            return Transfer(error=work.error, waiting=work.waiting, claim=self._claim)
+        return Transfer(finished=True, hits=hits, claim=self._claim)
 
     def intake(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Intake:
-        """The same for the items of an open or chained map, which come while it runs."""
+        """Start the work that brings an open or chained map its items, and say which have come."""
         if not (spec.has_late_rows and spec.task):
             return Intake()
         if self._arrivals is None:
-            submit = partial(self._submit, spec.uid)
-            wake = partial(self._on_change or (lambda _: None), spec.uid)
-            self._arrivals = Arrivals(spec, self._surroundings, submit, self._background, wake)
+            submit, wake = self._waking(spec.uid), partial(self._on_change or (lambda _: None), spec.uid)
+            stream = RowStream(spec, submit, self._background, wake, self._surroundings.cwd)
+            self._arrivals = Arrivals(stream, self._surroundings, submit)
         if status.phase is MapPhase.RUNNING and not aborting:
             return self._arrivals.advance(spec, status, now)
         self._arrivals.pause()
@@ -94,69 +106,38 @@ class Transfers:
     def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
         return read_results(spec, status, items_digest=self._items_digest)
 
-    def _advance(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> Transfer:
-        if status.phase is MapPhase.PENDING:
-            # A map that is aborted before it has begun leaves the prefix as it is.
-            return Transfer() if aborting and not status.has_begun else self._follow(spec, status, now)
-        self._scan.stopped = True
-        stored = self._store_in_cache(spec, status, now, aborting)
-        return Transfer(finished=stored) if status.phase.final else self._follow(spec, status, now)
-
     def _store_in_cache(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> bool:
         if not spec.cache or status.done:
             return True
         if self._cache_writer is None or self._cache_writer.generation != status.generation:
-            self._cache_writer = CacheWriter(status, self._surroundings, partial(self._submit, spec.uid))
+            self._cache_writer = CacheWriter(status, self._surroundings, self._waking(spec.uid))
         return self._cache_writer.advance(spec, status, now, aborting=aborting)
 
-    def _follow(self, spec: ArraySpec, status: Status, now: float) -> Transfer:
-        purpose = (status.generation, status.phase, spec.task, spec.timeout_seconds)
-        if self._future is None or self._purpose != purpose:
-            self._purpose, self._future = purpose, self._start(spec, status, now)
-        if not self._future.done():
-            return Transfer(waiting=self._waiting)
-        try:
-            hits = self._future.result()
-        except storage.StorageUnavailable as error:
-            self._waiting = str(error)
-            if not 0 <= now - self._started_at < RETRY_SECONDS:
-                self._future = self._start(spec, status, now)
-            return Transfer(waiting=self._waiting)
-        except (ValueError, FileNotFoundError, PermissionError) as error:
-            return Transfer(error=str(error))
-        except Exception:
-            # A full disk, say. It is the host's to report, and the next round tries again.
-            self._purpose = None
-            raise
-        self._waiting = ""
-        return Transfer(finished=True, hits=hits)
+    def _waking(self, uid: str) -> InBackground:
+        """Return a way into the background that counts as busy, and that wakes the map after each call."""
+        # With no reference back to this object, a node that is dropped is freed at once.
+        background, in_flight, on_change = self._background, self._in_flight, self._on_change
 
-    def _start(self, spec: ArraySpec, status: Status, now: float) -> "Future[Sequence[int]]":
-        self._scan.stopped = True
-        self._started_at, self._scan = now, Scan()
-        earlier, scan = self._future, self._scan
+        def submit(work: Callable[[], Any]) -> "Future[Any]":
+            in_flight.add(future := background(work))
+            if on_change:
+                future.add_done_callback(lambda _: on_change(uid))
+            return future
 
-        def transfer() -> Sequence[int]:
-            # The work for an earlier phase or generation may still be writing the same files.
-            wait([earlier] if earlier else [])
-            claimed = evolve(status, claim=self._claim or status.claim)
-            if status.phase is MapPhase.PENDING:
-                return self._prepare(spec, claimed, scan)
-            if not self._claim:
-                recent.forget(task_and_prefix(spec)[1])  # Another process may have staged the prefix anew.
-            if status.phase is MapPhase.RUNNING:
-                self._confirm(spec, claimed)
-            else:
-                gather(spec, claimed, items_digest=self._items_digest)
-            return ()
+        return submit
 
-        return self._submit(spec.uid, transfer)
-
-    def _submit(self, uid: str, work: Callable[[], Any]) -> "Future[Any]":
-        self._in_flight.append(future := self._background(work))
-        if on_change := self._on_change:
-            future.add_done_callback(lambda _: on_change(uid))
-        return future
+    def _transfer(self, spec: ArraySpec, status: Status, scan: Scan) -> Sequence[int]:
+        """Do the work of the map's phase. Returns the hits in the cache, which only a PENDING map has."""
+        status = evolve(status, claim=self._claim or status.claim)
+        if status.phase is MapPhase.PENDING:
+            return self._prepare(spec, status, scan)
+        if not self._claim:
+            recent.forget(task_and_prefix(spec)[1])  # Another process may have staged the prefix anew.
+        if status.phase is MapPhase.RUNNING:
+            self._confirm(spec, status)
+        else:
+            gather(spec, status, items_digest=self._items_digest)
+        return ()
 
     def _prepare(self, spec: ArraySpec, status: Status, scan: Scan) -> Sequence[int]:
         (_, prefix), cwd = task_and_prefix(spec), self._surroundings.cwd
@@ -170,7 +151,7 @@ class Transfers:
         self._claim = claim_on(prefix)
         if status.generation and (outdated := outdated_copy(spec, status, cwd)):
             log.warning(_OUTDATED_COPY, *outdated)
-        if not scan.stopped:  # Otherwise this generation may have ended, and left its own.
+        if not scan.stopped:  # A generation that has ended meanwhile may have left its own final status.
             storage.remove_file(storage.join(prefix, FINAL_STATUS))
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
         recent.forget(prefix)
@@ -178,7 +159,7 @@ class Transfers:
         return look_up(spec, status, self._surroundings, scan, may_have_checkpoints=not has_no_checkpoints)
 
     def _confirm(self, spec: ArraySpec, status: Status) -> None:
-        """For a map that runs, which does not wait for this. Only a prefix that is another's fails it."""
+        """Check that a RUNNING map owns its prefix. The map does not wait, and fails only if it does not."""
         try:
             own_table(evolve(spec, items=None), status, adopt=True)
             self._claim = claim_on(task_and_prefix(spec)[1])
@@ -190,7 +171,7 @@ class Transfers:
 
 
 def _write_task_file(spec: ArraySpec) -> None:
-    """It holds what `arraynode-copilot run` needs beside the item table."""
+    """Store what `arraynode-copilot run` needs beside the item table, unless that is there already."""
     task, prefix = task_and_prefix(spec)
     data = f"{TaskFile(spec.uid, task.command, task.outputs, spec.timeout_seconds).encode()}\n".encode()
     with suppress(FileNotFoundError):

@@ -322,9 +322,9 @@ NARROWED = {
         ),
         (stream, "window_of", read_without_a_bound, "the reader stays within its window"),
         (stream, "_store", overwrite_with_a_replay, "a stored row never changes"),
-        (chain._Upstream, "outputs", give_the_neighbours_value, "an item runs on its own value"),
+        (chain._SavedUpstream, "outputs", give_the_neighbours_value, "an item runs on its own value"),
         (intake.Arrivals, "advance", ignore_the_upstream, "a chained item waits for its upstream's success"),
-        (chain._Upstream, "failure", fail_what_only_waits, "a failure has spent its budget"),
+        (chain._SavedUpstream, "failure", fail_what_only_waits, "a failure has spent its budget"),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )

@@ -18,7 +18,7 @@ from copilot.formats.values import checked, map_files
 
 
 @frozen
-class _Upstream:
+class _SavedUpstream:
     spec: ArraySpec
     status: Status
 
@@ -36,7 +36,7 @@ class _Upstream:
         return cls(saved.spec, saved.status)
 
     def failure(self, subtask: Subtask) -> str | None:
-        """Empty for a success, and None while there may yet be one."""
+        """Return why the subtask gives no result: "" if it has succeeded, and None while it still may."""
         if subtask.phase is SubtaskPhase.SUCCEEDED:
             return ""
         if subtask.phase is SubtaskPhase.FAILED:
@@ -54,12 +54,12 @@ class _Upstream:
 
 
 class Chain:
-    """The upstream maps as they are saved now. Raises ValueError if one is gone, or is another."""
+    """The upstream maps as they are saved now. Raises ValueError if one of them is gone or replaced."""
 
     def __init__(self, spec: ArraySpec, size: int) -> None:
         self._spec = spec
         references = {(each.uid, each.folder): each for each in spec.upstreams.values()}
-        self._maps = {key: _Upstream.read(each, size) for key, each in references.items()}
+        self._maps = {key: _SavedUpstream.read(each, size) for key, each in references.items()}
 
     def growth(self) -> Intake:
         maps = sorted(self._maps.values(), key=lambda each: (each.status.size, each.status.open))
@@ -75,7 +75,7 @@ class Chain:
         return Intake(size=size, ended=not any(each.status.open for each in maps))
 
     def failures(self, indexes: Sequence[int]) -> dict[int, str]:
-        """For the items up to the first that must wait: why each cannot run, or "" if it can."""
+        """Return why each item cannot run, or "" if it can, up to the first item that must wait."""
         known = [index for index in indexes if all(index < each.status.size for each in self._maps.values())]
         columns = [map(each.failure, each.status.subtasks_at(known)) for each in self._maps.values()]
         decided = {}
@@ -86,7 +86,7 @@ class Chain:
         return decided
 
     def rows(self, indexes: Sequence[int], cwd: str) -> Iterator[dict[str, Any] | str]:
-        """For items whose upstream items have all succeeded: each row, or why that item cannot have one."""
+        """Yield each item's row, or why it has none. All their upstream items must have succeeded."""
         task, references = task_and_prefix(self._spec)[0], self._spec.upstreams
         lists = {name: each for name, each in (self._spec.lists or {}).items() if isinstance(each, Sequence)}
         types, check = task.signature.inputs, row_checker(task, cwd, lists)

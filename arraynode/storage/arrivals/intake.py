@@ -1,14 +1,14 @@
-"""Brings a running map the items that were not known when it began, and tells the step of them.
+"""Brings a running map the items that were not known when it began, and tells each round of them.
 
 First the map grows: by the rows of a stream once they are stored, or with its upstream. Then the due items of
 a saved status are made ready in index order: a chained item gets its row, and each is looked up in the cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import compress, islice
 
-from attrs import evolve, frozen
+from attrs import evolve
 
 from arraynode.background import InBackground
 from arraynode.core.intake import Intake
@@ -17,38 +17,21 @@ from arraynode.core.status import Status
 from arraynode.storage.arrivals.chain import Chain
 from arraynode.storage.arrivals.stream import RowStream
 from arraynode.storage.cache.keys import Surroundings
-from arraynode.storage.cache.lookup import BEGUN, look_up_some
+from arraynode.storage.cache.lookup import has_used_cache, look_up_some
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.inputs.staging import RowWriter
 from arraynode.storage.prefix.owner import check_owner, own_table
 from arraynode.storage.repeated import RepeatedWork
-from copilot import storage
 
 _ITEMS_AT_ONCE = 4096
 
 
-@frozen
-class _Opened:
-    writer: RowWriter
-    has_used_cache: bool
-
-
 class Arrivals:
-    """Serves one open or chained map. All its work can be repeated, so a new host just starts again."""
+    """The intake of one open or chained map. All its work can be repeated, so a new host starts again."""
 
-    def __init__(
-        self,
-        spec: ArraySpec,
-        surroundings: Surroundings,
-        submit: InBackground,
-        background: InBackground,
-        wake: Callable[[], None],
-    ) -> None:
-        self._surroundings = surroundings
-        self._stream = RowStream(spec, submit, background, wake, surroundings.cwd)
-        self._work: RepeatedWork[_Opened | Intake] = RepeatedWork(submit)
-        self._scan = Scan()
-        self._opened: _Opened | None = None
+    def __init__(self, stream: RowStream, surroundings: Surroundings, submit: InBackground) -> None:
+        self._stream, self._surroundings = stream, surroundings
+        self._work, self._scan = RepeatedWork(submit), Scan()
         self._made_ready = Intake(ready=0)
         self._looked_up = 0
         """Below this index, a look-up may have left a hit that no status shows."""
@@ -60,14 +43,12 @@ class Arrivals:
 
     def advance(self, spec: ArraySpec, status: Status, now: float) -> Intake:
         """Start the work that a saved, RUNNING status calls for, and say what has arrived."""
-        work = self._work
+        work, chain, growth = self._work, None, Intake()
         if work.begin(status.generation):
-            self._scan, self._opened, self._made_ready = Scan(), None, Intake(ready=0)
-        self._take_result(status)
-        if self._opened is None:
-            work.start(partial(self._open, spec, status), now)
+            self._scan, self._made_ready = Scan(), Intake(ready=0)
+        if (writer := work.once(partial(self._open, spec, status), now)) is None:
             return Intake(ready=0, error=work.error, waiting=work.waiting)
-        writer, chain, growth = self._opened.writer, None, Intake()
+        self._take_result(status)
         if spec.upstreams:
             try:
                 chain = Chain(spec, status.size)
@@ -85,27 +66,26 @@ class Arrivals:
             made = self._made_ready = evolve(made, ready=first)
             if first < status.size and (chain is None or chain.failures([first])):
                 work.start(partial(self._make_ready, spec, status, writer, chain, first, self._scan), now)
-        # What was taken finishes, so the end of the source is not told while some of that is not ready.
+        # The rows that were taken must finish, so the source's error is told only once all are ready.
         has_all = (made.ready or 0) >= max(status.size, growth.size)
         error = work.error or made.error or (growth.error if has_all else "")
         waiting = work.waiting or growth.waiting
         return evolve(made, size=growth.size, ended=growth.ended, error=error, waiting=waiting)
 
     def _take_result(self, status: Status) -> None:
-        """Failures and hits are told until a saved status shows them."""
-        made, result = self._made_ready, self._work.result()
-        if isinstance(result, _Opened):
-            self._opened, self._looked_up = result, status.size if result.has_used_cache else 0
-        elif result:
+        """Add what the last piece of work made ready. Failures and hits stay until a status shows them."""
+        made = self._made_ready
+        if result := self._work.result():
             made = evolve(result, failed=[*made.failed, *result.failed], hits=[*made.hits, *result.hits])
         is_due = status.columns.due.take
         failed = list(compress(made.failed, is_due([index for index, _ in made.failed])))
         self._made_ready = evolve(made, failed=failed, hits=list(compress(made.hits, is_due(made.hits))))
 
-    def _open(self, spec: ArraySpec, status: Status) -> _Opened:
+    def _open(self, spec: ArraySpec, status: Status) -> RowWriter:
         own_table(spec, status)
         writer = RowWriter(spec, self._surroundings.cwd)
-        return _Opened(writer, storage.exists(storage.join(writer.prefix, BEGUN)))
+        self._looked_up = status.size if has_used_cache(writer.prefix) else 0
+        return writer
 
     def _make_ready(
         self, spec: ArraySpec, status: Status, writer: RowWriter, chain: Chain | None, first: int, scan: Scan
@@ -127,7 +107,7 @@ class Arrivals:
         return Intake(ready=ready, failed=failed, hits=hits, error=error)
 
     def _resolve(self, chain: Chain, causes: dict[int, str], writer: RowWriter) -> tuple[int, str]:
-        """Give each item with no cause a stored row, or a cause. Returns how far it got, and any error."""
+        """Give each item with no cause a stored row, or a cause. Returns the index reached, and any error."""
         indexes, end = [index for index in causes if not causes[index]], max(causes) + 1
         rows, stored, cause = {}, 0, ""
         try:

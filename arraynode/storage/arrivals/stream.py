@@ -24,7 +24,11 @@ def window_of(spec: ArraySpec) -> int:
 
 
 class RowStream:
-    """Serves all generations of one map. `submit` wakes the map after the work, and `background` does not."""
+    """The source of one open map, through all its generations.
+
+    Rows are stored through `submit`, which counts as work on storage. They are read through `background`,
+    since a source may block for ever.
+    """
 
     def __init__(
         self,
@@ -36,13 +40,11 @@ class RowStream:
     ) -> None:
         self._background, self._wake = background, wake
         self._check = row_checker(task_and_prefix(spec)[0], cwd)
-        self._storing: RepeatedWork[int] = RepeatedWork(submit)
+        self._storing = RepeatedWork(submit)
         self._reader: Future[None] | None = None
         self._items: object = None
         self._source = RowSource()
         self._source.give_up()
-        self._found: int | None = None
-        """How many rows were in storage when this generation, or this pass over the source, began."""
 
     def pause(self) -> None:
         self._source.pause()
@@ -51,30 +53,29 @@ class RowStream:
         source, storing = self._source_of(spec), self._storing
         reading, is_given_up = source.reading, source.is_given_up
         if storing.begin((status.generation, reading)):
-            self._found = self._reader = None
-        if (found := storing.result()) is not None and self._found is None:
-            self._found = found
-        if self._found is None:
-            storing.start(
-                partial(_count_rows, writer, max(status.size, reading.stored if reading else 0)), now
-            )
+            self._reader = None
+        # `found` is how many rows were in storage when this generation, or this pass over the source, began.
+        at_least = max(status.size, reading.stored if reading else 0)
+        found = storing.once(partial(_count_rows, writer, at_least), now)
+        if found is None:
             return Intake(error=storing.error, waiting=storing.waiting)
+        storing.result()
         if reading is None:
             error, waiting = (CUT_SHORT, "") if is_given_up else ("", "its source has not been given")
-            return Intake(size=self._found, error=error, waiting=waiting)
+            return Intake(size=found, error=error, waiting=waiting)
 
         if storing.error or is_given_up:
             source.pause()
         else:
             self._read(reading, status, window_of(spec))
-        # The reader goes on meanwhile, so its end is noted before its rows are.
+        # The reader goes on meanwhile, so its end is noted before its rows are counted.
         ended, error = reading.ended and not is_given_up, reading.error or CUT_SHORT * is_given_up
         if reading.stored < reading.taken or storing.is_running:
             storing.start(partial(_store, reading, writer, spec.uid), now)
             return Intake(size=reading.stored, error=storing.error, waiting=storing.waiting)
-        if ended and reading.stored < self._found:
-            return Intake(size=reading.stored, error=_ended_early(reading.stored, self._found))
-        return Intake(size=max(reading.stored, self._found if error else 0), ended=ended, error=error)
+        if ended and reading.stored < found:
+            return Intake(size=reading.stored, error=_ended_early(reading.stored, found))
+        return Intake(size=max(reading.stored, found if error else 0), ended=ended, error=error)
 
     def _source_of(self, spec: ArraySpec) -> RowSource:
         if spec.items is not None and spec.items is not self._items:
@@ -95,7 +96,7 @@ class RowStream:
 
 
 def check_replay(spec: ArraySpec, status: Status, rows: Rows, cwd: str = "") -> None:
-    """Read a sealed map's source again, to its end. Raises ValueError unless it gives the stored rows."""
+    """Read a sealed map's source again, to its end. Raises ValueError if a stored row differs."""
     table, reading = own_table(spec, status), Reading(rows)
     # With no row missing, `add` only compares.
     _count_rows(RowWriter(spec), status.size)
@@ -123,10 +124,9 @@ def _count_rows(writer: RowWriter, at_least: int) -> int:
     return size
 
 
-def _store(reading: Reading, writer: RowWriter, uid: str) -> int:
+def _store(reading: Reading, writer: RowWriter, uid: str) -> None:
     check_owner(writer.prefix, uid)
     # A node that was replaced may still be storing the same rows.
     with reading.storing:
         for count in writer.add(dict(enumerate(reading.unstored.copy(), reading.stored))):
             reading.mark_stored(count)
-        return reading.stored

@@ -23,37 +23,39 @@ from arraynode.storage.cache.keys import (
     notes_url,
     read_notes,
 )
-from arraynode.storage.cache.scan import FailureLimit, Scan, items_per_thread
+from arraynode.storage.cache.scan import FailureLimit, Scan
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable
 
-BEGUN = "cache-used"
-"""An empty file under the prefix, there before any hit is."""
+_BEGUN = "cache-used"
+"""An empty file under the prefix, which is written before any hit is."""
+
+
+def has_used_cache(prefix: str) -> bool:
+    return storage.exists(storage.join(prefix, _BEGUN))
 
 
 def look_up(
     spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan, *, may_have_checkpoints: bool
 ) -> Sequence[int]:
-    """Return the hits, ascending. Only trouble with the prefix raises: any with the cache is a miss.
+    """Return the hits, ascending. Only trouble with the prefix raises. Trouble with the cache is a miss.
 
     An earlier look-up may have left hits that no status recorded, and that are hits no longer. A commit
     among those would pass for the task's own, so they are wiped, even if the map has lost its cache since.
     """
     (_, prefix), hits = task_and_prefix(spec), array("I")
-    repeated = storage.exists(storage.join(prefix, BEGUN))
+    repeated = has_used_cache(prefix)
     if not (repeated or spec.cache):
         return hits
     with Archive(prefix, spec.uid, writable=True) as archive:
         if repeated:
             scan.run(lambda each: archive.wipe(*each), _next_attempts(status), prefix)
         if spec.cache and not spec.has_late_rows:
-            storage.write_bytes(storage.join(prefix, BEGUN), b"")
-            table = ItemTable(prefix)
-            finder = _Finder(spec, table, surroundings, archive, scan, lambda _: may_have_checkpoints, [None])
-            due = _with_rows(_next_attempts(status), enumerate(table.rows()))
+            finder = _HitFinder(spec, surroundings, archive, scan, lambda _: may_have_checkpoints, [None])
+            due = _with_rows(_next_attempts(status), enumerate(finder.table.rows()))
             with storage.writing(notes_url(prefix)) as notes:
                 for index, note in finder.find_all(due):
                     if note is None:
@@ -68,23 +70,18 @@ def look_up(
 def look_up_some(
     spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan, due: list[int], stale: list[int]
 ) -> Sequence[int]:
-    """The same for some due items of an open or chained map that runs. The `stale` ones are wiped first."""
+    """Return the hits among some due items of an open or chained map. The `stale` items are wiped first."""
     _, prefix = task_and_prefix(spec)
     notes: dict[int, bytes | None] = {}
     wanted = set(due)
     with Archive(prefix, spec.uid, writable=True) as archive:
         scan.run(lambda each: archive.wipe(*each), _next_attempts(status, stale), prefix)
         if spec.cache:
-            if not storage.exists(storage.join(prefix, BEGUN)):
-                storage.write_bytes(storage.join(prefix, BEGUN), b"")
-            table, generations = ItemTable(prefix), [status.generation, status.generation - 1]
-            finder = _Finder(
-                spec, table, surroundings, archive, scan, partial(_has_checkpoint, prefix), generations
-            )
-            rows = enumerate(table.rows_between(due[0], due[-1] + 1), due[0])
-            found = (
-                (index, table.row(index) if row is None else row) for index, row in rows if index in wanted
-            )
+            generations = [status.generation, status.generation - 1]
+            has_checkpoint = partial(_has_checkpoint, prefix)
+            finder = _HitFinder(spec, surroundings, archive, scan, has_checkpoint, generations)
+            rows = enumerate(finder.table.rows_between(due[0], due[-1] + 1), due[0])
+            found = ((at, finder.table.row(at) if row is None else row) for at, row in rows if at in wanted)
             notes = dict(finder.find_all(_with_rows(_next_attempts(status, due), found)))
         archive.sync()
     add_notes(prefix, status.generation, {index: note or NO_NOTE for index, note in notes.items()})
@@ -96,13 +93,12 @@ def _has_checkpoint(prefix: str, index: int) -> bool:
     return any(map(storage.exists, places))
 
 
-class _Finder:
+class _HitFinder:
     """An item's earlier note is looked for in each of `generations`, as `read_notes` takes them."""
 
     def __init__(
         self,
         spec: ArraySpec,
-        table: ItemTable,
         surroundings: Surroundings,
         archive: Archive,
         scan: Scan,
@@ -110,18 +106,21 @@ class _Finder:
         generations: Sequence[int | None],
     ) -> None:
         (task, prefix), cache = task_and_prefix(spec), str(spec.cache)
+        if not has_used_cache(prefix):
+            storage.write_bytes(storage.join(prefix, _BEGUN), b"")
+        self.table = ItemTable(prefix)
         self._may_have_checkpoint, self._generations = may_have_checkpoint, generations
-        self._keys, self._archive, self._scan = Keys(spec, task, table, surroundings), archive, scan
+        self._keys, self._archive, self._scan = Keys(spec, task, self.table, surroundings), archive, scan
         self._entries = Entries(cache, task, archive, scan.tick)
-        is_slow = self._keys.has_files or task.outputs
-        self._per_thread = 1 if is_slow else min(map(items_per_thread, (prefix, cache)))
+        has_bulk = self._keys.has_files or task.outputs
+        self._is_quick = archive.is_local and storage.is_local(cache) and not has_bulk
         self._hasher = Hasher()
         self._inputs = FailureLimit("items whose files cannot be read run without the cache")
         self._cache = FailureLimit("the cache cannot be read, so items run that it may hold")
 
     def find_all(self, due: Iterable[tuple[Attempt, dict[str, Any]]]) -> Iterator[tuple[int, bytes | None]]:
-        """Each index, with None for a hit and otherwise the note to keep."""
-        return self._scan.each(self._find, due, self._per_thread)
+        """Yield each item's index, with None for a hit and otherwise with the note to keep."""
+        return self._scan.each(self._find, due, is_quick=self._is_quick)
 
     def _find(self, item: tuple[Attempt, dict[str, Any]]) -> tuple[int, bytes | None]:
         attempt, row = item

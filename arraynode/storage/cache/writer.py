@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from functools import cache, partial
 from itertools import filterfalse, groupby
 
@@ -19,6 +18,7 @@ from arraynode.storage.cache.keys import KEY_BYTES, NO_NOTE, PAGE, Keys, Surroun
 from arraynode.storage.cache.scan import FailureLimit, Scan, ScanStopped
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive
+from arraynode.storage.repeated import RepeatedWork
 from copilot.formats.table import ItemTable
 
 ABORT_SECONDS = 3.0
@@ -27,23 +27,22 @@ STALL_SECONDS = 300.0
 """How long any other map that has ended waits while nothing gets stored."""
 _PAUSE_SECONDS = 0.5
 _PAUSE_AFTER_FAILURE_SECONDS = 30.0
-# A pass begins by going through all successes, so a large map makes fewer.
+# A pass begins by going through all successes, so a large map makes fewer passes.
 _PAUSE_SECONDS_PER_ITEM = 5e-6
 
 
 class CacheWriter:
-    """Serves one generation of one map. Nothing that goes wrong here is more than a warning."""
+    """Fills the cache for one generation of one map. Whatever goes wrong here is only a warning."""
 
     def __init__(self, status: Status, surroundings: Surroundings, background: InBackground) -> None:
         self.generation = status.generation
-        self._surroundings, self._background = surroundings, background
+        self._surroundings, self._passes = surroundings, RepeatedWork(background)
         self._settled = zeros(status.size)
         """The subtasks that are stored, or never will be."""
         self._inherited = status.columns.phase
-        """The phases when this host came. An earlier one may have stored these successes."""
+        """The phases when this host came. An earlier host may have stored those successes."""
         self._scan = Scan()
         self._failures = FailureLimit("some results are not stored in the cache")
-        self._pass: Future[None] | None = None
         self._started_at, self._is_last, self._failed = -math.inf, False, False
         self._progress: tuple[object, float] = (None, 0.0)
 
@@ -52,22 +51,20 @@ class CacheWriter:
         self._settled.extend(zeros(status.size - len(self._settled)))
         # A job that is being stopped may yet turn out to have committed.
         is_over = status.phase.final and not status.columns.held.count(1)
-        if self._pass is None or self._pass.done():
+        self._passes.result()
+        if not self._passes.is_running:
             if self._is_last or (status.phase.final and not status.counts()[SubtaskPhase.SUCCEEDED]):
                 return is_over
             if is_over or self._is_due(status, now):
-                self._start(spec, status, now, is_last=is_over)
+                self._started_at, self._is_last, self._failed = now, is_over, False
+                self._failures.reset()
+                self._passes.start(partial(self._run, spec, status), now)
         return is_over and self._gives_up(now, aborting or status.phase is MapPhase.ABORTED)
 
     def _is_due(self, status: Status, now: float) -> bool:
         pause = _PAUSE_AFTER_FAILURE_SECONDS if self._failed else _PAUSE_SECONDS
         rested = not 0 <= now - self._started_at < pause + status.size * _PAUSE_SECONDS_PER_ITEM
         return rested and status.columns.phase.count(SubtaskPhase.SUCCEEDED.value) > self._settled.count()
-
-    def _start(self, spec: ArraySpec, status: Status, now: float, *, is_last: bool) -> None:
-        self._started_at, self._is_last, self._failed = now, is_last, False
-        self._failures.reset()
-        self._pass = self._background(partial(self._run, spec, status))
 
     def _gives_up(self, now: float, aborting: bool) -> bool:
         mark = "abort" if aborting else self._scan.ticks
@@ -93,7 +90,7 @@ class CacheWriter:
         with Archive(prefix, spec.uid) as archive:
             entries = Entries(str(spec.cache), task, archive, self._scan.tick)
             for page in self._pages(status):
-                # Stamps are taken after the status was saved, so they hold for every item that it shows.
+                # Stamps are taken after the status was saved, so they hold for each of its successes.
                 store = partial(self._store, table, keys, entries, cache(stamp_of))
                 for _ in self._scan.each(store, self._noted(table, status, page)):
                     if self._failures.is_reached:
@@ -104,7 +101,7 @@ class CacheWriter:
         return (list(page) for _, page in groupby(left, lambda index: index // PAGE))
 
     def _noted(self, table: ItemTable, status: Status, page: list[int]) -> Iterator[tuple[Attempt, bytes]]:
-        """Leaves out the hits, and the items that have no key."""
+        """Yield each success of the page with its note. A hit has no note, nor has an item with no key."""
         try:
             note_of = read_notes(table.prefix, page[0], page[-1], self.generation if table.grows else None)
         except FileNotFoundError:

@@ -16,7 +16,7 @@ from attrs import asdict, evolve, frozen
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.items.sources import Items
-from arraynode.storage.cache.lookup import BEGUN
+from arraynode.storage.cache.lookup import has_used_cache
 from arraynode.storage.inputs.staging import (
     OtherRun,
     digest_of_items,
@@ -47,7 +47,7 @@ REFUSED = "refused"
 class _Owner:
     uid: str
     digest: str
-    """Empty in the first release's files."""
+    """The first release's files have no digest, so it is empty for them."""
 
     def admits(self, claimant: Self, status: Status | None) -> bool:
         claim = status.claim if status else ""
@@ -65,11 +65,11 @@ def claim_and_stage(
     cwd: str = "",
     items_digest: str = "",
 ) -> ItemTable:
-    """Take the prefix and put the items there. It can be repeated. With no items, their table must be there.
+    """Take the prefix and put the items there. With no items, their table must be there already.
 
-    An open or chained map gives no `items`, and gets a table with no rows yet.
+    The call can be repeated. An open or chained map gives no `items`, and gets a table with no rows yet.
 
-    A node gives its PENDING status, and may share a folder with other files. For a host, which gives none, a
+    A node gives its PENDING status, and may share a folder with other files. A host gives no status, and then a
     prefix with no owner must be empty. With `uploads`, local inputs are copied, found from `cwd`. A known
     `items_digest` saves a pass over the items. Raises OtherRun, with nothing written, if the prefix is taken.
     """
@@ -110,7 +110,7 @@ def _claim(spec: ArraySpec, status: Status | None, items_digest: str) -> None:
 
 
 def own_table(spec: ArraySpec, status: Status, items_digest: str = "", *, adopt: bool = False) -> ItemTable:
-    """The map's items as given. Raises OtherRun if the prefix is another's, and LostResult if they are gone.
+    """Return the map's items as given. Raises LostResult if they are gone, or OtherRun if replaced.
 
     The first release's nodes wrote no owner. With `adopt`, such a prefix gets one.
     """
@@ -137,7 +137,7 @@ def own_table(spec: ArraySpec, status: Status, items_digest: str = "", *, adopt:
 
 
 def claim_on(prefix: str) -> str:
-    """For the status of a map that has just been found to own the prefix."""
+    """Return the claim for the status of a map that has just been found to own the prefix."""
     owner = _read_owner(prefix)
     return owner.digest if owner else ""
 
@@ -151,7 +151,7 @@ def check_owner(prefix: str, uid: str) -> None:
 
 
 def is_vacant(place: str) -> bool:
-    """Whether it holds nothing but what a kill can leave of a first write, or staged inputs."""
+    """Whether the place holds nothing but staged inputs, or what a kill can leave of a first write."""
     if not storage.is_local(place):
         return set(names_in(place)) <= {STAGED}
     return all(name == storage.LOCK_FILE or re.fullmatch(storage.DRAFT, name) for name in os.listdir(place))
@@ -184,12 +184,12 @@ def _table_for_no_items(spec: ArraySpec) -> ItemTable:
 
 
 def _was_used(spec: ArraySpec) -> bool:
-    """Whether a map has run there. One that has only looked into its cache has not, though it has records."""
+    """Whether a map has run under the prefix. The records that hits in the cache left do not count."""
     _, prefix = task_and_prefix(spec)
     if storage.exists(layout.results_url(prefix)):
         return True
     with Archive(prefix, spec.uid) as archive:
-        if spec.cache and storage.exists(storage.join(prefix, BEGUN)):
+        if spec.cache and has_used_cache(prefix):
             # A hit has no time at which it ran.
             records = (archive.record(index, 0) for index in archive.named_items(spec.max_size))
             return any(record and record.span for record in records)
@@ -204,7 +204,7 @@ def _owner_for(spec: ArraySpec, items_digest: str) -> _Owner:
 
 
 def _create_owner(prefix: str, ours: _Owner) -> None:
-    """Of two maps that come at once, a disk lets one in. In a bucket the later wins, as the other finds."""
+    """Of two maps that come at once, a disk lets only one in. In a bucket the later write wins."""
     url = storage.join(prefix, OWNER)
     if storage.is_local(prefix):
         draft = storage.join(storage.local_path(prefix), storage.PARTIAL_PREFIX + os.urandom(8).hex())

@@ -2,18 +2,20 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from typing import Self
 
 from bitarray import bitarray
 
-from arraynode.background import in_background
+from arraynode.background import Again, Chore, shared
 from arraynode.core.status import Status, Subtask
 from arraynode.storage.records.archive import LostResult
 from copilot.storage import StorageUnavailable
 
 _LEAVE_SECONDS = 0.5
+_LOOK_SECONDS = 0.2
 _RETRY_SECONDS = 1.0
 _SLICE_LENGTH = 256
 
@@ -31,13 +33,13 @@ class Cursor:
         self._passed = bitarray()
 
     def take(self, status: Status) -> Iterator[Subtask]:
-        """Yield and pass the items that have ended since, ascending. In order, stop at one that has not."""
+        """Yield and pass the newly ended items, ascending. An ordered cursor stops at a live item."""
         for subtask in self.peek(status):
             self.mark_passed(subtask.index)
             yield subtask
 
     def peek(self, status: Status) -> Iterator[Subtask]:
-        """As `take`, for a reader that calls `mark_passed` once it has dealt with an item."""
+        """Yield what `take` would. The reader calls `mark_passed` once it has dealt with an item."""
         self._passed += bitarray(max(status.size - len(self._passed), 0))
         # The lowest items run first, so knowing how many to find ends the search among those in flight.
         left = (status.size if status.done else count_ended(status)) - self.count
@@ -60,49 +62,61 @@ def count_ended(status: Status) -> int:
 
 
 class StatusFollower(ABC):
-    """Works in a thread of its own, so that a large copy, a slow reader or slow storage holds up no round."""
+    """Works in the background, so that a large copy, a slow reader or slow storage holds up no round."""
 
     def __init__(self, status: Status, *, ordered: bool) -> None:
         self._status, self._cursor = status, Cursor(ordered)
-        self._news, self._leaving, self._ended = threading.Event(), threading.Event(), threading.Event()
+        self._chore, self._ended = Chore(shared, self._take_turn), threading.Event()
+        self._error: Exception | None = None
+        self._is_leaving = False
+        self._held = ExitStack()
+        """What a subclass keeps open. The last turn closes it, so closing never overlaps `_catch_up`."""
 
     def __enter__(self) -> Self:
-        self._work = in_background(self._follow)
-        self._work.add_done_callback(lambda _: self._ended.set())
+        self._chore.wake()
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self._leaving.set()
-        self._news.set()
+        self._is_leaving = True
+        self._chore.wake(urgent=True)
         self._ended.wait(_LEAVE_SECONDS)
 
     def show(self, status: Status) -> None:
         """Take the newest saved status. Raises whatever stopped the work, such as a closed pipe."""
         self._status = status
-        self._news.set()
+        self._chore.wake()
         # A lost result waits for `finish`: only a map that has ended can run that item again.
-        if self._work.done() and not isinstance(self._work.exception(), LostResult):
-            self._work.result()
+        if self._error and not isinstance(self._error, LostResult):
+            raise self._error
 
-    def finish(self) -> None:
-        """Once the map is done, wait until the work is."""
-        while not self._ended.wait(_LEAVE_SECONDS):
-            pass  # A signal that lands on another thread is noticed only between waits.
-        self._work.result()
+    def finish(self, sleep: Callable[[float], None] = lambda seconds: None) -> None:
+        """Once the map is done, wait for the work. Between waits `sleep(0)` is called, and may raise."""
+        # A signal that lands on another thread is noticed only between waits.
+        while not self._ended.wait(_LOOK_SECONDS):
+            sleep(0)
+        if self._error:
+            raise self._error
 
     @abstractmethod
     def _catch_up(self, status: Status) -> None:
-        """Do what is left to do for this status. It is called again if storage is out of reach."""
+        """Do what is left to do for this status. The call is repeated if storage is out of reach."""
 
-    def _follow(self) -> None:
-        while not self._leaving.is_set():
-            status = self._status
-            try:
+    def _take_turn(self) -> Again:
+        if self._ended.is_set():
+            return Again()
+        status = self._status
+        try:
+            if not self._is_leaving:
                 self._catch_up(status)
-            except StorageUnavailable:
-                self._leaving.wait(_RETRY_SECONDS)
-                continue
-            if status.done:
-                return
-            self._news.wait()
-            self._news.clear()
+            if not (status.done or self._is_leaving):
+                return Again()
+        except StorageUnavailable:
+            if not self._is_leaving:
+                return Again(_RETRY_SECONDS, pause_seconds=_RETRY_SECONDS)
+        except Exception as error:
+            self._error = error
+        try:
+            self._held.close()
+        finally:
+            self._ended.set()
+        return Again()

@@ -57,7 +57,7 @@ class Publisher(StatusFollower):
                 self._cursor.mark_passed(index)
 
     def _successes(self, status: Status) -> Iterator[Subtask]:
-        for subtask in takewhile(lambda _: not self._leaving.is_set(), self._cursor.peek(status)):
+        for subtask in takewhile(lambda _: not self._is_leaving, self._cursor.peek(status)):
             if subtask.phase is SubtaskPhase.SUCCEEDED:
                 yield subtask
             else:
@@ -86,7 +86,7 @@ class Publisher(StatusFollower):
 
 @contextmanager
 def _draft_folder(name: str) -> Iterator[Path]:
-    """Where a copy is made: beside its name, and always in one place, so a repeat clears up after a kill."""
+    """Give a folder for the copy. Beside a local name it is always the same, so a repeat clears it up."""
     if storage.is_local(name):
         folder = Path(name).with_name(
             storage.PARTIAL_PREFIX + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
@@ -117,7 +117,7 @@ def _written(chunks: Iterable[bytes], folder: Path) -> Path:
 
 
 def _committed_before(archive: Archive, index: int, attempt: int, output: str) -> Iterator[Contents]:
-    """What each earlier success of the item had in an output. A retry runs again one that was damaged."""
+    """Yield the output's files for each earlier success of the item, as a damaged success can be retried."""
     for earlier in range(attempt):
         with suppress(ValueError):
             if isinstance(record := archive.record(index, earlier), Commit):

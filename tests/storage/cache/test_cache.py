@@ -188,7 +188,7 @@ def too_new(path):
     [
         ("entries", lambda path: path.write_bytes(path.read_bytes()[:-9])),
         ("entries", lambda path: path.write_bytes(path.read_bytes().replace(b"b3V0", b"b3V1"))),
-        ("entries", lambda path: shutil.copy(max(path.parents[2].glob("*/*")), path)),
+        ("entries", lambda path: shutil.copy(max(path.parents[1].glob("*/*")), path)),
         ("entries", too_new),
         ("blobs", lambda path: path.write_bytes(b"z")),
         ("blobs", Path.unlink),

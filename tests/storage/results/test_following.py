@@ -1,7 +1,11 @@
+import pytest
 from attrs import evolve
 
 from arraynode import ArraySpec, Status, SubtaskPhase
-from arraynode.storage.results.following import Cursor
+from arraynode.storage.records.archive import LostResult
+from arraynode.storage.results import following
+from arraynode.storage.results.following import Cursor, StatusFollower
+from copilot.storage import StorageUnavailable
 
 
 def status_of(size, ended, **fields):
@@ -36,3 +40,39 @@ def test_a_slow_first_item_does_not_make_each_status_a_search_of_the_whole_map(m
     monkeypatch.setattr(Status, "subtasks_at", lambda s, at: looked_at.extend(at) or subtasks_at(s, at))
     assert taken(cursor, status_of(100_000, range(1, 5002))) == [5000, 5001]
     assert len(looked_at) < 1000
+
+
+class Recorder(StatusFollower):
+    def __init__(self, *troubles):
+        super().__init__(status_of(2, []), ordered=True)
+        self.troubles, self.seen = list(troubles), []
+        self._held.callback(self.seen.append, "closed")
+
+    def _catch_up(self, status):
+        if self.troubles:
+            raise self.troubles.pop()
+        self.seen += taken(self._cursor, status)
+
+
+def test_a_follower_waits_out_an_outage_and_closes_after_the_last_status(monkeypatch):
+    monkeypatch.setattr(following, "_RETRY_SECONDS", 0.01)
+    with Recorder(StorageUnavailable(), StorageUnavailable()) as follower:
+        follower.show(status_of(2, [0, 1], done=True))
+        follower.finish()
+        assert follower.seen == [0, 1, "closed"]
+
+
+def test_a_lost_result_is_raised_only_by_finish():
+    with Recorder(LostResult("item 0")) as follower:
+        with pytest.raises(LostResult):
+            follower.finish()
+        follower.show(status_of(2, [0]))
+
+
+def test_the_wait_for_a_follower_can_be_cut_short_during_an_outage():
+    def sleep(_seconds):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError), Recorder(*[StorageUnavailable()] * 100) as follower:
+        follower.finish(sleep)
+    assert follower.seen == ["closed"]
