@@ -13,7 +13,7 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.selection import Selection
 
 ORIGINS = ("generation", "cached")
-"""The columns that say where a result came from. A stored status may lack them."""
+"""The columns that say where a result came from."""
 
 _PHASES = tuple(SubtaskPhase)
 
@@ -48,24 +48,24 @@ class Row:
 class Columns:
     phase: PackedArray = field(metadata={"bits": 3})
     attempt: PackedArray = field(metadata={"bits": MAX_WIDTH})
-    """The number of its latest attempt."""
+    """The number of the subtask's latest attempt."""
     user_failures: PackedArray = field(metadata={"bits": 20})
     system_failures: PackedArray = field(metadata={"bits": 20})
     cause: PackedArray = field(metadata={"bits": 6})
-    """While retrying or failed, a position in the status's list of causes."""
+    """While the subtask is retrying or failed, a position in the status's list of causes."""
     off_spot: PackedArray = field(metadata={"bits": 1})
     memory_doublings: PackedArray = field(metadata={"bits": 6})
     due: PackedArray = field(metadata={"bits": 1})
-    """It wants a job, once its batch's back-off is over and there is a slot."""
+    """The subtask wants a job, once its batch's back-off is over and there is a slot."""
     held: PackedArray = field(metadata={"bits": 1})
-    """It is part of a job that has not been seen to end."""
+    """The subtask is part of a job that has not been seen to end."""
     overdue: PackedArray = field(metadata={"bits": 2})
     unreported: PackedArray = field(metadata={"bits": 1})
-    """The sink has not taken its present state."""
+    """The sink has not taken the subtask's present state."""
     generation: PackedArray = field(metadata={"bits": MAX_WIDTH})
-    """The generation that admitted its latest attempt."""
+    """The generation that admitted the subtask's latest attempt."""
     cached: PackedArray = field(metadata={"bits": 1})
-    """Its latest attempt was a hit in the cache."""
+    """The subtask's latest attempt was a hit in the cache."""
 
     @classmethod
     def initial(cls, size: int) -> Self:
@@ -74,26 +74,19 @@ class Columns:
 
     @classmethod
     def decode(cls, stored: Mapping[str, object], size: int) -> Self:
-        columns = cls(
-            *[
-                PackedArray.decode(stored.get(name), size, width)
-                if name in stored or name not in ORIGINS
-                else PackedArray.flags(size)
-                for name, width in _WIDTHS.items()
-            ]
-        )
+        columns = cls(*[PackedArray.decode(stored.get(name), size, bits) for name, bits in _WIDTHS.items()])
         if columns.phase.largest() >= len(_PHASES):
             raise ValueError("a subtask has an unknown phase")
         return columns
 
-    def encode(self, *, with_origins: bool) -> dict[str, list[str]]:
-        return {name: getattr(self, name).encode() for name in _WIDTHS if with_origins or name not in ORIGINS}
+    def encode(self) -> dict[str, list[str]]:
+        return {name: getattr(self, name).encode() for name in _WIDTHS}
 
     def grown(self, size: int) -> Self:
         return evolve(self, **{name: getattr(self, name).grown(size, name == "due") for name in _WIDTHS})
 
     def job_keys(self, batch: int) -> list[Attempt]:
-        """The key of each job that holds a slot, ascending."""
+        """Return the key of each job that holds a slot, ascending."""
         firsts = list(self.held.firsts(batch))
         return list(map(Attempt, firsts, self.attempt.take(firsts)))
 
@@ -113,7 +106,7 @@ class Columns:
         return [_PHASES[value] for value in self.phase.take(indexes)]
 
     def rows(self, indexes: Sequence[int]) -> Iterator[Row]:
-        """Copies of the rows at `indexes`, which must ascend."""
+        """Return copies of the rows at `indexes`, which must ascend."""
         if not indexes:
             return iter(())
         numbers = (getattr(self, name).take(indexes) for name in _NUMBERS)
@@ -136,5 +129,5 @@ _NUMBERS = [number.name for number in fields(Row)[2:]]
 
 
 def rest_of_batch(index: int, batch: int) -> range:
-    """From `index` to the end of its batch, which may lie beyond the map's end."""
+    """Return the indexes from `index` to the end of its batch, which may lie beyond the map's end."""
     return range(index, index - index % batch + batch)

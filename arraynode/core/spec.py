@@ -53,8 +53,7 @@ class Policy:
     start_timeout_seconds: float | None = setting(
         SYSTEM_TIMEOUT_SECONDS, "How long a pod may take to start; 0 is for ever.", **ABOVE_ZERO
     )
-    # The CRD states no default, since the first release's controller refuses a field that it does not know.
-    suspend: bool = setting(False, "While true nothing new starts. What runs may finish.", default=None)
+    suspend: bool = setting(False, "While true nothing new starts. What runs may finish.")
 
     def __attrs_post_init__(self) -> None:
         if self.min_successes is not None and self.min_success_ratio is not None:
@@ -82,7 +81,7 @@ def _is_items(value: object) -> bool:
 
 
 def _rows_as_lists(items: Lists | Rows | None) -> Lists | Rows | None:
-    """Rows that have a length are known from the start, as lists are."""
+    """Turn rows that have a length into lists, since both are known from the start."""
     if isinstance(items, Mapping | str | bytes) or not isinstance(items, Collection):
         return items
     if len(items) > MAX_ITEMS:
@@ -132,14 +131,14 @@ class ArraySpec(Policy):
         converter=_rows_as_lists,
         validator=must_be("a list for each input's name, or rows", _is_items),
     )
-    """The mapped inputs. None if the item table is under `output_prefix` already, or there is no task."""
+    """The mapped inputs, or None if the item table is under `output_prefix` already, or there is no task."""
     output_prefix: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
     pod: PodOptions | None = field(default=None, validator=_instance_of(PodOptions, "PodOptions"))
     agent: AgentOptions | None = field(default=None, validator=_instance_of(AgentOptions, "AgentOptions"))
     cache: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
     """Where results are kept by what they were made from, for any map to use."""
     open: bool = field(default=Factory(_has_no_length, takes_self=True), validator=check_setting)
-    """Its items have no length, so its `size` is 0 and its status has the number so far."""
+    """Whether the items have no length. Then `size` is 0, and the status has the number so far."""
     size: int = setting(Factory(_size_of_items, takes_self=True), "How many items there are.", **_SIZE)
 
     def __attrs_post_init__(self) -> None:
@@ -172,12 +171,12 @@ class ArraySpec(Policy):
             raise ValueError(f"damaged spec: {error}") from error
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON, items included. Raises ValueError for a value that is not of its input's type."""
+        """Return plain JSON, items included. Raises ValueError for a value that lacks its input's type."""
         return stored_spec.encode(self)
 
     @property
     def lost_timeout_seconds(self) -> float:
-        """How long a lost job, or a log that is out of reach, is waited for. Never for ever."""
+        """How long a lost job, or a log that is out of reach, is waited for. The wait always ends."""
         return min(self.start_timeout_seconds or SYSTEM_TIMEOUT_SECONDS, SYSTEM_TIMEOUT_SECONDS)
 
     @property
@@ -192,11 +191,11 @@ class ArraySpec(Policy):
 
     @property
     def has_late_rows(self) -> bool:
-        """Whether its rows are stored while it runs: it is open, or chained."""
+        """Whether the map's rows are stored while it runs, as those of an open or chained map are."""
         return self.open or bool(self.upstreams)
 
     def refuse_slot(self) -> None:
-        """For an executor that has no slots."""
+        """Raise ValueError if the command uses `{{slot}}`. An executor that has no slots calls this."""
         if self.task and uses_slot(self.task.command, self.task.signature):
             raise ValueError(NO_SLOTS)
 

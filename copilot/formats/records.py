@@ -19,8 +19,6 @@ VERSION = 1
 
 Verdict = Literal["user", "system", "permanent", "fatal", "stopped"]
 """Who pays for an attempt that did not commit. These are the values of the engine's own `Verdict`."""
-_KINDS = {"fatal": "permanent", "stopped": "system"}
-"""A record's `kind` is its verdict for readers that know only user, system and permanent."""
 
 _YEAR_3000 = 32_503_680_000
 
@@ -38,7 +36,7 @@ class Span(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Whose record it is. A reader that expects another's refuses it."""
+    """The attempt that wrote a record. A reader that expects another attempt refuses the record."""
 
     uid: str
     index: int  # type: ignore[assignment]  # hides tuple.index
@@ -51,12 +49,12 @@ class Commit:
     """Files are relative to the attempt's prefix, so a folder that was moved still reads."""
     span: Span | None = field(default=None, eq=False, kw_only=True)
     stdout: str | None = field(default=None, eq=False, kw_only=True)
-    """If set, all that the task printed, and there is no file of it. A batch saves requests that way."""
+    """All that the task printed, if no file holds that. A batch saves requests this way."""
     files: Mapping[str, Checksum] = field(factory=dict, eq=False, kw_only=True)
-    """What it commits, by its path in the attempt's folder. An empty folder is its mark, as in a bucket."""
+    """The committed files, by their paths in the attempt's folder. An empty folder is listed as its mark."""
 
     def with_stdout(self, checksum: Checksum) -> Self:
-        """For a task that declares no output, so that its stdout is its result."""
+        """Commit the stdout too, which is the result of a task that declares no output."""
         return evolve(self, files={**self.files, layout.STDOUT_FILE: checksum})
 
 
@@ -68,11 +66,11 @@ class ErrorRecord:
     message: str
     span: Span | None = field(default=None, eq=False, kw_only=True)
     ends_job: bool = field(default=False, kw_only=True)
-    """Its job died in this attempt, so the later attempts of the batch never began."""
+    """The job died in this attempt, so the later attempts of the batch never began."""
 
     @property
     def is_last_of_job(self) -> bool:
-        """Whether no later attempt of its batch runs in the same job."""
+        """Whether no later attempt of the batch runs in the same job."""
         return self.ends_job or self.verdict in ("fatal", "stopped")
 
 
@@ -80,10 +78,9 @@ Record = Commit | ErrorRecord
 
 
 def encode(record: Record, origin: Origin | None = None) -> bytes:
-    """One line of JSON, without a line end."""
+    """Return one line of JSON, without a line end."""
     document: dict[str, Any] = {"version": VERSION}
     if isinstance(record, ErrorRecord):
-        document["kind"] = _KINDS.get(record.verdict, record.verdict)
         document |= asdict(record, filter=lambda field, _: field.name != "span")
     else:
         document["outputs"] = record.outputs
@@ -97,7 +94,7 @@ def encode(record: Record, origin: Origin | None = None) -> bytes:
 
 
 def decode(data: bytes, what: str = "the record", origin: Origin | None = None) -> Record:
-    """Raises ValueError if it is damaged, or says that it comes from elsewhere than `origin`."""
+    """Raises ValueError if the record is damaged, or says that it comes from elsewhere than `origin`."""
     document = parse_document(data, what, VERSION)
     if is_altered(data, document):
         raise ValueError(f"{what} is damaged: its checksum differs")
@@ -134,7 +131,7 @@ def write_record(prefix: str, index: int, attempt: int, record: Record, uid: str
 
 
 def read_record(prefix: str, index: int, attempt: int, uid: str | None = None) -> Record | None:
-    """The attempt's commit, else its error, else None. Raises ValueError if the record is damaged."""
+    """Return the attempt's commit, else its error, else None. A damaged record raises ValueError."""
     for url_of, expected in ((layout.commit_url, Commit), (layout.error_url, ErrorRecord)):
         url = url_of(prefix, index, attempt)
         try:
@@ -150,7 +147,7 @@ def read_record(prefix: str, index: int, attempt: int, uid: str | None = None) -
 def resolve_outputs(
     commit: Commit, output_types: Mapping[str, ValueType], prefix: str, index: int, attempt: int
 ) -> dict[str, Any]:
-    """The outputs with full paths or URLs. Raises ValueError if a declared one is absent or mistyped."""
+    """Return the outputs with full paths or URLs. A missing or mistyped output raises ValueError."""
 
     def resolve(path: str, _kind: str) -> str:
         if {"", ".", ".."} & set(path.split("/")):

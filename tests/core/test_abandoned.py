@@ -1,5 +1,3 @@
-from attrs import evolve
-
 from arraynode import ArrayNode, ArraySpec, MapPhase, Status
 from arraynode.testing import SimulatedPods
 
@@ -15,10 +13,3 @@ def test_no_attempt_of_an_abandoned_batch_is_used_again_and_only_the_one_in_hand
         status = node.reconcile(status).status
     assert (status.phase, pods.launched) == (MapPhase.FAILED, [(0, 0), (1, 1), (2, 1)])
     assert [each.cause for each in status.subtasks()] == ["abandoned: it was never seen to end", "", ""]
-
-
-def test_the_names_are_stored_beside_what_an_older_release_checks():
-    plain = Status.initial(ArraySpec(name="m", size=1))
-    status = evolve(plain, abandoned=("pod m-0",))
-    assert status.to_dict() == plain.to_dict() | {"abandoned": ["pod m-0"]}
-    assert Status.from_dict(status.to_dict()) == status

@@ -5,35 +5,38 @@ import zlib
 from pathlib import Path
 
 import pytest
-from attrs import evolve
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from arraynode import ArraySpec, MapPhase, Status
+from arraynode import MapPhase, Status
 from arraynode.core import stored
 from tests.host import Host, fates
 
-SAMPLE = json.loads((Path(__file__).parents[1] / "samples/status/v1.json").read_text())
+FOLDER = Path(__file__).parents[1] / "samples/status"
+SAMPLES = {path.stem: json.loads(path.read_text()) for path in FOLDER.iterdir()}
+SAMPLE = SAMPLES["v3"]
+FIELDS = st.sampled_from([(SAMPLES[name], key) for name in ("v1", "v3") for key in sorted(SAMPLES[name])])
 
 
-def test_format_1_opens_and_runs_to_its_end():
+@pytest.mark.parametrize("name", ["v1", "v3"])
+def test_a_sample_opens_and_runs_to_its_end(name):
     host = Host(size=8, parallelism=2, retries=1, keep_going=True)
-    host.status = Status.from_dict(SAMPLE)
+    host.status = Status.from_dict(SAMPLES[name])
     assert host.phases() == "succeeded failed retrying running queued pending pending pending"
     assert list(map(str, host.status.errors())) == ["its input is gone: item 1"]
     assert (host.finish().phase, host.attempts()) == (MapPhase.FAILED, [0, 0, 1, 1, 0, 0, 0, 0])
 
 
 def test_a_status_with_hits_and_a_second_generation_opens_whole():
-    saved = json.loads((Path(__file__).parents[1] / "samples/status/v1-origins.json").read_text())
+    saved = SAMPLES["v1-origins"]
     status = Status.from_dict(saved)
     assert (status.successes_by("generation"), status.successes_by("cached")) == ([2, 1], [1, 2])
     assert status.to_dict()["columns"].keys() == saved["columns"].keys()
 
 
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="version 3"):
-        Status.from_dict(SAMPLE | {"version": 3})
+    with pytest.raises(ValueError, match="version 4"):
+        Status.from_dict(SAMPLE | {"version": 4})
 
 
 def test_no_key_comes_or_goes_and_none_is_null():
@@ -80,18 +83,21 @@ def with_checksum(saved):
     return saved | {"checksum": stored.checksum(saved)}
 
 
-@given(st.sampled_from(sorted(SAMPLE)), JUNK)
-def test_a_changed_or_missing_field_is_refused(key, junk):
-    assume(json.dumps(junk) != json.dumps(SAMPLE[key]))
-    for damaged in (SAMPLE | {key: junk}, {name: SAMPLE[name] for name in SAMPLE if name != key}, junk):
+@given(FIELDS, JUNK)
+def test_a_changed_or_missing_field_is_refused(field, junk):
+    sample, key = field
+    assume(json.dumps(junk) != json.dumps(sample[key]))
+    assume((sample["version"], key, junk) != (1, "version", 2))  # Those two formats read alike.
+    for damaged in (sample | {key: junk}, {name: sample[name] for name in sample if name != key}, junk):
         with pytest.raises(ValueError, match="status"):
             Status.from_dict(damaged)
 
 
-@given(st.sampled_from(sorted(SAMPLE)), JUNK)
-def test_junk_under_a_right_checksum_is_refused_or_makes_a_usable_status(key, junk):
+@given(FIELDS, JUNK)
+def test_junk_under_a_right_checksum_is_refused_or_makes_a_usable_status(field, junk):
+    sample, key = field
     try:
-        status = Status.from_dict(with_checksum(SAMPLE | {key: junk}))
+        status = Status.from_dict(with_checksum(sample | {key: junk}))
     except ValueError:
         return
     assert sum(status.counts().values()) == len(list(status.subtasks())) == status.size
@@ -128,8 +134,19 @@ def test_an_oversized_status_is_refused_in_little_memory():
     assert peak_bytes < 5_000_000
 
 
-def test_a_claim_is_kept_outside_the_checksum_so_that_the_first_release_can_read_the_status():
-    status = Status.initial(ArraySpec(name="m", size=1))
-    claimed = evolve(status, claim="abc")
-    assert claimed.to_dict() == status.to_dict() | {"claim": "abc"}
-    assert Status.from_dict(claimed.to_dict()) == claimed
+@pytest.mark.parametrize("change", [{"claim": "x"}, {"abandoned": []}, {"source": "open"}, {"version": 2}])
+def test_the_checksum_covers_every_field(change):
+    with pytest.raises(ValueError, match="checksum"):
+        Status.from_dict(SAMPLE | change)
+
+
+def test_an_older_status_keeps_the_fields_that_its_checksum_left_out():
+    saved = SAMPLES["v1"] | {"claim": "abc", "abandoned": ["pod test-0"]}
+    assert Status.from_dict(saved).to_dict() == SAMPLE
+
+
+@pytest.mark.parametrize("name", ["v1", "v1-origins", "v2"])
+def test_a_status_survives_as_a_merge_patch_over_an_older_one(name):
+    old = SAMPLES[name]
+    new = (status := Status.from_dict(old)).to_dict()
+    assert Status.from_dict(old | new | {"columns": old["columns"] | new["columns"]}) == status

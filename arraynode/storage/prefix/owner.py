@@ -69,8 +69,8 @@ def claim_and_stage(
 
     The call can be repeated. An open or chained map gives no `items`, and gets a table with no rows yet.
 
-    A node gives its PENDING status, and may share a folder with other files. A host gives no status, and then a
-    prefix with no owner must be empty. With `uploads`, local inputs are copied, found from `cwd`. A known
+    A node gives its PENDING status, and may share a folder with other files. A host gives no status, and then
+    a prefix with no owner must be empty. With `uploads`, local inputs are copied, found from `cwd`. A known
     `items_digest` saves a pass over the items. Raises OtherRun, with nothing written, if the prefix is taken.
     """
     task, prefix = task_and_prefix(spec)

@@ -1,0 +1,20 @@
+"""Reads a status of format 1 or 2. Those leave out what is empty, and their checksum covers fewer fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from arraynode.core.columns import ORIGINS
+from arraynode.core.packed import PackedArray
+
+CHECKED = (
+    *("uid", "size", "batch", "revision", "generation", "done", "reason", "waiting", "sink_phase"),
+    *("phase_version", "partial", "phase", "causes", "backoffs", "columns", "source"),
+)
+"""The fields that the checksum covers, in its order, as far as the status has them."""
+
+DEFAULTS = {"source": "", "claim": "", "abandoned": []}
+
+
+def with_origins(columns: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """Add the columns that were stored only from a map's first retry or hit in the cache on."""
+    return {**dict.fromkeys(ORIGINS, PackedArray.flags(size).encode()), **columns}
