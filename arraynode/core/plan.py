@@ -9,15 +9,15 @@ from arraynode.core.status import Status
 
 
 @define
-class Plan:
+class JobActions:
     stop: list[Job] = Factory(list)
     release: list[Attempt] = Factory(list)
     launch: list[Job] = Factory(list)
 
 
-def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> Plan:
+def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> JobActions:
     if not seen.ready:
-        return Plan()
+        return JobActions()
     columns, batch = status.columns, spec.batch
     wanted = status.job_keys
     # Jobs that the status does not want take room too, for as long as they live.
@@ -36,7 +36,7 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
         elif seen.jobs[key].unclaimed:
             to_claim.append(key)
     room = max(0, spec.parallelism + ahead - len(alive))
-    return Plan(
+    return JobActions(
         stop=_jobs(spec, status, to_stop),
         release=sorted(seen.jobs.keys() - wanted),
         launch=_jobs(spec, status, sorted(to_claim + to_launch[:room])),
@@ -44,7 +44,7 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
 
 
 def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
-    """A job's first subtask runs first, and all of them ask for the same pod, so it speaks for the job."""
+    """Describe each job by its first subtask, which runs first and asks for the same pod as the others."""
     if not keys:
         return []
     columns = status.columns

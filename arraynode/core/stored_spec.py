@@ -25,11 +25,10 @@ def encode(spec: Any) -> dict[str, Any]:
     saved = {name: getattr(spec, name) for name in fields_dict(type(spec))}
     saved |= {name: {"fraction": str(value)} for name, value in saved.items() if isinstance(value, Fraction)}
     saved |= {name: asdict(saved[name]) for name in ("task", "pod", "agent") if saved[name]}
+    types = spec.task.signature.inputs if spec.task else {}
     if spec.task:
         references = {name: each for name, each in spec.task.constants.items() if isinstance(each, Outputs)}
         saved["task"]["references"] = {name: _reference(each) for name, each in references.items()}
-    types = spec.task.signature.inputs if spec.task else {}
-    if spec.task:
         constants = spec.task.constants.items()
         saved["task"]["constants"] = {
             name: _plain(name, value, types[name]) for name, value in constants if name not in references
@@ -50,7 +49,7 @@ def encode(spec: Any) -> dict[str, Any]:
 
 
 def decode(saved: object) -> dict[str, Any]:
-    """The arguments of `ArraySpec`. Raises TypeError for a field that does not belong."""
+    """Return the arguments of `ArraySpec`. Raises TypeError for a field that does not belong."""
     if not isinstance(saved, Mapping) or type(version := saved.get("version")) is not int or version < 1:
         raise ValueError("damaged spec: it has no format version")
     refuse_newer("the spec", version, FORMAT_VERSION)

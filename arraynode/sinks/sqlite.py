@@ -12,8 +12,7 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.sinks import Event, check_order
 from arraynode.storage.sqlite.errors import plain_errors
-from arraynode.storage.sqlite.files import connect
-from copilot.formats.documents import refuse_newer
+from arraynode.storage.sqlite.files import connect, opening
 
 FORMAT_VERSION = 1
 
@@ -38,7 +37,7 @@ ON CONFLICT (uid, generation)
 DO UPDATE SET phase = :phase, version = :version, reason = :reason, last_at = :now
 RETURNING id
 """
-# When each map's present host first spoke. Only the rate needs it, so a file may lack it.
+# This table holds when each map's present host first spoke. A file of an earlier release lacks it.
 _HOSTS = "CREATE TABLE IF NOT EXISTS hosts (map INTEGER PRIMARY KEY REFERENCES maps, since REAL NOT NULL)"
 # A generation repeats what earlier ones did, which is no progress.
 _ENDS = """
@@ -58,19 +57,9 @@ class SqliteSink:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self._lock = path, threading.Lock()
         self._greeted: set[int] = set()
-        with plain_errors(path):
-            self._db = connect(Path(path), "rwc")
-            try:
-                self._prepare(path)
-            except BaseException:
-                self._db.close()
-                raise
-
-    def _prepare(self, path: str | os.PathLike[str]) -> None:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        refuse_newer(path, version, FORMAT_VERSION)
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        with plain_errors(path), opening(Path(path), "rwc", FORMAT_VERSION) as (self._db, version):
+            if version == 0:
+                self._db.executescript(_SCHEMA)
 
     def send(self, event: Event) -> None:
         now = time.time()
@@ -127,7 +116,7 @@ class SqliteSink:
 
 
 def recent_rate(path: Path, uid: str, generation: int, now: float) -> float | None:
-    """How many subtasks a second ended lately under the present host, if that can be told."""
+    """Return how many subtasks a second ended lately under the present host, or None if that is unknown."""
     try:
         with closing(connect(path, "ro")) as db:
             query = "SELECT map, since FROM hosts JOIN maps ON map = id WHERE uid = ? AND generation = ?"

@@ -34,7 +34,7 @@ class _Bucket:
     succeeded: int = 0
     failed: int = 0
     opened: int = 0
-    """Starts less ends."""
+    """The number of starts less the number of ends."""
     moments: float = 0.0
     """The times of the starts less those of the ends. With `opened`, it gives the time spent running."""
 
@@ -42,11 +42,10 @@ class _Bucket:
 class Timing:
     def __init__(self) -> None:
         self.count = 0
-        self.total_seconds = 0.0
         self.first, self.last = math.inf, -math.inf
         self.slice_seconds = 2.0**-10
         self.steps: Counter[tuple[int, bool]] = Counter()
-        """Attempts by the logarithm of their duration, and by whether they succeeded."""
+        """The number of attempts, by the logarithm of their duration, and by whether they succeeded."""
         self._slowest: list[Timed] = []
         self._origin = 0.0
         self._buckets: defaultdict[int, _Bucket] = defaultdict(_Bucket)
@@ -56,7 +55,6 @@ class Timing:
         if not self.count:
             self._origin = started_at
         self.count += 1
-        self.total_seconds += seconds
         self.steps[math.floor(math.log10(max(seconds, _SHORTEST_SECONDS)) * STEPS_PER_DECADE), succeeded] += 1
         if len(self._slowest) < SLOWEST_SHOWN:
             heapq.heappush(self._slowest, Timed(seconds, item, attempt, succeeded))
@@ -74,7 +72,7 @@ class Timing:
         return sorted(self._slowest, key=lambda timed: (-timed.seconds, timed.item))
 
     def quantile(self, share: float) -> float:
-        """The duration that `share` of the attempts stayed within, to about 1%."""
+        """Return the duration that `share` of the attempts stayed within, to about 1%."""
         seen = 0
         for (step, _), count in sorted(self.steps.items()):
             if (seen := seen + count) >= share * self.count:

@@ -30,7 +30,7 @@ class LostResult(ValueError, Error):
 
 
 class reading_result:  # noqa: N801 - used like `suppress`, and a third of the cost of a generator
-    """Around the reading of a success: whatever is missing or damaged raises LostResult."""
+    """Wraps the reading of a success, so that whatever is missing or damaged raises LostResult."""
 
     __slots__ = ("_index",)
 
@@ -49,7 +49,7 @@ class reading_result:  # noqa: N801 - used like `suppress`, and a third of the c
 
 
 def names_in(folder: str) -> list[str]:
-    """The files and folders directly in a local or remote folder, which need not exist."""
+    """List the files and folders directly in a local or remote folder, which need not exist."""
     try:
         if storage.is_local(folder):
             return os.listdir(storage.local_path(folder))
@@ -60,7 +60,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def indexes_in(folder: str, size: float = math.inf) -> set[int]:
-    """The items of a map that have something in the folder under their index."""
+    """Return the items of a map that have something in the folder under their index."""
     names = (name for name in names_in(folder) if name.isdecimal() and name == str(int(name)))
     return {index for index in map(int, names) if index < size}
 
@@ -87,6 +87,7 @@ class Archive:
     """Any number of processes may read while one writes. A reader never creates the prefix.
 
     With the map's `uid`, records are written with their origin, and one from elsewhere reads as damaged.
+    `uses_recent` is for the process that drives the map, which may reuse the commits that it has read.
     """
 
     def __init__(
@@ -108,7 +109,7 @@ class Archive:
             self._journal.close()
 
     def in_order(self, reads: Iterable[Callable[[], _T]]) -> Generator[_T, None, None]:
-        """Make the calls and yield their results. Those on a bucket overlap."""
+        """Make the calls and yield their results. Calls to a bucket overlap."""
         return (read() for read in reads) if self.is_local else overlapped(reads)
 
     def reading_ahead(self, start: int, stop: int) -> Iterator[range]:
@@ -127,7 +128,7 @@ class Archive:
         return self._record_file(index, attempt)
 
     def commit(self, index: int, attempt: int) -> Commit:
-        """The record of an attempt that is known to have succeeded. Raises LostResult."""
+        """Return the record of an attempt that is known to have succeeded. Raises LostResult."""
         with reading_result(index):
             if not isinstance(record := self.record(index, attempt), Commit):
                 places = layout.commit_url(self.prefix, index, attempt)
@@ -136,7 +137,7 @@ class Archive:
         return record
 
     def named_items(self, size: int) -> set[int]:
-        """The items that may have left something. A folder of the user's can have an item's name too."""
+        """Return the items that may have left something. A user's folder can have an item's name too."""
         return indexes_in(self.prefix, size) | (self._journal.items() if self._journal else set())
 
     def has_attempts(self, size: int) -> bool:
@@ -154,7 +155,7 @@ class Archive:
         return known or records.read_record(self.prefix, index, attempt, self._uid)
 
     def journaled_records(self) -> Iterator[tuple[int, int, Record]]:
-        """Each sound record in the journal, after its index and attempt. Far quicker than asking for each."""
+        """Yield (index, attempt, record) for each sound record in the journal, far quicker than `record`."""
         for index, attempt, data in self._journal.records() if self._journal else ():
             with suppress(ValueError):
                 yield index, attempt, records.decode(data)
@@ -180,7 +181,7 @@ class Archive:
                     check(url, committed, None)
 
     def check_stdout_size(self, index: int, attempt: int, committed: Checksum) -> None:
-        """For a stdout that is too long to read. Raises ValueError or FileNotFoundError."""
+        """Check the size of a stdout that is too long to read. Raises ValueError or FileNotFoundError."""
         if self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
             return check(f"its stdout in {self._journal_url}", committed, Checksum(len(data), None))
         with storage.reading(url := layout.log_url(self.prefix, index, attempt, "stdout")) as log:
@@ -196,11 +197,11 @@ class Archive:
             start = max(start - len(chunk), 0)
 
     def log_head(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
-        """The first `size` bytes of a log, or all of a shorter one."""
+        """Return the first `size` bytes of a log, or all of a shorter one."""
         return head_of(self.log(index, attempt, stream), size)
 
     def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
-        """The last `size` bytes of a log, without reading the rest."""
+        """Return the last `size` bytes of a log, without reading the rest."""
         if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
             return data[-size:]
         if (commit := self._commit_with(index, attempt, stream)) and commit.stdout is not None:
@@ -213,7 +214,7 @@ class Archive:
             return b""
 
     def _commit_with(self, index: int, attempt: int, stream: Stream) -> Commit | None:
-        """The attempt's commit, if that holds this log or its checksum."""
+        """Return the attempt's commit, if that holds this log or its checksum."""
         with suppress(ValueError):
             if stream == "stdout" and isinstance(record := self.record(index, attempt), Commit):
                 return record if record.stdout is not None or layout.STDOUT_FILE in record.files else None
@@ -238,7 +239,7 @@ class Archive:
     ) -> None:
         """Store the attempt's small logs, then its record. None stands for a log that has its own file.
 
-        It is durable after the next `sync`.
+        They are durable after the next `sync`.
         """
         if self._journal and record and not has_outputs:
             encoded = records.encode(record, origin_of(self._uid, index, attempt))
@@ -255,7 +256,7 @@ class Archive:
             records.write_record(self.prefix, index, attempt, record, self._uid)
 
     def wipe(self, index: int, attempt: int | None = None) -> None:
-        """Remove what an attempt left, or all attempts of the item, so that it can run again."""
+        """Remove what an attempt left, or all attempts of the item, so that the item can run again."""
         if self._journal:
             self._journal.delete(index, attempt)
         for number in self._attempts_with_folders(index) if attempt is None else [attempt]:

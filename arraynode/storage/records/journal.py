@@ -1,8 +1,8 @@
 """One SQLite file for the small records and logs of a map on a local disk.
 
 A write survives the death of the process at once, and a power cut only after `sync`. That lets
-many short attempts share one fsync. It takes SQLite's write-ahead log, so on a network disk, where the file
-has none, each write is synced by itself.
+many short attempts share one fsync. That sharing needs SQLite's write-ahead log. On a network disk the file
+has no such log, and each write is synced by itself.
 """
 
 import os
@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from arraynode.storage.sqlite.errors import plain_errors
-from arraynode.storage.sqlite.files import Mode, PatientConnection, connect
+from arraynode.storage.sqlite.files import opening
 from copilot import storage
-from copilot.formats.documents import refuse_newer
 
 FILE_NAME = "journal.sqlite"
 VERSION = 1
@@ -33,11 +32,11 @@ COMMIT;
 """
 _ROWS_AT_ONCE = 2000
 ROWS_AHEAD = 256
-"""With the longest stdout that a journal holds, these take 16 MiB."""
+"""With the longest stdout that a journal holds, this many rows take 16 MiB."""
 
 
 class Journal:
-    """Safe to share between threads. Damage raises ValueError, and a failing disk DiskError."""
+    """Threads may share a journal. Damage raises ValueError, and a failing disk raises DiskError."""
 
     def __init__(self, folder: str, *, writable: bool) -> None:
         self._path = Path(folder, FILE_NAME).absolute()
@@ -74,7 +73,7 @@ class Journal:
         return data
 
     def records(self) -> Iterator[tuple[int, int, bytes]]:
-        """Every record, after its index and attempt. Short reads let the writer's log be folded in."""
+        """Yield (index, attempt, record) for each record. Short reads let the writer fold in its log."""
         query = (
             "SELECT item, attempt, record FROM attempts WHERE (item, attempt) > (?, ?)"
             " AND typeof(record) = 'blob' ORDER BY item, attempt LIMIT ?"
@@ -96,7 +95,7 @@ class Journal:
         return {index for (index,) in self._execute("SELECT DISTINCT item FROM attempts")}
 
     def delete(self, index: int, attempt: int | None) -> None:
-        """With no `attempt`, all of the item's."""
+        """Remove one attempt of the item, or with None all its attempts."""
         self._execute("DELETE FROM attempts WHERE item = ? AND attempt = ifnull(?, attempt)", index, attempt)
 
     def sync(self) -> None:
@@ -117,8 +116,7 @@ class Journal:
 
     def _open_to_write(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        db, version = self._connect("rwc")
-        try:
+        with opening(self._path, "rwc", VERSION) as (db, version):
             if version == 0:
                 db.prefer_write_ahead_log()
             self._has_wal = db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
@@ -126,9 +124,6 @@ class Journal:
             if version == 0:
                 db.executescript(_SCHEMA)
             storage.sync(self._path.parent)
-        except BaseException:
-            db.close()
-            raise
         return db
 
     def _open_to_read(self) -> sqlite3.Connection | None:
@@ -136,7 +131,7 @@ class Journal:
         if not self._path.exists():
             return None
         try:
-            db, version = self._connect("ro")
+            return self._connect_to_read(is_immutable=False)
         except sqlite3.OperationalError:
             # A reader needs a side file, which a full or read-only disk refuses. With no log to
             # replay or undo, the main file holds everything.
@@ -144,18 +139,11 @@ class Journal:
                 os.path.exists(log) and os.path.getsize(log) for log in (self._wal, f"{self._path}-journal")
             ):
                 raise
-            db, version = self._connect("ro", is_immutable=True)
-        if version == 0:
-            db.close()
-            return None
-        return db
+            return self._connect_to_read(is_immutable=True)
 
-    def _connect(self, mode: Mode, *, is_immutable: bool = False) -> tuple[PatientConnection, int]:
-        db = connect(self._path, mode, is_immutable=is_immutable)
-        try:
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            refuse_newer(self._path, version, VERSION)
-        except BaseException:
-            db.close()
-            raise
-        return db, version
+    def _connect_to_read(self, *, is_immutable: bool) -> sqlite3.Connection | None:
+        with opening(self._path, "ro", VERSION, is_immutable=is_immutable) as (db, version):
+            if version == 0:
+                db.close()
+                return None
+        return db

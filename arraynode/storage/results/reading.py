@@ -49,12 +49,12 @@ class Result:
     outputs: dict[str, Any] | None
     error: str | None
     generation: int = field(default=0, kw_only=True, eq=False, repr=False)
-    """The generation of its latest attempt: 0 for the first run, 1 for the first retry."""
+    """The generation of the item's latest attempt: 0 for the first run, 1 for the first retry."""
     cached: bool = field(default=False, kw_only=True, eq=False, repr=False)
-    """Whether its outputs came from the cache."""
+    """Whether the item's outputs came from the cache."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Has `generation` only above 0, and `cached` only for a hit."""
+        """Return the line of results.jsonl. It has `generation` only above 0, and `cached` only for a hit."""
         line = {
             "index": self.index,
             "phase": self.phase.label,
@@ -125,7 +125,7 @@ def read_results(
 
 
 def results_at(spec: ArraySpec, status: Status, indexes: Sequence[int]) -> Iterator[Result]:
-    """Of some items, ascending. Neighbours are read together."""
+    """Stream the results at some ascending indexes. Neighbours are read together."""
     for _, pairs in groupby(enumerate(indexes), lambda pair: pair[1] - pair[0]):
         consecutive = [index for _, index in pairs]
         yield from read_results(spec, status, consecutive[0], consecutive[-1] + 1)
@@ -141,7 +141,7 @@ def gather(spec: ArraySpec, status: Status, *, items_digest: str = "") -> None:
 
 
 def lost_among(spec: ArraySpec, status: Status, indexes: Iterable[int]) -> list[int]:
-    """The successes among some items whose stored result is missing or damaged. It reads every byte."""
+    """Read every byte of some items' results, and return the successes that are missing or damaged."""
     subtasks = status.subtasks_at(sorted({index for index in indexes if 0 <= index < status.size}))
     successes = [each for each in subtasks if each.phase is SubtaskPhase.SUCCEEDED]
     if not (successes and spec.task and status.done):
@@ -163,7 +163,7 @@ def lost_among(spec: ArraySpec, status: Status, indexes: Iterable[int]) -> list[
 
 
 def passed_on(outputs: _Values) -> _Values:
-    """An item's outputs as another map takes them: what was printed loses its last newline."""
+    """Return an item's outputs as another map takes them: what was printed loses its last newline."""
     if isinstance(outputs, Printed) and outputs["stdout"]:
         return Printed(stdout=outputs["stdout"].removesuffix("\n"))
     return outputs

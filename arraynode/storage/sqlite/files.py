@@ -10,11 +10,12 @@ import logging
 import os
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from copilot.formats.documents import refuse_newer
 from copilot.storage import StorageUnavailable
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ class PatientConnection(sqlite3.Connection):
         return _when_unlocked(self.path, super().executescript, script)
 
     def prefer_write_ahead_log(self) -> None:
-        """Call it only for a new file. Another machine may have an older one open."""
+        """Switch a new file to the log. An older file may be open on another machine, and must stay."""
         if is_on_own_disk(self.path):
             self.execute("PRAGMA journal_mode = WAL")
 
@@ -89,6 +90,24 @@ def connect(path: Path, mode: Mode, *, is_immutable: bool = False) -> PatientCon
     return db
 
 
+@contextmanager
+def opening(
+    path: Path, mode: Mode, newest_version: int, *, is_immutable: bool = False
+) -> Iterator[tuple[PatientConnection, int]]:
+    """Give a connection and the file's format version, which is 0 for a new file. A later one is refused.
+
+    The connection stays open after the block, unless that raises.
+    """
+    db = connect(path, mode, is_immutable=is_immutable)
+    try:
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        refuse_newer(path, version, newest_version)
+        yield db, version
+    except BaseException:
+        db.close()
+        raise
+
+
 def is_on_own_disk(path: Path) -> bool:
     """Whether the file's file system is of a kind that is known to serve one machine."""
     return _file_system_of(os.path.dirname(os.path.realpath(path)), path.stat().st_dev) in _OWN_DISKS
@@ -96,7 +115,7 @@ def is_on_own_disk(path: Path) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _file_system_of(folder: str, _device: int) -> str:
-    """The device is there for the cache, as another disk may be mounted at the same place later."""
+    """Return the kind of file system. The device is in the cache's key, as a mount may be replaced."""
     import psutil
 
     kinds = {each.mountpoint: each.fstype for each in psutil.disk_partitions(all=True)}
