@@ -152,10 +152,10 @@ class Chore:
             due = due if urgent else max(due, self._not_before)
             if due >= self._due:
                 return
+            # In this order, a Ctrl-C between the two lines loses this request alone, and no later one.
+            if not self._is_running:
+                self._submit(due)
             self._due = due
-            if self._is_running:
-                return
-        self._submit(due)
 
     def _submit(self, due: float) -> None:
         self._background.submit(partial(self._run, due), due - self._background.clock())
@@ -173,8 +173,8 @@ class Chore:
             with self._lock:
                 self._is_running, self._not_before = False, now + again.pause_seconds
                 due = self._due = max(min(self._due, now + again.after_seconds), self._not_before)
-            if due < math.inf:
-                self._submit(due)
+                if due < math.inf:
+                    self._submit(due)
 
 
 shared = Background("background", None)

@@ -113,7 +113,7 @@ def test_an_attempt_that_committed_and_vanished_is_not_run_again():
     host = Host(size=1)
     host.settle()
     host.pods.tick(3)
-    host.pods.release(host.spec, (0, 0))
+    host.pods.delete(0)
     host.restart()
     assert (host.finish().phase, host.pods.launched) == (MapPhase.SUCCEEDED, [(0, 0)])
 

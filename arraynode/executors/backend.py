@@ -6,6 +6,7 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from attrs import field, frozen
@@ -22,6 +23,7 @@ _RANDOM_UID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 _JOB_NAME = re.compile(r"(.+)-([0-9]{1,10})-([0-9]{1,10})")
 
 
+@lru_cache(maxsize=1024)
 def map_id(uid: str, prefix: str | None = None) -> str:
     """Tells a map's jobs from any other's. A random uid does that alone, so its run folder may be moved."""
     text = uid if prefix is None or _RANDOM_UID.fullmatch(uid) else f"{uid}\0{prefix.rstrip('/')}"
@@ -29,7 +31,8 @@ def map_id(uid: str, prefix: str | None = None) -> str:
 
 
 def job_name(map_id: str, key: Attempt) -> str:
-    return f"{map_id}-{key.index}-{key.number}"
+    index, number = key
+    return f"{map_id}-{index}-{number}"
 
 
 def parse_job_name(name: str) -> tuple[str, Attempt] | None:

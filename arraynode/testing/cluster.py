@@ -1,186 +1,136 @@
-"""A simulated pod, and the records that it leaves in storage."""
+"""A backend whose pods and clock are simulated."""
 
 import math
-from array import array
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Protocol
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from attrs import define, field
+from arraynode.core.jobs import STOPPED, Attempt, Outcome, Stage
+from arraynode.core.spec import ArraySpec
+from arraynode.executors import Backend, JobState, Submission, Traits
+from arraynode.executors.backend import map_id
+from arraynode.testing.packed_records import PackedRecords
+from arraynode.testing.pod import Pod, Trace
+from arraynode.testing.tasks import RunTask, TaskRecords
 
-from arraynode.core.jobs import (
-    ABANDONED,
-    COMMITTED,
-    OUT_OF_MEMORY,
-    STOPPED,
-    Attempt,
-    Job,
-    JobReport,
-    Outcome,
-    Stage,
-    Verdict,
-)
-
-EVICTED = Outcome(Verdict.SYSTEM, "evicted")
-START_SECONDS = 1.0
-
-_LEAVES_POD_RUNNING = {
-    "succeed": COMMITTED,
-    "fail": Outcome(Verdict.USER, "exit code 1"),
-    "permanent": Outcome(Verdict.PERMANENT, "its input is gone"),
-}
-_KILLS_POD = {
-    "oom": OUT_OF_MEMORY,
-    "evict": EVICTED,
-    "fatal": Outcome(Verdict.FATAL, "the image name is invalid"),
-}
-_NEVER_STARTS = {
-    "unschedulable": (Stage.UNSCHEDULABLE, "no node has room"),
-    "stuck": (Stage.STARTING, "the image cannot be pulled"),
-}
-FATES = (*_LEAVES_POD_RUNNING, *_KILLS_POD, *_NEVER_STARTS, "hang")
+_OVER_QUOTA = JobState(Stage.QUEUED, waiting="the pod quota is used up", outcomes={}, blocks_map=True)
+_NEVER_CREATED = JobState(Stage.ENDED, outcomes={})
 
 
-class Records(Protocol):
-    """What the attempts of one map leave in storage."""
+class SimulatedCluster(Backend):
+    """`begin(spec, attempt)` gives each attempt's fate."""
 
-    def read(self, job: Job) -> tuple[dict[int, Outcome], Attempt | None]:
-        """The recorded outcomes, and the first attempt with no record. None if they account for the job."""
+    poll_seconds = math.inf
+    calls_at_once = 8
 
-    def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
-        """Record an attempt that ran to its end with this fate, and return how it really ended."""
+    def __init__(self, begin: Callable[[ArraySpec, Attempt], str], run: RunTask | None, trace: Trace) -> None:
+        self.now, self.stop_seconds = 0.0, 1.0
+        self.quota: int | None = None
+        self.traits = Traits(clock=lambda: self.now)
+        self.specs: dict[str, ArraySpec] = {}
+        """By map id: the latest spec that a node has shown."""
+        self.pods: dict[str, Pod] = {}
+        self.held: dict[str, Submission] = {}
+        """The jobs that the quota keeps from being created."""
+        self.released: set[str] = set()
+        """The pods that their map has let go of. One that was abandoned then commits all the same."""
+        self._without_pod: dict[str, JobState] = {}
+        self._begin, self._run, self._trace = begin, run, trace
+        self._records: dict[str, PackedRecords | TaskRecords] = {}
+        self._pod_counts: Counter[str] = Counter()
 
-    def die(self, attempt: Attempt, outcome: Outcome) -> None:
-        """The attempt's pod has ended before it."""
+    def check(self, spec: ArraySpec) -> None:
+        if spec.task is not None and self._run is None:
+            raise ValueError(
+                f"the map {spec.name!r} has a task, and simulated pods run no command:"
+                " give them run=lambda spec, index, inputs: {...}, or give the spec no task"
+            )
 
-    def close(self) -> None: ...
-
-
-class PackedRecords:
-    """The records of a map with no task: in memory, and small enough for ten million subtasks."""
-
-    def __init__(self, size: int) -> None:
-        """`size` is where it starts: an open map grows."""
-        self._committed = array("i", [-1]) * size
-        # By attempt number, then index: a tuple for each failure would slow every garbage collection.
-        self._errors: defaultdict[int, dict[int, Outcome]] = defaultdict(dict)
-
-    def read(self, job: Job) -> tuple[dict[int, Outcome], Attempt | None]:
-        outcomes = {}
-        for index, number in job.attempts:
-            if index < len(self._committed) and self._committed[index] == number:
-                outcomes[index] = COMMITTED
-            elif error := self._errors[number].get(index):
-                outcomes[index] = error
-        return outcomes, next((each for each in job.attempts if each.index not in outcomes), None)
-
-    def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
-        if outcome is COMMITTED:
-            if (lacking := attempt.index + 1 - len(self._committed)) > 0:
-                self._committed += array("i", [-1]) * lacking
-            self._committed[attempt.index] = max(attempt.number, self._committed[attempt.index])
-        else:
-            self._errors[attempt.number][attempt.index] = outcome
-        return outcome
-
-    def die(self, attempt: Attempt, outcome: Outcome) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-@define(eq=False)
-class Pod:
-    """Starts after a second. Then it runs one attempt in a second, or a whole batch in two."""
-
-    job: Job
-    records: Records
-    begin: Callable[[Attempt], str]
-    """Called once for each attempt that the pod takes up. Returns its fate."""
-    note: Callable[[str, Attempt], None]
-    created_at: float
-
-    report: JobReport = field(init=False)
-    next_at: float = field(init=False, default=math.inf)
-    position: int = field(init=False, default=0)
-    attempt: Attempt = field(init=False)
-    """The job's attempt at that position."""
-    deleted: bool = field(init=False, default=False)
-    """It will be gone from the cluster once it has ended."""
-    _fate: str = field(init=False)
-    _dying_of: Outcome | None = field(init=False, default=None)
-
-    def __attrs_post_init__(self) -> None:
-        self.attempt = self.job.key
-        self.note("created", self.attempt)
-        self._fate = self.begin(self.attempt)
-        stage, waiting = _NEVER_STARTS.get(self._fate, (Stage.STARTING, ""))
-        self.report = JobReport(stage, self.created_at, waiting=waiting)
-        if not waiting:
-            self.next_at = self.created_at + START_SECONDS
-
-    @property
-    def alive(self) -> bool:
-        return self.report.stage is not Stage.ENDED
-
-    def kill(self, at: float, outcome: Outcome = STOPPED) -> None:
-        """From now on it commits nothing, and at `at` it ends."""
-        if self.alive and self._dying_of is not ABANDONED and (self._dying_of is None or at < self.next_at):
-            self._dying_of, self.next_at = outcome, at
-
-    def lose(self, until: float) -> None:
-        """Nothing is heard of it, and nothing stops it, until it is abandoned."""
-        if self.alive and self._dying_of is not ABANDONED:
-            self._dying_of, self.next_at = ABANDONED, until
-
-    def commit_late(self) -> None:
-        for attempt in self.job.attempts[self.position :]:
-            self.records.finish(attempt, COMMITTED)
-            self.note("committed late", attempt)
-
-    def advance(self, now: float) -> None:
-        while self.next_at <= now:
-            if self._dying_of:
-                self._die(self._dying_of)
-            elif self.report.stage is Stage.STARTING:
-                self._run({})
-            elif self._fate in _KILLS_POD:
-                self._die(_KILLS_POD[self._fate])
+    def submit(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            if self.quota is not None and job.name not in self.pods and self._count_alive() >= self.quota:
+                self.held[job.name], self._without_pod[job.name] = job, _OVER_QUOTA
             else:
-                self._finish_attempt()
+                self.create(job, self._trace)
+        self.wake()
 
-    def _run(self, outcomes: dict[int, Outcome]) -> None:
-        self.note("started", self.attempt)
-        self.report = JobReport(Stage.RUNNING, self.next_at, self.attempt.index, outcomes)
-        count = len(self.job.attempts)
-        ends_after = START_SECONDS + min(count, 2) * (self.position + 1) / count
-        self.next_at = math.inf if self._fate == "hang" else self.created_at + ends_after
+    def poll(self) -> dict[str, JobState]:
+        return self._without_pod | {name: pod.state for name, pod in self.pods.items()}
 
-    def _finish_attempt(self) -> None:
-        # A pod that runs has a node, so the fates that keep it from starting no longer apply.
-        outcome = self.records.finish(self.attempt, _LEAVES_POD_RUNNING.get(self._fate, COMMITTED))
-        if self.report.stage is Stage.ENDED:  # The task itself deleted its pod.
+    def cancel(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            if self.held.pop(job.name, None):
+                self._without_pod[job.name] = _NEVER_CREATED
+            elif (pod := self.pods.get(job.name)) and pod.is_alive:
+                pod.kill(self.now + self.stop_seconds, STOPPED)
+            elif pod and pod.state.lost and job.name in self.released:
+                pod.commit_late()
+                self.delete(job.name)
+                self._without_pod[job.name] = pod.state  # A lost node says nothing of a deletion either.
+
+    def remove(self, jobs: Sequence[Submission]) -> None:
+        for job in jobs:
+            self._without_pod.pop(job.name, None)
+            if (pod := self.pods.get(job.name)) and not pod.is_alive:
+                self.delete(job.name)
+
+    def create(self, job: Submission, trace: Trace) -> None:
+        """As on a real cluster, a name that is in use gets no second pod."""
+        if job.name in self.pods:
             return
-        if self.position + 1 == len(self.job.attempts):
-            self._end(outcome)
-            return
-        outcomes = self._with(outcome)
-        self.position += 1
-        self.attempt = self.job.attempts[self.position]
-        self._fate = self.begin(self.attempt)
-        self._run(outcomes)
+        self.held.pop(job.name, None)
+        self._without_pod.pop(job.name, None)
+        owner = map_id(job.spec.uid, job.spec.output_prefix)
+        self._pod_counts[owner] += 1
+        begin, finish = partial(self._begin_in, owner), self.records_of(job.spec).finish
+        self.pods[job.name] = Pod(job.job, begin, finish, trace, self.now)
 
-    def _die(self, outcome: Outcome) -> None:
-        self.records.die(self.attempt, outcome)
-        self._end(outcome)
+    def delete(self, name: str) -> None:
+        pod, owner = self.pods.pop(name), _owner_of(name)
+        pod.trace("deleted", pod.job.key)
+        self.released.discard(name)
+        self._pod_counts[owner] -= 1
+        # An idle map holds no file open, and its prefix may be staged afresh.
+        if not self._pod_counts[owner] and isinstance(self._records[owner], TaskRecords):
+            self._records.pop(owner).close()
 
-    def _end(self, outcome: Outcome) -> None:
-        outcomes = self._with(outcome)
-        self.report = JobReport(Stage.ENDED, self.next_at, outcomes=outcomes, abandoned=outcome is ABANDONED)
-        self.next_at = math.inf
-        self.note("ended", self.job.key)
+    def disrupt(self, name: str, outcome: Outcome, after_seconds: float) -> None:
+        self.pods[name].kill(self.now + after_seconds, outcome)
+        self.pods[name].advance(self.now)
+        self.wake()
 
-    def _with(self, outcome: Outcome) -> dict[int, Outcome]:
-        self.note(outcome.verdict.value, self.attempt)
-        return {**self.report.outcomes, self.attempt.index: outcome}
+    def tick(self, seconds: float) -> None:
+        self.now += seconds
+        for pod in [pod for pod in self.pods.values() if pod.next_at <= self.now]:
+            pod.advance(self.now)
+        self._without_pod = {name: state for name, state in self._without_pod.items() if not state.lost}
+        self.submit(list(self.held.values()))
+
+    def drop_held(self) -> None:
+        for name in self.held:
+            del self._without_pod[name]
+        self.held.clear()
+
+    def pods_of(self, uid: str | None) -> Iterator[tuple[str, Pod, ArraySpec]]:
+        """The pods of one map, or of all, each with its name and its map."""
+        for name, pod in list(self.pods.items()):
+            if uid in (None, (spec := self.specs[_owner_of(name)]).uid):
+                yield name, pod, spec
+
+    def records_of(self, spec: ArraySpec) -> PackedRecords | TaskRecords:
+        if (owner := map_id(spec.uid, spec.output_prefix)) not in self._records:
+            latest_spec = partial(self.specs.__getitem__, owner)
+            self._records[owner] = (
+                TaskRecords(latest_spec, self._run) if spec.task and self._run else PackedRecords(spec)
+            )
+        return self._records[owner]
+
+    def _begin_in(self, owner: str, attempt: Attempt) -> str:
+        return self._begin(self.specs[owner], attempt)
+
+    def _count_alive(self) -> int:
+        return sum(pod.is_alive for pod in self.pods.values())
+
+
+def _owner_of(name: str) -> str:
+    return name.rsplit("-", 2)[0]

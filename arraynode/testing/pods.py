@@ -1,35 +1,22 @@
-"""An executor whose pods and clock are simulated."""
+"""An executor whose pods and clock are simulated: the real job table, stepped over a simulated cluster."""
 
 import inspect
 import math
 import threading
 from array import array
 from collections.abc import Callable, Iterator
-from functools import partial
 
-from attrs import Factory, define, field
-
-from arraynode.core.jobs import VANISHED, Attempt, Job, JobReport, Observation, Outcome, Stage
+from arraynode.background import Background
+from arraynode.core.jobs import VANISHED, Attempt, Job, Observation
 from arraynode.core.spec import ArraySpec
-from arraynode.executors import Traits
-from arraynode.testing.cluster import EVICTED, FATES, PackedRecords, Pod, Records
-from arraynode.testing.tasks import RunTask, TaskRecords
-
-_UNCREATED = JobReport(Stage.QUEUED)
-
-
-@define(eq=False)
-class _Map:
-    spec: ArraySpec
-    """The latest that the executor was called with."""
-    begin: Callable[[Attempt], str] = field(init=False)
-    """Shared by its pods."""
-    records: Records | None = None
-    pods: dict[Attempt, Pod] = Factory(dict)
-    # The rest is an executor's memory, which a restart loses.
-    refused: dict[Attempt, Job] = Factory(dict)
-    gone: dict[Attempt, JobReport] = Factory(dict)
-    released: set[Attempt] = Factory(set)
+from arraynode.executors import Backend, Traits
+from arraynode.executors.backend import job_name, map_id
+from arraynode.executors.table.records import MapRecords
+from arraynode.executors.table.table import JobTable, Lanes
+from arraynode.testing.cluster import SimulatedCluster
+from arraynode.testing.packed_records import PackedRecords
+from arraynode.testing.pod import EVICTED, FATES, Pod
+from arraynode.testing.tasks import RunTask
 
 
 class SimulatedPods:
@@ -66,38 +53,45 @@ class SimulatedPods:
         """
         if not (run is None or callable(run)):
             raise ValueError(f"run must be a function of (spec, index, inputs), not {run!r:.60}")
-        self.quota: int | None = None
-        """The most pods that may live at once. Creates past it are refused, and tried again on each tick."""
-        self.stop_seconds = 1.0
-        """How long a pod takes to die."""
-        self.traits = Traits(clock=self.clock, advance=self._advance, check=self._check)
+        self.traits = Traits(
+            clock=self.clock, advance=self._advance, check=lambda spec: self._table.check(spec)
+        )
         self._outcome: Callable[..., str] = outcome
         self._outcome_takes_spec = _needs_three_arguments(outcome)
-        self._run, self._trace = run, trace
         self._mistake: Exception | None = None
-        self._now = 0.0
         # The properties do without the lock, so that a test can read them while `run` waits for it.
         self._lock = threading.RLock()
-        self._maps: dict[tuple[str, str | None], _Map] = {}
-        self._latest: _Map | None = None
+        self._cluster = SimulatedCluster(self._begin, run, trace)
+        self._start_table(self._cluster)
         # Packed: ten million tuples would take a gigabyte.
         self._launched = array("I")
         self._launch_order: list[tuple[int, str]] = []
         """Each place in `_launched` where another map's launches begin, and the uid of that map."""
 
+    @property
+    def quota(self) -> int | None:
+        """The most pods that may live at once. Creates past it are refused, and tried again on each tick."""
+        return self._cluster.quota
+
+    @quota.setter
+    def quota(self, pods: int | None) -> None:
+        self._cluster.quota = pods
+
+    @property
+    def stop_seconds(self) -> float:
+        """How long a pod takes to die."""
+        return self._cluster.stop_seconds
+
+    @stop_seconds.setter
+    def stop_seconds(self, seconds: float) -> None:
+        self._cluster.stop_seconds = seconds
+
     def clock(self) -> float:
-        return self._now
+        return self._cluster.now
 
     def tick(self, seconds: float = 1.0) -> None:
         with self._lock:
-            self._now += seconds
-            for state in list(self._maps.values()):
-                for pod in list(state.pods.values()):
-                    if pod.next_at <= self._now:
-                        pod.advance(self._now)
-                        self._sweep(state, pod)
-                for job in list(state.refused.values()):
-                    self._create(state, state.refused.pop(job.key))
+            self._cluster.tick(seconds)
         if self._mistake:
             raise self._mistake
 
@@ -116,7 +110,7 @@ class SimulatedPods:
     @property
     def live(self) -> set[Attempt]:
         """The present (index, attempt) of each pod that has not ended."""
-        return {pod.attempt for pod in self._alive()}
+        return {pod.attempt for pod in self._alive(None)}
 
     def live_of(self, uid: str) -> set[Attempt]:
         """Those of `live` that belong to one map."""
@@ -125,119 +119,91 @@ class SimulatedPods:
     @property
     def on_spot(self) -> set[Attempt]:
         """Those of `live` that may be on a spot node."""
-        return {pod.attempt for pod in self._alive() if pod.job.spot}
+        return {pod.attempt for pod in self._alive(None) if pod.job.spot}
 
     def evict(self, index: int, *, uid: str | None = None) -> None:
         """Evict the pod that is at this subtask, in one map or in all. It takes `stop_seconds` to die."""
-        self._disrupt(index, uid, EVICTED, self.stop_seconds)
+        with self._lock:
+            for name, _, _ in self._pods_at(index, uid):
+                self._cluster.disrupt(name, EVICTED, self.stop_seconds)
 
     def delete(self, index: int, *, uid: str | None = None) -> None:
         """Make the pod that is at this subtask vanish at once, whether or not it has ended."""
-        self._disrupt(index, uid, VANISHED, 0)
+        with self._lock:
+            for name, pod, _ in self._pods_at(index, uid):
+                if not pod.state.lost:
+                    self._cluster.disrupt(name, VANISHED, 0)
+                    self._cluster.delete(name)
 
     def lose_node(self, index: int, *, uid: str | None = None) -> None:
         """The pod that is at this subtask is abandoned in time. Once released, it commits all the same."""
         with self._lock:
-            for state in self._states_of(uid):
-                for pod in [pod for pod in state.pods.values() if pod.attempt.index == index]:
-                    pod.lose(self._now + state.spec.lost_timeout_seconds)
+            for _, pod, spec in self._pods_at(index, uid):
+                pod.lose(self.clock(), abandoned_at=self.clock() + spec.lost_timeout_seconds)
+            self._cluster.wake()
 
     def restart(self) -> None:
         """Forget what a real executor keeps only in memory. Pods and records stay."""
         with self._lock:
-            for state in self._maps.values():
-                state.refused, state.gone, state.released = {}, {}, set()
+            self._table.forget_maps()
+            self._cluster.drop_held()
+            self._start_table(self._cluster)
 
     def observe(self, spec: ArraySpec) -> Observation:
         with self._lock:
-            state = self._state(spec)
-            if spec.task and state.records and not state.pods:
-                # An idle map holds no file open, and its prefix may be staged afresh.
-                state.records.close()
-                state.records = None
-            jobs = {key: pod.report for key, pod in state.pods.items()}
-            jobs |= dict.fromkeys(state.refused, _UNCREATED) | state.gone
-            return Observation(jobs, blocked="the pod quota is used up" if state.refused else "")
+            self._meet(spec)
+            self._work.run_due()
+            seen = self._table.observe(spec)
+            if self._work.next_due > self.clock():
+                return seen
+            self._work.run_due()
+            return self._table.observe(spec)
 
     def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
         with self._lock:
-            state = self._state(spec)
-            if (key := job.key) in state.pods or key in state.refused or key in state.gone:
-                return
-            if inherited:
-                outcomes, unrecorded = self._records(state).read(job)
-                if job.started or outcomes:
-                    # The job is gone: its records stand, and the first attempt without one was running.
-                    outcomes |= {unrecorded.index: VANISHED} if unrecorded else {}
-                    state.gone[key] = JobReport(Stage.ENDED, outcomes=outcomes)
-                    return
-            self._create(state, job)
+            self._meet(spec)
+            self._table.launch(spec, job, inherited=inherited)
 
     def stop(self, spec: ArraySpec, job: Job) -> None:
         with self._lock:
-            state = self._state(spec)
-            if pod := state.pods.get(job.key):
-                pod.kill(self._now + self.stop_seconds)
-            elif job.key not in state.gone:
-                state.refused.pop(job.key, None)
-                state.gone[job.key] = JobReport(Stage.ENDED, outcomes=self._records(state).read(job)[0])
+            self._table.stop(spec, job)
 
     def release(self, spec: ArraySpec, key: Attempt) -> None:
         with self._lock:
-            state = self._state(spec)
-            state.refused.pop(key, None)
-            state.gone.pop(key, None)
-            if pod := state.pods.get(key):
-                state.released.add(key)
-                pod.deleted = True
-                pod.kill(self._now + self.stop_seconds)
-                self._sweep(state, pod)
+            if (name := job_name(map_id(spec.uid, spec.output_prefix), key)) in self._cluster.pods:
+                self._cluster.released.add(name)
+            self._table.release(spec, key)
+
+    def _start_table(self, backend: Backend) -> None:
+        self._work = Background("simulated", 1, self.clock)
+        self._table = JobTable(
+            backend, Lanes(self._work, self._work, self._work), open_records=self._records_of
+        )
+
+    def _records_of(self, spec: ArraySpec) -> MapRecords:
+        records = None if spec.task else self._cluster.records_of(spec)
+        return records if isinstance(records, PackedRecords) else MapRecords(spec)
+
+    def _meet(self, spec: ArraySpec) -> None:
+        if self._cluster.specs.get(owner := map_id(spec.uid, spec.output_prefix)) is not spec:
+            self._table.check(spec)
+            self._cluster.specs[owner] = spec
 
     def _advance(self, seconds: float) -> None:
         with self._lock:
-            step = min([seconds, *(pod.next_at - self._now for pod in self._alive())])
+            step = min([seconds, *(pod.next_at - self.clock() for pod in self._cluster.pods.values())])
             # Even with no event ahead, a tick tries the refused creates again.
             self.tick(max(step, 0) if step < math.inf else 0)
 
-    def _check(self, spec: ArraySpec) -> None:
-        spec.refuse_slot()
-        if spec.task is not None and self._run is None:
-            raise ValueError(
-                f"the map {spec.name!r} has a task, and simulated pods run no command:"
-                " give them run=lambda spec, index, inputs: {...}, or give the spec no task"
-            )
+    def _alive(self, uid: str | None) -> Iterator[Pod]:
+        return (pod for _, pod, _ in self._cluster.pods_of(uid) if pod.is_alive)
 
-    def _state(self, spec: ArraySpec) -> _Map:
-        if (state := self._latest) is None or state.spec is not spec:
-            self._check(spec)
-            state = self._latest = self._maps.setdefault((spec.uid, spec.output_prefix), _Map(spec))
-            state.spec, state.begin = spec, partial(self._begin, state)
-        return state
+    def _pods_at(self, index: int, uid: str | None) -> list[tuple[str, Pod, ArraySpec]]:
+        return [
+            (name, pod, spec) for name, pod, spec in self._cluster.pods_of(uid) if pod.attempt.index == index
+        ]
 
-    def _records(self, state: _Map) -> Records:
-        if state.records is None:
-            has_task = state.spec.task is not None
-            state.records = (
-                TaskRecords(lambda: state.spec, self._run)
-                if has_task and self._run
-                else PackedRecords(state.spec.size)
-            )
-        return state.records
-
-    def _states_of(self, uid: str | None) -> list[_Map]:
-        return [state for state in list(self._maps.values()) if uid in (None, state.spec.uid)]
-
-    def _alive(self, uid: str | None = None) -> Iterator[Pod]:
-        return (pod for state in self._states_of(uid) for pod in list(state.pods.values()) if pod.alive)
-
-    def _create(self, state: _Map, job: Job) -> None:
-        if self.quota is not None and sum(1 for _ in self._alive()) >= self.quota:
-            state.refused[job.key] = job
-        else:
-            state.pods[job.key] = Pod(job, self._records(state), state.begin, self._trace, self._now)
-
-    def _begin(self, state: _Map, attempt: Attempt) -> str:
-        spec = state.spec
+    def _begin(self, spec: ArraySpec, attempt: Attempt) -> str:
         if not self._launch_order or self._launch_order[-1][1] != spec.uid:
             self._launch_order.append((len(self._launched), spec.uid))
         self._launched.extend(attempt)
@@ -250,28 +216,6 @@ class SimulatedPods:
             self._mistake = error
             return "hang"
         return fate
-
-    def _disrupt(self, index: int, uid: str | None, outcome: Outcome, after_seconds: float) -> None:
-        with self._lock:
-            for state in self._states_of(uid):
-                for pod in [pod for pod in state.pods.values() if pod.attempt.index == index]:
-                    pod.deleted = True
-                    pod.kill(self._now + after_seconds, outcome)
-                    pod.advance(self._now)
-                    self._sweep(state, pod)
-
-    def _sweep(self, state: _Map, pod: Pod) -> None:
-        if not pod.deleted or (pod.report.abandoned and pod.job.key not in state.released):
-            return
-        if pod.alive or not state.pods.pop(key := pod.job.key, None):
-            return
-        if pod.report.abandoned:
-            pod.commit_late()
-        self._trace("deleted", key)
-        if key in state.released:
-            state.released.remove(key)
-        else:
-            state.gone[key] = pod.report
 
 
 def _needs_three_arguments(function: Callable[..., str]) -> bool:

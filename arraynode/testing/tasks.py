@@ -13,9 +13,9 @@ from typing import Any
 
 from attrs import evolve
 
-from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Verdict
+from arraynode.core.jobs import COMMITTED, Attempt, Outcome, Verdict
 from arraynode.core.spec import ArraySpec
-from arraynode.executors.table.records import MapRecords, outcome_of
+from arraynode.executors.table.records import outcome_of
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive
 from copilot.formats.checksums import checksum_of
@@ -35,7 +35,7 @@ _ROWS_KEPT = 8192
 
 
 class TaskRecords:
-    """The records of a map that has a task, under its prefix. It opens nothing until it is used."""
+    """Runs the attempts of a map that has a task, and records them under its prefix."""
 
     def __init__(self, latest_spec: Callable[[], ArraySpec], run: RunTask) -> None:
         self._latest_spec, self._run, self._opened = latest_spec, run, ExitStack()
@@ -48,23 +48,15 @@ class TaskRecords:
 
     __del__ = close
 
-    def read(self, job: Job) -> tuple[dict[int, Outcome], Attempt | None]:
-        outcomes, unrecorded = self._reader.read(job, {})
-        return dict(outcomes), unrecorded
-
     def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """An attempt that is fated to commit runs the task, which may fail after all."""
         if outcome is not COMMITTED:
-            return self._save(attempt, _error_record(outcome))
+            return self._save(attempt, error_record(outcome))
         with ExitStack() as stack:
             try:
                 return self._attempt(attempt, lambda: stack.enter_context(tempfile.TemporaryDirectory()))
             except Failure as failure:
                 return self._save(attempt, failure.record)
-
-    def die(self, attempt: Attempt, outcome: Outcome) -> None:
-        if outcome.verdict is not Verdict.STOPPED:
-            self._save(attempt, evolve(_error_record(outcome), ends_job=True))
 
     def _attempt(self, attempt: Attempt, new_folder: Callable[[], str]) -> Outcome:
         inputs, started_at = self._inputs(attempt.index, new_folder), time.time()
@@ -120,17 +112,11 @@ class TaskRecords:
         return outcome_of(record)
 
     @cached_property
-    def _reader(self) -> MapRecords:
-        reader = MapRecords(self._prefix, self._uid)
-        self._opened.callback(reader.close)
-        return reader
-
-    @cached_property
     def _writer(self) -> Archive:
         return self._opened.enter_context(Archive(self._prefix, self._uid, writable=True))
 
 
-def _error_record(outcome: Outcome) -> ErrorRecord:
+def error_record(outcome: Outcome) -> ErrorRecord:
     assert outcome.verdict is not Verdict.COMMITTED
     return ErrorRecord(outcome.verdict.value, outcome.cause, "")
 

@@ -113,9 +113,12 @@ class Checker:
         self.last_failed = {}
         self.unseen_runs = Counter()
         """An attempt that vanishes unseen while the host is down runs again, and is charged once."""
-        self.haunted = set()
-        """Batches in which a dead host's create landed late. Such a pod may run anything again."""
-        self.late_create = False
+        self.allowed = {}
+        """For each job that was launched, the highest parallelism since then."""
+        self.late_pods, self.late_live, self.listed = set(), set(), set()
+        """The pods of a dead host's creates that landed late, those that live, and what a poll has listed."""
+        self.late_commits, self.late_failures = set(), defaultdict(list)
+        """What such a pod did may explain a status. It excuses nothing that another pod does."""
 
     @property
     def doublings(self):
@@ -139,17 +142,37 @@ class Checker:
     def node_restarted(self):
         self.created_by_this_node.clear()
 
-    def pod_event(self, what, attempt):
-        haunted = self.batch_of(attempt.index) in self.haunted
+    def scaled(self, spec):
+        self.spec = spec
+        self.allowed = {key: max(most, spec.parallelism) for key, most in self.allowed.items()}
+
+    def polled(self, keys):
+        self.listed = keys
+
+    def late_pod_event(self, what, attempt):
         if what == "created":
-            if self.late_create:
-                self.haunted.add(self.batch_of(attempt.index))
-            else:
-                self.check_create(attempt)
+            self.late_pods.add(attempt)
+            self.late_live.add(attempt)
+            self.listed.discard(attempt)
+        elif what == "committed":
+            self.late_commits.add(attempt)
+        elif what == "ended":
+            self.late_live.remove(attempt)
+        elif what == "deleted":
+            self.late_pods.remove(attempt)
+        elif what != "started":
+            self.late_failures[attempt.index].append((what, self.fate_of(attempt)))
+
+    def all_failures(self, index):
+        return self.failures[index] + self.late_failures[index]
+
+    def pod_event(self, what, attempt):
+        if what == "created":
+            self.check_create(attempt)
             self.pods.add(attempt)
             self.live.add(attempt)
         elif what == "started":
-            require(haunted or attempt.index not in self.committed, "a commit is never run again", attempt)
+            require(attempt.index not in self.committed, "a commit is never run again", attempt)
         elif what == "committed":
             self.committed[attempt.index] = attempt.number
         elif what == "ended":
@@ -161,7 +184,7 @@ class Checker:
             self.unseen_runs[attempt.index] += self.last_failed.get(attempt.index) == attempt.number
             self.last_failed[attempt.index] = attempt.number
             exits = self.failures[attempt.index].count(("user", "fail"))
-            require(haunted or exits <= self.spec.retries + 1, "budgets bound retries", attempt)
+            require(exits <= self.spec.retries + 1, "budgets bound retries", attempt)
             # A stop may be free, when it was meant for a neighbour in the batch.
             charged = sum(what != "stopped" for what, _ in self.failures[attempt.index])
             budget = (
@@ -171,25 +194,29 @@ class Checker:
                 + 1
                 + self.unseen_runs[attempt.index]
             )
-            require(haunted or charged <= budget, "budgets bound retries", attempt)
+            require(charged <= budget, "budgets bound retries", attempt)
 
     def check_create(self, key):
         require(key not in self.created_by_this_node, "a node creates an attempt once", key)
-        require(len(self.live) < self.spec.parallelism, "parallelism", key, self.live)
-        siblings = [other for other in self.live if self.batch_of(other.index) == self.batch_of(key.index)]
-        require(not siblings, "one live attempt", key, siblings)
+        self.check_room(key, self.live, self.allowed[key])
         self.created_by_this_node.add(key)
 
-    def launching(self, job):
+    def check_room(self, key, live, parallelism):
+        require(len(live) < parallelism, "parallelism", key, live)
+        siblings = [other for other in live if self.batch_of(other.index) == self.batch_of(key.index)]
+        require(not siblings, "one live attempt", key, siblings)
+
+    def launching(self, job, is_new):
+        self.allowed[job.key] = max(self.spec.parallelism, self.allowed.get(job.key, 0) * (not is_new))
+        if is_new and (late := self.late_live & self.listed):
+            self.check_room(job.key, (self.live & self.listed) | late, self.spec.parallelism)
         wanted = any(map(self.is_wanted, job.attempts)) and self.known.phase not in FINAL
         require(wanted, "launch only what is saved", job)
         if self.storage:
             self.storage.launching(job, self.generation)
         for index, _ in job.attempts:
             self.source.launching(index)
-            kills = (
-                self.failures[index].count(("user", "oom")) if self.batch_of(index) not in self.haunted else 9
-            )
+            kills = self.all_failures(index).count(("user", "oom"))
             require(job.memory_doublings <= min(kills, self.doublings), "only a kill earns more memory", job)
             evictions = len(self.evictions_saved[index])
             last_try = evictions and evictions >= self.spec.system_retries and not job.started
@@ -219,15 +246,13 @@ class Checker:
         for old, new in zip(before, after, strict=True):
             ends = self.failures[old.index]
             exited = old.phase.label in IN_FLIGHT and ends[-1:] == [("user", "fail")]
-            exited &= (
-                self.last_failed.get(old.index) == old.attempt
-                and self.batch_of(old.index) not in self.haunted
-            )
+            exited &= self.last_failed.get(old.index) == old.attempt
             require(not exited or new.attempt == old.attempt, "a retry backs off", old, new)
         failed = sum(each.phase.label == "failed" for each in after)
         hopeless = self.is_hopeless(result, failed) and not (self.spec.keep_going or self.generation)
         require(not hopeless or result.phase.label in FINAL, "a hopeless map fails fast", after)
-        require(not result.done or status.done or not self.pods, "nothing is left", self.pods)
+        left = self.pods | (self.late_pods & self.listed)
+        require(not result.done or status.done or not left, "nothing is left", left)
 
     def needed(self, size):
         spec = self.spec
@@ -274,24 +299,19 @@ class Checker:
         for subtask in newly:
             if subtask.phase.label == "retrying" and subtask.cause == "evicted":
                 self.evictions_saved[subtask.index].add(subtask.attempt)
-            if self.batch_of(subtask.index) not in self.haunted:
-                self.check_end(subtask)
-            elif self.storage and subtask.phase.label == "succeeded":
-                self.storage.may_hit(subtask, self.generation)
+            self.check_end(subtask)
 
     def check_end(self, subtask):
         index, phase = subtask.index, subtask.phase.label
         if phase == "succeeded":
             hit = self.storage and self.storage.may_hit(subtask, self.generation)
-            require(
-                hit or self.committed.get(index) == subtask.attempt,
-                "a success is that item's commit",
-                subtask,
-            )
+            is_late = (index, subtask.attempt) in self.late_commits
+            is_commit = is_late or self.committed.get(index) == subtask.attempt
+            require(hit or is_commit, "a success is that item's commit", subtask)
         elif phase in ("failed", "aborted", "retrying"):
             require(index not in self.committed, "no commit is lost", subtask)
         if phase == "failed":
-            ends = self.failures[index]
+            ends = self.all_failures(index)
             # An overdue attempt timed out however it ends, and a vanished pod takes its exit status along.
             charged_to_user = ("user", "stopped", "system") if self.spec.timeout_seconds else ("user",)
             user = sum(what in charged_to_user for what, _ in ends)
@@ -307,7 +327,7 @@ class Checker:
     def finished(self, status, results):
         spec, indexes = self.spec, range(status.size)
         require(status.done, "the map finishes", status)
-        require(not self.pods, "nothing is left", self.pods)
+        require(not (self.pods or self.late_pods), "nothing is left", self.pods, self.late_pods)
         saved, reported = self.saved, self.reported[self.generation]
         states = [saved.subtask(index) for index in indexes]
         require(reported.phase == saved.phase, "the sink agrees", reported.phase, saved.phase)
@@ -320,14 +340,12 @@ class Checker:
         if results is not None:
             places = [(each.index, each.phase.label) for each in results]
             require(places == list(enumerate(phases)), "results in order")
-        lost = [
-            i for i in self.committed if phases[i] != "succeeded" and self.batch_of(i) not in self.haunted
-        ]
+        lost = [index for index in self.committed if phases[index] != "succeeded"]
         require(not lost, "no commit is lost", lost)
 
         needed = self.needed(status.size)
         successes = phases.count("succeeded")
-        fatal = any(what == "fatal" for ends in self.failures.values() for what, _ in ends)
+        fatal = any(what == "fatal" for index in indexes for what, _ in self.all_failures(index))
         fatal |= bool(self.storage and self.storage.is_anothers) or self.source.may_be_unreadable
         justified = {
             "succeeded": successes >= needed

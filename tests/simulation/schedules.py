@@ -27,10 +27,8 @@ WEIGHTS = [_WEIGHTS.get(name, 2) for name in ACTIONS]
 
 
 @bucket.in_miniature()
-def run_schedule(seed, say=None, without=(), **fixed_settings):
-    """A seed that was noted before an action was added draws the same schedule `without` that action."""
+def run_schedule(seed, say=None, **fixed_settings):
     random = Random(seed)
-    weights = [weight * (name not in without) for name, weight in zip(ACTIONS, WEIGHTS, strict=True)]
 
     def draw(table):
         return {name: random.choice(choices) for name, choices in table.items()}
@@ -40,7 +38,7 @@ def run_schedule(seed, say=None, without=(), **fixed_settings):
         say(settings)
     try:
         world = new_world(**settings)
-        for action in random.choices(list(ACTIONS), weights, k=random.randint(4, 36)):
+        for action in random.choices(list(ACTIONS), WEIGHTS, k=random.randint(4, 36)):
             arguments = draw(ACTIONS[action])
             if say:
                 say(action, arguments)

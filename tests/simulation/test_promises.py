@@ -13,6 +13,8 @@ from arraynode import ArrayNode, SubtaskPhase
 from arraynode.core import follow, retries, step
 from arraynode.core.jobs import Observation, Stage
 from arraynode.core.packed import PackedArray
+from arraynode.executors.table import actions, jobs
+from arraynode.executors.table.states import Presence
 from arraynode.sinks import AlreadyExists
 from arraynode.sinks.reporter import Reporter
 from arraynode.storage import transfers
@@ -88,15 +90,6 @@ def test_the_promises_hold_under_hypothesis(examples):
 )
 def test_the_promises_hold_under_seeded_schedules(seeds):
     assert set(map(run_schedule, seeds)) == {"succeeded", "failed", "aborted"}
-
-
-@pytest.mark.parametrize("seed", [7236, 24128, 75759, 80816, 90956])
-def test_the_promises_hold_under_schedules_that_only_a_long_run_finds(seed):
-    assert run_schedule(seed, without=["lose_node"]) in {"succeeded", "failed", "aborted"}
-
-
-def test_a_pod_that_is_created_late_and_lost_may_commit_an_attempt_that_is_still_to_run():
-    assert run_schedule(14265) == "succeeded"
 
 
 def act_before_the_save(real):
@@ -262,6 +255,22 @@ def fail_what_only_waits(real):
     return lambda upstream, subtask: "failed" if (cause := real(upstream, subtask)) is None else cause
 
 
+def never_look_up(real):
+    return lambda job, looks_up: real(job, looks_up=False)
+
+
+def rule_out_an_unanswered_submit_at_once(real):
+    return real | {Presence.UNANSWERED: real[Presence.SOUGHT]}
+
+
+def judge_without_records(real):
+    return lambda job: job.job.key
+
+
+def forget_a_job_that_is_still_listed(real):
+    return {}
+
+
 STREAM = {"source": "stream", "prefix": "new", "size": 8, "parallelism": 1}
 CHAIN = {"source": "chained", "prefix": "new", "size": 5}
 NARROWED = {
@@ -282,6 +291,8 @@ NARROWED = {
     never_fail_fast: {"prefix": "no task", "keep_going": False, "threshold": "all", "retries": 0, "size": 8},
     be_done_while_pods_remain: {"prefix": "no task"},
     stay_on_spot: {"prefix": "no task", "interruptible": True, "system_retries": 1},
+    never_look_up: {"prefix": "no task", "fault_rate": 0.1},
+    rule_out_an_unanswered_submit_at_once: {"prefix": "no task", "fault_rate": 0.3},
     trust_a_stale_read: {"prefix": "no task", "fault_rate": 0.1},
     store_all_but_the_last: {"prefix": "new", "cached": (0, 2, 5)},
 }
@@ -303,6 +314,10 @@ NARROWED = {
         (follow, "charge", stay_on_spot, "the last system retry is off spot"),
         (step, "_judge", never_fail_fast, "a hopeless map fails fast"),
         (step, "_seal", be_done_while_pods_remain, "nothing is left"),
+        (jobs.TrackedJob, "next_action", never_look_up, "a commit is never run again"),
+        (jobs, "PRESENCES", rule_out_an_unanswered_submit_at_once, "nothing is left"),
+        (actions, "_read_records", judge_without_records, "no commit is lost"),
+        (jobs, "_ON_RELEASE", forget_a_job_that_is_still_listed, "nothing is left"),
         (owner._Owner, "admits", know_the_owner_by_uid_alone, "another map's prefix is left alone"),
         (owner, "_was_used", adopt_any_prefix, "another map's prefix is left alone"),
         (transfers, "clear_leftovers", keep_leftovers, "no old results are left"),

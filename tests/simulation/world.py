@@ -16,9 +16,9 @@ from arraynode.testing import (
     FaultySink,
     FaultyStore,
     MemorySink,
-    SimulatedPods,
 )
 from tests.simulation import bucket
+from tests.simulation.backend import FaultyPods
 from tests.simulation.checker import Checker, Snapshot, require
 from tests.simulation.sources import Chained, Listed, Streamed
 from tests.simulation.storage_checker import StorageChecker
@@ -61,6 +61,7 @@ SETTINGS = {
         ("unschedulable", "stuck", "fail"),
         ("fail", "oom", "evict", "hang", "unschedulable", "stuck", "permanent", "fatal"),
     ],
+    "polls_tell": ["outcomes", "stages"],
     "fault_rate": [0, 0.02, 0.1],
     "seed": range(10**6),
 }
@@ -104,6 +105,7 @@ class World:
         prefix,
         system_timeout_seconds,
         troubles,
+        polls_tell,
         fault_rate,
         seed,
         **policy,
@@ -134,7 +136,7 @@ class World:
             self.add_task(place, prefix, cached)
         self.checker = Checker(self.spec, self.fates.get, self.source, self.storage)
         self.faults = Faults(fault_rate, seed)
-        self.pods = SimulatedPods(self.draw_fate, trace=self.pod_event)
+        self.pods = FaultyPods(self, polls_tell)
         self.sink = MemorySink()
         self.store, self.token = Store(Status.initial(self.spec), self.faults), 0
         self.status = self.store.read(fresh=True)[1].status
@@ -181,16 +183,21 @@ class World:
 
     def pod_event(self, what, attempt):
         if what == "committed late":
-            # The checkers are not told, so they fail a map that takes this commit. A pod that was created
-            # late is the exception: no status names it, so its batch may still use the attempt's number.
+            # The checkers are not told, so they fail a map that takes this commit.
             if self.storage and not self.storage.is_anothers:
-                made = bucket.run_attempt(self.spec.output_prefix, attempt)
-                if self.checker.batch_of(attempt.index) in self.checker.haunted:
-                    self.storage.committed(attempt, *made)
+                bucket.run_attempt(self.spec.output_prefix, attempt)
             return
         if what == "committed" and self.storage:
             self.storage.committed(attempt, *bucket.run_attempt(self.spec.output_prefix, attempt))
         self.checker.pod_event(what, attempt)
+
+    def late_pod_event(self, what, attempt):
+        """No status names a pod that was created late, so its batch may still use the numbers that it has."""
+        if self.storage and (
+            what == "committed" or (what == "committed late" and not self.storage.is_anothers)
+        ):
+            self.storage.committed(attempt, *bucket.run_attempt(self.spec.output_prefix, attempt))
+        self.checker.late_pod_event(what.removesuffix(" late"), attempt)
 
     def draw_fate(self, index, attempt):
         troubled = self.troubles and self.random.random() < 0.45
@@ -212,6 +219,8 @@ class World:
             result = self.checker.around_round(snapshot, self.request or self.reconcile)
             if token == self.token and result.status.generation == given.generation:
                 self.checker.check_decision(snapshot, result.status, self.slots)
+                is_ending = result.status.done and not given.done
+                require(not (is_ending and self.pods.backend.may_land()), "nothing is left")
             if may_have_saved := result.status != given:
                 with suppress(ConnectionError):
                     self.store.save(token, result.status)
@@ -260,6 +269,10 @@ class World:
         if self.stream and not (self.stream.current or self.stream.items.is_given_up):
             self.give_source(self.random.choice(["same", "absent"]))
         self.troubles, self.skew, self.slots, self.pods.quota = (), 0, None, None
+        if self.checker.late_pods:
+            self.pods.tick(
+                10
+            )  # A map that is done hears of such a pod only from a poll, which may be backing off.
         for _ in range(400):
             if self.stream:
                 self.stream.arrive(3)
@@ -360,15 +373,12 @@ class World:
         self.slots = slots
 
     def scale(self, parallelism):
-        # A create that a quota holds back was within the parallelism when it was asked for.
-        if not self.pods.observe(self.spec_for_pods).blocked:
-            self.spec = self.node.spec = self.checker.spec = evolve(self.spec, parallelism=parallelism)
+        self.spec = self.node.spec = evolve(self.spec, parallelism=parallelism)
+        self.checker.scaled(self.spec)
 
     def land_late_create(self):
         if self.late_creates and self.pods.quota is None:
-            self.checker.late_create = True
-            self.pods.launch(self.spec_for_pods, self.late_creates.pop(), inherited=False)
-            self.checker.late_create = False
+            self.pods.create_late(self.spec_for_pods, self.late_creates.pop(), self.late_pod_event)
 
     def abort(self):
         self.checker.abort_asked = self.is_hurried = True
@@ -439,13 +449,15 @@ class WatchedExecutor(FaultyExecutor):
         self.world = world
 
     def observe(self, spec):
-        return super().observe(self.world.spec_for_pods)
+        seen = super().observe(self.world.spec_for_pods)
+        require("unexpected" not in seen.blocked, "the job table raises nothing", seen.blocked)
+        return seen
 
     def stop(self, spec, job):
         super().stop(self.world.spec_for_pods, job)
 
     def launch(self, spec, job, *, inherited):
-        self.world.checker.launching(job)
+        self.world.checker.launching(job, is_new=job.key not in self._history[self.world.spec_for_pods.uid])
         try:
             super().launch(self.world.spec_for_pods, job, inherited=inherited)
         except Crash:

@@ -6,7 +6,7 @@ from typing import Any
 
 from arraynode.executors.kubernetes.backend import PodBackend
 from arraynode.executors.kubernetes.manifest import Defaults
-from arraynode.executors.table.table import BackendExecutor
+from arraynode.executors.table.executor import BackendExecutor
 from arraynode.executors.traits import OnChange
 from arraynode.kube.client import Client
 

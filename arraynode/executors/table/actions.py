@@ -1,12 +1,11 @@
-"""The job table's calls to the backend and to storage. They run on its threads, without its lock.
+"""The job table's calls to the backend and to storage. They run in the background, without its lock.
 
-Each returns the seconds until it is worth doing again, or None. Whatever it raises is waited out.
+Each action returns the seconds until it is worth doing again, or None. The table waits out any exception.
 """
 
 import logging
 import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 from attrs import evolve
@@ -15,6 +14,7 @@ from arraynode.core.jobs import Attempt, Verdict
 from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Wait
 from arraynode.executors.table.jobs import STOPPED, VANISHED, Action, TrackedJob
 from arraynode.executors.table.records import JobLog, storage_failure
+from arraynode.executors.table.states import Presence, Wish
 from copilot.storage import StorageUnavailable
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def wait_for(error: Exception, hindered: str = "the executor cannot go on") -> W
 
 
 class Actions:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, monotonic: Callable[[], float]) -> None:
+        self._backend, self._monotonic = backend, monotonic
         self._turn = threading.Lock() if backend.calls_at_once == 1 else nullcontext()
 
     def poll(self) -> Mapping[str, JobState]:
@@ -92,21 +92,21 @@ class Actions:
                 job.current_since = None
                 raise
             if since is None or len(job.outcomes) > known:
-                job.current_since = time.time() if job.outcomes else job.since
+                job.current_since = self._backend.traits.clock() if job.outcomes else job.since
 
     def _save_what_goes_with(self, job: TrackedJob) -> None:
-        """Before a job is cancelled: its log, and for a bare task how it ended. A stop waits for neither."""
+        """Before a cancel, fetch the log, and record how a bare task ended. A stop waits for neither."""
         state = job.state
-        if state is None or job.released or state.outcomes is not None:
+        if state is None or job.wish is Wish.RELEASE or state.outcomes is not None:
             return
         ran_its_course = job.ending and job.ending.verdict in (Verdict.COMMITTED, Verdict.USER)
-        if ran_its_course and not (state.writes_records or job.stopping):
+        if ran_its_course and not (state.writes_records or job.is_stopped):
             self._settle(job)
         elif job.log is None:
             self._fetch_log(job)
 
     def _settle(self, job: TrackedJob) -> float | None:
-        """Records stand. The first attempt without one ended as the job did."""
+        """Read the job's records, and give the job's own ending to the first attempt that has none."""
         if job.state and job.state.outcomes:
             job.outcomes = job.outcomes | job.state.outcomes
         try:
@@ -133,26 +133,26 @@ class Actions:
         return attempt
 
     def _awaits_record(self, job: TrackedJob) -> bool:
-        now = time.monotonic()
+        now = self._monotonic()
         job.record_due = job.record_due or now + self._backend.record_lag_seconds
         # In a batch, a record that is late would have the wrong item blamed for the job's ending.
         blames_item = len(job.job.indexes) > 1 and job.ending and job.ending.verdict is Verdict.USER
-        return bool(job.ending is VANISHED or blames_item) and not job.stopping and now < job.record_due
+        return bool(job.ending is VANISHED or blames_item) and not job.is_stopped and now < job.record_due
 
     def _fetch_log(self, job: TrackedJob) -> None:
         """A bare task's log is its result, so without all of that it has not succeeded."""
         is_bare = job.state and not job.state.writes_records
         is_result = is_bare and job.ending and job.ending.verdict is Verdict.COMMITTED
-        is_in_reach = job.is_listed and not job.is_abandoned and (is_result or not job.lost)
+        is_in_reach = job.presence in (Presence.LIVE, Presence.ENDED) and (is_result or not job.lost)
         try:
             with self._turn:
                 chunks = self._backend.log(job.submission) if is_in_reach else None
                 fetched = None if chunks is None else JobLog(chunks)
         except JobFailed as failure:
-            job.ending = job.ending if job.stopping and not is_result else failure.ending
+            job.ending = job.ending if job.is_stopped and not is_result else failure.ending
             return
         except Exception as error:
-            if not job.stopping:
+            if not job.is_stopped:
                 # An OSError of the backend's must not be taken for one of storage.
                 raise wait_for(error) from None
             fetched = None
@@ -160,7 +160,7 @@ class Actions:
             job.drop_log()
             job.log = fetched
         elif is_result:
-            job.ending = STOPPED if job.stopping else _LOG_LOST
+            job.ending = STOPPED if job.is_stopped else _LOG_LOST
 
 
 def _read_records(job: TrackedJob) -> Attempt | None:

@@ -2,7 +2,6 @@
 
 import enum
 import math
-import time
 from typing import NamedTuple
 
 from attrs import Factory, define, evolve
@@ -11,20 +10,30 @@ from arraynode.core import jobs
 from arraynode.core.jobs import Attempt, Job, JobReport, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Ending, JobState, Lost, Submission
+from arraynode.executors.table.pace import SubmitPace
 from arraynode.executors.table.records import JobLog, MapRecords
-from copilot.limits.backoff import Backoff
+from arraynode.executors.table.states import (
+    GIVEN_UP,
+    JUDGEMENTS,
+    LISTED,
+    PRESENCES,
+    WISHES,
+    Happening,
+    Judgement,
+    Presence,
+    Wish,
+)
 
 STOPPED = Ending(Verdict.STOPPED, jobs.STOPPED.cause)
 VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its job was gone, and had left no record.")
 ABANDONED = Ending(Verdict.SYSTEM, jobs.ABANDONED.cause)
-MAX_SUBMITS_AT_ONCE = 8
 _QUEUED = JobReport(Stage.QUEUED)
 _SUBMITTED = JobState(Stage.QUEUED)
 _NO_OUTCOMES = Outcomes()
 
 
-class Action(enum.Enum):
-    """Those that are due together start in this order."""
+class Action(enum.StrEnum):
+    """Actions that are due together start in this order."""
 
     CANCEL = "cancel"
     REMOVE = "remove"
@@ -35,169 +44,167 @@ class Action(enum.Enum):
     FORGET = "forget"
 
 
+_ON_RELEASE = {Presence.ENDED: Action.REMOVE, Presence.ABANDONED: Action.CANCEL}
+_UNDECIDED = frozenset({Presence.SOUGHT, Presence.UNANSWERED, Presence.DISMISSED})
+
+
 @define(eq=False)
 class TrackedJob:
-    """At most one action works on it at a time. All else that changes it holds the table's lock."""
+    """At most one action works on a job at a time. All else that changes the job holds the table's lock."""
 
     map: "TrackedMap"
     name: str
     job: Job
     inherited: bool = False
-    unclaimed: bool = False
-    """It was found, and only the node knows the rest of its batch, or that it is the map's own."""
-    stopping: bool = False
-    released: bool = False
+    """The job may have begun without this table having seen it."""
+    wish: Wish = Wish.RUN
+    presence: Presence = Presence.ABSENT
+    judgement: Judgement = Judgement.OPEN
 
-    needs_look_up: bool = False
-    may_be_hidden: bool = False
-    """It may run though no poll lists it, so it is cancelled all the same."""
     first_poll: int = 0
-    """The number of the first poll that must list it if it exists."""
-    awaits_poll: bool = False
+    """The number of the first poll that must list the job if it exists."""
     may_appear_until: float = 0.0
-
     state: JobState | None = None
-    """The last that was seen. None if it has never existed, as far as is known."""
-    is_listed: bool = False
+    """The last state that was seen."""
     since: float = 0.0
+    lost: Lost | None = None
+    """Set while the job is lost, and for good once it is abandoned."""
+
     ending: Ending | None = None
-    """The first that was seen: cancelling a job must not change how it ended."""
+    """The first ending that was seen, because cancelling a job must not change how it ended."""
     outcomes: Outcomes = _NO_OUTCOMES
     is_recorded: bool = False
-    """Its records account for all of it: any attempt that has no outcome never began."""
+    """The records account for the whole job, so an attempt that has no outcome never began."""
     current_since: float | None = None
-    """In a batch, when its records last moved on. None while they are not known."""
+    """In a batch, when the records last moved on. None while they are not known."""
     record_due: float | None = None
-    """Until when a record that it should have left is waited for."""
+    """Until when the table waits for a record that the job should have left."""
     log: JobLog | None = None
-    is_judged: bool = False
-    lost: Lost | None = None
-    """Set while it is lost, and for good once it is abandoned."""
-    is_abandoned: bool = False
-    """It counts as ended, though it is still listed."""
-    is_dismissed: bool = False
-    """It is abandoned, released and cancelled. It is kept only so that it is not adopted again."""
 
     report: JobReport = _QUEUED
-    is_busy: bool = False
+    action: Action | None = None
+    """The action that is under way."""
     resting: frozenset[Action] = frozenset()
+    """The actions that wait for a timer before they are repeated."""
     failures: int = 0
     trouble: str = ""
 
-    @property
-    def is_alive(self) -> bool:
-        is_followed = self.is_listed and not self.is_abandoned
-        return is_followed and self.state is not None and self.state.stage is not Stage.ENDED
+    def note(self, happening: Happening) -> None:
+        """The one place where a job's states change."""
+        self.wish = WISHES[self.wish].get(happening, self.wish)
+        self.presence = PRESENCES[self.presence].get(happening, self.presence)
+        self.judgement = JUDGEMENTS[self.judgement].get(happening, self.judgement)
 
     @property
-    def is_expected(self) -> bool:
-        """Whether a poll that leaves it out is news."""
-        return self.is_listed or self.awaits_poll or bool(self.may_appear_until)
+    def is_stopped(self) -> bool:
+        return self.wish in (Wish.STOP, Wish.RELEASE)
 
     @property
     def is_unwanted(self) -> bool:
-        return self.stopping or self.released or self.ending is not None
+        return self.is_stopped or self.ending is not None
 
     @property
     def submission(self) -> Submission:
         job = self.job
-        if 0 < len(self.outcomes) < len(job.indexes) and not self.is_judged:
+        if self.outcomes and len(self.outcomes) < len(job.indexes) and self.judgement is not Judgement.JUDGED:
             job = evolve(
                 job, attempts=tuple(each for each in job.attempts if each.index not in self.outcomes)
             )
         return Submission(self.name, job, self.inherited, self.map.latest_spec)
 
     def note_submitted(self, first_poll: int) -> None:
-        self.first_poll, self.may_be_hidden, self.may_appear_until = first_poll, False, 0.0
-        if self.state is None:
-            self.state, self.is_listed = _SUBMITTED, True
+        self.first_poll, self.state = first_poll, self.state or _SUBMITTED
+        self.note(Happening.SUBMITTED)
 
     def note_looked_up(self, *, finds_jobs: bool) -> None:
-        self.needs_look_up = False
+        self.note(Happening.LOOKED_UP)
         if self.state is None and self.is_recorded:
-            self.is_judged, self.may_be_hidden = True, False
-        elif self.state is None and finds_jobs and (self.outcomes or self.job.started) and not self.stopping:
+            self.note(Happening.SETTLED)
+            if self.presence is Presence.HIDDEN:
+                self.note(Happening.RULED_OUT)
+        elif (
+            self.state is None and finds_jobs and (self.outcomes or self.job.started) and not self.is_stopped
+        ):
             self.ending = self.ending or VANISHED
 
-    def see(self, state: JobState) -> None:
-        if self.is_judged and not self.is_listed:
-            # A submit that was given up on has taken effect after all.
-            self.stopping, self.is_judged = True, False
+    def see(self, state: JobState, now: float) -> None:
+        """Take in a poll that lists the job."""
+        if self.presence not in LISTED and self.judgement is Judgement.JUDGED:
+            self.note(Happening.RETURNED)
         if state.since is not None or self.state is None or self.state.stage is not state.stage:
-            self.since = time.time() if state.since is None else state.since
-        self.state, self.is_listed = state, True
-        self.awaits_poll = self.may_be_hidden = False
-        self.may_appear_until = 0.0
+            self.since = now if state.since is None else state.since
+        self.state, has_ended = state, state.stage is Stage.ENDED
+        self.note(Happening.SEEN_ENDED if has_ended else Happening.SEEN_LIVE)
         if self.ending is None and (ending := state.ending):
-            self.ending = STOPPED if self.stopping and ending.verdict is Verdict.SYSTEM else ending
-        if state.stage is Stage.ENDED and self.ending is None and state.outcomes is None:
-            self.ending = STOPPED if self.stopping else VANISHED
-        self.take_outcomes(state)
-        if not self.is_abandoned:
-            self._see_lost(state)
+            self.ending = STOPPED if self.is_stopped and ending.verdict is Verdict.SYSTEM else ending
+        if has_ended and self.ending is None and state.outcomes is None:
+            self.ending = STOPPED if self.is_stopped else VANISHED
+        self.take_outcomes()
+        if self.presence not in GIVEN_UP:
+            self._see_lost(state, now)
 
-    def _see_lost(self, state: JobState) -> None:
-        now = time.time()
+    def _see_lost(self, state: JobState, now: float) -> None:
         self.lost = lost = state.lost if state.lost and now >= state.lost.since else None
         if lost and now >= lost.since + self.map.spec.lost_timeout_seconds:
             is_cut_short = self.ending is None or self.ending.verdict in (Verdict.SYSTEM, Verdict.STOPPED)
-            if self.is_alive and is_cut_short:
+            if self.presence is Presence.LIVE and is_cut_short:
                 self.ending = evolve(ABANDONED, message=f"It was abandoned: {lost.name} {lost.reason}.")
-            self.is_abandoned, self.resting = True, frozenset()
+            self.note(Happening.LOST_TOO_LONG)
+            self.resting = frozenset()
 
-    def take_outcomes(self, state: JobState) -> None:
+    def take_outcomes(self) -> None:
         """A job that ended, and whose backend says what its records hold, needs no other judging."""
-        if state.stage is Stage.ENDED and state.outcomes is not None and not (self.ending or self.is_busy):
-            self.outcomes, self.is_judged = self.outcomes | state.outcomes, True
+        state = self.state if self.presence in LISTED and not (self.ending or self.action) else None
+        if state and state.stage is Stage.ENDED and state.outcomes is not None:
+            self.outcomes |= state.outcomes
+            self.note(Happening.SETTLED)
 
     def drop_log(self) -> None:
         if self.log:
             self.log.close()
         self.log = None
 
-    def miss(self, polled_at: float) -> None:
-        """Take in a poll that would have listed it if it were there."""
-        if self.is_listed and not self.is_judged:
-            self.ending = self.ending or (STOPPED if self.stopping else VANISHED)
+    def miss(self, polled_at: float, *, finds_jobs: bool) -> None:
+        """Take in a poll that would have listed the job if it were there."""
+        if self.presence in LISTED and self.judgement is not Judgement.JUDGED:
+            self.ending = self.ending or (STOPPED if self.is_stopped else VANISHED)
+        self.note(Happening.MISSED)
         if polled_at >= self.may_appear_until:
-            self.may_appear_until = 0.0
-        self.is_listed = self.awaits_poll = False
+            self.note(Happening.RULED_OUT if finds_jobs else Happening.UNFINDABLE)
 
-    def next_action(self) -> Action | None:
-        if self.awaits_poll or (self.is_unwanted and self.may_appear_until):
+    def next_action(self, *, looks_up: bool) -> Action | None:
+        """`looks_up` is false if the backend reads an inherited job's records itself."""
+        presence, is_released, is_unwanted = self.presence, self.wish is Wish.RELEASE, self.is_unwanted
+        if self.wish is Wish.UNCLAIMED or presence in _UNDECIDED:
             return None
-        if self.unclaimed and not self.released:
+        if presence is Presence.MAY_APPEAR and is_unwanted:
             return None
-        if self.is_alive:
-            return (
-                Action.CANCEL if self.is_unwanted else Action.FOLLOW if self._has_records_coming() else None
-            )
-        if self.needs_look_up and self.state is None and not (self.released or self.ending):
+        if presence is Presence.LIVE:
+            return Action.CANCEL if is_unwanted else Action.FOLLOW if self._has_records_coming() else None
+        if looks_up and self.judgement is Judgement.UNREAD and not (self.state or is_released or self.ending):
             return Action.LOOK_UP
-        if self.is_unwanted and self.may_be_hidden:
+        if presence is Presence.HIDDEN and is_unwanted:
             return Action.CANCEL
-        if self.released and self.is_abandoned and self.is_listed:
-            return None if self.is_dismissed else Action.CANCEL
-        if self.released:
-            return Action.REMOVE if self.is_listed else Action.FORGET
-        if self.is_judged:
+        if is_released:
+            return _ON_RELEASE.get(presence, Action.FORGET)
+        if self.judgement is Judgement.JUDGED:
             return None
-        return Action.JUDGE if self.is_unwanted or self.state else Action.SUBMIT
+        return Action.JUDGE if is_unwanted or self.state else Action.SUBMIT
 
     def describe(self) -> JobReport:
-        state = self.state
-        if self.is_judged or (self.released and state and not self.is_alive):
-            may_run_on = self.is_abandoned or bool(state and state.may_run_on)
+        state, is_alive = self.state, self.presence is Presence.LIVE
+        if self.judgement is Judgement.JUDGED or (self.wish is Wish.RELEASE and state and not is_alive):
+            may_run_on = self.presence in GIVEN_UP or bool(state and state.may_run_on)
             return JobReport(Stage.ENDED, self.since, outcomes=self.outcomes, abandoned=may_run_on)
-        if self.unclaimed:
+        if self.wish is Wish.UNCLAIMED:
             return JobReport(Stage.QUEUED, unclaimed=True)
         if state is None or state is _SUBMITTED:
             return _QUEUED
         outcomes = self.outcomes | state.outcomes if state.outcomes else self.outcomes
-        if self.ending or not self.is_alive:
-            # It has not ended until it is judged, and no timeout may run meanwhile.
+        if self.ending or not is_alive:
+            # A job has not ended until it is judged, and no timeout may run meanwhile.
             stage = Stage.RUNNING if state.stage in (Stage.RUNNING, Stage.ENDED) else Stage.QUEUED
-            return JobReport(stage, self.since, outcomes=outcomes if self.is_alive else {})
+            return JobReport(stage, self.since, outcomes=outcomes if is_alive else {})
         if state.stage is not Stage.RUNNING:
             return JobReport(state.stage, self.since, outcomes=outcomes, waiting=state.waiting)
         current, since = self._current(state)
@@ -222,35 +229,6 @@ class TrackedJob:
         return is_running and not self.is_recorded and len(self.job.indexes) > 1
 
 
-@define
-class SubmitPace:
-    """How many submits may be out. Each answered round of them doubles it, and an error takes it to 1."""
-
-    limit: int = MAX_SUBMITS_AT_ONCE
-    out: int = 0
-    trouble: str = ""
-    _size: int = 1
-    _paused_until: float = 0.0
-    _backoff: Backoff = Factory(Backoff)
-
-    @property
-    def has_room(self) -> bool:
-        return self.out < self._size and time.monotonic() >= self._paused_until
-
-    def succeeded(self) -> None:
-        if time.monotonic() >= self._paused_until:
-            self._size, self.trouble = min(self._size + 1, self.limit), ""
-            self._backoff.reset()
-
-    def failed(self, trouble: str, at_least_seconds: float) -> float:
-        """Returns the length of the pause. The errors of submits that were out together count as one."""
-        now = time.monotonic()
-        seconds = self._paused_until - now if now < self._paused_until else self._backoff.next()
-        seconds = max(seconds, at_least_seconds)
-        self._size, self.trouble, self._paused_until = 1, trouble, now + seconds
-        return seconds
-
-
 class MapKey(NamedTuple):
     uid: str
     prefix: str | None
@@ -260,7 +238,7 @@ class MapKey(NamedTuple):
 
 @define(eq=False)
 class TrackedMap:
-    """Kept for just as long as the map has a job."""
+    """A map's jobs, and what its node is told of them. The table keeps it for as long as it has a job."""
 
     spec: ArraySpec
     key: MapKey
@@ -286,3 +264,36 @@ class TrackedMap:
         if self.pace.trouble and any(not (job.state or job.is_unwanted) for job in self.jobs.values()):
             return self.pace.trouble
         return min(self.troubles.values(), default="")
+
+    def publish(self, job: TrackedJob) -> bool:
+        """Bring what the node is told of the job up to date. Returns whether any of that has changed."""
+        key, state, lost = job.job.key, job.state, job.lost
+        if lost and job.presence in GIVEN_UP:
+            self.abandoned[key] = lost.name
+        if job.presence is Presence.DISMISSED:
+            return self.withdraw(job)
+        is_awaited = job.presence in (Presence.LIVE, Presence.ENDED)
+        blocking = state.waiting if state and state.blocks_map and job.presence is Presence.LIVE else ""
+        has_news = _put(self.lost, key, f"{lost.name} {lost.reason}" if lost and is_awaited else "")
+        has_news |= _put(self.troubles, key, job.trouble or blocking)
+        if (report := job.describe()) == job.report:
+            return has_news
+        job.report = self.reports[key] = report
+        return True
+
+    def withdraw(self, job: TrackedJob) -> bool:
+        """Tell the node no more of the job. Returns whether the job was still reported."""
+        key = job.job.key
+        self.troubles.pop(key, None)
+        self.lost.pop(key, None)
+        self.fatal.discard(key)
+        job.drop_log()
+        return self.reports.pop(key, None) is not None
+
+
+def _put(texts: dict[Attempt, str], key: Attempt, text: str) -> bool:
+    """Keep the text unless it is empty, and return whether it differs from the one before."""
+    before = texts.pop(key, "")
+    if text:
+        texts[key] = text
+    return text != before

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Outcomes, Verdict
+from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Ending
 from arraynode.storage.records import recent
 from arraynode.storage.records.archive import Archive
@@ -22,7 +23,7 @@ _TAIL_LINES = 20
 _UNRECORDED = Ending(
     Verdict.SYSTEM, "its outputs were not committed", "Its job ended well, but left no record."
 )
-# It may have been a commit, so the attempt must not run again. Another may take its place.
+# A damaged record may have been a commit, so its attempt must not run again. The next attempt may.
 _DAMAGED = Outcome(Verdict.SYSTEM, "its record is damaged")
 
 
@@ -82,8 +83,8 @@ class JobLog:
 class MapRecords:
     """Shared by the threads that work for one map. It opens nothing until it is used."""
 
-    def __init__(self, prefix: str | None, uid: str) -> None:
-        self._prefix, self._uid = prefix, uid
+    def __init__(self, spec: ArraySpec) -> None:
+        self._prefix, self._uid = spec.output_prefix, spec.uid
         self._lock = threading.Lock()
         self._archives: dict[bool, Archive] = {}
 
@@ -100,7 +101,7 @@ class MapRecords:
                     break
                 continue
             try:
-                record = self._open(self._prefix).record(*attempt) if self._prefix else None
+                record = self._load(attempt)
             except ValueError:
                 outcomes[attempt.index] = _DAMAGED
                 continue
@@ -126,10 +127,19 @@ class MapRecords:
         self, job: Job, attempt: Attempt, ending: Ending, log: JobLog | None, *, is_bare: bool
     ) -> Outcome:
         """Store the log and then the record of the attempt that the job ended in."""
-        if not (prefix := self._prefix):
-            return ending.outcome
-        if ending.verdict is Verdict.COMMITTED and not is_bare:
+        if ending.verdict is Verdict.COMMITTED and self._prefix and not is_bare:
             ending = _UNRECORDED
+        self._store(job, attempt, ending, log, is_bare=is_bare)
+        return ending.outcome
+
+    def _load(self, attempt: Attempt) -> Record | None:
+        return self._open(self._prefix).record(*attempt) if self._prefix else None
+
+    def _store(
+        self, job: Job, attempt: Attempt, ending: Ending, log: JobLog | None, *, is_bare: bool
+    ) -> None:
+        if not (prefix := self._prefix):
+            return
         stdout_url, stderr_url = (layout.log_url(prefix, *attempt, name) for name in ("stdout", "stderr"))
         # An attempt's own logs are better than its job's, which mixes both streams and all of a batch.
         is_covered = not is_bare and (
@@ -138,9 +148,8 @@ class MapRecords:
         stdout = log.spill(stdout_url) if log and not is_covered else None
         stderr = f"{ending.message}\n".encode() if ending.message and not (log or is_covered) else None
         archive = self._open(prefix, writable=True)
-        archive.save(*attempt, stdout, stderr, _record_of(ending, log))
+        archive.save(*attempt, stdout, stderr, record_of(ending, log))
         archive.sync()
-        return ending.outcome
 
     def _open(self, prefix: str, *, writable: bool = False) -> Archive:
         with self._lock:
@@ -149,7 +158,7 @@ class MapRecords:
             return self._archives[writable]
 
 
-def _record_of(ending: Ending, log: JobLog | None) -> Record | None:
+def record_of(ending: Ending, log: JobLog | None) -> Record | None:
     if ending.verdict is Verdict.COMMITTED:
         return Commit({}, span=ending.span).with_stdout(log.checksum if log else Checksum())
     if ending.verdict is Verdict.STOPPED:

@@ -1,58 +1,68 @@
 """The one job table: adoption, records, stopping, release and back-off, over any backend.
 
 The node, the polls and the actions all change a job under one lock, and then `_advance` it. What happens
-next depends only on the job's state, never on which event led to it.
+next depends only on the job's states (see states.py), never on which event led to them. The table has no
+thread and no clock of its own, so a simulation can step it.
 """
 
 import logging
-import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Self
+from typing import NamedTuple
 
 from attrs import evolve
 
-from arraynode.background import Background
+from arraynode.background import Again, Background, Chore
 from arraynode.core.jobs import Attempt, Job, Observation, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobFailed, JobState, Wait, job_name, parse_job_name
 from arraynode.executors.table.actions import Actions, wait_for
-from arraynode.executors.table.jobs import (
-    MAX_SUBMITS_AT_ONCE,
-    Action,
-    MapKey,
-    SubmitPace,
-    TrackedJob,
-    TrackedMap,
-)
+from arraynode.executors.table.jobs import Action, MapKey, TrackedJob, TrackedMap
+from arraynode.executors.table.pace import MAX_SUBMITS_AT_ONCE, SubmitPace
 from arraynode.executors.table.records import MapRecords
+from arraynode.executors.table.states import EXPECTED, GIVEN_UP, LISTED, Happening, Judgement, Presence, Wish
 from arraynode.executors.traits import OnChange
 from copilot.limits.backoff import Backoff, backoff_seconds
-from copilot.limits.capacity import start_thread
 
 log = logging.getLogger(__name__)
 
-_STORAGE_THREADS = 16
 _GATHER_SECONDS = 0.01
 """What one round asks for reaches the backend together: when the round observes, or after this long."""
-_REST_PER_POLL = 10
-"""After a poll comes a pause of this many times its CPU time, so a backend that keeps waking costs little."""
 _MAX_REST_SECONDS = 0.2
 _BACKEND_ACTIONS = (Action.CANCEL, Action.REMOVE, Action.SUBMIT)
 
 
-class BackendExecutor:
-    """An executor for any number of maps. `on_change(uid)` is called from its threads."""
+class Lanes(NamedTuple):
+    """Where the table's work is done. Apart, slow storage and a slow backend do not hold each other up."""
 
-    def __init__(self, backend: Backend, *, on_change: OnChange | None = None) -> None:
-        self._backend, self._actions = backend, Actions(backend)
+    timers: Background
+    calls: Background
+    storage: Background
+
+
+class JobTable:
+    """An `Executor` for any number of maps.
+
+    Each poll is followed by a pause of `rest_per_poll` times its CPU time, in case the backend keeps waking.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        lanes: Lanes,
+        *,
+        rest_per_poll: float = 0,
+        open_records: Callable[[ArraySpec], MapRecords] = MapRecords,
+    ) -> None:
+        self._backend, self._lanes, self._rest_per_poll = backend, lanes, rest_per_poll
+        self._actions, self._open_records = Actions(backend, lanes.timers.clock), open_records
         self.traits = evolve(backend.traits, check=self.check, subscribe=self._subscribe)
-        self._callbacks = [on_change] if on_change else []
+        self._callbacks: list[OnChange] = []
         self._lock = threading.Lock()
         self._maps: dict[MapKey, TrackedMap] = {}
         self._found: dict[str, dict[Attempt, JobState]] = {}
@@ -60,49 +70,17 @@ class BackendExecutor:
         self._changed: set[TrackedMap] = set()
         self._to_wake: set[str] = set()
         self._awaiting_poll: set[str] = set()
-        self._polls_begun = 0
-        self._has_polled = self._was_asked = self._will_dispatch = self._is_closed = False
+        self._polls, self._poll_backoff, self._polls_begun = Chore(lanes.timers, self._poll), Backoff(), 0
+        self._has_polled = self._was_asked = self._will_dispatch = False
         self._poll_trouble, self._is_refused = "", False
-        self._calls, self._storage = (
-            Background("calls", backend.calls_at_once),
-            Background("records", _STORAGE_THREADS),
-        )
-        self._timers = Background("timers", 1)
-        # Not an Event: a Ctrl-C inside its `set` would leave its lock held.
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._poll_now = backend.wake = partial(self._wakes.put, None)
-        self._poller = threading.Thread(target=self._keep_polling, name="arraynode-poll", daemon=True)
-        try:
-            for threads in (self._timers, self._calls, self._storage):
-                threads.start()
-            start_thread(self._poller)
-        except BaseException:
-            self.close()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Jobs that outlive their host run on, for the next executor to adopt."""
-        if self._is_closed:
-            return
-        self._is_closed = True
+        backend.wake = self._poll_now
         self._poll_now()
-        try:
-            for scheduler in (self._timers, self._calls, self._storage):
-                scheduler.close()
-            if self._poller.is_alive():
-                self._poller.join(1)
-        finally:
-            with self._lock:
-                maps, self._maps = self._maps.values(), {}
-            for tracked in maps:
-                tracked.records.close()
-            self._backend.close()
+
+    def forget_maps(self) -> None:
+        with self._lock:
+            maps, self._maps = self._maps.values(), {}
+        for tracked in maps:
+            tracked.records.close()
 
     def check(self, spec: ArraySpec) -> None:
         """Raise ValueError if the map cannot run here."""
@@ -128,19 +106,16 @@ class BackendExecutor:
 
     def launch(self, spec: ArraySpec, job: Job, *, inherited: bool) -> None:
         with self._lock:
-            self._asked_for(self._job(spec, job, inherited=inherited))
+            self._asked_for(self._job(spec, job, inherited=inherited), Happening.LAUNCHED)
 
     def stop(self, spec: ArraySpec, job: Job) -> None:
         with self._lock:
-            tracked = self._job(spec, job, inherited=True)
-            tracked.stopping = True
-            self._asked_for(tracked)
+            self._asked_for(self._job(spec, job, inherited=True), Happening.STOPPED)
 
     def release(self, spec: ArraySpec, key: Attempt) -> None:
         with self._lock:
-            if (job := self._map(spec).jobs.get(key)) and not job.released:
-                job.released = True
-                self._asked_for(job)
+            if (job := self._map(spec).jobs.get(key)) and job.wish is not Wish.RELEASE:
+                self._asked_for(job, Happening.RELEASED)
 
     def _subscribe(self, callback: OnChange) -> Callable[[], None]:
         self._callbacks.append(callback)
@@ -150,9 +125,8 @@ class BackendExecutor:
         key = MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
         tracked = self._maps.get(key)
         if tracked is None:
-            records = MapRecords(spec.output_prefix, spec.uid)
-            pace = SubmitPace(min(MAX_SUBMITS_AT_ONCE, self._backend.calls_at_once))
-            tracked = TrackedMap(spec, key, records, pace)
+            pace = SubmitPace(self._lanes.timers.clock, min(MAX_SUBMITS_AT_ONCE, self._backend.calls_at_once))
+            tracked = TrackedMap(spec, key, self._open_records(spec), pace)
             self._adopt(tracked)
         elif tracked.spec is not spec:
             before, tracked.spec = tracked.spec, spec
@@ -166,19 +140,21 @@ class BackendExecutor:
 
     def _job(self, spec: ArraySpec, job: Job, *, inherited: bool) -> TrackedJob:
         tracked = self._map(spec)
-        if known := tracked.jobs.get(job.key):
-            if known.unclaimed and not inherited and known.name != job_name(tracked.key.ids[0], job.key):
+        name, known = job_name(tracked.key.ids[0], job.key), tracked.jobs.get(job.key)
+        if known and known.wish is Wish.UNCLAIMED:
+            known.job = job
+            if not inherited and known.name != name:
                 # No host has launched this job, so the one that was found under an older id is another map's.
                 self._forget(known)
                 return self._job(spec, job, inherited=False)
-            if known.unclaimed:
-                known.job, known.unclaimed = job, False
+        if known:
             return known
-        new = self._add(TrackedJob(tracked, job_name(tracked.key.ids[0], job.key), job, inherited))
-        if inherited:
-            self._doubt(new)
-            if self._backend.finds_jobs:
-                self._await_poll(new)
+        if not inherited:
+            return self._add(TrackedJob(tracked, name, job))
+        presence = Presence.SOUGHT if self._backend.finds_jobs else Presence.HIDDEN
+        new = self._add(TrackedJob(tracked, name, job, True, Wish.RUN, presence, Judgement.UNREAD))
+        if presence is Presence.SOUGHT:
+            self._await_poll(new)
         return new
 
     def _add(self, job: TrackedJob) -> TrackedJob:
@@ -189,31 +165,24 @@ class BackendExecutor:
     def _adopt(self, tracked: TrackedMap) -> None:
         for map_id in tracked.key.ids:
             is_older = map_id != tracked.key.ids[0]
-            unclaimed = is_older or tracked.spec.batch > 1
+            wish = Wish.UNCLAIMED if is_older or tracked.spec.batch > 1 else Wish.RUN
             for key, state in self._found.pop(map_id, {}).items():
-                job = tracked.jobs.get(key) or self._add(
-                    TrackedJob(tracked, "", Job((key,)), inherited=True, unclaimed=unclaimed)
-                )
+                job = tracked.jobs.get(key) or self._add(TrackedJob(tracked, "", Job((key,)), True, wish))
                 if job.state is None and (job.inherited or not is_older):
                     job.name = job_name(map_id, key)
-                    job.see(state)
+                    job.see(state, self.traits.clock())
                     self._to_wake.add(tracked.spec.uid)
-                    self._asked_for(job)
-
-    def _doubt(self, job: TrackedJob) -> None:
-        """The job may have begun without this table having seen it."""
-        job.inherited = True
-        job.needs_look_up, job.may_be_hidden = not self._backend.reads_records, not self._backend.finds_jobs
+                    self._advance(job)
+                    self._dispatch_soon()
 
     def _await_poll(self, job: TrackedJob) -> None:
-        job.first_poll, job.awaits_poll = self._polls_begun + 1, True
+        job.first_poll = self._polls_begun + 1
         self._poll_now()
 
-    def _asked_for(self, job: TrackedJob) -> None:
+    def _asked_for(self, job: TrackedJob, happening: Happening) -> None:
+        job.note(happening)
         self._advance(job)
-        if not self._will_dispatch:
-            self._will_dispatch = True
-            self._later(_GATHER_SECONDS, lambda: setattr(self, "_will_dispatch", False))
+        self._dispatch_soon()
 
     def _advance(self, job: TrackedJob) -> None:
         """Bring the job's report up to date, and note its next action for `_dispatch`."""
@@ -221,7 +190,7 @@ class BackendExecutor:
         if tracked.jobs.get(key) is not job:
             return
         self._changed.add(tracked)
-        action = None if job.is_busy else job.next_action()
+        action = None if job.action else job.next_action(looks_up=not self._backend.reads_records)
         if job.ending and job.ending.verdict is Verdict.FATAL:
             tracked.fatal.add(key)
         if action is not Action.SUBMIT:
@@ -234,54 +203,26 @@ class BackendExecutor:
             tracked.to_submit[job] = None
         elif action and action not in job.resting:
             tracked.due[job] = action
-        elif not (action or job.is_busy):
+        elif not (action or job.action):
             job.trouble = ""
-        self._publish(job)
-
-    def _publish(self, job: TrackedJob) -> None:
-        tracked, key, state = job.map, job.job.key, job.state
-        self._publish_loss(job)
-        if job.is_dismissed:
-            if key in tracked.reports:
-                self._to_wake.add(tracked.spec.uid)
-            self._withdraw(job)
-            return
-        trouble = job.trouble or (state.waiting if state and state.blocks_map and job.is_alive else "")
-        if (report := job.describe()) != job.report or trouble != tracked.troubles.get(key, ""):
-            job.report = tracked.reports[key] = report
-            tracked.troubles.pop(key, None)
-            if trouble:
-                tracked.troubles[key] = trouble
+        if tracked.publish(job):
             self._to_wake.add(tracked.spec.uid)
-
-    def _publish_loss(self, job: TrackedJob) -> None:
-        tracked, key, lost = job.map, job.job.key, job.lost
-        before = tracked.lost.pop(key, None)
-        if lost and job.is_abandoned:
-            tracked.abandoned[key] = lost.name
-        elif lost and job.is_listed:
-            tracked.lost[key] = f"{lost.name} {lost.reason}"
-        if tracked.lost.get(key) != before:
-            self._to_wake.add(tracked.spec.uid)
-
-    def _withdraw(self, job: TrackedJob) -> None:
-        """The node hears no more of the job."""
-        tracked, key = job.map, job.job.key
-        for by_key in (tracked.reports, tracked.troubles, tracked.lost):
-            by_key.pop(key, None)
-        tracked.fatal.discard(key)
-        job.drop_log()
 
     def _forget(self, job: TrackedJob) -> None:
         tracked, key = job.map, job.job.key
         del tracked.jobs[key]
         tracked.abandoned.pop(key, None)
-        self._withdraw(job)
+        tracked.withdraw(job)
         if not tracked.jobs:
             self._maps.pop(tracked.key, None)
-            self._storage.submit(tracked.records.close)
-        if not (tracked.jobs and job.is_judged):
+            self._lanes.storage.submit(tracked.records.close)
+        if not (tracked.jobs and job.judgement is Judgement.JUDGED):
             self._to_wake.add(tracked.spec.uid)
+
+    def _dispatch_soon(self) -> None:
+        if not self._will_dispatch:
+            self._will_dispatch = True
+            self._later(_GATHER_SECONDS, lambda: setattr(self, "_will_dispatch", False))
 
     def _dispatch(self) -> None:
         """Start the actions that are due, as few calls to the backend as it allows."""
@@ -309,9 +250,9 @@ class BackendExecutor:
 
     def _start(self, action: Action, jobs: list[TrackedJob]) -> None:
         for job in jobs:
-            job.is_busy = True
-        scheduler = self._calls if action in _BACKEND_ACTIONS else self._storage
-        scheduler.submit(partial(self._perform, action, jobs))
+            job.action = action
+        lane = self._lanes.calls if action in _BACKEND_ACTIONS else self._lanes.storage
+        lane.submit(partial(self._perform, action, jobs))
 
     def _perform(self, action: Action, jobs: list[TrackedJob]) -> None:
         again_seconds, error = None, None
@@ -325,9 +266,8 @@ class BackendExecutor:
             else:
                 self._after(action, jobs, wait_for(error) if error else None, again_seconds)
             for job in jobs:
-                job.is_busy = False
-                if job.is_listed and job.state:
-                    job.take_outcomes(job.state)
+                job.action = None
+                job.take_outcomes()
                 self._advance(job)
 
     def _after_submit(self, jobs: list[TrackedJob], error: Exception | None) -> None:
@@ -343,9 +283,10 @@ class BackendExecutor:
             self._later(pace.failed(wait.reason, wait.at_least_seconds), partial(self._changed.add, tracked))
             is_refusal = wait is error and len(jobs) == 1 and not wait.may_appear_seconds
             for job in () if is_refusal else jobs:
-                self._doubt(job)
-                if wait.may_appear_seconds and job.state is None:
-                    job.may_appear_until = time.monotonic() + wait.may_appear_seconds
+                job.inherited = True
+                job.note(Happening.SUBMIT_RAISED)
+                if wait.may_appear_seconds:
+                    job.may_appear_until = pace.clock() + wait.may_appear_seconds
                 self._await_poll(job)
         if pace.trouble != trouble_before:
             self._to_wake.add(tracked.spec.uid)
@@ -355,17 +296,8 @@ class BackendExecutor:
     ) -> None:
         for job in jobs:
             job.trouble, job.failures = (wait.reason, job.failures + 1) if wait else ("", 0)
-            if action is Action.JUDGE and not wait and seconds is None:
-                # A job that appeared meanwhile has to be cancelled first.
-                job.is_judged = not job.is_alive
-                job.drop_log()
-            elif action is Action.LOOK_UP and not wait:
-                job.note_looked_up(finds_jobs=self._backend.finds_jobs)
-            elif action is Action.CANCEL and job.is_abandoned and not wait:
-                job.is_dismissed = job.released
-            elif action is Action.CANCEL and job.may_be_hidden and not wait:
-                job.may_be_hidden = False
-                self._await_poll(job)
+            if not wait:
+                self._note_done(action, job, is_over=seconds is None)
         if wait:
             seconds = max(wait.at_least_seconds, backoff_seconds(jobs[0].failures))
         elif action in _BACKEND_ACTIONS:
@@ -375,43 +307,49 @@ class BackendExecutor:
                 job.resting |= {action}
             self._later(seconds, partial(self._end_rest, action, jobs))
 
+    def _note_done(self, action: Action, job: TrackedJob, *, is_over: bool) -> None:
+        if action is Action.JUDGE and is_over:
+            # A job that appeared meanwhile has to be cancelled first.
+            if job.presence is not Presence.LIVE:
+                job.note(Happening.SETTLED)
+            job.drop_log()
+        elif action is Action.LOOK_UP:
+            job.note_looked_up(finds_jobs=self._backend.finds_jobs)
+        # An abandoned job is dismissed only once it is released, as its node must first hear the verdict.
+        elif action is Action.CANCEL and (job.wish is Wish.RELEASE or job.presence not in GIVEN_UP):
+            job.note(Happening.CANCELLED)
+            if job.presence is Presence.SOUGHT:
+                self._await_poll(job)
+
     def _end_rest(self, action: Action, jobs: list[TrackedJob]) -> None:
         for job in jobs:
             job.resting -= {action}
             self._advance(job)
 
-    def _keep_polling(self) -> None:
-        backoff = Backoff()
-        while not self._is_closed:
-            pause_seconds, cpu_before = self._backend.poll_seconds, time.thread_time()
-            try:
-                self._poll()
-                backoff.reset()
-            except Exception as error:
-                wait = wait_for(error)
-                pause_seconds = max(pause_seconds, wait.at_least_seconds, backoff.next())
-                with self._changing():
-                    self._note_poll(wait.reason, has_polled=self._has_polled, is_refused=wait.fails_new_maps)
-            time.sleep(min((time.thread_time() - cpu_before) * _REST_PER_POLL, _MAX_REST_SECONDS))
-            while not (self._is_woken_within(pause_seconds) or self._maps or self._was_asked):
-                pass
+    def _poll_now(self) -> None:
+        self._was_asked = True
+        self._polls.wake()
 
-    def _is_woken_within(self, seconds: float) -> bool:
-        with suppress(queue.Empty):
-            self._wakes.get(timeout=seconds)
-            while not self._wakes.empty():
-                self._wakes.get()
-            return True
-        return False
-
-    def _poll(self) -> None:
+    def _poll(self) -> Again:
+        seconds, cpu_before = self._backend.poll_seconds, time.thread_time()
         with self._lock:
+            if not (self._maps or self._was_asked):
+                return Again(seconds)
             self._polls_begun += 1
             self._was_asked = False
-        began, states = time.monotonic(), self._actions.poll()
-        with self._changing():
-            self._take_in(states, began)
-            self._note_poll("", has_polled=True)
+        try:
+            began, states = self._lanes.timers.clock(), self._actions.poll()
+            with self._changing():
+                self._take_in(states, began)
+                self._note_poll("", has_polled=True)
+            self._poll_backoff.reset()
+        except Exception as error:
+            wait = wait_for(error)
+            seconds = max(seconds, wait.at_least_seconds, self._poll_backoff.next())
+            with self._changing():
+                self._note_poll(wait.reason, has_polled=self._has_polled, is_refused=wait.fails_new_maps)
+        rest_seconds = min((time.thread_time() - cpu_before) * self._rest_per_poll, _MAX_REST_SECONDS)
+        return Again(rest_seconds + seconds, rest_seconds)
 
     def _note_poll(self, trouble: str, *, has_polled: bool, is_refused: bool = False) -> None:
         if (trouble, has_polled, is_refused) != (self._poll_trouble, self._has_polled, self._is_refused):
@@ -421,16 +359,16 @@ class BackendExecutor:
             self._changed.update(self._maps.values())
 
     def _take_in(self, states: Mapping[str, JobState], polled_at: float) -> None:
-        unknown, unlisted = dict(states), []
+        unknown, unlisted, now = dict(states), [], self.traits.clock()
         for job in [job for tracked in self._maps.values() for job in tracked.jobs.values()]:
             if (state := unknown.pop(job.name, None)) is None:
                 unlisted.append(job)
             elif (
-                job.awaits_poll
-                or (state.lost and not job.is_abandoned)
-                or not (job.is_listed and (state is job.state or state == job.state))
+                job.presence not in LISTED
+                or (state.lost and job.presence not in GIVEN_UP)
+                or not (state is job.state or state == job.state)
             ):
-                job.see(state)
+                job.see(state, now)
                 self._advance(job)
         self._found = {}
         for name, state in unknown.items():
@@ -439,8 +377,8 @@ class BackendExecutor:
         for tracked in list(self._maps.values()):
             self._adopt(tracked)
         for job in unlisted:
-            if job.is_expected and job.first_poll <= self._polls_begun and job.name not in states:
-                job.miss(polled_at)
+            if job.presence in EXPECTED and job.first_poll <= self._polls_begun and job.name not in states:
+                job.miss(polled_at, finds_jobs=self._backend.finds_jobs)
                 self._advance(job)
 
     def _later(self, seconds: float, change: Callable[[], None]) -> None:
@@ -448,7 +386,7 @@ class BackendExecutor:
             with self._changing():
                 change()
 
-        self._timers.submit(call, seconds)
+        self._lanes.timers.submit(call, seconds)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

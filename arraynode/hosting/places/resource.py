@@ -19,7 +19,7 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
-from arraynode.document.fields import API_VERSION, TASK_FIELDS, read_state, spec_in_force
+from arraynode.document.fields import API_VERSION, TASK_FIELDS, check_controller, read_state, spec_in_force
 from arraynode.document.mapping import spec_of
 from arraynode.document.schema import json_name
 from arraynode.executors.kubernetes.log_marks import without_marks
@@ -235,6 +235,8 @@ class ResourcePlace(Place):
             status = evolve(
                 status, reason="; ".join(filter(None, [status.reason, f"not retried: {refusal}"]))
             )
+        if not status.done:
+            check_controller(body)
         return evolve(status, waiting=shown.get("waiting", ""))
 
     def _left_behind(self) -> SavedMap:

@@ -13,7 +13,8 @@ from arraynode.core.jobs import COMMITTED, STOPPED, VANISHED, Attempt, Job, Outc
 from arraynode.executors import Backend, BackendExecutor, Ending, JobFailed, JobState, Wait
 from arraynode.executors.backend import job_name, map_id
 from arraynode.executors.table import actions
-from arraynode.executors.table.jobs import MAX_SUBMITS_AT_ONCE, SubmitPace, TrackedJob, TrackedMap
+from arraynode.executors.table.jobs import TrackedJob, TrackedMap
+from arraynode.executors.table.pace import MAX_SUBMITS_AT_ONCE, SubmitPace
 from arraynode.storage.records.archive import Archive
 from copilot.formats.records import Commit, ErrorRecord
 from tests.executors.one_job import BATCH, JOB, OneJob
@@ -353,7 +354,7 @@ def send(pace):
 
 
 def test_rounds_of_submits_double_up_to_a_limit():
-    pace, sizes = SubmitPace(), []
+    pace, sizes = SubmitPace(time.monotonic), []
     for _ in range(5):
         sizes.append(send(pace))
         for _ in range(sizes[-1]):
@@ -361,9 +362,8 @@ def test_rounds_of_submits_double_up_to_a_limit():
     assert sizes == [1, 2, 4, MAX_SUBMITS_AT_ONCE, MAX_SUBMITS_AT_ONCE]
 
 
-def test_an_error_stops_the_submits_for_as_long_as_the_server_asks(monkeypatch):
-    now, pace = 0, SubmitPace()
-    monkeypatch.setattr(time, "monotonic", lambda: now)
+def test_an_error_stops_the_submits_for_as_long_as_the_server_asks():
+    now, pace = 0, SubmitPace(lambda: now)
     pace.succeeded()
     assert pace.failed("too many", at_least_seconds=60) == 60
     pace.succeeded()
