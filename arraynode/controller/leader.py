@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from arraynode.controller.allowlist import Allowlist
 from arraynode.controller.changes import ChangeListener
+from arraynode.controller.lifecycle import Lifecycle
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.options import Options
 from arraynode.controller.pools.grants import Pools, is_pool_key
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Leader(Hooks):
-    """One term of leadership. It keeps nothing for the next, which reads everything afresh."""
+    """One term of leadership. It keeps nothing for the next term, which reads everything afresh."""
 
     gather_seconds = 0.2
     first_backoff_seconds = 1.0
@@ -43,6 +44,7 @@ class Leader(Hooks):
     ) -> None:
         self._client, self._metrics, self._may_act = client, metrics, may_act
         self._store = ResourceStore()
+        self._lives: dict[str, Lifecycle] = {}
         self._pods = KubernetesExecutor(
             client=client,
             namespace=options.namespace,
@@ -77,8 +79,8 @@ class Leader(Hooks):
         return all(each.is_open for each in self._listeners)
 
     def close(self) -> None:
-        """What acts stops first. Pods run on, for the next leader to adopt."""
-        # A worker that outlasts this has one request out, which its resourceVersion makes harmless.
+        """Stop the loop before all else. Pods run on, for the next leader to adopt."""
+        # A worker that outlasts this wait has one request out, which its resourceVersion makes harmless.
         self._loop.close(timeout_seconds=1)
         for each in filter(None, (self._pods, self._agents, *self._watches)):
             each.close()
@@ -100,12 +102,12 @@ class Leader(Hooks):
         with self._metrics.seconds.time(), self._metrics.conflicts.count_exceptions(Conflict):
             if is_pool_key(uid):
                 return self._pool_reconciler.reconcile(uid)
-            if (stored := self._store.maps.get(uid)) is None:
+            if uid not in self._lives:
                 return None
-            was_gone = stored.resource.is_gone
-            wait_seconds = stored.after_turn(turn())
+            was_gone = self._store.maps[uid].resource.is_gone
+            wait_seconds = self._lives[uid].take_turn(turn)
             if was_gone and wait_seconds is None:
-                del self._store.maps[uid]
+                del self._lives[uid], self._store.maps[uid]
             return wait_seconds
 
     def around_round(self, saved: SavedMap, make_round: Callable[[int | None], Round]) -> Round:
@@ -137,7 +139,8 @@ class Leader(Hooks):
         if not deleted:
             if uid not in maps:
                 resource = Resource(self._client, changed)
-                maps[uid] = StoredMap(resource, self._preparer, self._pools, self._metrics)
+                maps[uid] = StoredMap(resource, self._preparer.default_prefix, self._metrics)
+                self._lives[uid] = Lifecycle(maps[uid], self._preparer, self._pools)
             self._pools.map_changed(changed)
             self._metrics.of_maps.note(changed)
         else:

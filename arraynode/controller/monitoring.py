@@ -3,14 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 from attrs import define
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, exposition
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, MetricsHandler, ProcessCollector
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from arraynode.controller.waits import holds, reason_of
+from arraynode.controller.waits import reason_of
+from arraynode.document.fields import holds
 from arraynode.kube.client import Object
 
 
@@ -20,12 +21,12 @@ class _SeenMap:
     phase: str
     outcomes: dict[str, int]
     reason: str
-    """Why it waits, if it does."""
+    """Why the map waits, if it does."""
     counted_until: float
 
 
 class MapMetrics(Collector):
-    """What the watched statuses show. Items that had ended when a map was first seen are not counted."""
+    """Counts what the watched statuses show, but no item that had ended when its map was first seen."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._lock = clock, threading.Lock()
@@ -76,7 +77,7 @@ class MapMetrics(Collector):
 
 
 class Metrics:
-    """Has a registry of its own, so that one process can hold several controllers."""
+    """Each controller has a registry of its own, so that one process can hold several controllers."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -99,29 +100,19 @@ class Endpoints:
     def __init__(
         self, address: tuple[str, int], metrics: Metrics, probes: Mapping[str, Callable[[], bool]]
     ) -> None:
-        class Handler(BaseHTTPRequestHandler):
-            timeout = 10
+        class Handler(MetricsHandler):
+            registry, timeout = metrics.registry, 10
 
             def do_GET(self) -> None:
                 path = self.path.partition("?")[0]
                 if path == "/metrics":
-                    self.answer(200, exposition.generate_latest(metrics.registry))
-                elif path not in probes:
-                    self.answer(404, b"not found\n")
-                elif probes[path]():
-                    self.answer(200, b"ok\n")
+                    super().do_GET()
+                elif path in probes and probes[path]():
+                    self.send_response(200)
+                    self.end_headers()
+                    self.wfile.write(b"ok\n")
                 else:
-                    self.answer(503, b"not ok\n")
-
-            def answer(self, code: int, body: bytes) -> None:
-                self.send_response(code)
-                self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-            def log_message(self, format: str, *args: object) -> None:
-                """Probes would drown the log."""
+                    self.send_error(503 if path in probes else 404)
 
         self._server = ThreadingHTTPServer(address, Handler)
         self.port = self._server.server_port

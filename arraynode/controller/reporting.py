@@ -1,4 +1,4 @@
-"""A resource's `status`, from the engine's. Pure: the same facts give an equal one, which is not written."""
+"""Makes a resource's `status` from the engine's. Equal facts give an equal status, which is not written."""
 
 from datetime import datetime
 
@@ -8,7 +8,7 @@ from arraynode.controller.waits import reason_of
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.document.fields import MAX_ERRORS, Condition, MapDocumentStatus, to_json
+from arraynode.document.fields import MAX_ERRORS, Condition, MapDocumentStatus, condition_in, to_json
 from arraynode.kube.client import Object
 
 _CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled", "Waiting")
@@ -47,9 +47,8 @@ def log_command(status: Status, namespace: str, name: str) -> str | None:
 
 
 def ours(shown: Object) -> Object:
-    """A status without the conditions that others have added, and with ours in our order."""
-    found = {each["type"]: each for each in shown.get("conditions", ())}
-    return shown | {"conditions": [found[kind] for kind in _CONDITIONS if kind in found]}
+    """Return the status without the conditions that others have added, and with ours in our order."""
+    return shown | {"conditions": [found for kind in _CONDITIONS if (found := condition_in(shown, kind))]}
 
 
 def _summary(status: Status) -> MapDocumentStatus:
@@ -72,11 +71,11 @@ def _summary(status: Status) -> MapDocumentStatus:
 
 
 def _waiting(shown: MapDocumentStatus, before: Object, generation: int, now: str) -> Object:
-    """Unknown until the wait is long. So the condition holds when the wait began, for any leader to read."""
+    """The condition is Unknown until the wait is long, so that any leader can read when the wait began."""
     reason = reason_of(shown.waiting)
     if reason in ("", "Suspended"):
         return _condition("Waiting", False, reason or shown.phase, "", before, generation, now)
-    old: Object = next((each for each in before.get("conditions", ()) if each["type"] == "Waiting"), {})
+    old = condition_in(before, "Waiting")
     since = old.get("lastTransitionTime", now) if old.get("status") == "Unknown" else now
     waited = datetime.fromisoformat(now) - datetime.fromisoformat(since)
     is_long = old.get("status") == "True" or waited.total_seconds() >= LONG_WAIT_SECONDS
@@ -87,15 +86,14 @@ def _waiting(shown: MapDocumentStatus, before: Object, generation: int, now: str
 def _condition(
     kind: str, holds: bool, reason: str, message: str, before: Object, generation: int, now: str
 ) -> Object:
-    since = {
-        (old["type"], old["status"]): old.get("lastTransitionTime") for old in before.get("conditions", ())
-    }
+    old = condition_in(before, kind)
+    since = old.get("lastTransitionTime") if old.get("status") == str(holds) else None
     condition = Condition(
         type=kind,
         status="True" if holds else "False",
         reason=reason,
         message=message,
-        last_transition_time=since.get((kind, str(holds))) or now,
+        last_transition_time=since or now,
         observed_generation=generation,
     )
     return dict(to_json(condition))

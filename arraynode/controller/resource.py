@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from typing import Literal
 
 from arraynode.controller.labels import passed_on
 from arraynode.controller.pools.grants import pool_of
 from arraynode.core.errors import storable
-from arraynode.document.fields import API_VERSION, GROUP
+from arraynode.document.fields import API_VERSION, GROUP, read_state
 from arraynode.executors.backend import map_id
 from arraynode.executors.kubernetes import MAP_LABEL, is_abandoned
 from arraynode.hosting.stores.store import Conflict
@@ -35,7 +35,9 @@ class Resource:
         self.uid: str = metadata["uid"]
         self.pod_labels = passed_on(metadata)
         self.body: Object = {}
-        """What our last read or write returned. Empty until the next read if that is in doubt."""
+        """What our last read or write returned. It is empty if the next turn has to read."""
+        self.state = cache(partial(read_state, self.body))
+        """Returns the engine's status in `body`, which is decoded only once."""
         self.is_gone = False
         self._client = client
         self._path = api_path(API_VERSION, "arraynodes", self.namespace, self.name)
@@ -78,12 +80,16 @@ class Resource:
             self._keep(self._client.get(self._path))
         self._version_at_refresh = watched
 
+    def forget(self) -> None:
+        """Drop our copy of the resource, so that the next `refresh` reads it."""
+        self._hold({})
+
     def neighbour(self, name: str) -> Object | None:
-        """Another resource of the same namespace, read afresh."""
+        """Read another resource of the same namespace."""
         return self._client.get(api_path(API_VERSION, "arraynodes", self.namespace, name))
 
     def delete(self) -> None:
-        """A Conflict if it was edited meanwhile, as by a retry."""
+        """Raises Conflict if the resource was edited since our last read, as by a retry."""
         options = {"preconditions": self._guard()}
         self._write(lambda: self._client.request("DELETE", self._path, options))
 
@@ -118,7 +124,7 @@ class Resource:
         return not all(is_abandoned(pod, time.time(), lost_timeout_seconds) for pod in found)
 
     def post_event(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
-        """An Event is only a courtesy, so one that fails is not tried again."""
+        """An Event is only a courtesy, so a failure to post it is only logged."""
         message, now = storable(message), timestamp()
         log.info("%s: %s: %r", self, reason, message)
         event = {
@@ -160,7 +166,7 @@ class Resource:
 
     def _write(self, request: Callable[[], Object]) -> None:
         # A write that raises may have landed, so the next round must read.
-        self.body = {}
+        self.forget()
         try:
             self._keep(request())
         except ApiError as error:
@@ -170,10 +176,14 @@ class Resource:
 
     def _keep(self, body: Object | None) -> None:
         if body and body["metadata"]["uid"] == self.uid:
-            self.body, self.pod_labels = body, passed_on(body["metadata"])
+            self._hold(body)
+            self.pod_labels = passed_on(body["metadata"])
             self._known_versions.append(body["metadata"]["resourceVersion"])
         else:
             self.is_gone = True
+
+    def _hold(self, body: Object) -> None:
+        self.body, self.state = body, cache(partial(read_state, body))
 
 
 def timestamp() -> str:

@@ -1,4 +1,4 @@
-"""What a resource's spec asks of its map, and what its status must remember of that. Pure."""
+"""What a resource's spec asks of its map, and what its status must remember of that. No I/O or clock."""
 
 import math
 from datetime import datetime
@@ -8,7 +8,7 @@ from attrs import evolve
 from arraynode.core.draft import Draft
 from arraynode.core.phases import MapPhase
 from arraynode.core.status import Status
-from arraynode.document.fields import TASK_FIELDS
+from arraynode.document.fields import TASK_FIELDS, condition_in, holds
 from arraynode.kube.client import Object
 
 
@@ -34,13 +34,23 @@ def remembered(resource: Object, default_prefix: str | None) -> Object:
     fields, status = beginning(resource, default_prefix), resource.get("status")
     if not status:
         return fields
-    # An earlier release saved none of them, and acted on no retry.
+    # A status that lacks `observedRetry` has answered no retry, whatever the spec says by now.
     return fields | {"observedRetry": 0} | {name: status[name] for name in fields if name in status}
 
 
 def wants_retry(resource: Object) -> bool:
     spec = resource["spec"]
     return not spec.get("abort") and spec.get("retry", 0) > resource["status"].get("observedRetry", 0)
+
+
+def abort_reason(resource: Object) -> str | None:
+    if "deletionTimestamp" in resource["metadata"]:
+        return "the resource was deleted"
+    return "spec.abort was set" if resource["spec"].get("abort") else None
+
+
+def must_end(resource: Object, now: float) -> bool:
+    return bool(abort_reason(resource)) or seconds_to_deadline(resource, now) <= 0
 
 
 def never_began(status: Status) -> bool:
@@ -57,15 +67,13 @@ def seconds_to_deadline(resource: Object, now: float) -> float:
 
 
 def seconds_to_expiry(resource: Object, now: float) -> float:
-    conditions = (resource.get("status") or {}).get("conditions", ())
-    since = {(each["type"], each["status"]): each.get("lastTransitionTime") for each in conditions}
-    return _seconds_left(
-        since.get(("Complete", "True")), resource["spec"].get("ttlSecondsAfterFinished"), now
-    )
+    status = resource.get("status") or {}
+    since = condition_in(status, "Complete").get("lastTransitionTime") if holds(status, "Complete") else None
+    return _seconds_left(since, resource["spec"].get("ttlSecondsAfterFinished"), now)
 
 
 def failed(status: Status, reason: str) -> Status:
-    """The rounds that follow stop the map's jobs."""
+    """Return the status of the map once it has failed. The rounds that follow stop its jobs."""
     draft = Draft(status)
     draft.move_map(MapPhase.FAILED, reason)
     return evolve(draft.freeze(), revision=status.revision + 1)

@@ -3,10 +3,9 @@
 import re
 
 from arraynode.core.step import SUSPENDED
-from arraynode.kube.client import Object
 from arraynode.kube.credentials import SLOW_PLUGIN
 
-# The first that matches at the start wins. A message quotes users' names, so fixed openings come first.
+# The first pattern that matches wins. A message quotes users' names, so fixed openings come first.
 _REASONS = {
     "Suspended": f"{SUSPENDED}|spec.retry waits ",
     "SchedulingGated": "not scheduled: .*scheduling gates",
@@ -24,11 +23,12 @@ _REASONS = {
 }
 
 
-def holds(status: Object, condition: str) -> bool:
-    return any((each["type"], each["status"]) == (condition, "True") for each in status.get("conditions", ()))
-
-
 def reason_of(waiting: str) -> str:
     if not waiting:
         return ""
     return next((reason for reason, pattern in _REASONS.items() if re.match(pattern, waiting)), "Other")
+
+
+def is_outage(waiting: str) -> bool:
+    """Whether the wait can hold up an abort without end, unlike a pod's wait for its start."""
+    return reason_of(waiting) in ("Storage", "Login", "Cluster", "Other")

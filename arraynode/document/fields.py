@@ -287,8 +287,17 @@ def spec_in_force(resource: Mapping[str, Any]) -> MapDocumentSpec:
     return parse_spec(spec | {"outputPrefix": status.get("outputPrefix") or spec.get("outputPrefix")})
 
 
+def condition_in(status: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
+    """Return that condition of a resource's status, or an empty mapping."""
+    return next((each for each in status.get("conditions", ()) if each["type"] == kind), {})
+
+
+def holds(status: Mapping[str, Any], kind: str) -> bool:
+    return condition_in(status, kind).get("status") == "True"
+
+
 def read_state(resource: Mapping[str, Any]) -> Status | None:
-    """None for a map that has not begun. Raises ValueError for a state that is unreadable or another's."""
+    """Returns None if the map has not begun. Raises ValueError if the state is unreadable or foreign."""
     shown = resource.get("status") or {}
     if "state" not in shown:
         if shown.get("phase", "Pending") == "Pending":

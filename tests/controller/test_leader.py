@@ -14,10 +14,12 @@ from pathlib import Path
 
 import pytest
 
-from arraynode import ArrayNode
+from arraynode import ArrayNode, ArraySpec
 from arraynode.controller.leader import Leader
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.options import Options
+from arraynode.controller.resource import Resource
+from arraynode.controller.store import ResourceStore, StoredMap
 from arraynode.executors.kubernetes.log_marks import MARKS_ANNOTATION, first_line
 from arraynode.executors.kubernetes.names import ATTEMPT_LABEL, INDEX_LABEL
 from arraynode.kube.client import ApiError, Client
@@ -198,6 +200,28 @@ def test_a_stall_ends_when_it_is_mended_though_the_state_does_not_change(rig):
     rig.client.change(metadata={"labels": {"poke": "1"}})
     until(lambda: not rig.holds("Stalled"))
     assert (rig.status["state"], len(rig.api.pods)) == (state, 2)
+
+
+@pytest.mark.parametrize("has_rounds", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"metadata": {"finalizers": []}},
+        {"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}},
+        {"spec": {"abort": True, "retry": 1}},
+        {"spec": {"activeDeadlineSeconds": 1}, "status": {"startTime": "2020-01-01T00:00:00Z"}},
+    ],
+    ids=["no finalizer", "deleted", "steered", "late"],
+)
+def test_a_read_sends_no_request_whatever_the_resource_asks_for(rig, monkeypatch, change, has_rounds):
+    rig.client.change(**{part: rig.client.resource[part] | fields for part, fields in change.items()})
+    resource, store, requests = Resource(rig.client, rig.client.resource), ResourceStore(), []
+    resource.refresh()
+    spec = ArraySpec(name=resource.name, uid=resource.uid, size=6) if has_rounds else None
+    store.maps[resource.uid] = StoredMap(resource, None, rig.metrics, spec)
+    monkeypatch.setattr(rig.client, "request", lambda *request, **_: requests.append(request))
+    saved = store.read(resource.uid)
+    assert (saved and (saved.spec, saved.status.live), requests) == (spec and (spec, 2), [])
 
 
 def test_a_deleted_map_is_aborted_and_then_loses_its_finalizer(rig):
