@@ -1,10 +1,12 @@
 """One replica: it campaigns for the Lease, and has a `Leader` for just as long as it holds it."""
 
 import logging
-import threading
+import math
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Self
 
+from arraynode.background import Again, Background, Chore
 from arraynode.controller.leader import Leader
 from arraynode.controller.lease import Election
 from arraynode.controller.monitoring import Endpoints, Metrics
@@ -15,10 +17,11 @@ from arraynode.kube.client import Client
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_CLOSE_SECONDS = 60.0
 
 
 class Controller:
-    """Runs in threads for the length of a `with` block. Raises ValueError if the kubeconfig is no use."""
+    """Works in the background for the length of a `with` block. Raises ValueError for a bad kubeconfig."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -30,8 +33,11 @@ class Controller:
         )
         self._leader: Leader | None = None
         self._registry: AgentRegistry | None = None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="arraynode-controller", daemon=True)
+        self._background = Background("controller", 1)
+        self._term = 0
+        """The election's term in which the leader was made."""
+        self.is_healthy = False
+        """True inside the `with` block, unless a leader could not be made or closed."""
 
     def __enter__(self) -> Self:
         probes = {"/healthz": lambda: self.is_healthy, "/readyz": lambda: self.is_ready}
@@ -43,14 +49,15 @@ class Controller:
             self.port = stack.enter_context(closing(Endpoints(address, self.metrics, probes))).port
             self._election.start()
             stack.callback(self._election.close)
-            self._thread.start()
+            stack.callback(self._stop)
+            self.is_healthy = True
+            Chore(self._background, self._follow_election).wake()
+            self._background.start()
             self._opened = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         """Stop acting, and only then release the Lease."""
-        self._stopping.set()
-        self._thread.join()
         self._opened.close()
 
     @property
@@ -58,36 +65,36 @@ class Controller:
         return self._leader is not None
 
     @property
-    def is_healthy(self) -> bool:
-        return self._thread.is_alive()
-
-    @property
     def is_ready(self) -> bool:
         """A replica that stands by is ready too, or a rolling update would never end."""
         leader = self._leader
         return self.is_healthy and self._election.is_reachable and (leader is None or leader.is_watching)
 
-    def _may_act(self) -> bool:
-        return self._election.seconds_left > 0 and not self._stopping.is_set()
+    def _may_act(self, term: int) -> bool:
+        return self.is_healthy and self._election.seconds_left > 0 and self._election.term == term
 
-    def _run(self) -> None:
-        while not self._stopping.wait(_POLL_SECONDS):
-            if self._may_act():
-                self._lead()
+    def _follow_election(self) -> Again:
+        try:
+            if not self._may_act(self._term):
+                self._step_down()
+            if self._leader is None and self._may_act(term := self._election.term):
+                log.info("leading as %s", self.options.identity)
+                self._term, may_act = term, partial(self._may_act, term)
+                self._leader = Leader(self.options, self._client, self.metrics, may_act, self._registry)
+                self.metrics.leader.set(1)
+        except Exception:
+            self.is_healthy = False
+            raise
+        return Again(min(_POLL_SECONDS, self._election.seconds_left if self._leader else math.inf))
 
-    def _lead(self) -> None:
-        term = self._election.term
+    def _stop(self) -> None:
+        self.is_healthy = False
+        self._background.close(_CLOSE_SECONDS)
+        self._step_down()
 
-        def may_act() -> bool:
-            return self._may_act() and self._election.term == term
-
-        log.info("leading as %s", self.options.identity)
-        with closing(
-            Leader(self.options, self._client, self.metrics, may_act, self._registry)
-        ) as self._leader:
-            self.metrics.leader.set(1)
-            while may_act():
-                self._stopping.wait(min(_POLL_SECONDS, self._election.seconds_left))
-        self._leader = None
-        self.metrics.leader.set(0)
-        log.info("no longer leading")
+    def _step_down(self) -> None:
+        if self._leader:
+            self._leader.close()
+            self._leader = None
+            self.metrics.leader.set(0)
+            log.info("no longer leading")

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 
 from attrs import frozen
 
+from arraynode.background import Again, Background, Chore
 from arraynode.controller.resource import FIELD_MANAGER
 from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path
 from arraynode.kube.refusals import read_error
@@ -45,7 +46,10 @@ class LeaseTimings:
 
 
 class Election:
-    """Campaigns on a thread of its own, so a request that hangs cannot prolong `seconds_left`."""
+    """Campaigns on a pool of its own, so that a renewal never waits behind other work.
+
+    `seconds_left` runs out by the clock alone, so a request that hangs cannot prolong it.
+    """
 
     def __init__(
         self, client: Client, namespace: str, name: str, identity: str, timings: LeaseTimings
@@ -60,40 +64,38 @@ class Election:
         self._record: Object = {}
         self._changed_at = 0.0
         self._leads_until = -math.inf
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="arraynode-lease", daemon=True)
+        self._background = Background("lease", 1)
+        self._is_closed, self._has_released = False, threading.Event()
 
     @property
     def seconds_left(self) -> float:
-        """How much longer this candidate may act. 0 unless it leads."""
+        """How much longer this candidate may act, which is 0 unless it leads."""
         return max(0, self._leads_until - time.monotonic())
 
     def start(self) -> None:
-        self._thread.start()
+        Chore(self._background, self._try_to_lead).wake()
+        self._background.start()
 
     def close(self) -> None:
-        """Release the Lease if that is quick. Call it only after all acting has stopped."""
-        self._closed.set()
-        self._thread.join(self._timings.retry_seconds + 1)
+        """Release the Lease if that is quick. Call this only after all acting has stopped."""
+        self._is_closed = True
+        # The pool has one thread, so the release follows a renewal that is under way.
+        self._background.submit(self._release)
+        self._has_released.wait(self._timings.retry_seconds + 1)
+        self._background.close(0)
 
-    def _run(self) -> None:
-        while not self._closed.is_set():
-            try:
-                self._campaign()
-                self.is_reachable = True
-            except Exception as error:
-                # A conflict only means that another candidate was quicker.
-                self.is_reachable = isinstance(error, ApiError) and error.code == 409
-                if not self.is_reachable:
-                    log.warning(
-                        "the lease cannot be read or renewed: %s (%s)", read_error(error).reason, error
-                    )
-            self._closed.wait(self._timings.retry_seconds)
-        self._leads_until = -math.inf
+    def _try_to_lead(self) -> Again:
+        if self._is_closed:
+            return Again()
         try:
-            self._release()
-        except (ApiError, Unreachable) as error:
-            log.warning("the lease is left to expire: %s", error)
+            self._campaign()
+            self.is_reachable = True
+        except Exception as error:
+            # A conflict only means that another candidate was quicker.
+            self.is_reachable = isinstance(error, ApiError) and error.code == 409
+            if not self.is_reachable:
+                log.warning("the lease cannot be read or renewed: %s (%s)", read_error(error).reason, error)
+        return Again(self._timings.retry_seconds)
 
     def _campaign(self) -> None:
         lease = self._read()
@@ -130,9 +132,13 @@ class Election:
         return record
 
     def _release(self) -> None:
-        lease = self._read()
-        if lease and self._record.get("holderIdentity") == self._identity:
-            self._apply(lease, self._record | {"holderIdentity": ""})
+        self._leads_until = -math.inf
+        try:
+            if (lease := self._read()) and self._record.get("holderIdentity") == self._identity:
+                self._apply(lease, self._record | {"holderIdentity": ""})
+        except (ApiError, Unreachable) as error:
+            log.warning("the lease is left to expire: %s", error)
+        self._has_released.set()
 
     def _apply(self, lease: Object, record: Object) -> None:
         """The resourceVersion that was read lets only one candidate through."""

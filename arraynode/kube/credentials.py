@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from urllib.parse import quote
 
 from attrs import frozen
 
+from arraynode.background import in_background
 from copilot.errors import Error
 
 RELOAD_SECONDS = 60.0
@@ -46,7 +48,7 @@ class Login:
 
 
 class Credentials:
-    """Safe to share between threads. Raises ValueError for a kubeconfig that is no use from the start."""
+    """Threads may share this object. Making it raises ValueError if the kubeconfig is of no use."""
 
     def __init__(self, kubeconfig: str | os.PathLike[str] | None, context: str | None) -> None:
         named = os.fspath(kubeconfig or os.environ.get("KUBECONFIG", ""))
@@ -58,9 +60,10 @@ class Credentials:
         self.context, self.namespace = context, ""
         """In a pod there is no context, and the namespace is the pod's own."""
         self.login: Login | None = None
-        """The last that was loaded."""
+        """The login that was loaded last."""
         self._failure, self._expires_at, self._loaded_at = "", 0.0, -math.inf
-        self._lock, self._loader = threading.Lock(), threading.Thread()
+        self._lock = threading.Lock()
+        self._reloading: Future[None] | None = None
         # Only the map knows whether a failed login is a mistake or is to be waited for.
         try:
             self._load()
@@ -71,13 +74,9 @@ class Credentials:
         """Raises LoginFailed, or TimeoutError while a plugin has not answered."""
         with self._lock:
             is_due = time.time() >= self._expires_at and time.monotonic() >= self._loaded_at + RETRY_SECONDS
-            if is_due and not self._loader.is_alive():
-                self._loader = threading.Thread(target=self._reload, name="arraynode-login", daemon=True)
-                self._loader.start()
-            loader = self._loader
-        if loader.is_alive():
-            loader.join(PLUGIN_SECONDS)
-        if loader.is_alive():
+            if is_due and (self._reloading is None or self._reloading.done()):
+                self._reloading = in_background(self._reload)
+        if self._reloading and wait([self._reloading], PLUGIN_SECONDS).not_done:
             raise TimeoutError(SLOW_PLUGIN)
         if self._failure or not self.login:
             raise LoginFailed(self._failure)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from arraynode.background import Again, Background, Chore
 from arraynode.executors.agents.config import Address, Agent, AgentConfig
 from arraynode.executors.agents.config_file import read_config
 from arraynode.executors.agents.routes import Health, Route, RouteTable, Source, State, Target, Waiting
@@ -21,45 +22,32 @@ log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 1.0
 FILE_CHECK_SECONDS = 0.25
+_CLOSE_SECONDS = 10.0
 
 
 class AgentRegistry:
-    """Watches the agents, and their file if it is given one, from when it is made until it is closed.
+    """Watches the agents and their file, from when it is made until it is closed.
 
-    `poll_seconds` overrides the file's `pollInterval`. `on_change` is called, from any thread, whenever
-    `pick` may answer differently. `config_error` says why the file's present content is not in use.
+    `config_error` says why the file's present content is not in use.
     """
 
-    def __init__(
-        self,
-        path_or_config: str | os.PathLike[str] | AgentConfig,
-        *,
-        poll_seconds: float | None = None,
-        on_change: Callable[[], object] | None = None,
-    ) -> None:
-        if poll_seconds is not None and not 0 < poll_seconds < threading.TIMEOUT_MAX:
-            raise ValueError(f"poll_seconds must be more than 0, not {poll_seconds}")
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         with needing_the_extra():
             from arraynode.executors.agents.watcher import Watcher
-        self._new_watcher = Watcher
-        if isinstance(path_or_config, AgentConfig):
-            self._path, self._stamp, config = None, None, path_or_config
-        else:
-            self._path = os.path.abspath(path_or_config)
-            self._stamp = _stamp(self._path)
-            config = read_config(path_or_config)
+        # The pool has no limit, so an agent that hangs delays no other agent's poll.
+        self._background = Background("agent-watchers", None)
+        self._new_watcher = partial(Watcher, background=self._background, on_change=self._refresh)
+        self._path = os.path.abspath(path)
+        self._read_stamp = self._seen_stamp = _stamp(self._path)
         self.config_error: str | None = None
-        self._poll_seconds = poll_seconds
-        self._callbacks = [on_change] if on_change else []
-        self._lock = threading.RLock()
-        self._closed = threading.Event()
+        self._callbacks: list[Callable[[], object]] = []
+        self._lock, self._is_closed = threading.RLock(), False
         self._turns: Counter[tuple[str | None, int | None]] = Counter()
         # An agent that has left the file keeps its watcher, idle, for the sake of the jobs it still holds.
         self._watchers: dict[Address, Watcher] = {}
-        self._grace_end: float | None = None
-        self._adopt(config)
-        self._thread = threading.Thread(target=self._run, name="arraynode-agent-registry", daemon=True)
-        self._thread.start()
+        self._grace_end = 0.0
+        self._adopt(read_config(path))
+        Chore(self._background, self._check_file).wake(FILE_CHECK_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -68,21 +56,22 @@ class AgentRegistry:
         self.close()
 
     def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
+        with self._lock:
+            self._is_closed = True
         for watcher in self._watchers.values():
             watcher.close()
+        self._background.close(_CLOSE_SECONDS)
 
     @property
     def ready(self) -> bool:
         """Whether each agent's first poll has ended, or a short grace has passed."""
         with self._lock:
-            return self._grace_end is None or all(
+            return time.monotonic() >= self._grace_end or all(
                 health.state is not State.UNKNOWN for health in self._table.health.values()
             )
 
     def pick(self, task_type: str, version: int = 0) -> Target | Waiting:
-        """Where one new job goes. Successive calls take turns among the agents that serve the route."""
+        """Choose the agent for one new job. The agents that serve a route take turns."""
         with self._lock:
             table = self._table
             route = table.find(task_type, version)
@@ -98,7 +87,7 @@ class AgentRegistry:
             return targets[(self._turns[key] - 1) % len(targets)]
 
     def agent_at(self, endpoint: str) -> Agent | None:
-        """The agent that holds a stored job, even if it has since left the file."""
+        """Return the agent that holds a stored job, even if that agent has since left the file."""
         with self._lock:
             former = (watcher.agent for watcher in reversed(self._watchers.values()))
             known = (*self._table.config.all_agents, *former)
@@ -106,15 +95,15 @@ class AgentRegistry:
         return next((agent for agent in known if agent.endpoint.removeprefix("dns:///") == bare), None)
 
     def channel(self, agent: Agent) -> "grpc.Channel":
-        """The shared channel. Ask for it at each call: it is replaced when the agent comes back."""
+        """Return the agent's channel. Ask at each call, for an agent that comes back gets a new channel."""
         return self._watchers[agent.address].channel
 
     def note_failure(self, agent: Agent) -> None:
-        """A call could not reach the agent. It is passed over until a poll, which is made now, does."""
+        """Pass over an agent that a call could not reach, until a poll reaches it. A poll starts now."""
         self._watchers[agent.address].note_failure()
 
     def subscribe(self, callback: Callable[[], object]) -> Callable[[], None]:
-        """Add a callback like `on_change`. Returns what removes it again."""
+        """Call back, from any thread, whenever `pick` may answer differently. Returns what unsubscribes."""
         self._callbacks.append(callback)
         return partial(self._callbacks.remove, callback)
 
@@ -126,15 +115,18 @@ class AgentRegistry:
 
     def _adopt(self, config: AgentConfig) -> None:
         with self._lock:
+            if self._is_closed:
+                return
             wanted = {agent.address: agent for agent in config.all_agents}
             for address, agent in wanted.items():
                 if address not in self._watchers:
-                    self._watchers[address] = self._new_watcher(agent, self._refresh)
+                    self._watchers[address] = self._new_watcher(agent)
                     self._grace_end = time.monotonic() + GRACE_SECONDS
+                    self._background.submit(self._refresh, GRACE_SECONDS)
                 self._watchers[address].agent = agent
             self._tabulate(config)
             for address, watcher in self._watchers.items():
-                watcher.poll_every((self._poll_seconds or config.poll_seconds) if address in wanted else None)
+                watcher.poll_every(config.poll_seconds if address in wanted else None)
 
     def _tabulate(self, config: AgentConfig) -> None:
         health = {address: watcher.health for address, watcher in self._watchers.items()}
@@ -154,22 +146,17 @@ class AgentRegistry:
             except Exception:  # One subscriber's fault must not end the polling for all.
                 log.exception("a subscriber to the agent registry failed")
 
-    def _run(self) -> None:
-        seen = self._stamp
-        while not self._closed.wait(FILE_CHECK_SECONDS):
-            if self._grace_end is not None and time.monotonic() >= self._grace_end:
-                self._grace_end = None
-                self._refresh()
-            if self._path is not None:
-                # Only a file that has stopped changing is read: half of one may well be valid.
-                previous, seen = seen, _stamp(self._path)
-                if seen == previous != self._stamp:
-                    self._stamp = seen
-                    self._reload(self._path)
+    def _check_file(self) -> Again:
+        # Only a file that has stopped changing is read, since half a file may well be valid.
+        previous, self._seen_stamp = self._seen_stamp, _stamp(self._path)
+        if self._seen_stamp == previous != self._read_stamp:
+            self._read_stamp = previous
+            self._reload()
+        return Again(FILE_CHECK_SECONDS)
 
-    def _reload(self, path: str) -> None:
+    def _reload(self) -> None:
         try:
-            config = read_config(path)
+            config = read_config(self._path)
         except (ValueError, OSError) as error:
             self.config_error = str(error)
             log.warning("%s; the last good configuration stays in use", error)
@@ -186,7 +173,7 @@ def _is_settled(route: Route) -> bool:
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
-    """Changes when a file does, also behind the links of a mounted ConfigMap. A pipe never changes."""
+    """A stamp changes when its file does, also behind a mounted ConfigMap's links. A pipe has none."""
     try:
         found = os.stat(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""The connection to one agent, and the thread that asks it what it serves."""
+"""The connection to one agent, and the polls that ask the agent what it serves."""
 
 import os
 import ssl
@@ -13,6 +13,7 @@ from attrs import evolve
 from flyteidl.admin.agent_pb2 import ListAgentsRequest
 from flyteidl.service.agent_pb2_grpc import AgentMetadataServiceStub
 
+from arraynode.background import Again, Background, Chore
 from arraynode.core.errors import MAX_CAUSE_LENGTH
 from arraynode.executors.agents.config import Address, Agent
 from arraynode.executors.agents.routes import Health, State
@@ -29,92 +30,68 @@ _PLAIN_HTTP = "http2 header with status"
 class Watcher:
     """`on_change` is called, with no lock held, after `health` has changed."""
 
-    def __init__(self, agent: Agent, on_change: Callable[[], None]) -> None:
-        self.agent = agent
-        self.health = Health()
-        self.channel = _connect(agent.address)
-        self._on_change = on_change
-        self._condition = threading.Condition()
+    def __init__(self, agent: Agent, background: Background, on_change: Callable[[], None]) -> None:
+        self.agent, self.health, self.channel = agent, Health(), _connect(agent.address)
+        self._on_change, self._polls = on_change, Chore(background, self._poll_once)
+        self._lock, self._is_closed = threading.RLock(), False
         self._poll_seconds: float | None = None
-        self._is_due = self._is_closed = False
-        self._probe: grpc.Channel | None = None
-        self._retired: dict[grpc.Channel, float] = {}
-        self._thread = threading.Thread(target=self._run, name="arraynode-agent-watcher", daemon=True)
-        self._thread.start()
+        self._spare_channels: dict[grpc.Channel, float] = {}
+        """The other channels that are open, each with the time after which no call can be using it."""
 
     def poll_every(self, seconds: float | None) -> None:
-        """Start with a poll now. None ends the polling, and leaves the channel open."""
-        with self._condition:
-            self._poll_seconds, self._is_due = seconds, True
-            self._condition.notify()
+        """Poll now, and then at this interval. None ends the polling, and leaves the channel open."""
+        self._poll_seconds = seconds
+        self._polls.wake()
 
     def note_failure(self) -> None:
-        with self._condition:
+        with self._lock:
             if self.health.state is not State.UP:
                 return
             self.health = evolve(self.health, state=State.DOWN, detail="a call to it failed")
-            self._is_due = True
-            self._condition.notify()
+        self._polls.wake()
         self._on_change()
 
     def close(self) -> None:
-        with self._condition:
+        with self._lock:
             self._is_closed = True
-            self._condition.notify()
-            channels = [self.channel, self._probe, *self._retired]
-        for channel in filter(None, channels):
+        for channel in {self.channel, *self._spare_channels}:
             channel.close()  # This also ends a poll that hangs.
-        if self._thread is not threading.current_thread():
-            self._thread.join()
 
-    def _run(self) -> None:
-        began = -MIN_GAP_SECONDS + time.monotonic()
-        while channel := self._await_turn(began):
-            began = time.monotonic()
-            try:
-                health = _poll(channel, self.agent.timeout_seconds("ListAgents"), self.health)
-            except ValueError:
-                if self._is_closed:  # gRPC's word for a call on a closed channel.
-                    return
-                raise
-            if self._record(health):
-                self._on_change()
+    def _poll_once(self) -> Again:
+        began = time.monotonic()
+        with self._lock:
+            if self._is_closed or (gap := self._poll_seconds) is None:
+                return Again()
+            channel = self.channel
+            if self.health.state is State.DOWN:
+                # A channel that has failed backs off, from connecting and from DNS, for up to two minutes,
+                # and no option shortens the latter. A new channel tries at once.
+                self._spare_channels[channel := _connect(self.agent.address)] = began
+        try:
+            health = _poll(channel, self.agent.timeout_seconds("ListAgents"), self.health)
+        except ValueError:
+            if self._is_closed:  # gRPC raises ValueError for a call on a closed channel.
+                return Again()
+            raise
+        if self._record(health, channel):
+            self._on_change()
+        spent = time.monotonic() - began
+        return Again(gap - spent, pause_seconds=min(gap, MIN_GAP_SECONDS) - spent)
 
-    def _await_turn(self, began: float) -> grpc.Channel | None:
-        """The channel for the next poll, once that is due; None when closed."""
-        with self._condition:
-            while not self._is_closed:
-                if (gap := self._poll_seconds) is None:
-                    self._condition.wait()
-                elif (
-                    left := began + (min(gap, MIN_GAP_SECONDS) if self._is_due else gap) - time.monotonic()
-                ) > 0:
-                    self._condition.wait(left)
-                else:
-                    self._is_due = False
-                    # A channel that has failed backs off, from connecting and from DNS, for up to two
-                    # minutes, and no option shortens the latter. A new one tries at once.
-                    if self.health.state is State.DOWN:
-                        self._probe = _connect(self.agent.address)
-                    return self._probe or self.channel
-            return None
-
-    def _record(self, health: Health) -> bool:
-        """Returns whether it is news."""
-        now = time.monotonic()
-        with self._condition:
+    def _record(self, health: Health, channel: grpc.Channel) -> bool:
+        """Keep what a poll on that channel found. Returns whether the health has changed."""
+        now, spares = time.monotonic(), self._spare_channels
+        with self._lock:
             if self._is_closed:
                 return False
-            if self._probe and health.state is State.UP:
+            if health.state is State.UP and channel in spares:
                 # Calls may be in flight on the old channel, and their jobs would be lost if it closed.
-                self._retired[self.channel] = now + 60 + max(map(self.agent.timeout_seconds, _CALLS))
-                self.channel = self._probe
-            elif self._probe:
-                self._probe.close()
-            self._probe = None
-            for channel in [channel for channel, expiry in self._retired.items() if expiry < now]:
-                del self._retired[channel]
-                channel.close()
+                spares[self.channel] = now + 60 + max(map(self.agent.timeout_seconds, _CALLS))
+                del spares[channel]
+                self.channel = channel
+            for unused in [each for each, expiry in spares.items() if expiry <= now]:
+                del spares[unused]
+                unused.close()
             is_news, self.health = health != self.health, health
             return is_news
 
@@ -152,7 +129,7 @@ def _connect(address: Address) -> grpc.Channel:
 
 
 def _trusted_roots() -> bytes | None:
-    """The system's certificates, which Flyte trusts too. With None, gRPC uses those it was built with."""
+    """Return the system's certificates, which Flyte trusts too. Given None, gRPC uses its own."""
     path = os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") or ssl.get_default_verify_paths().cafile
     try:
         return Path(path).read_bytes() if path else None

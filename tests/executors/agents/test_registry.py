@@ -188,7 +188,7 @@ def test_a_failed_call_passes_an_agent_over_until_it_answers_again(fleet):
     fleet.add("a", Slow("query"))
     registry, seen = fleet.watch(pollInterval="1h"), []
     registry.subscribe(lambda: seen.append(picked(registry, "query")))
-    with registry._watchers[(agent := registry.pick("query", 0).agent).address]._condition:
+    with registry._watchers[(agent := registry.pick("query", 0).agent).address]._lock:
         registry.note_failure(agent)
         assert picked(registry, "query") is None
     until(lambda: None in seen and seen[-1] == "a")
