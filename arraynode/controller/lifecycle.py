@@ -173,7 +173,7 @@ class Lifecycle:
         return Standing.ENDED
 
     def _stall(self, reason: str, error: Exception) -> Standing:
-        must_end = steering.must_end(self._resource.body, time.time())
+        must_end = steering.must_end(self._resource.body, time.time()) and not self._resource.is_deleted
         if self._stored.save_stall(reason, f"{_STOPPED_IN_STALL}: {error}" if must_end else str(error)):
             self._leave_pool()
             self._resource.post_event("Warning", reason, str(error))

@@ -149,12 +149,9 @@ class MapDocumentSpec(Policy):
         metadata=about("A SlotPool of this namespace, in which each pod takes a slot.", **_OBJECT_NAME),
     )
 
-    # These have no default, which the API server would add and an earlier controller would refuse.
-    abort: bool | None = field(
-        default=None, metadata=about("Ends the map, and keeps the resource and its results.")
-    )
-    retry: int | None = field(
-        default=None, metadata=about("A counter. Raise it to run again what did not succeed.", **_INT32)
+    abort: bool = field(default=False, metadata=about("Ends the map, and keeps the resource and its results."))
+    retry: int = field(
+        default=0, metadata=about("A counter. Raise it to run again what did not succeed.", **_INT32)
     )
     active_deadline_seconds: int | None = field(
         default=None,
@@ -294,6 +291,16 @@ def condition_in(status: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
 
 def holds(status: Mapping[str, Any], kind: str) -> bool:
     return condition_in(status, kind).get("status") == "True"
+
+
+def check_controller(resource: Mapping[str, Any]) -> None:
+    """Raise ValueError if the controller finds the state too new. Call this after `read_state` has passed."""
+    stall = condition_in(resource.get("status") or {}, "Stalled")
+    if stall.get("reason") == "UnreadableState" and stall.get("message", "").endswith("upgrade arraynode"):
+        raise ValueError(
+            f"the controller is too old for arraynode/{resource['metadata']['name']}: "
+            "install this release's, with `arraynode manifests`"
+        )
 
 
 def read_state(resource: Mapping[str, Any]) -> Status | None:

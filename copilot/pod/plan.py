@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from attrs import asdict, frozen
 
 from copilot.formats.documents import compact_json, parse_document
+from copilot.pod.plan_v1 import fields_in_environment
 
-VERSION = 1
+VERSION = 2
 SHARED_FOLDER = "/arraynode"
-UID_VARIABLE = "ARRAYNODE_MAP_UID"
-"""Set in the copilot's container. An older copilot would refuse a plan with one more field."""
-SUCCESS_VARIABLE = "ARRAYNODE_FOLLOWS_SUCCESS"
-"""Set there too, once an item of the map has succeeded."""
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
 TASK_LOST, SHARED_CAUSE, TRANSFER_FAILED, TIMED_OUT, STOPPED = 1, 2, 3, 4, 143
 """The exit codes of a copilot that gives up."""
+UNREADABLE_PLAN = "the copilot's image does not match this arraynode"
+"""Every release's copilot gives up with these words on a plan that is too new for it."""
 
 
 @frozen(kw_only=True)
@@ -24,13 +23,17 @@ class PodPlan:
     command: Sequence[str]
     outputs: Mapping[str, str]
     attempts: Sequence[Sequence[int]]
-    """The index and number of each, in the order in which they run."""
+    """The index and number of each attempt, in the order in which they run."""
     containers: Sequence[str]
-    """Those that must succeed. The first runs `command`, and the others their own."""
+    """The containers that must succeed. The first runs `command`, and the others run their own commands."""
     start_seconds: int
     """How long one container waits for another to start."""
     grace_seconds: int
     """How long a task that was told to stop may take."""
+    uid: str | None = None
+    """The map's uid, with which the copilot signs its records."""
+    follows_success: bool = False
+    """Whether an item of the map has succeeded, so that a login that is refused is waited for."""
     timeout_seconds: float | None = None
     """How long each attempt's command may run."""
     storage_seconds: float = 600
@@ -42,8 +45,9 @@ class PodPlan:
 
 
 def decode_plan(text: str) -> PodPlan:
-    fields = parse_document(text.encode(), "the pod's plan", VERSION)
-    del fields["version"]
+    fields = parse_document(text.encode(), "the pod's plan", VERSION, oldest=1)
+    if fields.pop("version") == 1:
+        fields |= fields_in_environment()
     try:
         return PodPlan(**fields)
     except TypeError as error:

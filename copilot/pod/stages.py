@@ -24,11 +24,10 @@ from copilot.pod.channel import Channel, Report
 from copilot.pod.plan import (
     SHARED_CAUSE,
     STOPPED,
-    SUCCESS_VARIABLE,
     TASK_LOST,
     TIMED_OUT,
     TRANSFER_FAILED,
-    UID_VARIABLE,
+    UNREADABLE_PLAN,
     PodPlan,
     decode_plan,
 )
@@ -77,7 +76,7 @@ async def _serve(encoded_plan: str) -> None:
     try:
         plan = decode_plan(encoded_plan)
     except ValueError as error:
-        raise GiveUp(SHARED_CAUSE, "the copilot's image does not match this arraynode", error) from error
+        raise GiveUp(SHARED_CAUSE, UNREADABLE_PLAN, error) from error
     await _Stages(plan).serve()
 
 
@@ -90,8 +89,8 @@ class _Stages:
         self._reports: asyncio.Queue[Report] = asyncio.Queue()
         self._channels = [Channel(plan, name, self._reports.put_nowait) for name in plan.containers]
         outputs = Signature.parse({}, plan.outputs).outputs
-        self._steps = Steps(plan.prefix, os.environ.get(UID_VARIABLE) or None, plan.command, outputs)
-        if os.environ.get(SUCCESS_VARIABLE):
+        self._steps = Steps(plan.prefix, plan.uid, plan.command, outputs)
+        if plan.follows_success:
             self._steps.note_success()
         self._transfers = PodTransfers(plan, self._steps)
         self._threads = ThreadPoolExecutor(2)

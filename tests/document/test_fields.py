@@ -15,6 +15,7 @@ from arraynode.document.fields import (
     MapDocumentStatus,
     PoolSpec,
     PoolStatus,
+    check_controller,
     parse_spec,
     spec_in_force,
     to_json,
@@ -188,3 +189,15 @@ def test_a_cache_must_be_under_an_allowed_prefix():
 def test_max_memory_caps_the_doublings():
     doc = parse_spec(BASE | {"resources": {"memory": "64Mi"}, "maxMemory": "200Mi"})
     assert resolve(doc, name="m", uid="m")[0].pod.memory_steps == ("128Mi", "200Mi")
+
+
+def test_a_controller_that_finds_the_state_too_new_is_named():
+    def stalled(message):
+        condition = {"type": "Stalled", "status": "True", "reason": "UnreadableState", "message": message}
+        return {"metadata": {"name": "m"}, "status": {"conditions": [condition]}}
+
+    check_controller({"metadata": {"name": "m"}})
+    check_controller(stalled("damaged status: its checksum does not match"))
+    # These are the words of release 0aaa3b5.
+    with pytest.raises(ValueError, match="the controller is too old for arraynode/m: install"):
+        check_controller(stalled("the status has version 3, and this release reads up to 2: upgrade arraynode"))

@@ -1,4 +1,4 @@
-"""What a pod's status means. Pure: no I/O and no clock.
+"""What a pod's status means. Nothing here does I/O or reads a clock.
 
 The pod's phase is never trusted alone: an evicted pod, or one that lost a process to the memory limit, may
 be `Succeeded`, and one whose task did well may be `Failed` because of a sidecar.
@@ -16,7 +16,7 @@ from arraynode.executors.kubernetes import log_marks, manifest
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
-from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED
+from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
 
 CANNOT_RUN = "the command cannot be run: check that the image has it"
 
@@ -39,6 +39,7 @@ _POD_FAILURES = {
 }
 _COPILOT_EXITS = {SHARED_CAUSE: Verdict.FATAL, TRANSFER_FAILED: Verdict.SYSTEM, TIMED_OUT: Verdict.USER}
 _NO_COPILOT = "the copilot's image has no copilot in it: build it from copilot/Dockerfile"
+_OLD_COPILOT = "the copilot's image is too old: build it again from this release's copilot/Dockerfile"
 _NO_USER = "the copilot's image has no numeric USER other than root: build it from copilot/Dockerfile"
 
 
@@ -50,7 +51,7 @@ class PodReading:
     path: str
     uid: str
     log_container: str
-    """The container whose log tells the story. Empty if that one never ran."""
+    """The container whose log tells the story, or nothing if that container never ran."""
     state: JobState
     has_log_marks: bool
 
@@ -183,7 +184,7 @@ class _View:
         return min(signs, default=None)
 
     def timeout_seconds(self) -> float:
-        """How long its copilot lets each command run. Infinite if nothing in the pod keeps the time."""
+        """How long the pod's copilot lets each command run. That is for ever if no copilot keeps the time."""
         try:
             return float((self.metadata.get("annotations") or {})[TIMEOUT_ANNOTATION])
         except (KeyError, ValueError):
@@ -216,7 +217,7 @@ class _View:
             return all(map(self.end_of, self.deciding)) or any(map(self._failure_of, self.deciding))
         if all(map(self.end_of, self.copilots)):
             return all(map(self.end_of, self.deciding)) or any(map(self._failed_by_itself, self.copilots))
-        # A copilot sees its task die, and records what had finished. It cannot see one that never started.
+        # A copilot sees its task die, and records what had finished. It cannot see a task that never ran.
         return any(self.end_of(name).get("reason") == "StartError" for name in self.deciding)
 
     def _disruption(self) -> Ending | None:
@@ -243,6 +244,8 @@ class _View:
         if name not in self.declared:
             return Ending(Verdict.SYSTEM, f"the injected container {name} failed", story)
         if name in manifest.COPILOT_CONTAINERS:
+            if said.startswith(UNREADABLE_PLAN):
+                return Ending(Verdict.FATAL, _OLD_COPILOT, story)
             if code in _COPILOT_EXITS and said:
                 return Ending(_COPILOT_EXITS[code], said.splitlines()[0], story)
             if reason == "StartError" and "exec: " in said:

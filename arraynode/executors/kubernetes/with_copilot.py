@@ -14,10 +14,9 @@ from arraynode.executors.kubernetes.template import (
     literal,
     mount,
     set_command,
-    set_variables,
 )
 from copilot.pod.launch import BUSYBOX, copilot_command, setup_command, wrapper_command
-from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, SUCCESS_VARIABLE, UID_VARIABLE, PodPlan
+from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, PodPlan
 
 _VOLUME = "arraynode"
 _IMAGES_USER = 65532
@@ -52,6 +51,8 @@ def run_with_copilot(
         # The start timeout fires first, and knows the reason.
         start_seconds=int(spec.start_timeout_seconds or _LONGEST_START_SECONDS) + 60,
         grace_seconds=grace if isinstance(grace, int) else _DEFAULT_GRACE_SECONDS,
+        uid=spec.uid,
+        follows_success=job.follows_success,
         timeout_seconds=spec.timeout_seconds,
     )
     if spec.timeout_seconds:
@@ -62,9 +63,6 @@ def run_with_copilot(
         container["command"] = wrapper + container["command"]
         mount(container, _VOLUME, SHARED_FOLDER)
     copilot = _our_container(pod, COPILOT, image, copilot_command(plan), memory="256Mi")
-    set_variables(
-        copilot, {UID_VARIABLE: spec.uid} | ({SUCCESS_VARIABLE: "1"} if job.follows_success else {})
-    )
     if secret:
         add_secret(copilot, secret)
     pod.spec["containers"].append(copilot)
@@ -72,7 +70,7 @@ def run_with_copilot(
 
 
 def add_static_shell(pod: Template, image: str) -> str:
-    """Give the task the copilot's busybox and no copilot. Returns its path."""
+    """Give the task the copilot's busybox and no copilot. Returns the path of that busybox."""
     mount(pod.task, _VOLUME, SHARED_FOLDER)
     _add_setup(pod, image, [BUSYBOX, "cp", "-p", BUSYBOX, path := f"{SHARED_FOLDER}/busybox"])
     return path
@@ -99,7 +97,7 @@ def _our_container(pod: Template, name: str, image: str, argv: list[str], *, mem
 
 
 def _security_context(pod: Template, name: str) -> Json:
-    """It names no user of its own accord, as OpenShift admits only the ids that it gives to a namespace."""
+    """Name no user without need, since OpenShift admits only the ids that it gives to a namespace."""
     given = pod.overrides.get(name, {}).get("securityContext", {})
     context: Json = {
         "runAsNonRoot": given.get("runAsUser") != 0,

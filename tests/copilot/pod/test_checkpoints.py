@@ -101,8 +101,8 @@ def test_a_checkpoint_that_cannot_be_used_fails_its_item_alone_and_is_kept(rig, 
 def test_a_pod_that_knows_its_map_signs_its_record_and_uses_no_other_maps_checkpoint(rig):
     for attempt, uid in enumerate(["other", "map"]):
         shutil.rmtree(rig.folder / "shared/containers", ignore_errors=True)
-        rig.set_up(ENTER + "echo $ARRAYNODE_ATTEMPT >> n; exit 1", attempts=[(0, attempt)])
-        wrapper, copilot = rig.wrapper(), rig.copilot(ARRAYNODE_MAP_UID=uid)
+        rig.set_up(ENTER + "echo $ARRAYNODE_ATTEMPT >> n; exit 1", attempts=[(0, attempt)], uid=uid)
+        wrapper, copilot = rig.wrapper(), rig.copilot()
         assert (wrapper.wait(), copilot.wait()) == (1, 0)
     assert contents(rig) == {"n": b"1\n"}
     with pytest.raises(ValueError, match="another map"):

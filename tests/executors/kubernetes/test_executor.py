@@ -3,6 +3,8 @@
 import hashlib
 import math
 import threading
+import uuid
+from pathlib import Path
 
 import pytest
 from attrs import evolve
@@ -13,7 +15,7 @@ from arraynode.core.pod import PodOptions
 from arraynode.executors.kubernetes import KubernetesExecutor, backend
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod
 from arraynode.executors.kubernetes.names import MAP_LABEL, TIMEOUT_ANNOTATION, pod_name
-from arraynode.executors.kubernetes.template import PRIMARY_ANNOTATION
+from arraynode.executors.kubernetes.template import COPILOT, PRIMARY_ANNOTATION
 from arraynode.executors.table import actions
 from arraynode.kube.client import Client
 from arraynode.storage.records.archive import Archive
@@ -263,6 +265,34 @@ def test_a_missing_permission_fails_the_map_at_once(api, bench, monkeypatch, ver
     assert (status.phase, api.pods) == (MapPhase.FAILED, {})
     assert cause in status.reason
     assert len(api.asked("create")) <= creates
+
+
+def test_a_copilot_that_is_too_old_fails_the_map_at_once_and_is_named(api, bench):
+    """The sample is what the copilot of release 0aaa3b5 says to a plan of version 2."""
+    said = (Path(__file__).parents[2] / "samples/pod-plan/v1-copilot-given-v2.txt").read_text()
+    began = {"startedAt": "2026-01-01T00:00:00Z"}
+    states = {"task": {"running": began}, COPILOT: {"terminated": began | {"exitCode": 2, "message": said}}}
+
+    def give_up(create):
+        code, pod = create()
+        status = {"phase": "Running", "containerStatuses": [{"name": n, "state": states[n]} for n in states]}
+        api._emit("MODIFIED", pod | {"metadata": dict(pod["metadata"]), "status": status})
+        return code, pod
+
+    api.always["create"] = give_up
+    bench.spec = ArraySpec(
+        name="m",
+        task=Task(command=["true"], inputs={"n": "int"}, outputs={"y": "int"}),
+        items={"n": range(5)},
+        output_prefix=f"memory://{uuid.uuid4().hex}/run",
+        pod=PodOptions(image="busybox", copilot_image="copilot:old"),
+        parallelism=1,
+        retries=3,
+        keep_going=True,
+    )
+    status = bench.run_map()
+    assert (status.phase, len(api.asked("create")), api.pods) == (MapPhase.FAILED, 1, {})
+    assert "the copilot's image is too old: build it again" in status.reason
 
 
 def test_a_denial_just_after_a_restart_is_waited_out_but_not_for_ever(api, bench, monkeypatch):

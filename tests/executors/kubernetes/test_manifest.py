@@ -8,6 +8,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors.kubernetes import log_marks, manifest
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod, check, needs_copilot
+from copilot.pod.plan import decode_plan
 
 DEFAULTS = Defaults("copilot:1", "keys", ({"key": "spot", "operator": "Exists"},), {"pool": "spot"})
 PLAIN = Task(command=["echo", "{{item}}"], inputs={"item": "str"})
@@ -101,7 +102,8 @@ def test_the_template_is_kept_and_only_the_copilot_gets_the_storage_secret():
         name: each["envFrom"][0]["secretRef"]["name"] for name, each in found.items() if "envFrom" in each
     }
     assert secrets == {"main": "all", "arraynode-copilot": "keys"}
-    assert variables(found["arraynode-copilot"]) == {"ARRAYNODE_MAP_UID": spec_of().uid}
+    assert "env" not in found["arraynode-copilot"]
+    assert decode_plan(found["arraynode-copilot"]["command"][2]).uid == spec_of().uid
     assert variables(found["main"])["TOKEN"] == {"secretKeyRef": {"name": "api", "key": "key"}}
 
 
