@@ -108,7 +108,8 @@ class Lifecycle:
         may_end_unstaged = resource.is_deleted or resource.status.get("waiting")
         if may_end_unstaged and steering.must_end(resource.body, time.time()):
             reason = steering.abort_reason(resource.body)
-            return self._end_unbegun(MapPhase.ABORTED if reason else MapPhase.FAILED, reason or _PAST_DEADLINE)
+            phase = MapPhase.ABORTED if reason else MapPhase.FAILED
+            return self._end_unbegun(phase, reason or _PAST_DEADLINE)
         try:
             if (name := resource.spec["items"].get("from")) and "upstream" not in resource.status:
                 if (link := find_upstream(resource, name)) is None:

@@ -103,7 +103,7 @@ class Endpoints:
         class Handler(MetricsHandler):
             registry, timeout = metrics.registry, 10
 
-            def do_GET(self) -> None:
+            def do_GET(self) -> None:  # noqa: N802
                 path = self.path.partition("?")[0]
                 if path == "/metrics":
                     super().do_GET()

@@ -149,7 +149,9 @@ class MapDocumentSpec(Policy):
         metadata=about("A SlotPool of this namespace, in which each pod takes a slot.", **_OBJECT_NAME),
     )
 
-    abort: bool = field(default=False, metadata=about("Ends the map, and keeps the resource and its results."))
+    abort: bool = field(
+        default=False, metadata=about("Ends the map, and keeps the resource and its results.")
+    )
     retry: int = field(
         default=0, metadata=about("A counter. Raise it to run again what did not succeed.", **_INT32)
     )

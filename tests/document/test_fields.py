@@ -200,4 +200,6 @@ def test_a_controller_that_finds_the_state_too_new_is_named():
     check_controller(stalled("damaged status: its checksum does not match"))
     # These are the words of release 0aaa3b5.
     with pytest.raises(ValueError, match="the controller is too old for arraynode/m: install"):
-        check_controller(stalled("the status has version 3, and this release reads up to 2: upgrade arraynode"))
+        check_controller(
+            stalled("the status has version 3, and this release reads up to 2: upgrade arraynode")
+        )

@@ -5,8 +5,10 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from weakref import WeakValueDictionary
 
+from arraynode.background import Again, Chore, shared
 from arraynode.executors import Backend, JobState, Submission, Traits
 from arraynode.executors.agents.attempt import run_attempts
 from arraynode.executors.agents.calls import AgentCalls
@@ -21,7 +23,7 @@ _WAKE_SECONDS = 0.25
 
 
 class AgentBackend(Backend):
-    """An agent cannot list its jobs, so an earlier host's are found by their stored handles."""
+    """An agent cannot list its jobs, so an earlier host's jobs are found by their stored handles."""
 
     finds_jobs = False
     poll_seconds = 60.0  # Each change of a job's state asks for a poll.
@@ -33,12 +35,12 @@ class AgentBackend(Backend):
         self._jobs: dict[str, AgentJob] = {}
         self._coroutines: set[Future[None]] = set()
         self._inputs: WeakValueDictionary[tuple[str, str], MapInputs] = WeakValueDictionary()
-        self._will_wake = False
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop = self._runner.get_loop()
         self._thread = threading.Thread(target=self._run_loop, name="arraynode-agents", daemon=True)
         self._thread.start()
-        self._unsubscribe = registry.subscribe(lambda: self._loop.call_soon_threadsafe(self._routes_changed))
+        # A call that fails changes the routes, so waking its job at once would make a busy loop.
+        self._unsubscribe = registry.subscribe(partial(Chore(shared, self._wake_waiting).wake, _WAKE_SECONDS))
 
     def submit(self, jobs: Sequence[Submission]) -> None:
         for job in jobs:
@@ -86,14 +88,8 @@ class AgentBackend(Backend):
         self._coroutines.add(coroutine := asyncio.run_coroutine_threadsafe(run_attempts(job), self._loop))
         coroutine.add_done_callback(self._coroutines.discard)
 
-    def _routes_changed(self) -> None:
-        """A call that fails changes the routes, so waking its job at once would make a busy loop."""
-        if not self._will_wake:
-            self._will_wake = True
-            self._loop.call_later(_WAKE_SECONDS, self._wake_waiting)
-
-    def _wake_waiting(self) -> None:
-        self._will_wake = False
+    def _wake_waiting(self) -> Again:
         for job in self._jobs.copy().values():
-            if job.state.waiting:
-                job.woken.set()
+            if job.state.waiting and not job.is_closed:
+                self._loop.call_soon_threadsafe(job.woken.set)
+        return Again()

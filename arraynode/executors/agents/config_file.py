@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +19,6 @@ MIN_POLL_SECONDS = 0.01
 
 _WHAT = "the agents' configuration"
 _SECTION_KEYS = ("defaultAgent", "agents", "agentForTaskTypes", "supportedTaskTypes", "pollInterval")
-_AGENT_KEYS = ("endpoint", "insecure", "isSync", "defaultTimeout", "timeouts", "defaultServiceConfig")
 _CALLS = ("CreateTask", "GetTask", "DeleteTask", "ExecuteTaskSync", "ListAgents", "GetAgent")
 _EMBEDDED_SECTION = re.compile(r"""(agent|connector)-service["']?\s*:""", re.IGNORECASE)
 _ENDPOINT = re.compile(r"(dns:///)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:(?P<port>\d{1,5}))?|unix:\S+", re.ASCII)
@@ -31,7 +30,7 @@ def read_config(path: str | os.PathLike[str]) -> AgentConfig:
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The file's sections as one, checked, and without the keys that are not ours."""
+    """Merge and check the file's sections, and leave out the keys that are not ours."""
     document = read_document(path, _WHAT)
     with _within(os.fspath(path)):
         sections = list(_sections(document))
@@ -101,7 +100,7 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _fields(value: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    """What is set of `names`, however spelt. Other keys are Flyte's, unless they look like a slip."""
+    """Return those of `names` that are set, in any spelling. Another key is Flyte's, or else a slip."""
     known = {_fold(name): name for name in names}
     fields: dict[str, Any] = {}
     for key, child in _mapping(value).items():
@@ -157,24 +156,21 @@ def _named(name: str, agents: dict[str, Agent]) -> Agent:
 
 
 def _agent(name: str, entry: Any) -> Agent | None:
-    """None without an endpoint, which is how Flyte's own defaults say that there is no default agent."""
-    readers = (_endpoint, _boolean, _boolean, _timeout, _timeouts, _service_config)
-    reader_of = dict(zip(_AGENT_KEYS, readers, strict=True))
-    values: dict[str, Any] = {}
-    for key, value in _fields(entry, _AGENT_KEYS).items():
+    """Returns None if there is no endpoint, which is how Flyte's defaults say that there is no agent."""
+    readers: dict[str, tuple[str, Callable[[Any], Any]]] = {
+        "endpoint": ("endpoint", _endpoint),
+        "insecure": ("insecure", _boolean),
+        "isSync": ("is_sync", _boolean),
+        "defaultTimeout": ("default_timeout_seconds", _timeout),
+        "timeouts": ("timeouts", _timeouts),
+        "defaultServiceConfig": ("service_config", _service_config),
+    }
+    values = {}
+    for key, value in _fields(entry, tuple(readers)).items():
+        field, read = readers[key]
         with _within(key):
-            values[key] = reader_of[key](value)
-    if not values.get("endpoint"):
-        return None
-    return Agent(
-        name,
-        values["endpoint"],
-        insecure=values.get("insecure", False),
-        is_sync=values.get("isSync", False),
-        default_timeout_seconds=values.get("defaultTimeout"),
-        timeouts=values.get("timeouts", {}),
-        service_config=values.get("defaultServiceConfig", ""),
-    )
+            values[field] = read(value)
+    return Agent(name, **values) if values.get("endpoint") else None
 
 
 def _text(value: Any) -> str:

@@ -14,7 +14,7 @@ from arraynode.kube.client import Client
 class KubernetesExecutor(BackendExecutor):
     """Runs the jobs of any number of maps as pods, and follows them all with one watch.
 
-    It watches `namespace`, which defaults to the context's or the pod's own, or with `all_namespaces` the
+    The watch covers `namespace`, by default the context's or the pod's own, or with `all_namespaces` the
     whole cluster. `on_change(uid)` is called from the executor's threads. A kubeconfig or context that
     cannot be used raises ValueError. A host that has a `client` gives that in their place, and closes it.
     """
@@ -33,8 +33,7 @@ class KubernetesExecutor(BackendExecutor):
         on_change: OnChange | None = None,
         client: Client | None = None,
     ) -> None:
-        tolerations: tuple[Any, ...] = tuple(spot_tolerations)
-        defaults = Defaults(copilot_image, storage_secret, tolerations, dict(spot_node_selector or {}))
+        defaults = Defaults(copilot_image, storage_secret, spot_tolerations, dict(spot_node_selector or {}))
         self._client, self._owns_client = client or Client(kubeconfig, context), client is None
         self.namespace = namespace or self._client.namespace
         """Where the pods of a map that names no namespace go."""

@@ -1,6 +1,6 @@
 """The pod of a job, and the part that each of its containers plays. Nothing here talks to a cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import field, frozen
@@ -14,6 +14,7 @@ from arraynode.executors.kubernetes.names import DOMAIN, pod_labels, pod_name
 from arraynode.executors.kubernetes.pods_without_container_list import declared_among
 from arraynode.executors.kubernetes.template import (
     COPILOT,
+    COPILOT_CONTAINERS,
     PRIMARY_ANNOTATION,
     Json,
     Template,
@@ -22,7 +23,6 @@ from arraynode.executors.kubernetes.template import (
     set_resources,
     set_variables,
 )
-from arraynode.executors.kubernetes.template import COPILOT_CONTAINERS as COPILOT_CONTAINERS
 from arraynode.executors.kubernetes.with_copilot import check_for_copilot, run_with_copilot
 from arraynode.executors.kubernetes.without_copilot import input_files, run_without_copilot
 from copilot import storage
@@ -37,12 +37,12 @@ class Defaults:
 
     copilot_image: str | None = None
     storage_secret: str | None = None
-    spot_tolerations: tuple[Mapping[str, Any], ...] = field(default=(), converter=tuple)
+    spot_tolerations: Sequence[Mapping[str, Any]] = ()
     spot_node_selector: Mapping[str, str] = field(factory=dict)
 
 
 def needs_copilot(spec: ArraySpec) -> bool:
-    """Whether every pod of the map has one. If not, the pod of an item with large values still does."""
+    """Whether every pod of the map has a copilot. The pod of an item with large values always has one."""
     task = _task(spec)
     inputs = task.signature.inputs
     if task.outputs or spec.batch > 1 or any(type.has_files for type in inputs.values()):
@@ -115,7 +115,7 @@ def deciding_containers(pod: Mapping[str, Any]) -> list[str]:
 
 
 def task_container(pod: Mapping[str, Any]) -> str:
-    """The container that runs the map's command. In a pod that does not say, one of those that decide."""
+    """Name the container that runs the map's command. If the pod does not say, name a deciding one."""
     return _annotations(pod).get(_TASK_ANNOTATION) or min(deciding_containers(pod))
 
 
@@ -130,7 +130,7 @@ def _task(spec: ArraySpec) -> Task:
 
 
 def _users_pod(spec: ArraySpec, memory_doublings: int = 0) -> Template:
-    """The template with the map's options applied."""
+    """Return the map's template with its options applied."""
     options = spec.pod or PodOptions()
     pod = read_template(options.template)
     pod.spec["restartPolicy"] = "Never"

@@ -14,6 +14,7 @@ from arraynode.core.jobs import Attempt, Stage, Verdict
 from arraynode.executors.backend import Ending, JobState, Lost
 from arraynode.executors.kubernetes import log_marks, manifest
 from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
+from arraynode.executors.kubernetes.template import COPILOT_CONTAINERS
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
 from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
@@ -99,7 +100,7 @@ class _View:
         self.deciding = manifest.deciding_containers(pod)
         self.declared = manifest.declared_containers(pod)
         self.plain = [each["name"] for each in self.spec["containers"]]
-        self.copilots = [name for name in self.plain if name in manifest.COPILOT_CONTAINERS]
+        self.copilots = [name for name in self.plain if name in COPILOT_CONTAINERS]
         inits = self.spec.get("initContainers", ())
         self.inits = [each["name"] for each in inits if each.get("restartPolicy") != "Always"]
         self.images = {each["name"]: each.get("image", "") for each in (*inits, *self.spec["containers"])}
@@ -158,7 +159,7 @@ class _View:
         for name, reason, detail in self._waits():
             if reason == "InvalidImageName" and name in self.declared:
                 return Ending(Verdict.FATAL, f"the image name {self.images.get(name)} is invalid", detail)
-            if name in manifest.COPILOT_CONTAINERS and "has runAsNonRoot and image" in detail:
+            if name in COPILOT_CONTAINERS and "has runAsNonRoot and image" in detail:
                 return Ending(Verdict.FATAL, _NO_USER, detail)
         if not (self.finished or self._is_held_up()):
             # The kubelet gives its reason for ending a pod only with the final phase.
@@ -191,7 +192,7 @@ class _View:
             return math.inf
 
     def log_container(self) -> str:
-        users = (name for name in self._by_blame() if name not in manifest.COPILOT_CONTAINERS)
+        users = (name for name in self._by_blame() if name not in COPILOT_CONTAINERS)
         name = next((name for name in users if name in self.inits and self._failure_of(name)), self.task)
         return name if self.started_at(name) and self.end_of(name).get("reason") != "StartError" else ""
 
@@ -243,15 +244,8 @@ class _View:
             return Ending(Verdict.SYSTEM, "its container was lost", story)
         if name not in self.declared:
             return Ending(Verdict.SYSTEM, f"the injected container {name} failed", story)
-        if name in manifest.COPILOT_CONTAINERS:
-            if said.startswith(UNREADABLE_PLAN):
-                return Ending(Verdict.FATAL, _OLD_COPILOT, story)
-            if code in _COPILOT_EXITS and said:
-                return Ending(_COPILOT_EXITS[code], said.splitlines()[0], story)
-            if reason == "StartError" and "exec: " in said:
-                return Ending(Verdict.FATAL, _NO_COPILOT, story)
-            how = "out of memory" if reason == "OOMKilled" else f"exit code {code}"
-            return Ending(Verdict.SYSTEM, f"the copilot failed: {how}", story)
+        if name in COPILOT_CONTAINERS:
+            return _copilot_failure(code, reason, said, story)
         where = "" if name == self.task else f" in container {name}"
         if reason == "OOMKilled" or (reason == "StartError" and "OOM-killed" in said):
             return Ending(Verdict.USER, f"out of memory{where}", story)
@@ -260,6 +254,17 @@ class _View:
         if reason != "StartError":
             return Ending(Verdict.USER, f"exit code {code}{where}", story)
         return Ending(Verdict.SYSTEM, f"the container {name} could not start", story)
+
+
+def _copilot_failure(code: int, reason: str | None, said: str, story: str) -> Ending:
+    if said.startswith(UNREADABLE_PLAN):
+        return Ending(Verdict.FATAL, _OLD_COPILOT, story)
+    if code in _COPILOT_EXITS and said:
+        return Ending(_COPILOT_EXITS[code], said.splitlines()[0], story)
+    if reason == "StartError" and "exec: " in said:
+        return Ending(Verdict.FATAL, _NO_COPILOT, story)
+    how = "out of memory" if reason == "OOMKilled" else f"exit code {code}"
+    return Ending(Verdict.SYSTEM, f"the copilot failed: {how}", story)
 
 
 def _latest(*timestamps: str | None) -> float:
