@@ -1,4 +1,4 @@
-"""One replica: it campaigns for the Lease, and has a `Leader` for just as long as it holds it."""
+"""One replica of the controller. It campaigns for the Lease, and has a `Leader` only while it holds that."""
 
 import logging
 import math

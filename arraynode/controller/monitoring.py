@@ -95,7 +95,7 @@ class Metrics:
 
 
 class Endpoints:
-    """Serves the metrics, and each probe at its path. Raises OSError if the address is taken."""
+    """Serves the metrics and the probes over HTTP. Raises OSError if the address is taken."""
 
     def __init__(
         self, address: tuple[str, int], metrics: Metrics, probes: Mapping[str, Callable[[], bool]]

@@ -34,7 +34,7 @@ def report(status: Status | None, waiting: str, before: Object, generation: int,
 
 
 def report_stall(reason: str, message: str, before: Object, generation: int, now: str) -> Object:
-    """Say why the map cannot go on, and keep all else, so that whoever mends it has what they need."""
+    """Say why the map cannot go on, and keep the rest of its status for whoever mends the map."""
     message, kept = storable(message), ours(before)
     others = [each for each in kept["conditions"] if each["type"] not in ("Stalled", "Waiting")]
     stalled = _condition("Stalled", True, reason, message, before, generation, now)

@@ -1,4 +1,4 @@
-"""One ArrayNode on the API server: the newest copy that we know, and every write to it."""
+"""One ArrayNode on the API server: the newest copy that we know, and every write to that resource."""
 
 import logging
 import time
@@ -26,7 +26,7 @@ _DELETES_AT_ONCE = 50
 
 
 class Resource:
-    """The watch calls `note_version`. One worker at a time calls the rest. A stale write is a Conflict."""
+    """The watch calls `note_version`, and one worker at a time the rest. A stale write raises Conflict."""
 
     def __init__(self, client: Client, listed: Object) -> None:
         metadata, self.pool = listed["metadata"], pool_of(listed)
@@ -115,7 +115,7 @@ class Resource:
             self._apply("", {}, {})
 
     def delete_pods(self, lost_timeout_seconds: float) -> bool:
-        """Delete some of the map's pods, whatever its status says. Returns whether to wait for any."""
+        """Delete some of the map's pods, whatever its status says. Returns whether any pod is left."""
         query = {"labelSelector": f"{MAP_LABEL}={map_id(self.uid)}"}
         found = items_of(self._client.request("GET", pods_path(self.namespace), query=query))
         pods = [pod["metadata"] for pod in found]

@@ -13,7 +13,7 @@ from arraynode.kube.client import Object
 
 
 def beginning(resource: Object, default_prefix: str | None) -> Object:
-    """The status fields of a map that starts from nothing. None stands for a field that is left out."""
+    """Return the status fields of a map that starts from nothing. A field that is None is left out."""
     metadata = resource["metadata"]
     default = default_prefix and "{root}/{namespace}/{name}/{uid}".format(
         root=default_prefix.rstrip("/").replace("{namespace}", metadata["namespace"]), **metadata
@@ -23,14 +23,14 @@ def beginning(resource: Object, default_prefix: str | None) -> Object:
 
 
 def generation_fields(resource: Object) -> Object:
-    """The status fields that are saved with a generation's first state, so that no edit can change it."""
+    """Return the status fields that fix a generation's task. They are saved with its first state."""
     spec = resource["spec"]
     task = {name: spec[name] for name in TASK_FIELDS if name in spec}
     return {"task": task, "observedRetry": spec.get("retry", 0), "retryRefusal": None, "startTime": None}
 
 
 def remembered(resource: Object, default_prefix: str | None) -> Object:
-    """The status fields that each write carries on."""
+    """Return the status fields that each write carries on."""
     fields, status = beginning(resource, default_prefix), resource.get("status")
     if not status:
         return fields

@@ -279,7 +279,7 @@ def parse_spec(mapping: Mapping[str, Any]) -> MapDocumentSpec:
 
 
 def spec_in_force(resource: Mapping[str, Any]) -> MapDocumentSpec:
-    """A resource's spec, with the task and the prefix that its status has fixed."""
+    """Return a resource's spec, with the task and the prefix that its status has fixed."""
     spec, status = resource.get("spec", {}), resource.get("status") or {}
     if "task" in status:
         spec = spec | {name: status["task"].get(name) for name in TASK_FIELDS}

@@ -17,7 +17,7 @@ from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.agents.submission import check_spec
 
 CLOSE_SECONDS = 5.0
-"""How long `close` waits for the calls in flight, so that the jobs that they create have a handle."""
+"""How long `close` waits for the calls in flight, so that each job that they create gets a handle."""
 
 _WAKE_SECONDS = 0.25
 
@@ -79,7 +79,7 @@ class AgentBackend(Backend):
 
     def _start(self, submission: Submission, *, is_stopping: bool) -> None:
         spec = submission.spec
-        # A map that lacks any of these cannot have left a job to cancel.
+        # A map that lacks an agent, a task or a prefix cannot have left a job to cancel.
         if submission.name in self._jobs or not (spec.agent and spec.task and spec.output_prefix):
             return
         key = spec.uid, spec.output_prefix

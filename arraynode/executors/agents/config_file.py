@@ -1,4 +1,4 @@
-"""Flyte's `agent-service` section, read from whichever of Flyte's files holds it."""
+"""Reads the `agent-service` section from whichever of Flyte's files holds that section."""
 
 import difflib
 import json

@@ -117,7 +117,7 @@ def _categories(reported: Any) -> list[tuple[str, int]]:
 
 def _connect(address: Address) -> grpc.Channel:
     options: list[tuple[str, int | str]] = [
-        ("grpc.use_local_subchannel_pool", 1),  # Or a new channel would inherit an old one's back-off.
+        ("grpc.use_local_subchannel_pool", 1),  # Else a new channel inherits the old one's back-off.
         ("grpc.max_reconnect_backoff_ms", 2000),
         ("grpc.max_metadata_size", 4 << 20),  # flytekit puts a whole traceback there. The default is 8 KiB.
     ]

@@ -100,14 +100,14 @@ def has_copilot(pod: Mapping[str, Any]) -> bool:
 
 
 def declared_containers(pod: Mapping[str, Any]) -> set[str]:
-    """The user's containers and ours, of any kind, without those that a webhook added."""
+    """Name the user's containers and ours, of any kind, but none that a webhook added."""
     listed = _annotations(pod).get(_CONTAINERS_ANNOTATION, "").split()
     containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
     return {*(listed or declared_among(containers)), *COPILOT_CONTAINERS}
 
 
 def deciding_containers(pod: Mapping[str, Any]) -> list[str]:
-    """The user's containers that must succeed."""
+    """Name the user's containers that must succeed."""
     if primary := _annotations(pod).get(PRIMARY_ANNOTATION):
         return [primary]
     users = declared_containers(pod) - COPILOT_CONTAINERS

@@ -46,7 +46,7 @@ _NO_USER = "the copilot's image has no numeric USER other than root: build it fr
 
 @frozen
 class PodReading:
-    """All that is kept of a pod."""
+    """All that the executor keeps of a pod."""
 
     name: str
     path: str
@@ -85,7 +85,7 @@ def is_abandoned(pod: Object, now: float, timeout_seconds: float) -> bool:
 
 
 def live_job(pod: Object) -> tuple[str, Attempt] | None:
-    """The map's id and the job's key, if the pod is a job's and something of it may still run."""
+    """Return the map's id and the job's key, if the pod belongs to a job and may still be running."""
     return identity if (identity := identify(pod)) and not _View(pod).finished else None
 
 
@@ -114,7 +114,7 @@ class _View:
         return started
 
     def span(self) -> Span | None:
-        """When the task's container ran, in whole seconds, once it has ended."""
+        """Return when the task's container ran, in whole seconds, or None until that container has ended."""
         end = self.end_of(self.task)
         if not (end.get("startedAt") and end.get("finishedAt")) or end.get("reason") == "StartError":
             return None

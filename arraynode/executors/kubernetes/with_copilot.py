@@ -48,7 +48,7 @@ def run_with_copilot(
         outputs=dict(task.outputs),
         attempts=tuple((index, number) for index, number in job.attempts),
         containers=tuple(each["name"] for each in (pod.task, *pod.companions)),
-        # The start timeout fires first, and knows the reason.
+        # The map's start timeout must fire first, because only the executor knows why a start is late.
         start_seconds=int(spec.start_timeout_seconds or _LONGEST_START_SECONDS) + 60,
         grace_seconds=grace if isinstance(grace, int) else _DEFAULT_GRACE_SECONDS,
         uid=spec.uid,
