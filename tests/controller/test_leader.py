@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from arraynode import ArrayNode, ArraySpec
+from arraynode import ArrayNode, ArraySpec, Status
 from arraynode.controller.leader import Leader
 from arraynode.controller.monitoring import Metrics
 from arraynode.controller.options import Options
@@ -195,11 +195,11 @@ def test_a_stall_ends_when_it_is_mended_though_the_state_does_not_change(rig):
     rig.lead()
     until(lambda: rig.client.events == ["CannotResume"])
     assert rig.holds("Stalled")
-    state = rig.status["state"]
+    state = Status.from_dict(rig.status["state"])
     storage.write_bytes(url, owner)
     rig.client.change(metadata={"labels": {"poke": "1"}})
     until(lambda: not rig.holds("Stalled"))
-    assert (rig.status["state"], len(rig.api.pods)) == (state, 2)
+    assert (Status.from_dict(rig.status["state"]), len(rig.api.pods)) == (state, 2)
 
 
 @pytest.mark.parametrize("has_rounds", [True, False])
