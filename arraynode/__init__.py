@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from arraynode.node import ArrayNode, Round
     from arraynode.storage.inputs.staging import OtherRun
     from arraynode.storage.results.reading import LostResult, Result
+    from copilot.errors import Error
     from copilot.storage import DiskError, NoSuchBucket, StorageUnavailable
 
 # Not `map`: a star import would hide the built-in one.
@@ -40,6 +41,7 @@ __all__ = [
     "Conflict",
     "Damaged",
     "DiskError",
+    "Error",
     "Host",
     "KubernetesExecutor",
     "LocalExecutor",
@@ -88,6 +90,7 @@ _HOMES = {
     "arraynode.node": ["ArrayNode", "Round"],
     "arraynode.storage.results.reading": ["LostResult", "Result"],
     "arraynode.storage.inputs.staging": ["OtherRun"],
+    "copilot.errors": ["Error"],
     "copilot.storage": ["DiskError", "NoSuchBucket", "StorageUnavailable"],
 }
 

@@ -41,7 +41,6 @@ def controller(
 ) -> int:
     """Run the ArrayNode resources of a cluster, until SIGTERM."""
     import logging
-    import time
 
     from arraynode.cli.signals import interruptions_deferred
     from arraynode.cli.spellings import pairs, tolerations
@@ -64,10 +63,9 @@ def controller(
     try:
         # Making it is slow, and a signal that was put off until then would let it take the Lease.
         replica = Controller(options)
-        with interruptions_deferred() as check, replica as running:
+        with interruptions_deferred() as sleep, replica as running:
             while running.is_healthy:
-                check()
-                time.sleep(0.1)
+                sleep(0.1)
     except KeyboardInterrupt:
         return Exit.OK
     return Exit.FAILED

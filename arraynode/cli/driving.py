@@ -4,38 +4,37 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from attrs import evolve
-
 from arraynode.cli.exits import Exit
-from arraynode.cli.planning import RunFlags, check_retry_flags, plan_run
+from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
 from arraynode.cli.spellings import indexes
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.spec import Rows
+from arraynode.core.spec import ArraySpec, Rows
+from arraynode.core.status import Status
 from arraynode.core.step import SUSPENDED
-from arraynode.document.command import item_hint
+from arraynode.document.command import item_hint, refuse_line_of_shell
 from arraynode.hosting.chains.upstream_run import UpstreamWatch, open_upstream
-from arraynode.hosting.executors import kind_of
-from arraynode.hosting.folder_run import run_in
 from arraynode.hosting.loop.runner import drive, when_storage_answers
 from arraynode.hosting.places.folder import STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
-from arraynode.hosting.places.setup import earlier_plan, replayed, start
-from arraynode.hosting.plan import Plan
-from arraynode.hosting.run import LOOK_SECONDS, amend
+from arraynode.hosting.places.setup import earlier_description, replayed, start
+from arraynode.hosting.run import Run, amend
+from arraynode.hosting.settings.record import RunSettings
+from arraynode.hosting.settings.slurm import SlurmSettings
 from arraynode.hosting.stores.lock import Busy
+from arraynode.hosting.stores.store import LOOK_SECONDS
 from arraynode.items.sources import Items
 from arraynode.report.ordered_stdout import OrderedStdout
 from arraynode.report.streams import describe, open_stdout, say
 from arraynode.report.summary import command_line, command_on, how_to_go_on, jobs_left, summarize
-from copilot.storage import is_local, note_login_has_worked
+from copilot.storage import note_login_has_worked
 
 _NOTICE_SECONDS = 5.0
 
@@ -43,22 +42,23 @@ _NOTICE_SECONDS = 5.0
 def run(path: Path | None, flags: RunFlags) -> Exit:
     interrupt_on_signals()
     chosen = path or Path(UNNAMED_RUNS, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
-    plan, items = plan_run(flags, chosen)
+    spec, settings, items = plan_run(flags, chosen)
     if flags.dry_run:
-        if is_local(prefix := str(plan.spec.output_prefix)):
-            plan = evolve(plan, spec=evolve(plan.spec, output_prefix=os.path.abspath(chosen / prefix)))
+        refuse_line_of_shell(settings.launch(spec).command)
         with open_stdout(sys.getfilesystemencoding()) as out:
-            out.writelines(kind_of(plan).preview(plan, items))
+            out.writelines(settings.preview(spec, items))
         return Exit.OK
-    kind_of(plan).check(plan)
-    return run_plan(chosen, plan, items, names_folder=path is None)
+    settings.check(spec)
+    return run_in_folder(chosen, spec, settings, items, names_folder=path is None)
 
 
-def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False) -> Exit:
-    earlier = earlier_plan(path)
+def run_in_folder(
+    path: Path, spec: ArraySpec, settings: RunSettings, items: Items, *, names_folder: bool = False
+) -> Exit:
+    earlier = earlier_description(path)
     with ExitStack() as held:
         try:
-            folder = when_storage_answers(lambda: held.enter_context(start(path, plan, items)), say)
+            folder = when_storage_answers(lambda: held.enter_context(start(path, spec, settings, items)), say)
         except (KeyboardInterrupt, OSError):
             if (path / STORE).exists():
                 quoted = shlex.quote(os.fspath(path))
@@ -66,18 +66,17 @@ def run_plan(path: Path, plan: Plan, items: Items, *, names_folder: bool = False
             raise
         if names_folder:
             say(f"run folder: {path}")
-        if earlier and earlier.slurm != folder.plan.slurm:
+        if earlier and isinstance(earlier[1], SlurmSettings) and earlier[1].differs_for_sbatch(settings):
             say("the new options for Slurm hold for every job from now on, also in a retry")
-        if plan.launch != folder.plan.launch:
-            say(f"a retry has changed this run's task, and that stays: {command_line(folder.plan.launch)}")
-        if plan.is_listed or plan.upstream:
-            return _drive(folder)
+        if settings.launch(spec) != folder.launch:
+            say(f"a retry has changed this run's task, and that stays: {command_line(folder.launch)}")
+        if spec.upstreams or not spec.open:
+            return _show_until_done(folder)
         rows = replayed(folder, items.rows())
         if _can_go_on(folder):
             say("going on with the stream that was cut short")
-            status = folder.status
-            run_in(folder).retry(status.columns.phase.find(SubtaskPhase.PENDING.value))
-        return _drive(folder, rows)
+            Run(folder).retry(folder.status.columns.phase.find(SubtaskPhase.PENDING.value))
+        return _show_until_done(folder, rows)
 
 
 def _can_go_on(folder: RunFolder) -> bool:
@@ -88,96 +87,162 @@ def _can_go_on(folder: RunFolder) -> bool:
 
 
 def _to_steer(ref: Ref) -> Place:
+    interrupt_on_signals()
     (place := ref.open()).check_steerable()
     return place
 
 
 def suspend(ref: Ref) -> None:
-    folder = _to_steer(ref)
-    if (status := folder.status).done:
-        say(f"nothing to suspend: the map has {_ended(status.phase)} already")
+    if _has_ended(place := _to_steer(ref), "suspend"):
         return
-    run_in(folder).suspend()
+    Run(place).suspend()
     deadline = time.monotonic() + _NOTICE_SECONDS
-    while (
-        folder.has_runner() and (now := folder.status).phase is MapPhase.RUNNING and now.waiting != SUSPENDED
-    ):
+    while place.has_runner() and (now := place.status).phase is MapPhase.RUNNING and now.waiting != SUSPENDED:
         if time.monotonic() > deadline:
             say("its runner has not yet confirmed this, and may still start items until it does")
             break
         time.sleep(LOOK_SECONDS / 4)
-    say(summarize(folder, has_runner=folder.has_runner()))
+    say(summarize(place, has_runner=place.has_runner()))
 
 
 def resume(ref: Ref) -> Exit:
-    if (folder := _to_steer(ref)).spec.suspend:
-        has_runner = folder.has_runner()
-        run_in(folder).resume()
+    if (place := _to_steer(ref)).spec.suspend:
+        has_runner = place.has_runner()
+        Run(place).resume()
         if has_runner:
             say("the map goes on under its runner")
             return Exit.OK
-    if ref.folder is None:
-        return _watch(folder)
-    with ExitStack() as held:
-        return _drive(_taken(ref.folder, held))
+    with _taken(place):
+        return _show_until_done(place)
 
 
 def retry(ref: Ref, ranges: str | None, changes: dict[str, Any]) -> Exit:
-    if (path := ref.folder) is None:
-        return _retry_resource(_to_steer(ref), ranges, changes)
-    with ExitStack() as held:
-        folder = _taken(path, held)
-        saved = folder.store.saved()
-        check_retry_flags(folder.plan, changes)
-        status, only = saved.status, indexes(ranges, saved.status.size)
-        before = folder.plan
-        asked = before.with_spec(folder.kind.changed(saved.spec, **changes), status.generation)
+    had_runner = (place := _to_steer(ref)).has_runner()
+    with _taken(place):
+        before, status = place.saved, place.status
+        if "memory" in changes and before.spec.pod is None:
+            executor = before.settings.traits.name
+            raise ValueError(f"--memory is for pods, and this run has the {executor} executor")
+        only, asked = indexes(ranges, status.size), place.changed(before, changes, is_retry=True)
+        is_new_task = asked.settings.replaced != before.settings.replaced
         if status.done:
-            run_in(folder).retry(only, **changes)
-            if asked.launch != folder.plan.launch:
-                say("no item is left to retry, so the task is not changed: use another --dir to run them all")
-            elif "command" in changes and not before.spec.agent:
-                had_no_item = bool(item_hint(before.task, may_repeat=False))
-                if hint := item_hint(asked.task, may_repeat=had_no_item):
+            Run(place).retry(only, **changes)
+            if status.phase is MapPhase.SUCCEEDED and place.status.generation == status.generation:
+                advice = ", so the task is not changed: use another --dir to run them all"
+                say(f"no item is left to retry{advice if is_new_task and ref.folder else ''}")
+            elif "command" in changes and before.spec.task and asked.spec.task and not before.spec.agent:
+                had_no_item = bool(item_hint(before.spec.task, may_repeat=False))
+                if hint := item_hint(asked.spec.task, may_repeat=had_no_item):
                     say(f"arraynode: {hint}")
-        elif asked.launch != before.launch:
-            raise ValueError(
-                f"the map has not ended, so its task cannot change. To end it: {command_on(folder, 'abort')}"
-            )
-        elif status.generation and only is None and not (status.partial or saved.abort_reason):
+        elif is_new_task:
+            advice = f"To end it: {command_on(place, 'abort')}"
+            raise ValueError(f"the map has not ended, so its task cannot change. {advice}")
+        elif status.generation and only is None and not (had_runner or status.partial or before.abort_reason):
             say("going on with the retry that was stopped")
-            amend(run_in(folder), **changes)
+            amend(Run(place), **changes)
         else:
-            raise ValueError(f"the map has not ended. To go on with it: {command_on(folder, 'resume')}")
-        return _drive(folder)
+            verb = "wait for" if had_runner else "go on with"
+            raise ValueError(f"the map has not ended. To {verb} it: {command_on(place, 'resume')}")
+        return _show_until_done(place)
 
 
-def _retry_resource(place: Place, ranges: str | None, changes: dict[str, Any]) -> Exit:
-    check_retry_flags(place.plan, changes)
-    if not (before := place.status).done:
-        raise ValueError(f"the map has not ended. To wait for it: {command_on(place, 'resume')}")
-    run_in(place).retry(indexes(ranges, before.size), **changes)
-    if before.phase is MapPhase.SUCCEEDED and place.status.generation == before.generation:
-        say("no item is left to retry")
-    return _watch(place)
+def scale(ref: Ref, parallelism: int) -> None:
+    Run(place := _to_steer(ref)).scale(parallelism)
+    when = "now" if place.has_runner() else "its next resume or retry"
+    say(f"the map runs {parallelism:,} at once from {when}")
 
 
-def _watch(place: Place) -> Exit:
-    """As `_drive`, for a map that the controller drives."""
-    interrupt_on_signals()
-    say_once, status = _waiting_notes(), place.status
+def abort(ref: Ref) -> Exit:
+    if _has_ended(place := _to_steer(ref), "abort"):
+        return Exit.OK
+    if place.settings.function and not (place.has_runner() or place.settings.traits.outlives_host):
+        say("nothing to abort: its Python call has stopped")
+        return Exit.OK
+    status, say_once = place.status, _waiting_notes()
+    Run(place).abort("aborted by the user")
+    while not (now := place.status).done and now.generation == status.generation:
+        if place.has_runner():
+            say_once(now.waiting if now.phase.final or now.waiting != status.waiting else "")
+            time.sleep(LOOK_SECONDS / 2)
+        elif isinstance(place, RunFolder):
+            when_storage_answers(partial(_finish_alone, place, say_once), say)
+    say(summarize(place, has_runner=False))
+    return Exit.OK
+
+
+def _finish_alone(folder: RunFolder, on_waiting: Callable[[str], None]) -> None:
+    """A runner that comes first will see the request to abort."""
+    with (
+        suppress(Busy),
+        folder.taken(),
+        interruptions_deferred() as sleep,
+        closing(drive(folder, sleep)) as statuses,
+    ):
+        for status in statuses:
+            on_waiting(status.waiting)
+
+
+@contextmanager
+def _taken(place: Place) -> Iterator[None]:
+    """Become the runner of a folder. A resource's runner is the controller."""
+    with ExitStack() as held:
+        if isinstance(place, RunFolder):
+            place.check_commands()
+            note_login_has_worked(place.prefix)
+            when_storage_answers(place.check_data, say)
+            if (status := place.status).open or status.counts()[SubtaskPhase.SUCCEEDED] < status.size:
+                open_upstream(place.spec)
+            when_storage_answers(lambda: held.enter_context(place.taken()), say)
+        yield
+
+
+def _show_until_done(place: Place, rows: Rows | None = None) -> Exit:
+    """Drive a folder that was taken, or watch a resource, and print the items' stdout in order."""
+    if (status := place.status).done:
+        advice = f". To run what did not succeed: {command_on(place, 'retry')}"
+        advice = "" if status.phase is MapPhase.SUCCEEDED else advice
+        say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
+    elif place.spec.suspend:
+        say(f"{SUSPENDED}, and waits for: {command_on(place, 'resume')}")
+    stream, watch = HeldEnd(rows or ()), UpstreamWatch(place.spec, say)
     try:
         with OrderedStdout(place) as stdout:
-            while not status.done:
-                time.sleep(LOOK_SECONDS)
-                stdout.show(status := place.status)
-                say_once(status.waiting)
+            with interruptions_deferred() as sleep:
+                statuses = (
+                    drive(place, sleep, rows and stream)
+                    if isinstance(place, RunFolder)
+                    else _watch(place, sleep)
+                )
+                with closing(statuses):
+                    for status in statuses:
+                        stdout.show(status)
+                        stream.release_after(partial(sleep, 0))
+                        if not status.phase.final:
+                            watch.look()
             stdout.finish()
     except (KeyboardInterrupt, BrokenPipeError):
-        say(f"arraynode: interrupted. The map goes on, until: {command_on(place, 'abort')}")
+        say(f"arraynode: interrupted. {_what_now(place)}")
         return Exit.INTERRUPTED
+    except OSError as error:
+        say(f"arraynode: stopped: {describe(error)}. {_what_now(place)}")
+        return Exit.FAILED
     say(summarize(place, has_runner=False))
     return Exit.OK if status.phase is MapPhase.SUCCEEDED else Exit.FAILED
+
+
+def _watch(place: Place, sleep: Callable[[float], None]) -> Generator[Status, None, None]:
+    say_once = _waiting_notes()
+    while not (status := place.status).done:
+        yield status
+        say_once(status.waiting)
+        sleep(LOOK_SECONDS)
+    yield status
+
+
+def _what_now(place: Place) -> str:
+    if not isinstance(place, RunFolder):
+        return f"The map goes on, until: {command_on(place, 'abort')}"
+    return "\n".join([f"No result is lost; to go on: {how_to_go_on(place)}", *jobs_left(place)])
 
 
 def _waiting_notes() -> Callable[[str], None]:
@@ -191,96 +256,11 @@ def _waiting_notes() -> Callable[[str], None]:
     return say_once
 
 
-def scale(ref: Ref, parallelism: int) -> None:
-    folder = _to_steer(ref)
-    run_in(folder).scale(parallelism)
-    when = "now" if folder.has_runner() else "its next resume or retry"
-    say(f"the map runs {parallelism:,} at once from {when}")
-
-
-def abort(ref: Ref) -> Exit:
-    interrupt_on_signals()
-    folder = _to_steer(ref)
-    if (status := folder.status).done:
-        say(f"nothing to abort: the map has {_ended(status.phase)} already")
-        return Exit.OK
-    if folder.plan.function and not (folder.has_runner() or folder.kind.outlives_host):
-        say("nothing to abort: its Python call has stopped")
-        return Exit.OK
-    run_in(folder).abort("aborted by the user")
-    say_once = _waiting_notes()
-    while not (now := folder.status).done and now.generation == status.generation:
-        if folder.has_runner():
-            say_once(now.waiting if now.phase.final or now.waiting != status.waiting else "")
-            time.sleep(LOOK_SECONDS / 2)
-        elif isinstance(folder, RunFolder):
-            when_storage_answers(partial(_finish_alone, folder, say_once), say)
-    say(summarize(folder, has_runner=False))
-    return Exit.OK
-
-
-def _taken(path: Path, held: ExitStack) -> RunFolder:
-    interrupt_on_signals()
-    folder = RunFolder.open(path)
-    if folder.plan.function:
-        folder.refuse_for_function()
-    note_login_has_worked(folder.prefix)
-    when_storage_answers(folder.check_data, say)
-    status = folder.status
-    if folder.plan.upstream and (status.open or status.counts()[SubtaskPhase.SUCCEEDED] < status.size):
-        open_upstream(folder.plan.upstream)
-    when_storage_answers(lambda: held.enter_context(folder.taken()), say)
-    return folder
-
-
-def _finish_alone(folder: RunFolder, on_waiting: Callable[[str], None]) -> None:
-    """A runner that comes first will see the request to abort."""
-    with (
-        suppress(Busy),
-        folder.taken(),
-        interruptions_deferred() as check_interrupted,
-        closing(drive(folder)) as statuses,
-    ):
-        for status in statuses:
-            on_waiting(status.waiting)
-            check_interrupted()
-
-
-def _drive(folder: RunFolder, rows: Rows | None = None) -> Exit:
-    if (status := folder.status).done:
-        advice = f". To run what did not succeed: {command_on(folder, 'retry')}"
-        advice = "" if status.phase is MapPhase.SUCCEEDED else advice
-        say(f"the map has {_ended(status.phase)} already, so nothing is run{advice}")
-    elif folder.spec.suspend:
-        say(f"{SUSPENDED}, and waits for: {command_on(folder, 'resume')}")
-    stream, watch = HeldEnd(rows or ()), UpstreamWatch(folder.plan.upstream, say)
-    try:
-        with OrderedStdout(folder) as stdout, folder.publisher() as publisher:
-            with (
-                interruptions_deferred() as check_interrupted,
-                closing(drive(folder, rows and stream)) as statuses,
-            ):
-                for status in statuses:
-                    stdout.show(status)
-                    publisher.show(status)
-                    stream.release_after(check_interrupted)
-                    if not status.phase.final:
-                        watch.look()
-            publisher.finish()
-            stdout.finish()
-    except (KeyboardInterrupt, BrokenPipeError):
-        say(f"arraynode: interrupted. {_how_to_resume(folder)}")
-        return Exit.INTERRUPTED
-    except OSError as error:
-        say(f"arraynode: stopped: {describe(error)}. {_how_to_resume(folder)}")
-        return Exit.FAILED
-    say(summarize(folder, has_runner=False))
-    return Exit.OK if status.phase is MapPhase.SUCCEEDED else Exit.FAILED
+def _has_ended(place: Place, verb: str) -> bool:
+    if (status := place.status).done:
+        say(f"nothing to {verb}: the map has {_ended(status.phase)} already")
+    return status.done
 
 
 def _ended(phase: MapPhase) -> str:
     return "been aborted" if phase is MapPhase.ABORTED else phase.label
-
-
-def _how_to_resume(folder: RunFolder) -> str:
-    return "\n".join([f"No result is lost; to go on: {how_to_go_on(folder)}", *jobs_left(folder)])

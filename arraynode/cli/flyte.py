@@ -12,8 +12,9 @@ from arraynode.cli.exits import Exit
 
 if TYPE_CHECKING:
     from arraynode.cli.planning import RunFlags
+    from arraynode.core.spec import ArraySpec
     from arraynode.flyte import FlyteMap
-    from arraynode.hosting.plan import Plan
+    from arraynode.hosting.settings.record import RunSettings
     from arraynode.items.sources import Items
 
 
@@ -58,17 +59,18 @@ def _run(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None
     from arraynode.report.streams import say
 
     interrupt_on_signals()
-    plan, items = _plan(task, given, path, raw_prefix)
-    if (code := driving.run_plan(path, plan, items)) is Exit.OK:
+    if (code := driving.run_in_folder(path, *_plan(task, given, path, raw_prefix))) is Exit.OK:
         run = Run.open(path)
         click.echo(when_storage_answers(lambda: task.gather(run.spec, run.status), say))
     return code
 
 
-def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None) -> tuple["Plan", "Items"]:
+def _plan(
+    task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | None
+) -> tuple["ArraySpec", "RunSettings", "Items"]:
     from attrs import evolve
 
-    from arraynode.cli.planning import name_of, plan_of
+    from arraynode.cli.planning import name_of, under_flags
     from arraynode.core.pod import PodOptions
     from arraynode.document.pod_template import read_pod_template
     from arraynode.executors.cpus import cpu_count
@@ -78,17 +80,17 @@ def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | Non
     pod = None
     if given.executor == "kubernetes":
         # The task's folders are added to the template, so the flag must not replace it afterwards.
-        for_pods = dict(given.pods)
+        for_pods = dict(given.options)
         template = read_pod_template(for_pods.pop("pod_template")) if "pod_template" in for_pods else None
         pod = PodOptions(namespace=for_pods.get("namespace"), template=template)
-        given = evolve(given, pods=for_pods)
+        given = evolve(given, options=for_pods)
     else:
         _check_program(task)
     prefix = stored_prefix(given.policy.get("output_prefix"), path)
     spec = task.spec(
         name=name_of(path),
         uid=os.urandom(16).hex(),
-        output_prefix=prefix if "://" in prefix else os.path.join(path, prefix),
+        output_prefix=prefix,
         raw_prefix=raw_prefix,
         pod=pod,
         parallelism=cpu_count(),
@@ -96,9 +98,7 @@ def _plan(task: "FlyteMap", given: "RunFlags", path: Path, raw_prefix: str | Non
     )
     lists, types = cast(dict[str, list[Any]], spec.lists or {}), spec.task.inputs if spec.task else {}
     items = from_lists(lists, {name: types[name] for name in lists})
-    # As in a document's spec, the pod's options carry `--env` until the executor is chosen.
-    spec = evolve(spec, items=None, output_prefix=prefix, pod=spec.pod or PodOptions())
-    return plan_of(spec, items, given, path), items
+    return *under_flags(evolve(spec, items=None, output_prefix=prefix), items, given, path), items
 
 
 def _check_program(task: "FlyteMap") -> None:

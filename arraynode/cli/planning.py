@@ -1,6 +1,6 @@
-"""From a document and the flags over it to a plan and its items. All is checked, and nothing is written.
+"""From a document and the flags over it to a spec, its settings and its items.
 
-A command line with no file is a document that has only the items and the task.
+All is checked, and nothing is written. A command line with no file is a document that has only the items and the task.
 """
 
 import os
@@ -15,7 +15,6 @@ import click
 from attrs import evolve, fields_dict, frozen
 
 from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
-from arraynode.core.agent import AgentOptions
 from arraynode.core.batching import auto_batch
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
@@ -26,20 +25,23 @@ from arraynode.document.file import Document, opened
 from arraynode.document.mapping import items_of, located, measure, spec_of, upstream_items
 from arraynode.executors.cpus import cpu_count
 from arraynode.hosting.chains.upstream_run import open_when_set_up, outputs_of
-from arraynode.hosting.executors import FOR_SLURM, kind_of, on_pods, on_slurm
 from arraynode.hosting.loop.runner import when_storage_answers
 from arraynode.hosting.places.folder import STORE, own_places, stored_location, stored_prefix
 from arraynode.hosting.places.refs import Ref
-from arraynode.hosting.places.setup import earlier_plan, settled
-from arraynode.hosting.plan import Plan, Upstream
+from arraynode.hosting.places.setup import earlier_description
+from arraynode.hosting.settings import NAMED
+from arraynode.hosting.settings.agents import agent_options
+from arraynode.hosting.settings.record import Description, RunSettings
 from arraynode.items.columns import Column
 from arraynode.items.sources import Items, outside, read_constants, wanted_by
 from arraynode.report.streams import say
 from arraynode.storage.results.publish_guard import check_existing
 from arraynode.storage.results.publish_names import Publication, check_names
+from copilot import storage
 from copilot.formats.types import parse_type
 
 _SOURCES = ({"range"}, {"globs"}, {"files"}, {"product"}, {"globs", "product"}, {"files", "product"})
+_JOBS_OF = {"kubernetes": "pods", "slurm": "Slurm", "agent": "agents"}
 _FIELDS_AS_FLAGS = {
     r"^spec\.items\.range": "the range",
     r"^spec\.items\.product": "--product",
@@ -59,9 +61,8 @@ class RunFlags:
     dry_run: bool
     task: Mapping[str, Any]
     policy: Mapping[str, Any]
-    agents: Mapping[str, Any]
-    pods: Mapping[str, Any]
-    slurm: Mapping[str, Any]
+    options: Mapping[str, Any]
+    """The flags that only some executors take."""
 
     @classmethod
     def of(cls, ctx: click.Context) -> Self:
@@ -72,27 +73,26 @@ class RunFlags:
             dry_run=ctx.params.get("dry_run", False),
             task=given(ctx, TASK),
             policy=given(ctx, POLICY),
-            agents=given(ctx, AGENTS),
-            pods=given(ctx, PODS),
-            slurm=given(ctx, SLURM),
+            options=given(ctx, (*AGENTS, *SLURM, *PODS)),
         )
 
 
-def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
+def plan_run(flags: RunFlags, folder: Path) -> tuple[ArraySpec, RunSettings, Items]:
     _check_arriving(flags)
     upstream = None
     with (_document_in_file if flags.is_document else _document_in_flags)(flags) as document:
         doc = document.spec
         if "items_from" in flags.task:
-            ref = Ref(flags.task["items_from"], flags.pods.get("namespace"), flags.pods.get("context"))
+            ref = Ref(flags.task["items_from"], flags.options.get("namespace"), flags.options.get("context"))
             if ref.resource_name and flags.executor != "kubernetes":
-                others = flags.pods.keys() - {"namespace", "context"}
-                flags = evolve(flags, pods={name: flags.pods[name] for name in others})
+                others = {
+                    name: each for name, each in flags.options.items() if name not in ("namespace", "context")
+                }
+                flags = evolve(flags, options=others)
             if ref.folder and ref.folder.resolve() == folder.resolve():
                 raise ValueError("--items-from and --dir name the same folder")
-            source = open_when_set_up(ref, say)
-            upstream, types = outputs_of(source, wanted_by(flags.command, doc.constants))
-            items = upstream_items(doc, types)
+            upstream = outputs_of(open_when_set_up(ref, say), wanted_by(flags.command, doc.constants))
+            items = upstream_items(doc, {name: outputs.type for name, outputs in upstream.items()})
         else:
             # A dry run shows each item, so there a title above a confirmed header needs no word.
             items = items_of(
@@ -108,32 +108,26 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[Plan, Items]:
             items = outside(folder, items)
         spec = _spec(document, items, folder)
     if upstream:
-        spec = evolve(spec, open=source.spec.open, size=source.spec.size)
+        size = next(iter(upstream.values())).size
+        spec = evolve(spec, items=upstream, open=size is None, size=size or 0)
     elif "stream" in flags.task:
         spec = evolve(spec, open=True, size=0)
     sources = [located(path, document.folder) for path in doc.items.all_files]
     sources += flags.command if flags.is_document else ()
-    plan = plan_of(spec, items, flags, folder, upstream, sources)
-    hint = (
-        None if plan.spec.agent else item_hint(cast(Task, spec.task), may_repeat=doc.items.range is not None)
-    )
+    spec, settings = under_flags(spec, items, flags, folder, sources)
+    hint = None if spec.agent else item_hint(cast(Task, spec.task), may_repeat=doc.items.range is not None)
     if hint and not (folder / STORE).exists():
         say(f"arraynode: {hint}")
     if document.spec.pool is not None:
         say(f"arraynode: the pool {document.spec.pool} is ignored, as only the controller keeps pools")
-    return plan, items
+    return spec, settings, items
 
 
-def plan_of(
-    spec: ArraySpec,
-    items: Items,
-    flags: RunFlags,
-    folder: Path,
-    upstream: Upstream | None = None,
-    sources: Sequence[str] = (),
-) -> Plan:
+def under_flags(
+    spec: ArraySpec, items: Items, flags: RunFlags, folder: Path, sources: Sequence[str] = ()
+) -> Description:
     """`spec` with the flags laid over it, and with the size of the items, which were read from `sources`."""
-    policy, task = dict(flags.policy), cast(Task, spec.task)
+    policy, task, earlier = dict(flags.policy), cast(Task, spec.task), earlier_description(folder)
     names = policy.pop("publish", None)
     if chooses_batch := policy.get("batch") == "auto":
         del policy["batch"]
@@ -142,47 +136,32 @@ def plan_of(
     if "cache" in policy:
         policy["cache"] = stored_location("--cache", policy["cache"])
     # A wrong policy is refused before a million items are read.
-    plan = _on_executor(Plan(spec=overridden(spec, **policy), items_digest="", cwd=os.getcwd()), flags)
-    if not kind_of(plan).has_slots:
-        plan.spec.refuse_slot()
-    plan = evolve(plan, upstream=upstream, items_digest=f"run {upstream.uid}" if upstream else "stream")
-    if plan.is_listed:
+    spec, settings = _kind_of_settings(spec, flags).of(spec, **policy, **flags.options)
+    if not settings.traits.has_slots:
+        spec.refuse_slot()
+    if spec.has_late_rows:
+        digest = next((f"run {outputs.uid}" for outputs in spec.upstreams.values()), "stream")
+    else:
         size, digest = measure(items, task)
-        plan = evolve(plan, spec=evolve(plan.spec, size=size), items_digest=digest)
+        spec = evolve(spec, size=size)
     if chooses_batch:
-        plan = evolve(plan, spec=evolve(plan.spec, batch=_chosen_batch(plan, folder)))
-    if names:
-        publication = Publication(names, plan.cwd)
-        reserved = [*own_places(folder, plan.spec.output_prefix), *filter(None, [plan.spec.cache])]
+        best = auto_batch(None if spec.open else spec.size, spec.parallelism) if settings.starts_slowly else 1
+        spec = evolve(spec, batch=earlier[0].batch if earlier else best)  # A map keeps its batch for life.
+    if publication := Publication(names, settings.cwd) if names else None:
+        reserved = [
+            *own_places(folder),
+            *(storage.absolute(each) for each in (spec.output_prefix, spec.cache) if each),
+        ]
         check_names(publication, task, items.rows(), reserved)
-        check_existing(publication, task, items.rows, sources=sources, earlier=_earlier_templates(folder))
-        plan = evolve(plan, publication=publication)
-    return plan if flags.dry_run else settled(plan, folder)
-
-
-def check_retry_flags(plan: Plan, changes: Mapping[str, Any]) -> None:
-    if "memory" in changes and plan.spec.pod is None:
-        raise ValueError(f"--memory is for pods, and this run has the {plan.executor} executor")
+        published = earlier and (earlier[1].publication.templates if earlier[1].publication else {})
+        check_existing(publication, task, items.rows, sources=sources, earlier=published)
+    settings = evolve(settings, items_digest=digest, publication=publication)
+    return (spec, settings) if flags.dry_run else settings.settled(spec, earlier)
 
 
 def name_of(folder: Path) -> str:
     """What a map is called if it has no name of its own."""
     return os.path.basename(os.path.abspath(folder)) or "run"
-
-
-def _earlier_templates(folder: Path) -> Mapping[str, str] | None:
-    """What the folder's run publishes, or None if there is no run yet."""
-    if (earlier := earlier_plan(folder)) is None:
-        return None
-    return earlier.publication.templates if earlier.publication else {}
-
-
-def _chosen_batch(plan: Plan, folder: Path) -> int:
-    """A map keeps its batch for life, so the folder's stands."""
-    if earlier := earlier_plan(folder):
-        return earlier.spec.batch
-    size = None if plan.spec.open else plan.spec.size
-    return auto_batch(size, plan.spec.parallelism) if kind_of(plan).starts_slowly else 1
 
 
 def _check_arriving(flags: RunFlags) -> None:
@@ -235,7 +214,7 @@ def _document_in_flags(flags: RunFlags) -> Iterator[Document]:
         inputs=types | constant_types,
         outputs=flags.task.get("outputs", {}),
         constants=constants,
-        agent=_agent_options(None, flags.agents) if flags.executor == "agent" else None,
+        agent=agent_options(None, dict(flags.options)) if flags.executor == "agent" else None,
         keep_going=True,
     )
     try:
@@ -278,46 +257,17 @@ def _spec(document: Document, items: Items, folder: Path) -> ArraySpec:
     return overridden(spec, namespace=document.metadata.get("namespace")) if spec.pod else spec
 
 
-def _on_executor(plan: Plan, flags: RunFlags) -> Plan:
-    spec = plan.spec
+def _kind_of_settings(spec: ArraySpec, flags: RunFlags) -> type[RunSettings]:
     executor = flags.executor or ("agent" if spec.agent else "local")
-    if executor != "agent":
-        if spec.agent:
-            raise ValueError(f"the document has spec.agent, so it cannot run with --executor {executor}")
-        _refuse_any(flags.agents, "is for agents: add --executor agent")
-    if executor != "slurm":
-        _refuse_any(flags.slurm, "is for Slurm: add --executor slurm")
-    if executor == "kubernetes":
-        return on_pods(plan, dict(flags.pods))
-    only_for_pods = {name: value for name, value in flags.pods.items() if name not in FOR_SLURM}
-    _refuse_any(only_for_pods, "is for pods: add --executor kubernetes")
-    if executor == "slurm":
-        return on_slurm(plan, {**flags.pods, **flags.slurm})
-    _refuse_any(flags.pods, "is for pods and Slurm: add --executor kubernetes or slurm")
-    if executor == "agent":
-        env = {"env": spec.pod.env} if spec.pod and spec.pod.env else {}
-        spec = evolve(spec, pod=None, agent=_agent_options(spec.agent, {**flags.agents, **env}))
-        return evolve(plan, spec=spec, agents=_agents_file(flags.agents.get("agents")))
-    return evolve(plan, spec=evolve(spec, pod=None), env=spec.pod.env if spec.pod else {})
+    if spec.agent and executor != "agent":
+        raise ValueError(f"the document has spec.agent, so it cannot run with --executor {executor}")
+    for flag in flags.options:
+        if executor not in (takers := [name for name, kind in NAMED.items() if flag in kind.keywords]):
+            jobs = " and ".join(_JOBS_OF[name] for name in takers)
+            raise ValueError(f"{spelled(flag)} is for {jobs}: add --executor {' or '.join(takers)}")
+    return NAMED[executor]
 
 
 def _refuse_any(flags: Mapping[str, Any], reason: str) -> None:
     if flags:
         raise ValueError(f"{spelled(next(iter(flags)))} {reason}")
-
-
-def _agent_options(base: AgentOptions | None, flags: Mapping[str, Any]) -> AgentOptions:
-    options = {name: value for name, value in flags.items() if name != "agents"}
-    if "task_type" in options:
-        options["task_type"], options["version"] = options["task_type"]
-    elif base is None:
-        raise ValueError("--executor agent needs --task-type TYPE[:VERSION]")
-    return evolve(base, **options) if base else AgentOptions(**options)
-
-
-def _agents_file(path: str | None) -> str:
-    if path is None:
-        raise ValueError("a map over agents needs --agents FILE, which says where they are")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValueError(f"--agents {path} must be a plain file, as it is read again on a resume")
-    return os.path.abspath(path)

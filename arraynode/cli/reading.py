@@ -5,8 +5,8 @@ from pathlib import Path
 
 from arraynode.cli.exits import Exit
 from arraynode.core.phases import SubtaskPhase
-from arraynode.hosting.folder_run import run_in
 from arraynode.hosting.places.refs import Ref
+from arraynode.hosting.run import Run
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.report.listing import rows_of_resources, rows_of_runs
@@ -37,12 +37,12 @@ def print_runs(parent: Path | None, namespace: str | None, context: str | None) 
 
 def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool) -> Exit:
     place = ref.open()
-    lacking, counts, results = "", place.status.counts(), run_in(place).results(failed=failed)
+    lacking, counts, results = "", place.status.counts(), Run(place).results(failed=failed)
     with open_stdout() as out:
         if field is not None:
-            lacking = write_field(place.plan, field, results, out)
+            lacking = write_field(place, field, results, out)
         elif as_csv:
-            write_csv(place.plan.task, results, out, place.status.origins)
+            write_csv(place.task, results, out, place.status.origins)
         else:
             out.writelines(json.dumps(result.to_dict()) + "\n" for result in results)
     if failed and (

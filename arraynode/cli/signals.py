@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
@@ -13,24 +14,25 @@ def interrupt_on_signals() -> None:
 
 
 @contextmanager
-def interruptions_deferred() -> Iterator[Callable[[], None]]:
-    """Raise KeyboardInterrupt only from the function given or at the end, never while tasks are ended."""
+def interruptions_deferred() -> Iterator[Callable[[float], None]]:
+    """Raise KeyboardInterrupt only from the `sleep` that is given or at the end, never while tasks end."""
     asked = False
 
     def note(_number: int, _frame: FrameType | None) -> None:
         nonlocal asked
         asked = True
 
-    def check() -> None:
+    def sleep(seconds: float) -> None:
+        time.sleep(seconds)
         if asked:
             raise KeyboardInterrupt
 
     _handle(note)
     try:
-        yield check
+        yield sleep
     finally:
         interrupt_on_signals()
-    check()
+    sleep(0)
 
 
 class HeldEnd:

@@ -4,8 +4,9 @@ A keyword is a field of the policy or of PodOptions, or `task`, `command`, `cach
 `resources`, `env` and `secrets` add to what the spec has. Any other keyword replaces it.
 """
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 from attrs import evolve, fields_dict
 
@@ -29,6 +30,42 @@ _FIXED = {
     "namespace",
     "owner",
 }
+
+
+class JobOptions(TypedDict, total=False):
+    """The keywords that both a function's map and a retry take."""
+
+    parallelism: int | None
+    rate: str | None
+    retries: int
+    system_retries: int
+    interruptible: bool
+    unschedulable_timeout_seconds: float | None
+    start_timeout_seconds: float | None
+    image: str
+    env: Mapping[str, str]
+    resources: Mapping[str, str | float]
+    cpu: str | float
+    memory: str | int
+    max_memory: str | None
+    gpu: int
+    secrets: Sequence[str]
+    template: Mapping[str, Any] | None
+    copilot_image: str | None
+    storage_secret: str | None
+
+
+class Changes(JobOptions, total=False):
+    """The keywords of a retry."""
+
+    command: Sequence[str]
+    task: Task
+    cache: str | None
+    timeout_seconds: float | None
+    min_successes: int | None
+    min_success_ratio: float | None
+    keep_going: bool
+    suspend: bool
 
 
 def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:

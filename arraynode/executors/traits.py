@@ -13,14 +13,16 @@ OnChange = Callable[[str], None]
 
 @frozen(kw_only=True)
 class Traits:
+    name: str = "custom"
+    """What a status calls the executor."""
     queues: bool = False
-    """It runs at most `spec.parallelism` jobs of a map and queues the rest, so a host may admit ahead."""
+    """The executor queues a map's jobs beyond `spec.parallelism`, so a host may admit ahead."""
     needs_uploads: bool = False
-    """Its jobs cannot read this machine's files, so local inputs are copied under the prefix."""
+    """Jobs cannot read this machine's files, so local inputs are copied under the prefix."""
     outlives_host: bool = True
-    """Its jobs go on when the host has gone."""
+    """Jobs go on when the host has gone."""
     has_slots: bool = False
-    """It gives `{{slot}}` a value. If not, a command that has it is refused."""
+    """The executor gives `{{slot}}` a value. If not, a command that has it is refused."""
     cwd: str = ""
     """Where the relative paths among the inputs start. Empty: in the host's own folder."""
     env: Mapping[str, str] | None = field(default=None, repr=False)
@@ -28,7 +30,7 @@ class Traits:
     adds_pod_env: bool = False
     """With `env`: tasks also get the variables of the map's `PodOptions`, so those count for the cache."""
     clock: Callable[[], float] = time.time
-    """The clock that its reports are on."""
+    """The clock that the executor's reports are on."""
     advance: Callable[[float], None] | None = None
     """Set if that clock is simulated, and called by a host in place of waiting.
 

@@ -1,7 +1,7 @@
 """The folder of a function's maps, as their caller uses it.
 
     python-map.json   the format's version
-    run.db            the plan and the status of the latest map
+    run.db            the spec, settings and status of the latest map
     data/<n>.calls    the journal of each map
 
 A new map's journal gets copies of the results that the folder has for its items. A journal whose results
@@ -225,7 +225,7 @@ class FunctionFolder:
         return _Earlier(journal, changes)
 
     def _is_latest(self, journal: CallJournal) -> bool:
-        function = self.latest and self.latest.plan.function
+        function = self.latest and self.latest.settings.function
         return bool(function and function.journal == os.path.basename(journal.prefix))
 
     def _begin_writing(self) -> BinaryIO:

@@ -5,16 +5,18 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Literal, TypeVar, overload
+from functools import partial
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from arraynode.functions.driver import MapCall
 from arraynode.functions.items import listed
-from arraynode.functions.request import Request
+from arraynode.functions.options import MapOptions, check_options, describe
 
 Result = TypeVar("Result")
 Function = Callable[..., Coroutine[Any, Any, Result]] | Callable[..., Result]
+Errors = Literal["raise", "return"]
 
 _YIELDING_SECONDS = 0.005
 """How long `imap` goes on yielding before it sees to its workers again."""
@@ -26,7 +28,7 @@ def map(
     items: Iterable[Any],
     *more_items: Iterable[Any],
     errors: Literal["raise"] = "raise",
-    **options: Any,
+    **options: Unpack[MapOptions],
 ) -> list[Result]: ...
 
 
@@ -36,12 +38,16 @@ def map(
     items: Iterable[Any],
     *more_items: Iterable[Any],
     errors: Literal["return"],
-    **options: Any,
+    **options: Unpack[MapOptions],
 ) -> list[Result | Exception]: ...
 
 
 def map(
-    function: Callable[..., Any], items: Iterable[Any], *more_items: Iterable[Any], **options: Any
+    function: Callable[..., Any],
+    items: Iterable[Any],
+    *more_items: Iterable[Any],
+    errors: Errors = "raise",
+    **options: Unpack[MapOptions],
 ) -> list[Any]:
     """Call `function` on each item in worker processes, and return the results in order.
 
@@ -65,17 +71,19 @@ def map(
     - `reuse`: `"same-code"`, or `"always"` to keep the results of the folder's latest map after an edit.
     - `executor`: `"local"`, `"slurm"`, `"kubernetes"` or an executor, with keywords such as `image`.
     """
-    request = _request(function, (items, *more_items), options)
+    _check(function, (items, *more_items), errors, options)
     columns = [listed(each) for each in (items, *more_items)]
     if len(lengths := dict.fromkeys(builtins.map(len, columns))) > 1:
         raise ValueError(f"the iterables must be equally long, and they have {list(lengths)} items")
     rows = list(zip(*columns, strict=True)) if more_items else columns[0]
     with ExitStack() as stack:
-        driver = MapCall(request, rows, stack, keep_going=request.errors == "return")
+        driver = MapCall(
+            function, rows, options, stack, spreads=bool(more_items), keep_going=errors == "return"
+        )
         while not driver.status.done:
             driver.advance()
         calls = driver.calls
-        if len(calls.ended) < len(rows) or (calls.failed and request.errors == "raise"):
+        if len(calls.ended) < len(rows) or (calls.failed and errors == "raise"):
             raise driver.why_it_ended()
     return list(builtins.map(calls.ended.__getitem__, range(len(rows))))
 
@@ -85,15 +93,21 @@ def imap(
     items: Iterable[Any],
     *more_items: Iterable[Any],
     ordered: bool = True,
-    **options: Any,
+    errors: Errors = "raise",
+    **options: Unpack[MapOptions],
 ) -> Generator[Any, None, None]:
     """As `map`, but it reads its items lazily, and yields results as they end. Closing it stops the work.
 
     With `ordered=False` it yields `(index, result)`.
     """
-    request = _request(function, (items, *more_items), options)
-    request.plan(None, keep_going=True)  # Refuses bad options now, and not at the first result.
-    results = _results(request, zip(items, *more_items, strict=True) if more_items else iter(items), ordered)
+    _check(function, (items, *more_items), errors, options)
+    describe(
+        function, options, None, keep_going=True
+    )  # Refuses bad options now, and not at the first result.
+    source = zip(items, *more_items, strict=True) if more_items else iter(items)
+    # An exception is raised in its item's turn, so the items before it must go on.
+    start = partial(MapCall, function, source, options, spreads=bool(more_items), keep_going=True)
+    results = _results(start, ordered, errors)
     weakref.finalize(results, _close_at_exit, weakref.ref(results))
     return results
 
@@ -116,10 +130,11 @@ class _OwnExitStack(ExitStack):
         return os.getpid() == self._pid and bool(super().__exit__(*exception))
 
 
-def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generator[Any, None, None]:
+def _results(
+    start: Callable[[ExitStack], MapCall], ordered: bool, errors: Errors
+) -> Generator[Any, None, None]:
     with _OwnExitStack() as stack:
-        # An exception is raised in its item's turn, so the items before it must go on.
-        driver = MapCall(request, source, stack, keep_going=True)
+        driver = start(stack)
         stream, ended, failed, count = driver.stream, driver.calls.ended, driver.calls.failed, 0
         assert stream is not None
         while not driver.status.done or (count in ended if ordered else ended):
@@ -134,7 +149,7 @@ def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generato
                 stream.forget(index)
                 if index in failed:
                     failed.remove(index)
-                    if request.errors == "raise":
+                    if errors == "raise":
                         raise result
                 yield result if ordered else (index, result)
                 if time.monotonic() > deadline:
@@ -143,9 +158,9 @@ def _results(request: Request, source: Iterator[Any], ordered: bool) -> Generato
             raise driver.why_it_ended()
 
 
-def _request(function: Callable[..., Any], iterables: Sequence[object], options: dict[str, Any]) -> Request:
+def _check(function: object, iterables: Sequence[object], errors: Errors, options: MapOptions) -> None:
     for each in iterables:
         if any(kind.__name__ == "DataFrame" for kind in type(each).__mro__):
             advice = "give its rows, as `df.itertuples()` or `df.to_dict('records')`, or one column"
             warnings.warn(f"the items of a DataFrame are its column names: {advice}", stacklevel=3)
-    return Request.of(function, options, spreads=len(iterables) > 1)
+    check_options(function, errors, options)

@@ -22,9 +22,10 @@ from arraynode.executors import Executor
 from arraynode.hosting.chains.reducing import check_reduced, upstream_of
 from arraynode.hosting.chains.sources import ELSEWHERE, references
 from arraynode.hosting.loop.loop import Loop
-from arraynode.hosting.run import LOOK_SECONDS, Run, update
+from arraynode.hosting.places.place import Place
+from arraynode.hosting.run import Run
 from arraynode.hosting.stores.sqlite import SqliteStore
-from arraynode.hosting.stores.store import Conflict, MemoryStore, SavedMap, Store
+from arraynode.hosting.stores.store import LOOK_SECONDS, Conflict, MemoryStore, SavedMap, Store, update
 from arraynode.sinks import Sink
 from arraynode.storage.arrivals.stream import check_replay
 from copilot import storage
@@ -98,11 +99,11 @@ class Host:
 
         update(self._loop.store, spec.uid, submitted)
         self._loop.wake(spec.uid)
-        return Run(self._loop.store, spec.uid, self._loop)
+        return self._run(spec.uid)
 
     def runs(self) -> list[Run]:
         """Every map in the store, the oldest first."""
-        return [Run(self._loop.store, uid, self._loop) for uid in self._loop.store.uids()]
+        return [self._run(uid) for uid in self._loop.store.uids()]
 
     def as_completed(self, runs: Iterable[Run]) -> Iterator[Run]:
         """Yield each as soon as it is done."""
@@ -110,16 +111,21 @@ class Host:
         news: queue.SimpleQueue[Run] = queue.SimpleQueue()
         with ExitStack() as watches:
             for run in waiting:
-                watches.enter_context(run._watching(partial(news.put, run)))
+                watches.enter_context(run._driver.watching(run._uid, partial(news.put, run)))
                 news.put(run)
             while waiting:
-                to_look_at = [run for run in waiting if run._loop is None] if news.empty() else []
+                to_look_at = (
+                    [run for run in waiting if not isinstance(run._driver, Loop)] if news.empty() else []
+                )
                 with suppress(queue.Empty):
                     to_look_at.append(news.get(timeout=LOOK_SECONDS))
                 for run in to_look_at:
                     if run in waiting and run._status_at_end() is not None:
                         del waiting[run]
                         yield run
+
+    def _run(self, uid: str) -> Run:
+        return Run(Place(self._loop.store, uid), self._loop)
 
     def _is_elsewhere(self, outputs: Outputs) -> bool:
         """Whether the upstream is another host's, so that nothing in the store leads to it."""
@@ -143,7 +149,7 @@ class Host:
             # A round that has seen the old source must lose its save.
             return evolve(saved, status=evolve(status, revision=status.revision + 1))
         if not status.done:
-            Run(self._loop.store, uid, self._loop).wait()
+            self._run(uid).wait()
             raise Conflict(f"the map {uid} has changed since it was read")
         return evolve(saved, status=next_generation(status), abort_reason=None)
 

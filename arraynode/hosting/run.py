@@ -5,11 +5,11 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from attrs import evolve
 
@@ -18,17 +18,17 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
-from arraynode.document.changes import changed
+from arraynode.document.changes import Changes
 from arraynode.hosting.chains.reducing import output_values
-from arraynode.hosting.loop.loop import LOOK_SECONDS as LOOK_SECONDS
-from arraynode.hosting.loop.loop import Loop
+from arraynode.hosting.loop.driver import Driver
+from arraynode.hosting.loop.runner import Runner
+from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
-from arraynode.hosting.stores.store import Conflict, SavedMap, Store, read_existing
-from arraynode.storage.prefix.owner import own_table
-from arraynode.storage.records.archive import Archive, Stream
+from arraynode.hosting.stores.store import LOOK_SECONDS, SavedMap, update
+from arraynode.storage.records.archive import Stream
 from arraynode.storage.results.following import Cursor
-from arraynode.storage.results.reading import Result, lost_among, read_results, results_at
+from arraynode.storage.results.reading import Result, lost_among
 
 _RESULTS_AT_ONCE = 4096
 
@@ -40,11 +40,9 @@ class Run:
     `abort`, `scale`, `suspend` and `resume` return at once.
     """
 
-    def __init__(self, store: Store, uid: str, loop: Loop | None = None, place: Place | None = None) -> None:
-        self._store, self._uid, self._loop = store, uid, loop
-        self._place = place or Place(store, uid)
-        self._last_read: SavedMap | None = None
-        """Held so that a store need not read the spec's items again."""
+    def __init__(self, place: Place, driver: Driver | None = None) -> None:
+        self._place, self._uid = place, place.uid
+        self._driver = driver or (Runner(place) if isinstance(place, RunFolder) else Driver())
 
     @classmethod
     def open(
@@ -54,9 +52,7 @@ class Run:
 
         A folder's `wait` drives the map, or follows the process that does.
         """
-        from arraynode.hosting.folder_run import run_in
-
-        return run_in(Ref(os.fspath(ref), namespace, context).open())
+        return cls(Ref(os.fspath(ref), namespace, context).open())
 
     def __repr__(self) -> str:
         return f"<Run {self._uid!r}>"
@@ -64,12 +60,12 @@ class Run:
     @property
     def spec(self) -> ArraySpec:
         """With what a retry or a `scale` has changed."""
-        return self._read().spec
+        return self._place.spec
 
     @property
     def status(self) -> Status:
         """The latest that was saved."""
-        return self._read().status
+        return self._place.status
 
     def wait(self, timeout: float | None = None) -> Status:
         """Return the status once the map is done, whatever its phase, or raise TimeoutError.
@@ -85,11 +81,14 @@ class Run:
     def results(self, *, failed: bool = False) -> Iterator[Result]:
         """One result for each item, or each `failed` one, in order. One that is lost raises LostResult."""
         self._place.check_data()
-        saved = self._read()
-        if failed:
-            indexes = list(saved.status.columns.phase.find(SubtaskPhase.FAILED.value))
-            return results_at(saved.spec, saved.status, indexes)
-        return read_results(saved.spec, saved.status)
+        saved = self._place.saved
+        indexes = list(saved.status.columns.phase.find(SubtaskPhase.FAILED.value)) if failed else None
+
+        def results() -> Iterator[Result]:
+            with self._place.open_results() as read:
+                yield from read(saved.spec, saved.status, indexes)
+
+        return results()
 
     def follow(self, ordered: bool = True) -> Iterator[Result]:
         """Yield each result once, as its item ends, until the map is done. Raises what `wait` does.
@@ -97,24 +96,31 @@ class Run:
         In order, a result waits for those before it. Items that never started come once the map is done.
         """
         cursor = Cursor(ordered)
-        for last_status in self._until_done():
-            saved = self._read()
-            ended = cursor.take(status := last_status or saved.status)
-            if saved.spec.task is None and (status.size or status.done):
-                saved = self._read_with_task()
-            while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
-                yield from results_at(saved.spec, status, indexes)
+        with self._place.open_results() as read:
+            for last_status in self._until_done():
+                saved = self._place.saved
+                ended = cursor.take(status := last_status or saved.status)
+                if status.size or status.done:
+                    saved = self._place.saved_with_task()
+                while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
+                    yield from read(saved.spec, status, indexes)
 
     def outputs(self, name: str) -> Outputs:
         """That output of every item, as items or as a constant of another map. It can be iterated too."""
-        spec = self._read_with_task().spec
+        self._place.check_commands()
+        spec = self._place.saved_with_task().spec
         types = (spec.task.outputs or {"stdout": "str"}) if spec.task else {}
         if name not in types:
             known = ", ".join(types) or "none"
             raise ValueError(f"the map {self._uid} has no output {name!r:.60}; it has: {known}")
         size = None if spec.open else spec.size
         outputs = Outputs(
-            uid=self._uid, name=name, type=types[name], size=size, folder=self._place.address, read=self._read
+            uid=self._uid,
+            name=name,
+            type=types[name],
+            size=size,
+            folder=self._place.address,
+            read=lambda: self._place.saved,
         )
         return evolve(outputs, values=lambda: output_values(outputs, self.follow(), lambda: self.status))
 
@@ -125,7 +131,7 @@ class Run:
         if stream not in (None, "stdout", "stderr"):
             raise ValueError(f"stream must be 'stdout' or 'stderr', not {stream!r:.60}")
         subtask = subtask_of(self.status, index, attempt)
-        if not subtask.attempts or (archive := self._open_logs()) is None:
+        if not subtask.attempts or (archive := self._place.open_logs()) is None:
             return ""
         streams: tuple[Stream, ...] = (stream,) if stream else ("stdout", "stderr")
         number = subtask.attempt if attempt is None else attempt
@@ -133,7 +139,7 @@ class Run:
             data = b"".join(chunk for each in streams for chunk in archive.log(index, number, each))
         return data.decode(errors="replace")
 
-    def retry(self, only: Iterable[int] | None = None, **changes: Any) -> None:
+    def retry(self, only: Iterable[int] | None = None, **changes: Unpack[Changes]) -> None:
         """Run again what did not succeed in a map that is done, or `only` some of it.
 
         `only` may name a success whose stored result is lost.
@@ -141,17 +147,17 @@ class Run:
         `image`, `env`, `resources`, `cpu`, `memory` and `gpu`. A local run folder takes `env` too.
         No type may change. A suspension is lifted.
         """
+        self._place.check_commands()
         indexes = None if only is None else list(only)
-        changes.setdefault("suspend", False)
 
         def retried(saved: SavedMap) -> SavedMap:
             status = without_successes(saved.status, lost_among(saved.spec, saved.status, indexes or ()))
-            spec = self._changed(self._place.spec_to_retry(saved.spec), changes)
+            after = self._place.changed(saved, {"suspend": False, **changes}, is_retry=True)
             following = next_generation(status, indexes)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved
-            self._check(spec)
-            return evolve(saved, spec=spec, status=following, abort_reason=None)
+            self._driver.check_change(saved, after)
+            return evolve(after, status=following, abort_reason=None)
 
         self._change(retried)
 
@@ -166,27 +172,22 @@ class Run:
 
     def scale(self, parallelism: int) -> None:
         """Run that many at once from now on. Nothing that runs is stopped."""
+        self._place.check_commands()
         amend(self, parallelism=parallelism)
 
     def suspend(self) -> None:
         """Start nothing new from the map's next round until `resume`. What runs may finish."""
+        self._place.check_commands("suspended")
         amend(self, suspend=True)
 
     def resume(self) -> None:
         """Lift a suspension."""
         amend(self, suspend=False)
 
-    def _open_logs(self) -> Archive | None:
-        saved = self._read_with_task()
-        if saved.spec.task is None or saved.spec.output_prefix is None:
-            return None
-        own_table(saved.spec, saved.status)
-        return Archive(saved.spec.output_prefix, self._uid)
-
     def _until_done(self, timeout: float | None = None) -> Iterator[Status | None]:
         """Yields None whenever the map may have changed, and at last the status with which it is done."""
         deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), threading.Event()
-        with self._watching(news.set):
+        with self._driver.watching(self._uid, news.set):
             yield None
             while (status := self._status_at_end()) is None:
                 if (seconds_left := deadline - time.monotonic()) <= 0:
@@ -198,52 +199,23 @@ class Run:
 
     async def _wait_async(self) -> Status:
         news = asyncio.Event()
-        with self._watching(partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)):
+        with self._driver.watching(
+            self._uid, partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+        ):
             while (status := self._status_at_end()) is None:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(news.wait(), LOOK_SECONDS)
                 news.clear()
         return status
 
-    def _watching(self, callback: Callable[[], Any]) -> AbstractContextManager[None]:
-        return self._loop.watching(self._uid, callback) if self._loop else nullcontext()
-
     def _status_at_end(self) -> Status | None:
         """None while there is more to wait for. Raises what keeps the map from going on."""
-        if (saved := self._read()).status.done:
-            return saved.status
-        if self._loop:
-            is_ending = saved.abort_reason is not None or saved.status.phase.final
-            for each in [saved] if is_ending else self._loop.sources.with_upstreams(saved):
-                self._loop.check(each.spec.uid)
-                if each.status.open:
-                    self._loop.give_source(each.spec.uid, None)
-                if each.abort_reason is None and (missing := self._loop.sources.missing(each)):
-                    raise ValueError(missing)
-        return None
-
-    def _changed(self, spec: ArraySpec, changes: Mapping[str, Any]) -> ArraySpec:
-        return changed(spec, **changes)
-
-    def _check(self, spec: ArraySpec) -> None:
-        if self._loop:
-            self._loop.traits.check(spec)
-
-    def _read(self) -> SavedMap:
-        saved = self._last_read = read_existing(self._store, self._uid)
-        return saved
-
-    def _read_with_task(self) -> SavedMap:
-        """A resource's task needs its stored items, so this raises what keeps them from being read."""
-        if self.spec.task is None:
-            self._place.check_data()
-        return self._read()
+        return saved.status if self._driver.is_over(saved := self._place.saved) else None
 
     def _change(self, change: Callable[[SavedMap], SavedMap]) -> None:
         self._place.check_steerable()
-        update(self._store, self._uid, lambda saved: change(saved or self._read()))
-        if self._loop:
-            self._loop.wake(self._uid)
+        update(self._place.store, self._uid, lambda saved: change(saved or self._place.saved))
+        self._driver.wake(self._uid)
 
 
 def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtask:
@@ -258,14 +230,4 @@ def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtas
 
 def amend(run: Run, **changes: Any) -> None:
     """Change a map's spec, and stay in this generation."""
-    run._change(lambda saved: evolve(saved, spec=run._changed(saved.spec, changes)))
-
-
-def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
-    """Change a map in the store, whatever its rounds save meanwhile."""
-    while True:
-        before = store.read(uid)
-        with suppress(Conflict):
-            if (after := change(before)) is not before:
-                store.write(after, replacing=before)
-            return
+    run._change(lambda saved: run._place.changed(saved, changes))

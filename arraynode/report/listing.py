@@ -55,8 +55,8 @@ def _described(place: Place, since: float, command: str) -> list[str]:
 def _cells(path: Path) -> list[str]:
     try:
         with closing((folder := RunFolder.open(path)).store):
-            plan = folder.plan
-            command = f"{plan.function.name}()" if plan.function else shlex.join(plan.task.command)
+            function = folder.settings.function
+            command = f"{function.name}()" if function else shlex.join(folder.task.command)
             return _described(folder, (path / STORE).stat().st_mtime, command)
     except (ValueError, OSError) as error:
         return [f"unreadable: {describe(error)}"]

@@ -5,7 +5,8 @@ import time
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.places.place import Place
-from arraynode.hosting.run import LOOK_SECONDS, subtask_of
+from arraynode.hosting.run import subtask_of
+from arraynode.hosting.stores.store import LOOK_SECONDS
 from arraynode.report.streams import STDERR, STDOUT, say, write_all
 from arraynode.storage.records.archive import Archive, Stream
 
@@ -21,10 +22,10 @@ def print_logs(place: Place, index: int, attempt: int | None, *, follow: bool) -
     number = subtask.attempt if attempt is None else attempt
     if subtask.phase is SubtaskPhase.PENDING and not follow:
         say(f"item {index} has not started")
-    elif place.kind.live_log_note and not (follow or _is_over(status, index, number)):
+    elif place.settings.live_log_note and not (follow or _is_over(status, index, number)):
         if _print_live(place, index, number, follow=False):
             return
-        say(f"item {index} {place.kind.live_log_note}")
+        say(f"item {index} {place.settings.live_log_note}")
     with place.open_archive() as archive:
         _print_attempt(place, archive, index, number, follow=follow)
         while follow and attempt is None and place.status.subtask(index).attempt > number:

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from typing import Any, TextIO
 
 from arraynode.core.columns import ORIGINS
-from arraynode.hosting.plan import Plan
+from arraynode.hosting.places.place import Place
 from arraynode.storage.results.reading import Printed, Result
 
 _OWN_FIELDS = ("index", "phase", "attempts", "inputs", "outputs", "error")
 
 
-def write_field(plan: Plan, field: str, results: Iterable[Result], stream: TextIO) -> str:
+def write_field(place: Place, field: str, results: Iterable[Result], stream: TextIO) -> str:
     """Line i is item i's. An item that lacks the output has an empty line. Returns words that name it."""
-    group, name = _find(plan, field)
+    group, name = _find(place, field)
     lacking, first = 0, ""
     for result in results:
         line = result.to_dict() | {"result": {each: getattr(result, each) for each in ORIGINS}}
@@ -29,11 +29,11 @@ def write_field(plan: Plan, field: str, results: Iterable[Result], stream: TextI
     return first and f"{first}{others} no {field!r}: an empty line keeps the place"
 
 
-def _find(plan: Plan, field: str) -> tuple[str, str]:
+def _find(place: Place, field: str) -> tuple[str, str]:
     """The part of a result that has the field, if any, and its name there. An output wins over an input."""
-    task = plan.task
+    task = place.task
     groups = {"outputs": list(task.outputs) or ["stdout"], "": list(_OWN_FIELDS), "inputs": list(task.inputs)}
-    has_free_names = plan.spec.agent and not task.outputs  # An agent names its outputs item by item.
+    has_free_names = place.spec.agent and not task.outputs  # An agent names its outputs item by item.
     if field.startswith("result.") or not has_free_names:
         groups["result"] = list(ORIGINS)
     for group, names in groups.items():

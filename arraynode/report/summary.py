@@ -13,7 +13,8 @@ from arraynode.core.status import Status, Subtask
 from arraynode.hosting.chains.upstream_run import why_waiting
 from arraynode.hosting.places.folder import CALL_AGAIN
 from arraynode.hosting.places.place import Place
-from arraynode.hosting.plan import Launch
+from arraynode.hosting.settings.kubernetes import PodSettings, namespace_of
+from arraynode.hosting.settings.record import Launch
 from arraynode.report.counts import Estimate, count_hits, describe_counts, describe_origins, visible_counts
 from arraynode.report.streams import describe, escaped
 from arraynode.storage.records.archive import Archive
@@ -29,7 +30,7 @@ _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
-    status = place.status
+    status, settings = place.status, place.settings
     estimate = _estimate(place, status) if has_runner else None
     return {
         "name": place.spec.name,
@@ -43,7 +44,7 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
         "counts": _counts(place, status, has_runner=has_runner),
         **({"cached": count_hits(status)} if place.spec.cache or "cached" in status.origins else {}),
         **({"generation": status.generation} if status.generation else {}),
-        **({"commands": _commands(place)} if place.plan.replaced else {}),
+        **({"commands": _commands(place)} if place.settings.replaced else {}),
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
@@ -55,9 +56,9 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
             for group in status.errors()
         ],
         "output_prefix": place.prefix or None,
-        "executor": place.plan.executor,
-        "context": place.plan.context,
-        "namespace": place.plan.namespace,
+        "executor": place.settings.traits.name,
+        "context": settings.context if isinstance(settings, PodSettings) else None,
+        "namespace": namespace_of(place.spec),
     }
 
 
@@ -98,11 +99,11 @@ def _is_suspended(place: Place, status: Status) -> bool:
 
 def describe_launches(place: Place) -> list[str]:
     """What the generations ran, if a retry changed that. Variables may be secret, so they are left out."""
-    plan = place.plan
-    firsts = [0, *(last + 1 for last in plan.replaced)] if plan.replaced else []
-    lines, env = [], plan.launch_of(0).env
+    spec, settings = place.spec, place.settings
+    firsts = [0, *(last + 1 for last in settings.replaced)] if settings.replaced else []
+    lines, env = [], settings.launch_of(spec, 0).env
     for first in firsts:
-        launch = plan.launch_of(first)
+        launch = settings.launch_of(spec, first)
         variables = " (with other variables)" if launch.env != env else ""
         lines.append(f"since generation {first}: {command_line(launch)}{variables}")
         env = launch.env
@@ -115,11 +116,11 @@ def command_line(launch: Launch) -> str:
 
 
 def _commands(place: Place) -> list[tuple[str, ...]]:
-    return [place.plan.launch_of(each).command for each in range(place.status.generation + 1)]
+    return [place.settings.launch_of(place.spec, each).command for each in range(place.status.generation + 1)]
 
 
 def how_to_go_on(place: Place) -> str:
-    if place.plan.function:
+    if place.settings.function:
         return CALL_AGAIN
     if _is_unended_stream(place):
         return f"repeat its `arraynode run` with --dir {place.ref}, and the stream from its start"
@@ -127,7 +128,7 @@ def how_to_go_on(place: Place) -> str:
 
 
 def _is_unended_stream(place: Place) -> bool:
-    return place.status.open and place.plan.upstream is None
+    return place.status.open and not place.spec.upstreams
 
 
 def command_on(place: Place, verb: str) -> str:
@@ -136,20 +137,20 @@ def command_on(place: Place, verb: str) -> str:
 
 def jobs_left(place: Place) -> Iterator[str]:
     """A line about the jobs that outlive their runner, if there can be any."""
-    if place.kind.outlives_host and (count := place.status.live):
-        jobs = place.kind.jobs_left.format(count=count, plan=place.plan)
+    if place.settings.traits.outlives_host and (count := place.status.live):
+        jobs = place.settings.jobs_left.format(count=count, spec=place.spec)
         yield f"its {jobs}: a resume adopts them, and `{command_on(place, 'abort')}` ends them"
 
 
 def _waiting(place: Place, status: Status) -> str:
     with suppress(ValueError, OSError):  # The runner names an upstream that is gone.
-        if not status.phase.final and (why := why_waiting(place.plan.upstream)):
+        if not status.phase.final and (why := why_waiting(place.spec)):
             return why
     return status.waiting
 
 
 def _counts(place: Place, status: Status, *, has_runner: bool) -> dict[str, int]:
-    return visible_counts(status, tasks_live=has_runner or place.kind.outlives_host)
+    return visible_counts(status, tasks_live=has_runner or place.settings.traits.outlives_host)
 
 
 def _estimate(place: Place, status: Status) -> Estimate | None:

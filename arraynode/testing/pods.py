@@ -54,7 +54,10 @@ class SimulatedPods:
         if not (run is None or callable(run)):
             raise ValueError(f"run must be a function of (spec, index, inputs), not {run!r:.60}")
         self.traits = Traits(
-            clock=self.clock, advance=self._advance, check=lambda spec: self._table.check(spec)
+            name="simulated",
+            clock=self.clock,
+            advance=self._advance,
+            check=lambda spec: self._table.check(spec),
         )
         self._outcome: Callable[..., str] = outcome
         self._outcome_takes_spec = _needs_three_arguments(outcome)

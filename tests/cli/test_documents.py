@@ -88,15 +88,13 @@ def test_flags_override_the_document_and_the_rest_stays(monkeypatch):
         "copilotImage: copilot",
         head=HEAD.replace("name: m", "name: m, namespace: ours"),
     )
-    spec = plan(
-        "map.yaml --retries 0 --fail-fast --min-success-ratio 1 --timeout off --output-prefix run/o"
-    ).spec
+    spec = plan("map.yaml --retries 0 --fail-fast --min-success-ratio 1 --timeout off --output-prefix run/o")
     assert (spec.retries, spec.system_retries, spec.keep_going, spec.threshold) == (0, 5, False, 2)
-    assert (spec.timeout_seconds, spec.output_prefix, spec.pod) == (None, "o", None)
+    assert (spec.timeout_seconds, spec.output_prefix, spec.pod) == (None, str(Path("run/o").absolute()), None)
 
     use_context("one")
     monkeypatch.setenv("KUBECONFIG", "kubeconfig")
-    spec = plan("--executor kubernetes --cpu 2 --env B=c map.yaml").spec
+    spec = plan("--executor kubernetes --cpu 2 --env B=c map.yaml")
     assert (spec.retries, spec.timeout_seconds, spec.pod.image, spec.pod.namespace) == (2, 9, "a", "ours")
     assert (spec.pod.resources, spec.pod.env) == ({"cpu": "2", "memory": "1Gi"}, {"A": "a", "B": "c"})
 

@@ -34,10 +34,10 @@ def kubeconfig(tmp_path, monkeypatch):
 
 
 def set_up(flags):
-    """Do all that `run` does before it starts a task, and return the plan as the folder keeps it."""
+    """Do all that `run` does before it starts a task, and return the map as the folder keeps it."""
     ctx = commands.run.make_context("run", [*f"--range 2 {flags}".split(), "--", "true"])
     with start(Path("run"), *plan_run(RunFlags.of(ctx), Path("run"))) as folder:
-        return folder.store.plan()
+        return folder.saved
 
 
 def test_every_flag_is_kept_in_the_run_folder(monkeypatch):
@@ -50,14 +50,14 @@ def test_every_flag_is_kept_in_the_run_folder(monkeypatch):
         " --spot-toleration a.io/b=c:NoSchedule --unschedulable-timeout off --start-timeout 2m"
     )
     spec, pod = plan.spec, plan.spec.pod
-    assert (plan.context, plan.namespace) == ("two", "two-ns")
+    assert (plan.settings.context, pod.namespace) == ("two", "two-ns")
     assert pod.resources == {"cpu": "500m", "memory": "1Gi", "nvidia.com/gpu": "2"}
     assert (pod.env, pod.secrets, pod.template["spec"]) == ({"A": "b=c"}, ("s",), {"priority": 3})
     assert (pod.image, pod.copilot_image, pod.storage_secret) == ("i", "copilot", "keys")
     assert spec.interruptible
     assert (spec.unschedulable_timeout_seconds, spec.start_timeout_seconds) == (None, 120)
-    assert plan.cluster.spot_node_selector == {"pool": "spot"}
-    assert plan.cluster.spot_tolerations == (
+    assert plan.settings.spot_node_selector == {"pool": "spot"}
+    assert plan.settings.spot_tolerations == (
         {"key": "spot", "operator": "Exists"},
         {"key": "a.io/b", "operator": "Equal", "value": "c", "effect": "NoSchedule"},
     )

@@ -30,7 +30,7 @@ class AgentBackend(Backend):
     check = staticmethod(check_spec)
 
     def __init__(self, registry: AgentRegistry, cwd: str) -> None:
-        self.traits = Traits(needs_uploads=True, cwd=os.path.abspath(cwd))
+        self.traits = Traits(name="agent", needs_uploads=True, cwd=os.path.abspath(cwd))
         self._calls = AgentCalls(registry)
         self._jobs: dict[str, AgentJob] = {}
         self._coroutines: set[Future[None]] = set()

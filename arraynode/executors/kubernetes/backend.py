@@ -37,7 +37,7 @@ _REMOVED_LOG = b"unable to retrieve container logs for "
 
 
 class PodBackend(Backend):
-    traits = Traits(needs_uploads=True)
+    traits = Traits(name="kubernetes", needs_uploads=True)
     jobs_per_call = 1
     calls_at_once = 16
 

@@ -38,7 +38,7 @@ class LocalBackend(Backend):
     reads_records = True
 
     def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
-        self.traits = Traits(queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)
+        self.traits = Traits(name="local", queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)
         self._new_workplace = partial(JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env)
         self._processes, self.slots_in_use = processes, 0
         self.capacity = Capacity(_DESCRIPTORS_A_TASK, may_raise=True)

@@ -43,7 +43,7 @@ class SlurmBackend(Backend):
     """Between two runs of squeue, a poll is answered from the last, with what was submitted since."""
 
     def __init__(self, options: Sequence[Option], cwd: str, interval_seconds: float) -> None:
-        self.traits = Traits(cwd=cwd, env={}, adds_pod_env=True)
+        self.traits = Traits(name="slurm", cwd=cwd, env={}, adds_pod_env=True)
         self.poll_seconds = min(interval_seconds, 0.5)
         self._options, self._interval_seconds = options, interval_seconds
         self._commands = Commands(dict(options).get("clusters") or "")

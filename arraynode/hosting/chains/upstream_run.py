@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping
 
+from arraynode.core.spec import ArraySpec
+from arraynode.core.upstream import Outputs
 from arraynode.hosting.places.folder import STORE, RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref, open_address
-from arraynode.hosting.plan import Upstream
-from arraynode.hosting.run import LOOK_SECONDS
 from arraynode.hosting.stores import lock
+from arraynode.hosting.stores.store import LOOK_SECONDS
 from arraynode.items.names import LONE_INPUT
 from arraynode.storage.prefix.owner import is_vacant
 from arraynode.storage.results.publish_names import STDOUT
@@ -42,17 +43,20 @@ def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
     return RunFolder.open(path)
 
 
-def outputs_of(folder: Place, wanted: Collection[str]) -> tuple[Upstream, dict[str, str]]:
-    """The link to that run, and the types of the inputs that it gives."""
-    if folder.plan.function:
+def outputs_of(place: Place, wanted: Collection[str]) -> dict[str, Outputs]:
+    """The items that the map gives another, by the name of each input."""
+    if place.settings.function:
         raise ValueError(
-            f"--items-from: {folder.ref} holds the results of a Python function, which have no types"
+            f"--items-from: {place.ref} holds the results of a Python function, which have no types"
         )
-    spec, outputs = folder.spec, folder.plan.task.outputs
+    spec, outputs = place.spec, place.task.outputs
     if spec.agent and not outputs:
-        raise ValueError(f"--items-from: {folder.ref} declares no outputs, and its agents print nothing")
-    names, types = inputs_from(outputs, wanted)
-    return Upstream(folder=folder.address, uid=spec.uid, outputs=names), types
+        raise ValueError(f"--items-from: {place.ref} declares no outputs, and its agents print nothing")
+    (names, types), size = inputs_from(outputs, wanted), None if spec.open else spec.size
+    return {
+        name: Outputs(uid=spec.uid, name=output, type=types[name], size=size, folder=place.address)
+        for name, output in names.items()
+    }
 
 
 def inputs_from(outputs: Mapping[str, str], wanted: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -63,7 +67,10 @@ def inputs_from(outputs: Mapping[str, str], wanted: Collection[str]) -> tuple[di
     return {name: STDOUT}, {name: "str"}
 
 
-def open_upstream(upstream: Upstream) -> Place:
+def open_upstream(spec: ArraySpec) -> Place | None:
+    """The run that the map's items come from, if any. Raises ValueError if that run is gone."""
+    if (upstream := next(iter(spec.upstreams.values()), None)) is None:
+        return None
     try:
         folder = open_address(upstream.folder)
     except ValueError as error:
@@ -75,9 +82,9 @@ def open_upstream(upstream: Upstream) -> Place:
     return folder
 
 
-def why_waiting(upstream: Upstream | None) -> str:
+def why_waiting(spec: ArraySpec) -> str:
     """Empty unless nobody drives the upstream map. Raises ValueError if it is gone."""
-    folder = open_upstream(upstream) if upstream else None
+    folder = open_upstream(spec)
     if folder is None or folder.has_runner() or folder.status.done:
         return ""
     return f"the upstream run is stopped. To go on with it: arraynode resume {folder.ref}"
@@ -86,12 +93,12 @@ def why_waiting(upstream: Upstream | None) -> str:
 class UpstreamWatch:
     """Says once that the upstream has stopped. It looks anew, as an open store outlives its file."""
 
-    def __init__(self, upstream: Upstream | None, say: Callable[[str], None]) -> None:
-        self._upstream, self._say = upstream, say
+    def __init__(self, spec: ArraySpec, say: Callable[[str], None]) -> None:
+        self._spec, self._say = spec, say
         self._said, self._due = "", 0.0
 
     def look(self) -> None:
         if time.monotonic() >= self._due:
-            if (why := why_waiting(self._upstream)) not in ("", self._said):
+            if (why := why_waiting(self._spec)) not in ("", self._said):
                 self._say(f"waiting: {why}")
             self._said, self._due = why, time.monotonic() + _WATCH_SECONDS

@@ -22,9 +22,10 @@ from arraynode.core.status import Status
 from arraynode.executors import Executor, traits_of
 from arraynode.hosting.chains.reducing import Reduction, Unresolved
 from arraynode.hosting.chains.sources import Sources
+from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.pace import MAX_AHEAD, Pace
 from arraynode.hosting.loop.simulated_time import SimulatedTime
-from arraynode.hosting.stores.store import Conflict, NotYet, SavedMap, Store, read_existing
+from arraynode.hosting.stores.store import LOOK_SECONDS, Conflict, NotYet, SavedMap, Store, read_existing
 from arraynode.node import BUSY_SECONDS, ArrayNode, Round
 from arraynode.sinks import Sink
 from arraynode.storage.prefix.final_status import write_final_status
@@ -34,8 +35,6 @@ from copilot.storage import StorageUnavailable, is_full_or_failing
 
 log = logging.getLogger(__name__)
 
-# Another process's save wakes nobody, and a signal to another thread is noticed only between waits.
-LOOK_SECONDS = 0.2
 _POLL_SECONDS = 0.05
 """The time between rounds on an executor that wakes nobody."""
 _CLOSE_SECONDS = 10.0
@@ -68,6 +67,7 @@ class Hooks:
 @define
 class _ActiveMap:
     node: ArrayNode
+    executor_name: str
     pace: Pace = Factory(Pace)
     reduction: Reduction | None = None
     generation: int = 0
@@ -77,7 +77,7 @@ class _ActiveMap:
     """The round that makes the map done, which is saved only after this write of its final status."""
 
 
-class Loop:
+class Loop(Driver):
     """Runs on threads of its own from `start` to `close`. With one worker, one thread calls the executor."""
 
     def __init__(
@@ -104,7 +104,7 @@ class Loop:
         self._failures: dict[str, int] = {}
         self._active: dict[str, _ActiveMap] = {}
         self._errors: dict[str, Exception] = {}
-        self._watchers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._watchers: defaultdict[str, list[Callable[[], object]]] = defaultdict(list)
         self._turns_lock, self._watchers_lock = threading.Lock(), threading.Lock()
         self._is_closed = False
         self._unsubscribe: Callable[[], None] = lambda: None
@@ -144,6 +144,21 @@ class Loop:
         if rows is not None or self.sources.give_up(read_existing(self.store, uid)):
             self.wake(uid)
 
+    def check_change(self, before: SavedMap, after: SavedMap) -> None:
+        self.traits.check(after.spec)
+
+    def is_over(self, saved: SavedMap) -> bool:
+        if saved.status.done:
+            return True
+        is_ending = saved.abort_reason is not None or saved.status.phase.final
+        for each in [saved] if is_ending else self.sources.with_upstreams(saved):
+            self.check(each.spec.uid)
+            if each.status.open:
+                self.give_source(each.spec.uid, None)
+            if each.abort_reason is None and (missing := self.sources.missing(each)):
+                raise ValueError(missing)
+        return False
+
     def check(self, uid: str) -> None:
         """Raise what keeps the map from going on, if waiting is not likely to mend it."""
         if error := self._errors.get(uid) or (self._time and self._time.error):
@@ -152,8 +167,7 @@ class Loop:
             raise RuntimeError(f"the host is closed, and the map {uid} is not done")
 
     @contextmanager
-    def watching(self, uid: str, callback: Callable[[], None]) -> Iterator[None]:
-        """`callback` is called from the loop's threads when a read or a `check` may answer differently."""
+    def watching(self, uid: str, callback: Callable[[], object]) -> Iterator[None]:
         with self._watchers_lock:
             self._watchers[uid].append(callback)
         try:
@@ -231,7 +245,10 @@ class Loop:
             if status.done or not (result.status.done and spec.task):
                 return result
             active = self._active[spec.uid]
-            active.ending = result, in_background(partial(write_final_status, spec, result.status))
+            active.ending = (
+                result,
+                in_background(partial(write_final_status, spec, result.status, active.executor_name)),
+            )
             active.ending[1].add_done_callback(
                 lambda write: None if write.exception() else self.wake_soon(spec.uid)
             )
@@ -250,13 +267,13 @@ class Loop:
         if (active := self._active.get(spec.uid)) is None:
             node = ArrayNode(
                 spec,
-                executor=self._hooks.executor_for(spec, self._executor),
+                executor=(executor := self._hooks.executor_for(spec, self._executor)),
                 sink=self._sink,
                 clock=self.traits.clock,
                 on_change=self.wake_soon,
                 _intake=self._intake,
             )
-            active = self._active[spec.uid] = _ActiveMap(node)
+            active = self._active[spec.uid] = _ActiveMap(node, traits_of(executor).name)
         try:
             self._give_spec(active, saved)
         except (Unresolved, ValueError) as why:

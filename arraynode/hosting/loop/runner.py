@@ -5,18 +5,22 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
+from arraynode.background import in_background
 from arraynode.core.spec import Rows
 from arraynode.core.status import Status
+from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.loop import Hooks, Loop
 from arraynode.hosting.places.folder import RunFolder
-from arraynode.hosting.run import LOOK_SECONDS
 from arraynode.hosting.stores.lock import Busy
-from arraynode.hosting.stores.store import Conflict, SavedMap
+from arraynode.hosting.stores.store import LOOK_SECONDS, Conflict, SavedMap
 from arraynode.node import Round
+from arraynode.storage.results.publish import Publisher
 from copilot.limits.backoff import Backoff
 from copilot.storage import DiskError, StorageUnavailable
 
@@ -26,18 +30,32 @@ _T = TypeVar("_T")
 _STOP_SECONDS = 30.0
 
 
-def drive(folder: RunFolder, rows: Rows | None = None) -> Generator[Status, None, None]:
-    """Drive the map until it is done, and yield its saved status several times a second.
+def drive(
+    folder: RunFolder, sleep: Callable[[float], None], rows: Rows | None = None
+) -> Generator[Status, None, None]:
+    """Drive the map until it is done and published, and yield its saved status several times a second.
 
-    The caller holds the folder's lock. Closing the generator ends local tasks, leaves others running and
-    records nothing against either, so the map can be resumed. A stream with no `rows` is cut short.
+    The caller holds the folder's lock. `sleep(0)` is called often, and may raise to stop the run. That, or
+    closing the generator, ends local tasks, leaves others running and records nothing against either, so the
+    map can be resumed. A stream with no `rows` is cut short.
     """
+    with Publisher(folder.settings.publication, folder.task, folder.prefix, folder.status) as publisher:
+        with closing(_statuses(folder, rows)) as statuses:
+            for status in statuses:
+                publisher.show(status)
+                yield status
+                sleep(0)
+        publisher.finish(sleep)
+
+
+def _statuses(folder: RunFolder, rows: Rows | None) -> Generator[Status, None, None]:
     generation = _OneGeneration(folder.status)
     if generation.status.done:
+        yield generation.status
         return
     with (
         folder.open_sink() as sink,
-        folder.kind.open(folder.plan, folder.work_dir) as executor,
+        folder.settings.open(folder.spec, folder.work_dir) as executor,
         # A loop is freed only by the garbage collector, and must not keep the store open until then.
         closing(Loop(executor, weakref.proxy(folder.store), sink=sink, hooks=generation)) as loop,
     ):
@@ -104,38 +122,58 @@ def when_storage_answers(
 
 
 class _Stopped(Exception):
-    """Unwinds a background runner that was told to stop."""
+    """Unwinds a run in the background that was told to stop."""
 
 
-class BackgroundRunner:
-    """Takes the folder, unless another runner comes first, and drives it on a thread of its own."""
+class Runner(Driver):
+    """Drives a folder in the background once someone waits for it, unless another process does."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.error: Exception | None = None
-        self.stopping = threading.Event()
-        self.thread = threading.Thread(target=self._work, args=[folder], name="arraynode-runner", daemon=True)
-        atexit.register(self.stop)
-        self.thread.start()
+        self._folder, self._lock, self._stopping = folder, threading.Lock(), threading.Event()
+        self._work: Future[None] | None = None
+        weakref.finalize(self, self._stopping.set)
 
-    def stop(self) -> None:
-        """Return once local tasks are gone. The map can be resumed."""
-        self.stopping.set()
-        self.thread.join(_STOP_SECONDS)
+    def check_change(self, before: SavedMap, after: SavedMap) -> None:
+        after.settings.check(after.spec)
+        if after.settings.launch(after.spec) != before.settings.launch(before.spec):
+            after.settings.settled(after.spec, None)
 
-    def _work(self, folder: RunFolder) -> None:
+    @contextmanager
+    def watching(self, uid: str, callback: Callable[[], object]) -> Iterator[None]:
         try:
-            with suppress(Busy, _Stopped), ExitStack() as held:
-                when_storage_answers(lambda: held.enter_context(folder.taken()), log.warning, self._sleep)
-                with folder.publisher() as publisher, closing(drive(folder)) as statuses:
-                    for status in statuses:
-                        publisher.show(status)
-                        self._sleep(0)
-                    publisher.finish()
-        except Exception as error:
-            self.error = error
-        finally:
-            atexit.unregister(self.stop)
+            yield
+        except KeyboardInterrupt:
+            if work := self._work:
+                _stop(work, self._stopping)
+            raise
 
-    def _sleep(self, seconds: float) -> None:
-        if self.stopping.wait(seconds):
+    def is_over(self, saved: SavedMap) -> bool:
+        """When this is true, all is published and the folder is free."""
+        with self._lock:
+            if self._work and self._work.done():
+                work, self._work = self._work, None
+                work.result()
+            if not (self._work or self._folder.has_runner() or self._folder.status.done):
+                self._folder.check_commands()
+                self._stopping.clear()
+                self._work = in_background(partial(_drive_alone, self._folder, self._stopping))
+                atexit.register(stop := partial(_stop, self._work, self._stopping))
+                self._work.add_done_callback(lambda _: atexit.unregister(stop))
+            return saved.status.done and self._work is None
+
+
+def _drive_alone(folder: RunFolder, stopping: threading.Event) -> None:
+    def sleep(seconds: float) -> None:
+        if stopping.wait(seconds):
             raise _Stopped
+
+    with suppress(Busy, _Stopped), ExitStack() as held:
+        when_storage_answers(lambda: held.enter_context(folder.taken()), log.warning, sleep)
+        for _ in drive(folder, sleep):
+            pass
+
+
+def _stop(work: Future[None], stopping: threading.Event) -> None:
+    """Return once local tasks are gone. The map can be resumed."""
+    stopping.set()
+    wait([work], _STOP_SECONDS)

@@ -1,8 +1,8 @@
 """A run folder: what is in it, and how to open one.
 
-    run.db      the plan and the status
+    run.db      the spec, the settings and the status
     events.db   the events
-    data/       the output prefix, unless the plan names another
+    data/       the output prefix, unless the spec names another
     work/       scratch space of the attempts that run
 
 No file names the folder's own path, so it can be moved or copied.
@@ -11,14 +11,14 @@ No file names the folder's own path, so it can be moved or copied.
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Self
 
+from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.hosting.places.place import Place
-from arraynode.hosting.plan import Plan
+from arraynode.hosting.places.place import Place, ReadResults
 from arraynode.hosting.stores import lock
 from arraynode.hosting.stores.folder import DEFAULT_PREFIX, Damaged, FolderStore
 from arraynode.sinks.sqlite import SqliteSink, recent_rate
@@ -26,7 +26,7 @@ from arraynode.storage.inputs.staging import given_table
 from arraynode.storage.prefix import owner
 from arraynode.storage.records.archive import Archive
 from arraynode.storage.results.calls import CallJournal
-from arraynode.storage.results.publish import Publisher
+from arraynode.storage.results.reading import Result, with_origins
 from copilot import storage
 
 STORE = "run.db"
@@ -40,9 +40,9 @@ _WORK = "work"
 
 
 def stored_prefix(given: str | None, folder: Path) -> str:
-    """The output prefix as a plan keeps it: relative if it is inside the run folder."""
+    """The output prefix as the folder's store will give it back: a URL, or a full path with no link in it."""
     if given is None:
-        return DEFAULT_PREFIX
+        return os.fspath(folder.absolute() / DEFAULT_PREFIX)
     if not storage.is_local(given):
         return given.rstrip("/")
     place, home = Path(os.path.expanduser(storage.local_path(given))).resolve(), folder.resolve()
@@ -51,11 +51,11 @@ def stored_prefix(given: str | None, folder: Path) -> str:
     inside = place.relative_to(home)
     if not inside.parts or inside.parts[0].startswith((STORE, EVENTS)) or inside.parts[0] == _WORK:
         raise ValueError(f"the output prefix {given} is in the way of the run folder's own files")
-    return os.fspath(inside)
+    return os.fspath(folder.absolute() / inside)
 
 
 def stored_location(what: str, given: str) -> str:
-    """A path or URL as a plan keeps it, so that it is the same place from any folder."""
+    """A path or URL in a form that names the same place from any folder."""
     if not given:
         raise ValueError(f"{what} needs a folder or a URL")
     if not storage.is_local(given):
@@ -63,10 +63,9 @@ def stored_location(what: str, given: str) -> str:
     return os.path.abspath(os.path.expanduser(storage.local_path(given)))
 
 
-def own_places(folder: Path, prefix: str | None) -> list[str]:
-    """The full names of what a run keeps. `prefix` is as a plan has it."""
-    names = (STORE, EVENTS, _WORK, prefix or DEFAULT_PREFIX)
-    return [os.path.abspath(folder / name) if storage.is_local(name) else name for name in names]
+def own_places(folder: Path) -> list[str]:
+    """The full names of what a run keeps beside its prefix."""
+    return [os.path.abspath(folder / name) for name in (STORE, EVENTS, _WORK)]
 
 
 class RunFolder(Place):
@@ -79,7 +78,7 @@ class RunFolder(Place):
         self.home = path.absolute()
         self.address = os.path.abspath(path)
         store = FolderStore(path / STORE)
-        super().__init__(store, store.plan().spec.uid)
+        super().__init__(store, store.saved().spec.uid)
         self.is_driven_here = False
         """Whether this process drives the map, and so may reuse the commits that its executor has read."""
 
@@ -101,10 +100,6 @@ class RunFolder(Place):
         return folder
 
     @property
-    def plan(self) -> Plan:
-        return self.store.plan()
-
-    @property
     def ref(self) -> str:
         return shlex.quote(str(self.path))
 
@@ -124,8 +119,8 @@ class RunFolder(Place):
         storage.note_login_has_worked(self.prefix)
         with lock.locked(self.home, name=self.path), self.prefix_taken():
             self.check_resumable()
-            if not (self.status.phase.final or self.store.saved().abort_reason):
-                self.kind.check(self.plan)
+            if not (self.status.phase.final or self.saved.abort_reason):
+                self.settings.check(self.spec)
             yield
 
     @contextmanager
@@ -140,39 +135,49 @@ class RunFolder(Place):
         return SqliteSink(self.home / EVENTS)
 
     def open_archive(self) -> Archive:
-        return (
-            self.open_journal()
-            if self.plan.function
-            else Archive(self.prefix, self.spec.uid, uses_recent=self.is_driven_here)
-        )
+        if function := self.settings.function:
+            return CallJournal(storage.join(self.prefix, function.journal))
+        return Archive(self.prefix, self.uid, uses_recent=self.is_driven_here)
 
-    def open_journal(self) -> CallJournal:
-        """For a function's map."""
-        assert self.plan.function is not None
-        return CallJournal(storage.join(self.prefix, self.plan.function.journal))
+    def open_logs(self) -> Archive | None:
+        return self.open_archive() if self.settings.function else super().open_logs()
 
-    def refuse_for_function(self) -> NoReturn:
-        raise ValueError(f"{self.path} holds the map of a Python function: {CALL_AGAIN}")
+    @contextmanager
+    def open_results(self) -> Iterator[ReadResults]:
+        def from_journal(_spec: ArraySpec, status: Status, indexes: Sequence[int] | None) -> Iterator[Result]:
+            assert isinstance(journal, CallJournal)
+            return with_origins(
+                journal.results(status.subtasks() if indexes is None else status.subtasks_at(indexes)), status
+            )
 
-    def publisher(self) -> Publisher:
-        return Publisher(self.plan.publication, self.plan.task, self.prefix, self.status)
+        if self.settings.function:
+            with self.open_archive() as journal:
+                yield from_journal
+        else:
+            with super().open_results() as read:
+                yield read
+
+    def check_commands(self, verb: str = "") -> None:
+        if self.settings.function:
+            advice = f", which cannot be {verb}: stop it, and later" if verb else ":"
+            raise ValueError(f"{self.path} holds the map of a Python function{advice} {CALL_AGAIN}")
 
     def check_data(self) -> None:
-        if self.plan.function:
-            return  # Its journal is checked as it is read.
-        owner.check_owner(self.prefix, self.plan.spec.uid)
+        if self.settings.function:
+            return  # A function's journal is checked as it is read.
+        owner.check_owner(self.prefix, self.uid)
         try:
-            table = given_table(self.prefix, self.plan.task)
+            table = given_table(self.prefix, self.task)
         except FileNotFoundError as error:
             raise Damaged(self.prefix, "its item table is missing") from error
-        if self.plan.is_listed and table.digest != self.plan.items_digest:
+        if not self.spec.has_late_rows and table.digest != self.settings.items_digest:
             raise Damaged(self.prefix, "its item table is not this run's")
         if table.size and not table.is_chained:
             table.row(table.size - 1)  # A file that was cut short has lost its end.
 
     def check_resumable(self) -> None:
         """Find damage before more work is done on top of it."""
-        if self.plan.function:
+        if self.settings.function:
             return
         events = self.home / EVENTS
         if not events.is_file() or events.stat().st_size == 0:

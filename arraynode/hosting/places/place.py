@@ -1,25 +1,31 @@
 """Where a map is kept, as its readers see it: a host's store, a run folder, a resource or a prefix."""
 
 import shlex
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn
 
 from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.hosting.executors import ExecutorKind, kind_of
-from arraynode.hosting.plan import Cluster, Plan, Slurm
+from arraynode.core.task import Task
+from arraynode.hosting.settings import NAMED
+from arraynode.hosting.settings.record import Launch, RunSettings
 from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.prefix.final_status import read_final_status
+from arraynode.storage.prefix.owner import own_table
 from arraynode.storage.records.archive import Archive
-from copilot import storage
+from arraynode.storage.results.reading import Result, read_results, results_at
+
+ReadResults = Callable[[ArraySpec, Status, Sequence[int] | None], Iterator[Result]]
+"""Gives the results of those items, or of all."""
 
 
 class Place:
-    """As it stands, a map in a host's store."""
+    """This class stands for a map in a host's store."""
 
-    context: str | None = None
     address = ""
     """What `open_address` takes, in any process. Empty if only the host can reach the map."""
 
@@ -32,37 +38,62 @@ class Place:
         return shlex.quote(self.address or self.uid)
 
     @property
+    def saved(self) -> SavedMap:
+        # The last read is held, so that a store need not read the spec's items again.
+        saved = self._last_read = read_existing(self.store, self.uid)
+        return saved
+
+    @property
     def spec(self) -> ArraySpec:
-        return read_existing(self.store, self.uid).spec
+        return self.saved.spec
 
     @property
     def status(self) -> Status:
-        return read_existing(self.store, self.uid).status
+        return self.saved.status
+
+    @property
+    def settings(self) -> RunSettings:
+        return self.saved.settings
+
+    @property
+    def task(self) -> Task:
+        """For a function, this is the task that its readers are shown."""
+        if self.settings.function:
+            return Task(inputs={"item": "json"}, outputs={"result": "json"})
+        return task_and_prefix(self.spec)[0]
+
+    @property
+    def launch(self) -> Launch:
+        return self.settings.launch(self.spec)
 
     @property
     def prefix(self) -> str:
         return self.spec.output_prefix or ""
-
-    @property
-    def plan(self) -> Plan:
-        """Only a run folder keeps a plan. Elsewhere, the spec's options tell which executor it was for."""
-        spec = self.spec
-        plan = Plan(spec=spec, items_digest="", cwd="/", agents="host" if spec.agent else None)
-        if not (pod := spec.pod):
-            return plan
-        if pod.image or pod.template or pod.namespace or not storage.is_local(spec.output_prefix or ""):
-            return evolve(plan, cluster=Cluster(context=self.context))
-        return evolve(plan, slurm=Slurm())
-
-    @property
-    def kind(self) -> ExecutorKind:
-        return kind_of(self.plan)
 
     def has_runner(self) -> bool:
         return not self.status.done
 
     def open_archive(self) -> Archive:
         return Archive(self.prefix, self.uid)
+
+    def open_logs(self) -> Archive | None:
+        """As `open_archive`, once the prefix is known to be the map's. A map with no task has no logs."""
+        if (saved := self.saved_with_task()).spec.task is None:
+            return None
+        own_table(saved.spec, saved.status)
+        return self.open_archive()
+
+    def open_results(self) -> AbstractContextManager[ReadResults]:
+        return nullcontext(_read_under_prefix)
+
+    def saved_with_task(self) -> SavedMap:
+        """A resource's task needs its stored items, so this raises what keeps them from being read."""
+        if self.spec.task is None:
+            self.check_data()
+        return self.saved
+
+    def check_commands(self, verb: str = "") -> None:
+        """Raises ValueError for the map of a Python function, which only its caller can drive or change."""
 
     def check_data(self) -> None:
         """Raises ValueError or OSError if the prefix cannot give this map's results."""
@@ -73,9 +104,9 @@ class Place:
     def delete(self) -> None:
         """Remove what keeps the map apart from its files, if anything does."""
 
-    def spec_to_retry(self, spec: ArraySpec) -> ArraySpec:
-        """What the changes of a retry are laid over."""
-        return spec
+    def changed(self, saved: SavedMap, changes: dict[str, Any], *, is_retry: bool = False) -> SavedMap:
+        spec, settings = saved.settings.changed(saved.spec, saved.status.generation, **changes)
+        return evolve(saved, spec=spec, settings=settings)
 
     def recent_rate(self, status: Status) -> float | None:
         return None
@@ -85,12 +116,17 @@ class Place:
         return None
 
 
+def _read_under_prefix(spec: ArraySpec, status: Status, indexes: Sequence[int] | None) -> Iterator[Result]:
+    return read_results(spec, status) if indexes is None else results_at(spec, status, indexes)
+
+
 class EndedPrefix(Place):
     """A prefix with a final status, which is a store of one map that cannot be written."""
 
     def __init__(self, prefix: str) -> None:
-        spec, status = read_final_status(prefix)
-        self.address, self._saved = prefix, SavedMap(spec=spec, status=status)
+        spec, status, executor = read_final_status(prefix)
+        settings = NAMED.get(executor, RunSettings)()
+        self.address, self._saved = prefix, SavedMap(spec=spec, status=status, settings=settings)
         super().__init__(self, spec.uid)
 
     def uids(self) -> list[str]:

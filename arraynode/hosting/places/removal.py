@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from contextlib import closing
 from pathlib import Path
 
@@ -66,14 +65,14 @@ def remove_run(path: Path, *, data: bool) -> list[str]:
 
 
 def _refuse_jobs_left(folder: RunFolder) -> None:
-    if folder.kind.outlives_host and folder.status.has_begun and not folder.status.done:
-        abort = f"arraynode abort {shlex.quote(os.fspath(folder.path))}"
+    if folder.settings.traits.outlives_host and folder.status.has_begun and not folder.status.done:
+        abort = f"arraynode abort {folder.ref}"
         raise ValueError(f"{folder.path} has not ended, and may still have pods or jobs: `{abort}` ends them")
 
 
 def _remove_jobs(folder: RunFolder, *, data: bool) -> str | None:
     """The jobs of a function's map have a prefix that is named by its random uid."""
-    if not (root := folder.plan.function and folder.plan.function.jobs_root):
+    if not (root := folder.settings.function and folder.settings.function.jobs_root):
         return None
     prefix = storage.join(root, folder.spec.uid)
     if data:

@@ -26,6 +26,8 @@ from arraynode.executors.kubernetes.log_marks import without_marks
 from arraynode.executors.kubernetes.manifest import task_container
 from arraynode.executors.kubernetes.names import pod_name
 from arraynode.hosting.places.place import EndedPrefix, Place
+from arraynode.hosting.settings.agents import AgentSettings
+from arraynode.hosting.settings.kubernetes import PodSettings
 from arraynode.hosting.stores.store import Conflict, SavedMap
 from arraynode.kube.client import (
     ApiError,
@@ -122,7 +124,7 @@ class ResourcePlace(Place):
                 raise ValueError("a resource retries all that did not succeed: --only is for run folders")
             guard["resourceVersion"] = body["metadata"]["resourceVersion"]
             patch = {"retry": max(_retries(body)) + 1, "abort": None}
-            before = evolve(before, spec=self.spec_to_retry(before.spec))
+            before = evolve(before, spec=self._spec_to_retry(before.spec))
         elif saved.abort_reason != before.abort_reason:
             patch = {"abort": True}
         old = _as_fields(before.spec)
@@ -150,7 +152,12 @@ class ResourcePlace(Place):
             self._inputs = ItemTable(self.prefix).inputs
             self._saved = evolve(self._saved, spec=self._spec_of(self.body, status.size))
 
-    def spec_to_retry(self, spec: ArraySpec) -> ArraySpec:
+    def changed(self, saved: SavedMap, changes: dict[str, Any], *, is_retry: bool = False) -> SavedMap:
+        return super().changed(
+            evolve(saved, spec=self._spec_to_retry(saved.spec)) if is_retry else saved, changes
+        )
+
+    def _spec_to_retry(self, spec: ArraySpec) -> ArraySpec:
         """The resource's spec as it is now, which an apply may have set apart from the task in force."""
         if not (spec.task or spec.size):
             return spec
@@ -208,9 +215,9 @@ class ResourcePlace(Place):
         spec = _without_task(body, prefix, status.size)
         with suppress(ValueError):
             spec = spec if self._inputs is None else self._spec_of(body, status.size)
-        saved = SavedMap(
-            spec=spec, status=status, abort_reason="aborted" if body["spec"].get("abort") else None
-        )
+        settings = AgentSettings() if "agent" in body["spec"] else PodSettings(context=self.context)
+        reason = "aborted" if body["spec"].get("abort") else None
+        saved = SavedMap(spec=spec, status=status, abort_reason=reason, settings=settings)
         self.body, self._saved, self._read_at = body, saved, time.monotonic()
 
     def _spec_of(self, body: Object, size: int) -> ArraySpec:

@@ -5,7 +5,6 @@ repeated, so a set-up that was killed at any point is finished by the next.
 """
 
 import os
-import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,11 +14,20 @@ from typing import Any
 
 from attrs import evolve
 
-from arraynode.hosting.executors import kind_of
+from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
 from arraynode.hosting.places.folder import STORE, RunFolder
-from arraynode.hosting.plan import OTHER_COMMAND, OTHER_ENV, OTHER_IMAGE, OTHER_ITEMS, Plan
+from arraynode.hosting.settings.record import (
+    OTHER_COMMAND,
+    OTHER_ENV,
+    OTHER_IMAGE,
+    OTHER_ITEMS,
+    Description,
+    RunSettings,
+)
 from arraynode.hosting.stores import lock
 from arraynode.hosting.stores.folder import FolderStore
+from arraynode.hosting.stores.store import SavedMap, update
 from arraynode.items.sources import Items
 from arraynode.storage.arrivals.stream import check_replay
 from arraynode.storage.inputs.staging import OtherRun, given_table
@@ -35,20 +43,19 @@ _RETRY_ARGUMENTS = {
 
 
 @contextmanager
-def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
-    """Give the folder for `plan`, locked and set up. If it is refused, all is left as it was."""
+def start(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> Iterator[RunFolder]:
+    """Give the map's folder, locked and set up. If the map is refused, all is left as it was."""
     with ExitStack() as held:
         with ExitStack() as undo:
             _make_folders(path, undo)
             _hold(lock.locked(path), held, undo)
             if not (path / STORE).exists():
-                _create_store(path, plan, undo)
+                _create_store(path, SavedMap(spec=spec, status=Status.initial(spec), settings=settings), undo)
             folder = RunFolder(path)
             undo.callback(folder.store.close)  # NFS keeps a deleted file in its folder while it is open.
-            if folder.plan.function:
-                folder.refuse_for_function()
-            plan = plan.with_retries_of(folder.plan)
-            if difference := folder.plan.difference(plan):
+            folder.check_commands()
+            spec, settings = settings.with_retries_of(spec, (folder.spec, folder.settings))
+            if difference := folder.settings.difference(folder.spec, (spec, settings)):
                 raise _refusal(folder, difference)
             if folder.store.is_set_up():
                 storage.note_login_has_worked(folder.prefix)
@@ -58,25 +65,23 @@ def start(path: Path, plan: Plan, items: Items) -> Iterator[RunFolder]:
             else:
                 _take_prefix(folder, held, undo)
                 _fill(folder, items, undo)
-            _adopt_policy(folder, plan)
+            update(
+                folder.store, folder.uid, lambda saved: _with_policy(saved or folder.saved, spec, settings)
+            )
             undo.pop_all()
         yield folder
 
 
-def settled(plan: Plan, path: Path) -> Plan:
-    """The plan with what its executor settles before a run, such as the namespace of its pods."""
-    return kind_of(plan).settle(plan, lambda: earlier_plan(path))
-
-
-def earlier_plan(path: Path) -> Plan | None:
+def earlier_description(path: Path) -> Description | None:
     with suppress(ValueError):  # `start` names the damage.
-        return RunFolder(path).plan if (path / STORE).is_file() else None
+        if (path / STORE).is_file():
+            return (folder := RunFolder(path)).spec, folder.settings
     return None
 
 
 def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Read a stream as far as the folder has it, and refuse one that differs. Returns it from its start."""
-    status, task = folder.status, folder.plan.task
+    status, task = folder.status, folder.task
     try:
         check_replay(folder.spec, status, islice(rows, status.size if status.open else None))
     except ValueError as error:
@@ -86,7 +91,7 @@ def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict
 
 
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:
-    advice, quoted = "use another --dir for this one", shlex.quote(str(folder.path))
+    advice, quoted = "use another --dir for this one", folder.ref
     if (arguments := _RETRY_ARGUMENTS.get(difference)) and folder.store.is_set_up():
         abort = "" if folder.status.done else f"arraynode abort {quoted} && "
         advice += f", or keep its results and run the rest: {abort}arraynode retry {quoted} {arguments}"
@@ -106,12 +111,12 @@ def _make_folders(path: Path, undo: ExitStack) -> None:
         undo.callback(remove_if_empty, missing)
 
 
-def _create_store(path: Path, plan: Plan, undo: ExitStack) -> None:
+def _create_store(path: Path, saved: SavedMap, undo: ExitStack) -> None:
     if not owner.is_vacant(os.fspath(path)):
         raise ValueError(
             f"{path} is not empty and is not a run folder (it has no {STORE}): use another --dir"
         )
-    FolderStore.create(path / STORE, plan)
+    FolderStore.create(path / STORE, saved)
     undo.callback(_remove_contents, path, last=STORE)
 
 
@@ -131,11 +136,11 @@ def _hold(taken: AbstractContextManager[None], held: ExitStack, undo: ExitStack)
 def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
     try:
         folder.open_sink().close()
-        uploads, digest = folder.kind.needs_uploads, folder.plan.items_digest
-        if folder.plan.is_listed:
-            owner.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
-        else:
+        uploads, digest = folder.settings.traits.needs_uploads, folder.settings.items_digest
+        if folder.spec.has_late_rows:
             owner.claim_and_stage(folder.spec, None, uploads=uploads)
+        else:
+            owner.claim_and_stage(folder.spec, items, uploads=uploads, items_digest=digest)
     except BaseException as error:
         if storage.is_local(folder.prefix) or isinstance(error, ValueError):
             undo.callback(_give_up, folder.prefix, folder.spec.uid)
@@ -152,15 +157,15 @@ def _give_up(place: str, uid: str) -> None:
         owner.give_up(place, uid)
 
 
-def _adopt_policy(folder: RunFolder, plan: Plan) -> None:
-    kept = folder.plan.spec
-    plan = evolve(
-        plan, spec=evolve(plan.spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or plan.spec.suspend)
+def _with_policy(saved: SavedMap, spec: ArraySpec, settings: RunSettings) -> SavedMap:
+    """A map that is done keeps its policy. It takes the items all the same, as an upstream may have moved."""
+    kept = saved.spec
+    if saved.status.done:
+        spec = evolve(kept, items=spec.items)
+    spec = evolve(spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or spec.suspend)
+    return (
+        saved if (spec, settings) == (kept, saved.settings) else evolve(saved, spec=spec, settings=settings)
     )
-    if folder.status.done:
-        plan = evolve(folder.plan, publication=plan.publication, upstream=plan.upstream, slurm=plan.slurm)
-    if plan != folder.plan:
-        folder.store.replace_plan(plan)
 
 
 def _remove_contents(path: Path, *, last: str) -> None:

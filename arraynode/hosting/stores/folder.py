@@ -1,4 +1,4 @@
-"""The SQLite file that holds a run folder's plan and its status, as a store of one map."""
+"""The SQLite file that holds a run folder's spec, settings and status, as a store of one map."""
 
 import json
 import os
@@ -12,8 +12,11 @@ from typing import Any
 import cattrs
 from attrs import evolve
 
+from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.hosting.plan import Plan
+from arraynode.hosting.settings import NAMED
+from arraynode.hosting.settings.record import Description, RunSettings
+from arraynode.hosting.stores.folder_v1_to_v3 import upgraded
 from arraynode.hosting.stores.store import Conflict, SavedMap
 from arraynode.storage.sqlite.errors import plain_errors
 from arraynode.storage.sqlite.files import connect
@@ -21,9 +24,7 @@ from copilot import storage
 from copilot.errors import Error
 from copilot.formats.documents import is_altered, refuse_newer, with_checksum
 
-FORMAT_VERSION = 3
-"""Version 2 is for a stream or a chained map, which an older reader would take for a list. Version 3 is for a
-map on Slurm, which it would run on the login node."""
+FORMAT_VERSION = 4
 DEFAULT_PREFIX = "data"
 _SCHEMA = """
 CREATE TABLE run (
@@ -43,8 +44,13 @@ class Damaged(ValueError, Error):
         super().__init__(f"{place} is damaged ({detail}): restore it, or start again with another --dir")
 
 
-def _plan_text(plan: Plan) -> str:
-    return with_checksum(json.dumps(cattrs.unstructure(plan)))
+def _described(saved: SavedMap, home: Path) -> str:
+    """No stored path leads into the folder itself, so that the folder can be moved."""
+    spec, prefix = saved.spec, Path(saved.spec.output_prefix or home / DEFAULT_PREFIX)
+    if prefix.is_relative_to(home):
+        spec = evolve(spec, output_prefix=os.fspath(prefix.relative_to(home)))
+    settings = {"executor": saved.settings.traits.name, "settings": cattrs.unstructure(saved.settings)}
+    return with_checksum(json.dumps({"spec": spec.to_dict(), **settings}))
 
 
 class FolderStore:
@@ -57,7 +63,7 @@ class FolderStore:
     def __init__(self, path: Path) -> None:
         self._path, self._home = path, path.absolute().parent
         self._lock = threading.RLock()
-        self._last_read: tuple[int, Plan, SavedMap] | None = None
+        self._last_read: tuple[int, SavedMap] | None = None
         """With SQLite's `data_version` of that time, which only another connection's write changes."""
         with plain_errors(path, Damaged):
             self._db = connect(path, "rw")
@@ -65,31 +71,24 @@ class FolderStore:
         self.close.atexit = False  # A runner's thread may still be saving.
         try:
             self._check_format()
-            self._current()
+            self.saved()
         except BaseException:
             self.close()
             raise
 
     @staticmethod
-    def create(path: Path, plan: Plan, status: Status | None = None) -> None:
+    def create(path: Path, saved: SavedMap) -> None:
         """Write a new store in one step, so that it is whole or absent. A function's needs no set-up."""
-        status = status or Status.initial(plan.spec)
+        described, status = _described(saved, path.absolute().parent), saved.status
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
-            db.execute(f"PRAGMA user_version = {3 if plan.slurm else 1 if plan.is_listed else 2}")
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             db.execute(_SCHEMA)
-            db.execute(
-                "INSERT INTO run VALUES (?, ?, NULL, ?, ?)",
-                (
-                    _plan_text(plan),
-                    bool(plan.function),
-                    status.revision,
-                    json.dumps(status.to_dict()),
-                ),
-            )
+            row = described, bool(saved.settings.function), status.revision, json.dumps(status.to_dict())
+            db.execute("INSERT INTO run VALUES (?, ?, NULL, ?, ?)", row)
             storage.write_bytes(os.fspath(path), db.serialize())
 
     def uids(self) -> list[str]:
-        return [self.plan().spec.uid]
+        return [self.saved().spec.uid]
 
     def read(self, uid: str) -> SavedMap | None:
         saved = self.saved()
@@ -99,27 +98,28 @@ class FolderStore:
         with self._lock:
             with plain_errors(self._path, Damaged), self._db:
                 self._db.execute("BEGIN EXCLUSIVE")
-                version, plan, current = self._current()
+                current, version = self.saved(), self._row("PRAGMA data_version")[0]
                 if current is not replacing and current != replacing:
                     raise Conflict(f"{self._path} has changed since it was read")
-                if saved.spec is not current.spec:
-                    plan = plan.with_spec(saved.spec, current.status.generation)
-                    if saved.spec.pod != plan.spec.pod:
-                        saved = evolve(saved, spec=evolve(saved.spec, pod=plan.spec.pod))
-                    self._set(plan=_plan_text(plan))
+                if saved.spec is not current.spec or saved.settings is not current.settings:
+                    self._set(plan=_described(saved, self._home))
+                    self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
                 status = json.dumps(saved.status.to_dict())
                 self._set(abort_reason=saved.abort_reason, revision=saved.status.revision, status=status)
-            self._last_read = version, plan, saved
+            self._last_read = version, saved
 
     def saved(self) -> SavedMap:
-        """The one map. Its output prefix is a full path or a URL, which the plan's need not be."""
-        return self._current()[2]
-
-    def plan(self) -> Plan:
-        return self._current()[1]
-
-    def replace_plan(self, plan: Plan) -> None:
-        self._set(plan=_plan_text(plan))
+        """The one map. Its output prefix is a full path or a URL."""
+        with self._lock:
+            (version,) = self._row("PRAGMA data_version")
+            if self._last_read is None or self._last_read[0] != version:
+                described, text, reason = self._row("SELECT plan, status, abort_reason FROM run")
+                (spec, settings), status = self._description(described), self._status(text)
+                self._last_read = (
+                    version,
+                    SavedMap(spec=spec, status=status, abort_reason=reason, settings=settings),
+                )
+            return self._last_read[1]
 
     def is_set_up(self) -> bool:
         """Whether every other file of the run was written. From then on, a missing one is damage."""
@@ -128,26 +128,19 @@ class FolderStore:
     def mark_set_up(self) -> None:
         self._set(set_up=1)
 
-    def _current(self) -> tuple[int, Plan, SavedMap]:
-        with self._lock:
-            (version,) = self._row("PRAGMA data_version")
-            if self._last_read is None or self._last_read[0] != version:
-                plan, status, abort_reason = self._row("SELECT plan, status, abort_reason FROM run")
-                plan = self._plan(plan)
-                prefix = plan.spec.output_prefix or DEFAULT_PREFIX
-                prefix = os.fspath(self._home / prefix) if storage.is_local(prefix) else prefix
-                spec = evolve(plan.spec, output_prefix=prefix, items=plan.columns)
-                saved = SavedMap(spec=spec, status=self._status(status), abort_reason=abort_reason)
-                self._last_read = version, plan, saved
-            return self._last_read
-
-    def _plan(self, text: str) -> Plan:
+    def _description(self, text: str) -> Description:
         try:
             if is_altered(text.encode(), document := json.loads(text)):
                 raise ValueError("its checksum differs")
-            return cattrs.structure(document, Plan)
-        except (ValueError, TypeError, AttributeError, cattrs.BaseValidationError) as error:
+            document = document if "settings" in document else upgraded(document)
+            spec = ArraySpec.from_dict(document["spec"])
+            settings = cattrs.structure(document["settings"], NAMED.get(document["executor"], RunSettings))
+        except (ValueError, TypeError, AttributeError, KeyError, cattrs.BaseValidationError) as error:
             raise Damaged(self._path, "its plan cannot be read") from error
+        prefix = spec.output_prefix or DEFAULT_PREFIX
+        return evolve(
+            spec, output_prefix=os.fspath(self._home / prefix) if storage.is_local(prefix) else prefix
+        ), settings
 
     def _status(self, text: str) -> Status:
         try:

@@ -1,14 +1,19 @@
 """Where a host keeps its maps."""
 
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 from attrs import field, frozen
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from arraynode.hosting.settings.record import RunSettings
 from copilot.errors import Error
+
+LOOK_SECONDS = 0.2
+"""How often a store is read again, as another process's save wakes nobody."""
 
 
 @frozen(kw_only=True)
@@ -21,6 +26,8 @@ class SavedMap:
     """Set once someone has asked for this generation to be aborted."""
     submitted: Mapping[str, Any] = field(factory=dict, repr=False)
     """Plain JSON: the spec as it was last submitted, which a retry or a `scale` does not change."""
+    settings: RunSettings = field(factory=RunSettings, repr=False)
+    """The engine's own: how a run folder or a resource runs the map. A host's store need not keep this."""
 
 
 class Conflict(Error):
@@ -51,6 +58,16 @@ def read_existing(store: Store, uid: str) -> SavedMap:
     if (saved := store.read(uid)) is None:
         raise ValueError(f"the map {uid} is no longer in its store")
     return saved
+
+
+def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
+    """Change a map in the store, whatever its rounds save meanwhile."""
+    while True:
+        before = store.read(uid)
+        with suppress(Conflict):
+            if (after := change(before)) is not before:
+                store.write(after, replacing=before)
+            return
 
 
 class MemoryStore:

@@ -68,11 +68,13 @@ class PageFacts:
 def gather_facts(place: Place) -> PageFacts:
     has_runner = place.has_runner()
     status, spec = place.status, place.spec
-    census = take_census(status, tasks_live=has_runner or place.kind.outlives_host)
-    function = place.plan.function
+    census = take_census(status, tasks_live=has_runner or place.settings.traits.outlives_host)
+    function = place.settings.function
     command = _cut(function.name if function else shlex.join(spec.task.command if spec.task else ()))
-    facts = PageFacts(spec.name, command, place.plan.executor, spec.parallelism, status, has_runner, census)
-    facts.clock_note = place.kind.clock_note
+    facts = PageFacts(
+        spec.name, command, place.settings.traits.name, spec.parallelism, status, has_runner, census
+    )
+    facts.clock_note = place.settings.clock_note
     facts.origins = [*describe_origins(status), *describe_launches(place)]
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
     if not (function or spec.task):
@@ -81,7 +83,7 @@ def gather_facts(place: Place) -> PageFacts:
         return facts
     with place.open_archive() as archive, _noting(facts, OSError):
         with _noting(facts, ValueError):
-            _read_times(facts, archive, is_journaled=place.kind.has_journal and not place.plan.task.outputs)
+            _read_times(facts, archive, is_journaled=place.settings.has_journal and not place.task.outputs)
         with _noting(facts, ValueError):
             _read_examples(facts, archive)
         with _noting(facts, ValueError):
@@ -144,12 +146,12 @@ def _read_examples(facts: PageFacts, archive: Archive) -> None:
 
 
 def _read_inputs(facts: PageFacts, place: Place, archive: Archive) -> None:
-    table = archive if isinstance(archive, CallJournal) else given_table(place.prefix, place.plan.task)
+    table = archive if isinstance(archive, CallJournal) else given_table(place.prefix, place.task)
     items = {timed.item for timed in facts.timing.slowest()}
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):
         stored = next(table.rows_between(item, item + 1)) or {}  # An item whose upstream failed has no row.
-        row = {name: value for name, value in stored.items() if name not in place.plan.task.constants}
+        row = {name: value for name, value in stored.items() if name not in place.task.constants}
         facts.inputs[item] = _cut(", ".join(f"{name} = {_plain(value)}" for name, value in row.items()))
 
 

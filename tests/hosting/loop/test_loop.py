@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 from arraynode import ArraySpec, MemoryStore, Run, Status
 from arraynode.hosting.loop.loop import Hooks, Loop
+from arraynode.hosting.places.place import Place
 from arraynode.hosting.stores.store import NotYet, SavedMap
 from arraynode.testing import SimulatedPods
 from tests.waiting import until
@@ -17,7 +18,7 @@ def looping(hooks, pods, store=None):
     store.write(SavedMap(spec=spec, status=Status.initial(spec)), replacing=None)
     with closing(Loop(pods, store, hooks=hooks)) as loop:
         loop.start()
-        yield loop, Run(store, "m", loop)
+        yield loop, Run(Place(store, "m"), loop)
 
 
 def hanging():

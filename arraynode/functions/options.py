@@ -1,0 +1,173 @@
+"""The keywords of `map` and `imap`: their types, their checks, and the map that they describe."""
+
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from arraynode.core.batching import auto_batch
+from arraynode.core.spec import MAX_ITEMS, ArraySpec
+from arraynode.document.changes import JobOptions
+from arraynode.executors import Executor
+from arraynode.executors.cpus import cpu_count
+from arraynode.functions.retrying import RetryOn, retry_test
+from arraynode.hosting.places.folder import stored_location
+from arraynode.hosting.settings import NAMED
+from arraynode.hosting.settings.kubernetes import PodSettings, default_copilot_image
+from arraynode.hosting.settings.record import Description, Function, RunSettings
+
+_JOBS_A_WORKER = 8
+_MAX_BATCH = 32_768
+_STREAM_BATCH = 4096
+_MAX_CONCURRENCY = 100_000
+_EXECUTORS = ("local", "kubernetes", "slurm")
+_FLAG_NAMES = {
+    "secret": "secrets",
+    "spot_selector": "spot_node_selector",
+    "start_timeout": "start_timeout_seconds",
+    "unschedulable_timeout": "unschedulable_timeout_seconds",
+}
+
+
+class CallOptions(JobOptions, total=False):
+    """The keywords that hold on any executor, beside `parallelism`, `rate` and `retries`."""
+
+    timeout: float | None
+    batch: int | Literal["auto"]
+    progress: bool | None
+    dir: str | os.PathLike[str] | None
+    setup: Callable[[], Any] | None
+    concurrency: int | None
+    retry_on: RetryOn | None
+    gpus: Sequence[int | str] | None
+    reuse: Literal["same-code", "always"]
+    executor: Literal["local", "kubernetes", "slurm"] | Executor
+
+
+class MapOptions(CallOptions, total=False):
+    output_prefix: str | os.PathLike[str] | None
+    namespace: str | None
+    context: str | None
+    owner: Mapping[str, Any] | None
+    pod_template: str | os.PathLike[str] | Mapping[str, Any] | None
+    secret: Sequence[str]
+    spot_selector: Mapping[str, str]
+    spot_node_selector: Mapping[str, str]
+    spot_tolerations: Sequence[Mapping[str, str]]
+    start_timeout: float | None
+    unschedulable_timeout: float | None
+    partition: str | None
+    account: str | None
+    sbatch: Sequence[str]
+
+
+_ON_ANY_EXECUTOR = CallOptions.__optional_keys__ - JobOptions.__optional_keys__ | {
+    "parallelism",
+    "rate",
+    "retries",
+}
+
+
+def _is_list_of(*kinds: type) -> Callable[[object], bool]:
+    return lambda value: (
+        isinstance(value, Sequence) and not isinstance(value, str | bytes) and {*map(type, value)} <= {*kinds}
+    )
+
+
+def _is_executor(value: object) -> bool:
+    return value in _EXECUTORS or (hasattr(value, "launch") and not isinstance(value, type))
+
+
+_CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "errors": ("'raise' or 'return'", lambda value: value in ("raise", "return")),
+    "reuse": ("'same-code' or 'always'", lambda value: value in ("same-code", "always")),
+    "batch": ("'auto' or a whole number", lambda value: value == "auto" or type(value) is int),
+    "executor": (f"an executor, or one of {', '.join(_EXECUTORS)}", _is_executor),
+    "concurrency": (
+        f"a whole number from 1 to {_MAX_CONCURRENCY:,}",
+        lambda value: value is None or (type(value) is int and 1 <= value <= _MAX_CONCURRENCY),
+    ),
+    "gpus": (
+        "a list of device ids",
+        lambda ids: ids is None or (_is_list_of(int, str)(ids) and len(ids) > 0),
+    ),
+    "output_prefix": ("a path", lambda value: isinstance(value, str | os.PathLike | None)),
+    "pod_template": ("a path", lambda value: isinstance(value, str | os.PathLike | Mapping | None)),
+    "partition": ("text", lambda value: isinstance(value, str | None)),
+    "account": ("text", lambda value: isinstance(value, str | None)),
+    "sbatch": ("a list of options", _is_list_of(str)),
+}
+
+
+def check_options(function: object, errors: str, options: MapOptions) -> None:
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {function!r:.60}")
+    if not ((setup := options.get("setup")) is None or callable(setup)):
+        raise TypeError(f"setup must be callable, not {setup!r:.60}")
+    for name, value in {"errors": errors, **options}.items():
+        if name in _CHECKS and not _CHECKS[name][1](value):
+            raise ValueError(f"{name} must be {_CHECKS[name][0]}, not {value!r:.60}")
+    if options.get("gpus") and not is_local(options):
+        raise ValueError("gpus names this machine's devices: give gpu=N to ask an executor for some")
+    retry_test(options.get("retry_on"))
+    # The workers keep the rate and the timeout, but a spec knows which values are right.
+    limits: dict[str, Any] = {"timeout_seconds": options.get("timeout"), "rate": options.get("rate")}
+    limits |= {} if (chunk := chunk_size(options)) is None else {"batch": chunk}
+    try:
+        ArraySpec(name="map", size=0, parallelism=workers(options), **limits)
+    except ValueError as error:
+        raise ValueError(str(error).replace("timeout_seconds", "timeout")) from None
+
+
+def is_local(options: MapOptions) -> bool:
+    return options.get("executor", "local") == "local"
+
+
+def workers(options: MapOptions) -> int:
+    if (parallelism := options.get("parallelism")) is not None:
+        return parallelism
+    return len(options.get("gpus") or ()) or (1 if options.get("concurrency") else cpu_count())
+
+
+def chunk_size(options: MapOptions) -> int | None:
+    return None if (batch := options.get("batch", "auto")) == "auto" else batch
+
+
+def describe(function: object, options: MapOptions, size: int | None, *, keep_going: bool) -> Description:
+    """The size of a stream is None."""
+    name = str(getattr(function, "__qualname__", None) or type(function).__qualname__)
+    parallelism, batch = _jobs(options, size)
+    spec = ArraySpec(
+        name=name,
+        uid=uuid.uuid4().hex,
+        size=size or 0,
+        open=size is None,
+        parallelism=parallelism,
+        batch=batch,
+        retries=options.get("retries", 0),
+        keep_going=keep_going,
+    )
+    executor = options.get("executor", "local")
+    kind = NAMED[executor] if isinstance(executor, str) else RunSettings
+    given: dict[str, Any] = {
+        _FLAG_NAMES.get(key, key): each for key, each in options.items() if key not in _ON_ANY_EXECUTOR
+    }
+    taken = () if is_local(options) else (*kind.keywords, "system_retries", "output_prefix")
+    if strays := sorted(given.keys() - {*taken}):
+        where = " with this executor" * (strays[0] in MapOptions.__optional_keys__)
+        raise TypeError(f"map() got a keyword that it does not take{where}: {strays[0]!r}")
+    if kind is PodSettings and not any(map(given.get, ("image", "pod_template", "template"))):
+        given["image"] = given.get("copilot_image") or default_copilot_image()
+        if not given["image"]:
+            raise ValueError('executor="kubernetes" needs image=, or copilot_image= to use that one')
+    root = (root := given.pop("output_prefix", None)) and stored_location("output_prefix", os.fspath(root))
+    return kind.of(spec, function=Function(name=name, jobs_root=root), **given)
+
+
+def _jobs(options: MapOptions, size: int | None) -> tuple[int, int]:
+    """How many jobs run at once, and how many items each has. Local workers share out a job's items."""
+    count, concurrency, chunk = workers(options), options.get("concurrency") or 1, chunk_size(options)
+    if not is_local(options):
+        return count, chunk or max(auto_batch(size, count), concurrency)
+    batch = _STREAM_BATCH if size is None else min(size // (_JOBS_A_WORKER * count) + 1, _MAX_BATCH)
+    return min(count * concurrency, MAX_ITEMS), max(batch, chunk or 1)

@@ -1,0 +1,24 @@
+"""What a `Run` needs of whatever makes its map's rounds."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+from arraynode.hosting.stores.store import SavedMap
+
+
+class Driver:
+    """This class stands for a map that another process drives, such as a controller. It has nothing to do."""
+
+    def check_change(self, before: SavedMap, after: SavedMap) -> None:
+        """Raise ValueError if the map could not run as a retry would change it."""
+
+    def wake(self, uid: str) -> None:
+        """Hear that the map has changed in its store."""
+
+    def watching(self, uid: str, callback: Callable[[], object]) -> AbstractContextManager[None]:
+        """While someone waits for the map, call back from any thread when `is_over` may change."""
+        return nullcontext()
+
+    def is_over(self, saved: SavedMap) -> bool:
+        """Whether there is no more to wait for. Raises what keeps the map from going on."""
+        return saved.status.done

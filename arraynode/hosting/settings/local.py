@@ -1,0 +1,56 @@
+"""A map on this machine's processes."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from typing import Any, Self
+
+from attrs import evolve, field, frozen
+
+from arraynode.core.pod import check_variables
+from arraynode.core.spec import MAX_ITEMS, ArraySpec
+from arraynode.document.changes import changed
+from arraynode.document.command import SHELL_HINT
+from arraynode.executors import Traits
+from arraynode.executors.local import LocalExecutor
+from arraynode.hosting.settings.record import Launch, RunSettings
+
+
+@frozen(kw_only=True)
+class LocalSettings(RunSettings):
+    traits = Traits(name="local", outlives_host=False, has_slots=True)
+    keywords = ()
+    has_journal = True
+
+    env: Mapping[str, str] = field(
+        factory=dict, repr=False, validator=lambda _, __, env: check_variables(env)
+    )
+    """Variables that tasks get on top of the runner's own."""
+
+    @classmethod
+    def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:
+        """A document describes pods, and of that description local processes use only the variables."""
+        options["env"] = {**(spec.pod.env if spec.pod else {}), **options.get("env", {})}
+        return evolve(spec, pod=None)
+
+    def open(self, spec: ArraySpec, work_dir: str = "") -> LocalExecutor:
+        # The spec's parallelism is the only bound, so a change of it needs no word to the executor.
+        return LocalExecutor(processes=MAX_ITEMS, cwd=self.cwd, work_dir=work_dir, env=self.env)
+
+    def check(self, spec: ArraySpec) -> None:
+        super().check(spec)
+        self.check_cwd()
+        if not (program := self.launch(spec).command[0]) or "{{" in program:
+            return
+        entries = os.get_exec_path({**os.environ, **self.env})
+        path = os.pathsep.join(os.path.join(self.cwd, entry) for entry in entries)
+        if not shutil.which(os.path.join(self.cwd, program) if os.sep in program else program, path=path):
+            hint = SHELL_HINT if " " in program else ""
+            raise ValueError(f"the command {program!r} is not found or not executable{hint}")
+
+    def launch(self, spec: ArraySpec) -> Launch:
+        return evolve(super().launch(spec), env=self.env)
+
+    def _changed(self, spec: ArraySpec, changes: dict[str, Any]) -> tuple[ArraySpec, Self]:
+        settings = evolve(self, env={**self.env, **changes.pop("env", {})})
+        return changed(spec, **changes), settings

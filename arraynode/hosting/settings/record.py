@@ -1,0 +1,194 @@
+"""What is stored beside a map's spec: which executor runs the map, how, and what a run adds to it."""
+
+import os
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Self
+
+from attrs import evolve, field, fields_dict, frozen
+
+from arraynode.core.pod import PodOptions
+from arraynode.core.spec import ArraySpec
+from arraynode.document.changes import FOR_PODS, changed, overridden
+from arraynode.document.command import refuse_line_of_shell
+from arraynode.executors import Executor, Traits
+from arraynode.items.sources import Items
+from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.results.publish_names import Publication
+from copilot.command.placeholders import Command
+
+OTHER_COMMAND, OTHER_IMAGE, OTHER_ENV = "another command", "another image", "another --env"
+OTHER_ITEMS = "other items"
+
+
+@frozen(kw_only=True)
+class Function:
+    """A Python function in place of a task. Its caller holds the code and the items."""
+
+    name: str
+    journal: str = ""
+    """The name of the map's file of calls, under the output prefix."""
+    jobs_root: str | None = None
+    """Where an executor's jobs find their calls and leave their answers. None: under the output prefix."""
+
+
+@frozen
+class Launch:
+    """How an item's task is started: the part of a map's identity that a retry may change."""
+
+    command: tuple[str, ...]
+    images: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)
+
+
+@frozen(kw_only=True)
+class RunSettings:
+    """This class stands for an executor object that a program made itself. A subclass can open its own."""
+
+    traits: ClassVar = Traits(outlives_host=False)
+    """What is known of the executor without opening it, which may take a cluster or a file that is gone."""
+    keywords: ClassVar[Collection[str]] = (
+        *FOR_PODS,
+        *("interruptible", "start_timeout_seconds", "unschedulable_timeout_seconds"),
+    )
+    """The options that only some executors take."""
+    starts_slowly: ClassVar = False
+    """A job takes seconds to start, so `--batch auto` gives it several items."""
+    has_journal: ClassVar = False
+    """The records of a task with no outputs are in the journal of a local prefix."""
+    jobs_left: ClassVar = ""
+    """Says where `{count}` jobs of `{spec}` are once their runner has gone."""
+    live_log_note: ClassVar = ""
+    """Says why a running item's log is not in storage yet, if it is not."""
+    clock_note: ClassVar = ""
+    """Says how far the times in the executor's records can be trusted."""
+
+    cwd: str = ""
+    """The folder that tasks run in."""
+    items_digest: str = ""
+    """Of a map whose rows come late, this names only their source."""
+    publication: Publication | None = None
+    function: Function | None = None
+    replaced: Mapping[int, Launch] = field(factory=dict)
+    """Each launch that a retry replaced, under the last generation that had it."""
+
+    @classmethod
+    def of(cls, spec: ArraySpec, **options: Any) -> tuple[ArraySpec, Self]:
+        """Describe a new map. Each option goes to the field of its name here, or else over the spec."""
+        spec = cls._adapted(spec, options)
+        own = {name: options.pop(name) for name in fields_dict(cls) if name in options}
+        return overridden(spec, **options), cls(cwd=os.getcwd(), **own)
+
+    @classmethod
+    def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:
+        """Keep of the spec what this executor uses, and bring the options into their stored form."""
+        return spec if options.keys().isdisjoint(FOR_PODS) else evolve(spec, pod=spec.pod or PodOptions())
+
+    def open(self, spec: ArraySpec, work_dir: str = "") -> AbstractContextManager[Executor]:
+        raise ValueError("only the program that made this map's executor can run the map")
+
+    def check(self, spec: ArraySpec) -> None:
+        """Before each run, refuse once what would fail every item."""
+        refuse_line_of_shell(task_and_prefix(spec)[0].command)
+        if not self.traits.has_slots:
+            spec.refuse_slot()
+
+    def check_cwd(self) -> None:
+        if not os.path.isdir(self.cwd):
+            raise ValueError(
+                f"the tasks ran in {self.cwd}, which is gone: repeat the `run` from its new place"
+            )
+
+    def settled(self, spec: ArraySpec, earlier: "Description | None") -> tuple[ArraySpec, Self]:
+        """Fill in what the user left to the surroundings. The folder's `earlier` choices come first."""
+        return spec, self
+
+    def preview(self, spec: ArraySpec, items: Items) -> Iterator[str]:
+        """Say what a run would start. Nothing is written, and no cluster is asked."""
+        task = task_and_prefix(spec)[0]
+        if not task.command:
+            raise ValueError("--dry-run prints commands, and this map has none")
+        command = Command(task.command, task.signature)
+        for index, row in enumerate(items.rows()):
+            try:
+                slot = index // spec.batch % spec.parallelism
+                words = command.render(
+                    {**task.constants, **row}, index=index, outputs_dir=os.curdir, slot=slot
+                )
+            except ValueError as error:
+                raise ValueError(f"item {index}: {error}") from None
+            yield shlex.join(words) + "\n"
+
+    def whereabouts(self, spec: ArraySpec) -> list[str]:
+        """Words for all that decides whether another run would find this map's jobs."""
+        return [f"the {self.traits.name} executor"]
+
+    def launch(self, spec: ArraySpec) -> Launch:
+        env = options.env if (options := spec.pod or spec.agent) else None
+        return Launch(spec.task.command if spec.task else (), _images(spec.pod), env or {})
+
+    def launch_of(self, spec: ArraySpec, generation: int) -> Launch:
+        return next((each for last, each in self.replaced.items() if generation <= last), self.launch(spec))
+
+    def changed(self, spec: ArraySpec, generation: int, **changes: Any) -> tuple[ArraySpec, Self]:
+        """Lay the keywords of a retry over a map whose latest generation is that one."""
+        new_spec, new = self._changed(spec, changes)
+        if new.launch(new_spec) != (before := self.launch(spec)):
+            new = evolve(new, replaced={**self.replaced, generation: before})
+        return new_spec, new
+
+    def _changed(self, spec: ArraySpec, changes: dict[str, Any]) -> tuple[ArraySpec, Self]:
+        return changed(spec, **changes), self
+
+    def with_retries_of(self, spec: ArraySpec, kept: "Description") -> "Description":
+        """For a repeated `run`. If that asks for a launch that a retry has replaced, the new launch stays."""
+        (kept_spec, kept_settings), task = kept, task_and_prefix(spec)[0]
+        settings = evolve(self, replaced=kept_settings.replaced)
+        is_alike = (
+            type(self) is type(kept_settings) and task.signature == task_and_prefix(kept_spec)[0].signature
+        )
+        if not (is_alike and self.launch(spec) in settings.replaced.values()):
+            return spec, settings
+        launch = kept_settings.launch(kept_spec)
+        pod = kept_spec.pod and {"image": kept_spec.pod.image, "template": kept_spec.pod.template}
+        # A retry only adds or replaces variables, so laying the latest over the first gives the latest.
+        changes = {"command": launch.command, **(pod or {}), **({"env": launch.env} if launch.env else {})}
+        return settings._changed(spec, changes)
+
+    def difference(self, spec: ArraySpec, other: "Description") -> str | None:
+        """Name what makes `other` a different map, if anything does. Policy does not."""
+        for (words, ours), (_, theirs) in zip(
+            self._identity(spec), other[1]._identity(other[0]), strict=True
+        ):
+            if ours != theirs:
+                return words
+        # From another folder, the same relative paths may name other files.
+        reads_files = any(kind.has_files for kind in task_and_prefix(spec)[0].signature.inputs.values())
+        if self.cwd != other[1].cwd and os.path.isdir(self.cwd) and reads_files:
+            return f"the input files of {self.cwd}"
+        return None
+
+    def _identity(self, spec: ArraySpec) -> Iterator[tuple[str, object]]:
+        launch, (executor, *places) = self.launch(spec), self.whereabouts(spec)
+        yield OTHER_COMMAND, launch.command
+        yield "other inputs, constants or outputs", spec.task
+        yield executor, executor
+        asked_of_agent = spec.agent and evolve(spec.agent, route_timeout_seconds=None)
+        yield "another task type or custom, or another --env", asked_of_agent
+        yield OTHER_IMAGE, launch.images
+        yield OTHER_ENV, launch.env
+        yield from zip(places, places, strict=True)
+        yield "another batch", spec.batch
+        yield OTHER_ITEMS, self.items_digest
+        yield "another output prefix", spec.output_prefix
+
+
+Description = tuple[ArraySpec, RunSettings]
+
+
+def _images(pod: PodOptions | None) -> tuple[str, ...]:
+    spec = ((pod and pod.template) or {}).get("spec") or {}
+    containers = [*(spec.get("initContainers") or ()), *(spec.get("containers") or ())]
+    images = {pod.image if pod else None, *(container.get("image") for container in containers)}
+    return tuple(sorted(filter(None, images)))
