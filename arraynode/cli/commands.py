@@ -47,7 +47,7 @@ def arraynode() -> None:
     """
 
 
-class _Run(click.Command):
+class _RunCommand(click.Command):
     """Flags may follow a document. After the first word of a command, they are the command's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -60,7 +60,7 @@ class _Run(click.Command):
         return super().parse_args(ctx, args)
 
 
-@arraynode.command(cls=_Run, context_settings={"allow_interspersed_args": False}, params=[*flags.RUN])
+@arraynode.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False}, params=[*flags.RUN])
 @click.argument("command", nargs=-1, metavar="(MAP.yaml | -- COMMAND...)", type=click.UNPROCESSED)
 @click.pass_context
 def run(ctx: click.Context, /, folder: Path | None, **_flags: Any) -> Exit:
@@ -103,7 +103,7 @@ def suspend(ref: "Ref") -> None:
     driving.suspend(ref)
 
 
-class _Retry(click.Command):
+class _RetryCommand(click.Command):
     """A stray word, such as a second folder, must not become the command."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -115,7 +115,7 @@ class _Retry(click.Command):
         return rest
 
 
-@arraynode.command(cls=_Retry, params=[*flags.RETRY])
+@arraynode.command(cls=_RetryCommand, params=[*flags.RETRY])
 @_ref
 @click.argument("command", nargs=-1, metavar="[-- NEW COMMAND...]", type=click.UNPROCESSED)
 @click.pass_context

@@ -1,6 +1,7 @@
 """From a document and the flags over it to a spec, its settings and its items.
 
-All is checked, and nothing is written. A command line with no file is a document that has only the items and the task.
+All is checked, and nothing is written. A command line with no file is a document that has only the items and
+the task.
 """
 
 import os

@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Literal
 
 from arraynode.controller.labels import passed_on
-from arraynode.controller.pools.grants import pool_of
 from arraynode.core.errors import storable
 from arraynode.document.fields import API_VERSION, GROUP, read_state
 from arraynode.executors.backend import map_id
@@ -23,6 +22,12 @@ FIELD_MANAGER = "arraynode-controller"
 FINALIZER = f"{GROUP}/pods"
 _VERSIONS_REMEMBERED = 64
 _DELETES_AT_ONCE = 50
+
+
+def pool_of(array_node: Object) -> str | None:
+    """The key of the pool that the resource names."""
+    name = array_node.get("spec", {}).get("pool")
+    return f"{array_node['metadata']['namespace']}/{name}" if name else None
 
 
 class Resource:

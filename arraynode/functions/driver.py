@@ -85,8 +85,7 @@ class MapCall:
         for_workers = self._worker_settings(packer.packed, size)
         self._backend: CallBackend
         if self._executor:
-            python = "python3" if traits_of(self._executor).needs_uploads else sys.executable
-            self._jobs = self._spec_of_jobs(self._spec, self._settings, python)
+            self._jobs = self._spec_of_jobs(self._spec, self._settings, _python_of(self._executor))
             self._backend = CommandBackend(self.calls, source.pack, for_workers, self._executor, self._jobs)
         else:
             self._backend = WorkerBackend(self.calls, WorkerPool(for_workers, source.pack))
@@ -270,3 +269,7 @@ def _function_of(settings: RunSettings) -> Function:
     if settings.function is None:
         raise ValueError("the folder holds a command's run: give arraynode.map a folder of its own")
     return settings.function
+
+
+def _python_of(executor: Executor) -> str:
+    return "python3" if traits_of(executor).needs_uploads else sys.executable

@@ -207,7 +207,7 @@ class TextFile(Text):
             return text.read(characters)
 
     def _open(self) -> io.BufferedIOBase:
-        data = io.BufferedReader(_Cursor(self._descriptor))
+        data = io.BufferedReader(_OffsetReader(self._descriptor))
         return gzip.GzipFile(fileobj=data) if self._is_gzip else data
 
     def _hold(self, path: str) -> int:
@@ -307,7 +307,7 @@ def _null_separated(data: io.BufferedIOBase) -> Iterator[str]:
     yield os.fsdecode(rest)
 
 
-class _Cursor(io.RawIOBase):
+class _OffsetReader(io.RawIOBase):
     """Reads a shared descriptor from its start, without moving anyone else's position."""
 
     def __init__(self, descriptor: int) -> None:

@@ -25,7 +25,7 @@ class Respelt(str):
     meaning: bool | int | float
 
 
-class _Loader(yaml.SafeLoader):
+class _StrictLoader(yaml.SafeLoader):
     """Reads as Kubernetes does: a key, a date and `12:30` are text. A repeated key is refused."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -52,15 +52,15 @@ class _Loader(yaml.SafeLoader):
             return node.value
 
 
-_Loader.add_constructor(f"{_TAG}int", _Loader.construct_number)
-_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
+_StrictLoader.add_constructor(f"{_TAG}int", _StrictLoader.construct_number)
+_StrictLoader.add_constructor(f"{_TAG}float", _StrictLoader.construct_number)
 for _name in ("timestamp", "value", "binary", "merge"):
-    _Loader.add_constructor(_TAG + _name, _Loader.construct_text)
+    _StrictLoader.add_constructor(_TAG + _name, _StrictLoader.construct_text)
 for _name in ("set", "omap", "pairs"):
-    _Loader.add_constructor(_TAG + _name, _Loader.refuse)
+    _StrictLoader.add_constructor(_TAG + _name, _StrictLoader.refuse)
 
 
-class _SpellingLoader(_Loader):
+class _SpellingLoader(_StrictLoader):
     def construct_spelt(self, node: yaml.ScalarNode) -> object:
         meaning = self.construct_yaml_bool(node) if node.tag == f"{_TAG}bool" else self.construct_number(node)
         if not isinstance(meaning, int | float) or json.dumps(meaning) == node.value:
@@ -103,7 +103,7 @@ def read_document(path: str | os.PathLike[str], what: str, *, spellings: bool = 
     file = TextFile(path, what=what, max_bytes=MAX_BYTES)
     text = file.read()
     try:
-        return _parse((_SpellingLoader if spellings else _Loader)(_as_yaml(text)))
+        return _parse((_SpellingLoader if spellings else _StrictLoader)(_as_yaml(text)))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise ValueError(f"{file.name}, line {mark.line + 1 if mark else 1}: {error.problem}") from None
@@ -126,7 +126,7 @@ def _as_yaml(text: str) -> str:
     )
 
 
-def _parse(loader: _Loader) -> Any:
+def _parse(loader: _StrictLoader) -> Any:
     found = None
     while loader.check_node():
         node = loader.get_node()

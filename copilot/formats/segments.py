@@ -27,7 +27,7 @@ _MAX_BLOCKS = 4096
 _ENTRY = struct.Struct("<8sQII")
 
 
-class _Place(NamedTuple):
+class _RowPlace(NamedTuple):
     segment: bytes
     offset: int
     length: int
@@ -95,11 +95,11 @@ class Segments:
             raise self.damaged(f"its index has no usable entry for item {start + len(data) // _ENTRY.size}")
         return data
 
-    def _places(self, start: int, stop: int) -> list[_Place | None]:
+    def _places(self, start: int, stop: int) -> list[_RowPlace | None]:
         """For part of one block. The list is short if the index is."""
-        places: list[_Place | None] = []
+        places: list[_RowPlace | None] = []
         for index, place in enumerate(
-            map(_Place._make, _ENTRY.iter_unpack(self._entries(start, stop))), start
+            map(_RowPlace._make, _ENTRY.iter_unpack(self._entries(start, stop))), start
         ):
             if 0 < place.length <= MAX_ROW_BYTES and place.offset <= BLOCK * MAX_ROW_BYTES:
                 places.append(place)
@@ -109,7 +109,7 @@ class Segments:
                 raise self.damaged(f"its index has no usable entry for item {index}")
         return places
 
-    def _read(self, first: int, places: list[_Place]) -> list[bytes | None]:
+    def _read(self, first: int, places: list[_RowPlace]) -> list[bytes | None]:
         if not places:
             return []
         start, url = places[0].offset, self._segment(places[0].segment)
@@ -127,9 +127,9 @@ class Segments:
     def _checksum(self, index: int, line: bytes) -> int:
         return crc32(line, index) ^ self.seal
 
-    def _hole(self, index: int) -> _Place:
+    def _hole(self, index: int) -> _RowPlace:
         """Not all zeros, which damage could be."""
-        return _Place(b"no row\0\0", 0, 0, self._checksum(index, b""))
+        return _RowPlace(b"no row\0\0", 0, 0, self._checksum(index, b""))
 
     def _index(self, block: int) -> str:
         return storage.join(self.folder, f"{block}.index")

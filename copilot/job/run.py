@@ -43,7 +43,7 @@ def run_job(
     """Run the attempts in order, and return how each that was reached ended, by index."""
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(EventLoop(_start_thread)))
-        job = _Job(loop, prefix, task, attempts, own_cgroup)
+        job = _ScriptJob(loop, prefix, task, attempts, own_cgroup)
         for number in _STOP_SIGNALS:
             # Under nohup, SIGHUP stays ignored.
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
@@ -59,7 +59,7 @@ def _start_thread(call: Callable[[], None]) -> None:
     start_thread(threading.Thread(target=call, daemon=True))
 
 
-class _Job(JobControl):
+class _ScriptJob(JobControl):
     def __init__(
         self,
         loop: EventLoop,

@@ -67,7 +67,11 @@ def test_a_run_stays_where_it_began_when_the_current_context_changes():
     first = set_up(PODS)
     use_context("two")
     again = set_up(f"{PODS} --memory 2Gi")
-    assert (again.context, again.namespace, again.spec.uid) == ("one", "one-ns", first.spec.uid)
+    assert (again.settings.context, again.spec.pod.namespace, again.spec.uid) == (
+        "one",
+        "one-ns",
+        first.spec.uid,
+    )
     assert again.spec.pod.resources == {"memory": "2Gi"}
 
 

@@ -18,7 +18,7 @@ def test_a_signal_after_the_last_check_is_late_but_not_lost():
 
     def end_the_tasks():
         with interruptions_deferred() as check:
-            check()
+            check(0)
             signal.raise_signal(signal.SIGTERM)
             steps.append("ended")
 

@@ -9,7 +9,6 @@ from arraynode import ArrayNode, ArraySpec, Status
 from arraynode.controller.pools.grants import Pools
 from arraynode.controller.pools.sharing import Demand, share_out
 from arraynode.controller.pools.status import GONE, PoolReconciler, describe
-from arraynode.core.jobs import Stage
 from arraynode.document.fields import Holder
 from arraynode.executors.backend import map_id
 from arraynode.hosting.stores.store import SavedMap
@@ -36,8 +35,8 @@ class Map:
         self.node = ArrayNode(self.spec, executor=self.pods, clock=self.pods.clock)
 
     def alive(self):
-        jobs = self.pods.observe(self.spec).jobs
-        return frozenset(key for key, job in jobs.items() if job.stage is not Stage.ENDED)
+        """As a leader does, this asks the cluster and not the executor."""
+        return frozenset(pod.job.key for pod in self.pods._alive(None))
 
     def save(self, base, status):
         if base is self.saved and status != base:

@@ -35,15 +35,21 @@ class FaultyBackend(Backend):
 
     def create(self, jobs):
         for job in jobs:
-            self.unanswered.pop(job.name, None)
+            self.overtake(job.name)
         self.cluster.submit(jobs)
+
+    def overtake(self, name):
+        """The table takes any pod of that name for its answer, so the create that is still out is late."""
+        if unanswered := self.unanswered.pop(name, None):
+            self.world.late_creates.append(unanswered[0].job)
 
     def may_land(self):
         """A submit that got no answer may still take effect, within the time that its error stated."""
         return [job for job, deadline in self.unanswered.values() if self.cluster.now < deadline]
 
     def land_unanswered(self):
-        self.create([job for job in self.may_land() if self.world.random.random() < 0.5])
+        landing = [job for job in self.may_land() if self.world.random.random() < 0.5]
+        self.cluster.submit([self.unanswered.pop(job.name)[0] for job in landing])
 
     def poll(self):
         if self.faults.strikes(Fault.NOT_READY):
@@ -108,5 +114,6 @@ class FaultyPods(SimulatedPods):
     def create_late(self, spec, job, trace):
         name = job_name(map_id(spec.uid, spec.output_prefix), job.key)
         if name not in self._cluster.poll():
+            self.backend.overtake(name)
             self._cluster.create(Submission(name, job, False, lambda: spec), trace)
             self._cluster.wake()

@@ -113,10 +113,11 @@ class Checker:
         self.last_failed = {}
         self.unseen_runs = Counter()
         """An attempt that vanishes unseen while the host is down runs again, and is charged once."""
+        self.spent = set()
         self.allowed = {}
         """For each job that was launched, the highest parallelism since then."""
         self.late_pods, self.late_live, self.listed = set(), set(), set()
-        """The pods of a dead host's creates that landed late, those that live, and what a poll has listed."""
+        """The pods whose create landed late, those that live, and what a poll has listed."""
         self.late_commits, self.late_failures = set(), defaultdict(list)
         """What such a pod did may explain a status. It excuses nothing that another pod does."""
 
@@ -138,6 +139,10 @@ class Checker:
     def is_wanted(self, attempt):
         phase, number = self.known.subtask(attempt.index)
         return phase in IN_FLIGHT and number == attempt.number
+
+    def has_ended(self, attempt):
+        phase, number = self.known.subtask(attempt.index)
+        return phase in ("succeeded", "failed", "retrying") and number == attempt.number
 
     def node_restarted(self):
         self.created_by_this_node.clear()
@@ -197,6 +202,7 @@ class Checker:
             require(charged <= budget, "budgets bound retries", attempt)
 
     def check_create(self, key):
+        require(key not in self.spent, "launch only what is saved", key)
         require(key not in self.created_by_this_node, "a node creates an attempt once", key)
         self.check_room(key, self.live, self.allowed[key])
         self.created_by_this_node.add(key)
@@ -210,7 +216,12 @@ class Checker:
         self.allowed[job.key] = max(self.spec.parallelism, self.allowed.get(job.key, 0) * (not is_new))
         if is_new and (late := self.late_live & self.listed):
             self.check_room(job.key, (self.live & self.listed) | late, self.spec.parallelism)
-        wanted = any(map(self.is_wanted, job.attempts)) and self.known.phase not in FINAL
+        # A job holds its slot until it is seen to end, so a new executor hears of it after its last item too.
+        if job.started and all(map(self.has_ended, job.attempts)):
+            self.spent.add(job.key)
+        wanted = (
+            job.key in self.spent or any(map(self.is_wanted, job.attempts))
+        ) and self.known.phase not in FINAL
         require(wanted, "launch only what is saved", job)
         if self.storage:
             self.storage.launching(job, self.generation)

@@ -23,6 +23,7 @@ from arraynode.storage.cache import keys, writer
 from arraynode.storage.prefix import owner
 from arraynode.storage.records.archive import Archive
 from arraynode.storage.results import reading
+from arraynode.testing import Fault
 from copilot import storage
 from tests.simulation import bucket
 from tests.simulation.checker import Violation
@@ -90,6 +91,11 @@ def test_the_promises_hold_under_hypothesis(examples):
 )
 def test_the_promises_hold_under_seeded_schedules(seeds):
     assert set(map(run_schedule, seeds)) == {"succeeded", "failed", "aborted"}
+
+
+@pytest.mark.parametrize("seed", [8797, 11583, 12110])
+def test_the_promises_hold_under_schedules_that_only_a_long_run_finds(seed):
+    assert run_schedule(seed) in {"succeeded", "failed", "aborted"}
 
 
 def act_before_the_save(real):
@@ -259,10 +265,6 @@ def never_look_up(real):
     return lambda job, looks_up: real(job, looks_up=False)
 
 
-def rule_out_an_unanswered_submit_at_once(real):
-    return real | {Presence.UNANSWERED: real[Presence.SOUGHT]}
-
-
 def judge_without_records(real):
     return lambda job: job.job.key
 
@@ -292,7 +294,6 @@ NARROWED = {
     be_done_while_pods_remain: {"prefix": "no task"},
     stay_on_spot: {"prefix": "no task", "interruptible": True, "system_retries": 1},
     never_look_up: {"prefix": "no task", "fault_rate": 0.1},
-    rule_out_an_unanswered_submit_at_once: {"prefix": "no task", "fault_rate": 0.3},
     trust_a_stale_read: {"prefix": "no task", "fault_rate": 0.1},
     store_all_but_the_last: {"prefix": "new", "cached": (0, 2, 5)},
 }
@@ -315,7 +316,6 @@ NARROWED = {
         (step, "_judge", never_fail_fast, "a hopeless map fails fast"),
         (step, "_seal", be_done_while_pods_remain, "nothing is left"),
         (jobs.TrackedJob, "next_action", never_look_up, "a commit is never run again"),
-        (jobs, "PRESENCES", rule_out_an_unanswered_submit_at_once, "nothing is left"),
         (actions, "_read_records", judge_without_records, "no commit is lost"),
         (jobs, "_ON_RELEASE", forget_a_job_that_is_still_listed, "nothing is left"),
         (owner._Owner, "admits", know_the_owner_by_uid_alone, "another map's prefix is left alone"),
@@ -354,3 +354,20 @@ def checks_that_fail(settings):
             run_schedule(seed, **settings)
         except Violation as violation:
             yield violation.check
+
+
+def test_a_table_that_does_not_wait_for_an_unanswered_submit_is_caught(monkeypatch):
+    def abort_while_a_submit_may_land():
+        plain = {name: choices[0] for name, choices in SETTINGS.items()}
+        world = new_world(**plain | {"prefix": "no task", "size": 1, "troubles": (), "seed": 3})
+        world.round()
+        world.step("inject", fault=Fault.CALL_LOST, times=1, after=1)
+        world.step("abort")
+        for _ in range(5):
+            world.round()
+        world.finish()
+
+    abort_while_a_submit_may_land()
+    monkeypatch.setitem(jobs.PRESENCES, Presence.UNANSWERED, jobs.PRESENCES[Presence.SOUGHT])
+    with pytest.raises(Violation, match="nothing is left"):
+        abort_while_a_submit_may_land()

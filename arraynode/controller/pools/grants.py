@@ -14,17 +14,12 @@ from attrs import define
 
 from arraynode.controller.pools.account import LivePods, Member, SlotPool
 from arraynode.controller.pools.sharing import admissible
+from arraynode.controller.resource import pool_of
 from arraynode.core.jobs import Observation, Stage
 from arraynode.core.status import Status
 from arraynode.document.fields import GROUP, read_state
 from arraynode.hosting.stores.store import SavedMap
 from arraynode.kube.client import Object
-
-
-def pool_of(array_node: Object) -> str | None:
-    """The key of the pool that the resource names."""
-    name = array_node.get("spec", {}).get("pool")
-    return f"{array_node['metadata']['namespace']}/{name}" if name else None
 
 
 def is_pool_key(key: str) -> bool:

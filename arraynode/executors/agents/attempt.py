@@ -39,7 +39,7 @@ async def run_attempts(job: AgentJob) -> None:
     for attempt in job.submission.job.attempts:
         job.report(stage=Stage.QUEUED, since=None, current=None, waiting="", outcomes=dict(outcomes))
         try:
-            record = await _AttemptRun(job, attempt).record()
+            record = await _AgentAttempt(job, attempt).record()
         except Closed:
             return
         except Exception as error:
@@ -56,7 +56,7 @@ async def run_attempts(job: AgentJob) -> None:
     job.report(stage=Stage.ENDED, since=None, current=None, waiting="", outcomes=outcomes)
 
 
-class _AttemptRun:
+class _AgentAttempt:
     def __init__(self, job: AgentJob, attempt: Attempt) -> None:
         self._job, self._attempt, self._spec = job, attempt, job.submission.spec
         self._calls, self._registry = job.calls, job.calls.registry

@@ -112,7 +112,7 @@ def _put(owner: Any, name: Any, value: object) -> None:
         vars(owner)[name] = value
 
 
-class _Checksum(Pickler):
+class _ChecksumPickler(Pickler):
     """Pickles to nowhere. With `by_id`, a copy of a sentinel, class or function differs from it."""
 
     def __init__(self, value: object, *, by_id: bool) -> None:
@@ -134,7 +134,7 @@ class _Checksum(Pickler):
 
 
 def checksum(value: object) -> int | None:
-    return _Checksum(value, by_id=False).sum
+    return _ChecksumPickler(value, by_id=False).sum
 
 
 class Overlay:
@@ -190,9 +190,11 @@ class Overlay:
         new, generators = unpickler.load(), unpickler.load()
         if old is not ABSENT and old is not new and type(old) not in SCALARS:
             # Objects that cannot be pickled may refer to the one that the import built, so it is kept.
-            ours = _Checksum(old, by_id=True)
+            ours = _ChecksumPickler(old, by_id=True)
             generators += ours.generators
-            if is_generator(old) or (ours.sum is not None and ours.sum == _Checksum(new, by_id=True).sum):
+            if is_generator(old) or (
+                ours.sum is not None and ours.sum == _ChecksumPickler(new, by_id=True).sum
+            ):
                 new = old
             elif type(old) in (dict, set, list):
                 old.clear()

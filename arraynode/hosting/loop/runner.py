@@ -121,7 +121,7 @@ def when_storage_answers(
         sleep(backoff.next())
 
 
-class _Stopped(Exception):
+class _RunnerStopped(Exception):
     """Unwinds a run in the background that was told to stop."""
 
 
@@ -165,9 +165,9 @@ class Runner(Driver):
 def _drive_alone(folder: RunFolder, stopping: threading.Event) -> None:
     def sleep(seconds: float) -> None:
         if stopping.wait(seconds):
-            raise _Stopped
+            raise _RunnerStopped
 
-    with suppress(Busy, _Stopped), ExitStack() as held:
+    with suppress(Busy, _RunnerStopped), ExitStack() as held:
         when_storage_answers(lambda: held.enter_context(folder.taken()), log.warning, sleep)
         for _ in drive(folder, sleep):
             pass

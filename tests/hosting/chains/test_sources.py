@@ -107,7 +107,13 @@ def test_a_downstream_map_does_not_wait_for_a_slow_last_item(host, cluster):
 
 
 def test_a_workflow_waits_for_no_poll(cluster, monkeypatch):
-    for name in ("hosting.loop._POLL", "hosting.loop.BUSY", "hosting.run.LOOK", "node.BUSY", "node.IDLE"):
+    for name in (
+        "hosting.loop.loop._POLL",
+        "hosting.loop.loop.BUSY",
+        "hosting.run.LOOK",
+        "node.BUSY",
+        "node.IDLE",
+    ):
         monkeypatch.setattr(f"arraynode.{name}_SECONDS", 1000)
     pods = SimulatedPods(lambda index, attempt: ["evict", "fail", "succeed"][attempt], run=cluster.run)
     with Host(pods) as host:

@@ -7,8 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from arraynode import MapPhase, Run
+from arraynode.hosting.stores.folder import FolderStore
 
 SAMPLES = Path(__file__).parents[2] / "samples/run-folder"
 PRINTED = [{"stdout": f"item {n}\n"} for n in range(4)]
@@ -73,12 +75,17 @@ def test_a_map_on_slurm_of_format_3_is_retried_with_its_options(cli, tmp_path, m
     assert (tmp_path / "ran").read_text().split() == ["1"]
 
 
-def test_only_a_map_that_is_not_a_list_needs_format_2(cli, tmp_path):
-    for name, flags, version in [
-        ("a", "--range 0", 1),
-        ("b", "--items-from a", 2),
-        ("c", "--items - --stream", 2),
-    ]:
-        cli(f"run --dir {name} {flags}", "true")
-        with closing(sqlite3.connect(tmp_path / name / "run.db")) as db:
-            assert db.execute("PRAGMA user_version").fetchone() == (version,)
+@pytest.mark.parametrize("sample", ["v1-killed", "v2-stream", "v2-chained", "v3-slurm"])
+def test_an_earlier_format_is_kept_whole_when_a_change_rewrites_it(tmp_path, sample):
+    path = shutil.copy(SAMPLES / sample / "run.db", tmp_path)
+    before = (store := FolderStore(Path(path))).saved()
+    store.write(after := evolve(before, spec=evolve(before.spec, parallelism=7)), replacing=before)
+    assert FolderStore(Path(path)).saved() == after
+    with closing(sqlite3.connect(path)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (4,)
+
+
+def test_a_retried_map_of_format_4_goes_on_with_its_variables(cli, tmp_path):
+    shutil.copytree(SAMPLES / "v4-retried", tmp_path / "run")
+    assert "since generation 1" in cli("status run").stdout
+    assert cli("retry run --env LIMIT=3").stdout == "0 first\n1 second\n2 second\n"

@@ -1,5 +1,6 @@
 """A prefix alone, read through the status that its map left there."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -68,7 +69,7 @@ def test_a_later_generation_takes_the_final_status_away_until_it_ends(cli, ended
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
-    [('"version": 1', '"version": 2', "upgrade"), ("no luck", "luck", "damaged"), ("{", "", "damaged")],
+    [('"version": 2', '"version": 3', "upgrade"), ("no luck", "luck", "damaged"), ("{", "", "damaged")],
 )
 def test_a_changed_final_status_is_refused(cli, ended, old, new, words):
     path = cli.cwd / "out" / "final-status.json"
@@ -89,12 +90,13 @@ def test_a_map_that_is_refused_a_prefix_leaves_the_owners_status(host, tmp_path)
 
     assert Run.open(tmp_path).status == status
     assert list(Run.open(tmp_path).outputs("y")) == [2, 4]
+    assert json.loads((tmp_path / "final-status.json").read_text())["executor"] == "simulated"
     assert "double" in render(gather_facts(run._place))
 
 
 @pytest.mark.parametrize("aborts", [False, True])
 def test_storage_that_is_down_holds_up_the_end_but_not_an_abort(host, tmp_path, monkeypatch, aborts):
-    def down(spec, status):
+    def down(*_):
         raise StorageUnavailable("storage is down")
 
     with monkeypatch.context() as patch:
@@ -109,7 +111,9 @@ def test_storage_that_is_down_holds_up_the_end_but_not_an_abort(host, tmp_path, 
     assert (tmp_path / "final-status.json").exists() != aborts
 
 
-def test_the_sample_opens(cli):
-    shutil.copytree(SAMPLES / "v1", cli.cwd / "out")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_the_sample_opens(cli, version):
+    shutil.copytree(SAMPLES / version, cli.cwd / "out")
+    assert cli.status("out")["executor"] == "local"
     found = [(each["phase"], each["outputs"]) for each in cli.results("out")]
     assert found == [("succeeded", {"n": 0}), ("failed", None), ("succeeded", {"n": 2})]
