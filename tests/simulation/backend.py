@@ -20,7 +20,7 @@ class FaultyBackend(Backend):
     def __init__(self, cluster, world, style):
         self.cluster, self.world, self.faults, self.style = cluster, world, world.faults, style
         self.traits, self.jobs_per_call = cluster.traits, world.random.choice([1, 1000])
-        self.unanswered, self.last_states = {}, {}
+        self.unanswered, self.last_states, self.ever_listed = {}, {}, set()
         cluster.wake = lambda: self.wake()
 
     def submit(self, jobs):
@@ -28,6 +28,8 @@ class FaultyBackend(Backend):
             if len(jobs) == 1 and self.world.random.random() < 0.3:
                 raise Wait("the quota is used up")
             self.unanswered |= {job.name: (job, self.cluster.now + MAY_APPEAR_SECONDS) for job in jobs}
+            for name in [job.name for job in jobs if job.name in self.ever_listed]:
+                self.overtake(name)
             raise Wait("no answer", may_appear_seconds=MAY_APPEAR_SECONDS)
         self.create(jobs)
         if self.faults.strikes(Fault.CALL_UNCONFIRMED):
@@ -58,6 +60,9 @@ class FaultyBackend(Backend):
         if self.faults.strikes(Fault.LATE_REPORTS):
             states = self.last_states | states | {name: self.last_states[name] for name in self.stale(states)}
         self.last_states = states
+        self.ever_listed |= states.keys()
+        for name in states:
+            self.overtake(name)
         self.world.checker.polled({parse_job_name(name)[1] for name in states})
         return states if self.style == "outcomes" else {name: terse(state) for name, state in states.items()}
 
@@ -114,6 +119,5 @@ class FaultyPods(SimulatedPods):
     def create_late(self, spec, job, trace):
         name = job_name(map_id(spec.uid, spec.output_prefix), job.key)
         if name not in self._cluster.poll():
-            self.backend.overtake(name)
             self._cluster.create(Submission(name, job, False, lambda: spec), trace)
             self._cluster.wake()
