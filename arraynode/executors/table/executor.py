@@ -10,7 +10,7 @@ from arraynode.executors.traits import OnChange
 
 _STORAGE_THREADS = 16
 _TIMER_THREADS = 2
-"""A slow poll takes one, and must not hold up the timers."""
+"""A slow poll takes one thread, and must not hold up the timers."""
 _REST_PER_POLL = 10
 
 
