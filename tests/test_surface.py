@@ -48,7 +48,7 @@ def test_no_class_name_is_used_twice():
 
 def test_the_architecture_page_has_each_named_thread_and_only_files_that_exist():
     page = (ROOT / "docs/internals/architecture.md").read_text()
-    threads = set(re.findall(r'(?:Background\("|name="arraynode-)([a-z-]+)"', "".join(SOURCES.values())))
+    threads = set(re.findall(r'(?:Background\("|\bname="arraynode-)([a-z-]+)"', "".join(SOURCES.values())))
     table = page.split("## Threads and processes")[1]
     assert {name for name in threads if f"`{name}`" not in table} == {"simulated"}  # It starts no thread.
     files = re.findall(r"`([\w/]+\.py)`", page)
