@@ -132,10 +132,10 @@ class ArraySpec(Policy):
         validator=must_be("a list for each input's name, or rows", _is_items),
     )
     """The mapped inputs, or None if the item table is under `output_prefix` already, or there is no task."""
-    output_prefix: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
+    output_prefix: str | None = field(default=None, validator=_instance_of(str, "a path or URL, as a str"))
     pod: PodOptions | None = field(default=None, validator=_instance_of(PodOptions, "PodOptions"))
     agent: AgentOptions | None = field(default=None, validator=_instance_of(AgentOptions, "AgentOptions"))
-    cache: str | None = field(default=None, validator=_instance_of(str, "a path or URL"))
+    cache: str | None = field(default=None, validator=_instance_of(str, "a path or URL, as a str"))
     """Where results are kept by what they were made from, for any map to use."""
     open: bool = field(default=Factory(_has_no_length, takes_self=True), validator=check_setting)
     """Whether the items have no length. Then `size` is 0, and the status has the number so far."""

@@ -58,7 +58,7 @@ class JobOptions(TypedDict, total=False):
 class Changes(JobOptions, total=False):
     """The keywords of a retry."""
 
-    command: Sequence[str]
+    command: list[str] | tuple[str, ...]
     task: Task
     cache: str | None
     timeout_seconds: float | None

@@ -155,7 +155,7 @@ def describe(function: object, options: MapOptions, size: int | None, *, keep_go
     taken = () if is_local(options) else (*kind.keywords, "system_retries", "output_prefix")
     if strays := sorted(given.keys() - {*taken}):
         where = " with this executor" * (strays[0] in MapOptions.__optional_keys__)
-        raise TypeError(f"map() got a keyword that it does not take{where}: {strays[0]!r}")
+        raise TypeError(f"a function's map takes no such keyword{where}: {strays[0]!r}")
     if kind is PodSettings and not any(map(given.get, ("image", "pod_template", "template"))):
         given["image"] = given.get("copilot_image") or default_copilot_image()
         if not given["image"]:

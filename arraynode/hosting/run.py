@@ -107,7 +107,8 @@ class Run:
 
     def outputs(self, name: str) -> Outputs:
         """That output of every item, as items or as a constant of another map. It can be iterated too."""
-        self._place.check_commands()
+        if self._place.settings.function:
+            raise ValueError(f"{self._place.ref} holds the map of a Python function: read its `results()`")
         spec = self._place.saved_with_task().spec
         types = (spec.task.outputs or {"stdout": "str"}) if spec.task else {}
         if name not in types:

@@ -22,10 +22,14 @@ class LocalSettings(RunSettings):
     keywords = ()
     has_journal = True
 
-    env: Mapping[str, str] = field(
-        factory=dict, repr=False, validator=lambda _, __, env: check_variables(env)
-    )
+    env: Mapping[str, str] = field(factory=dict, repr=False)
     """Variables that tasks get on top of the runner's own."""
+
+    def __attrs_post_init__(self) -> None:
+        check_variables(self.env)
+        for name, value in self.env.items():
+            if not isinstance(value, str):
+                raise ValueError(f"the variable {name} must be text, not a {type(value).__name__}")
 
     @classmethod
     def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:
