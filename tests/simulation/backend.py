@@ -33,6 +33,7 @@ class FaultyBackend(Backend):
             raise Wait("no answer", may_appear_seconds=MAY_APPEAR_SECONDS)
         self.create(jobs)
         if self.faults.strikes(Fault.CALL_UNCONFIRMED):
+            self.world.checker.unheard |= {job.job.key for job in jobs}
             raise Wait("no answer", may_appear_seconds=MAY_APPEAR_SECONDS)
 
     def create(self, jobs):
@@ -51,6 +52,7 @@ class FaultyBackend(Backend):
 
     def land_unanswered(self):
         landing = [job for job in self.may_land() if self.world.random.random() < 0.5]
+        self.world.checker.unheard |= {job.job.key for job in landing}
         self.cluster.submit([self.unanswered.pop(job.name)[0] for job in landing])
 
     def poll(self):
@@ -63,7 +65,7 @@ class FaultyBackend(Backend):
         self.ever_listed |= states.keys()
         for name in states:
             self.overtake(name)
-        self.world.checker.polled({parse_job_name(name)[1] for name in states})
+        self.world.checker.polled({parse_job_name(name)[1]: each.stage for name, each in states.items()})
         return states if self.style == "outcomes" else {name: terse(state) for name, state in states.items()}
 
     def stale(self, states):

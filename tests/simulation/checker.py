@@ -113,10 +113,12 @@ class Checker:
         self.last_failed = {}
         self.unseen_runs = Counter()
         """An attempt that vanishes unseen while the host is down runs again, and is charged once."""
+        self.unheard = set()
+        """The pods whose create got no answer, and that no poll has listed. The table cannot know of them."""
         self.spent = set()
         self.allowed = {}
         """For each job that was launched, the highest parallelism since then."""
-        self.late_pods, self.late_live, self.listed = set(), set(), set()
+        self.late_pods, self.late_live, self.listed = set(), set(), {}
         """The pods whose create landed late, those that live, and what a poll has listed."""
         self.late_commits, self.late_failures = set(), defaultdict(list)
         """What such a pod did may explain a status. It excuses nothing that another pod does."""
@@ -151,14 +153,15 @@ class Checker:
         self.spec = spec
         self.allowed = {key: max(most, spec.parallelism) for key, most in self.allowed.items()}
 
-    def polled(self, keys):
-        self.listed = keys
+    def polled(self, stages):
+        self.listed = stages
+        self.unheard -= stages.keys()
 
     def late_pod_event(self, what, attempt):
         if what == "created":
             self.late_pods.add(attempt)
             self.late_live.add(attempt)
-            self.listed.discard(attempt)
+            self.listed.pop(attempt, None)
         elif what == "committed":
             self.late_commits.add(attempt)
         elif what == "ended":
@@ -184,6 +187,8 @@ class Checker:
             self.live.remove(attempt)
         elif what == "deleted":
             self.pods.remove(attempt)
+            if attempt in self.unheard:
+                self.created_by_this_node.discard(attempt)
         else:
             self.failures[attempt.index].append((what, self.fate_of(attempt)))
             self.unseen_runs[attempt.index] += self.last_failed.get(attempt.index) == attempt.number
@@ -214,8 +219,9 @@ class Checker:
 
     def launching(self, job, is_new):
         self.allowed[job.key] = max(self.spec.parallelism, self.allowed.get(job.key, 0) * (not is_new))
-        if is_new and (late := self.late_live & self.listed):
-            self.check_room(job.key, (self.live & self.listed) | late, self.spec.parallelism)
+        seen_alive = {key for key, stage in self.listed.items() if stage.value != "ended"}
+        if is_new and (late := self.late_live & seen_alive):
+            self.check_room(job.key, (self.live & seen_alive) | late, self.spec.parallelism)
         # A job holds its slot until it is seen to end, so a new executor hears of it after its last item too.
         if job.started and all(map(self.has_ended, job.attempts)):
             self.spent.add(job.key)
@@ -262,7 +268,7 @@ class Checker:
         failed = sum(each.phase.label == "failed" for each in after)
         hopeless = self.is_hopeless(result, failed) and not (self.spec.keep_going or self.generation)
         require(not hopeless or result.phase.label in FINAL, "a hopeless map fails fast", after)
-        left = self.pods | (self.late_pods & self.listed)
+        left = self.pods | (self.late_pods & self.listed.keys())
         require(not result.done or status.done or not left, "nothing is left", left)
 
     def needed(self, size):

@@ -93,7 +93,7 @@ def test_the_promises_hold_under_seeded_schedules(seeds):
     assert set(map(run_schedule, seeds)) == {"succeeded", "failed", "aborted"}
 
 
-@pytest.mark.parametrize("seed", [8797, 11583, 12110])
+@pytest.mark.parametrize("seed", [8797, 11583, 18890, 28609, 51291, 55510, 64181])
 def test_the_promises_hold_under_schedules_that_only_a_long_run_finds(seed):
     assert run_schedule(seed) in {"succeeded", "failed", "aborted"}
 

@@ -129,11 +129,13 @@ class TrackedJob:
 
     def see(self, state: JobState, now: float) -> None:
         """Take in a poll that lists the job."""
-        if self.presence not in LISTED and self.judgement is Judgement.JUDGED:
+        has_ended = state.stage is Stage.ENDED
+        is_back = self.presence not in LISTED or (self.presence is Presence.ENDED and not has_ended)
+        if is_back and self.judgement is Judgement.JUDGED:
             self.note(Happening.RETURNED)
         if state.since is not None or self.state is None or self.state.stage is not state.stage:
             self.since = now if state.since is None else state.since
-        self.state, has_ended = state, state.stage is Stage.ENDED
+        self.state = state
         self.note(Happening.SEEN_ENDED if has_ended else Happening.SEEN_LIVE)
         if self.ending is None and (ending := state.ending):
             self.ending = STOPPED if self.is_stopped and ending.verdict is Verdict.SYSTEM else ending

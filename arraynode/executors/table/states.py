@@ -68,7 +68,7 @@ class Happening(StrEnum):
     LOOKED_UP = auto()
     SETTLED = auto()
     RETURNED = auto()
-    """A job that was judged has been listed after all, as happens when a submit takes effect late."""
+    """A job that was judged is listed or alive after all, as happens when a submit takes effect late."""
 
 
 WISHES = {
@@ -102,7 +102,12 @@ PRESENCES = {
 
 JUDGEMENTS = {
     Judgement.UNREAD: {Happening.LOOKED_UP: Judgement.OPEN, Happening.SETTLED: Judgement.JUDGED},
-    Judgement.OPEN: {Happening.SUBMIT_RAISED: Judgement.UNREAD, Happening.SETTLED: Judgement.JUDGED},
+    Judgement.OPEN: {
+        Happening.SUBMIT_RAISED: Judgement.UNREAD,
+        # A job that got no answer may have appeared, left its record and gone again between two polls.
+        Happening.MISSED: Judgement.UNREAD,
+        Happening.SETTLED: Judgement.JUDGED,
+    },
     Judgement.JUDGED: {Happening.RETURNED: Judgement.OPEN},
 }
 

@@ -244,6 +244,23 @@ def test_a_job_that_appears_after_it_was_judged_is_cancelled(bench):
     assert bench.outcomes() == {0: STOPPED}
 
 
+def test_a_job_that_lives_again_under_its_name_is_not_reported_as_ended(bench):
+    bench.run(cancel=[Wait("away")] * 1000)
+    bench.states[bench.name] = JobState(Stage.ENDED, ending=EXIT_3)
+    assert bench.outcomes() == {0: EXIT_3.outcome}
+    bench.states[bench.name] = RUNNING
+    until(lambda: bench.report.stage is Stage.RUNNING)
+
+
+def test_a_job_that_got_no_answer_and_committed_between_two_polls_is_not_submitted_again(bench):
+    bench.start(submit=[Wait("no answer", at_least_seconds=3600, may_appear_seconds=3600)])
+    bench.executor.launch(bench.spec, JOB, inherited=False)
+    until(lambda: bench.seen.blocked == "no answer")
+    bench.await_polls()
+    bench.save(JOB.key, Commit({}))
+    assert (bench.outcomes(), bench.backend.submitted) == ({0: COMMITTED}, [])
+
+
 def test_a_fatal_refusal_is_recorded_and_holds_back_the_other_jobs(bench):
     bench.start(submit=[JobFailed(Verdict.FATAL, "no such queue")]).launch(bench.spec, JOB, inherited=False)
     assert bench.outcomes() == {0: Outcome(Verdict.FATAL, "no such queue")}
