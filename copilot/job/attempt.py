@@ -15,13 +15,14 @@ from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.job import failures
 from copilot.job.failures import Failure, blame
 from copilot.job.launcher import LauncherEnded
+from copilot.job.leftovers import Leftovers
 from copilot.job.logs import Log
 from copilot.job.loop import EventLoop, Routine, wait
 from copilot.job.process import Process
 from copilot.job.scratch import is_empty
 from copilot.job.steps import Steps, earlier_record
 from copilot.job.workplace import SmallLogs, Workplace
-from copilot.limits.backoff import backoff_seconds
+from copilot.limits.backoff import Backoff, backoff_seconds
 from copilot.limits.capacity import is_shortage
 
 T = TypeVar("T")
@@ -31,6 +32,8 @@ STOPPED = ErrorRecord("stopped", "stopped", "")
 
 _SHOW_SECONDS = 0.2
 _RELAUNCH_SECONDS = 0.05
+_TICK_SECONDS = 0.5
+"""How often a task that has a timeout is looked at. A look that comes far later shows that we were paused."""
 
 
 class Stopped(Exception):
@@ -63,7 +66,7 @@ class JobControl:
         """Return when the next task may start, or the job is stopped. May raise GaveWay."""
 
     def note_shortage(self) -> None:
-        """The task could not start or fork. Raises GaveWay if running fewer at once may mend that."""
+        """The task could not be started. Raises GaveWay if running fewer at once may mend that."""
 
     def was_killed_for_memory(self) -> bool:
         """Whether any process of the task that just ended was."""
@@ -144,8 +147,6 @@ class AttemptRun:
         except Exception as error:
             record = _record_of(error)
         if isinstance(record, ErrorRecord):
-            if failures.could_not_fork(self._stderr.tail):
-                self._control.note_shortage()
             failures.raise_if_disk_is_full(self._place.disks, self._stderr.tail)
         return await self._save(record)
 
@@ -177,12 +178,13 @@ class AttemptRun:
 
     async def _execute(self, argv: list[str]) -> int:
         await self._control.await_start()
+        leftovers = Leftovers(self._scratch.outputs if self._steps.outputs else None)
         process = await self._spawn(argv)
         started_at = time.time()
         try:
             self._scratch.note_session(process.pid)
             self._control.note_running(self._index, started_at)
-            return await self._follow(process)
+            return await self._follow(process, leftovers)
         except Exception:
             await process.kill()
             raise
@@ -218,7 +220,7 @@ class AttemptRun:
                 await control.wait_out(error, tries := tries + 1)
         raise Stopped
 
-    async def _follow(self, process: Process) -> int:
+    async def _follow(self, process: Process, leftovers: Leftovers) -> int:
         """Return the exit code of a task that was left to run to its end."""
         control, stdout, stderr = self._control, self._stdout, self._stderr
         began = shown = now = time.monotonic()
@@ -230,15 +232,38 @@ class AttemptRun:
             # A task is late only if it is seen to run past its limit: the loop may have been busy.
             is_late = now >= began + limit and now >= began + (limit := control.timeout_seconds() or math.inf)
             next_show = shown + _SHOW_SECONDS if stdout.changed or stderr.changed else math.inf
-            await process.follow(min(began + limit, next_show) - now)
-            now = time.monotonic()
+            next_tick = min(began + limit, now + _TICK_SECONDS) if limit < math.inf else math.inf
+            await process.follow(min(next_tick, next_show) - now)
+            before, now = now, time.monotonic()
+            if now > next_tick + _TICK_SECONDS:
+                # While we are paused, as by Ctrl-Z, a task blocks on its pipes. That time is not its own.
+                began += now - before
         if process.exit_code is None:
             was_stopped = control.is_stopped
             await process.terminate()
             await process.finish()
             raise Stopped if was_stopped else failures.of_timeout(limit, stderr.tail)
-        await process.finish()
+        await self._end_leftovers(process, leftovers, deadline=began + limit)
         return process.exit_code
+
+    async def _end_leftovers(self, process: Process, leftovers: Leftovers, deadline: float) -> None:
+        """Raises Failure if a task that exited with 0 has left its result unfinished."""
+        must_kill, looks = process.may_have_leftovers(), Backoff(first=0.005, longest=0.2)
+        # The writer of a declared output may have a group of its own, and hold neither pipe.
+        while not process.exit_code and (must_kill or self._steps.outputs):
+            was_open = process.is_stdout_open
+            is_at_work = leftovers.are_at_work(process.pid, self._stdout.checksum.size if was_open else None)
+            if not is_at_work or self._control.is_stopped or time.monotonic() >= deadline:
+                break
+            must_kill, next_look = True, time.monotonic() + looks.next()
+            while (seconds := next_look - time.monotonic()) > 0 and process.is_stdout_open == was_open:
+                await process.follow(seconds)
+        if must_kill:
+            await process.finish()
+        if self._control.is_stopped:
+            raise Stopped
+        if leftovers.would_cut_result:
+            raise failures.of_cut_result(self._stderr.tail)
 
     async def _judge(self, exit_code: int) -> Record:
         scratch, steps = self._scratch, self._steps

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,11 +21,6 @@ TAIL_BYTES = 4 << 10
 """How much of the end of its stderr goes into a failed attempt's record."""
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
-_NO_FORK = re.compile(
-    r"can(no|')t fork|can't start new thread|unable to create (new )?native thread"
-    r"|(fork|thread|BlockingIOError).{0,80}Resource temporarily unavailable",
-    re.IGNORECASE,
-)
 _FULL_BYTES = 64 << 10
 _LOW_BYTES = 1 << 30
 
@@ -50,11 +44,6 @@ def blame(failure_of: Callable[[Exception], Failure]) -> Iterator[None]:
         raise failure_of(error) from error
 
 
-def could_not_fork(stderr: str) -> bool:
-    """Whether a task complains, as shells and runtimes do, that it got no process or thread."""
-    return bool(_NO_FORK.search(stderr))
-
-
 def is_disk_trouble(error: Exception) -> bool:
     return isinstance(error, DiskError) or (isinstance(error, OSError) and error.errno in NO_SPACE)
 
@@ -69,6 +58,11 @@ def of_exit(code: int, stderr: str) -> Failure:
 
 def of_timeout(seconds: float, stderr: str = "") -> Failure:
     return Failure("user", "timed out", f"It was stopped after {seconds:g} s.\n{stderr}".strip())
+
+
+def of_cut_result(stderr: str) -> Failure:
+    advice = "It exited before a process that it had started was done with its result. End it with `wait`."
+    return Failure("user", "it left a process that was still writing", f"{advice}\n{stderr}".strip())
 
 
 def of_program(program_word: str, detail: object, cause: str = "command not found") -> Failure:

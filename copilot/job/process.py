@@ -38,7 +38,7 @@ class Process:
                     ours, theirs = os.pipe()
                     self._pipes[ours] = sink
                     ends.append(theirs)
-                self._reports = launch(ends)
+                self._stdout, self._reports = next(iter(self._pipes)), launch(ends)
             finally:
                 for end in ends:
                     os.close(end)
@@ -75,13 +75,19 @@ class Process:
         while orphans.signal_sessions({self.pid}, signal.SIGKILL) and time.monotonic() < deadline:
             await wait(pause.next())
 
-    async def finish(self) -> None:
-        """After the exit: end what the task left running, and read the rest of its output."""
+    def may_have_leftovers(self) -> bool:
+        """Read what the task printed before its exit, and tell whether a pipe or its group lives on."""
         self._drain()
-        # Whoever still holds a pipe was left behind, perhaps in a group of its own.
-        if self._pipes or self._has_group():
-            await self.kill()
-            self._drain()
+        return bool(self._pipes) or self._has_group()
+
+    @property
+    def is_stdout_open(self) -> bool:
+        return self._stdout in self._pipes
+
+    async def finish(self) -> None:
+        """End all that is left of the session, and read the rest of its output."""
+        await self.kill()
+        self._drain()
 
     def close(self) -> None:
         for pipe in self._pipes:

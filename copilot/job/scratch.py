@@ -1,4 +1,4 @@
-"""The folders that tasks work in. One task after another uses the same, which spares making them."""
+"""The folders that tasks work in. Each attempt has paths of its own, which no earlier task ever knew."""
 
 import contextlib
 import os
@@ -10,28 +10,35 @@ from copilot.job import orphans
 
 
 class Scratch:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, spare: "Scratch | None") -> None:
+        """Renaming the `spare` folders of an earlier attempt is quicker than making new ones."""
         self.folder, self.inputs, self.outputs = folder, f"{folder}/inputs", f"{folder}/outputs"
-        for each in (self.inputs, self.outputs):
-            os.makedirs(each, exist_ok=True)
+        self.has_outputs: bool = bool(spare and spare.has_outputs)
+        """Whether the outputs folder may hold something."""
+        if spare and os.path.isdir(spare.folder):
+            os.rename(spare.folder, folder)
+        else:
+            for each in (self.inputs, self.outputs):
+                os.makedirs(each)
         self.variables = {
             b"ARRAYNODE_INPUTS": os.fsencode(self.inputs),
             b"ARRAYNODE_OUTPUTS": os.fsencode(self.outputs),
         }
-        self.has_outputs = False
-        """Whether the outputs folder may hold something."""
 
     def reset(self) -> None:
         """Leave two empty folders, whatever the last task did to them."""
-        for folder in (self.inputs, self.outputs) if self.has_outputs else (self.inputs,):
-            try:
-                if not _is_usable(folder):
-                    raise NotADirectoryError(folder)
-                for name in os.listdir(folder):
-                    os.unlink(f"{folder}/{name}")
-            except OSError:
-                remove(folder)
-                os.makedirs(folder)
+        try:
+            if not _is_usable(self.inputs):
+                raise NotADirectoryError(self.inputs)
+            for name in os.listdir(self.inputs):
+                os.unlink(f"{self.inputs}/{name}")
+        except OSError:
+            remove(self.inputs)
+            os.makedirs(self.inputs)
+        if self.has_outputs:
+            # A process of the last task may be inside the folder, so a new name would not shut it out.
+            remove(self.outputs)
+            os.mkdir(self.outputs)
 
     def note_session(self, pid: int) -> None:
         note = os.open(f"{self.folder}/{orphans.NOTE_NAME}", os.O_WRONLY | os.O_CREAT, 0o600)

@@ -14,6 +14,9 @@ from copilot.job.checkpoints import CheckpointFolders, FolderCheckpoint, PackedC
 from copilot.job.launcher import Launcher
 from copilot.job.scratch import Scratch
 
+_SCRATCH_NUMBERS = itertools.count()
+"""Shared, since a workplace that is opened again has the same folder."""
+
 SmallLogs = tuple[bytes | None, bytes | None]
 """The stdout and the stderr. None stands for a log that has its own file."""
 
@@ -48,7 +51,6 @@ class Workplace:
         self._with_slot = {name: value for name, value in env.items() if SLOT in value}
         self._folder, self._checkpoints = folder, checkpoints
         self._programs: dict[str, str] = {}
-        self._numbers = itertools.count()
         self.free_scratches: list[Scratch] = []
 
     def slot_variables(self, slot: int | None) -> dict[bytes, bytes]:
@@ -58,10 +60,9 @@ class Workplace:
         }
 
     def take_scratch(self) -> Scratch:
-        """Put it in `free_scratches` afterwards."""
-        if self.free_scratches:
-            return self.free_scratches.pop()
-        return Scratch(f"{self._folder}/{next(self._numbers)}")
+        """The caller puts the scratch folder in `free_scratches` afterwards."""
+        spare = self.free_scratches.pop() if self.free_scratches else None
+        return Scratch(f"{self._folder}/{next(_SCRATCH_NUMBERS)}", spare)
 
     def checkpoint(self, index: int, attempt: int, scratch: Scratch) -> FolderCheckpoint | PackedCheckpoint:
         if self._checkpoints:

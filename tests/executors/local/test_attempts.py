@@ -110,13 +110,6 @@ def test_a_missing_input_fails_only_its_item(executor, prefix, tmp_path):
     assert run(executor, spec, 1) == COMMITTED
 
 
-@pytest.mark.parametrize("child", ["sleep 600", "sleep 600 > /dev/null 2>&1", "timeout 600 sleep 600"])
-def test_what_a_finished_task_left_running_is_ended(executor, prefix, child):
-    spec = make_spec(prefix, f"{child} & echo $!; sleep 0.1")
-    assert run(executor, spec) == COMMITTED
-    assert is_gone(int(log(spec)))
-
-
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores SIGTERM"])
 def test_a_stopped_task_ends_with_its_children_and_never_commits(
     executor, prefix, tmp_path, monkeypatch, trap

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from arraynode.core.jobs import Outcome, Verdict
-from tests.executors.local.driving import make_spec, run
+from tests.executors.local.driving import drive, make_spec
 
 
 def under(limit, cwd, *arguments):
@@ -37,15 +36,16 @@ def test_few_descriptors_fail_nothing_and_tasks_keep_the_users_limit(tmp_path, l
     assert done.stderr.count("at once, as the limit on open files") == lines
 
 
-def test_few_processes_fail_nothing_even_if_the_tasks_fork(tmp_path):
-    done = run_under("--nproc=39", tmp_path, 20, "sleep 0.05 & " * 12 + "wait; echo {{index}}")
+def test_few_processes_fail_no_task_that_forks_a_few(tmp_path):
+    done = run_under("--nproc=39", tmp_path, 20, "sleep 0.05 & " * 2 + "wait; echo {{index}}")
     assert done.stdout.split() == list(map(str, range(20)))
     assert done.stderr.count("at once, as") == 1
 
 
-def test_a_task_that_cannot_fork_when_it_runs_alone_has_failed(executor, prefix):
-    spec = make_spec(prefix, "echo 'sh: Cannot fork' >&2; exit 2")
-    assert run(executor, spec) == Outcome(Verdict.USER, "exit code 2")
+def test_what_a_task_prints_buys_no_attempt(executor, prefix, tmp_path):
+    spec = make_spec(prefix, "echo {{index}} >> ran; sleep 0.3; echo 'sh: Cannot fork' >&2; exit 2")
+    assert {each.cause for each in drive(executor, spec).subtasks()} == {"exit code 2"}
+    assert sorted((tmp_path / "ran").read_text().split()) == ["0", "1", "2", "3"]
 
 
 @pytest.mark.parametrize(
