@@ -19,7 +19,7 @@ from copilot.job.steps import Steps
 from copilot.job.upload import expected_folders
 from copilot.utf8_mode import restart_if_ascii
 
-TASK_FAILED, BAD_USAGE, STORAGE_FAILED, STOPPED = 1, 2, 3, 143
+TASK_FAILED, BAD_USAGE, STORAGE_FAILED, MAYBE_OUT_OF_MEMORY, STOPPED = 1, 2, 3, 4, 143
 
 
 def _output_types(_context: object, _option: object, texts: tuple[str, ...]) -> dict[str, ValueType]:
@@ -130,7 +130,7 @@ def run(
     own_cgroup: str | None,
 ) -> None:
     """Run whole attempts here, in order. An attempt that has a record is not run again."""
-    from copilot.job.run import run_job
+    from copilot.job.run import MAYBE_KILLED, run_job
 
     if len(index) != len(attempt) or len(set(index)) < len(index):
         raise click.UsageError("give each --index once, with one --attempt for each")
@@ -143,7 +143,7 @@ def run(
         if isinstance(record, ErrorRecord):
             click.echo(f"Error: item {item}: {record.cause}\n{record.message}".strip(), err=True)
             exit_code = {"stopped": STOPPED, "fatal": BAD_USAGE}.get(record.verdict, TASK_FAILED)
-    sys.exit(exit_code)
+    sys.exit(MAYBE_OUT_OF_MEMORY if MAYBE_KILLED in records.values() else exit_code)
 
 
 @main.command(hidden=True)

@@ -21,7 +21,7 @@ from copilot.job.attempt import STOPPED, AttemptRun, JobControl, Stopped
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.launcher import Launcher
 from copilot.job.loop import EventLoop
-from copilot.job.memory_kills import count_memory_kills
+from copilot.job.memory_kills import KillCounter, open_kill_counter
 from copilot.job.process import GRACE_SECONDS
 from copilot.job.steps import Steps
 from copilot.job.workplace import Workplace
@@ -30,6 +30,11 @@ from copilot.limits.capacity import start_thread
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STOP_SECONDS = GRACE_SECONDS + 20
 """After a stop, how long the task's end and the upload of its logs and checkpoint may take."""
+
+MAYBE_KILLED = ErrorRecord(
+    "stopped", "it may have run out of memory", "A program on this machine was killed for memory as it ran."
+)
+"""Never stored: whoever started the job can tell whose program was killed, or else runs the item again."""
 
 
 def run_job(
@@ -43,7 +48,7 @@ def run_job(
     """Run the attempts in order, and return how each that was reached ended, by index."""
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(EventLoop(_start_thread)))
-        job = _ScriptJob(loop, prefix, task, attempts, own_cgroup)
+        job = _ScriptJob(loop, prefix, task, attempts, open_kill_counter(own_cgroup, stack))
         for number in _STOP_SIGNALS:
             # Under nohup, SIGHUP stays ignored.
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
@@ -66,13 +71,14 @@ class _ScriptJob(JobControl):
         prefix: str,
         task: TaskFile | None,
         attempts: Sequence[tuple[int, int]],
-        own_cgroup: str | None,
+        kills: KillCounter,
     ) -> None:
         super().__init__(loop)
         self._prefix, self._task, self._attempts = prefix, task, attempts
         self.records: dict[int, Record] = {attempts[0][0]: STOPPED}
         self.is_over, self.deadline = False, math.inf
-        self._own_cgroup, self._memory_kills = own_cgroup, 0
+        self._kills, self._kills_at_start = kills, 0
+        self._stop_record = STOPPED
 
     def on_signal(self, *_: object) -> None:
         # The task may have got the same signal and exited 0, so the flag cannot wait for the loop.
@@ -83,10 +89,15 @@ class _ScriptJob(JobControl):
         return self._task.timeout_seconds if self._task else None
 
     async def await_start(self) -> None:
-        self._memory_kills = count_memory_kills(self._own_cgroup)
+        self._kills_at_start = self._kills.read()
 
     def was_killed_for_memory(self) -> bool:
-        return count_memory_kills(self._own_cgroup) > self._memory_kills
+        has_risen = self._kills.read() > self._kills_at_start
+        if has_risen and self._kills.is_shared and not self.is_stopped:
+            # The program may have been another job's, so neither a commit nor a failure would be true. A job
+            # that stops leaves no record, and its ending is then charged to this attempt and to no other.
+            self.is_stopped, self._stop_record = True, MAYBE_KILLED
+        return has_risen
 
     def note_not_running(self, waiting: str = "") -> None:
         if waiting:
@@ -109,7 +120,9 @@ class _ScriptJob(JobControl):
                 record = await AttemptRun(self, place, steps, index, number).run(
                     may_have_begun=True, read_up_to=self._attempts[-1][0]
                 )
-                record = self.records[index] = record or STOPPED
+                if record is None or record is STOPPED:
+                    record = self._stop_record
+                self.records[index] = record
                 if isinstance(record, ErrorRecord) and record.is_last_of_job:
                     break
         self.is_over = True

@@ -52,6 +52,8 @@ _QUEUED |= {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "EXPEDITING"}
 _USUAL_REASONS = {"", "None", "Priority", "Resources", "Prolog"}
 _RECORDED_EXIT_CODES = (1, 2)
 """The command ends with these after it has recorded a failure."""
+_MAYBE_OUT_OF_MEMORY = 4
+"""The command ends with this, and leaves no record, if it cannot tell whose program was killed for memory."""
 _COMPLETING_SECONDS = 120
 _RESCHEDULING_SECONDS = 60
 """By default, Slurm looks at every pending job again within this time."""
@@ -122,6 +124,8 @@ class ArrayTask(NamedTuple):
             return None
         if self.exit_code == BEGUN_BEFORE:
             return Ending(Verdict.SYSTEM, "an earlier job began it, and left no record", place)
+        if self.exit_code == _MAYBE_OUT_OF_MEMORY:
+            return Ending(Verdict.SYSTEM, "a program on its node was killed for memory", place)
         return Ending(Verdict.SYSTEM, f"its job ended as {self.exit_code}:{self.signal}", place)
 
 

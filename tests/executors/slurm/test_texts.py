@@ -8,6 +8,7 @@ from arraynode import ArraySpec, Host, MapPhase, PodOptions, SlurmExecutor, Task
 from arraynode.executors import Stage, Verdict
 from arraynode.executors.slurm.commands import Refused, Unreadable
 from arraynode.executors.slurm.queue import ArrayTask, tasks_in
+from copilot.cli import MAYBE_OUT_OF_MEMORY
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 OUT_OF_REACH = "can't be reached now, or it is an invalid entry for --cluster."
@@ -60,6 +61,11 @@ def test_every_state_is_read(states, stage, verdict):
 def test_an_exit_code_is_read_as_each_version_prints_it(printed, meant):
     ending = state_of("FAILED", status=printed).ending
     assert (ending and ending.cause) == (meant and f"its job ended as {meant}")
+
+
+def test_a_kill_that_slurm_does_not_lay_to_the_job_is_a_system_failure():
+    ending = state_of("FAILED", status=f"{MAYBE_OUT_OF_MEMORY}:0").ending
+    assert (ending.verdict, ending.cause) == (Verdict.SYSTEM, "a program on its node was killed for memory")
 
 
 def test_what_else_the_queue_tells():
