@@ -1,7 +1,8 @@
 """The copilot's end of the three named pipes that it shares with one wrapper.
 
     orders     to the wrapper: `hello`, then `run FOLDER` for each attempt, then `done`
-    reports    from it: `hello`, then `exited`, `not-found` or `out-of-memory` with each exit status
+    reports    from it: `hello`, then `exited`, `not-found`, `out-of-memory` or `still-writing` with each exit
+               status. `lingers` comes before that if the wrapper waits for what the task left running
     lifeline   to it: a line, or the end of the pipe, tells it to stop its task
 
 A pipe ends when its writer dies, so each side learns of the other's death at once. A pipe whose writer
@@ -19,7 +20,7 @@ from attrs import frozen
 
 from copilot.pod.plan import PodPlan
 
-_REPORT = re.compile(rb"(exited|not-found|out-of-memory) ([0-9]{1,3})")
+_REPORT = re.compile(rb"(exited|not-found|out-of-memory|still-writing|lingers) ([0-9]{1,3})")
 
 
 @frozen
@@ -70,7 +71,7 @@ class Channel:
             while data := os.read(self._incoming, 4096):
                 for line in data.splitlines():
                     if report := _REPORT.fullmatch(line):
-                        self.busy = False
+                        self.busy = report[1] == b"lingers"
                         self._on_report(Report(self._container, report[1].decode(), int(report[2])))
                     elif line != b"hello":
                         self._end("sent a report that cannot be read")

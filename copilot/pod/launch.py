@@ -25,7 +25,7 @@ done
 
 def setup_command(plan: PodPlan, busybox: str = BUSYBOX) -> list[str]:
     """Puts the shell, the wrapper and each wrapper's pipes in the shared folder."""
-    wrapper = script("program.sh") + script("wrapper.sh")
+    wrapper = script("program.sh") + script("leftovers.sh") + script("wrapper.sh")
     return [busybox, "sh", "-c", _SETUP, "setup", busybox, wrapper, plan.folder, *plan.containers]
 
 

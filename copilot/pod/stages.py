@@ -23,11 +23,13 @@ from copilot.limits.backoff import Backoff
 from copilot.pod.channel import Channel, Report
 from copilot.pod.plan import (
     SHARED_CAUSE,
+    STILL_WRITING,
     STOPPED,
     TASK_LOST,
     TIMED_OUT,
     TRANSFER_FAILED,
     UNREADABLE_PLAN,
+    WAIT_ADVICE,
     PodPlan,
     decode_plan,
 )
@@ -39,6 +41,8 @@ from copilot.storage import StorageUnavailable
 _ATTEMPTS_IN_HAND = 2
 # Kubernetes shares 12 KiB among the messages of all containers, and keeps the end of one that is too long.
 _MESSAGE_BYTES = 1024
+# A wrapper takes 3 s to see that a leftover is idle, and 2 s more if a daemon holds the task's pipes.
+_LINGER_SECONDS = 7
 
 T = TypeVar("T")
 _Handover = asyncio.Queue[tuple[Workspace, ErrorRecord | None] | None]
@@ -162,15 +166,22 @@ class _Stages:
         for channel in self._channels:
             channel.order(str(space.folder))
         try:
-            async with asyncio.timeout(limit := self._plan.timeout_seconds):
+            async with asyncio.timeout(limit := self._plan.timeout_seconds) as timer:
                 for _ in self._channels:
-                    if failure := self._judge(await self._reports.get(), space):
+                    if failure := self._judge(await self._last_report(timer), space):
                         return failure
         except TimeoutError:
             raise GiveUp(TIMED_OUT, failures.of_timeout(limit or 0)) from None
         finally:
             space.span = Span.since(started_at)
         return None
+
+    async def _last_report(self, timer: asyncio.Timeout) -> Report:
+        """Wait for a container to end its attempt. An idle server must not make a punctual task late."""
+        while (report := await self._reports.get()).how == "lingers":
+            if (deadline := timer.when()) is not None and not timer.expired():
+                timer.reschedule(max(deadline, asyncio.get_running_loop().time() + _LINGER_SECONDS))
+        return report
 
     def _judge(self, report: Report, space: Workspace) -> ErrorRecord | None:
         if report.how == "exited" and report.code == 0:
@@ -179,6 +190,8 @@ class _Stages:
         whose = "" if is_task else f"container {report.container!r}: "
         if report.how == "out-of-memory":
             return ErrorRecord("user", f"{whose}out of memory", tail)
+        if report.how == "still-writing":
+            return ErrorRecord("user", whose + STILL_WRITING, f"{WAIT_ADVICE}\n{tail}".strip())
         if report.how == "exited":
             record = failures.of_exit(report.code, tail).record
             return evolve(record, cause=whose + record.cause)

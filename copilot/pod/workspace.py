@@ -20,7 +20,7 @@ class Workspace:
         self.span: Span | None = None
         self.checkpoint = PackedCheckpoint(plan.prefix, uid, index, attempt, str(self.folder))
         """The copilot packs it, as the task's container may be dead. The wrapper unpacks it, to own it."""
-        self._containers = plan.containers
+        self._containers, self._has_outputs = plan.containers, bool(plan.outputs)
 
     def write_orders(self, argv: Sequence[str], output_folders: Iterable[str]) -> None:
         """Write what each wrapper reads before it runs its command, and make the pipes for its output."""
@@ -37,6 +37,10 @@ class Workspace:
         folders = shlex.join(map(str, owned))
         for container in self._containers:
             lines = [export, f'(umask 0; exec "$_an_box" mkdir -p {folders})']
+            if self._has_outputs:
+                lines.append("_an_result=outputs")
+            elif container == self._containers[0]:
+                lines.append("_an_result=stdout")
             if container == self._containers[0]:
                 lines += [*self._checkpoint_orders(), shlex.join(["set", "--", *argv])]
             (self.folder / f"{container}.sh").write_bytes(os.fsencode("\n".join(lines) + "\n"))

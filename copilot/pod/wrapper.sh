@@ -1,9 +1,9 @@
-# Runs commands for the copilot, on a static busybox, in an image that may hold nothing else. It follows program.sh.
-# The other end, and what the two say, is in channel.py. Each variable starts with _an_, since a
-# name that the task's environment also has would be changed for the task.
+# Runs commands for the copilot, on a static busybox, in an image that may hold nothing else. It follows program.sh
+# and leftovers.sh. The other end, and what the two say, is in channel.py. Each variable starts with _an_,
+# since a name that the task's environment also has would be changed for the task.
 _an_box=$1/busybox _an_name=$2 _an_pipes=$1/containers/$2 _an_start=$3 _an_grace=$4 _an_cgroups=$5
 shift 5
-_an_busy='' _an_stopped='' _an_task='' _an_failed=0 _an_stops=0
+_an_busy='' _an_stopped='' _an_task='' _an_failed=0 _an_stops=0 _an_result=''
 
 signal_task() {
     [ -z "$_an_task" ] || kill "-$1" "-$_an_task" 2>&- || kill "-$1" "$_an_task" 2>&-
@@ -65,17 +65,75 @@ drain() {
     wait_for "$_an_guard"
 }
 
+# The attempt's orders set _an_result to `outputs`, to `stdout`, or to nothing if this container makes no result.
+writes_result() {
+    case $_an_result in
+    outputs) _an_path=$ARRAYNODE_OUTPUTS/ ;;
+    stdout) _an_path=$_an_log.stdout.pipe ;;
+    *) return 1 ;;
+    esac
+    # The permissions of a descriptor's link show how the file was opened.
+    _an_fds=$("$_an_box" ls -ln "$1/fd" | "$_an_box" awk -v to=" -> $_an_path" '/^l.w/ && index($0, to) { print $9 }')
+    [ "$_an_fds" ] || return 1
+    if [ "$_an_result" = stdout ]; then
+        _an_written=$("$_an_box" stat -c %s "$_an_log.stdout")
+    else
+        for _an_fd in $_an_fds; do
+            read -r _an_key _an_count <"$1/fdinfo/$_an_fd" && _an_written="$_an_written $_an_count"
+        done
+    fi
+    return 0
+}
+
+is_held_up() {
+    [ "$_an_result" = stdout ] && [ "$_an_writers" ] && read -t 0 <>"$_an_log.stdout.pipe"
+}
+
+pause() {
+    "$_an_box" sleep "$1"
+}
+
+# After a success, let what the task left finish the result. An output that stays open is unfinished, while
+# stdout is held by any idle server.
+finish_result() {
+    look_at_leftovers
+    [ "$_an_code" = 0 ] && [ -z "$_an_stopped" ] && has_leftovers || return 0
+    echo "lingers 0" >&4
+    if [ "$_an_result" = outputs ]; then
+        await_leftovers for-writers
+    else
+        await_leftovers && return
+    fi
+    [ -z "$_an_writers" ] || _an_end=still-writing
+}
+
+# A daemon that has no output open is spared. A process may fork before its signal comes, hence the rounds.
+kill_leftovers() {
+    kill -KILL "-$_an_task" 2>&-
+    for _an_pause in 0 0.01 0.1 0.5; do
+        [ "$_an_result" = outputs ] || _an_writers=''
+        [ "$_an_members$_an_writers" ] || return
+        kill -KILL $_an_members $_an_writers 2>&-
+        pause "$_an_pause"
+        look_at_leftovers
+    done
+}
+
 execute() {
     _an_log=$_an_folder/$_an_name
     "$_an_box" tee "$_an_log.stdout" <"$_an_log.stdout.pipe" 3<&- 4>&- &
     _an_out=$!
     "$_an_box" tee "$_an_log.stderr" <"$_an_log.stderr.pipe" >&2 3<&- 4>&- &
     _an_err=$!
+    read_clock
+    _an_began=$_an_now _an_ours="$_an_older /proc/$_an_out /proc/$_an_err"
     start_task "$@"
+    _an_session=$_an_task
     [ -z "$_an_stopped" ] || signal_task TERM
     wait_for "$_an_task"
     _an_code=$_an_status
-    kill -KILL "-$_an_task" 2>&-
+    finish_result
+    kill_leftovers
     _an_task=''
     drain "$_an_out" "$_an_log.stdout.pipe"
     drain "$_an_err" "$_an_log.stderr.pipe"
@@ -134,6 +192,8 @@ exec 5<>"$_an_pipes/lifeline" 6<"$_an_pipes/lifeline" 5>&-
 _an_watch=$!
 find_oom_file
 keep_odd_variables
+list_processes
+_an_older=$_an_processes
 
 while read -r _an_order _an_folder <&3; do
     case $_an_order in

@@ -29,7 +29,7 @@ def test_the_lines_of_a_dry_run_do_in_a_shell_what_the_run_does(cli):
 def test_a_dry_run_of_pods_prints_the_first_with_no_cluster(cli):
     flags = "run --dry-run --range 5 --executor kubernetes --image busybox --memory 64Mi --max-memory 1Gi"
     (task,) = yaml.safe_load(cli(flags, "echo", "{{item}}").stdout)["spec"]["containers"]
-    assert (task["command"], task["resources"]["limits"]["memory"]) == (["echo", "0"], "64Mi")
+    assert (task["command"][4:], task["resources"]["limits"]["memory"]) == (["echo", "0"], "64Mi")
     batched = cli(f"{flags} --batch 3 --copilot-image copilot:1 --output-prefix s3://b/p", "echo", "{{item}}")
     assert [each["image"] for each in yaml.safe_load(batched.stdout)["spec"]["containers"]] == [
         "busybox",

@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+from arraynode.executors.kubernetes.log_marks import MARKS_ANNOTATION
+
 CAPTURED = Path(__file__).parent / "captured"
 HANG_UP = "hang up"
 PASS = None
@@ -37,6 +39,8 @@ class ApiServer:
     def __init__(self, folder, tls=None):
         self.pods, self.requests, self.faults, self.always = {}, [], {}, {}
         self.log, self.page_size, self.muted = b"the log\n", 500, False
+        self.adds_marks = True
+        """Whether a log has the lines that a pod's shell prints round it."""
         self._events, self.watches, self._lock = [], [], threading.RLock()
         self._oldest = 0
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -150,6 +154,11 @@ class ApiServer:
         return 200, self.pods[request["name"]]
 
     def _log(self, request):
+        name = request["name"]
+        annotations = self.pods.get(name, {}).get("metadata", {}).get("annotations") or {}
+        if self.adds_marks and MARKS_ANNOTATION in annotations:
+            mark = f"arraynode: the log of {name} %s\n".encode()
+            return 200, mark % b"begins" + self.log + mark % b"ends"
         return 200, self.log
 
     def _delete(self, request):

@@ -17,7 +17,7 @@ from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
 from arraynode.executors.kubernetes.template import COPILOT_CONTAINERS
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
-from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
+from copilot.pod.plan import SHARED_CAUSE, STILL_WRITING, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
 
 CANNOT_RUN = "the command cannot be run: check that the image has it"
 
@@ -249,6 +249,11 @@ class _View:
         where = "" if name == self.task else f" in container {name}"
         if reason == "OOMKilled" or (reason == "StartError" and "OOM-killed" in said):
             return Ending(Verdict.USER, f"out of memory{where}", story)
+        if name == self.task and log_marks.CUT_SHORT in said:
+            return Ending(Verdict.USER, STILL_WRITING, story)
+        annotations = self.metadata.get("annotations") or {}
+        if reason == "StartError" and name == self.task and log_marks.lacks_shell(annotations, said):
+            return Ending(Verdict.FATAL, log_marks.NO_SHELL, story)
         if (reason == "StartError" and "exec: " in said) or said.startswith(log_marks.NOT_FOUND):
             return Ending(Verdict.FATAL, CANNOT_RUN + where, story)
         if reason != "StartError":

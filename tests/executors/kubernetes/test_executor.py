@@ -413,6 +413,7 @@ def test_a_result_that_never_comes_is_no_success(api, bench, end):
         api.remove(bench.name)
     elif end == "removal":
         api.log, api.always = b"unable to retrieve container logs for containerd://1", {}
+        api.adds_marks = False
     elif end == "stop":
         bench.executor.stop(bench.spec, JOB)
     assert bench.outcomes() == {0: STOPPED if end == "stop" else Outcome(Verdict.SYSTEM, "its log was lost")}
@@ -434,10 +435,11 @@ def test_a_failure_is_recorded_without_a_log_that_the_node_will_not_give(api, be
         ("", Outcome(Verdict.SYSTEM, "the end of its log was lost")),
     ],
 )
-def test_a_shells_log_is_a_result_only_with_both_its_marks(api, bench, log, outcome):
+@pytest.mark.parametrize("command", [["sh", "-c", "work"], ["work"]])
+def test_a_log_is_a_result_only_with_both_its_marks(api, bench, log, outcome, command):
     marks = {does: f"arraynode: the log of {bench.name} {does}\n" for does in ("begins", "ends")}
-    api.log = log.format(**marks).encode()
-    bench.spec = evolve(bench.spec, task=evolve(bench.spec.task, command=["sh", "-c", "work"]))
+    api.log, api.adds_marks = log.format(**marks).encode(), False
+    bench.spec = evolve(bench.spec, task=evolve(bench.spec.task, command=command))
     bench.launch("succeeded")
     assert bench.outcomes() == {0: outcome}
     assert outcome != COMMITTED or bench.log() == b"1\n2"

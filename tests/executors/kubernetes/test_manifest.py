@@ -6,7 +6,7 @@ from arraynode.core.jobs import Attempt, Job
 from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.executors.kubernetes import log_marks, manifest
+from arraynode.executors.kubernetes import manifest
 from arraynode.executors.kubernetes.manifest import Defaults, build_pod, check, needs_copilot
 from copilot.pod.plan import decode_plan
 
@@ -58,18 +58,10 @@ def test_a_copilot_is_needed_only_to_move_data(spec, needed):
 def test_with_nothing_to_move_the_pod_is_the_users_container_and_text_stays_text():
     pod = pod_of(spec_of(env={"A": "$(HOME)"}, prefix="local"), "$(A) $$", defaults=Defaults())
     assert list(containers(pod)) == ["task"]
-    assert containers(pod)["task"]["command"] == ["echo", "$$(A) $$$$"]
+    shell, flag, _, *arguments = containers(pod)["task"]["command"]
+    assert (shell, flag, arguments) == ("/bin/sh", "-c", ["/bin/sh", "echo", "$$(A) $$$$"])
     assert variables(containers(pod)["task"])["A"] == "$$(HOME)"
     assert (pod["spec"]["restartPolicy"], manifest.has_copilot(pod)) == ("Never", False)
-
-
-def test_a_log_that_nothing_can_check_gets_one_warning(caplog):
-    log_marks._warn_of_no_marks.cache_clear()
-    pod_of(spec_of())
-    assert not caplog.text
-    for _ in range(2):
-        pod_of(spec_of(), defaults=Defaults())
-    assert caplog.text.count("may be cut unnoticed") == 1
 
 
 @pytest.mark.parametrize(("type", "item"), [("str", "x" * 40_000), ("str", "a\0"), ("list[int]", [])])

@@ -9,6 +9,7 @@ from arraynode.core.jobs import Attempt, Job, Stage, Verdict
 from arraynode.core.pod import PodOptions
 from arraynode.executors.kubernetes import KubernetesExecutor
 from arraynode.kube.client import Client
+from arraynode.storage.records.archive import Archive
 from tests import waiting
 from tests.cluster.sandbox import Sandbox
 
@@ -89,6 +90,39 @@ def test_a_cause_that_every_item_shares_fails_the_map(cluster, tmp_path, problem
         wait_for((host := Host(spec, executor)).is_done)
     assert (host.status.phase, cluster.pods()) == (MapPhase.FAILED, [])
     assert host.status.subtask(0).cause.startswith(cause)
+
+
+def test_an_image_with_no_shell_fails_the_map_with_the_remedy(cluster, tmp_path):
+    # An empty volume hides the image's programs.
+    task = {"name": "task", "volumeMounts": [{"name": "bin", "mountPath": "/bin"}]}
+    template = {"spec": {"containers": [task], "volumes": [{"name": "bin", "emptyDir": {}}]}}
+    status = finished(cluster, evolve(echo_map(cluster, tmp_path, template=template), parallelism=1))
+    assert (status.phase, status.subtask(1).phase.label) == (MapPhase.FAILED, "pending")
+    assert status.subtask(0).cause.endswith("is whole: give --copilot-image")
+
+
+@pytest.mark.parametrize("shell", ["the command's", "the image's", "the copilot's"])
+def test_a_log_has_what_a_filter_prints_after_the_task_has_exited(cluster, tmp_path, shell):
+    image = cluster.copilot_image if shell == "the copilot's" else None
+    spec = echo_map(cluster, tmp_path, copilot_image=image)
+    command = ["sh", "-c", "echo {{n}} | { sleep 1; cat; } &"]
+    command = command if shell == "the command's" else ["env", *command]
+    status = finished(cluster, evolve(spec, task=evolve(spec.task, command=command)))
+    with Archive(spec.output_prefix) as archive:
+        assert (status.phase, b"".join(archive.log(1, 0, "stdout"))) == (MapPhase.SUCCEEDED, b"2\n")
+
+
+def test_an_output_is_whole_or_its_item_fails_whatever_the_task_leaves(cluster):
+    script = (
+        "exec 3> {{outputs.n}}; case {{n}} in 0) { sleep 1; echo 7 >&3; } & ;;"
+        " 1) echo 7 >&3; sleep 600 & ;; 2) echo 7 >&3; sleep 600 3>&- & ;; esac"
+    )
+    status = finished(cluster, evolve(copilot_map(cluster, script, size=3), batch=3))
+    assert [(each.phase.label, each.cause) for each in status.subtasks()] == [
+        ("succeeded", ""),
+        ("failed", "it left a process that was still writing"),
+        ("succeeded", ""),
+    ]
 
 
 def test_a_map_waits_for_its_service_account(cluster, tmp_path):

@@ -4,8 +4,9 @@ from datetime import datetime
 import pytest
 
 from arraynode.core.jobs import Stage, Verdict
+from arraynode.executors.kubernetes import log_marks
 from arraynode.executors.kubernetes.reading import CANNOT_RUN, read_pod
-from arraynode.executors.kubernetes.template import COPILOT, PRIMARY_ANNOTATION
+from arraynode.executors.kubernetes.template import COPILOT, PRIMARY_ANNOTATION, read_template, set_command
 from tests.kube.api_server import CAPTURED, captured_pod
 
 QUEUED, UNSCHEDULABLE, STARTING, RUNNING, ENDED = Stage
@@ -195,3 +196,27 @@ def test_an_injected_init_container_that_fails_is_a_system_failure():
 def test_no_pod_of_a_sound_node_is_lost_unless_it_is_being_deleted():
     for pod in map(captured_pod, PODS):
         assert bool(read_pod(pod).state.lost) == ("deletionTimestamp" in pod["metadata"])
+
+
+NO_SH = ended(128, "StartError", 'exec: "/bin/sh": stat /bin/sh: no such file or directory')
+
+
+@pytest.mark.parametrize(
+    ("program", "state", "expected"),
+    [
+        ("work", NO_SH, (Verdict.FATAL, log_marks.NO_SHELL)),
+        ("/bin/sh", NO_SH, (Verdict.FATAL, CANNOT_RUN)),
+        (
+            "work",
+            ended(1, message=f"more\n{log_marks.CUT_SHORT}\nmore"),
+            (Verdict.USER, "it left a process that was still writing"),
+        ),
+    ],
+)
+def test_a_log_that_cannot_be_proved_whole_is_a_failure_of_its_own(program, state, expected):
+    set_command((made := read_template(None)).task, [program])
+    log_marks.add_marks(made, "p", None, is_retry=False)
+    pod = captured_pod("exit-1")
+    pod["metadata"]["annotations"] = made.annotations
+    pod["status"]["containerStatuses"][0]["state"] = state
+    assert summary(pod) == (ENDED, expected)
