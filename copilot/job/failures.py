@@ -19,6 +19,8 @@ from copilot.storage import (
 
 TAIL_BYTES = 4 << 10
 """How much of the end of its stderr goes into a failed attempt's record."""
+STILL_WRITING = "it left a process that was still writing"
+WAIT_ADVICE = "The task exited before a process that it had started was done. End the script with `wait`."
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT}
 _FULL_BYTES = 64 << 10
@@ -61,8 +63,7 @@ def of_timeout(seconds: float, stderr: str = "") -> Failure:
 
 
 def of_cut_result(stderr: str) -> Failure:
-    advice = "It exited before a process that it had started was done with its result. End it with `wait`."
-    return Failure("user", "it left a process that was still writing", f"{advice}\n{stderr}".strip())
+    return Failure("user", STILL_WRITING, f"{WAIT_ADVICE}\n{stderr}".strip())
 
 
 def of_program(program_word: str, detail: object, cause: str = "command not found") -> Failure:

@@ -15,8 +15,6 @@ TASK_LOST, SHARED_CAUSE, TRANSFER_FAILED, TIMED_OUT, STOPPED = 1, 2, 3, 4, 143
 """The exit codes of a copilot that gives up."""
 UNREADABLE_PLAN = "the copilot's image does not match this arraynode"
 """Every release's copilot gives up with these words on a plan that is too new for it."""
-STILL_WRITING = "it left a process that was still writing"
-WAIT_ADVICE = "The task exited before a process that it had started was done. End the script with `wait`."
 
 
 @frozen(kw_only=True)

@@ -23,13 +23,11 @@ from copilot.limits.backoff import Backoff
 from copilot.pod.channel import Channel, Report
 from copilot.pod.plan import (
     SHARED_CAUSE,
-    STILL_WRITING,
     STOPPED,
     TASK_LOST,
     TIMED_OUT,
     TRANSFER_FAILED,
     UNREADABLE_PLAN,
-    WAIT_ADVICE,
     PodPlan,
     decode_plan,
 )
@@ -190,11 +188,13 @@ class _Stages:
         whose = "" if is_task else f"container {report.container!r}: "
         if report.how == "out-of-memory":
             return ErrorRecord("user", f"{whose}out of memory", tail)
-        if report.how == "still-writing":
-            return ErrorRecord("user", whose + STILL_WRITING, f"{WAIT_ADVICE}\n{tail}".strip())
-        if report.how == "exited":
-            record = failures.of_exit(report.code, tail).record
-            return evolve(record, cause=whose + record.cause)
+        if report.how in ("exited", "still-writing"):
+            failure = (
+                failures.of_exit(report.code, tail)
+                if report.how == "exited"
+                else failures.of_cut_result(tail)
+            )
+            return evolve(failure.record, cause=whose + failure.record.cause)
         if not is_task:
             raise GiveUp(SHARED_CAUSE, f"{whose}command not found")
         if (failure := failures.of_program(self._plan.command[0], tail)).record.verdict == "fatal":

@@ -12,8 +12,8 @@ from arraynode.executors.backend import JobFailed
 from arraynode.executors.kubernetes.names import DOMAIN
 from arraynode.executors.kubernetes.template import Template, literal
 from arraynode.executors.kubernetes.with_copilot import add_static_shell
+from copilot.job.failures import STILL_WRITING, WAIT_ADVICE
 from copilot.pod.launch import script
-from copilot.pod.plan import STILL_WRITING, WAIT_ADVICE
 
 MARKS_ANNOTATION = f"{DOMAIN}/log-marks"
 NOT_FOUND = "arraynode: command not found:"

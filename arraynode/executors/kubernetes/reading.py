@@ -17,7 +17,8 @@ from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
 from arraynode.executors.kubernetes.template import COPILOT_CONTAINERS
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
-from copilot.pod.plan import SHARED_CAUSE, STILL_WRITING, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
+from copilot.job.failures import STILL_WRITING
+from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
 
 CANNOT_RUN = "the command cannot be run: check that the image has it"
 
