@@ -42,7 +42,9 @@ class Witness:
         uid, name = pod["metadata"]["uid"], pod["metadata"]["name"]
         query = {"container": pod["metadata"]["annotations"]["arraynode.dev/task-container"]}
         with suppress(ApiError), self.client.stream(f"{self.path}/{name}/log", query, 30) as log:
-            began = [int(line.split()[1]) for line in log.lines() if line.startswith(b"began ")]
+            # The answer may end in mid-line, as the kubelet's does for a container that is gone.
+            *lines, _ = b"".join(log.chunks()).split(b"\n")
+            began = [int(line.split()[1]) for line in lines if line.startswith(b"began ")]
             self.logs[uid] = max(began, self.logs.get(uid, []), key=len)
 
     def runs(self, name):
