@@ -100,7 +100,7 @@ class Run:
             for last_status in self._until_done():
                 saved = self._place.saved
                 ended = cursor.take(status := last_status or saved.status)
-                if status.size or status.done:
+                if saved.spec.task is None and (status.size or status.done):
                     saved = self._place.saved_with_task()
                 while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
                     yield from read(saved.spec, status, indexes)

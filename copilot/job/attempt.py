@@ -241,7 +241,6 @@ class AttemptRun:
         if process.exit_code is None:
             was_stopped = control.is_stopped
             await process.terminate()
-            await process.finish()
             raise Stopped if was_stopped else failures.of_timeout(limit, stderr.tail)
         await self._end_leftovers(process, leftovers, deadline=began + limit)
         return process.exit_code

@@ -67,7 +67,7 @@ class Process:
         orphans.signal_sessions({self.pid}, signal.SIGTERM)
         while (self.exit_code is None or self._pipes) and (left := deadline - time.monotonic()) > 0:
             await self.follow(left)
-        await self.kill()
+        await self.finish()
 
     async def kill(self) -> None:
         """Kill the whole session, and return once it is gone."""

@@ -180,7 +180,9 @@ class Loop(Driver):
 
     def _turns_of(self, uid: str) -> Chore:
         with self._turns_lock:
-            return self._turns.setdefault(uid, Chore(self._background, partial(self._take_turn, uid)))
+            if (turns := self._turns.get(uid)) is None:
+                turns = self._turns[uid] = Chore(self._background, partial(self._take_turn, uid))
+            return turns
 
     def _take_turn(self, uid: str) -> Again:
         self._note_idle(uid, None)

@@ -88,8 +88,9 @@ class Place:
 
     def saved_with_task(self) -> SavedMap:
         """A resource's task needs its stored items, so this raises what keeps them from being read."""
-        if self.spec.task is None:
-            self.check_data()
+        if (saved := self.saved).spec.task:
+            return saved
+        self.check_data()
         return self.saved
 
     def check_commands(self, verb: str = "") -> None:
