@@ -100,7 +100,9 @@ def test_our_time_limit_gets_no_map_refused(slurm, start, wrap, tmp_path, refusa
     refuse = f'printf "{refusal}\\n" >&2; exit 1'
     wrap("sbatch", f'{READ_MINUTES}; test ${{minutes:-0}} -le 30 || {{ {refuse}; }}; "$real" "$@" < script')
     run = start(TIME_LIMIT, 2, timeout_seconds=3600, parallelism=1, system_retries=0)
-    assert (printed(run), words(tmp_path / "asked")) == ([f"{granted}\n"] * 2, asked)
+    # Slurm's backfill scheduler gives a job with no limit a year, and its main scheduler does not.
+    limits = [each.replace("365-00:00:00", "UNLIMITED") for each in printed(run)]
+    assert (limits, words(tmp_path / "asked")) == ([f"{granted}\n"] * 2, asked)
 
 
 @pytest.mark.parametrize("limit", ["QOSMaxWallDurationPerJobLimit", "AssocMaxCpuMinutesPerJobLimit"])
