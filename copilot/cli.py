@@ -17,7 +17,6 @@ from copilot.job.download import download_inputs
 from copilot.job.failures import Failure
 from copilot.job.steps import Steps
 from copilot.job.upload import expected_folders
-from copilot.utf8_mode import restart_if_ascii
 
 TASK_FAILED, BAD_USAGE, STORAGE_FAILED, MAYBE_OUT_OF_MEMORY, STOPPED = 1, 2, 3, 4, 143
 
@@ -70,7 +69,6 @@ _declared = click.option(
 @click.group()
 def main() -> None:
     """Run a map's attempts, or move one item's data between storage and a task's folders."""
-    restart_if_ascii()
 
 
 @main.command()

@@ -2,14 +2,11 @@
 
 A task is born with a mark in its environment, so there is no moment at which it cannot be found.
 For one that wipes its environment, its scratch folder also holds a note of its session.
-
-The launcher ends by running this file as a script, so it imports nothing of arraynode.
 """
 
 import contextlib
 import os
 import signal
-import sys
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -31,10 +28,26 @@ def end_orphans(mark: str, folders: Iterable[str], *, sparing: str | None = None
     """End each task that has a note in one of the folders, or whose mark holds `mark` and not `sparing`."""
     notes = [path for folder in folders for path in Path(folder).glob(f"*/{NOTE_NAME}")]
     sessions = {session for path in notes if (session := _noted_session(path))}
-    sessions |= _marked_sessions(mark, sparing)
+    kill_sessions(sessions | _marked_sessions(mark, sparing))
+
+
+def kill_descendants() -> bool:
+    """Kill the sessions of this process's descendants, apart from its own, and tell whether there was any."""
+    import psutil
+
+    sessions = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            sessions.add(os.getsid(process.pid))
+    kill_sessions(sessions := sessions - {os.getsid(0)})
+    return bool(sessions)
+
+
+def kill_sessions(sessions: Collection[int]) -> None:
+    """Return once every process of these sessions is gone."""
     deadline = time.monotonic() + KILL_SECONDS
     while sessions and signal_sessions(sessions, signal.SIGKILL) and time.monotonic() < deadline:
-        time.sleep(0.005)  # They are not our children, so there is nothing to wait on.
+        time.sleep(0.005)  # Most are not our children, so there is nothing to wait on.
 
 
 def signal_sessions(sessions: Collection[int], number: int) -> bool:
@@ -74,25 +87,3 @@ def _noted_session(path: Path) -> int | None:
         if abs(process.create_time() - float(born)) < _BIRTH_SECONDS:
             return process.pid
     return None
-
-
-def _end_descendants() -> None:
-    """Each task has a session of its own, so no other process is in any of these."""
-    import psutil
-
-    deadline = time.monotonic() + KILL_SECONDS
-    with contextlib.suppress(ChildProcessError):
-        while time.monotonic() < deadline:
-            sessions = set()
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(OSError):
-                    sessions.add(os.getsid(process.pid))
-            signal_sessions(sessions - {os.getsid(0)}, signal.SIGKILL)
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-            time.sleep(0.005)
-
-
-if __name__ == "__main__":
-    _end_descendants()
-    end_orphans(sys.argv[1], [])

@@ -1,79 +1,90 @@
 """One task's process: its start, its output and its end."""
 
+import contextlib
+import errno
 import os
 import select
 import signal
+import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from copilot.job import orphans
-from copilot.job.launcher import read_exit_code, read_pid
-from copilot.job.loop import wait
+from copilot.job import orphans, reaper
+from copilot.job.control import JobControl
 from copilot.limits.backoff import Backoff
 
 GRACE_SECONDS = 2.0
 _READ_BYTES = 1 << 16
 _READS_AFTER_EXIT = 32
+_LONGEST_POLL_SECONDS = 3600
 
 
 class Process:
-    """A task in a session of its own."""
+    """A task in a session of its own. `sinks` take its stdout and its stderr."""
 
-    pid: int
-
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        program: str,
+        env: Mapping[bytes, bytes],
+        cwd: str,
+        sinks: Sequence[Callable[[bytes], None]],
+        control: JobControl,
+    ) -> None:
+        if "/" not in program:  # The caller has searched PATH for it.
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), program)
+        self._control = control
         self._pipes: dict[int, Callable[[bytes], None]] = {}
-        self._reports: int | None = None
         self.exit_code: int | None = None
         """Below 0, it is minus the signal that killed the task."""
-
-    async def start(
-        self, launch: Callable[[Sequence[int]], int], sinks: Sequence[Callable[[bytes], None]]
-    ) -> None:
-        """`launch` is the rest of a call of `Launcher.start`. `sinks` take the stdout and the stderr."""
         ends = []
         try:
-            try:
-                for sink in sinks:
-                    ours, theirs = os.pipe()
-                    self._pipes[ours] = sink
-                    ends.append(theirs)
-                self._stdout, self._reports = next(iter(self._pipes)), launch(ends)
-            finally:
-                for end in ends:
-                    os.close(end)
-            # A stop, too, has to wait for the pid.
-            while not await wait(descriptors=[self._reports]):
-                pass
-            self.pid = read_pid(self._reports)
+            for sink in sinks:
+                ours, theirs = os.pipe()
+                self._pipes[ours] = sink
+                ends.append(theirs)
+            with reaper.SPAWNING:
+                self.pid = _spawn(argv, program, env, cwd, *ends)
+                reaper.TASKS.add(self.pid)
         except BaseException:
-            self.close()
+            ends += self._pipes
             raise
+        finally:
+            for end in ends:
+                os.close(end)
+        self._stdout, self._exit = next(iter(self._pipes)), _exit_descriptor(self.pid)
+        self._looks = Backoff(first=0.0005, longest=0.05)
+        self._poll = select.poll()
+        for descriptor in (*self._pipes, control.wake_reader, self._exit):
+            if descriptor is not None:
+                self._poll.register(descriptor, select.POLLIN)
 
-    async def follow(self, seconds: float) -> None:
-        """Wait at most that long for output or the exit, and take it in."""
-        descriptors = list(self._pipes)
-        if self.exit_code is None and self._reports is not None:
-            descriptors.append(self._reports)
-        for pipe, event in (await wait(seconds, descriptors)).items():
-            if pipe == self._reports:
-                self.exit_code = read_exit_code(pipe)
+    def follow(self, seconds: float) -> None:
+        """Wait at most that long for output, the exit or the control's wake-up, and take it in."""
+        must_look = self._exit is None and self.exit_code is None
+        longest = self._looks.next() if must_look else _LONGEST_POLL_SECONDS
+        for descriptor, event in self._poll.poll(max(min(seconds, longest), 0) * 1000):
+            if descriptor == self._exit:
+                must_look = True
+                self._poll.unregister(descriptor)
+            elif descriptor in self._pipes:
+                self._read(descriptor, event)
             else:
-                self._read(pipe, event)
+                self._control.clear_wake()
+        if must_look:
+            self._reap()
 
-    async def terminate(self) -> None:
+    def terminate(self) -> None:
         """Ask the session to end, and give all of it the grace: a shell dies before its children."""
         deadline = time.monotonic() + GRACE_SECONDS
         orphans.signal_sessions({self.pid}, signal.SIGTERM)
         while (self.exit_code is None or self._pipes) and (left := deadline - time.monotonic()) > 0:
-            await self.follow(left)
-        await self.finish()
+            self.follow(left)
+        self.finish()
 
-    async def kill(self) -> None:
+    def kill(self) -> None:
         """Kill the whole session, and return once it is gone."""
-        deadline, pause = time.monotonic() + orphans.KILL_SECONDS, Backoff(first=0.002, longest=0.1)
-        while orphans.signal_sessions({self.pid}, signal.SIGKILL) and time.monotonic() < deadline:
-            await wait(pause.next())
+        orphans.kill_sessions({self.pid})
 
     def may_have_leftovers(self) -> bool:
         """Read what the task printed before its exit, and tell whether a pipe or its group lives on."""
@@ -84,33 +95,44 @@ class Process:
     def is_stdout_open(self) -> bool:
         return self._stdout in self._pipes
 
-    async def finish(self) -> None:
+    def finish(self) -> None:
         """End all that is left of the session, and read the rest of its output."""
-        await self.kill()
+        self.kill()
         self._drain()
 
     def close(self) -> None:
+        if self.exit_code is None:
+            self._reap()
+            reaper.TASKS.discard(self.pid)
         for pipe in self._pipes:
             os.close(pipe)
-        if self._reports is not None:
-            os.close(self._reports)
+        if self._exit is not None:
+            os.close(self._exit)
+
+    def _reap(self) -> None:
+        # The lock keeps a task that `reaper.end_descendants` killed from being recorded as a failure.
+        with reaper.SPAWNING:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if pid:
+            self.exit_code = os.waitstatus_to_exitcode(status)
+            reaper.TASKS.discard(pid)
 
     def _read(self, pipe: int, event: int) -> None:
         if event & select.POLLIN and (data := os.read(pipe, _READ_BYTES)):
             self._pipes[pipe](data)
         else:
             del self._pipes[pipe]
+            self._poll.unregister(pipe)
             os.close(pipe)
+            self._looks.reset()  # The exit is likely to follow.
 
     def _drain(self) -> None:
         """Read what the pipes hold, and no more: a daemon that left the session may write for ever."""
-        for pipe in list(self._pipes):
-            poll = select.poll()
-            poll.register(pipe, select.POLLIN)
-            for _ in range(_READS_AFTER_EXIT):
-                if pipe not in self._pipes or not (events := poll.poll(0)):
-                    break
-                self._read(*events[0])
+        for _ in range(_READS_AFTER_EXIT if self._pipes else 0):
+            if not (ready := [each for each in self._poll.poll(0) if each[0] in self._pipes]):
+                break
+            for pipe, event in ready:
+                self._read(pipe, event)
 
     def _has_group(self) -> bool:
         try:
@@ -118,3 +140,31 @@ class Process:
         except (ProcessLookupError, PermissionError):
             return False
         return True
+
+
+def _spawn(
+    argv: Sequence[str], program: str, env: Mapping[bytes, bytes], cwd: str, stdout: int, stderr: int
+) -> int:
+    # os.posix_spawn cannot start a session in a Python that was built for an old glibc, as conda's are.
+    task = subprocess.Popen(
+        argv,
+        executable=program,
+        env=env,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+    )
+    task.returncode = 0  # `Process` collects the exit, so subprocess must not wait for it.
+    return task.pid
+
+
+def _exit_descriptor(pid: int) -> int | None:
+    """Return a descriptor that can be read once the process has exited.
+
+    That takes Linux 5.3, and a Python that was built for it. Without one, the exit is looked for often.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        return os.pidfd_open(pid)
+    return None

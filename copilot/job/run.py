@@ -1,33 +1,30 @@
 """`arraynode-copilot run`: a whole job on this machine, for a backend that can only start a command."""
 
 import contextlib
-import math
 import os
 import signal
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NoReturn
 
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import ErrorRecord, Record
 from copilot.formats.task import TaskFile
 from copilot.formats.types import Signature
-from copilot.job import scratch
-from copilot.job.attempt import STOPPED, AttemptRun, JobControl, Stopped
+from copilot.job import guard, scratch
+from copilot.job.attempt import STOPPED, AttemptRun
 from copilot.job.checkpoints import CheckpointFolders
-from copilot.job.launcher import Launcher
-from copilot.job.loop import EventLoop
+from copilot.job.control import JobControl, Stopped
+from copilot.job.machine import MachineWorkplace
 from copilot.job.memory_kills import KillCounter, open_kill_counter
 from copilot.job.process import GRACE_SECONDS
+from copilot.job.reaper import STOP_SIGNALS
 from copilot.job.steps import Steps
 from copilot.job.workplace import Workplace
-from copilot.limits.capacity import start_thread
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STOP_SECONDS = GRACE_SECONDS + 20
 """After a stop, how long the task's end and the upload of its logs and checkpoint may take."""
 
@@ -47,48 +44,47 @@ def run_job(
 ) -> dict[int, Record]:
     """Run the attempts in order, and return how each that was reached ended, by index."""
     with contextlib.ExitStack() as stack:
-        loop = stack.enter_context(contextlib.closing(EventLoop(_start_thread)))
-        job = _ScriptJob(loop, prefix, task, attempts, open_kill_counter(own_cgroup, stack))
-        for number in _STOP_SIGNALS:
+        job = _ScriptJob(prefix, task, attempts, open_kill_counter(own_cgroup, stack))
+        stack.callback(job.close)
+        for number in STOP_SIGNALS:
             # Under nohup, SIGHUP stays ignored.
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, before)
-                signal.signal(number, job.on_signal)
-        job.routine = loop.start(job.run(stack, follows_success, env))
-        while not job.is_over and time.monotonic() < job.deadline:
-            loop.run_once(job.deadline)
+                signal.signal(number, partial(job.on_signal, stack))
+        with contextlib.suppress(_Overdue):
+            job.run(stack, follows_success, env)
     return job.records
 
 
-def _start_thread(call: Callable[[], None]) -> None:
-    start_thread(threading.Thread(target=call, daemon=True))
+class _Overdue(BaseException):
+    """Breaks off a transfer that is still under way long after a stop."""
+
+
+def _raise_overdue(*_: object) -> NoReturn:
+    raise _Overdue
 
 
 class _ScriptJob(JobControl):
     def __init__(
-        self,
-        loop: EventLoop,
-        prefix: str,
-        task: TaskFile | None,
-        attempts: Sequence[tuple[int, int]],
-        kills: KillCounter,
+        self, prefix: str, task: TaskFile | None, attempts: Sequence[tuple[int, int]], kills: KillCounter
     ) -> None:
-        super().__init__(loop)
+        super().__init__()
         self._prefix, self._task, self._attempts = prefix, task, attempts
         self.records: dict[int, Record] = {attempts[0][0]: STOPPED}
-        self.is_over, self.deadline = False, math.inf
         self._kills, self._kills_at_start = kills, 0
         self._stop_record = STOPPED
 
-    def on_signal(self, *_: object) -> None:
-        # The task may have got the same signal and exited 0, so the flag cannot wait for the loop.
-        self.is_stopped, self.deadline = True, min(self.deadline, time.monotonic() + _STOP_SECONDS)
-        self.loop.call_soon(self.stop)
+    def on_signal(self, stack: contextlib.ExitStack, *_: object) -> None:
+        if not self.is_stopped:
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, _raise_overdue))
+            stack.callback(signal.alarm, 0)
+            signal.alarm(round(_STOP_SECONDS))
+        self.stop()
 
     def timeout_seconds(self) -> float | None:
         return self._task.timeout_seconds if self._task else None
 
-    async def await_start(self) -> None:
+    def await_start(self) -> None:
         self._kills_at_start = self._kills.read()
 
     def was_killed_for_memory(self) -> bool:
@@ -103,13 +99,13 @@ class _ScriptJob(JobControl):
         if waiting:
             print(f"waiting: {waiting}", file=sys.stderr, flush=True)
 
-    async def run(self, stack: contextlib.ExitStack, follows_success: bool, env: Mapping[str, str]) -> None:
+    def run(self, stack: contextlib.ExitStack, follows_success: bool, env: Mapping[str, str]) -> None:
         if follows_success:
             storage.note_login_has_worked(self._prefix)
         with contextlib.suppress(Stopped):
             url = layout.task_url(self._prefix)
             task = self._task = self._task or TaskFile.decode(
-                await self.retry(partial(storage.read_bytes, url)), url
+                self.retry(partial(storage.read_bytes, url)), url
             )
             steps = Steps(self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
             if follows_success:
@@ -117,7 +113,7 @@ class _ScriptJob(JobControl):
             place = _open_workplace(self._prefix, task.uid, env, stack)
             for index, number in self._attempts:
                 self.records[index] = STOPPED
-                record = await AttemptRun(self, place, steps, index, number).run(
+                record = AttemptRun(self, place, steps, index, number).run(
                     may_have_begun=True, read_up_to=self._attempts[-1][0]
                 )
                 if record is None or record is STOPPED:
@@ -125,7 +121,6 @@ class _ScriptJob(JobControl):
                 self.records[index] = record
                 if isinstance(record, ErrorRecord) and record.is_last_of_job:
                     break
-        self.is_over = True
 
 
 def _open_workplace(prefix: str, uid: str, env: Mapping[str, str], stack: contextlib.ExitStack) -> Workplace:
@@ -137,14 +132,6 @@ def _open_workplace(prefix: str, uid: str, env: Mapping[str, str], stack: contex
         stack.callback(checkpoints.remove_spares)
     folder = tempfile.mkdtemp(prefix="arraynode-")
     stack.callback(scratch.remove, folder)
-    launcher = stack.enter_context(contextlib.closing(Launcher()))
-    return Workplace(
-        prefix,
-        uid,
-        folder=folder,
-        checkpoints=checkpoints,
-        cwd=os.getcwd(),
-        env=env,
-        launcher=launcher,
-        mark=launcher.mark,
+    return MachineWorkplace(
+        prefix, uid, folder=folder, checkpoints=checkpoints, cwd=os.getcwd(), env=env, mark=guard.MARK
     )

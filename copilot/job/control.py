@@ -1,0 +1,108 @@
+"""How a job's attempts are told to stop, tell of their progress, and wait out what is not a failure."""
+
+import contextlib
+import os
+import select
+from collections.abc import Callable
+from typing import TypeVar
+
+from copilot import storage
+from copilot.limits.backoff import backoff_seconds
+from copilot.limits.capacity import is_shortage
+
+T = TypeVar("T")
+
+
+class Stopped(Exception):
+    """The job was told to stop."""
+
+
+class GaveWay(Exception):
+    """The task may not start now, or it lacked what other tasks held. It is to run later, at no cost."""
+
+
+class JobControl:
+    """Joins the attempts of one slot to whoever started them. Only `stop` and `wake` are for other threads.
+
+    The owner calls `close`, since a control holds a pipe.
+    """
+
+    def __init__(self) -> None:
+        self.is_stopped = self.is_abandoned = False
+        self.slot: int | None = None
+        self.wake_reader, writer = os.pipe()
+        """Can be read after `wake`. Whoever polls this descriptor then calls `clear_wake`."""
+        os.set_blocking(writer, False)
+        # A file object, unlike a bare descriptor, refuses a thread that writes to it after `close`.
+        self._wake_writer = open(writer, "wb", buffering=0)  # noqa: SIM115 - see close
+
+    def stop(self, *, abandon: bool = False) -> None:
+        """A signal handler may call this. With `abandon`, not even a record is worth waiting for storage."""
+        self.is_stopped, self.is_abandoned = True, self.is_abandoned or abandon
+        self.wake()
+
+    def wake(self) -> None:
+        """Make the slot's thread look again at its stop and its timeout."""
+        with contextlib.suppress(ValueError):
+            self._wake_writer.write(b"!")
+
+    def clear_wake(self) -> None:
+        os.read(self.wake_reader, 4096)
+
+    def pause(self, seconds: float) -> None:
+        """Sleep that long, or until `wake`."""
+        poll = select.poll()
+        poll.register(self.wake_reader, select.POLLIN)
+        if poll.poll(seconds * 1000):
+            self.clear_wake()
+
+    def close(self) -> None:
+        self._wake_writer.close()
+        os.close(self.wake_reader)
+
+    def timeout_seconds(self) -> float | None:
+        return None
+
+    def await_start(self) -> None:
+        """Return when the next task may start, or the job is stopped. May raise GaveWay."""
+
+    def note_shortage(self) -> None:
+        """The task could not be started. Raises GaveWay if running fewer at once may mend that."""
+
+    def was_killed_for_memory(self) -> bool:
+        """Whether any process of the task that just ended was."""
+        return False
+
+    def note_running(self, index: int, started_at: float) -> None:
+        """A task has started."""
+
+    def note_not_running(self, waiting: str = "") -> None:
+        """No task runs, so no timeout does. `waiting` is what holds the job up, if anything does."""
+
+    def retry(self, action: Callable[[], T], *, stoppable: bool = True) -> T:
+        """Call `action` until it is past any outage or shortage."""
+        tries = 0
+        while True:
+            if stoppable and self.is_stopped:
+                raise Stopped
+            try:
+                result = action()
+            except OSError as error:
+                self.wait_out(error, tries := tries + 1, stoppable=stoppable)
+            else:
+                if tries:
+                    self.note_not_running()
+                return result
+
+    def wait_out(self, error: OSError, tries: int, *, stoppable: bool = True) -> None:
+        """Pause before the next try, or raise an error that waiting does not mend."""
+        if isinstance(error, storage.StorageUnavailable):
+            self.note_not_running(error.reason)
+        elif is_shortage(error):
+            self.note_not_running(f"no process can be started: {error.strerror}")
+        else:
+            raise error
+        if not (self.is_abandoned or (stoppable and self.is_stopped)):
+            self.pause(backoff_seconds(tries, first=0.1))
+        if self.is_abandoned:
+            raise Stopped
