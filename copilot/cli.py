@@ -149,7 +149,7 @@ def run(
 @click.option("--message-file", type=click.Path(dir_okay=False), help="Where to say why it gave up.")
 def pod(plan: str, message_file: str | None) -> NoReturn:
     """Serve the attempts of the pod that this runs in."""
-    from copilot.pod.stages import serve
+    from copilot.pod.serve import serve
 
     serve(plan, message_file)
 

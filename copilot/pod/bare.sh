@@ -27,7 +27,6 @@ pause() {
 # Fails if ending the container now would cut the log short. A process that cannot print is not waited for.
 await_printers() {
     look_at_leftovers
-    [ "$_an_seen" = "$_an_processes" ] || look_at_leftovers
     [ -z "$_an_writers" ] || await_leftovers || [ -z "$_an_writers" ]
 }
 

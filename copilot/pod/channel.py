@@ -1,84 +1,107 @@
-"""The copilot's end of the three named pipes that it shares with one wrapper.
+"""The copilot's end of the named pipes that it shares with the wrapper of one container.
 
-    orders     to the wrapper: `hello`, then `run FOLDER` for each attempt, then `done`
-    reports    from it: `hello`, then `exited`, `not-found`, `out-of-memory` or `still-writing` with each exit
-               status. `lingers` comes before that if the wrapper waits for what the task left running
-    lifeline   to it: a line, or the end of the pipe, tells it to stop its task
+    presence       from the wrapper: `hello` once its slots are ready. The pipe ends when they have all gone
+    lifeline       to it: a line makes its slots look for marks, and the end of the pipe stops their tasks
+    log-1, log-2   to it: what tasks printed, which it copies to the container's stdout and stderr
+    N.orders       to slot N: the folder of each attempt
+    N.reports      from slot N: how each attempt ended, with its exit status. `lingers` comes before that
+                   if the slot waits for what the task left running
 
 A pipe ends when its writer dies, so each side learns of the other's death at once. A pipe whose writer
-has not come yet looks the same, so each leaves a mark on arrival. Whoever finds no mark waits for `hello`.
+has not come yet looks the same, so each leaves a mark on arrival. Whoever finds no mark waits for a line.
 """
 
-import asyncio
 import os
 import re
+import select
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-
-from attrs import frozen
+from typing import NamedTuple
 
 from copilot.pod.plan import PodPlan
 
-_REPORT = re.compile(rb"(exited|not-found|out-of-memory|still-writing|lingers) ([0-9]{1,3})")
+_REPORT = re.compile(rb"(exited|not-found|out-of-memory|still-writing|stopped|lingers) ([0-9]{1,3})")
+_READ = os.O_RDONLY | os.O_NONBLOCK
+_WRITE = os.O_WRONLY | os.O_NONBLOCK
 
 
-@frozen
-class Report:
-    container: str
+class WrapperLost(Exception):
+    def __init__(self, container: str, fate: str = "ended early") -> None:
+        super().__init__(f"the container {container!r} {fate}")
+
+
+class SlotReport(NamedTuple):
     how: str
     code: int
 
 
+def pipe_names(slots: int) -> list[str]:
+    of_slots = (f"{slot}.{pipe}" for slot in range(slots) for pipe in ("orders", "reports"))
+    return ["presence", "lifeline", "log-1", "log-2", *of_slots]
+
+
 class Channel:
-    """Opens in a running event loop, and stays open as long as the process."""
+    """Stays open as long as the process. Each slot's pipes are for one thread at a time."""
 
-    def __init__(self, plan: PodPlan, container: str, on_report: Callable[[Report], None]) -> None:
-        self._container, self._on_report = container, on_report
-        folder, loop = Path(plan.folder, "containers", container), asyncio.get_running_loop()
-        self.gone: asyncio.Future[str] = loop.create_future()
-        """Says what became of the wrapper."""
-        self.came, self.busy = asyncio.Event(), False
-        self._orders = os.open(folder / "orders", os.O_RDWR)
+    def __init__(self, plan: PodPlan, container: str) -> None:
+        self.container, self._start_seconds = container, plan.start_seconds
+        self.has_come = False
+        folder = self._folder = Path(plan.folder, "wrappers", container)
+        self.reports = [os.open(folder / f"{slot}.reports", _READ) for slot in range(plan.slots)]
+        self._orders = [os.open(folder / f"{slot}.orders", os.O_RDWR) for slot in range(plan.slots)]
+        self._presence = os.open(folder / "presence", _READ)
         self._lifeline = os.open(folder / "lifeline", os.O_RDWR)
-        self._incoming = os.open(folder / "reports", os.O_RDONLY | os.O_NONBLOCK)
+        # A pipe cannot be opened for writing alone until it has a reader, so these stand in for the wrapper.
+        self._stand_ins = [os.open(folder / name, _READ) for name in ("log-1", "log-2")]
+        self._logs = [os.open(folder / name, _WRITE) for name in ("log-1", "log-2")]
         (folder / "copilot-came").touch()
-        self._send("hello")
-        self._deadline = loop.call_later(plan.start_seconds, self._end, "did not start")
-        loop.add_reader(self._incoming, self._receive)
-        if (folder / "wrapper-came").exists():
-            self._receive()
+        self.nudge()
 
-    def order(self, folder: str) -> None:
-        """Have the wrapper run the attempt that is in this folder."""
-        self.busy = True
-        self._send(f"run {folder}")
+    def watch(self, on_arrival: Callable[[], None]) -> WrapperLost:
+        """Block until the wrapper is gone, and say what became of it."""
+        has_mark = (self._folder / "wrapper-came").exists()
+        if not (has_mark or _is_ready(self._presence, select.POLLIN, self._start_seconds)):
+            return WrapperLost(self.container, "did not start")
+        os.set_blocking(self._presence, True)
+        if os.read(self._presence, 4096):
+            for stand_in in self._stand_ins:
+                os.close(stand_in)
+            self.has_come = True
+            on_arrival()
+            os.read(self._presence, 4096)
+        return WrapperLost(self.container)
 
-    def dismiss(self) -> None:
-        """Tell the wrapper to exit, and to stop the command that it may be running."""
-        self._send("done")
-        if self.busy:
-            os.write(self._lifeline, b"stop\n")
+    def order(self, slot: int, folder: str) -> None:
+        """Have a slot run the attempt that is in this folder."""
+        os.write(self._orders[slot], os.fsencode(folder) + b"\n")
 
-    def _send(self, order: str) -> None:
-        os.write(self._orders, os.fsencode(order) + b"\n")
+    def nudge(self) -> None:
+        """Have the slots look for the marks `stop` and `kill` in their attempts' folders."""
+        os.write(self._lifeline, b"look\n")
 
-    def _receive(self) -> None:
-        self.came.set()
-        self._deadline.cancel()
+    def receive(self, slot: int) -> SlotReport:
+        """Return the slot's latest report, once its pipe can be read. Raises WrapperLost."""
         # A line is one short write, so it never arrives in parts.
-        with suppress(BlockingIOError):
-            while data := os.read(self._incoming, 4096):
-                for line in data.splitlines():
-                    if report := _REPORT.fullmatch(line):
-                        self.busy = report[1] == b"lingers"
-                        self._on_report(Report(self._container, report[1].decode(), int(report[2])))
-                    elif line != b"hello":
-                        self._end("sent a report that cannot be read")
-                        return
-            self._end("ended early")
+        if not (lines := os.read(self.reports[slot], 4096).splitlines()):
+            raise WrapperLost(self.container)
+        if not (report := _REPORT.fullmatch(lines[-1])):
+            raise WrapperLost(self.container, "sent a report that cannot be read")
+        return SlotReport(report[1].decode(), int(report[2]))
 
-    def _end(self, fate: str) -> None:
-        asyncio.get_running_loop().remove_reader(self._incoming)
-        if not self.gone.done():
-            self.gone.set_result(f"the container {self._container!r} {fate}")
+    def show(self, stream: int, data: bytes, is_in_a_hurry: Callable[[], bool]) -> None:
+        """Pass output on to the container's stdout (0) or stderr (1), as fast as the runtime takes it."""
+        with suppress(BrokenPipeError):
+            while data:
+                try:
+                    data = data[os.write(self._logs[stream], data) :]
+                except BlockingIOError:
+                    if not _is_ready(self._logs[stream], select.POLLOUT, 0.2) and is_in_a_hurry():
+                        return
+
+
+def _is_ready(pipe: int, event: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(pipe, event)
+    # The system takes a wait of at most 24 days.
+    return bool(poll.poll(min(seconds, 2_000_000) * 1000))

@@ -3,6 +3,7 @@
 import functools
 from importlib import resources
 
+from copilot.pod.channel import pipe_names
 from copilot.pod.plan import PodPlan
 
 BUSYBOX = "/bin/busybox"
@@ -10,23 +11,27 @@ BUSYBOX = "/bin/busybox"
 
 _SETUP = """\
 set -e
-busybox=$1 script=$2
-cd "$3"
-shift 3
+busybox=$1 script=$2 pipes=$3
+cd "$4"
+shift 4
 umask 022
 "$busybox" cp "$busybox" busybox
 printf %s "$script" >wrapper.sh
 for name; do
-    "$busybox" mkdir -p -m 777 "containers/$name"
-    "$busybox" mkfifo -m 666 "containers/$name/orders" "containers/$name/reports" "containers/$name/lifeline"
+    "$busybox" mkdir -p -m 777 "wrappers/$name"
+    (cd "wrappers/$name" && "$busybox" mkfifo -m 666 $pipes)
 done
 """
 
 
 def setup_command(plan: PodPlan, busybox: str = BUSYBOX) -> list[str]:
     """Puts the shell, the wrapper and each wrapper's pipes in the shared folder."""
-    wrapper = script("program.sh") + script("leftovers.sh") + script("wrapper.sh")
-    return [busybox, "sh", "-c", _SETUP, "setup", busybox, wrapper, plan.folder, *plan.containers]
+    arguments = [busybox, wrapper_script(), " ".join(pipe_names(plan.slots)), plan.folder, *plan.containers]
+    return [busybox, "sh", "-c", _SETUP, "setup", *arguments]
+
+
+def wrapper_script() -> str:
+    return "".join(map(script, ("program.sh", "leftovers.sh", "slot.sh", "wrapper.sh")))
 
 
 def wrapper_command(plan: PodPlan, container: str, cgroups: str = "/sys/fs/cgroup") -> list[str]:

@@ -31,20 +31,27 @@ look_at_process() {
     _an_cpu=$((_an_cpu + ${13} + ${14} + ${15} + ${16}))
 }
 
-# The processes in _an_ours are passed over, so a task that leaves nothing costs no fork.
+# The processes in _an_ours are passed over. A process that forks and exits during a pass hides its child, so those
+# that are new get another pass. Other slots may start processes all the time, so the passes are few.
 look_at_leftovers() {
-    _an_members='' _an_writers='' _an_written='' _an_cpu=0
+    _an_members='' _an_writers='' _an_written='' _an_cpu=0 _an_seen=''
     list_processes
-    _an_seen=$_an_processes
-    for _an_process in $_an_seen; do
-        case " $_an_ours " in *" $_an_process "*) ;; *) look_at_process "$_an_process" 2>/dev/null ;; esac
+    for _an_pass in 1 2 3; do
+        for _an_process in $_an_processes; do
+            case " $_an_ours $_an_seen " in
+            *" $_an_process "*) ;;
+            *) look_at_process "$_an_process" 2>/dev/null ;;
+            esac
+        done
+        _an_seen=$_an_processes
+        list_processes
+        [ "$_an_seen" != "$_an_processes" ] || return 0
     done
-    list_processes
 }
 
-# A process that forks and exits during a look hides its child, so a list that has changed counts too.
+# A process that has dodged every pass still shows in the task's group.
 has_leftovers() {
-    [ "$_an_members$_an_writers" ] || [ "$_an_seen" != "$_an_processes" ]
+    [ "$_an_members$_an_writers" ] || { [ "$_an_seen" != "$_an_processes" ] && kill -0 "-$_an_session" 2>&-; }
 }
 
 # Succeeds if nothing is left, or if what is left has been idle for 3 s. Fails on a stop, or when patience ends:

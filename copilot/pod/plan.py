@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from attrs import asdict, frozen
+from attrs import asdict, field, frozen
 
 from copilot.formats.documents import compact_json, parse_document
 from copilot.pod.plan_v1 import fields_in_environment
 
-VERSION = 2
+VERSION = 3
 SHARED_FOLDER = "/arraynode"
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
@@ -39,14 +39,20 @@ class PodPlan:
     storage_seconds: float = 600
     """How long storage may stay out of reach."""
     folder: str = SHARED_FOLDER
+    slots: int = 1
+    """How many attempts run at once."""
+    slot_variables: Mapping[str, str] = field(factory=dict)
+    """The task's variables whose values hold `{{slot}}`."""
+    version: int = field(default=VERSION, eq=False)
+    """The version that this plan was read from."""
 
     def encode(self) -> str:
-        return compact_json({"version": VERSION, **asdict(self, filter=lambda _, value: value is not None)})
+        return compact_json(asdict(self, filter=lambda _, value: value is not None) | {"version": VERSION})
 
 
 def decode_plan(text: str) -> PodPlan:
     fields = parse_document(text.encode(), "the pod's plan", VERSION, oldest=1)
-    if fields.pop("version") == 1:
+    if fields["version"] == 1:
         fields |= fields_in_environment()
     try:
         return PodPlan(**fields)

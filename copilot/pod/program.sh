@@ -14,17 +14,22 @@ find_program() {
 }
 
 # The shell drops a variable with a name such as log.level. Keep those as _an_odd_1 and so on.
+keep_if_odd() {
+    case ${1%%=*} in
+    "$1") ;;
+    [0-9]* | *[!A-Za-z0-9_]*) _an_odd=$((_an_odd + 1)); eval "_an_odd_$_an_odd=\$1" ;;
+    *) return 1 ;;
+    esac
+}
+
 keep_odd_variables() {
     _an_odd=0
     while IFS= read -r -d '' _an_key; do
-        case ${_an_key%%=*} in
-        "$_an_key") ;;
-        [0-9]* | *[!A-Za-z0-9_]*) _an_odd=$((_an_odd + 1)); eval "_an_odd_$_an_odd=\$_an_key" ;;
-        esac
+        keep_if_odd "$_an_key"
     done </proc/self/environ
 }
 
-# Takes the program's arguments. Call it in the background, after the two above.
+# Takes the program's arguments. Call it in the background, after find_program and keep_odd_variables.
 exec_program() {
     set -- "$_an_box" setsid "$_an_program" "$@"
     _an_count=$_an_odd

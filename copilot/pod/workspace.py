@@ -3,65 +3,93 @@
 import os
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
-from copilot.formats.records import Span
 from copilot.job.checkpoints import PackedCheckpoint
-from copilot.job.failures import TAIL_BYTES
+from copilot.job.scratch import is_empty
 from copilot.pod.plan import PodPlan
+
+STREAMS = ("stdout", "stderr")
+
+
+class WrappedCheckpoint(PackedCheckpoint):
+    """The copilot packs it, as the task's container may be dead. The wrapper unpacks it, to own it."""
+
+    may_exist = True
+    is_in_use = False
+    """While its task may be running, the files may not agree with each other."""
+
+    def restore(self) -> None:
+        if self.may_exist:
+            self.fetch()
+
+    def save(self) -> None:
+        if not self.is_in_use:
+            super().save()
 
 
 class Workspace:
-    def __init__(self, plan: PodPlan, uid: str | None, index: int, attempt: int) -> None:
-        self.index, self.attempt = index, attempt
-        self.folder = Path(plan.folder, str(index))
-        self.inputs, self.outputs = self.folder / "inputs", self.folder / "outputs"
-        self.span: Span | None = None
-        self.checkpoint = PackedCheckpoint(plan.prefix, uid, index, attempt, str(self.folder))
-        """The copilot packs it, as the task's container may be dead. The wrapper unpacks it, to own it."""
-        self._containers, self._has_outputs = plan.containers, bool(plan.outputs)
+    def __init__(self, plan: PodPlan, folder: str, spare: "Workspace | None") -> None:
+        """Renaming a `spare` saves the wrapper a process, which would make the task's own folders."""
+        self._plan, self.folder = plan, folder
+        self.inputs, self.outputs = f"{folder}/inputs", f"{folder}/outputs"
+        if spare:
+            os.rename(spare.folder, folder)
+            return
+        os.mkdir(folder)
+        for container in plan.containers:
+            for stream in STREAMS:
+                os.mkfifo(self.pipe(container, stream))
 
-    def write_orders(self, argv: Sequence[str], output_folders: Iterable[str]) -> None:
-        """Write what each wrapper reads before it runs its command, and make the pipes for its output."""
-        variables = {
-            "ARRAYNODE_INPUTS": self.inputs,
-            "ARRAYNODE_OUTPUTS": self.outputs,
-            "ARRAYNODE_INDEX": self.index,
-            "ARRAYNODE_ATTEMPT": self.attempt,
-            "FLYTE_K8S_ARRAY_INDEX": self.index,
-        }
-        export = shlex.join(["export", *(f"{name}={value}" for name, value in variables.items())])
-        # The task must own these, or `cp -a` and `tar` would fail to set their times and modes.
-        owned = [self.checkpoint.folder, self.outputs, *(self.outputs / name for name in output_folders)]
-        folders = shlex.join(map(str, owned))
-        for container in self._containers:
-            lines = [export, f'(umask 0; exec "$_an_box" mkdir -p {folders})']
-            if self._has_outputs:
-                lines.append("_an_result=outputs")
-            elif container == self._containers[0]:
-                lines.append("_an_result=stdout")
-            if container == self._containers[0]:
-                lines += [*self._checkpoint_orders(), shlex.join(["set", "--", *argv])]
-            (self.folder / f"{container}.sh").write_bytes(os.fsencode("\n".join(lines) + "\n"))
-            for stream in ("stdout", "stderr"):
-                # The wrapper's umask might keep us from reading a log that it made itself.
-                self.log(stream, container).touch()
-                os.mkfifo(f"{self.log(stream, container)}.pipe")
+    def pipe(self, container: str, stream: str) -> str:
+        return f"{self.folder}/{container}.{stream}"
 
-    def _checkpoint_orders(self) -> Iterator[str]:
-        yield f"export ARRAYNODE_CHECKPOINT={shlex.quote(self.checkpoint.folder)}"
-        if self.checkpoint.is_stored:
-            yield f"unpack_checkpoint {shlex.quote(str(self.checkpoint.fetched))}"
+    def clear_inputs(self) -> None:
+        try:
+            for name in os.listdir(self.inputs):
+                os.unlink(f"{self.inputs}/{name}")
+        except OSError:
+            shutil.rmtree(self.inputs, ignore_errors=True)
 
-    def log(self, stream: str, container: str | None = None) -> Path:
-        """By default, the task's."""
-        return self.folder / f"{container or self._containers[0]}.{stream}"
+    def write_orders(
+        self,
+        argv: Sequence[str],
+        variables: Mapping[str, object],
+        task_variables: Mapping[str, str],
+        output_folders: Iterable[str],
+        checkpoint: PackedCheckpoint,
+    ) -> None:
+        """Write what each container's slot reads before it runs its command."""
+        shared = {"ARRAYNODE_INPUTS": self.inputs, "ARRAYNODE_OUTPUTS": self.outputs, **variables}
+        owned = [checkpoint.folder, self.outputs, *(f"{self.outputs}/{name}" for name in output_folders)]
+        for container in self._plan.containers:
+            lines = [["export", *_assignments(shared)], ["make_folders", *owned]]
+            if self._plan.outputs:
+                lines.append(["_an_result=outputs"])
+            elif container == self._plan.containers[0]:
+                lines.append(["_an_result=stdout"])
+            if container == self._plan.containers[0]:
+                own = {"ARRAYNODE_CHECKPOINT": checkpoint.folder, **task_variables}
+                lines.append(["give_variables", *_assignments(own)])
+                if checkpoint.is_stored:
+                    lines.append(["unpack_checkpoint", str(checkpoint.fetched)])
+                lines.append(["set", "--", *argv])
+            # ext4 writes a file to disk at once if it was truncated, which a new file avoids.
+            with suppress(FileNotFoundError):
+                os.unlink(path := f"{self.folder}/{container}.sh")
+            with open(path, "xb") as orders:
+                orders.write(os.fsencode("".join(f"{shlex.join(words)}\n" for words in lines)))
 
-    def error_tail(self, container: str | None = None) -> str:
-        with open(self.log("stderr", container), "rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return log.read(TAIL_BYTES).decode(errors="replace").strip()
+    def mark(self, order: str) -> None:
+        os.close(os.open(f"{self.folder}/{order}", os.O_WRONLY | os.O_CREAT, 0o666))
+
+    def holds_no_result(self) -> bool:
+        return is_empty(self.outputs) and is_empty(f"{self.folder}/checkpoint")
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _assignments(variables: Mapping[str, object]) -> list[str]:
+    return [f"{name}={value}" for name, value in variables.items()]

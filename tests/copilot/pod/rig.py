@@ -1,6 +1,7 @@
 """A pod's containers as local processes, on a real busybox and a local prefix."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -23,7 +24,6 @@ class Rig:
         self.folder, self.busybox = folder, busybox
         self.prefix = str(folder / "data")
         self.processes = []
-        (folder / "shared").mkdir()
         (folder / "cgroup/memory").mkdir(parents=True)
 
     def set_up(self, command, items=("a",), *, type="str", outputs=None, **settings):
@@ -39,6 +39,9 @@ class Rig:
             folder=str(self.folder / "shared"),
         )
         self.plan = attrs.evolve(plan, **settings)
+        # Each pod has a new volume.
+        shutil.rmtree(self.plan.folder, ignore_errors=True)
+        os.mkdir(self.plan.folder)
         subprocess.run(setup_command(self.plan, self.busybox), check=True)
 
     def wrapper(self, name="task", *command, **variables):

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import tarfile
 from pathlib import Path
@@ -35,7 +34,6 @@ def test_each_item_of_a_batch_gets_its_own_files_back_and_a_commit_removes_them(
         f"ln 'a/{deep}/f' hard; ln -s /no/where link; mkfifo pipe; exit 1"
     )
     assert rig.run(ENTER + leave, "ab") == (1, 0)
-    shutil.rmtree(rig.folder / "shared/containers")
     look = "test -x hard && cat a/*/f hard && readlink link && ls"
     assert rig.run(ENTER + look, "ab", attempts=[(0, 1), (1, 1)]) == (0, 0)
     for index, item in enumerate("ab"):
@@ -100,7 +98,6 @@ def test_a_checkpoint_that_cannot_be_used_fails_its_item_alone_and_is_kept(rig, 
 
 def test_a_pod_that_knows_its_map_signs_its_record_and_uses_no_other_maps_checkpoint(rig):
     for attempt, uid in enumerate(["other", "map"]):
-        shutil.rmtree(rig.folder / "shared/containers", ignore_errors=True)
         rig.set_up(ENTER + "echo $ARRAYNODE_ATTEMPT >> n; exit 1", attempts=[(0, attempt)], uid=uid)
         wrapper, copilot = rig.wrapper(), rig.copilot()
         assert (wrapper.wait(), copilot.wait()) == (1, 0)

@@ -60,14 +60,14 @@ def test_the_copilot_keeps_what_had_finished_when_the_tasks_container_dies(rig):
 def test_the_copilot_may_come_first(rig):
     rig.set_up("true")
     copilot = rig.copilot()
-    rig.wait_for("shared/0/task.stderr.pipe")
+    rig.wait_for("shared/0/task.stderr")
     assert (rig.wrapper().wait(), copilot.wait(), rig.record()) == (0, 0, Commit({}))
 
 
 def test_a_wrapper_that_came_and_went_is_not_waited_for(rig):
     rig.set_up("true", start_seconds=6000)
     wrapper = rig.wrapper()
-    rig.wait_for("shared/containers/task/wrapper-came")
+    rig.wait_for("shared/wrappers/task/wrapper-came")
     wrapper.kill()
     wrapper.wait()
     assert (rig.copilot().wait(), rig.text("message")) == (1, "the container 'task' ended early")
@@ -76,7 +76,7 @@ def test_a_wrapper_that_came_and_went_is_not_waited_for(rig):
 def test_a_copilot_that_came_and_went_is_not_waited_for(rig):
     rig.set_up("touch ran", start_seconds=6000)
     copilot = rig.copilot()
-    rig.wait_for("shared/0/task.stderr.pipe")
+    rig.wait_for("shared/0/task.stderr")
     copilot.kill()
     copilot.wait()
     rig.wrapper().wait()
@@ -118,6 +118,6 @@ def test_a_command_that_runs_past_the_timeout_is_stopped_and_the_rest_do_not_sta
 def test_the_wait_for_a_late_container_is_not_timed(rig):
     rig.set_up("true", timeout_seconds=2)
     copilot = rig.copilot()
-    rig.wait_for("shared/0/task.stderr.pipe")
+    rig.wait_for("shared/0/task.stderr")
     time.sleep(2.1)
     assert (rig.wrapper().wait(), copilot.wait(), rig.record()) == (0, 0, Commit({}))

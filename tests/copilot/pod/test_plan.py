@@ -1,10 +1,15 @@
+import os
+import shutil
 from pathlib import Path
 
+import pytest
 from attrs import evolve
 
+from copilot.pod import plan as plan_module
 from copilot.pod.plan import decode_plan
 
-V1 = (Path(__file__).parents[2] / "samples/pod-plan/v1.json").read_text()
+SAMPLES = Path(__file__).parents[2] / "samples/pod-plan"
+V1 = (SAMPLES / "v1.json").read_text()
 
 
 def test_only_a_plan_of_version_1_takes_fields_from_the_environment(monkeypatch):
@@ -16,3 +21,26 @@ def test_only_a_plan_of_version_1_takes_fields_from_the_environment(monkeypatch)
     assert (decode_plan(V1), decode_plan(bare.encode())) == (whole, bare)
     monkeypatch.setenv("ARRAYNODE_MAP_UID", "other")
     assert decode_plan(whole.encode()) == whole
+
+
+def test_a_plan_of_version_2_has_one_slot():
+    plan = decode_plan((SAMPLES / "v2.json").read_text())
+    assert (plan.uid, plan.timeout_seconds, plan.attempts, plan.slots) == ("map", 5, [[0, 0]], 1)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("first", ["wrapper", "copilot"])
+def test_a_pod_of_version_2_runs_with_todays_copilot(rig, monkeypatch, first):
+    monkeypatch.setattr(plan_module, "VERSION", 2)
+    rig.set_up(["printenv", "log.level", "ARRAYNODE_INDEX"], "ab")
+    shutil.rmtree(rig.folder / "shared/wrappers")
+    shutil.copy(SAMPLES / "v2-wrapper.sh", rig.folder / "shared/wrapper.sh")
+    (pipes := rig.folder / "shared/containers/task").mkdir(parents=True)
+    for name in ("orders", "reports", "lifeline"):
+        os.mkfifo(pipes / name)
+    starts = {"wrapper": lambda: rig.wrapper(**{"log.level": "high"}), "copilot": rig.copilot}
+    processes = [starts.pop(first)()]
+    rig.wait_for(pipes / f"{first}-came")
+    processes.append(starts.popitem()[1]())
+    assert [process.wait() for process in processes] == [0, 0]
+    assert (rig.stored_log("stdout", 1), rig.text("task.log")) == ("high\n1\n", "high\n0\nhigh\n1\n")

@@ -1,14 +1,11 @@
 """Large transfers to and from a real S3 server that fails on the way."""
 
-import asyncio
 import os
 import re
 
 import pytest
 
 from copilot import storage
-from copilot.pod.plan import PodPlan
-from copilot.pod.stages import GiveUp, _Stages
 from copilot.storage import resuming
 from tests.cluster.http_faults import Cut, s3_refusal
 
@@ -49,23 +46,3 @@ def test_a_download_goes_on_from_its_offset_unless_the_object_has_changed(cluste
         storage.write_bytes(url, DATA[::-1])
         with pytest.raises(storage.StorageUnavailable, match="has changed"):
             file.read()
-
-
-def test_a_pod_waits_for_as_long_as_its_transfer_gets_further(tmp_path):
-    distances = [1, 2, 2, 2]
-
-    def transfer():
-        error = storage.StorageUnavailable()
-        error.bytes_moved = distances.pop(0)
-        raise error
-
-    async def serve():
-        times = {"start_seconds": 1, "grace_seconds": 1, "storage_seconds": 0.25}
-        plan = PodPlan(
-            prefix=str(tmp_path), command=["true"], outputs={}, attempts=[], containers=[], **times
-        )
-        await _Stages(plan)._transfer(transfer)
-
-    with pytest.raises(GiveUp, match="out of reach"):
-        asyncio.run(serve())
-    assert distances == [2]

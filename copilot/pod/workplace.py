@@ -1,0 +1,148 @@
+"""A pod as the place of an attempt: folders in the shared volume, and the wrapper as the way to spawn."""
+
+import itertools
+import os
+import time
+from functools import partial
+from typing import Literal
+
+from copilot import storage
+from copilot.command.placeholders import SLOT
+from copilot.formats import layout
+from copilot.formats.records import Span
+from copilot.job import failures
+from copilot.job.control import JobControl, Stopped
+from copilot.job.failures import Failure
+from copilot.job.logs import Log
+from copilot.job.steps import Steps
+from copilot.job.workplace import Execution, Workplace
+from copilot.pod.channel import SlotReport
+from copilot.pod.pod import PodControl, PodLife
+from copilot.pod.workspace import Workspace, WrappedCheckpoint
+from copilot.pod.wrapped_task import WrappedTask
+
+_MAX_ARGUMENT_BYTES = 128 << 10
+_SMALL_LOG_BYTES = 4 << 10
+
+
+class PodWorkplace(Workplace):
+    def __init__(self, pod: PodLife) -> None:
+        super().__init__(pod.plan.prefix, pod.plan.uid)
+        self.pod = pod
+        self.spares: dict[int, Workspace] = {}
+        """The folders that each slot's last attempt left fit for the next."""
+        self._numbers = itertools.count()
+
+    def execution(self, control: JobControl, steps: Steps, index: int, attempt: int) -> Execution:
+        assert isinstance(control, PodControl)
+        plan = self.pod.plan
+        space = Workspace(plan, f"{plan.folder}/{next(self._numbers)}", self.spares.pop(control.slot, None))
+        return _WrappedExecution(self, control, steps, index, attempt, space)
+
+    def may_have_checkpoint(self, index: int, attempt: int) -> bool:
+        return True
+
+    def discard_checkpoint(self, index: int) -> None:
+        """That would take a request for each item that has committed, so the file is left."""
+
+    def wipe(self, index: int, attempt: int) -> None:
+        """An upload replaces what it finds, so no request is spent on this."""
+
+
+class _WrappedExecution(Execution):
+    stdout: Log
+    stderr: Log
+    checkpoint: WrappedCheckpoint
+
+    def __init__(
+        self,
+        place: PodWorkplace,
+        control: PodControl,
+        steps: Steps,
+        index: int,
+        number: int,
+        space: Workspace,
+    ) -> None:
+        self._place, self._control, self._steps, self._space = place, control, steps, space
+        self._plan, self._index, self._number = place.pod.plan, index, number
+        self.inputs, self.outputs = space.inputs, space.outputs
+        self.checkpoint = WrappedCheckpoint(place.prefix, place.uid, index, number, space.folder)
+        self.checkpoint.may_exist = place.may_have_checkpoint(index, number)
+        self._logs = {
+            name: [Log(_SMALL_LOG_BYTES, partial(self._locate, name, each)) for each in ("stdout", "stderr")]
+            for name in self._plan.containers
+        }
+        self.stdout, self.stderr = self._logs[self._plan.containers[0]]
+        self._can_be_spare = False
+
+    def clear_folders(self) -> None:
+        self._space.clear_inputs()
+
+    def run(self, argv: list[str]) -> int:
+        self._write_orders(argv)
+        if self._control.is_stopped:
+            raise Stopped
+        task, started_at = WrappedTask(self._place.pod, self._control, self._space, self._logs), time.time()
+        self._control.has_begun = True
+        self._control.note_running(self._index, started_at)
+        try:
+            failed = task.run()
+        finally:
+            self.span = Span.since(started_at)
+            self.checkpoint.is_in_use = not task.has_ended
+            self._control.note_not_running()
+            for log in itertools.chain(*self._logs.values()):
+                log.close()
+        if failed:
+            raise self._failure_of(*failed)
+        self._can_be_spare = task.is_quiet and not self._steps.outputs and self._space.holds_no_result()
+        return 0
+
+    def may_have_outputs(self) -> bool:
+        return not self._can_be_spare
+
+    def close(self) -> None:
+        self._control.has_begun = False
+        if self._can_be_spare and not (self.stdout.is_big or self.stderr.is_big):
+            self._place.spares[self._control.slot] = self._space
+        else:
+            self._space.remove()
+
+    def _write_orders(self, argv: list[str]) -> None:
+        index, slot = self._index, str(self._control.slot)
+        variables = {
+            "ARRAYNODE_INDEX": index,
+            "ARRAYNODE_ATTEMPT": self._number,
+            "FLYTE_K8S_ARRAY_INDEX": index,
+        }
+        of_slot = {name: text.replace(SLOT, slot) for name, text in self._plan.slot_variables.items()}
+        try:
+            if any(len(os.fsencode(word)) >= _MAX_ARGUMENT_BYTES for word in argv):
+                raise failures.of_long_command("read $ARRAYNODE_INPUTS")
+            self._space.write_orders(argv, variables, of_slot, self._steps.output_folders, self.checkpoint)
+        except ValueError as error:
+            raise failures.of_value(error) from error
+
+    def _failure_of(self, container: str, report: SlotReport) -> Failure:
+        is_task, tail = container == self._plan.containers[0], self._logs[container][1].tail
+        whose = "" if is_task else f"container {container!r}: "
+        if report.how == "not-found":
+            program = self._plan.command[0]
+            return (
+                failures.of_program(program, tail)
+                if is_task
+                else Failure("fatal", f"{whose}command not found")
+            )
+        if report.how == "out-of-memory":
+            return Failure("user", f"{whose}out of memory", tail)
+        failure = (
+            failures.of_exit(report.code, tail) if report.how == "exited" else failures.of_cut_result(tail)
+        )
+        return Failure(failure.record.verdict, whose + failure.record.cause, failure.record.message)
+
+    def _locate(self, container: str, stream: Literal["stdout", "stderr"]) -> tuple[str, str]:
+        url = layout.log_url(self._place.prefix, self._index, self._number, stream)
+        if container != self._plan.containers[0]:
+            # Only the end of another container's output is kept, for the record of its failure.
+            return os.devnull, url
+        return storage.local_path(url) if self._place.is_local else f"{self._space.folder}/{stream}", url
