@@ -17,12 +17,12 @@ from attrs import field, frozen
 from arraynode.core.generations import next_generation, without_successes
 from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
-from arraynode.core.plan import plan
+from arraynode.core.plan import assignment, plan
 from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
-from arraynode.executors import Executor, traits_of
+from arraynode.executors import Executor, WorkerExecutor, traits_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
 from arraynode.storage.cache.keys import Surroundings
@@ -75,6 +75,9 @@ class ArrayNode:
         self.spec = spec
         """May be replaced between rounds by one with another command or policy."""
         self._executor = executor
+        self._workers = (
+            executor if isinstance(executor, WorkerExecutor) and executor.takes_ranges(spec) else None
+        )
         self._traits = traits = traits_of(executor)
         self._clock = clock
         self._reporter = Reporter(sink)
@@ -121,7 +124,11 @@ class ArrayNode:
         if spec.output_prefix and (status.claim or status.phase is MapPhase.RUNNING):
             note_login_has_worked(spec.output_prefix)
 
-        acted = self._act(status, ahead, launching=abort_reason is None)
+        launching, new = abort_reason is None, self._take_new_batches(status)
+        seen = self._workers and self._workers.assign(spec, assignment(spec, status, launching=launching))
+        if seen and self._limiter:
+            self._limiter.spend(len(new))
+        acted = bool(seen) or self._act(status, ahead, new, launching=launching)
         delivery = self._reporter.deliver(status, self._clock())
         transfer = self._transfers.advance(spec, status, self._clock(), aborting=abort_reason is not None)
         if self._intake:
@@ -129,8 +136,8 @@ class ArrayNode:
         else:
             intake = self._transfers.intake(spec, status, self._clock(), aborting=abort_reason is not None)
 
-        seen = self._executor.observe(spec)
-        slots, paced_seconds = self._within_rate(slots)
+        seen = seen or self._executor.observe(spec)
+        allowance, paced_seconds = self._within_rate()
         now = self._clock()
         facts = Facts(
             now=now,
@@ -139,6 +146,7 @@ class ArrayNode:
             transfer=transfer,
             intake=intake,
             slots=slots,
+            allowance=allowance,
             ahead=ahead,
             abort_reason=abort_reason,
         )
@@ -148,7 +156,7 @@ class ArrayNode:
 
         if result.status.revision != given.revision:
             wait: float | None = 0
-        elif status.done and not seen.jobs:
+        elif status.done and seen.is_clear:
             wait = None
         else:
             calm = acted and seen.ready and status.phase is MapPhase.RUNNING and not self._reporter.error
@@ -158,15 +166,15 @@ class ArrayNode:
         idle_until = None if self._transfers.is_busy else deadline
         return Round(result.status, wait, self._reporter.error, idle_until)
 
-    def _within_rate(self, slots: int | None) -> tuple[int | None, float]:
-        """How many jobs the rate lets this round admit, and if none, the seconds until it allows one."""
+    def _within_rate(self) -> tuple[int | None, float]:
+        """How many batches the rate lets this round admit, and if none, the seconds until it allows one."""
         if self.spec.rate is None:
-            return slots, math.inf
+            return None, math.inf
         limit = per_second(self.spec.rate)
         if self._limiter is None or self._limiter.per_second != limit:
             self._limiter = RateLimiter(limit, self._clock)
-        if jobs := math.ceil(self._limiter.allowance() / self.spec.batch):
-            return jobs if slots is None else min(jobs, slots), math.inf
+        if batches := math.ceil(self._limiter.allowance() / self.spec.batch_size):
+            return batches, math.inf
         return 0, self._limiter.seconds_to_next() + _PAST_DUE_SECONDS
 
     def _newest_of(self, status: Status) -> Status:
@@ -182,24 +190,26 @@ class ArrayNode:
             self._newest = status
         return self._newest
 
-    def _act(self, status: Status, ahead: int, *, launching: bool) -> bool:
+    def _take_new_batches(self, status: Status) -> frozenset[int]:
+        """A job is known to be new only once: its launch may happen and still raise."""
+        (revision, admitted), self._just_admitted = self._just_admitted, (0, frozenset())
+        return admitted if revision == status.revision else frozenset()
+
+    def _act(self, status: Status, ahead: int, new: frozenset[int], *, launching: bool) -> bool:
         """Returns False if a call failed. One job's error does not discard the round."""
         spec, executor = self.spec, self._executor
         actions = plan(spec, status, executor.observe(spec), ahead)
-        # A job is known to be new only once: this launch may happen and still raise.
-        (revision, admitted), self._just_admitted = self._just_admitted, (0, frozenset())
-        new = admitted if revision == status.revision else frozenset()
         launches = actions.launch if launching else []
         calls = chain(
             (partial(executor.stop, spec, job) for job in actions.stop),
             (partial(executor.release, spec, key) for key in actions.release),
             (
-                partial(executor.launch, spec, job, inherited=job.key.index // spec.batch not in new)
+                partial(executor.launch, spec, job, inherited=job.key.index // spec.batch_size not in new)
                 for job in launches
             ),
         )
         if self._limiter:
-            fresh = [job for job in actions.launch if job.key.index // spec.batch in new]
+            fresh = [job for job in actions.launch if job.key.index // spec.batch_size in new]
             self._limiter.spend(sum(len(job.indexes) for job in fresh))
         errors = []
         for call in calls:

@@ -11,6 +11,7 @@ from arraynode.core.jobs import Attempt, LazyAttempts
 from arraynode.core.packed import MAX_WIDTH, PackedArray
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.selection import Selection
+from copilot.formats.attempts import Attempts
 
 ORIGINS = ("generation", "cached")
 """The columns that say where a result came from."""
@@ -101,6 +102,12 @@ class Columns:
         retried = list(self.attempt.where_nonzero(self.held.where_nonzero(span)))
         numbers = dict(zip(retried, self.attempt.take(retried), strict=True))
         return LazyAttempts(self.members_of(key, batch), numbers)
+
+    def attempts_at(self, subtasks: Selection) -> Attempts:
+        """Return the latest attempt of each."""
+        indexes = list(retried := self.attempt.where_nonzero(subtasks))
+        first_tries = Attempts.of_runs((run.start, run.stop, 0) for run in (subtasks - retried).runs())
+        return first_tries | Attempts.of(zip(indexes, self.attempt.take(indexes), strict=True))
 
     def phases(self, indexes: Sequence[int]) -> list[SubtaskPhase]:
         return [_PHASES[value] for value in self.phase.take(indexes)]

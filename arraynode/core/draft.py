@@ -24,7 +24,7 @@ class Draft:
         self.reason = status.reason
         self.waiting = ""
         self.claim, self.abandoned = status.claim, status.abandoned
-        self.size, self.source = status.size, status.source
+        self.size, self.source, self.workers = status.size, status.source, status.workers
         self.causes = list(status.causes)
         self.backoffs = {batch: until_ms for until_ms, batches in status.backoffs for batch in batches}
         self.columns = status.columns
@@ -107,6 +107,7 @@ class Draft:
             abandoned=self.abandoned,
             size=self.size,
             source=self.source,
+            workers=self.workers,
             causes=tuple(self.causes),
             backoffs=tuple((until_ms, tuple(due_at[until_ms])) for until_ms in sorted(due_at)),
             columns=self.columns,

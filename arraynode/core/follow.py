@@ -20,6 +20,7 @@ from arraynode.core.jobs import (
     Observation,
     Outcome,
     Outcomes,
+    Progress,
     Stage,
     Verdict,
 )
@@ -27,6 +28,7 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS, charge
 from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
+from copilot.formats.attempts import Attempts
 
 _IN_FLIGHT = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING)
 _TIMEOUTS: dict[int, Outcome] = {
@@ -74,7 +76,7 @@ class Follower:
     next_deadline: float = math.inf
 
     def follow_all(self, seen: Observation) -> None:
-        draft, batch, has_timeout = self.draft, self.spec.batch, self.spec.timeout_seconds is not None
+        draft, batch, has_timeout = self.draft, self.spec.batch_size, self.spec.timeout_seconds is not None
         keys, key_of_batch, news = draft.base.job_keys, {}, _News()
         for key, phase in zip(keys, draft.columns.phases([key.index for key in keys]), strict=True):
             if (report := seen.jobs.get(key)) and self._may_have_news(key, phase, report):
@@ -83,8 +85,28 @@ class Follower:
         if key_of_batch:
             self._apply(news, key_of_batch, seen)
 
+    def follow_items(self, progress: Progress) -> None:
+        """In place of `follow_all`, for a map on workers. An item that has ended is no longer held."""
+        draft, in_flight = self.draft, self.draft.base.in_flight
+
+        def select(attempts: Attempts) -> Selection:
+            return draft.select_runs((attempts & in_flight).ranges())
+
+        draft.move_all(select(progress.committed), SubtaskPhase.SUCCEEDED, user_failures=0, system_failures=0)
+        unstarted = select(progress.unstarted)
+        # An attempt that an earlier host saw running, and that was then cut short, did start.
+        outcomes = dict.fromkeys(draft.in_phase(unstarted, SubtaskPhase.RUNNING), STOPPED)
+        outcomes |= {each.index: outcome for each, outcome in progress.failed.items() if each in in_flight}
+        for row in draft.columns.rows(sorted(outcomes)):
+            self._settle(row, outcomes[row.index])
+        draft.flush()
+        draft.move_all(draft.in_phase(select(progress.running), SubtaskPhase.QUEUED), SubtaskPhase.RUNNING)
+        held = draft.columns.held.selected()
+        if ended := (held - draft.in_phase(held, *_IN_FLIGHT)) | unstarted:
+            self._free_slots(ended)
+
     def _apply(self, news: _News, key_of_batch: dict[int, Attempt], seen: Observation) -> None:
-        draft, batch = self.draft, self.spec.batch
+        draft, batch = self.draft, self.spec.batch_size
         if news.committed:
             committed = draft.in_phase(draft.select_runs(news.committed), *_IN_FLIGHT)
             draft.move_all(committed, SubtaskPhase.SUCCEEDED, user_failures=0, system_failures=0)
@@ -138,7 +160,7 @@ class Follower:
         if wait_seconds is not None:
             draft.move(row, SubtaskPhase.RETRYING)
             # What is left of a batch goes on together, after the longest of its back-offs.
-            batch, until_ms = row.index // self.spec.batch, int((self.now + wait_seconds) * 1000)
+            batch, until_ms = row.index // self.spec.batch_size, int((self.now + wait_seconds) * 1000)
             # One that was set before the clock jumped back would be dropped, and take this one with it.
             latest_ms = int((self.now + MAX_BACKOFF_SECONDS) * 1000)
             draft.backoffs[batch] = max(until_ms, min(draft.backoffs.get(batch, until_ms), latest_ms))
@@ -167,7 +189,7 @@ class Follower:
         """One subtask that leaves the spot nodes takes the rest of its batch with it."""
         if not self.spec.interruptible:
             return Selection()
-        columns, batch = self.draft.columns, self.spec.batch
+        columns, batch = self.draft.columns, self.spec.batch_size
         leaving = columns.off_spot.where_nonzero(members) | columns.overdue.where(
             members, Overdue.UNSCHEDULABLE
         )

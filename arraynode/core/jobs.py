@@ -10,16 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
 
 from attrs import field, frozen
 
-
-class Attempt(NamedTuple):
-    """One try of one subtask. Both numbers count from 0."""
-
-    index: int  # type: ignore[assignment]  # hides tuple.index
-    number: int
+from copilot.formats.attempts import NO_ATTEMPTS, Attempts
+from copilot.formats.attempts import Attempt as Attempt
 
 
 @frozen
@@ -45,6 +40,8 @@ class Job:
     """Whether a saved status says that it ran. If so and it is nowhere to be found, it vanished."""
     follows_success: bool = field(default=False, eq=False)
     """Whether an item of its map has run and succeeded. If so, storage's refusal of a login is waited for."""
+    is_worker: bool = False
+    """The job takes its attempts from its orders. Its one attempt only names it: the index is its number."""
 
     def __repr__(self) -> str:
         rest = f"spot={self.spot}, memory_doublings={self.memory_doublings}, started={self.started}"
@@ -226,6 +223,25 @@ class JobReport:
     """It only counts as ENDED. It may yet run any attempt that it has left, so none of those counts."""
 
 
+@frozen(kw_only=True)
+class Progress:
+    """What has become of the attempts of an `Assignment`."""
+
+    committed: Attempts = NO_ATTEMPTS
+    """Their records are durable."""
+    failed: Mapping[Attempt, Outcome] = field(factory=dict)
+    """The attempts that have ended in any other way. Their processes are gone."""
+    running: Attempts = NO_ATTEMPTS
+    unstarted: Attempts = NO_ATTEMPTS
+    """Once the map is over: the attempts that have no record, and that no worker holds."""
+    is_clear: bool = True
+    """Nothing is left of the map's attempts or workers, so the map may be done."""
+    workers: int = 0
+    """How many jobs exist as workers, or may yet."""
+    window: int | None = None
+    """How many attempts those workers want in flight. None if the parallelism counts items, and no jobs."""
+
+
 @frozen
 class Observation:
     """All that an executor knows of one map."""
@@ -242,3 +258,9 @@ class Observation:
     """What is wrong with a job that may never be seen to end. The other jobs go on."""
     abandoned: Sequence[str] = ()
     """What people call the abandoned jobs that still exist."""
+    progress: Progress | None = None
+    """In place of `jobs`, in the answer to an `Assignment`."""
+
+    @property
+    def is_clear(self) -> bool:
+        return self.progress.is_clear if self.progress else not self.jobs

@@ -192,6 +192,11 @@ class PackedArray:
         masks = ((number, mask, self._pages[number].planes) for number, mask in selection.masks.items())
         return Selection({number: mask & reduce(or_, planes) for number, mask, planes in masks if planes})
 
+    def selected(self) -> Selection:
+        """All the indexes that do not hold 0."""
+        pages = enumerate(self._pages)
+        return Selection({number: reduce(or_, page.planes) for number, page in pages if page.planes})
+
     def grown(self, size: int, value: bool = False) -> Self:
         """A longer copy, whose new places are all zeros or all ones."""
         whole, rest = divmod(self.size, PAGE_LENGTH)

@@ -2,6 +2,7 @@
 
 from attrs import Factory, define
 
+from arraynode.core.assignment import Assignment, Shape
 from arraynode.core.jobs import Attempt, Job, Observation, Stage
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -18,7 +19,7 @@ class JobActions:
 def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> JobActions:
     if not seen.ready:
         return JobActions()
-    columns, batch = status.columns, spec.batch
+    columns, batch = status.columns, spec.batch_size
     wanted = status.job_keys
     # Jobs that the status does not want take room too, for as long as they live.
     alive = {key for key, report in seen.jobs.items() if report.stage is not Stage.ENDED}
@@ -50,10 +51,10 @@ def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
     columns = status.columns
     firsts = [key.index for key in keys]
     shapes = zip(columns.off_spot.take(firsts), columns.memory_doublings.take(firsts), strict=True)
-    has_worked = columns.phase.count(SubtaskPhase.SUCCEEDED.value) > columns.cached.count(1)
+    has_worked = _has_worked(status)
     return [
         Job(
-            columns.attempts_of(key, spec.batch),
+            columns.attempts_of(key, spec.batch_size),
             spot=spec.interruptible and not off_spot,
             memory_doublings=memory_doublings,
             started=phase is not SubtaskPhase.QUEUED,
@@ -61,3 +62,27 @@ def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
         )
         for key, phase, (off_spot, memory_doublings) in zip(keys, columns.phases(firsts), shapes, strict=True)
     ]
+
+
+def assignment(spec: ArraySpec, status: Status, *, launching: bool) -> Assignment:
+    """In place of `plan`, for an executor whose workers take ranges."""
+    columns = status.columns
+    odd = columns.held.where_nonzero(columns.off_spot.selected() | columns.memory_doublings.selected())
+    return Assignment(
+        attempts=status.in_flight,
+        shapes={
+            Attempt(row.index, row.attempt): Shape(
+                spec.interruptible and not row.off_spot, row.memory_doublings
+            )
+            for row in columns.rows(list(odd))
+        },
+        workers=status.workers,
+        expects_more=status.open or bool(columns.due.count(1)),
+        may_start=launching and not (spec.suspend or status.phase.final),
+        is_over=status.phase.final,
+        follows_success=_has_worked(status),
+    )
+
+
+def _has_worked(status: Status) -> bool:
+    return status.columns.phase.count(SubtaskPhase.SUCCEEDED.value) > status.columns.cached.count(1)

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Self
 
 from bitarray import bitarray
-from bitarray.util import zeros
+from bitarray.util import intervals, zeros
 
 PAGE_LENGTH = 32_768
 
@@ -63,6 +63,11 @@ class Selection:
         return chain.from_iterable(
             map((number * PAGE_LENGTH).__add__, self.masks[number].search(1)) for number in sorted(self.masks)
         )
+
+    def runs(self) -> Iterator[range]:
+        for number, mask in self.masks.items():
+            base = number * PAGE_LENGTH
+            yield from (range(base + start, base + stop) for bit, start, stop in intervals(mask) if bit)
 
     def __or__(self, other: Self) -> Self:
         if not (self.masks and other.masks):

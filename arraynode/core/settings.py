@@ -44,7 +44,7 @@ def check_setting(owner: object, attribute: "Attribute[Any]", value: Any) -> Non
 
 @cache
 def _check_for(attribute: "Attribute[Any]") -> Check:
-    kind, *_ = get_args(attribute.type) or [attribute.type]
+    kind, *others = get_args(attribute.type) or [attribute.type]
     if kind is bool:
         return must_be("True or False", lambda value: isinstance(value, bool))
     if kind is str:
@@ -54,7 +54,9 @@ def _check_for(attribute: "Attribute[Any]") -> Check:
     if attribute.metadata.get("exclusiveMinimum"):
         return must_be(f"{noun} above {low}", lambda value: is_number(value) and low < value < math.inf)
     high = attribute.metadata["maximum"]
-    return must_be(f"{noun} from {low} to {high:,}", lambda value: is_number(value) and low <= value <= high)
+    words = [word for other in others for word in get_args(other)]
+    wanted = ", or ".join([f"{noun} from {low} to {high:,}", *words])
+    return must_be(wanted, lambda value: low <= value <= high if is_number(value) else value in words)
 
 
 def _is_whole(value: object) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from attrs import Factory, field, frozen
 
@@ -17,6 +17,7 @@ from arraynode.core.upstream import Outputs
 from copilot.command.placeholders import NO_SLOTS, uses_slot
 
 MAX_ITEMS = 10_000_000
+MAX_SLOTS = 1024
 MAX_RETRIES = 1_000_000
 SYSTEM_TIMEOUT_SECONDS = 300.0
 
@@ -36,7 +37,12 @@ class Policy:
     parallelism: int = setting(
         100, "How many run at once. The controller's default is 100.", default=None, **_COUNT
     )
-    batch: int = setting(1, "How many consecutive items share a process or pod.", **_COUNT)
+    batch: int | Literal["auto"] = setting(
+        1, "How many consecutive items share a process or pod, or auto to run on workers.", **_COUNT
+    )
+    slots: int | None = setting(
+        None, "How many items run at once in each pod or job. It implies auto.", minimum=1, maximum=MAX_SLOTS
+    )
     rate: str | None = setting(None, "The most attempts that start, such as 50/s or 600/m.", pattern=PATTERN)
     retries: int = setting(0, "How many more times a failed item is tried.", **_BUDGET)
     system_retries: int = setting(3, "The same, for an item that was not at fault.", **_BUDGET)
@@ -60,6 +66,15 @@ class Policy:
             raise ValueError("give min_successes or min_success_ratio, not both")
         if self.rate is not None:
             per_second(self.rate)
+        if self.slots is not None:
+            if self.batch not in (1, "auto"):
+                raise ValueError(f"slots are for workers, so batch must be auto, not {self.batch}")
+            object.__setattr__(self, "batch", "auto")
+
+    @property
+    def batch_size(self) -> int:
+        """How many consecutive items are admitted and retried together. Workers take each by itself."""
+        return 1 if self.batch == "auto" else self.batch
 
 
 def _instance_of(cls: type, wanted: str) -> Check:

@@ -13,7 +13,9 @@ from arraynode.core.jobs import Attempt
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.selection import PAGE_LENGTH, Selection
 from arraynode.core.spec import ArraySpec
+from copilot.formats.attempts import Attempts
 
+_IN_FLIGHT = (SubtaskPhase.QUEUED.value, SubtaskPhase.RUNNING.value)
 _HAS_CAUSE = (SubtaskPhase.RETRYING, SubtaskPhase.FAILED)
 
 
@@ -37,7 +39,7 @@ class Status:
 
     uid: str
     size: int
-    batch: int
+    batch: int | Literal["auto"]
     revision: int = 0
     """Rises with every change, so that a node can tell a stale read."""
     generation: int = 0
@@ -56,6 +58,8 @@ class Status:
 
     # The engine's own. They may change in any release.
     phase_version: int = 0
+    workers: int = 0
+    """How many jobs hold a slot, in a map that runs on workers."""
     partial: bool = False
     """This generation leaves some unsuccessful subtasks out, so it does not fail fast."""
     claim: str = ""
@@ -96,12 +100,18 @@ class Status:
     @property
     def live(self) -> int:
         """How many jobs hold a slot."""
+        if self.batch == "auto":
+            return self.workers
         return self.columns.held.count(1) if self.batch == 1 else len(self.job_keys)
 
     @cached_property
     def job_keys(self) -> tuple[Attempt, ...]:
-        """The key of each job that holds a slot, ascending."""
-        return tuple(self.columns.job_keys(self.batch))
+        """The key of each job that holds a slot, ascending. On workers, each admitted attempt."""
+        return tuple(self.columns.job_keys(1 if self.batch == "auto" else self.batch))
+
+    @cached_property
+    def in_flight(self) -> Attempts:
+        return self.columns.attempts_at(self.columns.phase.where(self.columns.held.selected(), *_IN_FLIGHT))
 
     @property
     def has_begun(self) -> bool:

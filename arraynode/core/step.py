@@ -53,6 +53,8 @@ class Facts:
     transfer: Transfer
     intake: Intake = Factory(Intake)
     slots: int | None = None
+    allowance: int | None = None
+    """How many batches the map's rate lets begin."""
     ahead: int = 0
     """How many jobs may be admitted beyond the parallelism, for an executor that queues them."""
     abort_reason: str | None = None
@@ -94,6 +96,7 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
         _await_transfer(draft, facts.transfer, then=MapPhase.SUCCEEDED)
     if draft.phase.final:
         _abort_waiting(draft)
+    _admit_workers(spec, draft, facts)
     return Step(_seal(draft, facts), admitted, next_deadline)
 
 
@@ -120,7 +123,9 @@ def _follow_jobs(spec: ArraySpec, draft: Draft, facts: Facts) -> float:
         names = dict.fromkeys((*draft.abandoned, *map(storable, facts.seen.abandoned)))
         draft.abandoned = tuple(islice(names, MAX_ABANDONED))
     follower = Follower(spec, draft, facts.now)
-    if facts.seen.ready and facts.seen.jobs:
+    if facts.seen.ready and facts.seen.progress:
+        follower.follow_items(facts.seen.progress)
+    elif facts.seen.ready and facts.seen.jobs:
         follower.follow_all(facts.seen)
     return follower.next_deadline
 
@@ -183,19 +188,42 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
         return frozenset()
     columns = draft.columns
     waiting, live = set(draft.backoffs), columns.held.count(1)
-    if spec.batch > 1:
+    if spec.batch_size > 1:
         keys = (
-            draft.base.job_keys if columns.held is draft.base.columns.held else columns.job_keys(spec.batch)
+            draft.base.job_keys
+            if columns.held is draft.base.columns.held
+            else columns.job_keys(spec.batch_size)
         )
-        waiting, live = waiting | {key.index // spec.batch for key in keys}, len(keys)
-    room = min(spec.parallelism + facts.ahead - live, MAX_ADMISSIONS)
-    if facts.slots is not None:
-        room = min(room, facts.slots)
+        waiting, live = waiting | {key.index // spec.batch_size for key in keys}, len(keys)
+    limits = [MAX_ADMISSIONS, facts.allowance]
+    if not (progress := facts.seen.progress) or progress.window is None:
+        limits += [spec.parallelism + facts.ahead - live, facts.slots]
+    else:
+        limits.append(progress.window - live if draft.workers or facts.slots != 0 else 0)
+    room = min(limit for limit in limits if limit is not None)
     stop = draft.size if facts.intake.ready is None else facts.intake.ready
-    ready = (first for first in columns.due.firsts(spec.batch, stop) if first // spec.batch not in waiting)
+    ready = (
+        first
+        for first in columns.due.firsts(spec.batch_size, stop)
+        if first // spec.batch_size not in waiting
+    )
     if firsts := list(islice(ready, max(0, room))):
-        _begin_attempts(draft, _members(draft, firsts, spec.batch, stop), held=True)
-    return frozenset(first // spec.batch for first in firsts)
+        _begin_attempts(draft, _members(draft, firsts, spec.batch_size, stop), held=True)
+    return frozenset(first // spec.batch_size for first in firsts)
+
+
+def _admit_workers(spec: ArraySpec, draft: Draft, facts: Facts) -> None:
+    """A worker keeps its slot until it is seen to be gone. The executor starts only those that it needs."""
+    if spec.batch != "auto" or not facts.seen.ready:
+        return
+    held, progress = draft.columns.held.count(1), facts.seen.progress
+    if progress is None or progress.window is None:
+        draft.workers = held
+        return
+    wanted = 0 if draft.phase.final or spec.suspend else min(spec.parallelism, held)
+    if facts.slots is not None:
+        wanted = min(wanted, draft.workers + facts.slots)
+    draft.workers = max(wanted, progress.workers)
 
 
 def _members(draft: Draft, firsts: list[int], batch: int, stop: int) -> Selection:
@@ -255,7 +283,7 @@ def _seal(draft: Draft, facts: Facts) -> Status:
         draft.fill(reduce(or_, draft.moved), unreported=True)
         version += not delivery.taken
     status = draft.freeze()
-    swept = facts.seen.ready and not facts.seen.jobs and not status.columns.held.count(1)
+    swept = facts.seen.ready and facts.seen.is_clear and not status.columns.held.count(1)
     swept = swept or _is_refused_from_the_start(status, facts.seen)
     done = base.done or (base.phase.final and bool(sink_phase) and swept and facts.transfer.finished)
     if status == base and (sink_phase, version, done) == (base.sink_phase, base.phase_version, base.done):

@@ -9,14 +9,14 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from arraynode.core import stored_v1_v2
+from arraynode.core import stored_v1_to_v3
 from arraynode.core.columns import Columns
 from arraynode.core.errors import MAX_CAUSES
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import MAX_ITEMS
 from copilot.formats.documents import refuse_newer
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _SCALARS: dict[str, type] = {
     "uid": str,
@@ -32,6 +32,7 @@ _SCALARS: dict[str, type] = {
     "partial": bool,
     "claim": str,
     "source": str,
+    "workers": int,
 }
 _TYPES = _SCALARS | {"phase": str, "abandoned": list, "causes": list, "backoffs": list, "columns": dict}
 _PHASES = {phase.label: phase for phase in MapPhase}
@@ -42,6 +43,7 @@ def encode(status: Any) -> dict[str, Any]:
     saved = {
         "version": FORMAT_VERSION,
         **{name: getattr(status, name) for name in _SCALARS},
+        "batch": 0 if status.batch == "auto" else status.batch,
         "phase": status.phase.label,
         "abandoned": list(status.abandoned),
         "causes": list(status.causes),
@@ -63,14 +65,14 @@ def decode(saved: object) -> dict[str, Any]:
 
 
 def checksum(saved: Mapping[str, Any]) -> str:
-    names = stored_v1_v2.CHECKED if saved["version"] in (1, 2) else ("version", *_TYPES)
+    names = stored_v1_to_v3.CHECKED if saved["version"] in (1, 2) else ("version", *_TYPES)
     content = _SORTED_JSON.encode([saved[name] for name in names if name in saved])
     return f"{zlib.crc32(content.encode()):08x}"
 
 
 def _fields(written: Mapping[str, Any]) -> dict[str, Any]:
     is_older = written["version"] < FORMAT_VERSION
-    saved = {**stored_v1_v2.DEFAULTS, **written} if is_older else written
+    saved = {**stored_v1_to_v3.DEFAULTS, **written} if is_older else written
     for name, kind in _TYPES.items():
         value = saved.get(name)
         negative = isinstance(value, int) and value < 0
@@ -79,14 +81,15 @@ def _fields(written: Mapping[str, Any]) -> dict[str, Any]:
     _require(size <= MAX_ITEMS, f"a map has at most {MAX_ITEMS:,} items")
     _require(saved.get("checksum") == checksum(written), "its checksum does not match")
     _require(saved["source"] in ("", "open", "sealed"), "the source is unknown")
-    _require(saved["batch"] > 0, "batch is 0")
+    _require(saved["batch"] > 0 or not is_older, "batch is 0")
     _require(saved["phase"] in _PHASES, "the phase is unknown")
     _require(len(causes) <= MAX_CAUSES and all(type(cause) is str for cause in causes), "bad causes")
 
-    columns = Columns.decode(stored_v1_v2.with_origins(pages, size) if is_older else pages, size)
+    columns = Columns.decode(stored_v1_to_v3.with_origins(pages, size) if is_older else pages, size)
     caused = any(columns.phase.count(phase.value) for phase in (SubtaskPhase.RETRYING, SubtaskPhase.FAILED))
     _require(not caused or columns.cause.largest() < len(causes), "a failure has no cause")
     return {name: saved[name] for name in _SCALARS} | {
+        "batch": saved["batch"] or "auto",
         "phase": _PHASES[saved["phase"]],
         "abandoned": tuple(map(str, saved["abandoned"])),
         "causes": tuple(causes),

@@ -22,6 +22,7 @@ UNTYPED = "x-kubernetes-preserve-unknown-fields"
 INT_OR_STRING = "x-kubernetes-int-or-string"
 
 _T = TypeVar("_T")
+_NUMBER_OR_AUTO = int | Literal["auto"]
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _QUANTITY = r"^([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$"
 
@@ -61,6 +62,7 @@ def _converter() -> Converter:
     converter.register_unstructure_hook_factory(attrs.has, _writer)
     # A number stays as it was written: a float cannot hold every whole number.
     converter.register_structure_hook(float, lambda number, _kind: number)
+    converter.register_structure_hook(_NUMBER_OR_AUTO, lambda value, _kind: value)
     return converter
 
 
@@ -100,6 +102,8 @@ def _field_schema(field: "attrs.Attribute[Any]") -> Schema:
 
 
 def _type_schema(kind: Any) -> Schema:
+    if kind == _NUMBER_OR_AUTO:
+        return {INT_OR_STRING: True, "pattern": "^auto$"}
     kind = _required(kind)
     if attrs.has(kind):
         return schema_of(kind)

@@ -1,7 +1,8 @@
 """The protocol between a node and whatever runs its jobs, and the shorter way to write an executor."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from arraynode.core.assignment import Assignment
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Lost, Submission, Wait
@@ -57,3 +58,14 @@ class Executor(Protocol):
 
     def release(self, spec: ArraySpec, key: Attempt) -> None:
         """Remove a job that the saved status has no use for, ending it first if it still runs."""
+
+
+@runtime_checkable
+class WorkerExecutor(Protocol):
+    """An executor that can run a map on workers. Under any other, `batch="auto"` is one item a job."""
+
+    def takes_ranges(self, spec: ArraySpec) -> bool:
+        """Whether the node is to call `assign` for this map, and none of the four methods."""
+
+    def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
+        """Take what the saved status admits, and return the `progress` that is already known."""

@@ -70,7 +70,7 @@ class FlyteMap:
             pod=pod and pod_options(self.template, pod),
             **(defaults | policy),
         )
-        if pod and is_raw(self.template) and spec.batch > 1:
+        if pod and is_raw(self.template) and spec.batch != 1:
             raise ValueError(f"a batch must be 1, as its items would share {fixed_paths(self.template)[1]}")
         return spec
 

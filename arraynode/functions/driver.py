@@ -79,7 +79,7 @@ class MapCall:
             source = ListedItems(items, encoder)
         else:
             # Two batches for each slot keep all the workers busy.
-            batch = self._spec.batch if self._executor else chunk_size(options) or 1
+            batch = self._spec.batch_size if self._executor else chunk_size(options) or 1
             source = self.stream = StreamedItems(items, encoder, 2 * self._spec.parallelism * batch)
             stack.callback(source.close)
         for_workers = self._worker_settings(packer.packed, size)

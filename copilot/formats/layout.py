@@ -27,6 +27,11 @@ def results_url(prefix: str) -> str:
     return join(prefix, "results.jsonl")
 
 
+def pieces_folder(prefix: str) -> str:
+    """In a bucket, this holds the small records and logs of a map that runs on workers."""
+    return join(prefix, "journal")
+
+
 def item_prefix(prefix: str, index: int) -> str:
     return join(prefix, str(index))
 

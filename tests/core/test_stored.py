@@ -14,11 +14,11 @@ from tests.host import Host, fates
 
 FOLDER = Path(__file__).parents[1] / "samples/status"
 SAMPLES = {path.stem: json.loads(path.read_text()) for path in FOLDER.iterdir()}
-SAMPLE = SAMPLES["v3"]
-FIELDS = st.sampled_from([(SAMPLES[name], key) for name in ("v1", "v3") for key in sorted(SAMPLES[name])])
+SAMPLE = SAMPLES["v4"]
+FIELDS = st.sampled_from([(SAMPLES[name], key) for name in ("v1", "v4") for key in sorted(SAMPLES[name])])
 
 
-@pytest.mark.parametrize("name", ["v1", "v3"])
+@pytest.mark.parametrize("name", ["v1", "v3", "v4"])
 def test_a_sample_opens_and_runs_to_its_end(name):
     host = Host(size=8, parallelism=2, retries=1, keep_going=True)
     host.status = Status.from_dict(SAMPLES[name])
@@ -34,9 +34,14 @@ def test_a_status_with_hits_and_a_second_generation_opens_whole():
     assert status.to_dict()["columns"].keys() == saved["columns"].keys()
 
 
+def test_a_status_on_workers_opens_whole():
+    status = Status.from_dict(SAMPLES["v4-workers"])
+    assert (status.batch, status.live, list(status.in_flight)) == ("auto", 1, [(3, 1), (4, 0)])
+
+
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="version 4"):
-        Status.from_dict(SAMPLE | {"version": 4})
+    with pytest.raises(ValueError, match="version 5"):
+        Status.from_dict(SAMPLE | {"version": 5})
 
 
 def test_no_key_comes_or_goes_and_none_is_null():
@@ -145,7 +150,7 @@ def test_an_older_status_keeps_the_fields_that_its_checksum_left_out():
     assert Status.from_dict(saved).to_dict() == SAMPLE
 
 
-@pytest.mark.parametrize("name", ["v1", "v1-origins", "v2"])
+@pytest.mark.parametrize("name", ["v1", "v1-origins", "v2", "v3"])
 def test_a_status_survives_as_a_merge_patch_over_an_older_one(name):
     old = SAMPLES[name]
     new = (status := Status.from_dict(old)).to_dict()

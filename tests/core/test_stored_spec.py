@@ -45,6 +45,8 @@ def through_json(spec):
 
 def test_the_sample_opens():
     assert ArraySpec.from_dict(json.loads(SAMPLE.read_text())) == SPEC
+    on_workers = ArraySpec.from_dict(json.loads(SAMPLE.with_stem("v2").read_text()))
+    assert on_workers == evolve(SPEC, batch="auto", slots=4)
 
 
 @pytest.mark.parametrize("spec", [SPEC, ArraySpec(name="bare", size=0), evolve(SPEC, items=None)])

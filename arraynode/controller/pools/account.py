@@ -49,7 +49,7 @@ class Member:
     def note_saved(self, status: Status) -> None:
         if status.revision > self.revision:
             self.revision, self.reserved = status.revision, 0
-            self.admitted = frozenset(status.columns.job_keys(status.batch))
+            self.admitted = frozenset(status.job_keys)
             if status.phase.final:
                 self.wants = 0
             if status.done:

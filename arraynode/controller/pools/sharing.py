@@ -41,6 +41,8 @@ def admissible(spec: ArraySpec, status: Status) -> int:
     if status.phase is not MapPhase.RUNNING:
         return 0
     backing_off = {batch for _, batches in status.backoffs for batch in batches}
-    due = (batch for batch, _ in groupby(status.columns.due.nonzero(), lambda index: index // spec.batch))
+    due = (
+        batch for batch, _ in groupby(status.columns.due.nonzero(), lambda index: index // spec.batch_size)
+    )
     room = max(0, min(spec.parallelism - status.live, MAX_ADMISSIONS))
     return sum(1 for _ in islice((batch for batch in due if batch not in backing_off), room))

@@ -67,7 +67,7 @@ class SlurmBackend(Backend):
             raise ValueError(f"the map {spec.name!r} has no task to run")
         if re.match(r"(?!file:)[A-Za-z][\w+.-]*://", spec.output_prefix):
             raise ValueError("on Slurm, a map's output must be a folder that the nodes share, not a URL")
-        if spec.batch > MAX_BATCH:
+        if spec.batch_size > MAX_BATCH:
             raise ValueError(f"on Slurm, a batch is at most {MAX_BATCH:,} items")
         for resource in spec.pod.resources if spec.pod else ():
             if resource not in _RESOURCE_OPTIONS:
@@ -98,7 +98,9 @@ class SlurmBackend(Backend):
         first, bound = jobs[0], self._site.max_array_size
         if not bound:
             raise JobFailed(Verdict.FATAL, "this Slurm allows no job arrays: its MaxArraySize is 0")
-        size = min(self._array_size, _MAX_ATTEMPTS_IN_SCRIPT // first.spec.batch, self._site.max_array_tasks)
+        size = min(
+            self._array_size, _MAX_ATTEMPTS_IN_SCRIPT // first.spec.batch_size, self._site.max_array_tasks
+        )
         array = [job for job in jobs[:size] if script.task_number(first, job) < bound]
         try:
             number = self._sbatch.submit(array)

@@ -42,7 +42,9 @@ class SlurmExecutor(BackendExecutor):
     def script(self, spec: ArraySpec, index: int = 0) -> str:
         """The script of a first job that begins with that item. Slurm is not asked."""
         self.check(spec)
-        end = index + spec.batch if spec.open else max(index + 1, min(index + spec.batch, spec.size))
+        end = (
+            index + spec.batch_size if spec.open else max(index + 1, min(index + spec.batch_size, spec.size))
+        )
         job = Job(tuple(Attempt(each, 0) for each in range(index, end)))
         submission = Submission(f"{self._slurm.map_ids(spec)[0]}-{index}-0", job, False, lambda: spec)
         minutes = wanted_minutes([submission], self._options)

@@ -43,16 +43,16 @@ def log_path(job: Submission) -> Path:
 
 
 def task_number(first: Submission, job: Submission) -> int:
-    return (job.job.key.index - first.job.key.index) // first.spec.batch
+    return (job.job.key.index - first.job.key.index) // first.spec.batch_size
 
 
 def array_kind(job: Submission) -> tuple[int, int, int]:
     """Jobs that agree in this can share an array. Those that need more memory sort later."""
-    return job.job.memory_doublings, job.job.key.number, job.job.key.index % job.spec.batch
+    return job.job.memory_doublings, job.job.key.number, job.job.key.index % job.spec.batch_size
 
 
 def array_name(first: Submission) -> str:
-    return f"arraynode-{first.name}+{first.spec.batch}"
+    return f"arraynode-{first.name}+{first.spec.batch_size}"
 
 
 def job_name(array: re.Match[str], task: int) -> str:

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Outcomes, Verdict
@@ -29,6 +29,14 @@ _DAMAGED = Outcome(Verdict.SYSTEM, "its record is damaged")
 
 def outcome_of(record: Record) -> Outcome:
     return COMMITTED if isinstance(record, Commit) else Outcome(Verdict(record.verdict), record.cause)
+
+
+def recorded_outcome(read: Callable[[int, int], Record | None], attempt: Attempt) -> Outcome | None:
+    try:
+        record = read(*attempt)
+    except ValueError:
+        return _DAMAGED
+    return outcome_of(record) if record else None
 
 
 def storage_failure(error: Exception, prefix: str | None) -> Ending | None:

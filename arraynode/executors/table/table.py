@@ -165,7 +165,7 @@ class JobTable:
     def _adopt(self, tracked: TrackedMap) -> None:
         for map_id in tracked.key.ids:
             is_older = map_id != tracked.key.ids[0]
-            wish = Wish.UNCLAIMED if is_older or tracked.spec.batch > 1 else Wish.RUN
+            wish = Wish.UNCLAIMED if is_older or tracked.spec.batch != 1 else Wish.RUN
             for key, state in self._found.pop(map_id, {}).items():
                 job = tracked.jobs.get(key) or self._add(TrackedJob(tracked, "", Job((key,)), True, wish))
                 if job.state is None and (job.inherited or not is_older):

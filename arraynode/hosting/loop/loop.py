@@ -287,7 +287,7 @@ class Loop(Driver):
         if slots is not None or not self.traits.queues:
             return active.node.reconcile(status, slots)
         pace, live = active.pace, status.live
-        pace.processes, pace.batch = spec.parallelism, spec.batch
+        pace.processes, pace.batch = spec.parallelism, spec.batch_size
         result = active.node.reconcile(status, max(pace.window - live, 0), ahead=MAX_AHEAD)
         pace.note(time.monotonic(), launched=live, ended=count_ended(result.status) - count_ended(status))
         return result

@@ -167,7 +167,7 @@ class ResourcePlace(Place):
 
     def live_log(self, index: int, attempt: int, *, follow: bool) -> Iterator[bytes] | None:
         """The pod of a batch has one log for all its items, so theirs come from storage."""
-        if (spec := self.spec).pod is None or spec.batch > 1:
+        if (spec := self.spec).pod is None or spec.batch != 1:
             return None
         name = pod_name(spec, Attempt(index, attempt))
         with _plain_errors():

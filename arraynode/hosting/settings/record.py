@@ -112,7 +112,7 @@ class RunSettings:
         command = Command(task.command, task.signature)
         for index, row in enumerate(items.rows()):
             try:
-                slot = index // spec.batch % spec.parallelism
+                slot = index // spec.batch_size % spec.parallelism
                 words = command.render(
                     {**task.constants, **row}, index=index, outputs_dir=os.curdir, slot=slot
                 )

@@ -20,7 +20,7 @@ CUT_SHORT = "the stream was cut short: give its source again to go on"
 
 
 def window_of(spec: ArraySpec) -> int:
-    return max(WINDOW, 2 * spec.parallelism * spec.batch)
+    return max(WINDOW, 2 * spec.parallelism * spec.batch_size)
 
 
 class RowStream:

@@ -11,6 +11,7 @@ from arraynode.storage.cache.keys import Surroundings, setting_of
 from arraynode.storage.cache.scan import Scan
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive, indexes_in
+from arraynode.storage.records.pieces import remove_pieces
 from copilot import storage
 from copilot.formats import layout
 from copilot.job import scratch
@@ -32,6 +33,8 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
         _discard_checkpoints(prefix, status, spec.max_size, scan)
     if not status.has_begun:
         # The same map has run here under a status that is lost. Its input files may have changed since.
+        if not storage.is_local(prefix):
+            remove_pieces(prefix)
         with Archive(prefix, spec.uid) as archive:
             used = archive.named_items(spec.max_size)
         if used:

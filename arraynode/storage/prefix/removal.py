@@ -12,6 +12,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.owner import OWNER
+from arraynode.storage.records import pieces
 from copilot import storage
 from copilot.formats.records import Commit, read_record
 from copilot.storage import DRAFT, remote
@@ -23,6 +24,7 @@ _OF_THE_MAP = (
     rf"(inputs/)?({_TABLE})|inputs/([0-9a-f]{{32}}/.*)?|task\.json|task-digest\.v\d+|results\.jsonl"
     rf"|outputs\.pb|journal\.sqlite{SQLITE_SUFFIX}|cache-used|(items/\d+\.\d+\.)?cache-keys\.v\d+"
     r"|\.(checkpoints(-[0-9a-f]{16})?|scratch)/.*"
+    rf"|journal/{pieces.PATH}"
 )
 _NUMBER = "(?:0|[1-9][0-9]*)"
 

@@ -1,22 +1,25 @@
 """The records and logs that attempts leave under a prefix.
 
 On a local disk, small logs and the records of a task with no outputs share the journal. All else is
-in the attempt's own folder. Readers need not know which.
+in the attempt's own folder. In a bucket only workers have a journal, which is made of pieces. Readers need
+not know which.
 """
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Literal, Self, TypeVar
 
 from arraynode.background import overlapped
 from arraynode.storage.records import recent
-from arraynode.storage.records.journal import FILE_NAME, ROWS_AHEAD, Journal
+from arraynode.storage.records.journal import FILE_NAME, ROWS_AHEAD, Journal, Part
+from arraynode.storage.records.pieces import Pieces, write_pieces
 from copilot import storage
 from copilot.errors import Error
 from copilot.formats import layout, records
 from copilot.formats.checksums import Checksum, check
+from copilot.formats.entries import Entry
 from copilot.formats.records import Commit, Origin, Record, origin_of
 from copilot.storage import remote
 
@@ -95,7 +98,8 @@ class Archive:
     ) -> None:
         self.prefix, self._uid, self._uses_recent = prefix, uid, uses_recent
         self.is_local = storage.is_local(prefix)
-        self._journal_url = storage.join(prefix, FILE_NAME)
+        self._journal_url = storage.join(prefix, FILE_NAME) if self.is_local else layout.pieces_folder(prefix)
+        self._pieces = Pieces(prefix)
         self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
 
     def __enter__(self) -> Self:
@@ -122,7 +126,7 @@ class Archive:
 
     def record(self, index: int, attempt: int) -> Record | None:
         """Return how the attempt ended, or None if it left no record. Damage raises ValueError."""
-        if self._journal and (data := self._journal.get(index, attempt, "record")) is not None:
+        if (data := self._journaled(index, attempt, "record")) is not None:
             origin = origin_of(self._uid, index, attempt)
             return records.decode(data, f"the record of item {index} in {self._journal_url}", origin)
         return self._record_file(index, attempt)
@@ -130,7 +134,10 @@ class Archive:
     def commit(self, index: int, attempt: int) -> Commit:
         """Return the record of an attempt that is known to have succeeded. Raises LostResult."""
         with reading_result(index):
-            if not isinstance(record := self.record(index, attempt), Commit):
+            record = self.record(index, attempt)
+            if record is None and not self.is_local and self._pieces.exists(is_fresh=True):
+                record = self.record(index, attempt)
+            if not isinstance(record, Commit):
                 places = layout.commit_url(self.prefix, index, attempt)
                 places += f" or {self._journal_url}" if self._journal else ""
                 raise ValueError(f"attempt {attempt} has no commit record in {places}")
@@ -142,13 +149,16 @@ class Archive:
 
     def has_attempts(self, size: int) -> bool:
         """Whether any attempt has left something."""
-        if self._journal and self._journal.items():
+        if self._journal.items() if self._journal else self._pieces.exists(is_fresh=True):
             return True
         return any(map(self._attempts_with_folders, indexes_in(self.prefix, size)))
 
     def _attempts_with_folders(self, index: int) -> list[int]:
         item = layout.item_prefix(self.prefix, index)
         return [number for number in indexes_in(item) if names_in(storage.join(item, str(number)))]
+
+    def _journaled(self, index: int, attempt: int, part: Part) -> bytes | None:
+        return (self._journal or self._pieces).get(index, attempt, part)
 
     def _record_file(self, index: int, attempt: int) -> Record | None:
         known = self._uses_recent and recent.recall(self.prefix, Origin(self._uid or "", index, attempt))
@@ -170,7 +180,7 @@ class Archive:
                 yield from self._stored_log(index, attempt, "stdout")
             elif not committed.size:
                 return
-            elif self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
+            elif (data := self._journaled(index, attempt, "stdout")) is not None:
                 check(f"its stdout in {self._journal_url}", committed, Checksum().after(data))
                 yield data
             else:
@@ -182,7 +192,7 @@ class Archive:
 
     def check_stdout_size(self, index: int, attempt: int, committed: Checksum) -> None:
         """Check the size of a stdout that is too long to read. Raises ValueError or FileNotFoundError."""
-        if self._journal and (data := self._journal.get(index, attempt, "stdout")) is not None:
+        if (data := self._journaled(index, attempt, "stdout")) is not None:
             return check(f"its stdout in {self._journal_url}", committed, Checksum(len(data), None))
         with storage.reading(url := layout.log_url(self.prefix, index, attempt, "stdout")) as log:
             return check(url, committed, Checksum(log.seek(0, os.SEEK_END), None))
@@ -202,7 +212,7 @@ class Archive:
 
     def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
         """Return the last `size` bytes of a log, without reading the rest."""
-        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
+        if (data := self._journaled(index, attempt, stream)) is not None:
             return data[-size:]
         if (commit := self._commit_with(index, attempt, stream)) and commit.stdout is not None:
             return commit.stdout.encode()[-size:]
@@ -221,7 +231,7 @@ class Archive:
         return None
 
     def _stored_log(self, index: int, attempt: int, stream: Stream, start: int = 0) -> Iterator[bytes]:
-        if self._journal and (data := self._journal.get(index, attempt, stream)) is not None:
+        if (data := self._journaled(index, attempt, stream)) is not None:
             yield from filter(None, [data[start:]])
             return
         with suppress(FileNotFoundError):
@@ -254,6 +264,13 @@ class Archive:
                     storage.write_bytes(layout.log_url(self.prefix, index, attempt, stream), data)
         if record:
             records.write_record(self.prefix, index, attempt, record, self._uid)
+
+    def save_entries(self, entries: Sequence[Entry]) -> None:
+        """Store what workers have logged. It is durable after the next `sync`, and may be stored twice."""
+        if self._journal:
+            self._journal.put_entries(entries)
+        else:
+            write_pieces(self.prefix, entries)
 
     def wipe(self, index: int, attempt: int | None = None) -> None:
         """Remove what an attempt left, or all attempts of the item, so that the item can run again."""

@@ -8,7 +8,7 @@ has no such log, and each write is synced by itself.
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from typing import Any, Literal
 from arraynode.storage.sqlite.errors import plain_errors
 from arraynode.storage.sqlite.files import opening
 from copilot import storage
+from copilot.formats.entries import Entry
 
 FILE_NAME = "journal.sqlite"
 VERSION = 1
@@ -90,6 +91,15 @@ class Journal:
         if self._db is None:
             raise ValueError(f"{self._path} is not open for writing")
         self._execute("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", index, attempt, record, stdout, stderr)
+
+    def put_entries(self, entries: Iterable[Entry]) -> None:
+        """As `put`, for many attempts in one transaction."""
+        if self._db is None:
+            raise ValueError(f"{self._path} is not open for writing")
+        rows = ((index, number, *parts) for index, number, _, _, *parts in entries)
+        with self._lock, plain_errors(self._path), self._db:
+            self._db.execute("BEGIN EXCLUSIVE")
+            self._db.executemany("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", rows)
 
     def items(self) -> set[int]:
         return {index for (index,) in self._execute("SELECT DISTINCT item FROM attempts")}

@@ -1,4 +1,4 @@
-"""Reads a status of format 1 or 2. Those leave out what is empty, and their checksum covers fewer fields."""
+"""Reads a status of an earlier format. None has workers. Formats 1 and 2 also leave out what is empty."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +10,9 @@ CHECKED = (
     *("uid", "size", "batch", "revision", "generation", "done", "reason", "waiting", "sink_phase"),
     *("phase_version", "partial", "phase", "causes", "backoffs", "columns", "source"),
 )
-"""The fields that the checksum covers, in its order, as far as the status has them."""
+"""The fields that the checksum of formats 1 and 2 covers, in its order, as far as the status has them."""
 
-DEFAULTS = {"source": "", "claim": "", "abandoned": []}
+DEFAULTS = {"source": "", "claim": "", "abandoned": [], "workers": 0}
 
 
 def with_origins(columns: Mapping[str, Any], size: int) -> dict[str, Any]:

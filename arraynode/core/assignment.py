@@ -1,0 +1,37 @@
+"""What the engine gives an executor whose workers take items as ranges. It hears back a `Progress`.
+
+There are no jobs here for the engine to follow. Each round says afresh all that its saved status admits,
+and the executor says what has become of that. Each attempt carries its number, so a late report is harmless.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from attrs import field, frozen
+
+from copilot.formats.attempts import NO_ATTEMPTS, Attempt, Attempts
+
+
+class Shape(NamedTuple):
+    """The job that an attempt asks for."""
+
+    spot: bool
+    memory_doublings: int
+
+
+@frozen(kw_only=True)
+class Assignment:
+    attempts: Attempts = NO_ATTEMPTS
+    """All that are in flight. One that is left out later has its end saved, and can be forgotten."""
+    shapes: Mapping[Attempt, Shape] = field(factory=dict)
+    """Of the attempts that need more memory than the others, or must keep off spot nodes."""
+    workers: int = 0
+    """How many jobs the status admits as workers."""
+    expects_more: bool = False
+    """Whether a later status may admit attempts that are not these, or their retries."""
+    may_start: bool = True
+    """False while the map is suspended or ending. What runs goes on, and no other attempt starts."""
+    is_over: bool = False
+    """The map's phase is final. What runs is to be stopped."""
+    follows_success: bool = False
+    """As in a `Job`."""
