@@ -30,11 +30,12 @@ from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
 from copilot.formats.attempts import Attempts
 
+NO_START = Outcome(Verdict.SYSTEM, "did not start in time")
 _IN_FLIGHT = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING)
 _TIMEOUTS: dict[int, Outcome] = {
     Overdue.RUNNING: Outcome(Verdict.USER, "timed out"),
     Overdue.UNSCHEDULABLE: Outcome(Verdict.SYSTEM, "no spot node in time"),
-    Overdue.STARTING: Outcome(Verdict.SYSTEM, "did not start in time"),
+    Overdue.STARTING: NO_START,
 }
 
 

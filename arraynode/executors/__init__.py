@@ -6,7 +6,7 @@ from arraynode.core.assignment import Assignment
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Outcomes, Stage, Verdict
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, Ending, JobFailed, JobState, Lost, Submission, Wait
-from arraynode.executors.table.executor import BackendExecutor
+from arraynode.executors.backend_executor import BackendExecutor
 from arraynode.executors.traits import Traits, traits_of
 
 __all__ = [

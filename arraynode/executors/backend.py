@@ -169,15 +169,17 @@ class Submission:
         if spec.task is None or spec.output_prefix is None:
             raise JobFailed(Verdict.FATAL, f"the map {spec.name!r} has no task to run")
         task = TaskFile(spec.uid, spec.task.command, spec.task.outputs, spec.timeout_seconds)
-        attempts = [
+        arguments = [
             f"--{flag}={n}"
             for each in self.job.attempts
             for flag, n in zip(("index", "attempt"), each, strict=True)
         ]
-        program = [sys.executable, "-P", "-m", "copilot", "run"]
+        if self.job.is_worker:
+            arguments = [f"--slots={spec.slots or 1}", f"--worker={self.job.key.index}"]
+        program = [sys.executable, "-P", "-m", "copilot", "work" if self.job.is_worker else "run"]
         program += ["--follows-success"] if self.job.follows_success else []
         prefix = self.folder or spec.output_prefix
-        return [*program, f"--prefix={prefix}", f"--task={task.encode()}", *attempts]
+        return [*program, f"--prefix={prefix}", f"--task={task.encode()}", *arguments]
 
 
 class Backend(ABC):
@@ -199,6 +201,9 @@ class Backend(ABC):
     """How long a record is waited for after its job ended with no `ending`, as NFS shows files late."""
     reads_records = False
     """Whether it looks up an inherited job's records itself, and reports them as `outcomes`."""
+
+    runs_workers = True
+    """Whether a job runs its `command`, and so can be a worker. If not, `batch="auto"` is one item a job."""
 
     wake: Callable[[], None] = staticmethod(lambda: None)
     """Call it from any thread to have `poll` called now."""

@@ -22,6 +22,7 @@ class SimulatedCluster(Backend):
 
     poll_seconds = math.inf
     calls_at_once = 8
+    runs_workers = False
 
     def __init__(self, begin: Callable[[ArraySpec, Attempt], str], run: RunTask | None, trace: Trace) -> None:
         self.now, self.stop_seconds = 0.0, 1.0

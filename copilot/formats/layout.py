@@ -7,6 +7,7 @@ from copilot.storage import join
 OUTPUTS_FOLDER = "outputs"
 """An attempt's files are a level down, so that no output's name can be taken for a record or a log."""
 STDOUT_FILE = "stdout.log"
+WORKERS_FOLDER = ".workers"
 
 
 def table_urls(prefix: str) -> tuple[str, str, str]:
@@ -30,6 +31,31 @@ def results_url(prefix: str) -> str:
 def pieces_folder(prefix: str) -> str:
     """In a bucket, this holds the small records and logs of a map that runs on workers."""
     return join(prefix, "journal")
+
+
+def orders_folder(prefix: str) -> str:
+    return join(prefix, WORKERS_FOLDER, "orders")
+
+
+def orders_url(prefix: str, worker: int) -> str:
+    return join(orders_folder(prefix), str(worker))
+
+
+def reports_folder(prefix: str) -> str:
+    return join(prefix, WORKERS_FOLDER, "reports")
+
+
+def report_url(prefix: str, worker: int, number: int) -> str:
+    return join(reports_folder(prefix), f"{worker}-{number}")
+
+
+def ending_url(prefix: str, worker: int) -> str:
+    """The record of how a worker's job has failed."""
+    return join(prefix, WORKERS_FOLDER, "endings", str(worker))
+
+
+def worker_count_url(prefix: str) -> str:
+    return join(prefix, WORKERS_FOLDER, "count.v1")
 
 
 def item_prefix(prefix: str, index: int) -> str:

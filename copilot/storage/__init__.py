@@ -83,6 +83,24 @@ def has_folder(url: str) -> bool:
     return remote.has_keys_below(url) if remote.is_s3(url) else exists(url)
 
 
+def names_in(folder: str) -> list[str]:
+    """List the files and folders directly in a local or remote folder, which need not exist."""
+    try:
+        if is_local(folder):
+            return os.listdir(local_path(folder))
+        with remote.file_system(folder) as (fs, path):
+            return [name.rpartition("/")[2] for name in fs.ls(path, detail=False) if name[-1] != "/"]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def refresh(folder: str) -> None:
+    """Open a local folder, so that NFS forgets what it has cached of the names there."""
+    if is_local(folder):
+        with suppress(OSError):
+            os.close(os.open(local_path(folder), os.O_RDONLY))
+
+
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
     """A file, or the part from `start` up to `end`, which is short if the file is."""
     if not is_local(url):

@@ -36,7 +36,7 @@ def test_a_status_with_hits_and_a_second_generation_opens_whole():
 
 def test_a_status_on_workers_opens_whole():
     status = Status.from_dict(SAMPLES["v4-workers"])
-    assert (status.batch, status.live, list(status.in_flight)) == ("auto", 1, [(3, 1), (4, 0)])
+    assert (status.batch, status.live, list(status.in_flight)) == ("auto", 1, [(3, 0), (4, 0)])
 
 
 def test_a_later_format_is_refused():

@@ -84,7 +84,7 @@ def test_what_cannot_be_stored_is_refused(changes, message):
     ("damage", "message"),
     [
         ({"version": None}, "no format version"),
-        ({"version": 2}, "has version 2, and this release reads up to 1"),
+        ({"version": 3}, "has version 3, and this release reads up to 2"),
         ({"retrys": 1}, "damaged spec: .*retrys"),
         ({"retries": "1"}, "retries must be a whole number"),
         ({"task": "true"}, "damaged spec"),

@@ -26,6 +26,7 @@ class AgentBackend(Backend):
     """An agent cannot list its jobs, so an earlier host's jobs are found by their stored handles."""
 
     finds_jobs = False
+    runs_workers = False
     poll_seconds = 60.0  # Each change of a job's state asks for a poll.
     check = staticmethod(check_spec)
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from arraynode.executors.backend_executor import BackendExecutor
 from arraynode.executors.kubernetes.backend import PodBackend
 from arraynode.executors.kubernetes.manifest import Defaults
-from arraynode.executors.table.executor import BackendExecutor
 from arraynode.executors.traits import OnChange
 from arraynode.kube.client import Client
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from arraynode.core.jobs import Observation
 from arraynode.core.spec import ArraySpec
+from arraynode.executors.backend_executor import BackendExecutor
 from arraynode.executors.cpus import cpu_count
 from arraynode.executors.local.backend import LocalBackend
-from arraynode.executors.table.executor import BackendExecutor
 from arraynode.executors.traits import OnChange
 
 

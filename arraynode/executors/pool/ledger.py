@@ -20,7 +20,7 @@ class Ledger:
         """The attempts that may have run unseen, as under an earlier host. They wait for `look_up`."""
         self.may_have_begun = NO_ATTEMPTS
         """Those that were looked up and had no record. A worker must first wipe what they may have left."""
-        self.waiting = self._committed = NO_ATTEMPTS
+        self.waiting = self._committed = self._failed_attempts = NO_ATTEMPTS
         self._failed: dict[Attempt, Outcome] = {}
 
     def follow(self, assignment: Assignment) -> None:
@@ -31,23 +31,33 @@ class Ledger:
             self.unread &= attempts
             self.may_have_begun &= attempts
             self._committed &= attempts
+            self._failed_attempts &= attempts
             self._failed = {each: outcome for each, outcome in self._failed.items() if each in attempts}
 
     def look_up(self, archive: Archive) -> None:
         """Read the records of the unread attempts. If storage raises, they all stay unread."""
-        unread = list(self.unread)
-        outcomes = list(archive.in_order(partial(recorded_outcome, archive.record, each) for each in unread))
-        unrecorded = Attempts.of(each for each, outcome in zip(unread, outcomes, strict=True) if not outcome)
-        self.end((each, outcome) for each, outcome in zip(unread, outcomes, strict=True) if outcome)
+        unrecorded = self.unrecorded(self.unread, archive)
         self.unread, self.may_have_begun = NO_ATTEMPTS, self.may_have_begun | unrecorded
         self.give_back(unrecorded)
+
+    def unrecorded(self, attempts: Attempts, archive: Archive) -> Attempts:
+        """End those of the attempts that have a record, and return the others."""
+        outcomes = archive.in_order(partial(recorded_outcome, archive.record, each) for each in attempts)
+        recorded = {each: outcome for each, outcome in zip(attempts, outcomes, strict=True) if outcome}
+        self.end(recorded.items())
+        return attempts - Attempts.of(recorded)
+
+    @property
+    def open(self) -> Attempts:
+        """The attempts that are not known to have ended."""
+        return self.assignment.attempts - self._committed - self._failed_attempts
 
     def take(self, attempts: Attempts) -> Attempts:
         self.waiting -= attempts
         return attempts
 
     def give_back(self, attempts: Attempts) -> None:
-        self.waiting |= attempts & self.assignment.attempts
+        self.waiting |= (attempts & self.assignment.attempts) - self._committed - self._failed_attempts
 
     def end(self, outcomes: Iterable[tuple[Attempt, Outcome]]) -> None:
         """Take in how some attempts have ended, once their records are durable."""
@@ -82,5 +92,6 @@ class Ledger:
     def _end(self, committed: Attempts, failed: dict[Attempt, Outcome]) -> None:
         attempts, ended = self.assignment.attempts, committed | Attempts.of(failed)
         self._committed |= committed & attempts
+        self._failed_attempts |= (ended - committed) & attempts
         self._failed |= {each: outcome for each, outcome in failed.items() if each in attempts}
         self.waiting, self.unread = self.waiting - ended, self.unread - ended

@@ -133,6 +133,8 @@ class Actions:
         return attempt
 
     def _awaits_record(self, job: TrackedJob) -> bool:
+        if job.job.is_worker:
+            return False
         now = self._monotonic()
         job.record_due = job.record_due or now + self._backend.record_lag_seconds
         # In a batch, a record that is late would have the wrong item blamed for the job's ending.

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 
 from arraynode.core.jobs import COMMITTED, Attempt, Job, Outcome, Outcomes, Verdict
 from arraynode.core.spec import ArraySpec
@@ -15,7 +14,7 @@ from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.checksums import Checksum
-from copilot.formats.records import Commit, ErrorRecord, Origin, Record
+from copilot.formats.records import Commit, ErrorRecord, Origin, Record, encode
 
 _SMALL_LOG_BYTES = 64 << 10
 _TAIL_BYTES = 2000
@@ -102,6 +101,8 @@ class MapRecords:
 
     def read(self, job: Job, known: Mapping[int, Outcome]) -> tuple[Outcomes, Attempt | None]:
         """The outcomes so far, and the first attempt with no record. None if they account for the job."""
+        if job.is_worker:
+            return Outcomes.of(known), None if known else job.key
         outcomes = {}
         for attempt in job.attempts:
             if outcome := known.get(attempt.index):
@@ -125,11 +126,10 @@ class MapRecords:
 
     def refresh(self, attempt: Attempt) -> None:
         """Open each folder above the attempt's record. NFS then forgets which names it found missing."""
-        if (prefix := self._prefix) and storage.is_local(prefix):
+        if prefix := self._prefix:
             item = layout.item_prefix(prefix, attempt.index)
-            with suppress(OSError):
-                for folder in (prefix, item, layout.attempt_prefix(prefix, *attempt)):
-                    os.close(os.open(storage.local_path(folder), os.O_RDONLY))
+            for folder in (prefix, item, layout.attempt_prefix(prefix, *attempt)):
+                storage.refresh(folder)
 
     def write(
         self, job: Job, attempt: Attempt, ending: Ending, log: JobLog | None, *, is_bare: bool
@@ -147,6 +147,10 @@ class MapRecords:
         self, job: Job, attempt: Attempt, ending: Ending, log: JobLog | None, *, is_bare: bool
     ) -> None:
         if not (prefix := self._prefix):
+            return
+        if job.is_worker:
+            if record := record_of(ending, log):
+                storage.write_bytes(layout.ending_url(prefix, attempt.index), encode(record))
             return
         stdout_url, stderr_url = (layout.log_url(prefix, *attempt, name) for name in ("stdout", "stderr"))
         # An attempt's own logs are better than its job's, which mixes both streams and all of a batch.

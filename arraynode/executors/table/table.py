@@ -62,6 +62,7 @@ class JobTable:
         self._backend, self._lanes, self._rest_per_poll = backend, lanes, rest_per_poll
         self._actions, self._open_records = Actions(backend, lanes.timers.clock), open_records
         self.traits = evolve(backend.traits, check=self.check, subscribe=self._subscribe)
+        self.finds_jobs = backend.finds_jobs
         self._callbacks: list[OnChange] = []
         self._lock = threading.Lock()
         self._maps: dict[MapKey, TrackedMap] = {}
@@ -84,7 +85,7 @@ class JobTable:
 
     def check(self, spec: ArraySpec) -> None:
         """Raise ValueError if the map cannot run here."""
-        if not self.traits.has_slots:
+        if not (self.traits.has_slots or self._runs_workers(spec)):
             spec.refuse_slot()
         self._backend.check(spec)
 
@@ -117,9 +118,19 @@ class JobTable:
             if (job := self._map(spec).jobs.get(key)) and job.wish is not Wish.RELEASE:
                 self._asked_for(job, Happening.RELEASED)
 
+    def wake_host(self, uid: str) -> None:
+        for callback in list(self._callbacks):
+            try:
+                callback(uid)
+            except Exception:
+                log.exception("a host's on_change failed")
+
     def _subscribe(self, callback: OnChange) -> Callable[[], None]:
         self._callbacks.append(callback)
         return partial(self._callbacks.remove, callback)
+
+    def _runs_workers(self, spec: ArraySpec) -> bool:
+        return spec.batch == "auto" and spec.task is not None and self._backend.runs_workers
 
     def _map(self, spec: ArraySpec) -> TrackedMap:
         key = MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
@@ -396,8 +407,4 @@ class JobTable:
             self._dispatch()
             uids, self._to_wake = self._to_wake, set()
         for uid in uids:
-            for callback in list(self._callbacks):
-                try:
-                    callback(uid)
-                except Exception:
-                    log.exception("a host's on_change failed")
+            self.wake_host(uid)

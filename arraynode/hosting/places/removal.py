@@ -11,7 +11,6 @@ from arraynode.hosting.stores import lock
 from arraynode.storage.inputs.staging import OtherRun
 from arraynode.storage.prefix.owner import check_owner
 from arraynode.storage.prefix.removal import SQLITE_SUFFIX, remove_data, remove_if_empty, remove_own
-from arraynode.storage.records.archive import names_in
 from copilot import storage
 from copilot.storage import DRAFT
 
@@ -27,7 +26,7 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
         raise ValueError(f"{ref.text} has not ended: `arraynode abort {place.ref}` ends it")
     if not (data or ref.resource_name):
         raise ValueError(f"{ref.text} is a prefix, which holds nothing but data: add --data")
-    has_data = (status.size or status.claim or not ref.resource_name) and (not data or names_in(place.prefix))
+    has_data = (status.size or status.claim or not ref.resource_name) and (not data or storage.names_in(place.prefix))
     notes = [f"its data stays in {place.prefix}"] if has_data and not data else []
     if has_data and data:
         place.check_data()
@@ -35,7 +34,7 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
         remove_data(place.spec, status.size)
         if storage.is_local(place.prefix):
             remove_if_empty(place.prefix)
-        notes = [f"{place.prefix} stays, with files that are not the run's"] if names_in(place.prefix) else []
+        notes = [f"{place.prefix} stays, with files that are not the run's"] if storage.names_in(place.prefix) else []
     place.delete()
     return notes
 
@@ -59,7 +58,7 @@ def remove_run(path: Path, *, data: bool) -> list[str]:
         for name in (f"{STORE}-journal", STORE, PYTHON_MAP):
             (home / name).unlink(missing_ok=True)
     remove_if_empty(home)
-    kept = [place for place in (os.fspath(home), data and outside) if place and names_in(place)]
+    kept = [place for place in (os.fspath(home), data and outside) if place and storage.names_in(place)]
     notes = [f"{place} stays, with files that are not the run's" for place in kept]
     return [*notes, f"its data stays in {outside}"] if outside and not data else notes
 
@@ -85,7 +84,7 @@ def _remove_prefix(folder: RunFolder, *, data: bool) -> str | None:
     prefix, home = folder.prefix, folder.home.resolve()
     place = Path(storage.local_path(prefix)).resolve() if storage.is_local(prefix) else None
     is_inside = place is not None and place.is_relative_to(home)
-    if (is_inside or data) and names_in(prefix):
+    if (is_inside or data) and storage.names_in(prefix):
         with folder.prefix_taken(to_remove=True):
             try:
                 check_owner(prefix, folder.spec.uid)

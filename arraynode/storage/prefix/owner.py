@@ -27,7 +27,7 @@ from arraynode.storage.inputs.staging import (
     stage_items,
     task_and_prefix,
 )
-from arraynode.storage.records.archive import Archive, LostResult, names_in
+from arraynode.storage.records.archive import Archive, LostResult
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.documents import refuse_newer
@@ -153,7 +153,7 @@ def check_owner(prefix: str, uid: str) -> None:
 def is_vacant(place: str) -> bool:
     """Whether the place holds nothing but staged inputs, or what a kill can leave of a first write."""
     if not storage.is_local(place):
-        return set(names_in(place)) <= {STAGED}
+        return set(storage.names_in(place)) <= {STAGED}
     return all(name == storage.LOCK_FILE or re.fullmatch(storage.DRAFT, name) for name in os.listdir(place))
 
 
@@ -162,7 +162,7 @@ def give_up(prefix: str, uid: str) -> None:
     with suppress(ValueError, NotADirectoryError):
         check_owner(prefix, uid)
         if storage.is_local(prefix):
-            for name in sorted(set(names_in(prefix)) - {storage.LOCK_FILE}, key=OWNER.__eq__):
+            for name in sorted(set(storage.names_in(prefix)) - {storage.LOCK_FILE}, key=OWNER.__eq__):
                 scratch.remove(storage.join(storage.local_path(prefix), name))
             return
         for name in sorted(remote.names_below(prefix), key=OWNER.__eq__):

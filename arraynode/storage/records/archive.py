@@ -21,7 +21,7 @@ from copilot.formats import layout, records
 from copilot.formats.checksums import Checksum, check
 from copilot.formats.entries import Entry
 from copilot.formats.records import Commit, Origin, Record, origin_of
-from copilot.storage import remote
+from copilot.storage import names_in
 
 Stream = Literal["stdout", "stderr"]
 
@@ -49,17 +49,6 @@ class reading_result:  # noqa: N801 - used like `suppress`, and a third of the c
         if isinstance(error, ValueError | FileNotFoundError):
             lost = f"item {self._index} succeeded, but its result is lost"
             raise LostResult(f"{lost}: {error}; `retry --only {self._index}` runs it again") from error
-
-
-def names_in(folder: str) -> list[str]:
-    """List the files and folders directly in a local or remote folder, which need not exist."""
-    try:
-        if storage.is_local(folder):
-            return os.listdir(storage.local_path(folder))
-        with remote.file_system(folder) as (fs, path):
-            return [name.rpartition("/")[2] for name in fs.ls(path, detail=False) if name[-1] != "/"]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 def indexes_in(folder: str, size: float = math.inf) -> set[int]:

@@ -1,10 +1,14 @@
-"""The job table on threads and real time, as an executor."""
+"""The job table and the workers' pools on threads and real time, as an executor."""
 
 from contextlib import ExitStack
 from typing import Self
 
 from arraynode.background import Background
+from arraynode.core.assignment import Assignment
+from arraynode.core.jobs import Observation
+from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend
+from arraynode.executors.pool.pools import WorkerPools
 from arraynode.executors.table.table import JobTable, Lanes
 from arraynode.executors.traits import OnChange
 
@@ -24,11 +28,13 @@ class BackendExecutor(JobTable):
             storage=Background("records", _STORAGE_THREADS),
         )
         super().__init__(backend, lanes, rest_per_poll=_REST_PER_POLL)
+        self._pools = WorkerPools(self, lanes.storage)
         if on_change:
             self._subscribe(on_change)
         with ExitStack() as opened:
             opened.callback(backend.close)
             opened.callback(self.forget_maps)
+            opened.callback(self._pools.close)
             for lane in reversed(lanes):
                 opened.callback(lane.close)
                 lane.start()
@@ -39,6 +45,12 @@ class BackendExecutor(JobTable):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def takes_ranges(self, spec: ArraySpec) -> bool:
+        return self._runs_workers(spec)
+
+    def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
+        return self._pools.assign(spec, assignment)
 
     def close(self) -> None:
         """Jobs that outlive their host run on, for the next executor to adopt."""

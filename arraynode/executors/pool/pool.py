@@ -1,0 +1,369 @@
+"""One map's workers, from the hiring of each to the handing on of what it held.
+
+Orders are stored before their worker's job is asked for, and stay until the worker has ended and the cost of
+that is saved. So a new host learns from the prefix which workers there are, and what each may be running.
+"""
+
+import math
+from collections.abc import Mapping
+from itertools import takewhile
+
+from attrs import evolve
+
+from arraynode.core.assignment import Assignment, Shape
+from arraynode.core.follow import NO_START
+from arraynode.core.jobs import (
+    STOPPED,
+    VANISHED,
+    Attempt,
+    Job,
+    JobReport,
+    Observation,
+    Outcome,
+    Stage,
+    Verdict,
+)
+from arraynode.core.rate import per_second
+from arraynode.core.spec import ArraySpec
+from arraynode.executors.pool import crew
+from arraynode.executors.pool.crew import HiredWorker, Standing
+from arraynode.executors.pool.ledger import Ledger
+from arraynode.executors.pool.mailbox import Mailbox
+from arraynode.executors.table.table import JobTable
+from copilot.formats.attempts import NO_ATTEMPTS, Attempts
+from copilot.formats.orders import OUT_OF_TIME, SHARED_A_KILL, Orders, WorkerReport
+from copilot.limits.backoff import backoff_seconds
+
+_RESEND_INTERVALS = 50
+"""Orders may be replaced by an older write that lands late, so unconfirmed ones are stored again."""
+_DAMAGED = Outcome(Verdict.SYSTEM, "its worker's report is damaged")
+
+
+def first_window(spec: ArraySpec) -> int:
+    return 2 * spec.parallelism * (spec.slots or 1)
+
+
+class MapPool:
+    """For one thread at a time. A step that storage interrupts is taken again by the next turn."""
+
+    def __init__(self, table: JobTable, spec: ArraySpec, assignment: Assignment) -> None:
+        self._table, self.spec, self.ledger = table, spec, Ledger(assignment)
+        self.mailbox = Mailbox(spec.output_prefix or "", spec.uid)
+        self.workers: dict[int, HiredWorker] = {}
+        self.has_adopted = False
+        self._suspects: set[int] = set()
+        """The items that may have killed a worker, and so run alone."""
+        self._long_items: set[int] = set()
+        """The items that a worker's time limit has cut short, and so get a job each."""
+        self._avoids_spot = False
+        self._failed_starts, self._hires_from = 0, -math.inf
+        self._has_leftovers = True
+        """Whether reports may be stored that no worker needs."""
+
+    def turn(self, now: float, *, reads_reports: bool) -> None:
+        # The jobs are seen first, so that the reports of one that has ended are all in the listing.
+        if not (seen := self._table.observe(self.spec)).ready:
+            return
+        if not self.has_adopted:
+            self._adopt()
+            seen = self._table.observe(self.spec)
+        self._steer_jobs(seen.jobs)
+        if reads_reports and (self.workers or self._has_leftovers):
+            self._read_reports()
+            for worker in list(self.workers.values()):
+                self._charge_if_ended(worker, seen.jobs.get(worker.job.key), now)
+        self._dismiss()
+        self._retire()
+        if self.ledger.unread:
+            self.ledger.look_up(self.mailbox.archive)
+        if self.ledger.assignment.may_start:
+            self._deal()
+        self._send_orders(now)
+        if self.ledger.assignment.may_start and now >= self._hires_from:
+            self._hire()
+
+    def observation(self) -> Observation:
+        seen, workers = self._table.observe(self.spec), self.workers.values()
+        progress = self.ledger.progress(Attempts.union(worker.running for worker in workers))
+        progress = evolve(
+            progress,
+            is_clear=progress.is_clear and not (workers or seen.jobs or self._has_leftovers),
+            workers=self._count_jobs(seen.jobs),
+            window=first_window(self.spec) + 2 * sum(worker.appetite for worker in workers),
+        )
+        # What keeps further jobs from being created must not keep items from the workers that run.
+        blocked = "" if any(worker.report for worker in workers) else seen.blocked
+        waiting = seen.blocked or seen.waiting or max((job.waiting for job in seen.jobs.values()), default="")
+        is_ready = seen.ready and self.has_adopted
+        return evolve(seen, jobs={}, ready=is_ready, blocked=blocked, waiting=waiting, progress=progress)
+
+    def give_up(self, outcome: Outcome) -> None:
+        """Storage will not serve, so the map fails, and ends without the records of what its workers held."""
+        ledger, jobs = self.ledger, self._table.observe(self.spec).jobs
+        self.has_adopted = True
+        if not ledger.assignment.is_over:
+            ledger.end((each, outcome) for each in ledger.open.first(1))
+            return
+        self.workers, self._has_leftovers, ledger.unread = {}, False, NO_ATTEMPTS
+        for key in jobs:
+            self._table.release(self.spec, key)
+        if not jobs:
+            ledger.give_back(ledger.open)
+
+    def _adopt(self) -> None:
+        workers = {
+            number: HiredWorker(_job_of(number, started=True), orders, is_inherited=True, holds=orders.add)
+            for number, orders in self.mailbox.stored_orders().items()
+        }
+        # A folder's listing may miss a new report and show the one after, but the next listing has both.
+        latest = {
+            number: reports[-1] for number, reports in self.mailbox.listing().items() if number in workers
+        }
+        listing = self.mailbox.listing() if latest else {}
+        names = [(number, each) for number in latest for each in listing[number] if each <= latest[number]]
+        reports = self.mailbox.fold(names)
+        self.workers, self.has_adopted = workers, True
+        for (number, each), report in zip(names, reports, strict=True):
+            self._hear(workers[number], each, report)
+        self.ledger.unread -= Attempts.union(worker.holds for worker in workers.values())
+
+    def _steer_jobs(self, jobs: Mapping[Attempt, JobReport]) -> None:
+        spec, now = self.spec, self._table.traits.clock()
+        for key in jobs.keys() - {worker.job.key for worker in self.workers.values()}:
+            self._table.release(spec, key)
+        for worker in self.workers.values():
+            job = jobs.get(worker.job.key)
+            if job and worker.standing is Standing.HIRED and not worker.report:
+                self._limit_start(worker, job.stage, now - job.since)
+            # A backend that lists no earlier host's job would start that job a second time.
+            is_unfindable = worker.is_inherited and not self._table.finds_jobs
+            if worker.standing is Standing.HIRED and (self.ledger.assignment.is_over or is_unfindable):
+                worker.standing = Standing.STOPPING
+            if worker.standing is Standing.STOPPING:
+                self._table.stop(spec, worker.job)
+            elif job is None or job.unclaimed:
+                self._table.launch(spec, worker.job, inherited=worker.is_inherited)
+
+    def _limit_start(self, worker: HiredWorker, stage: Stage, seconds: float) -> None:
+        spec = self.spec
+        if stage is Stage.STARTING and seconds >= (spec.start_timeout_seconds or math.inf):
+            worker.standing, worker.fault = Standing.STOPPING, NO_START
+        may_be_spot = worker.job.spot or (worker.is_inherited and spec.interruptible)
+        is_late = seconds >= (spec.unschedulable_timeout_seconds or math.inf)
+        if stage is Stage.UNSCHEDULABLE and may_be_spot and is_late:
+            worker.standing, self._avoids_spot = Standing.STOPPING, True
+
+    def _read_reports(self) -> None:
+        listing, names = self.mailbox.listing(), []
+        for number, worker in self.workers.items():
+            if worker.standing is not Standing.CHARGED and worker.fault != _DAMAGED:
+                following = range(worker.next_report, worker.next_report + len(listing[number]))
+                names += [(number, each) for each in takewhile(listing[number].__contains__, following)]
+        for (number, each), report in zip(names, self.mailbox.fold(names), strict=True):
+            self._hear(self.workers[number], each, report)
+        # A worker's latest report stays, as it tells a later host what the worker holds.
+        self.mailbox.discard(
+            (number, each)
+            for number, reports in listing.items()
+            for each in reports
+            if number not in self.workers or each < self.workers[number].next_report - 1
+        )
+        self._has_leftovers = False
+
+    def _hear(self, worker: HiredWorker, number: int, report: WorkerReport | None) -> None:
+        if report is None or worker.fault == _DAMAGED:
+            worker.standing, worker.fault = Standing.STOPPING, _DAMAGED
+            return
+        let_go = worker.hear(evolve(report, entries=()), number)
+        self.ledger.end_as_logged(report.entries)
+        self.ledger.give_back(let_go - self.ledger.unread)
+        for entry in report.entries:
+            if entry.cause == SHARED_A_KILL:
+                self._suspects.add(entry.index)
+            elif entry.cause == OUT_OF_TIME:
+                self._long_items.add(entry.index)
+            elif entry.verdict == Verdict.COMMITTED.value:
+                self._suspects.discard(entry.index)
+                self._long_items.discard(entry.index)
+        if report.seconds_each:
+            self._failed_starts = 0
+
+    def _charge_if_ended(self, worker: HiredWorker, job: JobReport | None, now: float) -> None:
+        """The attempt that killed a worker pays. If that is not known, the suspects run again alone."""
+        report, ledger = worker.report, self.ledger
+        if report and report.state == "left":
+            worker.standing = Standing.CHARGED
+        if worker.standing is Standing.CHARGED or not (job and job.stage is Stage.ENDED):
+            return
+        outcome = worker.fault or job.outcomes.get(worker.number) or VANISHED
+        if worker.standing is Standing.STOPPING and not worker.fault:
+            outcome = STOPPED
+        is_known = bool(report and report.is_binding and worker.fault != _DAMAGED)
+        may_have_run = (worker.running if is_known else worker.holds) & ledger.open
+        if (self.spec.task and self.spec.task.outputs) or worker.fault == _DAMAGED or worker.is_inherited:
+            may_have_run = ledger.unrecorded(may_have_run, self.mailbox.archive)
+        payer = (
+            may_have_run if is_known and len(worker.running) == 1 else self._payer_of_start(worker, outcome)
+        )
+        if outcome.verdict is not Verdict.STOPPED:
+            for attempt in payer:
+                self.mailbox.record_ending(worker.number, attempt, outcome)
+            self._suspects.update(each.index for each in may_have_run - payer)
+        # An abandoned worker may yet run all that it holds, so none of those attempts may count.
+        free = (worker.holds if job.abandoned else worker.running) & ledger.open
+        ledger.end([*((each, STOPPED) for each in free), *((each, outcome) for each in payer)])
+        ledger.may_have_begun |= may_have_run
+        worker.standing, worker.charged = Standing.CHARGED, free | payer
+        if not worker.has_worked and outcome.verdict is not Verdict.STOPPED:
+            self._failed_starts += 1
+            self._hires_from = now + backoff_seconds(self._failed_starts)
+
+    def _payer_of_start(self, worker: HiredWorker, outcome: Outcome) -> Attempts:
+        """Workers that cannot start would be hired for ever, so an item pays unless another worker works."""
+        ledger, is_fatal = self.ledger, outcome.verdict is Verdict.FATAL
+        if outcome.verdict is Verdict.STOPPED or (
+            (worker.has_worked or worker.is_inherited) and not is_fatal
+        ):
+            return NO_ATTEMPTS
+        if worker.sole:
+            return Attempts.of([worker.sole]) & (ledger.waiting | (worker.holds & ledger.open))
+        if is_fatal or not any(each.has_worked and each.is_open for each in self.workers.values()):
+            return ((worker.holds & ledger.open) or ledger.waiting).first(1)
+        return NO_ATTEMPTS
+
+    def _dismiss(self) -> None:
+        """Send away the workers that are too many, or whose place an item needs for a job of its own."""
+        ledger, assignment = self.ledger, self.ledger.assignment
+        for worker in self.workers.values():
+            if worker.sole and not (
+                worker.orders.number or (assignment.may_start and worker.sole in ledger.open)
+            ):
+                worker.standing = Standing.CHARGED
+        open_ones = [worker for worker in self.workers.values() if worker.is_open]
+        sole = {worker.sole for worker in self.workers.values() if worker.sole} | self._shapes().keys()
+        wanted = max(self.spec.parallelism - len(sole), 0) if assignment.may_start else 0
+        wanted = min(wanted, max(assignment.workers - len(sole), 0)) if sole else wanted
+        has_spare = any(len(worker.holds) > worker.slots for worker in open_ones)
+        if not (
+            has_spare or assignment.expects_more or ledger.has_failures or ledger.waiting or ledger.unread
+        ):
+            wanted = min(wanted, sum(bool(worker.holds) for worker in open_ones))
+        open_ones.sort(key=lambda worker: (len(worker.holds), bool(worker.report)), reverse=True)
+        for worker in open_ones[wanted:]:
+            if not worker.orders.number:
+                worker.standing = (
+                    Standing.CHARGED
+                )  # It was never handed anything, so nobody need wait for it.
+            elif worker.is_listening:
+                self._order(worker, keep=0, is_last=True)
+
+    def _retire(self) -> None:
+        attempts = self.ledger.assignment.attempts
+        done = [
+            w for w in self.workers.values() if w.standing is Standing.CHARGED and not w.charged & attempts
+        ]
+        self.mailbox.withdraw(worker.number for worker in done)
+        for worker in done:
+            del self.workers[worker.number]
+            self._table.release(self.spec, worker.job.key)
+            self.ledger.give_back(worker.holds)
+            self._has_leftovers = True
+
+    def _shapes(self) -> dict[Attempt, Shape]:
+        """Return the waiting attempts that need a job of their own."""
+        waiting, shapes = self.ledger.waiting, self.ledger.assignment.shapes
+        long = (
+            (each for each in _retries(waiting) if each.index in self._long_items) if self._long_items else ()
+        )
+        found = dict.fromkeys(long, Shape(self.spec.interruptible, 0))
+        return found | {each: shape for each, shape in shapes.items() if each in waiting}
+
+    def _deal(self) -> None:
+        for worker in self.workers.values():
+            if worker.sole and worker.is_listening and worker.sole in self.ledger.waiting:
+                self._order(worker, add=Attempts.of([worker.sole]), is_last=True)
+        waiting = self.ledger.waiting - Attempts.of(self._shapes())
+        ready = [worker for worker in self.workers.values() if worker.is_open and worker.report]
+        for worker, share in crew.shares(ready, len(waiting)).items():
+            if (more := share - len(worker.holds)) < 0:
+                self._order(worker, keep=share)
+            elif more or worker.orders != self._on_present_terms(worker.orders):
+                self._order(worker, add=(add := waiting.first(more)))
+                waiting -= add
+
+    def _order(
+        self, worker: HiredWorker, add: Attempts = NO_ATTEMPTS, keep: int | None = None, is_last: bool = False
+    ) -> None:
+        worker.holds |= self.ledger.take(add)
+        worker.orders_due = -math.inf
+        orders = Orders(
+            uid=self.spec.uid,
+            number=worker.orders.number + 1,
+            add=add,
+            alone=Attempts.of(
+                each for each in (add if self._suspects else ()) if each.index in self._suspects
+            ),
+            may_have_begun=add & self.ledger.may_have_begun,
+            keep=keep,
+            is_last=is_last,
+        )
+        worker.orders = self._on_present_terms(orders)
+
+    def _on_present_terms(self, orders: Orders) -> Orders:
+        spec, workers = self.spec, max(len(self.workers), 1)
+        return evolve(
+            orders,
+            interval_seconds=crew.interval_seconds(self.ledger.assignment.workers),
+            timeout_seconds=float(spec.timeout_seconds) if spec.timeout_seconds else None,
+            starts_per_second=per_second(spec.rate) / workers if spec.rate else None,
+        )
+
+    def _send_orders(self, now: float) -> None:
+        due = [
+            worker
+            for worker in self.workers.values()
+            if worker.report and worker.report.confirms < worker.orders.number and now >= worker.orders_due
+        ]
+        self.mailbox.send({worker.number: worker.orders for worker in due})
+        for worker in due:
+            worker.orders_due = now + _RESEND_INTERVALS * worker.orders.interval_seconds
+
+    def _hire(self) -> None:
+        spec, assignment, workers = self.spec, self.ledger.assignment, self.workers.values()
+        room = min(assignment.workers, spec.parallelism) - self._count_jobs(self._table.observe(spec).jobs)
+        shapes, spoken_for = self._shapes(), {worker.sole for worker in workers}
+        open_ones = [worker for worker in workers if worker.is_open]
+        demand = len(self.ledger.waiting) - len(shapes) + sum(len(worker.holds) for worker in open_ones)
+        wanted: list[Attempt | None] = [each for each in sorted(shapes) if each not in spoken_for]
+        wanted += [None] * min(math.ceil(demand / (spec.slots or 1)) - len(open_ones), room)
+        if not (wanted := wanted[: max(room, 0)]):
+            return
+        orders = self._on_present_terms(Orders(uid=spec.uid))
+        numbers = self.mailbox.new_numbers(len(wanted))
+        try:
+            self.mailbox.send(dict.fromkeys(numbers, orders))
+        except OSError:
+            self.workers |= {n: HiredWorker(_job_of(n), orders, standing=Standing.CHARGED) for n in numbers}
+            raise
+        for number, sole in zip(numbers, wanted, strict=True):
+            spot, doublings = shapes[sole] if sole else Shape(spec.interruptible, 0)
+            job = evolve(
+                _job_of(number),
+                spot=spot and not self._avoids_spot,
+                memory_doublings=doublings,
+                follows_success=assignment.follows_success,
+            )
+            self.workers[number] = HiredWorker(job, orders, sole=sole)
+            self._table.launch(spec, job, inherited=False)
+
+    def _count_jobs(self, jobs: Mapping[Attempt, JobReport]) -> int:
+        alive = {key.index for key, job in jobs.items() if job.stage is not Stage.ENDED}
+        return len(alive | self.workers.keys())
+
+
+def _job_of(number: int, *, started: bool = False) -> Job:
+    return Job((Attempt(number, 0),), started=started, is_worker=True)
+
+
+def _retries(attempts: Attempts) -> Attempts:
+    return Attempts.of_runs(run for run in attempts.runs() if run[2])
