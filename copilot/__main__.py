@@ -7,7 +7,7 @@ from copilot.utf8_mode import restart_if_ascii
 def main() -> None:
     exit_on_sigterm()
     restart_if_ascii()
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] in (["run"], ["work"]):
         from copilot.job.guard import continue_under_guard
 
         continue_under_guard()

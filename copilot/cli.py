@@ -1,6 +1,7 @@
 """`arraynode-copilot`: a whole attempt, or what runs before and after its task."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -56,6 +57,13 @@ def _option(
 _FOLDER = click.Path(file_okay=False)
 _prefix = _option("prefix", click.STRING, "The map's path or URL.")
 _index = _option("index", click.IntRange(min=0), "The item's index.")
+_follows_success = click.option(
+    "--follows-success", is_flag=True, help="An item has succeeded, so wait if a login is refused."
+)
+_env = _option("env", _variables, "Variables for the tasks, as a JSON object.", required=False)
+_own_cgroup = _option(
+    "own_cgroup", click.STRING, "The name of a cgroup that holds only this job.", required=False
+)
 _declared = click.option(
     "--output",
     "types",
@@ -115,9 +123,9 @@ def upload(
 @_option("index", click.IntRange(min=0), "The item's index. Repeat it for a batch.", multiple=True)
 @_option("attempt", click.IntRange(min=0), "The attempt's number, once for each index.", multiple=True)
 @click.option("--task", metavar="JSON", help="The task, in place of task.json under the prefix.")
-@click.option("--follows-success", is_flag=True, help="An item has succeeded, so wait if a login is refused.")
-@_option("env", _variables, "Variables for the tasks, as a JSON object.", required=False)
-@_option("own_cgroup", click.STRING, "The name of a cgroup that holds only this job.", required=False)
+@_follows_success
+@_env
+@_own_cgroup
 def run(
     prefix: str,
     index: tuple[int, ...],
@@ -142,6 +150,27 @@ def run(
             click.echo(f"Error: item {item}: {record.cause}\n{record.message}".strip(), err=True)
             exit_code = {"stopped": STOPPED, "fatal": BAD_USAGE}.get(record.verdict, TASK_FAILED)
     sys.exit(MAYBE_OUT_OF_MEMORY if MAYBE_KILLED in records.values() else exit_code)
+
+
+@main.command()
+@_prefix
+@click.option("--task", metavar="JSON", required=True, help="The task.")
+@click.option("--worker", type=click.IntRange(min=0), required=True, help="The worker's number.")
+@click.option("--slots", type=click.IntRange(min=1), default=1, help="How many attempts run at once.")
+@_option("ends_at", click.FLOAT, "When this job will be ended, in seconds since 1970.", required=False)
+@_follows_success
+@_env
+@_own_cgroup
+def work(task: str, worker: int, ends_at: float | None, env: dict[str, str] | None, **options: Any) -> None:
+    """Be one of a map's workers: run the attempts that its host hands over through the prefix."""
+    from copilot.worker import on_machine
+
+    with _short_errors():
+        given = TaskFile.decode(os.fsencode(task), "--task")
+        over = on_machine.work(
+            task=given, number=worker, ends_at=ends_at or math.inf, env=env or {}, **options
+        )
+    sys.exit(MAYBE_OUT_OF_MEMORY if over.may_be_out_of_memory else STOPPED if over.is_stopped else 0)
 
 
 @main.command(hidden=True)

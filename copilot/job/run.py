@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from copilot import storage
 from copilot.formats import layout
@@ -23,7 +23,8 @@ from copilot.job.memory_kills import KillCounter, open_kill_counter
 from copilot.job.process import GRACE_SECONDS
 from copilot.job.reaper import STOP_SIGNALS
 from copilot.job.steps import Steps
-from copilot.job.workplace import Workplace
+
+_Place = TypeVar("_Place", bound=MachineWorkplace)
 
 _STOP_SECONDS = GRACE_SECONDS + 20
 """After a stop, how long the task's end and the upload of its logs and checkpoint may take."""
@@ -110,7 +111,7 @@ class _ScriptJob(JobControl):
             steps = Steps(self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
             if follows_success:
                 steps.note_success()
-            place = _open_workplace(self._prefix, task.uid, env, stack)
+            place = open_workplace(MachineWorkplace, self._prefix, task.uid, env, stack)
             for index, number in self._attempts:
                 self.records[index] = STOPPED
                 record = AttemptRun(self, place, steps, index, number).run(
@@ -123,7 +124,9 @@ class _ScriptJob(JobControl):
                     break
 
 
-def _open_workplace(prefix: str, uid: str, env: Mapping[str, str], stack: contextlib.ExitStack) -> Workplace:
+def open_workplace(
+    kind: type[_Place], prefix: str, uid: str, env: Mapping[str, str], stack: contextlib.ExitStack
+) -> _Place:
     checkpoints = None
     if storage.is_local(prefix):
         # A prefix that this machine cannot see must not come into being here.
@@ -132,6 +135,6 @@ def _open_workplace(prefix: str, uid: str, env: Mapping[str, str], stack: contex
         stack.callback(checkpoints.remove_spares)
     folder = tempfile.mkdtemp(prefix="arraynode-")
     stack.callback(scratch.remove, folder)
-    return MachineWorkplace(
+    return kind(
         prefix, uid, folder=folder, checkpoints=checkpoints, cwd=os.getcwd(), env=env, mark=guard.MARK
     )

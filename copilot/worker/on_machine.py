@@ -38,7 +38,10 @@ def work(
     if follows_success:
         steps.note_success()
     with contextlib.ExitStack() as stack:
-        place, kills = open_workplace(_WorkersMachine, prefix, task.uid, env, stack), open_kill_counter(own_cgroup, stack)
+        place, kills = (
+            open_workplace(_WorkersMachine, prefix, task.uid, env, stack),
+            open_kill_counter(own_cgroup, stack),
+        )
         worker = Worker(place, steps, number=number, slots=slots, ends_at=ends_at, kills=kills)
         for each in STOP_SIGNALS:
             # Under nohup, SIGHUP stays ignored.

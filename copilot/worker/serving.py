@@ -47,7 +47,7 @@ class Worker(JobControl):
         self._slots: list[Slot] = []
         self._deadline = math.inf
         self.may_be_out_of_memory = False
-        """After `serve`: the worker stopped itself, as only its scheduler can tell whose program was killed."""
+        """After `serve`: the worker stopped, as only its scheduler can tell whose program was killed."""
 
     def stop(self, *, abandon: bool = False) -> None:
         # A task may have got the same signal, so the slots' flags cannot wait for the main thread.
@@ -67,7 +67,9 @@ class Worker(JobControl):
         shift = Shift(orders, self._slot_count, time.monotonic(), self._ends_at)
         floor = Floor(shift, self._place, self._steps, self._kills, self.wake)
         self._slots = [Slot(floor, number) for number in range(self._slot_count)]
-        threads = [threading.Thread(target=slot.serve, name="arraynode-slot", daemon=True) for slot in self._slots]
+        threads = [
+            threading.Thread(target=slot.serve, name="arraynode-slot", daemon=True) for slot in self._slots
+        ]
         try:
             for thread in threads:
                 start_thread(thread)

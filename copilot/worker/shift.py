@@ -96,7 +96,9 @@ class Shift:
             return None
         is_fresh = not self._durations and (now <= self._early_until or self.orders.is_last)
         last = next(self._queued.ranges())[-1]
-        turn = self._turns[attempt] = Turn(attempt, now, last, attempt in self._may_have_begun, is_alone, is_fresh)
+        turn = self._turns[attempt] = Turn(
+            attempt, now, last, attempt in self._may_have_begun, is_alone, is_fresh
+        )
         self._queued -= first
         self._starts.append(now)
         if len(self._turns) > 1:

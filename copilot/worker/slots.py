@@ -95,7 +95,7 @@ class Slot(JobControl):
             # A scheduler remembers the kill, and would give it as the cause of whatever later ends this job.
             floor.shift.leave()
             if not self.is_stopped and (self._turn.has_shared or floor.kills.is_shared):
-                # The program may have been another attempt's, so neither a commit nor a failure would be true.
+                # The program may have been another's, so neither a commit nor a failure would be true.
                 self.is_stopped, self._is_suspect = True, self._turn.has_shared
                 floor.may_be_out_of_memory |= not self._is_suspect
         return True
@@ -125,14 +125,18 @@ class Slot(JobControl):
         logs = place.kept_logs.pop(turn.attempt, (None, None))
         if record is STOPPED and self.is_out_of_time and turn.has_whole_job:
             # An item that keeps a checkpoint gets further with each retry.
-            record = ErrorRecord("user" if self._has_checkpoint(index) else "permanent", TOO_LONG, _TOO_LONG_ADVICE)
+            record = ErrorRecord(
+                "user" if self._has_checkpoint(index) else "permanent", TOO_LONG, _TOO_LONG_ADVICE
+            )
             place.save(index, number, logs, record, bool(steps.outputs))
         if record is None:
             return None
         if record is STOPPED:
             cause = SHARED_A_KILL if self._is_suspect else OUT_OF_TIME if self.is_out_of_time else ""
             return Entry(index, number, "stopped" if cause else "", cause, None, *logs)
-        verdict, cause = (record.verdict, record.cause) if isinstance(record, ErrorRecord) else (COMMITTED, "")
+        verdict, cause = (
+            (record.verdict, record.cause) if isinstance(record, ErrorRecord) else (COMMITTED, "")
+        )
         encoded = None if steps.outputs else records.encode(record, origin_of(place.uid, index, number))
         return Entry(index, number, verdict, cause, encoded, *logs)
 

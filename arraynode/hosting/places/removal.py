@@ -26,7 +26,9 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
         raise ValueError(f"{ref.text} has not ended: `arraynode abort {place.ref}` ends it")
     if not (data or ref.resource_name):
         raise ValueError(f"{ref.text} is a prefix, which holds nothing but data: add --data")
-    has_data = (status.size or status.claim or not ref.resource_name) and (not data or storage.names_in(place.prefix))
+    has_data = (status.size or status.claim or not ref.resource_name) and (
+        not data or storage.names_in(place.prefix)
+    )
     notes = [f"its data stays in {place.prefix}"] if has_data and not data else []
     if has_data and data:
         place.check_data()
@@ -34,7 +36,11 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
         remove_data(place.spec, status.size)
         if storage.is_local(place.prefix):
             remove_if_empty(place.prefix)
-        notes = [f"{place.prefix} stays, with files that are not the run's"] if storage.names_in(place.prefix) else []
+        notes = (
+            [f"{place.prefix} stays, with files that are not the run's"]
+            if storage.names_in(place.prefix)
+            else []
+        )
     place.delete()
     return notes
 

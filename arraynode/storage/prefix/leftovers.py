@@ -33,8 +33,9 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
         _discard_checkpoints(prefix, status, spec.max_size, scan)
     if not status.has_begun:
         # The same map has run here under a status that is lost. Its input files may have changed since.
-        if spec.batch == "auto":
+        if spec.batch == "auto" or storage.is_local(prefix):
             storage.remove(layout.orders_folder(prefix))
+            storage.remove(layout.reports_folder(prefix))
         if not storage.is_local(prefix):
             remove_pieces(prefix)
         with Archive(prefix, spec.uid) as archive:

@@ -9,6 +9,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Literal, Self, TypeVar
 
 from arraynode.background import overlapped
@@ -20,6 +21,7 @@ from copilot.errors import Error
 from copilot.formats import layout, records
 from copilot.formats.checksums import Checksum, check
 from copilot.formats.entries import Entry
+from copilot.formats.orders import listed_reports, read_report
 from copilot.formats.records import Commit, Origin, Record, origin_of
 from copilot.storage import names_in
 
@@ -86,7 +88,7 @@ class Archive:
         self, prefix: str, uid: str | None = None, *, writable: bool = False, uses_recent: bool = False
     ) -> None:
         self.prefix, self._uid, self._uses_recent = prefix, uid, uses_recent
-        self.is_local = storage.is_local(prefix)
+        self.is_local, self._is_writable = storage.is_local(prefix), writable
         self._journal_url = storage.join(prefix, FILE_NAME) if self.is_local else layout.pieces_folder(prefix)
         self._pieces = Pieces(prefix)
         self._journal = Journal(storage.local_path(prefix), writable=writable) if self.is_local else None
@@ -147,7 +149,18 @@ class Archive:
         return [number for number in indexes_in(item) if names_in(storage.join(item, str(number)))]
 
     def _journaled(self, index: int, attempt: int, part: Part) -> bytes | None:
-        return (self._journal or self._pieces).get(index, attempt, part)
+        data = (self._journal or self._pieces).get(index, attempt, part)
+        return getattr(self._unfolded.get((index, attempt)), part, None) if data is None else data
+
+    @cached_property
+    def _unfolded(self) -> dict[tuple[int, int], Entry]:
+        """On a disk, a reader also sees what workers have reported since their host has gone."""
+        entries = {}
+        for name in listed_reports(self.prefix) if self.is_local and not self._is_writable else ():
+            with suppress(FileNotFoundError, ValueError):
+                if (report := read_report(self.prefix, *name)).uid == self._uid:
+                    entries |= {(entry.index, entry.number): entry for entry in report.entries}
+        return entries
 
     def _record_file(self, index: int, attempt: int) -> Record | None:
         known = self._uses_recent and recent.recall(self.prefix, Origin(self._uid or "", index, attempt))
