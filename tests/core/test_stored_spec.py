@@ -45,6 +45,8 @@ def through_json(spec):
 
 def test_the_sample_opens():
     assert ArraySpec.from_dict(json.loads(SAMPLE.read_text())) == SPEC
+    on_workers = ArraySpec.from_dict(json.loads(SAMPLE.with_stem("v2").read_text()))
+    assert on_workers == evolve(SPEC, batch="auto", slots=4)
 
 
 @pytest.mark.parametrize("spec", [SPEC, ArraySpec(name="bare", size=0), evolve(SPEC, items=None)])
@@ -82,7 +84,7 @@ def test_what_cannot_be_stored_is_refused(changes, message):
     ("damage", "message"),
     [
         ({"version": None}, "no format version"),
-        ({"version": 2}, "has version 2, and this release reads up to 1"),
+        ({"version": 3}, "has version 3, and this release reads up to 2"),
         ({"retrys": 1}, "damaged spec: .*retrys"),
         ({"retries": "1"}, "retries must be a whole number"),
         ({"task": "true"}, "damaged spec"),
