@@ -39,13 +39,14 @@ class Worker(JobControl):
         slots: int,
         ends_at: float = math.inf,
         kills: KillCounter = NO_COUNTER,
+        stop_seconds: float = _STOP_SECONDS,
     ) -> None:
         super().__init__()
         self._place, self._steps, self._kills = place, steps, kills
         self._number, self._slot_count = number, slots
         self._ends_at = ends_at - time.time() + time.monotonic()
         self._slots: list[Slot] = []
-        self._deadline = math.inf
+        self._deadline, self._stop_seconds = math.inf, stop_seconds
         self.may_be_out_of_memory = False
         """After `serve`: the worker stopped, as only its scheduler can tell whose program was killed."""
 
@@ -53,7 +54,7 @@ class Worker(JobControl):
         # A task may have got the same signal, so the slots' flags cannot wait for the main thread.
         for slot in self._slots:
             slot.stop(abandon=abandon)
-        self._deadline = min(self._deadline, time.monotonic() + _STOP_SECONDS)
+        self._deadline = min(self._deadline, time.monotonic() + self._stop_seconds)
         super().stop(abandon=abandon)
 
     def serve(self) -> None:
@@ -79,7 +80,7 @@ class Worker(JobControl):
                 for slot in self._slots:
                     slot.stop(abandon=True)
                 floor.changed.notify_all()
-            deadline = min(self._deadline, time.monotonic() + _STOP_SECONDS)
+            deadline = min(self._deadline, time.monotonic() + self._stop_seconds)
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(max(deadline - time.monotonic(), 0))
         self.may_be_out_of_memory = floor.may_be_out_of_memory
