@@ -1,5 +1,6 @@
 """A pod that has its attempts in its plan: one item, or a numbered batch. Each has files of its own."""
 
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -10,8 +11,8 @@ from copilot.formats import layout
 from copilot.formats.records import Commit, ErrorRecord, Record
 from copilot.job import failures
 from copilot.job.attempt import STOPPED, AttemptRun
-from copilot.job.control import Stopped
-from copilot.job.failures import Failure, blame
+from copilot.job.control import JobControl, Stopped
+from copilot.job.failures import blame
 from copilot.job.steps import Steps, earlier_record
 from copilot.job.workplace import SmallLogs
 from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED
@@ -22,20 +23,18 @@ _EXIT_CODES = {"timed out": TIMED_OUT, "download failed": TRANSFER_FAILED, "uplo
 
 
 def run_batch(pod: PodLife, steps: Steps) -> None:
-    """Return once every attempt has a record. Raise GiveUp or Stopped otherwise."""
-    place, [control], attempts = _BatchWorkplace(pod), pod.controls, pod.plan.attempts
+    """Return once every attempt has a record. Raise GiveUp, Stopped, Failure or OSError otherwise."""
+    place, control, attempts = _BatchWorkplace(pod), BatchControl(pod), pod.plan.attempts
+    pod.attach(control)
     for index, number in attempts:
-        try:
-            has_past = control.retry(partial(place.look_for_past, index, number))
-        except Failure as failure:
-            raise _reason_for(failure.record) from None
+        has_past = control.retry(partial(place.look_for_past, index, number))
         run = AttemptRun(control, place, steps, index, number)
         record = run.run(may_have_begun=has_past, read_up_to=attempts[-1][0])
         if record is None or record is STOPPED:
             raise Stopped
         # If the pod dies, the first attempt with no record pays. So no other may begin.
         if isinstance(record, ErrorRecord) and place.last_recorded != index:
-            raise _reason_for(record) if _exit_code(record) else GiveUp(TRANSFER_FAILED, "upload failed")
+            raise reason_for(record) if _exit_code(record) else GiveUp(TRANSFER_FAILED, "upload failed")
 
 
 def _exit_code(record: ErrorRecord) -> int | None:
@@ -43,8 +42,37 @@ def _exit_code(record: ErrorRecord) -> int | None:
     return SHARED_CAUSE if record.verdict == "fatal" else _EXIT_CODES.get(record.cause)
 
 
-def _reason_for(record: ErrorRecord) -> GiveUp:
+def reason_for(record: ErrorRecord) -> GiveUp:
     return GiveUp(_exit_code(record) or TRANSFER_FAILED, record.cause, record.message)
+
+
+class BatchControl(JobControl):
+    def __init__(self, pod: PodLife) -> None:
+        super().__init__()
+        self._pod, self._kills_at_start = pod, 0
+        self._outage_began, self._furthest = 0.0, 0
+
+    def timeout_seconds(self) -> float | None:
+        return self._pod.plan.timeout_seconds
+
+    def await_start(self) -> None:
+        self._pod.await_wrappers(self)
+        self._kills_at_start = self._pod.memory_kills
+
+    def was_killed_for_memory(self) -> bool:
+        return self._pod.memory_kills > self._kills_at_start
+
+    def wait_out(self, error: OSError, tries: int, *, stoppable: bool = True) -> None:
+        """Give up on storage that has been out of reach for too long, with no progress."""
+        if isinstance(error, storage.StorageUnavailable):
+            if tries == 1 or error.bytes_moved > self._furthest:
+                self._outage_began, self._furthest = time.monotonic(), error.bytes_moved
+            if time.monotonic() - self._outage_began >= self._pod.plan.storage_seconds:
+                self.stop(abandon=True)
+                self._pod.give_up(GiveUp(TRANSFER_FAILED, error.reason, error))
+            else:
+                print(f"waiting for storage: {error}", flush=True)
+        super().wait_out(error, tries, stoppable=stoppable)
 
 
 class _BatchWorkplace(PodWorkplace):
@@ -53,20 +81,20 @@ class _BatchWorkplace(PodWorkplace):
     def __init__(self, pod: PodLife) -> None:
         super().__init__(pod)
         self.last_recorded: int | None = None
-        self._has_past = self._is_past_the_started = False
+        self._is_past_the_started = False
 
     def look_for_past(self, index: int, attempt: int) -> bool:
         """Most items have left nothing yet, so this one request rules out both records and a checkpoint."""
         # Items take their turns in order: once one has not had its first, no later one has.
-        self._has_past = False
-        if attempt or not self._is_past_the_started:
-            with blame(failures.of_download):
-                self._has_past = storage.has_folder(layout.item_prefix(self.prefix, index))
-            self._is_past_the_started |= attempt == 0 and not self._has_past
-        return self._has_past
+        if self._is_past_the_started and attempt == 0:
+            return False
+        with blame(failures.of_download):
+            found = storage.has_folder(layout.item_prefix(self.prefix, index))
+        self._is_past_the_started |= attempt == 0 and not found
+        return found
 
-    def may_have_checkpoint(self, index: int, attempt: int) -> bool:
-        return self._has_past
+    def wipe(self, index: int, attempt: int) -> None:
+        """An upload replaces what it finds, so no request is spent on this."""
 
     def record(self, index: int, attempt: int) -> Record | None:
         # A record that is damaged counts too, since it may have been a commit.

@@ -15,6 +15,7 @@ busybox=$1 script=$2 pipes=$3
 cd "$4"
 shift 4
 umask 022
+"$busybox" touch -d "@$("$busybox" stat -c %Y .)" born
 "$busybox" cp "$busybox" busybox
 printf %s "$script" >wrapper.sh
 for name; do
@@ -25,7 +26,10 @@ done
 
 
 def setup_command(plan: PodPlan, busybox: str = BUSYBOX) -> list[str]:
-    """Puts the shell, the wrapper and each wrapper's pipes in the shared folder."""
+    """Puts the shell, the wrapper and each wrapper's pipes in the shared folder.
+
+    The kubelet made that folder as it took on the pod, and the file `born` keeps that time.
+    """
     arguments = [busybox, wrapper_script(), " ".join(pipe_names(plan.slots)), plan.folder, *plan.containers]
     return [busybox, "sh", "-c", _SETUP, "setup", *arguments]
 

@@ -39,6 +39,10 @@ class PodPlan:
     storage_seconds: float = 600
     """How long storage may stay out of reach."""
     folder: str = SHARED_FOLDER
+    worker: int | None = None
+    """The pod's number, if it is a worker. Its attempts and their timeout then come from its orders."""
+    life_seconds: int | None = None
+    """How long after its start Kubernetes ends a worker's pod."""
     slots: int = 1
     """How many attempts run at once."""
     slot_variables: Mapping[str, str] = field(factory=dict)

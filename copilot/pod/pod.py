@@ -2,15 +2,12 @@
 
 import signal
 import threading
-import time
-from collections.abc import Callable
 
 from copilot.job.control import JobControl
 from copilot.pod.channel import Channel
-from copilot.pod.plan import TASK_LOST, TRANSFER_FAILED, PodPlan
-from copilot.storage import StorageUnavailable
+from copilot.pod.plan import TASK_LOST, PodPlan
 
-_LAST_WORDS_SECONDS = 5
+LAST_WORDS_SECONDS = 5
 
 
 class GiveUp(Exception):
@@ -24,61 +21,36 @@ class GiveUp(Exception):
 class PodLife:
     def __init__(self, plan: PodPlan) -> None:
         self.plan = plan
-        self.reason: GiveUp | None = None
         self.channels = [Channel(plan, name) for name in plan.containers]
-        self.controls = [PodControl(self, slot) for slot in range(plan.slots)]
-        self.on_give_up: Callable[[], None] = lambda: None
+        self.reason: GiveUp | None = None
+        self.begun: set[int | None] = set()
+        """The slots whose attempts have started their tasks, and so have something to store."""
+        self.memory_kills = 0
+        """Rises whenever a slot reports that the task's container lost a process while its task ran."""
+        self._job: JobControl | None = None
 
-    def watch_wrappers(self) -> None:
+    def attach(self, job: JobControl) -> None:
+        """Have `job` woken when a wrapper comes, and stopped when the copilot gives up."""
+        self._job = job
+        if self.reason:
+            job.stop()
         for channel in self.channels:
-            threading.Thread(target=self._watch, args=[channel], daemon=True).start()
+            threading.Thread(target=self._watch, args=[channel, job], daemon=True).start()
+
+    def await_wrappers(self, job: JobControl) -> None:
+        while not (job.is_stopped or all(channel.has_come for channel in self.channels)):
+            job.pause(3600)
 
     def give_up(self, reason: GiveUp) -> None:
-        """Stop every slot, and have SIGALRM end a transfer that outlasts the stop.
+        """Stop the job, and have SIGALRM end a transfer that outlasts the stop.
 
         The first reason stands. Any thread may call this, and so may a signal handler.
         """
         if not self.reason:
             self.reason = reason
-            has_begun = any(control.has_begun for control in self.controls)
-            signal.alarm(self.plan.grace_seconds * has_begun + _LAST_WORDS_SECONDS)
-        for control in self.controls:
-            control.stop()
-        self.on_give_up()
+            signal.alarm((self.plan.grace_seconds if self.begun else 0) + LAST_WORDS_SECONDS)
+        if self._job:
+            self._job.stop()
 
-    def _watch(self, channel: Channel) -> None:
-        self.give_up(GiveUp(TASK_LOST, channel.watch(self._wake_slots)))
-
-    def _wake_slots(self) -> None:
-        for control in self.controls:
-            control.wake()
-
-
-class PodControl(JobControl):
-    slot: int
-
-    def __init__(self, pod: PodLife, slot: int) -> None:
-        super().__init__()
-        self._pod, self.slot = pod, slot
-        self.has_begun = False
-        """Whether the slot's attempt has started its task, and so has something to store."""
-        self._outage_began, self._furthest = 0.0, 0
-
-    def timeout_seconds(self) -> float | None:
-        return self._pod.plan.timeout_seconds
-
-    def await_start(self) -> None:
-        while not (self.is_stopped or all(channel.has_come for channel in self._pod.channels)):
-            self.pause(3600)
-
-    def wait_out(self, error: OSError, tries: int, *, stoppable: bool = True) -> None:
-        """Give up on storage that has been out of reach for too long, with no progress."""
-        if isinstance(error, StorageUnavailable):
-            if tries == 1 or error.bytes_moved > self._furthest:
-                self._outage_began, self._furthest = time.monotonic(), error.bytes_moved
-            if time.monotonic() - self._outage_began >= self._pod.plan.storage_seconds:
-                self.stop(abandon=True)
-                self._pod.give_up(GiveUp(TRANSFER_FAILED, error.reason, error))
-            else:
-                print(f"waiting for storage: {error}", flush=True)
-        super().wait_out(error, tries, stoppable=stoppable)
+    def _watch(self, channel: Channel, job: JobControl) -> None:
+        self.give_up(GiveUp(TASK_LOST, channel.watch(job.wake)))

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -10,11 +11,14 @@ from typing import NoReturn
 
 from copilot.formats.types import Signature
 from copilot.job.control import Stopped
+from copilot.job.failures import Failure
 from copilot.job.steps import Steps
-from copilot.pod.batch import run_batch
+from copilot.pod.batch import reason_for, run_batch
 from copilot.pod.plan import SHARED_CAUSE, STOPPED, TRANSFER_FAILED, UNREADABLE_PLAN, PodPlan, decode_plan
 from copilot.pod.pod import GiveUp, PodLife
+from copilot.pod.worker import run_worker
 from copilot.pod.wrapper_v1_v2 import replace_wrappers
+from copilot.storage import StorageUnavailable
 
 # Kubernetes shares 12 KiB among the messages of all containers, and keeps the end of one that is too long.
 _MESSAGE_BYTES = 1024
@@ -26,6 +30,8 @@ def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
     os.umask(0)
     # Loading the S3 client makes many objects that stay, and the default would scan them again and again.
     gc.set_threshold(100_000)
+    # Each slot holds several pipes.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
         plan = decode_plan(encoded_plan)
     except ValueError as error:
@@ -42,7 +48,6 @@ def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
     signal.signal(signal.SIGTERM, on_stop)
     signal.signal(signal.SIGINT, on_stop)
     signal.signal(signal.SIGALRM, lambda *_: _exit(pod.reason, message_file))
-    pod.watch_wrappers()
     _exit(_work(pod, plan), message_file)
 
 
@@ -51,11 +56,18 @@ def _work(pod: PodLife, plan: PodPlan) -> GiveUp | None:
     if plan.follows_success:
         steps.note_success()
     try:
-        run_batch(pod, steps)
+        if plan.worker is None:
+            run_batch(pod, steps)
+        else:
+            run_worker(pod, steps, plan.worker)
     except Stopped:
         return pod.reason
     except GiveUp as reason:
         return reason
+    except Failure as failure:
+        return reason_for(failure.record)
+    except StorageUnavailable as error:
+        return GiveUp(TRANSFER_FAILED, error.reason, error)
     except OSError as error:
         return GiveUp(TRANSFER_FAILED, "the pod's volume cannot be used", error)
     return None

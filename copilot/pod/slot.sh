@@ -189,7 +189,8 @@ serve_slot() {
     trap '_an_woken=1 _an_leaving=1; [ "$_an_busy" ] || exit "$_an_failed"; stop_task' TERM
     trap '_an_woken=1; obey_marks' USR1
     trap '_an_woken=1; signal_task KILL' USR2
-    while _an_woken=''; read -r _an_order <&3 || [ "$_an_woken" ]; do
+    # A signal ends `read` early, and leaves its variable as it was.
+    while _an_woken='' _an_order=''; read -r _an_order <&3 || [ "$_an_woken" ]; do
         [ "$_an_order" ] || continue
         [ "$_an_ours" ] || read -r _an_ours <"$_an_pipes/ours"
         _an_folder=$_an_order _an_stopped='' _an_stops=0 _an_busy=1

@@ -9,7 +9,7 @@ from typing import Literal
 from copilot import storage
 from copilot.command.placeholders import SLOT
 from copilot.formats import layout
-from copilot.formats.records import Span
+from copilot.formats.records import Record, Span
 from copilot.job import failures
 from copilot.job.control import JobControl, Stopped
 from copilot.job.failures import Failure
@@ -17,36 +17,36 @@ from copilot.job.logs import Log
 from copilot.job.steps import Steps
 from copilot.job.workplace import Execution, Workplace
 from copilot.pod.channel import SlotReport
-from copilot.pod.pod import PodControl, PodLife
+from copilot.pod.pod import PodLife
 from copilot.pod.workspace import Workspace, WrappedCheckpoint
 from copilot.pod.wrapped_task import WrappedTask
 
 _MAX_ARGUMENT_BYTES = 128 << 10
-_SMALL_LOG_BYTES = 4 << 10
 
 
 class PodWorkplace(Workplace):
+    small_log_bytes = 4 << 10
+
     def __init__(self, pod: PodLife) -> None:
         super().__init__(pod.plan.prefix, pod.plan.uid)
         self.pod = pod
-        self.spares: dict[int, Workspace] = {}
+        self.spares: dict[int | None, Workspace] = {}
         """The folders that each slot's last attempt left fit for the next."""
+        self.looked_up: set[int] = set()
+        """The items that may have begun before. Any other has no checkpoint at its first attempt."""
         self._numbers = itertools.count()
 
     def execution(self, control: JobControl, steps: Steps, index: int, attempt: int) -> Execution:
-        assert isinstance(control, PodControl)
         plan = self.pod.plan
         space = Workspace(plan, f"{plan.folder}/{next(self._numbers)}", self.spares.pop(control.slot, None))
         return _WrappedExecution(self, control, steps, index, attempt, space)
 
-    def may_have_checkpoint(self, index: int, attempt: int) -> bool:
-        return True
+    def record(self, index: int, attempt: int) -> Record | None:
+        self.looked_up.add(index)
+        return super().record(index, attempt)
 
     def discard_checkpoint(self, index: int) -> None:
         """That would take a request for each item that has committed, so the file is left."""
-
-    def wipe(self, index: int, attempt: int) -> None:
-        """An upload replaces what it finds, so no request is spent on this."""
 
 
 class _WrappedExecution(Execution):
@@ -57,7 +57,7 @@ class _WrappedExecution(Execution):
     def __init__(
         self,
         place: PodWorkplace,
-        control: PodControl,
+        control: JobControl,
         steps: Steps,
         index: int,
         number: int,
@@ -67,9 +67,11 @@ class _WrappedExecution(Execution):
         self._plan, self._index, self._number = place.pod.plan, index, number
         self.inputs, self.outputs = space.inputs, space.outputs
         self.checkpoint = WrappedCheckpoint(place.prefix, place.uid, index, number, space.folder)
-        self.checkpoint.may_exist = place.may_have_checkpoint(index, number)
+        self.checkpoint.may_exist = number > 0 or index in place.looked_up
         self._logs = {
-            name: [Log(_SMALL_LOG_BYTES, partial(self._locate, name, each)) for each in ("stdout", "stderr")]
+            name: [
+                Log(place.small_log_bytes, partial(self._locate, name, each)) for each in ("stdout", "stderr")
+            ]
             for name in self._plan.containers
         }
         self.stdout, self.stderr = self._logs[self._plan.containers[0]]
@@ -83,7 +85,7 @@ class _WrappedExecution(Execution):
         if self._control.is_stopped:
             raise Stopped
         task, started_at = WrappedTask(self._place.pod, self._control, self._space, self._logs), time.time()
-        self._control.has_begun = True
+        self._place.pod.begun.add(self._control.slot)
         self._control.note_running(self._index, started_at)
         try:
             failed = task.run()
@@ -93,6 +95,10 @@ class _WrappedExecution(Execution):
             self._control.note_not_running()
             for log in itertools.chain(*self._logs.values()):
                 log.close()
+        if failed and failed[0] == self._plan.containers[0] and failed[1].how == "out-of-memory":
+            # Only the control can tell whether another slot's task may have been the one that was killed.
+            self._place.pod.memory_kills += 1
+            return failed[1].code
         if failed:
             raise self._failure_of(*failed)
         self._can_be_spare = task.is_quiet and not self._steps.outputs and self._space.holds_no_result()
@@ -102,7 +108,7 @@ class _WrappedExecution(Execution):
         return not self._can_be_spare
 
     def close(self) -> None:
-        self._control.has_begun = False
+        self._place.pod.begun.discard(self._control.slot)
         if self._can_be_spare and not (self.stdout.is_big or self.stderr.is_big):
             self._place.spares[self._control.slot] = self._space
         else:

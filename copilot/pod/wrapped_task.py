@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from copilot.job import failures
-from copilot.job.control import Stopped
+from copilot.job.control import JobControl, Stopped
 from copilot.job.logs import Log
 from copilot.pod.channel import Channel, SlotReport, WrapperLost
 from copilot.pod.plan import TASK_LOST
-from copilot.pod.pod import GiveUp, PodControl, PodLife
+from copilot.pod.pod import GiveUp, PodLife
 from copilot.pod.workspace import STREAMS, Workspace
 
 # A wrapper takes 3 s to see that a leftover is idle.
@@ -25,13 +25,14 @@ _LONGEST_POLL_SECONDS = 3600
 
 class WrappedTask:
     def __init__(
-        self, pod: PodLife, control: PodControl, space: Workspace, logs: Mapping[str, Sequence[Log]]
+        self, pod: PodLife, control: JobControl, space: Workspace, logs: Mapping[str, Sequence[Log]]
     ) -> None:
         """`logs` has the stdout and the stderr of each container."""
         self._pod, self._control, self._space, self._logs = pod, control, space, logs
-        self._deadline = time.monotonic() + (control.timeout_seconds() or math.inf)
+        self._slot, self._began = control.slot or 0, time.monotonic()
+        self._lingers_until = 0.0
         self._failure: tuple[str, SlotReport] | None = None
-        self._running = {channel.reports[control.slot]: channel for channel in pod.channels}
+        self._running = {channel.reports[self._slot]: channel for channel in pod.channels}
         self._is_slot_lost = False
         self._pipes: dict[int, tuple[Channel, int]] = {}
         self._poll = select.poll()
@@ -44,7 +45,8 @@ class WrappedTask:
         """Return the first container that failed, with its report. Raises Stopped, or Failure if late."""
         try:
             self._start()
-            self._follow(lambda: bool(self._running) and not (self._failure or self._is_in_a_hurry()))
+            while self._running and not (self._failure or self._is_in_a_hurry()):
+                self._follow(self._deadline())
             failure, is_late = self._failure, bool(self._running) and not self._failure
         finally:
             try:
@@ -63,7 +65,7 @@ class WrappedTask:
             for stream, name in enumerate(STREAMS):
                 pipe = os.open(self._space.pipe(channel.container, name), os.O_RDONLY | os.O_NONBLOCK)
                 self._pipes[pipe] = channel, stream
-            channel.order(self._control.slot, self._space.folder)
+            channel.order(self._slot, self._space.folder)
         for descriptor in (*self._pipes, *self._running, self._control.wake_reader):
             self._poll.register(descriptor, select.POLLIN)
 
@@ -90,23 +92,27 @@ class WrappedTask:
         self.is_quiet = self.has_ended and not self._pipes
 
     def _follow_for(self, seconds: float, goes_on: Callable[[], bool]) -> None:
-        end = self._deadline = time.monotonic() + seconds
-        self._follow(lambda: goes_on() and time.monotonic() < end, end)
+        end = time.monotonic() + seconds
+        while goes_on() and time.monotonic() < end:
+            self._follow(end)
 
-    def _follow(self, goes_on: Callable[[], bool], end: float = math.inf) -> None:
-        while goes_on():
-            seconds = min(self._deadline, end) - time.monotonic()
-            for descriptor, _ in self._poll.poll(max(min(seconds, _LONGEST_POLL_SECONDS), 0) * 1000):
-                if descriptor in self._pipes:
-                    with suppress(BlockingIOError):
-                        self._read(descriptor)
-                elif descriptor in self._running:
-                    self._receive(descriptor)
-                else:
-                    self._control.clear_wake()
+    def _follow(self, end: float) -> None:
+        """Wait until `end` at most for output, a report or the control's wake-up, and take it in."""
+        seconds = max(min(end - time.monotonic(), _LONGEST_POLL_SECONDS), 0)
+        for descriptor, _ in self._poll.poll(seconds * 1000):
+            if descriptor in self._pipes:
+                with suppress(BlockingIOError):
+                    self._read(descriptor)
+            elif descriptor in self._running:
+                self._receive(descriptor)
+            else:
+                self._control.clear_wake()
+
+    def _deadline(self) -> float:
+        return max(self._began + (self._control.timeout_seconds() or math.inf), self._lingers_until)
 
     def _is_in_a_hurry(self) -> bool:
-        return self._control.is_stopped or time.monotonic() >= self._deadline
+        return self._control.is_stopped or time.monotonic() >= self._deadline()
 
     def _read(self, pipe: int) -> None:
         channel, stream = self._pipes[pipe]
@@ -121,14 +127,14 @@ class WrappedTask:
     def _receive(self, pipe: int) -> None:
         channel = self._running[pipe]
         try:
-            report = channel.receive(self._control.slot)
+            report = channel.receive(self._slot)
         except WrapperLost as loss:
             self._is_slot_lost = True
             self._lose(loss)
         else:
             if report.how == "lingers":
                 # An idle server must not make a punctual task late.
-                self._deadline = max(self._deadline, time.monotonic() + _LINGER_SECONDS)
+                self._lingers_until = time.monotonic() + _LINGER_SECONDS
                 return
             if report.how == "stopped":
                 self._lose(WrapperLost(channel.container))

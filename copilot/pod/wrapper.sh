@@ -57,7 +57,7 @@ echo hello >&6
 # This shell waits rather than reads, so that it reaps the orphans of the whole container.
 for _an_process in $_an_slots; do
     wait_for "$_an_process"
-    [ "$_an_status" = 0 ] || _an_failed=$_an_status
+    [ "$_an_status" -le "$_an_failed" ] || _an_failed=$_an_status
 done
 kill -KILL "$_an_watch" 2>&-
 exec 6>&-

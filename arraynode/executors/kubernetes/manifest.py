@@ -57,7 +57,10 @@ def check(spec: ArraySpec, defaults: Defaults) -> None:
     pod = _users_pod(spec)
     if needs_copilot(spec):
         _copilot_image(
-            pod, spec, defaults, "this map needs a copilot, for its files, outputs, batches or checkpoints"
+            pod,
+            spec,
+            defaults,
+            "this map needs a copilot, for its files, outputs, batches, workers or checkpoints",
         )
 
 
@@ -68,10 +71,10 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
     """
     task, options, pod = _task(spec), spec.pod or PodOptions(), _users_pod(spec, job.memory_doublings)
     index, number = map(str, job.key)
+    variables = {"ARRAYNODE_INDEX": index, "ARRAYNODE_ATTEMPT": number, "FLYTE_K8S_ARRAY_INDEX": index}
     pod.annotations[_CONTAINERS_ANNOTATION] = " ".join(each["name"] for each in pod.users_containers)
     for container in pod.users_containers:
-        variables = {"ARRAYNODE_INDEX": index, "ARRAYNODE_ATTEMPT": number, "FLYTE_K8S_ARRAY_INDEX": index}
-        set_variables(container, variables)
+        set_variables(container, {} if job.is_worker else variables)
         container.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     files = None if row is None else input_files(row, task.signature.inputs)
     if row is not None and files is not None:
@@ -84,8 +87,8 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
     if job.spot:
         _allow_spot(pod, defaults)
     metadata: Json = {
-        "name": pod_name(spec, job.key),
-        "labels": pod.labels | pod_labels(spec, job.key),
+        "name": pod_name(spec, job.key, is_worker=job.is_worker),
+        "labels": pod.labels | pod_labels(spec, job.key, is_worker=job.is_worker),
         "annotations": pod.annotations | {_TASK_ANNOTATION: pod.task["name"]},
     }
     if options.namespace:
@@ -156,7 +159,7 @@ def _copilot_image(pod: Template, spec: ArraySpec, defaults: Defaults, need: str
         raise ValueError(
             f"{need}, and a pod cannot reach a local folder: give --output-prefix s3://BUCKET/PATH"
         )
-    check_for_copilot(pod, spec.batch_size)
+    check_for_copilot(pod, spec.batch)
     return image
 
 

@@ -12,6 +12,7 @@ DOMAIN = "arraynode.dev"
 MAP_LABEL = f"{DOMAIN}/map"
 INDEX_LABEL = f"{DOMAIN}/index"
 ATTEMPT_LABEL = f"{DOMAIN}/attempt"
+WORKER_LABEL = f"{DOMAIN}/worker"
 TIMEOUT_ANNOTATION = f"{DOMAIN}/timeout-seconds"
 
 # With the map's id and the largest index and attempt, a name still fits a host name's 63 characters.
@@ -24,18 +25,17 @@ def map_ids(spec: ArraySpec, namespace: str) -> list[str]:
     return [f"{namespace}/{map_id(spec.uid, prefix)}" for prefix in (spec.output_prefix, None)]
 
 
-def pod_name(spec: ArraySpec, key: Attempt) -> str:
+def pod_name(spec: ArraySpec, key: Attempt, *, is_worker: bool = False) -> str:
     """The map's name is there for people to read. Its id keeps names apart."""
     slug = "-".join(re.findall("[a-z0-9]+", spec.name.lower()))[:_SLUG_LENGTH].rstrip("-")
-    return f"{slug or 'map'}-{map_id(spec.uid, spec.output_prefix)}-{key.index}-{key.number}"
+    ending = f"worker-{key.index}" if is_worker else f"{key.index}-{key.number}"
+    return f"{slug or 'map'}-{map_id(spec.uid, spec.output_prefix)}-{ending}"
 
 
-def pod_labels(spec: ArraySpec, key: Attempt) -> dict[str, str]:
-    return {
-        MAP_LABEL: map_id(spec.uid, spec.output_prefix),
-        INDEX_LABEL: str(key.index),
-        ATTEMPT_LABEL: str(key.number),
-    }
+def pod_labels(spec: ArraySpec, key: Attempt, *, is_worker: bool = False) -> dict[str, str]:
+    index, number = map(str, key)
+    own = {WORKER_LABEL: index} if is_worker else {INDEX_LABEL: index, ATTEMPT_LABEL: number}
+    return {MAP_LABEL: map_id(spec.uid, spec.output_prefix), **own}
 
 
 def identify(pod: Mapping[str, Any]) -> tuple[str, Attempt] | None:
@@ -43,9 +43,13 @@ def identify(pod: Mapping[str, Any]) -> tuple[str, Attempt] | None:
     metadata = pod.get("metadata") or {}
     labels = metadata.get("labels") or {}
     owner, index, number = (labels.get(label, "") for label in (MAP_LABEL, INDEX_LABEL, ATTEMPT_LABEL))
+    worker, ending = labels.get(WORKER_LABEL, ""), f"{index}-{number}"
+    # A template that was saved from one of our pods may bring the other kind's labels, so the name decides.
+    if metadata.get("name", "").endswith(f"-{owner}-worker-{worker}"):
+        index, number, ending = worker, "0", f"worker-{worker}"
     if not (owner and _NUMBER.fullmatch(index) and _NUMBER.fullmatch(number)):
         return None
-    if not metadata.get("name", "").endswith(f"-{owner}-{index}-{number}"):
+    if not metadata.get("name", "").endswith(f"-{owner}-{ending}"):
         return None
     return owner, Attempt(int(index), int(number))
 

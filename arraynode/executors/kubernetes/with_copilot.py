@@ -1,5 +1,9 @@
 """A pod with a copilot: our two containers, and a wrapper round each container that decides."""
 
+from typing import Literal
+
+from attrs import evolve
+
 from arraynode.core.jobs import Job
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
@@ -15,6 +19,7 @@ from arraynode.executors.kubernetes.template import (
     mount,
     set_command,
 )
+from copilot.command.placeholders import SLOT
 from copilot.pod.launch import BUSYBOX, copilot_command, setup_command, wrapper_command
 from copilot.pod.plan import MAX_ATTEMPTS, SHARED_FOLDER, PodPlan
 
@@ -22,16 +27,18 @@ _VOLUME = "arraynode"
 _IMAGES_USER = 65532
 _DEFAULT_GRACE_SECONDS = 30
 _LONGEST_START_SECONDS = 3600
+_COPILOT_MEBIBYTES, _MEBIBYTES_A_SLOT = 256, 32
+"""Each further slot may hold the parts of an upload in memory."""
 
 
-def check_for_copilot(pod: Template, batch: int) -> None:
-    if batch > MAX_ATTEMPTS:
+def check_for_copilot(pod: Template, batch: int | Literal["auto"]) -> None:
+    if batch != "auto" and batch > MAX_ATTEMPTS:
         raise ValueError(f"a pod takes a batch of at most {MAX_ATTEMPTS:,} items, not {batch:,}")
     advice = f"name the task's container in the annotation {PRIMARY_ANNOTATION}"
     for container in pod.companions:
         subject = f"no item may commit before the container {container['name']!r} has succeeded"
-        if batch > 1:
-            raise ValueError(f"{subject}, which rules out a batch: use a batch of 1, or {advice}")
+        if batch != 1:
+            raise ValueError(f"{subject}, which rules out a batch and workers: use a batch of 1, or {advice}")
         if not container.get("command"):
             raise ValueError(
                 f"{subject}, and to see that the pod template must give its command; or {advice}"
@@ -55,18 +62,34 @@ def run_with_copilot(
         follows_success=job.follows_success,
         timeout_seconds=spec.timeout_seconds,
     )
-    if spec.timeout_seconds:
+    if job.is_worker:
+        plan = _as_worker(plan, pod, spec, job.key.index)
+    elif spec.timeout_seconds:
         pod.annotations[TIMEOUT_ANNOTATION] = str(spec.timeout_seconds)
     set_command(pod.task, [])
     for container in (pod.task, *pod.companions):
         wrapper = [literal(word) for word in wrapper_command(plan, container["name"])]
         container["command"] = wrapper + container["command"]
         mount(container, _VOLUME, SHARED_FOLDER)
-    copilot = _our_container(pod, COPILOT, image, copilot_command(plan), memory="256Mi")
+    mebibytes = _COPILOT_MEBIBYTES + _MEBIBYTES_A_SLOT * (plan.slots - 1)
+    copilot = _our_container(pod, COPILOT, image, copilot_command(plan), memory=f"{mebibytes}Mi")
     if secret:
         add_secret(copilot, secret)
     pod.spec["containers"].append(copilot)
     _add_setup(pod, image, setup_command(plan))
+
+
+def _as_worker(plan: PodPlan, pod: Template, spec: ArraySpec, number: int) -> PodPlan:
+    variables, limit = spec.pod.env if spec.pod else {}, pod.spec.get("activeDeadlineSeconds")
+    return evolve(
+        plan,
+        attempts=(),
+        timeout_seconds=None,
+        worker=number,
+        life_seconds=limit if isinstance(limit, int) else None,
+        slots=spec.slots or 1,
+        slot_variables={name: text for name, text in variables.items() if SLOT in text},
+    )
 
 
 def add_static_shell(pod: Template, image: str) -> str:

@@ -80,9 +80,8 @@ class PodSettings(RunSettings):
         tolerations: tuple[Any, ...] = self.spot_tolerations
         defaults = manifest.Defaults(spot_tolerations=tolerations, spot_node_selector=self.spot_node_selector)
         manifest.check(spec, defaults)
-        job = Job(
-            tuple(Attempt(index, 0) for index in range(min(spec.batch_size, spec.size))), spec.interruptible
-        )
+        attempts = tuple(Attempt(index, 0) for index in range(min(spec.batch_size, spec.size)))
+        job = Job(attempts, spec.interruptible, is_worker=spec.batch == "auto")
         constants = task_and_prefix(spec)[0].constants
         row = None if manifest.needs_copilot(spec) else {**constants, **next(items.rows())}
         yield to_yaml([manifest.build_pod(spec, job, defaults, row)])

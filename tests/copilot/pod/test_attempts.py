@@ -28,7 +28,7 @@ def test_a_batch_goes_on_past_failures_and_each_item_has_its_own_record_and_logs
     assert rig.record(4, 2) == Commit({"seen": "4 4 2 b"})
     assert (rig.stored_log("stdout"), rig.stored_log("stderr")) == ("said a\n", None)
     assert rig.text("task.log") == "said a\nwhy\nsaid b\n"
-    assert sorted(os.listdir(rig.plan.folder)) == ["busybox", "wrapper.sh", "wrappers"]
+    assert sorted(os.listdir(rig.plan.folder)) == ["born", "busybox", "wrapper.sh", "wrappers"]
 
 
 def test_in_a_batch_only_a_short_text_on_stdout_travels_in_the_commit(rig):
