@@ -41,6 +41,8 @@ class Bucket:
     """Rises with each change."""
     writes_left = None
     """If set, the prefixes take that many more writes, and are then out of reach."""
+    meet = None
+    """If set, it is called before each request and after each change, and may raise."""
 
     def __init__(self, **options):
         pass
@@ -49,7 +51,13 @@ class Bucket:
     def _strip_protocol(url):
         return url
 
+    @staticmethod
+    def _meet():
+        if Bucket.meet:
+            Bucket.meet()
+
     def _place(self, url):
+        self._meet()
         top, _, name = url.removeprefix("simulated://").partition("/")
         return self.folders[f"simulated://{top}"], name
 
@@ -72,6 +80,7 @@ class Bucket:
         folder, name = self._place(url)
         folder[name] = bytes(data)
         Bucket.writes += 1
+        self._meet()
 
     def put_file(self, path, url):
         with open(path, "rb", buffering=0) as file:
@@ -82,6 +91,7 @@ class Bucket:
         folder, name = self._place(url)
         del folder[name]
         Bucket.writes += 1
+        self._meet()
 
     def find(self, url):
         folder, name = self._place(url := url.rstrip("/"))

@@ -1,6 +1,6 @@
 """Runs fault schedules drawn from plain seeds, which is several times quicker than drawing with Hypothesis.
 
-python -m tests.simulation.schedules COUNT [--first SEED] [--verbose]
+python -m tests.simulation.schedules COUNT [--first SEED] [--on jobs|workers] [--verbose]
 """
 
 import argparse
@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
 from tests.simulation import bucket
+from tests.simulation.workers import world as workers
 from tests.simulation.world import ACTIONS, SETTINGS, new_world
 
 # Time must pass and faults must strike often, and an abort must leave most maps time to get somewhere.
@@ -28,26 +29,36 @@ WEIGHTS = [_WEIGHTS.get(name, 2) for name in ACTIONS]
 
 @bucket.in_miniature()
 def run_schedule(seed, say=None, **fixed_settings):
+    return _run("jobs", new_world, SETTINGS, ACTIONS, WEIGHTS, seed, say, fixed_settings)
+
+
+@workers.in_miniature()
+def run_on_workers(seed, say=None, **fixed_settings):
+    tables = workers.SETTINGS, workers.ACTIONS, [workers.WEIGHTS.get(name, 2) for name in workers.ACTIONS]
+    return _run("workers", workers.WorkerWorld, *tables, seed, say, fixed_settings)
+
+
+def _run(kind, make_world, choices, actions, weights, seed, say, fixed_settings):
     random = Random(seed)
 
     def draw(table):
-        return {name: random.choice(choices) for name, choices in table.items()}
+        return {name: random.choice(each) for name, each in table.items()}
 
-    settings = draw(SETTINGS) | fixed_settings
+    settings = draw(choices) | fixed_settings
     if say:
         say(settings)
     try:
-        world = new_world(**settings)
-        for action in random.choices(list(ACTIONS), WEIGHTS, k=random.randint(4, 36)):
-            arguments = draw(ACTIONS[action])
+        world = make_world(**settings)
+        for action in random.choices(list(actions), weights, k=random.randint(4, 36)):
+            arguments = draw(actions[action])
             if say:
                 say(action, arguments)
             world.step(action, **arguments)
             if say:
-                say("   ", world.checker.saved, "live:", sorted(map(tuple, world.pods.live)))
+                say("   ", world.checker.saved, "live:", world.live())
         world.finish()
     except BaseException as error:
-        error.add_note(f"Replay: python -m tests.simulation.schedules 1 --first {seed} --verbose")
+        error.add_note(f"Replay: python -m tests.simulation.schedules 1 --first {seed} --on {kind} --verbose")
         raise
     return world.status.phase.label
 
@@ -56,6 +67,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--on", choices=["jobs", "workers"], help="By default, COUNT of each.")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.count)
@@ -63,12 +75,15 @@ def main():
     # The collector would walk every imported module again and again.
     gc.freeze()
     gc.set_threshold(20_000)
-    if options.verbose:
-        ends = Counter(run_schedule(seed, print) for seed in seeds)
-    else:
-        with ProcessPoolExecutor(initializer=logging.disable) as pool:
-            ends = Counter(pool.map(run_schedule, seeds, chunksize=100))
-    print(f"{options.count:,} fault schedules, no violation. The maps ended: {dict(ends)}")
+    for kind, run in {"jobs": run_schedule, "workers": run_on_workers}.items():
+        if options.on not in (None, kind):
+            continue
+        if options.verbose:
+            ends = Counter(run(seed, print) for seed in seeds)
+        else:
+            with ProcessPoolExecutor(initializer=logging.disable) as pool:
+                ends = Counter(pool.map(run, seeds, chunksize=100))
+        print(f"{options.count:,} fault schedules on {kind}, no violation. The maps ended: {dict(ends)}")
 
 
 if __name__ == "__main__":

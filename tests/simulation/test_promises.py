@@ -101,7 +101,7 @@ def test_the_promises_hold_under_schedules_that_only_a_long_run_finds(seed):
 def act_before_the_save(real):
     def reconcile(node, status, slots=None):
         result = real(node, status, slots)
-        node._act(result.status, 0, launching=True)
+        node._act(result.status, 0, frozenset(), launching=True)
         return result
 
     return reconcile

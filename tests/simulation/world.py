@@ -236,6 +236,9 @@ class World:
         self.request = self.next_task = None
         return result
 
+    def live(self):
+        return sorted(map(tuple, self.pods.live))
+
     def reconcile(self, status):
         return self.node.reconcile(status, slots=self.slots)
 
