@@ -40,6 +40,8 @@ _S3_OPTIONS = {
     },
 }
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+BORROWED: dict[str, Any] = {}
+"""By protocol: the file systems that a local worker reaches through its host, and not through fsspec."""
 
 # gcsfs logs a traceback for an error that it also raises, which Python prints if no handler takes it.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
@@ -165,7 +167,7 @@ def names_below(url: str) -> list[str]:
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
     """The file system of a URL and the path to give it, with its errors turned into our own."""
     protocol, _, rest = url.partition("://")
-    fs = _driver_for(url)
+    fs = BORROWED.get(protocol) or _driver_for(url)
     try:
         # memory:// files a name that holds `::` outside its tree, unless the path starts with a slash.
         yield fs, "/" + rest.lstrip("/") if protocol == "memory" else url

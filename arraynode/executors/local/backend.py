@@ -1,62 +1,71 @@
-"""The local backend: one thread, whose event loop watches every task of every map."""
+"""The local backend: one thread that hears from every worker, and gives each free slot a lot."""
 
+import contextlib
 import itertools
 import math
+import os
+import select
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 
 from arraynode.background import Background
-from arraynode.core.jobs import Stage
+from arraynode.core.assignment import Assignment
+from arraynode.core.jobs import Observation
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobState, Submission
-from arraynode.executors.local.queue import MapQueue
+from arraynode.executors.local.maps import HeldLot, LocalMap
+from arraynode.executors.local.workers import WorkerProcess, WorkerProcesses
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.traits import Traits
-from copilot.job.launcher import Launcher
-from copilot.job.loop import EventLoop
+from copilot.job import lots
+from copilot.job.lots import LotNews, MemoryCall, SiteClosed, StartRequest, WorkerReady
 from copilot.job.process import GRACE_SECONDS
-from copilot.limits.capacity import Capacity, is_shortage, start_thread
+from copilot.limits.capacity import Capacity, start_thread
 
 _TRANSFER_THREADS = 16
 _CLOSE_SECONDS = GRACE_SECONDS + 3
-"""A job that takes longer to stop is in a transfer, and will start nothing after it."""
+"""A lot that takes longer to stop is in a transfer, and will start nothing after it."""
 SPARE_WORKPLACES = 16
 """A workplace holds descriptors, so only this many more maps than processes have one at a time."""
 _DESCRIPTORS_A_TASK = 5
-"""Two streams, their logs, and the launcher's reports."""
-_QUEUED = JobState(Stage.QUEUED)
+"""A task may need a worker and a workplace of its own."""
+_LONGEST_POLL_SECONDS = 3600
 
 
 class LocalBackend(Backend):
-    """The job table's calls only leave orders for the loop, and read what the loop has published."""
+    """Calls change the maps under the lock, and wake the thread, which starts whatever may then start."""
 
     finds_jobs = False
     reads_records = True
 
+    on_progress: Callable[[str], None] = staticmethod(lambda _uid: None)
+    """Is called with the uid of a map that takes ranges, when that has news."""
+
     def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
         self.traits = Traits(name="local", queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)
-        self._new_workplace = partial(JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env)
-        self._processes, self.slots_in_use = processes, 0
-        self.capacity = Capacity(_DESCRIPTORS_A_TASK, may_raise=True)
-        self.lone_order: int | None = None
-        """The order of the job that has run alone since it started, if one has."""
-        self._states: dict[str, JobState] = {}
-        self._queues: dict[tuple[str, str | None], MapQueue] = {}
-        self._with_room: set[MapQueue] = set()
-        self._awaiting_turn: OrderedDict[MapQueue, bool] = OrderedDict()
-        """The maps that have no workplace yet, and whether each has a job to stop."""
-        self._turns_in_use = 0
-        self._order = itertools.count()
-        self._launcher: Launcher | None = None
+        self.lock = threading.Lock()
+        self._processes, self._workers = processes, WorkerProcesses()
+        self._new_workplace = partial(
+            JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env, mark=self._workers.mark
+        )
+        self._capacity = Capacity(_DESCRIPTORS_A_TASK, may_raise=True)
+        self._maps: dict[tuple[str, str | None], LocalMap] = {}
+        self._with_turn: set[LocalMap] = set()
+        self._awaiting_turn: OrderedDict[LocalMap, bool] = OrderedDict()
+        """The maps that have no workplace yet, and whether each has something to stop."""
+        self._lots: dict[int, HeldLot] = {}
+        self._lot_numbers = itertools.count()
         self._deadline = math.inf
-        self._transfers = Background("transfers", _TRANSFER_THREADS)
-        self._transfers.start()
-        self.loop = EventLoop(self._transfers.submit)
-        self._thread = threading.Thread(target=self._run_loop, name="arraynode-local", daemon=True)
+        self._wake_reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        # A file object, unlike a bare descriptor, refuses a thread that writes to it after `close`.
+        self._wake_writer = open(writer, "wb", buffering=0)  # noqa: SIM115 - see close
+        self.transfers = Background("transfers", _TRANSFER_THREADS)
+        self.transfers.start()
+        self._thread = threading.Thread(target=self._serve, name="arraynode-local", daemon=True)
         start_thread(self._thread)
 
     def check(self, spec: ArraySpec) -> None:
@@ -64,134 +73,211 @@ class LocalBackend(Backend):
             raise ValueError(f"the map {spec.name!r} has no task to run")
 
     def submit(self, jobs: Sequence[Submission]) -> None:
-        self._list(jobs)
+        with self.lock:
+            local = self._map(jobs[0].spec)
+            local.latest_spec = lambda: jobs[0].spec
+            for job in jobs:
+                local.jobs.add(job)
+            self._note_change(local)
 
     def poll(self) -> Mapping[str, JobState]:
-        # A map's parallelism may have changed.
-        self.loop.call_soon(lambda: self._with_room.update(self._queues.values()))
-        return self._states.copy()
+        self._wake_thread()  # A map's policy may have changed.
+        with self.lock:
+            return {name: state for each in self._maps.values() for name, state in each.job_states().items()}
 
     def cancel(self, jobs: Sequence[Submission]) -> None:
-        # An earlier host's job is listed until its processes are gone and its records are read.
-        self._list([job for job in jobs if job.inherited], stopped=True)
-        self.loop.call_soon(partial(self._stop, jobs))
+        with self.lock:
+            local = self._map(jobs[0].spec)
+            for job in jobs:
+                # An earlier host's job is listed until its processes are gone and its records are read.
+                if job.inherited:
+                    local.jobs.add(job)
+                local.stop_job(job.name)
+            self._note_change(local)
 
     def remove(self, jobs: Sequence[Submission]) -> None:
-        self.loop.call_soon(partial(self._remove, jobs))
+        with self.lock:
+            local = self._map(jobs[0].spec)
+            for job in jobs:
+                local.remove_job(job.name)
+            self._note_change(local)
+
+    def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
+        with self.lock:
+            local = self._map(spec)
+            seen = local.assign(spec, assignment)
+            self._note_change(local)
+            local.raise_fault()
+            return seen
 
     def resize(self, processes: int) -> None:
         self._processes = processes
-        self.loop.call_soon(lambda: None)
+        self._wake_thread()
 
-    def fault_of(self, spec: ArraySpec) -> Exception | None:
-        queue = self._queues.get((spec.uid, spec.output_prefix))
-        fault = queue.fault if queue else None
-        return None if fault and is_shortage(fault) else fault
+    def raise_fault(self, spec: ArraySpec) -> None:
+        if local := self._maps.get((spec.uid, spec.output_prefix)):
+            local.raise_fault()
 
     def close(self) -> None:
-        self.loop.call_soon(self._begin_closing)
+        with self.lock:
+            self._deadline = time.monotonic() + _CLOSE_SECONDS
+            for lot in self._lots.values():
+                lot.tell(lots.ABANDON)
+        self._wake_thread()
         try:
             self._thread.join()
         finally:  # A second Ctrl-C cuts the grace short, not the clean-up.
             self._deadline = 0
-            self.loop.call_soon(lambda: None)
+            self._wake_thread()
             self._thread.join()
-            with ExitStack() as stack:
-                stack.callback(self._transfers.close)
-                if self._launcher:
-                    for queue in self._queues.values():
-                        if queue.place:
-                            stack.callback(queue.place.close)
-                    self._launcher.close()
+            with contextlib.ExitStack() as stack:
+                stack.callback(os.close, self._wake_reader)
+                stack.callback(self._wake_writer.close)
+                for local in list(self._maps.values()):
+                    stack.callback(local.close)
+                stack.callback(self.transfers.close, _CLOSE_SECONDS)
+                self._workers.close()
 
-    def opener(self, spec: ArraySpec, *, is_inherited: bool) -> Callable[[], JournalWorkplace]:
-        launcher = self._launcher = self._launcher or Launcher()
-        return partial(self._new_workplace, spec, launcher=launcher, is_inherited=is_inherited)
+    def open_workplace(self, spec: ArraySpec, *, is_inherited: bool) -> JournalWorkplace:
+        return self._new_workplace(spec, is_inherited=is_inherited)
 
-    def ask_for_turn(self, queue: MapQueue) -> None:
-        self._awaiting_turn[queue] = False
-
-    def hurry(self, queue: MapQueue) -> None:
-        """A stop does not wait for other maps to end."""
-        if queue in self._awaiting_turn:
-            self._awaiting_turn[queue] = True
-            self._awaiting_turn.move_to_end(queue, last=False)
-
-    def end_turn(self) -> None:
-        self._turns_in_use -= 1
-
-    def note_room(self, queue: MapQueue, *, freed_slots: int = 0) -> None:
-        self.slots_in_use -= freed_slots
-        self._with_room.add(queue)
-
-    def publish(self, states: Mapping[str, JobState | None]) -> None:
-        """None takes a job off the list."""
-        for name, state in states.items():
-            if state:
-                self._states[name] = state
-            else:
-                del self._states[name]
+    def note_tended(self, local: LocalMap) -> None:
+        with self.lock:
+            if not local.has_turn:
+                self._with_turn.discard(local)
+                self._note_change(local)
+        self._wake_thread()
+        if local.ranges:
+            self.on_progress(local.key[0])
         self.wake()
 
-    def forget(self, queue: MapQueue) -> None:
-        del self._queues[queue.spec.uid, queue.spec.output_prefix]
+    def _map(self, spec: ArraySpec) -> LocalMap:
+        key = spec.uid, spec.output_prefix
+        local = self._maps[key] = self._maps.get(key) or LocalMap(self, spec)
+        return local
 
-    def _list(self, jobs: Sequence[Submission], *, stopped: bool = False) -> None:
-        if new := [job for job in jobs if job.name not in self._states]:
-            self._states.update(dict.fromkeys((job.name for job in new), _QUEUED))
-            self.loop.call_soon(partial(self._add, new, stopped))
+    def _note_change(self, local: LocalMap) -> None:
+        if local.wants_turn:
+            # A stop does not wait for other maps to end.
+            self._awaiting_turn[local] = hurries = any(line.is_in_a_hurry for line in local.lines)
+            if hurries:
+                self._awaiting_turn.move_to_end(local, last=False)
+        elif not local.has_turn:
+            self._awaiting_turn.pop(local, None)
+            if not local.is_wanted and self._maps.get(local.key) is local:
+                del self._maps[local.key]
+        elif not local.is_wanted or local.jobs.unread():
+            local.chore.wake(urgent=True)
+        self._wake_thread()
 
-    def _add(self, jobs: Sequence[Submission], stopped: bool) -> None:
-        key = jobs[0].spec.uid, jobs[0].spec.output_prefix
-        queue = self._queues[key] = self._queues.get(key) or MapQueue(self, jobs[0])
-        for job in jobs:
-            queue.add(job, next(self._order))
-            if stopped:
-                queue.stop(job.name)
-        self.note_room(queue)
+    def _wake_thread(self) -> None:
+        with contextlib.suppress(ValueError):
+            self._wake_writer.write(b"!")
 
-    def _stop(self, jobs: Sequence[Submission]) -> None:
-        if queue := self._queues.get((jobs[0].spec.uid, jobs[0].spec.output_prefix)):
-            for job in jobs:
-                queue.stop(job.name)
+    def _serve(self) -> None:
+        seconds = math.inf
+        while self._deadline == math.inf or (self._lots and time.monotonic() < self._deadline):
+            ready = self._await_news(min(seconds, self._deadline - time.monotonic()))
+            with self.lock:
+                for worker in self._workers.live[:]:
+                    self._hear(worker, ready)
+                if self._deadline == math.inf:
+                    self._give_turns()
+                    self._start_lots()
+                    seconds = self._steer()
 
-    def _remove(self, jobs: Sequence[Submission]) -> None:
-        if queue := self._queues.get((jobs[0].spec.uid, jobs[0].spec.output_prefix)):
-            queue.remove(job.name for job in jobs)
-            self.note_room(queue)
+    def _await_news(self, seconds: float) -> dict[int, int]:
+        poll = select.poll()
+        poll.register(self._wake_reader, select.POLLIN)
+        for worker in self._workers.live:
+            poll.register(worker.wire.socket, select.POLLIN | (select.POLLOUT if worker.wire.unsent else 0))
+            if not worker.stderr.closed:
+                poll.register(worker.stderr, select.POLLIN)
+        ready = dict(poll.poll(max(min(seconds, _LONGEST_POLL_SECONDS), 0) * 1000))
+        if self._wake_reader in ready:
+            os.read(self._wake_reader, 4096)
+        return ready
 
-    def _begin_closing(self) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + _CLOSE_SECONDS)
-        for queue in self._queues.values():
-            queue.close()
+    def _hear(self, worker: WorkerProcess, ready: Mapping[int, int]) -> None:
+        if not worker.stderr.closed and worker.stderr.fileno() in ready:
+            worker.read_stderr()
+        worker.wire.flush()
+        try:
+            messages = (
+                worker.wire.receive() if ready.get(worker.wire.socket.fileno(), 0) & ~select.POLLOUT else []
+            )
+        except EOFError:
+            self._bury(worker)
+            return
+        for message in messages:
+            match message:
+                case LotNews():
+                    self._take_news(message)
+                case StartRequest(number):
+                    self._lots[number].map.start_requests.append(self._lots[number])
+                case MemoryCall():
+                    worker.answer(message)
+                case WorkerReady():
+                    self._workers.note_ready(worker)
 
-    def _run_loop(self) -> None:
-        while self._deadline == math.inf or (
-            time.monotonic() < self._deadline and any(queue.is_served for queue in self._queues.values())
-        ):
-            self.loop.run_once(self._deadline)
-            self._give_turns()
-            self._start_jobs()
-        self.loop.close()
+    def _take_news(self, news: LotNews) -> None:
+        lot = self._lots[news.lot]
+        if news.is_last:
+            if not news.was_short:
+                self._capacity.recover()
+            elif lot.cuts_at_start == self._capacity.cuts:  # The lots that ran short together cause one cut.
+                self._capacity.cut(len(self._lots))
+            del self._lots[news.lot]
+            lot.worker.lots.remove(news.lot)
+        lot.map.hear(lot, news)
+
+    def _bury(self, worker: WorkerProcess) -> None:
+        loss = self._workers.bury(worker)
+        for number in sorted(worker.lots, reverse=True):
+            if loss:
+                lot = self._lots.pop(number)
+                lot.loss, lot.order = loss, lots.ABANDON
+                lot.map.chore.wake(urgent=True)
+            else:
+                self._take_news(LotNews(number, given_back=len(self._lots[number].left), is_last=True))
 
     def _give_turns(self) -> None:
         while self._awaiting_turn:
-            queue, is_stopping = next(iter(self._awaiting_turn.items()))
-            if self._turns_in_use >= self._processes + SPARE_WORKPLACES * (2 if is_stopping else 1):
+            local, hurries = next(iter(self._awaiting_turn.items()))
+            if len(self._with_turn) >= self._processes + SPARE_WORKPLACES * (2 if hurries else 1):
                 return
-            del self._awaiting_turn[queue]
-            self._turns_in_use += 1
-            queue.take_turn()
+            del self._awaiting_turn[local]
+            self._with_turn.add(local)
+            local.has_turn = True
+            local.chore.wake(urgent=True)
 
-    def _start_jobs(self) -> None:
-        """In the order in which they came, whatever their map."""
-        while self._with_room and self.slots_in_use < self._processes:
-            heads = [(job, queue) for queue in self._with_room if (job := queue.next_in_line())]
-            self._with_room = {queue for _, queue in heads}
-            if heads:
-                if not self.capacity.allows_more(self.slots_in_use):
+    def _start_lots(self) -> None:
+        """Start lots in the order in which they came, whatever their map."""
+        while (running := len(self._lots)) < self._processes:
+            heads = [(*head, local) for local in self._with_turn if (head := local.next_in_line())]
+            if not (heads and self._capacity.allows_more(running)):
+                return
+            _, line, local = min(heads, key=lambda head: head[0])
+            try:
+                worker = self._workers.with_room()
+            except OSError as error:
+                if running:
+                    self._capacity.cut(running)
                     return
-                job, queue = min(heads, key=lambda head: head[0].order)
-                self.lone_order = None if self.slots_in_use else job.order
-                self.slots_in_use += 1
-                queue.start(job)
+                local.fail(error)
+                continue
+            number = next(self._lot_numbers)
+            worker.lots.add(number)
+            self._lots[number] = local.start(
+                line, number, worker, slots=self._processes, cuts=self._capacity.cuts, is_alone=not running
+            )
+
+    def _steer(self) -> float:
+        """Tell the workers what has changed, and return the seconds until there may be more to tell."""
+        open_sites = {local.place.site.key for local in self._with_turn if local.place}
+        for worker in self._workers.live:
+            for key in worker.sites.keys() - open_sites:
+                del worker.sites[key]
+                worker.wire.send(SiteClosed(key))
+        is_crowded = len(self._lots) > self._processes
+        return min((local.steer(is_crowded=is_crowded) for local in self._with_turn), default=math.inf)

@@ -1,8 +1,9 @@
-"""The executor that runs tasks on this machine: the job table over the local backend."""
+"""The executor that runs tasks on this machine, as ranges or as the jobs of a job table."""
 
 import os
 from collections.abc import Mapping
 
+from arraynode.core.assignment import Assignment
 from arraynode.core.jobs import Observation
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.cpus import cpu_count
@@ -36,18 +37,34 @@ class LocalExecutor(BackendExecutor):
             dict(env or {}),
         )
         super().__init__(self._local, on_change=on_change)
+        self._local.on_progress = self._wake_host
 
     def observe(self, spec: ArraySpec) -> Observation:
         """Raise OSError while a full disk holds the map up. Nothing is spent, and it is tried again."""
-        if self._is_closed:
-            raise RuntimeError("the executor is closed")
-        if fault := self._local.fault_of(spec):
-            raise fault
+        self._refuse_if_closed()
+        self._local.raise_fault(spec)
         return super().observe(spec)
+
+    def takes_ranges(self, spec: ArraySpec) -> bool:
+        """A numbered batch is a job, which runs in order on one slot."""
+        return spec.batch_size == 1
+
+    def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
+        """Raises as `observe` does."""
+        self._refuse_if_closed()
+        return self._local.assign(spec, assignment)
 
     def resize(self, processes: int) -> None:
         """Run that many at once from now on. Tasks that are too many are left to finish."""
         self._local.resize(_checked(processes))
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("the executor is closed")
+
+    def _wake_host(self, uid: str) -> None:
+        with self._changing():
+            self._to_wake.add(uid)
 
 
 def _checked(processes: int) -> int:

@@ -1,28 +1,32 @@
-"""A map's workplace under the local executor: small logs and records share the journal."""
+"""The host's part of a map's workplace: the folders that workers use, and the journal."""
 
 import contextlib
 import hashlib
+import itertools
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+from arraynode.core.jobs import COMMITTED, Attempt, Outcome
 from arraynode.core.spec import ArraySpec
+from arraynode.executors.table.records import recorded_outcome, storage_failure
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive
 from copilot import storage
 from copilot.formats import layout
-from copilot.formats.records import Record
+from copilot.formats.entries import Entry, read_entries
+from copilot.formats.records import ErrorRecord
 from copilot.job import orphans, scratch
 from copilot.job.checkpoints import CheckpointFolders
-from copilot.job.launcher import Launcher
-from copilot.job.workplace import SmallLogs, Workplace
+from copilot.job.lots import Site, lot_log
+
+_SITE_KEYS = itertools.count()
 
 
-class JournalWorkplace(Workplace):
-    """Opening one first ends and removes what an earlier executor left of the map."""
-
-    small_log_bytes = 16 << 10
+class JournalWorkplace:
+    """Opening one first ends what an earlier executor left of the map, and takes in its workers' logs."""
 
     def __init__(
         self,
@@ -31,7 +35,7 @@ class JournalWorkplace(Workplace):
         cwd: str,
         work_dir: str | None,
         env: Mapping[str, str],
-        launcher: Launcher,
+        mark: str,
         is_inherited: bool,
     ) -> None:
         (task, prefix), uid = task_and_prefix(spec), spec.uid
@@ -44,43 +48,88 @@ class JournalWorkplace(Workplace):
         kept = layout.checkpoint_folders(local) if local else f"{root}-checkpoints"
         # When the task changes, the node discards only the checkpoints that are under the prefix.
         owner = uid if local else repr((uid, task.command, sorted(env.items())))
-        # The launcher's mark keeps the late launcher of an earlier executor away from this one's tasks.
-        folder, mark = str(root / launcher.mark), f"{name}-{launcher.mark}"
         for each in (root, kept):
             if os.path.lexists(each) and os.getuid() not in (0, os.lstat(each).st_uid):
                 raise ValueError(f"the scratch folder {each} belongs to another user")
         if is_inherited or os.path.lexists(root):
-            orphans.end_orphans(name, map(str, root.glob("*")), sparing=launcher.mark)
-            scratch.remove(root)
+            orphans.end_orphans(name, map(str, root.glob("*")), sparing=mark)
+        # The logs are under the prefix, so that a resume finds them whatever its work folder.
+        logs = local and f"{local}/.scratch/logs-{mark}"
+        self._roots = {root, Path(logs).parent} if logs else {root}
+        self._has_outputs = bool(task.outputs)
         with contextlib.ExitStack() as stack:
-            root.mkdir(mode=0o700, parents=True)
-            stack.callback(scratch.remove, root)
-            folders = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
             self._archive = stack.enter_context(Archive(prefix, uid, writable=True))
+            # With nothing inherited, the logs are of attempts whose end is saved, or whose status is lost.
+            if local and is_inherited:
+                self._take_in(
+                    sorted(Path(local).glob(".scratch/logs-*/*.log"), key=lambda log: int(log.stem))
+                )
+            self._remove_roots()
+            for each in self._roots:
+                each.mkdir(mode=0o700, parents=True)
+            if logs:
+                os.mkdir(logs)
+            self._checkpoints = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
             self._clean_up = stack.pop_all()
-        super().__init__(
-            prefix, uid, folder=folder, checkpoints=folders, cwd=cwd, env=env, launcher=launcher, mark=mark
-        )
-        self.save_blocks = not self.is_local
+        where = storage.absolute(prefix), uid, str(root), logs, (kept, owner), cwd
+        self.site = Site(next(_SITE_KEYS), *where, env, dict(os.environ), name)
 
-    def record(self, index: int, attempt: int) -> Record | None:
-        return self._archive.record(index, attempt)
+    def look_up(self, attempts: Sequence[Attempt]) -> dict[Attempt, Outcome]:
+        """Return the outcomes of those attempts that have a record."""
+        outcomes = list(self._archive.in_order(partial(self._outcome, each) for each in attempts))
+        return {each: outcome for each, outcome in zip(attempts, outcomes, strict=True) if outcome}
 
-    def wipe(self, index: int, attempt: int) -> None:
-        self._archive.wipe(index, attempt)
-
-    def show(self, index: int, attempt: int, logs: SmallLogs) -> None:
-        if self.is_local:
-            self._archive.save(index, attempt, *logs)
-
-    def save(
-        self, index: int, attempt: int, logs: SmallLogs, record: Record | None, has_outputs: bool
-    ) -> None:
-        self._archive.save(index, attempt, *logs, record, has_outputs=has_outputs)
+    def save(self, entries: Sequence[Entry]) -> None:
+        if entries:
+            self._archive.save_entries(entries)
 
     def sync(self) -> None:
-        """Make all that was saved survive a power cut. It survives the death of this process at once."""
+        """Make all that was saved survive a power cut."""
         self._archive.sync()
 
-    def close(self) -> None:
-        self._clean_up.close()
+    def remove_log(self, lot: int) -> None:
+        """Call this once all of the lot's entries are synced."""
+        if self.site.logs_folder:
+            storage.remove_file(lot_log(self.site.logs_folder, lot))
+
+    def salvage(self, lot: int, worker_mark: str) -> None:
+        """End the tasks of a worker that has died, and take in the log of one of its lots."""
+        orphans.end_orphans(worker_mark, [f"{self.site.scratch_root}/{worker_mark}"])
+        if self.site.logs_folder:
+            self._take_in([Path(lot_log(self.site.logs_folder, lot))])
+
+    def save_failure(self, attempt: Attempt, record: ErrorRecord) -> None:
+        """Store the record of an attempt whose worker could not, beside what it was seen to print."""
+        stdout, stderr = self._archive.small_logs(*attempt)
+        self._archive.save(*attempt, stdout, stderr, record, has_outputs=self._has_outputs)
+
+    def close(self, *, keeps_logs: bool = False) -> None:
+        """`keeps_logs` leaves the scratch folder to a resume, since the journal lacks some records."""
+        with self._clean_up:
+            if not keeps_logs:
+                self._remove_roots()
+
+    def _outcome(self, attempt: Attempt) -> Outcome | None:
+        try:
+            outcome = recorded_outcome(self._archive.record, attempt)
+        except OSError as error:
+            if ending := storage_failure(error, self.site.prefix):
+                return ending.outcome
+            raise
+        if outcome == COMMITTED:
+            # The item may have committed just before its runner died.
+            self._checkpoints.of(attempt.index).discard()
+        return outcome
+
+    def _take_in(self, logs: Iterable[Path]) -> None:
+        for log in logs:
+            entries: list[Entry] = []
+            # A log ends in mid-entry if its writer was killed. That attempt has no record, and runs again.
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                entries.extend(read_entries(log.read_bytes(), str(log)))
+            self.save(entries)
+        self.sync()
+
+    def _remove_roots(self) -> None:
+        for root in self._roots:
+            scratch.remove(root)

@@ -223,6 +223,10 @@ class Archive:
         except FileNotFoundError:
             return b""
 
+    def small_logs(self, index: int, attempt: int) -> tuple[bytes | None, bytes | None]:
+        """Return the stdout and the stderr that the journal holds."""
+        return self._journaled(index, attempt, "stdout"), self._journaled(index, attempt, "stderr")
+
     def _commit_with(self, index: int, attempt: int, stream: Stream) -> Commit | None:
         """Return the attempt's commit, if that holds this log or its checksum."""
         with suppress(ValueError):

@@ -1,13 +1,12 @@
-import time
 import uuid
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Stage, Verdict
 from arraynode.executors.local import LocalExecutor
 from copilot import storage
 from copilot.formats.records import Commit, resolve_outputs
-from copilot.job import process, steps
 from tests.executors.local.driving import drive, job, log, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
 
@@ -112,9 +111,9 @@ def test_a_missing_input_fails_only_its_item(executor, prefix, tmp_path):
 
 @pytest.mark.parametrize("trap", ["exit 0", ""], ids=["exits 0", "ignores SIGTERM"])
 def test_a_stopped_task_ends_with_its_children_and_never_commits(
-    executor, prefix, tmp_path, monkeypatch, trap
+    executor, prefix, tmp_path, in_workers, trap
 ):
-    monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
+    in_workers("from copilot.job import process; process.GRACE_SECONDS = 0.2")
     spec = make_spec(prefix, f"trap '{trap}' TERM; echo so far; sleep 600 & echo $! > pid; wait")
     executor.launch(spec, job(0), inherited=False)
     child = process_in(tmp_path / "pid")
@@ -132,8 +131,8 @@ def test_storage_out_of_reach_blocks_the_map_and_runs_nothing_twice(executor, tm
         raise storage.StorageUnavailable("no route")
 
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "writing", unreachable)
-        patch.setattr(storage, "write_bytes", unreachable)
+        patch.setattr(MemoryFileSystem, "put_file", unreachable)
+        patch.setattr(MemoryFileSystem, "pipe_file", unreachable)
         executor.launch(spec, job(0), inherited=False)
         assert until(lambda: executor.observe(spec).blocked) == "storage is out of reach"
     assert reach(executor, spec, job(0)).outcomes == {0: COMMITTED}
@@ -169,9 +168,9 @@ def test_a_task_that_runs_past_its_timeout_is_ended_and_the_batch_goes_on(execut
 
 
 @pytest.mark.parametrize("transfer", ["download_inputs", "upload_outputs"])
-def test_a_timeout_does_not_count_transfers(executor, prefix, monkeypatch, transfer):
-    quick = getattr(steps, transfer)
-    monkeypatch.setattr(steps, transfer, lambda *given, **named: time.sleep(0.8) or quick(*given, **named))
+def test_a_timeout_does_not_count_transfers(executor, prefix, in_workers, transfer):
+    in_workers(f"""import time; from copilot.job import steps; quick = steps.{transfer}
+steps.{transfer} = lambda *given, **named: time.sleep(0.8) or quick(*given, **named)""")
     spec = make_spec(
         prefix, "sleep 0.1; echo 1 > {{outputs.n}}", items=[0], outputs={"n": "int"}, timeout_seconds=0.7
     )

@@ -22,14 +22,14 @@ exit 127
     monkeypatch.setattr(sys, "executable", str(python))
 
 
-def test_a_launcher_that_keeps_dying_fails_the_map_with_its_stderr(cli, broken_python):
+def test_a_local_worker_that_keeps_dying_fails_the_map_with_its_stderr(cli, broken_python):
     said = cli("run --dir run --range 5 -j 2", "echo", "{{item}}", code=1).stderr
     assert "the process that starts tasks keeps ending" in said
     assert "libpython: cannot open shared object file" in said
     assert "at once" not in said
 
 
-def test_a_launcher_that_dies_twice_costs_no_attempt(cli, broken_python, tmp_path):
+def test_a_local_worker_that_dies_twice_costs_no_attempt(cli, broken_python, tmp_path):
     (tmp_path / "failures").write_text("2")
     done = cli("run --dir run --range 3 -j 2 --system-retries 0", "echo", "{{item}}")
     assert done.stdout == "0\n1\n2\n"

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from arraynode.core.jobs import COMMITTED, Outcome, Verdict
-from copilot.job import leftovers
 from tests.executors.local.driving import job, log, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone
 
@@ -17,8 +16,8 @@ BUSY = f"'{sys.executable}' -c 'import time\nwhile time.process_time() < 1.5: pa
 
 
 @pytest.fixture
-def short_idle(monkeypatch):
-    monkeypatch.setattr(leftovers, "IDLE_SECONDS", 1)
+def short_idle(in_workers):
+    in_workers("from copilot.job import leftovers; leftovers.IDLE_SECONDS = 1")
 
 
 def bash(prefix, script, **options):
@@ -69,9 +68,9 @@ def test_an_idle_writer_fails_its_item(executor, prefix, short_idle):
 
 @pytest.mark.parametrize(("outputs", "outcome"), [(FILE, COMMITTED), ({}, CUT)])
 def test_a_monitor_that_never_ends_is_not_waited_for_for_ever(
-    executor, prefix, monkeypatch, outputs, outcome
+    executor, prefix, in_workers, outputs, outcome
 ):
-    monkeypatch.setattr(leftovers, "PATIENCE_SECONDS", 1)
+    in_workers("from copilot.job import leftovers; leftovers.PATIENCE_SECONDS = 1")
     script = "touch $ARRAYNODE_OUTPUTS/out; while :; do echo tick; sleep 0.05; done &"
     assert run(executor, bash(prefix, script, outputs=outputs)) == outcome
 

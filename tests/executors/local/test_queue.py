@@ -6,7 +6,7 @@ import pytest
 from attrs import evolve
 
 from arraynode.core.jobs import COMMITTED, Outcome, Stage, Verdict
-from arraynode.executors.local import LocalExecutor, backend, queue
+from arraynode.executors.local import LocalExecutor, backend, maps
 from tests.executors.local.driving import drive, job, log, make_spec, process_in, reach, run
 from tests.waiting import is_gone, until
 
@@ -151,7 +151,7 @@ def test_maps_that_wait_hold_no_descriptors_and_can_be_stopped(executor, prefix,
 
 def test_maps_that_nobody_releases_do_not_hold_up_the_others(executor, prefix, monkeypatch):
     monkeypatch.setattr(backend, "SPARE_WORKPLACES", 0)
-    monkeypatch.setattr(queue, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(maps, "IDLE_SECONDS", 0.01)
     one, other = (make_spec(prefix / name, ["true"]) for name in "ab")
     assert [run(executor, one, 0), run(executor, other), run(executor, one, 1)] == [COMMITTED] * 3
 

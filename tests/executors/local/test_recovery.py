@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from arraynode.core.jobs import COMMITTED, STOPPED, Outcome, Verdict
-from arraynode.executors.local import LocalExecutor, queue, workplace
+from arraynode.executors.local import LocalExecutor, maps, workplace
+from arraynode.storage.records.archive import Archive
 from copilot.job import orphans
-from copilot.job.launcher import Launcher
 from tests.executors.local.driving import job, log, make_spec, process_in, reach, record, run
 from tests.waiting import is_gone, until
 
@@ -85,7 +85,7 @@ def test_tasks_die_with_a_killed_host(prefix, tmp_path, wrapper):
 
 
 @pytest.mark.parametrize(("wrapper", "notes_lost"), [("", True), ("env -i", False)])
-def test_a_new_executor_ends_what_outlived_the_launcher(executor, prefix, tmp_path, wrapper, notes_lost):
+def test_a_new_executor_ends_what_outlived_its_worker(executor, prefix, tmp_path, wrapper, notes_lost):
     script = HANGS_ONCE.format(wrapper)
     with host(tmp_path, prefix, script) as first:
         task = process_in(tmp_path / "pid")
@@ -104,9 +104,11 @@ def test_a_new_executor_ends_what_outlived_the_launcher(executor, prefix, tmp_pa
     assert not note.parent.exists()
 
 
-def test_a_task_whose_launcher_is_killed_ends_too_and_the_next_gets_a_new_one(executor, prefix):
-    spec = make_spec(prefix, "[ {{index}} = 1 ] || { echo $$; sleep 0.1; kill -9 $PPID; sleep 600; }")
-    assert run(executor, spec) == Outcome(Verdict.SYSTEM, "killed by SIGKILL")
+def test_a_task_whose_worker_is_killed_ends_too_and_the_next_gets_a_new_one(executor, prefix):
+    spec = make_spec(prefix, "[ {{index}} = 1 ] || { echo $$; sleep 600; }")
+    executor.launch(spec, job(0), inherited=False)
+    psutil.Process(int(until(lambda: log(spec)))).parent().kill()
+    assert reach(executor, spec, job(0)).outcomes[0] == Outcome(Verdict.SYSTEM, "killed by SIGKILL")
     assert is_gone(int(log(spec)))
     assert run(executor, spec, 1) == COMMITTED
 
@@ -200,7 +202,7 @@ def test_a_map_goes_on_once_the_disk_has_room(executor, prefix, tmp_path, monkey
         with contextlib.suppress(OSError):
             return [dict(report.outcomes) for report in executor.observe(spec).jobs.values()]
 
-    monkeypatch.setattr(queue, "FAULT_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(maps, "FAULT_PAUSE_SECONDS", 0.05)
     spec = make_spec(prefix, "echo {{index}} >> runs")
     with monkeypatch.context() as disk:
         disk.setattr(workplace.JournalWorkplace, failing, full)
@@ -211,19 +213,19 @@ def test_a_map_goes_on_once_the_disk_has_room(executor, prefix, tmp_path, monkey
     assert (tmp_path / "runs").read_text().split()[-3:] == ["0", "1", "2"]
 
 
-def test_a_record_is_written_before_the_next_task_starts(executor, prefix, monkeypatch):
+@pytest.mark.parametrize("batch", ["1", "40"])
+@pytest.mark.parametrize("victims", ["$runner", "$runner $PPID"], ids=["runner", "runner and worker"])
+def test_a_record_is_written_before_the_next_task_starts(tmp_path, batch, victims):
     """So a `kill -9` costs at most the tasks that were running."""
-    spec, start, recorded = make_spec(prefix, ["true"]), Launcher.start, []
-
-    def count_records(*arguments):
-        recorded.append(sum(record(spec, index) is not None for index in range(4)))
-        return start(*arguments)
-
-    monkeypatch.setattr(Launcher, "start", count_records)
-    for one in (job(0, 1), job(2), job(3)):
-        executor.launch(spec, one, inherited=False)
-    reach(executor, spec, job(3))
-    assert recorded == [0, 1, 2, 3]
+    kill = f"touch killed; runner=$(cut -d' ' -f4 /proc/$PPID/stat); kill -9 {victims}; sleep 600"
+    script = f"echo {{{{index}}}} | tee -a runs; [ {{{{index}}}} != 30 -o -e killed ] || {{ {kill}; }}"
+    command = [sys.executable, "-m", "arraynode"]
+    flags = ["run", "--dir", "run", "--range", "40", "-j", "1", "--batch", batch, "--", "sh", "-c", script]
+    assert subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True).returncode == -9
+    subprocess.run([*command, "resume", "run"], cwd=tmp_path, capture_output=True, check=True)
+    assert list(map(int, (tmp_path / "runs").read_text().split())) == [*range(31), *range(30, 40)]
+    with Archive(str(tmp_path / "run/data")) as archive:
+        assert [int(b"".join(archive.log(index, 0, "stdout"))) for index in range(40)] == list(range(40))
 
 
 def test_a_fatal_verdict_is_still_fatal_after_a_restart(executor, prefix):
