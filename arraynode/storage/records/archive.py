@@ -126,7 +126,7 @@ class Archive:
         """Return the record of an attempt that is known to have succeeded. Raises LostResult."""
         with reading_result(index):
             record = self.record(index, attempt)
-            if record is None and not self.is_local and self._pieces.exists(is_fresh=True):
+            if not (isinstance(record, Commit) or self.is_local) and self._pieces.exists(is_fresh=True):
                 record = self.record(index, attempt)
             if not isinstance(record, Commit):
                 places = layout.commit_url(self.prefix, index, attempt)

@@ -116,7 +116,7 @@ class WorkerChecker:
         for index, result in enumerate(results if status.has_begun else ()):
             require((result.index, result.phase.label) == (index, phases[index]), "results in order", result)
             if phases[index] == "succeeded":
-                value = result.outputs["y"] if spec.task.outputs else result.stdout
+                [value] = result.outputs.values()
                 expected = value_of(Attempt(index, self.saved.subtask(index)[1]))
                 require(value == expected, "a result is its own", result)
         justified = {

@@ -63,7 +63,7 @@ def in_miniature():
     with (
         bucket.in_miniature(),
         mock.patch.multiple(crew, _SHORTEST_INTERVAL_SECONDS=1, _MOST_HELD=5),
-        mock.patch.multiple(pieces, PAGE_LENGTH=8, _PROBE_SECONDS=math.inf),
+        mock.patch.multiple(pieces, PAGE_LENGTH=8, _PROBE_SECONDS=1e9),
         mock.patch.object(shift, "IDLE_SECONDS", 12),
     ):
         yield
