@@ -6,7 +6,7 @@ from functools import partial
 
 import click
 
-from tests.benchmarks.batches import batches
+from tests.benchmarks.batches import batches, pod_result_delay, pods_in_use
 from tests.benchmarks.commands import gnu_parallel, hyperqueue, start_up, xargs
 from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
@@ -32,6 +32,8 @@ PAIRS = {
     "async": async_calls,
     "indexed-job": indexed_job,
     "batches": batches,
+    "pods-uneven": pods_in_use,
+    "pods-delay": pod_result_delay,
     "sbatch": sbatch_array,
     "sbatch-eager": partial(sbatch_array, EAGER),
     "submitit": submitit_array,

@@ -51,7 +51,7 @@ def run_map(cluster, size=SIZE, parallelism=PARALLELISM, *more_flags):
     return seconds
 
 
-def run_job(cluster):
+def run_job(cluster, parallelism=PARALLELISM):
     """Timed from the Job's creation until it is complete. Deleting its pods is not counted."""
     container = {
         "name": "task",
@@ -61,7 +61,7 @@ def run_job(cluster):
     spec = {
         "completionMode": "Indexed",
         "completions": SIZE,
-        "parallelism": PARALLELISM,
+        "parallelism": parallelism,
         "backoffLimit": 0,
         "template": {"spec": {"restartPolicy": "Never", "containers": [container]}},
     }
