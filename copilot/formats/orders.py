@@ -39,6 +39,8 @@ class Orders:
     """The worker gives back what has not started, beyond this many attempts in all."""
     is_last: bool = False
     """The worker ends once it holds nothing."""
+    is_for_one: bool = False
+    """The job was made for one attempt, which needs more memory or time than a worker can promise."""
     interval_seconds: float = 1.0
     """The time between the worker's looks at its orders, and between its reports."""
     timeout_seconds: float | None = None

@@ -94,7 +94,7 @@ class Shift:
         is_alone = attempt in self._alone
         if self._turns and (is_alone or any(turn.is_alone for turn in self._turns.values())):
             return None
-        is_fresh = not self._durations and (now <= self._early_until or self.orders.is_last)
+        is_fresh = not self._durations and (now <= self._early_until or self.orders.is_for_one)
         last = next(self._queued.ranges())[-1]
         turn = self._turns[attempt] = Turn(
             attempt, now, last, attempt in self._may_have_begun, is_alone, is_fresh

@@ -13,8 +13,6 @@ from attrs import evolve
 from arraynode.core.assignment import Assignment, Shape
 from arraynode.core.follow import NO_START
 from arraynode.core.jobs import (
-    STOPPED,
-    VANISHED,
     Attempt,
     Job,
     JobReport,
@@ -26,17 +24,17 @@ from arraynode.core.jobs import (
 from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.pool import crew
+from arraynode.executors.pool.blame import DAMAGED_REPORT, Blame
 from arraynode.executors.pool.crew import HiredWorker, Standing
 from arraynode.executors.pool.ledger import Ledger
 from arraynode.executors.pool.mailbox import Mailbox
 from arraynode.executors.table.table import JobTable
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
-from copilot.formats.orders import OUT_OF_TIME, SHARED_A_KILL, Orders, WorkerReport
+from copilot.formats.orders import Orders, WorkerReport
 from copilot.limits.backoff import backoff_seconds
 
 _RESEND_INTERVALS = 50
 """Orders may be replaced by an older write that lands late, so unconfirmed ones are stored again."""
-_DAMAGED = Outcome(Verdict.SYSTEM, "its worker's report is damaged")
 
 
 def first_window(spec: ArraySpec) -> int:
@@ -51,10 +49,7 @@ class MapPool:
         self.mailbox = Mailbox(spec.output_prefix or "", spec.uid)
         self.workers: dict[int, HiredWorker] = {}
         self.has_adopted = False
-        self._suspects: set[int] = set()
-        """The items that may have killed a worker, and so run alone."""
-        self._long_items: set[int] = set()
-        """The items that a worker's time limit has cut short, and so get a job each."""
+        self._blame = Blame(self.ledger, self.mailbox)
         self._avoids_spot = False
         self._failed_starts, self._hires_from = 0, -math.inf
         self._has_leftovers = True
@@ -70,8 +65,7 @@ class MapPool:
         self._steer_jobs(seen.jobs)
         if reads_reports and (self.workers or self._has_leftovers):
             self._read_reports()
-            for worker in list(self.workers.values()):
-                self._charge_if_ended(worker, seen.jobs.get(worker.job.key), now)
+            self._charge_the_ended(seen.jobs, now)
         self._dismiss()
         self._retire()
         if self.ledger.unread:
@@ -125,6 +119,9 @@ class MapPool:
         self.workers, self.has_adopted = workers, True
         for (number, each), report in zip(names, reports, strict=True):
             self._hear(workers[number], each, report)
+        for worker in workers.values():
+            if worker.orders.is_for_one and not worker.orders.number:
+                worker.standing = Standing.CHARGED  # Only its own host knew which attempt it was shaped for.
         self.ledger.unread -= Attempts.union(worker.holds for worker in workers.values())
 
     def _steer_jobs(self, jobs: Mapping[Attempt, JobReport]) -> None:
@@ -156,7 +153,7 @@ class MapPool:
     def _read_reports(self) -> None:
         listing, names = self.mailbox.listing(), []
         for number, worker in self.workers.items():
-            if worker.standing is not Standing.CHARGED and worker.fault != _DAMAGED:
+            if worker.standing is not Standing.CHARGED and worker.fault != DAMAGED_REPORT:
                 following = range(worker.next_report, worker.next_report + len(listing[number]))
                 names += [(number, each) for each in takewhile(listing[number].__contains__, following)]
         for (number, each), report in zip(names, self.mailbox.fold(names), strict=True):
@@ -171,65 +168,28 @@ class MapPool:
         self._has_leftovers = False
 
     def _hear(self, worker: HiredWorker, number: int, report: WorkerReport | None) -> None:
-        if report is None or worker.fault == _DAMAGED:
-            worker.standing, worker.fault = Standing.STOPPING, _DAMAGED
+        if report is None or worker.fault == DAMAGED_REPORT:
+            worker.standing, worker.fault = Standing.STOPPING, DAMAGED_REPORT
             return
         let_go = worker.hear(evolve(report, entries=()), number)
         self.ledger.end_as_logged(report.entries)
         self.ledger.give_back(let_go - self.ledger.unread)
-        for entry in report.entries:
-            if entry.cause == SHARED_A_KILL:
-                self._suspects.add(entry.index)
-            elif entry.cause == OUT_OF_TIME:
-                self._long_items.add(entry.index)
-            elif entry.verdict == Verdict.COMMITTED.value:
-                self._suspects.discard(entry.index)
-                self._long_items.discard(entry.index)
+        self._blame.note(report.entries)
         if report.seconds_each:
             self._failed_starts = 0
 
-    def _charge_if_ended(self, worker: HiredWorker, job: JobReport | None, now: float) -> None:
-        """The attempt that killed a worker pays. If that is not known, the suspects run again alone."""
-        report, ledger = worker.report, self.ledger
-        if report and report.state == "left":
-            worker.standing = Standing.CHARGED
-        if worker.standing is Standing.CHARGED or not (job and job.stage is Stage.ENDED):
-            return
-        outcome = worker.fault or job.outcomes.get(worker.number) or VANISHED
-        if worker.standing is Standing.STOPPING and not worker.fault:
-            outcome = STOPPED
-        is_known = bool(report and report.is_binding and worker.fault != _DAMAGED)
-        may_have_run = (worker.running if is_known else worker.holds) & ledger.open
-        if (self.spec.task and self.spec.task.outputs) or worker.fault == _DAMAGED or worker.is_inherited:
-            may_have_run = ledger.unrecorded(may_have_run, self.mailbox.archive)
-        payer = (
-            may_have_run if is_known and len(worker.running) == 1 else self._payer_of_start(worker, outcome)
-        )
-        if outcome.verdict is not Verdict.STOPPED:
-            for attempt in payer:
-                self.mailbox.record_ending(worker.number, attempt, outcome)
-            self._suspects.update(each.index for each in may_have_run - payer)
-        # An abandoned worker may yet run all that it holds, so none of those attempts may count.
-        free = (worker.holds if job.abandoned else worker.running) & ledger.open
-        ledger.end([*((each, STOPPED) for each in free), *((each, outcome) for each in payer)])
-        ledger.may_have_begun |= may_have_run
-        worker.standing, worker.charged = Standing.CHARGED, free | payer
-        if not worker.has_worked and outcome.verdict is not Verdict.STOPPED:
-            self._failed_starts += 1
-            self._hires_from = now + backoff_seconds(self._failed_starts)
-
-    def _payer_of_start(self, worker: HiredWorker, outcome: Outcome) -> Attempts:
-        """Workers that cannot start would be hired for ever, so an item pays unless another worker works."""
-        ledger, is_fatal = self.ledger, outcome.verdict is Verdict.FATAL
-        if outcome.verdict is Verdict.STOPPED or (
-            (worker.has_worked or worker.is_inherited) and not is_fatal
-        ):
-            return NO_ATTEMPTS
-        if worker.sole:
-            return Attempts.of([worker.sole]) & (ledger.waiting | (worker.holds & ledger.open))
-        if is_fatal or not any(each.has_worked and each.is_open for each in self.workers.values()):
-            return ((worker.holds & ledger.open) or ledger.waiting).first(1)
-        return NO_ATTEMPTS
+    def _charge_the_ended(self, jobs: Mapping[Attempt, JobReport], now: float) -> None:
+        has_outputs = bool(self.spec.task and self.spec.task.outputs)
+        for worker in self.workers.values():
+            job = jobs.get(worker.job.key)
+            if worker.report and worker.report.state == "left":
+                worker.standing = Standing.CHARGED
+            elif worker.standing is not Standing.CHARGED and job and job.stage is Stage.ENDED:
+                others_work = any(each.has_worked and each.is_open for each in self.workers.values())
+                outcome = self._blame.charge(worker, job, has_outputs=has_outputs, others_work=others_work)
+                if not worker.has_worked and outcome.verdict is not Verdict.STOPPED:
+                    self._failed_starts += 1
+                    self._hires_from = now + backoff_seconds(self._failed_starts)
 
     def _dismiss(self) -> None:
         """Send away the workers that are too many, or whose place an item needs for a job of its own."""
@@ -272,10 +232,7 @@ class MapPool:
     def _shapes(self) -> dict[Attempt, Shape]:
         """Return the waiting attempts that need a job of their own."""
         waiting, shapes = self.ledger.waiting, self.ledger.assignment.shapes
-        long = (
-            (each for each in _retries(waiting) if each.index in self._long_items) if self._long_items else ()
-        )
-        found = dict.fromkeys(long, Shape(self.spec.interruptible, 0))
+        found = dict.fromkeys(self._blame.long_items_among(waiting), Shape(self.spec.interruptible, 0))
         return found | {each: shape for each, shape in shapes.items() if each in waiting}
 
     def _deal(self) -> None:
@@ -300,12 +257,11 @@ class MapPool:
             uid=self.spec.uid,
             number=worker.orders.number + 1,
             add=add,
-            alone=Attempts.of(
-                each for each in (add if self._suspects else ()) if each.index in self._suspects
-            ),
+            alone=self._blame.suspects_among(add),
             may_have_begun=add & self.ledger.may_have_begun,
             keep=keep,
             is_last=is_last,
+            is_for_one=worker.orders.is_for_one,
         )
         worker.orders = self._on_present_terms(orders)
 
@@ -338,14 +294,8 @@ class MapPool:
         wanted += [None] * min(math.ceil(demand / (spec.slots or 1)) - len(open_ones), room)
         if not (wanted := wanted[: max(room, 0)]):
             return
-        orders = self._on_present_terms(Orders(uid=spec.uid))
-        numbers = self.mailbox.new_numbers(len(wanted))
-        try:
-            self.mailbox.send(dict.fromkeys(numbers, orders))
-        except OSError:
-            self.workers |= {n: HiredWorker(_job_of(n), orders, standing=Standing.CHARGED) for n in numbers}
-            raise
-        for number, sole in zip(numbers, wanted, strict=True):
+        hired = {}
+        for number, sole in zip(self.mailbox.new_numbers(len(wanted)), wanted, strict=True):
             spot, doublings = shapes[sole] if sole else Shape(spec.interruptible, 0)
             job = evolve(
                 _job_of(number),
@@ -353,8 +303,15 @@ class MapPool:
                 memory_doublings=doublings,
                 follows_success=assignment.follows_success,
             )
-            self.workers[number] = HiredWorker(job, orders, sole=sole)
-            self._table.launch(spec, job, inherited=False)
+            orders = self._on_present_terms(Orders(uid=spec.uid, is_for_one=bool(sole)))
+            # If storage fails, the next turn withdraws whichever of these orders were stored.
+            hired[number] = self.workers[number] = HiredWorker(
+                job, orders, sole=sole, standing=Standing.CHARGED
+            )
+        self.mailbox.send({number: worker.orders for number, worker in hired.items()})
+        for worker in hired.values():
+            worker.standing = Standing.HIRED
+            self._table.launch(spec, worker.job, inherited=False)
 
     def _count_jobs(self, jobs: Mapping[Attempt, JobReport]) -> int:
         alive = {key.index for key, job in jobs.items() if job.stage is not Stage.ENDED}
@@ -363,7 +320,3 @@ class MapPool:
 
 def _job_of(number: int, *, started: bool = False) -> Job:
     return Job((Attempt(number, 0),), started=started, is_worker=True)
-
-
-def _retries(attempts: Attempts) -> Attempts:
-    return Attempts.of_runs(run for run in attempts.runs() if run[2])

@@ -16,7 +16,12 @@ class WorkerChecker:
         self.most_workers, self.late = world.spec.parallelism, set()
         self.committed, self.lost_commits, self.recorded_ends = {}, set(), set()
         """What a lost worker commits may count, and need not."""
-        self.user_faults, self.system_faults, self.kills, self.hopeless = Counter(), Counter(), Counter(), set()
+        self.user_faults, self.system_faults, self.kills, self.hopeless = (
+            Counter(),
+            Counter(),
+            Counter(),
+            set(),
+        )
         self.failed_starts = 0
         """An item that waits may pay for a worker that never ran any."""
 

@@ -83,7 +83,18 @@ class SteppedExecutor:
 
 class WorkerWorld:
     def __init__(
-        self, *, size, has_outputs, max_memory, time_limit, lengths, troubles, starts, fault_rate, seed, **policy
+        self,
+        *,
+        size,
+        has_outputs,
+        max_memory,
+        time_limit,
+        lengths,
+        troubles,
+        starts,
+        fault_rate,
+        seed,
+        **policy,
     ):
         bucket.Bucket.folders.clear()
         self.spec = ArraySpec(
@@ -98,7 +109,9 @@ class WorkerWorld:
         )
         self.random, self.faults = Random(seed), Faults(fault_rate, seed)
         self.time_limit, self.lengths, self.troubles, self.starts = time_limit, lengths, troubles, starts
-        self.natures = defaultdict(lambda: self.random.choice([*troubles, *["succeed"] * (3 * len(troubles) + 1)]))
+        self.natures = defaultdict(
+            lambda: self.random.choice([*troubles, *["succeed"] * (3 * len(troubles) + 1)])
+        )
         self.seconds = defaultdict(lambda: self.random.choice(self.lengths))
         self.is_calm, self.was_aborted, self.slots, self.request = False, False, None, None
         self.cluster, self.lost_workers, self.late_creates = WorkerCluster(self), [], []
@@ -167,7 +180,9 @@ class WorkerWorld:
             given = self.status if token == self.token else Status.from_dict(saved)
             self.is_first_round, request, self.request = False, self.request, None
             result = request(given) if request else self.node.reconcile(given, self.slots)
-            require("unexpected" not in result.status.waiting, "the pool raises nothing", result.status.waiting)
+            require(
+                "unexpected" not in result.status.waiting, "the pool raises nothing", result.status.waiting
+            )
             if result.status != given:
                 with suppress(ConnectionError):
                     self.store.save(token, result.status.to_dict())
