@@ -14,7 +14,7 @@ DAMAGED_REPORT = Outcome(Verdict.SYSTEM, "its worker's report is damaged")
 
 
 class Blame:
-    """A new host has forgotten the suspects and the long items, which costs each of them one more free run."""
+    """A new host knows no suspect and no long item, so each of those gets one more free run."""
 
     def __init__(self, ledger: Ledger, mailbox: Mailbox) -> None:
         self._ledger, self._mailbox = ledger, mailbox
@@ -51,7 +51,7 @@ class Blame:
         is_bound = bool(worker.report and worker.report.is_binding and not is_damaged)
         may_have_run = (worker.running if is_bound else worker.holds) & ledger.open
         if has_outputs or worker.is_inherited:
-            # Such an attempt's record is a file, or may have been written by a host that died before its save.
+            # The record may be a file, from the worker or from a host that died before its save.
             may_have_run = ledger.unrecorded(may_have_run, self._mailbox.archive)
         payer = NO_ATTEMPTS
         if outcome.verdict is not Verdict.STOPPED:

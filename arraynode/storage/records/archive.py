@@ -155,7 +155,7 @@ class Archive:
     @cached_property
     def _unfolded(self) -> dict[tuple[int, int], Entry]:
         """On a disk, a reader also sees what workers have reported since their host has gone."""
-        entries = {}
+        entries: dict[tuple[int, int], Entry] = {}
         for name in listed_reports(self.prefix) if self.is_local and not self._is_writable else ():
             with suppress(FileNotFoundError, ValueError):
                 if (report := read_report(self.prefix, *name)).uid == self._uid:

@@ -110,7 +110,7 @@ class WorkerChecker:
             require(spent or index in self.hopeless, "a failure has spent its budget", subtask)
 
     def finished(self, status, results):
-        spec, prefix = self.world.spec, self.world.spec.output_prefix
+        prefix = self.world.spec.output_prefix
         require(status.done, "the map finishes", status.phase, list(status.subtasks()))
         left = [each.number for each in self.world.cluster.listed.values() if not each.is_lost]
         require(not left and not status.live, "nothing is left", left, status.live)

@@ -147,7 +147,7 @@ class WorkerWorld:
     # The host.
 
     def meet_storage(self):
-        """Between any two of the pool's calls, the workers go on, the bucket may fail, and the host may die."""
+        """Between two of the pool's calls the workers go on, the bucket may fail, and the host may die."""
         bucket.Bucket.meet = None
         try:
             if self.random.random() < 0.03:

@@ -1,0 +1,82 @@
+"""The quick run of the workers' simulation, and proof that it can fail."""
+
+import logging
+
+import pytest
+from attrs import evolve
+
+from arraynode.executors.pool.blame import Blame
+from arraynode.executors.pool.crew import HiredWorker
+from arraynode.executors.pool.mailbox import Mailbox
+from arraynode.executors.pool.pool import MapPool
+from copilot.formats.attempts import NO_ATTEMPTS
+from copilot.worker.shift import Shift
+from tests.simulation.checker import Violation
+from tests.simulation.schedules import run_on_workers
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 300), marks=pytest.mark.slow)], ids=str)
+def test_the_promises_hold_under_seeded_schedules(seeds):
+    assert set(map(run_on_workers, seeds)) == {"succeeded", "failed", "aborted"}
+
+
+def hand_on_what_was_only_asked_back(real):
+    def order(pool, worker, add=NO_ATTEMPTS, keep=None, is_last=False):
+        if keep is not None and worker.report:
+            pool.ledger.give_back(worker.report.queued - worker.holds.first(keep))
+        real(pool, worker, add, keep, is_last)
+
+    return order
+
+
+def forget_unconfirmed_orders(real):
+    def hear(worker, report, number):
+        return real(worker, evolve(report, confirms=worker.orders.number), number)
+
+    return hear
+
+
+def adopt_no_worker(real):
+    def stored_orders(mailbox):
+        return {}
+
+    return stored_orders
+
+
+def take_lost_workers_for_ended(real):
+    def charge(blame, worker, job, **facts):
+        return real(blame, worker, evolve(job, abandoned=False), **facts)
+
+    return charge
+
+
+def start_unannounced(real):
+    return lambda shift, turn: True
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "checks"),
+    [
+        (MapPool, "_order", hand_on_what_was_only_asked_back, {"an item has one worker", "one live attempt"}),
+        (HiredWorker, "hear", forget_unconfirmed_orders, {"an item has one worker", "one live attempt"}),
+        (Mailbox, "stored_orders", adopt_no_worker, {"a commit is never run again", "no commit is lost"}),
+        (Blame, "charge", take_lost_workers_for_ended, {"an item has one worker"}),
+        (Shift, "may_begin", start_unannounced, {"a failure has spent its budget"}),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, checks):
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+    for seed in range(300):
+        try:
+            run_on_workers(seed)
+        except Violation as violation:
+            if violation.check in checks:
+                return
+    pytest.fail("no schedule caught it")
