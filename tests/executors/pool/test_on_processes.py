@@ -46,8 +46,8 @@ def test_each_item_runs_once_on_few_workers(script, outputs):
 
 def test_slow_items_in_a_row_are_shared_out_to_every_slot():
     # Each of the four ends only once all four run.
-    meet = "case {{x}} in 4[0-3]) echo $PPID {{slot}} >> met; until [ $(wc -l < met) = 4 ]; do sleep 0.1; done; esac"
-    status, _ = finished(spec_of(meet, 100, parallelism=2, slots=2))
+    meet = "echo $PPID {{slot}} >> met; until [ $(wc -l < met) = 4 ]; do sleep 0.1; done"
+    status, _ = finished(spec_of("case {{x}} in 4[0-3]) " + meet + "; esac", 100, parallelism=2, slots=2))
     assert (status.phase, len(set(lines("met")))) == (MapPhase.SUCCEEDED, 4)
 
 

@@ -54,7 +54,8 @@ class SimulatedWorker:
 
     def lose(self, now):
         if self.is_alive and not self.is_lost:
-            self.is_lost = True
+            # A lost node may be cut off from storage too, and then its worker hears of nothing for a while.
+            self.is_lost, self.next_look = True, now + self.world.random.choice([0, 20])
             self.state = evolve(self.state, lost=Lost(now, f"worker {self.number}", "is on a lost node"))
 
     def step(self, now):

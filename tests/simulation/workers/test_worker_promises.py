@@ -61,22 +61,37 @@ def start_unannounced(real):
     return lambda shift, turn: True
 
 
+POISONED = {"troubles": ("poison",), "system_retries": 0, "starts": ("run",), "size": 12}
+
+
 @pytest.mark.parametrize(
-    ("owner", "name", "plant", "checks"),
+    ("owner", "name", "plant", "settings", "check"),
     [
-        (MapPool, "_order", hand_on_what_was_only_asked_back, {"an item has one worker", "one live attempt"}),
-        (HiredWorker, "hear", forget_unconfirmed_orders, {"an item has one worker", "one live attempt"}),
-        (Mailbox, "stored_orders", adopt_no_worker, {"a commit is never run again", "no commit is lost"}),
-        (Blame, "charge", take_lost_workers_for_ended, {"an item has one worker"}),
-        (Shift, "may_begin", start_unannounced, {"a failure has spent its budget"}),
+        (MapPool, "_order", hand_on_what_was_only_asked_back, {}, "an item has one worker"),
+        (
+            HiredWorker,
+            "hear",
+            forget_unconfirmed_orders,
+            {"fault_rate": 0.04, "size": 30},
+            "no commit is lost",
+        ),
+        (Mailbox, "stored_orders", adopt_no_worker, {}, "nothing is left"),
+        (
+            Blame,
+            "charge",
+            take_lost_workers_for_ended,
+            {"lengths": (0.5, 11), "size": 6},
+            "an item has one worker",
+        ),
+        (Shift, "may_begin", start_unannounced, POISONED, "a failure has spent its budget"),
     ],
 )
-def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, checks):
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, settings, check):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
     for seed in range(300):
         try:
-            run_on_workers(seed)
+            run_on_workers(seed, **settings)
         except Violation as violation:
-            if violation.check in checks:
+            if violation.check == check:
                 return
     pytest.fail("no schedule caught it")
