@@ -60,6 +60,7 @@ nav:
       - reference/workflows.md
       - reference/testing.md
       - reference/local-processes.md
+      - reference/workers.md
       - reference/kubernetes.md
       - reference/pods.md
       - reference/slurm.md
