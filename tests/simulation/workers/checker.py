@@ -16,7 +16,12 @@ class WorkerChecker:
         self.most_workers, self.late = world.spec.parallelism, set()
         self.committed, self.lost_commits, self.recorded_ends = {}, set(), set()
         """What a lost worker commits may count, and need not."""
-        self.user_faults, self.system_faults, self.kills, self.hopeless = Counter(), Counter(), Counter(), set()
+        self.user_faults, self.system_faults, self.kills, self.hopeless = (
+            Counter(),
+            Counter(),
+            Counter(),
+            set(),
+        )
         self.failed_starts = 0
         """An item that waits may pay for a worker that never ran any."""
 
@@ -105,7 +110,7 @@ class WorkerChecker:
             require(spent or index in self.hopeless, "a failure has spent its budget", subtask)
 
     def finished(self, status, results):
-        spec, prefix = self.world.spec, self.world.spec.output_prefix
+        prefix = self.world.spec.output_prefix
         require(status.done, "the map finishes", status.phase, list(status.subtasks()))
         left = [each.number for each in self.world.cluster.listed.values() if not each.is_lost]
         require(not left and not status.live, "nothing is left", left, status.live)
