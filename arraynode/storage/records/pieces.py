@@ -52,7 +52,8 @@ class Pieces:
 
     def __init__(self, prefix: str) -> None:
         self._folder = layout.pieces_folder(prefix)
-        self._lock = threading.Lock()
+        self._lock, self._listing = threading.Lock(), threading.Lock()
+        self._last_listing: tuple[str, float, list[str]] = "", -math.inf, []
         self._exists, self._probed_at = False, -math.inf
         self._pages: OrderedDict[int, dict[str, _Piece]] = OrderedDict()
 
@@ -81,7 +82,7 @@ class Pieces:
 
     def _page(self, number: int, *, lists: bool) -> "list[_Piece]":
         folder = storage.join(self._folder, str(number))
-        names = remote.names_below(folder) if lists and self.exists() else []
+        names = self._list(folder) if lists and self.exists() else []
         with self._lock:
             page = self._pages[number] = self._pages.pop(number, {})
             for name in names:
@@ -90,6 +91,16 @@ class Pieces:
             if len(self._pages) > _PAGES_KEPT:
                 self._pages.popitem(last=False)
             return list(page.values())
+
+    def _list(self, folder: str) -> list[str]:
+        """Threads that miss at the same time share one listing, which began after each of them asked."""
+        asked_at = time.monotonic()
+        with self._listing:
+            listed, began_at, names = self._last_listing
+            if listed != folder or began_at <= asked_at:
+                began_at, names = time.monotonic(), remote.names_below(folder)
+                self._last_listing = folder, began_at, names
+            return names
 
 
 class _Piece:
