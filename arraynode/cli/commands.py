@@ -51,6 +51,7 @@ class _RunCommand(click.Command):
     """Flags may follow a document. After the first word of a command, they are the command's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[flags.ARGUMENTS] = tuple(args)
         words = self.make_parser(ctx).parse_args(list(args))[0]["command"]
         first = words[0] if isinstance(words, tuple | list) and words else ""
         is_file = first.lower().endswith((".yaml", ".yml", ".json")) or first.startswith("/dev/")
@@ -85,13 +86,25 @@ def run(ctx: click.Context, /, folder: Path | None, **_flags: Any) -> Exit:
     return driving.run(folder, given)
 
 
-@arraynode.command()
+@arraynode.command(hidden=True)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("run_arguments", nargs=-1, type=click.UNPROCESSED)
+def runner(folder: Path, run_arguments: tuple[str, ...]) -> Exit:
+    """Be the runner that --detach starts. The arguments of its `run` are given for a stream."""
+    from arraynode.cli import driving
+    from arraynode.cli.planning import RunFlags
+
+    given = RunFlags.of(run.make_context("run", list(run_arguments))) if run_arguments else None
+    return driving.run_detached(folder, given)
+
+
+@arraynode.command(params=[flags.DETACH])
 @_ref
-def resume(ref: "Ref") -> Exit:
+def resume(ref: "Ref", detach: bool) -> Exit:
     """Go on with a run that was stopped or suspended."""
     from arraynode.cli import driving
 
-    return driving.resume(ref)
+    return driving.resume(ref, detach=detach)
 
 
 @arraynode.command()
@@ -120,7 +133,13 @@ class _RetryCommand(click.Command):
 @click.argument("command", nargs=-1, metavar="[-- NEW COMMAND...]", type=click.UNPROCESSED)
 @click.pass_context
 def retry(
-    ctx: click.Context, /, ref: "Ref", only: str | None, command: tuple[str, ...], **_changes: Any
+    ctx: click.Context,
+    /,
+    ref: "Ref",
+    only: str | None,
+    command: tuple[str, ...],
+    detach: bool,
+    **_changes: Any,
 ) -> Exit:
     """Run again the items of an ended map that did not succeed.
 
@@ -128,9 +147,8 @@ def retry(
     """
     from arraynode.cli import driving
 
-    return driving.retry(
-        ref, only, flags.given(ctx, flags.CHANGES) | ({"command": command} if command else {})
-    )
+    changes = flags.given(ctx, flags.CHANGES) | ({"command": command} if command else {})
+    return driving.retry(ref, only, changes, detach=detach)
 
 
 @arraynode.command()
@@ -228,7 +246,7 @@ def logs(ref: "Ref", index: int, attempt: int | None, follow: bool) -> None:
     from arraynode.report.logs import print_logs
 
     _end_quietly_when_unread()
-    print_logs(ref.open(), index, attempt, follow=follow)
+    print_logs(ref.open_to_read(), index, attempt, follow=follow)
 
 
 @arraynode.command()

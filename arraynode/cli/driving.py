@@ -4,12 +4,13 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from arraynode.cli.detaching import hand_over
 from arraynode.cli.exits import Exit
 from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
@@ -49,12 +50,20 @@ def run(path: Path | None, flags: RunFlags) -> Exit:
             out.writelines(settings.preview(spec, items))
         return Exit.OK
     settings.check(spec)
-    return run_in_folder(chosen, spec, settings, items, names_folder=path is None)
+    detached_as = flags.arguments if flags.detach else ()
+    return run_in_folder(chosen, spec, settings, items, names_folder=path is None, detached_as=detached_as)
 
 
 def run_in_folder(
-    path: Path, spec: ArraySpec, settings: RunSettings, items: Items, *, names_folder: bool = False
+    path: Path,
+    spec: ArraySpec,
+    settings: RunSettings,
+    items: Items,
+    *,
+    names_folder: bool = False,
+    detached_as: Sequence[str] = (),
 ) -> Exit:
+    """With `detached_as`, the arguments of this `run`, the map goes on under a detached runner."""
     earlier = earlier_description(path)
     with ExitStack() as held:
         try:
@@ -71,12 +80,26 @@ def run_in_folder(
         if settings.launch(spec) != folder.launch:
             say(f"a retry has changed this run's task, and that stays: {command_line(folder.launch)}")
         if spec.upstreams or not spec.open:
-            return _show_until_done(folder)
+            return _go_on(folder, held, detach=bool(detached_as))
         rows = replayed(folder, items.rows())
         if _can_go_on(folder):
             say("going on with the stream that was cut short")
             Run(folder).retry(folder.status.columns.phase.find(SubtaskPhase.PENDING.value))
+        if detached_as and not folder.status.done:
+            return hand_over(folder, held, detached_as)
         return _show_until_done(folder, rows)
+
+
+def run_detached(path: Path, flags: RunFlags | None) -> Exit:
+    """Unlike `resume`, this keeps a suspension, and waits for the runner before it to let go."""
+    interrupt_on_signals()
+    folder = RunFolder.open(path)
+    say(f"{time.strftime('%Y-%m-%d %H:%M:%S')}: the runner is process {os.getpid()} on {os.uname().nodename}")
+    while not folder.status.done:
+        with suppress(Busy), _taken(folder):
+            rows = replayed(folder, plan_run(flags, path)[2].rows()) if flags else None
+            return _show_until_done(folder, rows)
+    return Exit.OK
 
 
 def _can_go_on(folder: RunFolder) -> bool:
@@ -105,20 +128,20 @@ def suspend(ref: Ref) -> None:
     say(summarize(place, has_runner=place.has_runner()))
 
 
-def resume(ref: Ref) -> Exit:
+def resume(ref: Ref, *, detach: bool) -> Exit:
     if (place := _to_steer(ref)).spec.suspend:
         has_runner = place.has_runner()
         Run(place).resume()
         if has_runner:
             say("the map goes on under its runner")
             return Exit.OK
-    with _taken(place):
-        return _show_until_done(place)
+    with _taken(place) as held:
+        return _go_on(place, held, detach=detach)
 
 
-def retry(ref: Ref, ranges: str | None, changes: dict[str, Any]) -> Exit:
+def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, detach: bool) -> Exit:
     had_runner = (place := _to_steer(ref)).has_runner()
-    with _taken(place):
+    with _taken(place) as held:
         before, status = place.saved, place.status
         if "memory" in changes and before.spec.pod is None:
             executor = before.settings.traits.name
@@ -143,7 +166,7 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any]) -> Exit:
         else:
             verb = "wait for" if had_runner else "go on with"
             raise ValueError(f"the map has not ended. To {verb} it: {command_on(place, 'resume')}")
-        return _show_until_done(place)
+        return _go_on(place, held, detach=detach)
 
 
 def scale(ref: Ref, parallelism: int) -> None:
@@ -166,6 +189,8 @@ def abort(ref: Ref) -> Exit:
             time.sleep(LOOK_SECONDS / 2)
         elif isinstance(place, RunFolder):
             when_storage_answers(partial(_finish_alone, place, say_once), say)
+    if place.was_detached:
+        place.settings.detached_runner(place.spec).dismiss()
     say(summarize(place, has_runner=False))
     return Exit.OK
 
@@ -183,7 +208,7 @@ def _finish_alone(folder: RunFolder, on_waiting: Callable[[str], None]) -> None:
 
 
 @contextmanager
-def _taken(place: Place) -> Iterator[None]:
+def _taken(place: Place) -> Iterator[ExitStack]:
     """Become the runner of a folder. A resource's runner is the controller."""
     with ExitStack() as held:
         if isinstance(place, RunFolder):
@@ -193,7 +218,16 @@ def _taken(place: Place) -> Iterator[None]:
             if (status := place.status).open or status.counts()[SubtaskPhase.SUCCEEDED] < status.size:
                 open_upstream(place.spec)
             when_storage_answers(lambda: held.enter_context(place.taken()), say)
-        yield
+        yield held
+
+
+def _go_on(place: Place, held: ExitStack, *, detach: bool) -> Exit:
+    if not detach or place.status.done:
+        return _show_until_done(place)
+    if isinstance(place, RunFolder):
+        return hand_over(place, held)
+    say(f"the map goes on under its controller\nto follow it: {command_on(place, 'status')}")
+    return Exit.OK
 
 
 def _show_until_done(place: Place, rows: Rows | None = None) -> Exit:

@@ -24,6 +24,8 @@ from arraynode.cli.spellings import (
 )
 
 COUNT = click.IntRange(min=0)
+ARGUMENTS = "arraynode.arguments"
+"""The key in the context's `meta` for the words after `run`."""
 IS_DOCUMENT = "arraynode.is_document"
 """The key in the context's `meta` that says whether the first word after the flags names a document."""
 
@@ -133,10 +135,12 @@ PODS = (
     ),
     _time("--start-timeout start_timeout_seconds", "TIME", "Pods: wait for a start, or off.  [default: 5m]"),
 )
+DETACH = _flag("--detach", None, "Return once the map has a runner that outlasts this shell.", is_flag=True)
 RUN = (
     *TASK,
     *POLICY,
     _flag("--dry-run", None, "Print the commands or the first job, and start nothing.", is_flag=True),
+    DETACH,
     _flag(
         "--dir folder", "DIR", "The run folder.  [default: in .arraynode/]", type=click.Path(path_type=Path)
     ),
@@ -160,4 +164,4 @@ CHANGES = (
     _time("--timeout timeout_seconds", "TIME", "A new limit on an attempt, or off."),
     _flag("--retries", "N", "A new number of retries.", type=COUNT),
 )
-RETRY = (_flag("--only", "INDEXES", "Just these items, such as 3,7-9."), *CHANGES)
+RETRY = (_flag("--only", "INDEXES", "Just these items, such as 3,7-9."), *CHANGES, DETACH)

@@ -15,7 +15,8 @@ from typing import Any, Self, cast
 import click
 from attrs import evolve, fields_dict, frozen
 
-from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
+from arraynode.cli.detaching import check_stream
+from arraynode.cli.flags import AGENTS, ARGUMENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
 from arraynode.core.batching import auto_batch
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
@@ -60,6 +61,9 @@ class RunFlags:
     """If so, `command` is the document's path."""
     executor: str | None
     dry_run: bool
+    detach: bool
+    arguments: Sequence[str]
+    """The words after `run`, from which a detached runner opens the stream again."""
     task: Mapping[str, Any]
     policy: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -72,6 +76,8 @@ class RunFlags:
             is_document=ctx.meta.get(IS_DOCUMENT, False),
             executor=ctx.params["executor"],
             dry_run=ctx.params.get("dry_run", False),
+            detach=ctx.params.get("detach", False),
+            arguments=ctx.meta.get(ARGUMENTS, ()),
             task=given(ctx, TASK),
             policy=given(ctx, POLICY),
             options=given(ctx, (*AGENTS, *SLURM, *PODS)),
@@ -172,6 +178,8 @@ def _check_arriving(flags: RunFlags) -> None:
         _refuse_any(arriving, "cannot be given with a document: give the command after --")
     if "stream" in arriving and "files" not in flags.task:
         raise ValueError("--stream needs --items FILE, or --items - for standard input")
+    if "stream" in arriving and flags.detach:
+        check_stream(flags.task["files"])
     if flags.dry_run:
         _refuse_any(arriving, "cannot go with --dry-run, which needs all items first")
     if "publish" in flags.policy:

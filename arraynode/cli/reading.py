@@ -17,7 +17,7 @@ from arraynode.report.summary import status_document, summarize
 
 
 def print_status(ref: Ref, *, as_json: bool) -> None:
-    place = ref.open()
+    place = ref.open_to_read()
     # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
     has_runner = place.has_runner()
     with open_stdout() as out:
@@ -36,7 +36,7 @@ def print_runs(parent: Path | None, namespace: str | None, context: str | None) 
 
 
 def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool) -> Exit:
-    place = ref.open()
+    place = ref.open_to_read()
     lacking, counts, results = "", place.status.counts(), Run(place).results(failed=failed)
     with open_stdout() as out:
         if field is not None:
@@ -55,7 +55,7 @@ def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool) ->
 
 
 def write_report(ref: Ref, target: Path) -> None:
-    place = ref.open()
+    place = ref.open_to_read()
     is_inside = any(
         target.resolve().is_relative_to(Path(home).resolve()) for home in (ref.text, place.prefix or ref.text)
     )

@@ -43,7 +43,7 @@ def rows_of_resources(namespace: str | None, context: str | None) -> list[list[s
 
 
 def _described(place: Place, since: float, command: str) -> list[str]:
-    has_runner = place.has_runner()
+    has_runner = place.has_runner() or bool(place.awaited_runner())
     return [
         headline(place, place.status, has_runner=has_runner),
         "live" if has_runner else "-",
@@ -55,6 +55,7 @@ def _described(place: Place, since: float, command: str) -> list[str]:
 def _cells(path: Path) -> list[str]:
     try:
         with closing((folder := RunFolder.open(path)).store):
+            folder.catch_up()
             function = folder.settings.function
             command = f"{function.name}()" if function else shlex.join(folder.task.command)
             return _described(folder, (path / STORE).stat().st_mtime, command)

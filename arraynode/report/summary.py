@@ -30,13 +30,14 @@ _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
+    awaited = "" if has_runner else place.awaited_runner()
     status, settings = place.status, place.settings
     estimate = _estimate(place, status) if has_runner else None
     return {
         "name": place.spec.name,
         "phase": status.phase.label,
         "done": status.done,
-        "runner": has_runner,
+        "runner": has_runner or bool(awaited),
         "suspended": _is_suspended(place, status),
         "size": status.size,
         **({"open": status.open} if status.source else {}),
@@ -48,7 +49,7 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
-        "waiting": (_waiting(place, status) if has_runner else status.waiting) or None,
+        "waiting": (_waiting(place, status) if has_runner else awaited or status.waiting) or None,
         **({"abandoned": list(status.abandoned)} if status.abandoned else {}),
         "backlog": (has_runner and _backlog(place, status)) or None,
         "errors": [
@@ -71,15 +72,16 @@ def headline(place: Place, status: Status, *, has_runner: bool) -> str:
 
 def summarize(place: Place, *, has_runner: bool) -> str:
     status = place.status
-    stopped = not (status.done or has_runner)
-    lines = [headline(place, status, has_runner=has_runner)]
+    awaited = "" if has_runner else place.awaited_runner()
+    stopped = not (status.done or has_runner or awaited)
+    lines = [headline(place, status, has_runner=has_runner or bool(awaited))]
     lines.extend(describe_origins(status))
     lines.extend(describe_launches(place))
     if has_runner and (estimate := _estimate(place, status)):
         lines.append(f"rate: {estimate}")
     if status.reason:
         lines.append(f"reason: {status.reason}")
-    if has_runner and (waiting := _waiting(place, status)):
+    if waiting := _waiting(place, status) if has_runner else awaited:
         lines.append(f"waiting: {waiting}")
     if has_runner and (backlog := _backlog(place, status)):
         lines.append(f"backlog: {backlog}")

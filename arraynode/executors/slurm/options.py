@@ -26,7 +26,7 @@ def users_options(partition: str | None, account: str | None, sbatch: Sequence[s
         raise ValueError(f"sbatch must be a list of options, not {sbatch!r:.60}")
     defaults = [(name, os.environ.get(variable)) for variable, name in _SITE_DEFAULTS.items()]
     named = [*defaults, ("partition", partition), ("account", account)]
-    options = [*((name, value) for name, value in named if value), *map(_parse, sbatch)]
+    options = [*((name, value) for name, value in named if value), *map(parse_option, sbatch)]
     for name, value in options:
         if not (value or "").isprintable():
             raise ValueError(f"Slurm's {name} must be one line of printable text, not {value!r:.60}")
@@ -45,7 +45,12 @@ def cluster_of(sbatch: Sequence[str]) -> str:
     return dict(users_options(None, None, sbatch)).get("clusters") or ""
 
 
-def _parse(text: str) -> Option:
+def shell_defaults() -> dict[str, str]:
+    """Those of the shell's variables that `users_options` reads."""
+    return {name: os.environ[name] for name in _SITE_DEFAULTS if name in os.environ}
+
+
+def parse_option(text: str) -> Option:
     if not (parts := _OPTION.fullmatch(text)):
         raise ValueError(f"an option for sbatch is one line, such as --qos=long, not {text!r:.60}")
     name, value = (parts[1], parts[2]) if parts[1] else (parts[3], parts[4])

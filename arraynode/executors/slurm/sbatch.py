@@ -1,7 +1,7 @@
 """Gives one job array to sbatch, with a time limit that the site accepts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from attrs import frozen
 
@@ -50,8 +50,13 @@ class Sbatch:
     def _run(self, array: Sequence[Submission], minutes: int) -> str:
         self.holds.submitted |= {job.name: SubmittedJob(job, minutes) for job in array}
         text = script.script_of(array, self.options, self.cwd, minutes)
-        answer = self.commands.run("sbatch", "--parsable", "--ignore-pbs", stdin=text, env=array[0].env)
-        numbers: list[str] = _NUMBER.findall(answer)
-        if len(numbers) != 1:
-            raise Unreadable("sbatch", answer.strip())
-        return numbers[0]
+        return submit_script(self.commands, text, array[0].env)
+
+
+def submit_script(commands: Commands, text: str, env: Mapping[str, str] = {}) -> str:
+    """Returns the job's number."""
+    answer = commands.run("sbatch", "--parsable", "--ignore-pbs", stdin=text, env=env)
+    numbers: list[str] = _NUMBER.findall(answer)
+    if len(numbers) != 1:
+        raise Unreadable("sbatch", answer.strip())
+    return numbers[0]

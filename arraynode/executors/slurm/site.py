@@ -2,11 +2,22 @@
 
 import re
 from functools import cached_property
+from typing import NamedTuple
 
 from arraynode.executors.slurm.commands import Commands, Unreadable, lines_of
 from arraynode.executors.slurm.time_limit import YEAR_MINUTES
 
 _PARTITION = re.compile(r"(\S+?)(\*?) +(?:infinite|n/a|(?:(\d+)-)?(?:(\d+):)?(\d+):\d+)")
+_NODE = re.compile(r"(\S+?)(\*?) (\S+) (\d+) (\d+) (\d+) (\S+)")
+
+
+class ClusterNode(NamedTuple):
+    name: str
+    cpus: int
+    threads_per_core: int
+    megabytes: int
+    is_shared: bool
+    """Whether several jobs can have parts of it."""
 
 
 class Site:
@@ -36,10 +47,25 @@ class Site:
             if not (fields := _PARTITION.fullmatch(line.strip())):
                 raise Unreadable("sinfo", line)
             name, is_default, *time = fields.groups()
-            if any(time) and (name in self._partitions if self._partitions else is_default):
+            if any(time) and self._is_ours(name, is_default):
                 days, hours, minutes = (int(part or 0) for part in time)
                 limits.append((days * 24 + hours) * 60 + minutes)
         return min(limits)
+
+    @property
+    def only_node(self) -> ClusterNode | None:
+        """The node of our partitions, if they have just one."""
+        listing = self._commands.run("sinfo", "--noheader", "--all", "--Node", "--format=%P %N %c %Z %m %h")
+        nodes = {}
+        for fields in filter(None, map(_NODE.match, lines_of(listing))):
+            partition, is_default, name, cpus, threads, megabytes, sharing = fields.groups()
+            if self._is_ours(partition, is_default):
+                is_shared = sharing != "EXCLUSIVE" and "select/linear" not in self._config
+                nodes[name] = ClusterNode(name, int(cpus), int(threads), int(megabytes), is_shared)
+        return nodes.popitem()[1] if len(nodes) == 1 else None
+
+    def _is_ours(self, partition: str, default_mark: str) -> bool:
+        return partition in self._partitions if self._partitions else bool(default_mark)
 
     @cached_property
     def _config(self) -> str:

@@ -87,6 +87,8 @@ def why_waiting(spec: ArraySpec) -> str:
     folder = open_upstream(spec)
     if folder is None or folder.has_runner() or folder.status.done:
         return ""
+    if folder.was_detached:  # Its runner may be in a cluster's queue, which must not be asked this often.
+        return f"the upstream run has no runner now. To see why: arraynode status {folder.ref}"
     return f"the upstream run is stopped. To go on with it: arraynode resume {folder.ref}"
 
 

@@ -3,6 +3,7 @@
     run.db      the spec, the settings and the status
     events.db   the events
     data/       the output prefix, unless the spec names another
+    runner.log  what a detached runner has said
     work/       scratch space of the attempts that run
 
 No file names the folder's own path, so it can be moved or copied.
@@ -16,11 +17,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
+from attrs import evolve
+
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.hosting.places.place import Place, ReadResults
+from arraynode.hosting.places.recorded import with_records
 from arraynode.hosting.stores import lock
 from arraynode.hosting.stores.folder import DEFAULT_PREFIX, Damaged, FolderStore
+from arraynode.hosting.stores.store import SavedMap
 from arraynode.sinks.sqlite import SqliteSink, recent_rate
 from arraynode.storage.inputs.staging import given_table
 from arraynode.storage.prefix import owner
@@ -31,6 +36,7 @@ from copilot import storage
 
 STORE = "run.db"
 EVENTS = "events.db"
+RUNNER_LOG = "runner.log"
 PYTHON_MAP = "python-map.json"
 """Marks a folder in which `arraynode.map` keeps its results."""
 UNNAMED_RUNS = ".arraynode"
@@ -49,7 +55,11 @@ def stored_prefix(given: str | None, folder: Path) -> str:
     if not place.is_relative_to(home):
         return os.fspath(place)
     inside = place.relative_to(home)
-    if not inside.parts or inside.parts[0].startswith((STORE, EVENTS)) or inside.parts[0] == _WORK:
+    if (
+        not inside.parts
+        or inside.parts[0].startswith((STORE, EVENTS, RUNNER_LOG))
+        or inside.parts[0] == _WORK
+    ):
         raise ValueError(f"the output prefix {given} is in the way of the run folder's own files")
     return os.fspath(folder.absolute() / inside)
 
@@ -65,7 +75,7 @@ def stored_location(what: str, given: str) -> str:
 
 def own_places(folder: Path) -> list[str]:
     """The full names of what a run keeps beside its prefix."""
-    return [os.path.abspath(folder / name) for name in (STORE, EVENTS, _WORK)]
+    return [os.path.abspath(folder / name) for name in (STORE, EVENTS, RUNNER_LOG, _WORK)]
 
 
 class RunFolder(Place):
@@ -81,6 +91,7 @@ class RunFolder(Place):
         super().__init__(store, store.saved().spec.uid)
         self.is_driven_here = False
         """Whether this process drives the map, and so may reuse the commits that its executor has read."""
+        self._caught_up: SavedMap | None = None
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -109,6 +120,21 @@ class RunFolder(Place):
 
     def has_runner(self) -> bool:
         return lock.is_locked(self.home)
+
+    @property
+    def was_detached(self) -> bool:
+        return (self.home / RUNNER_LOG).exists()
+
+    @property
+    def saved(self) -> SavedMap:
+        return self._caught_up or super().saved
+
+    def catch_up(self) -> None:
+        saved = self.saved
+        # A bucket is left out, as a status must not hang on one that is out of reach.
+        leaves_records = saved.settings.traits.outlives_host and storage.is_local(self.prefix)
+        if leaves_records and saved.status.live and not (saved.settings.function or self.has_runner()):
+            self._caught_up = evolve(saved, status=with_records(saved.spec, saved.status))
 
     def recent_rate(self, status: Status) -> float | None:
         return recent_rate(self.home / EVENTS, status.uid, status.generation, time.time())

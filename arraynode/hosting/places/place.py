@@ -73,6 +73,19 @@ class Place:
     def has_runner(self) -> bool:
         return not self.status.done
 
+    @property
+    def was_detached(self) -> bool:
+        return False
+
+    def awaited_runner(self) -> str:
+        """For a map that has no runner now, words for one that is to come. It may ask a cluster."""
+        if self.status.done or not self.was_detached:
+            return ""
+        return self.settings.detached_runner(self.spec).why_not_started()
+
+    def catch_up(self) -> None:
+        """From now on, show what jobs have recorded since the runner stopped. Only a reader calls this."""
+
     def open_archive(self) -> Archive:
         return Archive(self.prefix, self.uid)
 

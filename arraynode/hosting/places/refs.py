@@ -33,6 +33,10 @@ class Ref(NamedTuple):
         )
         return None if is_prefix or self.resource_name else path
 
+    def open_to_read(self) -> Place:
+        (place := self.open()).catch_up()
+        return place
+
     def open(self) -> Place:
         if folder := self.folder:
             return RunFolder.open(folder)

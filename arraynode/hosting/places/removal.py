@@ -5,7 +5,7 @@ import re
 from contextlib import closing
 from pathlib import Path
 
-from arraynode.hosting.places.folder import EVENTS, PYTHON_MAP, STORE, RunFolder
+from arraynode.hosting.places.folder import EVENTS, PYTHON_MAP, RUNNER_LOG, STORE, RunFolder
 from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.stores import lock
 from arraynode.storage.inputs.staging import OtherRun
@@ -16,6 +16,7 @@ from copilot import storage
 from copilot.storage import DRAFT
 
 _OF_A_RUN = rf"{DRAFT}|{re.escape(EVENTS)}{SQLITE_SUFFIX}|work/(arraynode-[0-9a-f]{{24}}(-checkpoints)?/.*)?"
+_OF_A_RUN += f"|{re.escape(RUNNER_LOG)}"
 _OF_A_FUNCTION = rf"{DRAFT}|[0-9a-f]{{32}}\.results|data/(\d+\.calls|[0-9a-f]{{32}}/.*)?"
 
 

@@ -13,6 +13,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.document.changes import FOR_PODS, changed, overridden
 from arraynode.document.command import refuse_line_of_shell
 from arraynode.executors import Executor, Traits
+from arraynode.hosting.settings.detached import DetachedRunner, RunnerProcess
 from arraynode.items.sources import Items
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.results.publish_names import Publication
@@ -87,6 +88,9 @@ class RunSettings:
 
     def open(self, spec: ArraySpec, work_dir: str = "") -> AbstractContextManager[Executor]:
         raise ValueError("only the program that made this map's executor can run the map")
+
+    def detached_runner(self, spec: ArraySpec) -> DetachedRunner:
+        return RunnerProcess()
 
     def check(self, spec: ArraySpec) -> None:
         """Before each run, refuse once what would fail every item."""

@@ -11,7 +11,7 @@ from arraynode.core.pod import PodOptions
 from arraynode.core.spec import ArraySpec
 from arraynode.document.changes import FOR_PODS
 from arraynode.executors import Traits
-from arraynode.executors.slurm import SlurmExecutor, cluster_of
+from arraynode.executors.slurm import RunnerJob, SlurmExecutor, cluster_of, users_options
 from arraynode.hosting.settings.record import RunSettings
 from arraynode.items.sources import Items
 
@@ -37,6 +37,10 @@ class SlurmSettings(RunSettings):
     def open(self, spec: ArraySpec, work_dir: str = "") -> SlurmExecutor:
         sbatch = [*self.sbatch, f"--clusters={self.cluster}"]
         return SlurmExecutor(cwd=self.cwd, partition=self.partition, account=self.account, sbatch=sbatch)
+
+    def detached_runner(self, spec: ArraySpec) -> RunnerJob:
+        sbatch = [*self.sbatch, f"--clusters={self.cluster}"]
+        return RunnerJob(spec, users_options(self.partition, self.account, sbatch))
 
     def check(self, spec: ArraySpec) -> None:
         super().check(spec)
