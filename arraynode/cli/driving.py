@@ -172,7 +172,8 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, detach: bool
 def scale(ref: Ref, parallelism: int) -> None:
     Run(place := _to_steer(ref)).scale(parallelism)
     when = "now" if place.has_runner() else "its next resume or retry"
-    say(f"the map runs {parallelism:,} at once from {when}")
+    each = f", each with {slots:,} slots," if (slots := place.spec.slots) else ""
+    say(f"the map runs {parallelism:,} at once{each} from {when}")
 
 
 def abort(ref: Ref) -> Exit:

@@ -47,7 +47,7 @@ def flyte(
 
 
 flyte.params += [
-    each for each in (*flags.POLICY, *flags.PODS) if each.name not in ("cache", "batch", "publish")
+    each for each in (*flags.POLICY, *flags.PODS) if each.name not in ("cache", "batch", "slots", "publish")
 ]
 
 

@@ -17,7 +17,6 @@ from attrs import evolve, fields_dict, frozen
 
 from arraynode.cli.detaching import check_stream
 from arraynode.cli.flags import AGENTS, ARGUMENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
-from arraynode.core.batching import auto_batch
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.document.changes import overridden
@@ -136,8 +135,11 @@ def under_flags(
     """`spec` with the flags laid over it, and with the size of the items, which were read from `sources`."""
     policy, task, earlier = dict(flags.policy), cast(Task, spec.task), earlier_description(folder)
     names = policy.pop("publish", None)
-    if chooses_batch := policy.get("batch") == "auto":
-        del policy["batch"]
+    if "slots" in policy:
+        policy.setdefault("batch", "auto")
+    elif policy.get("batch") == "auto" and earlier and not spec.slots:
+        # A map keeps its batch for life, and earlier releases turned `auto` into a number.
+        policy["batch"] = earlier[0].batch
     if "output_prefix" in policy:
         policy["output_prefix"] = stored_prefix(policy["output_prefix"], folder)
     if "cache" in policy:
@@ -151,9 +153,6 @@ def under_flags(
     else:
         size, digest = measure(items, task)
         spec = evolve(spec, size=size)
-    if chooses_batch:
-        best = auto_batch(None if spec.open else spec.size, spec.parallelism) if settings.starts_slowly else 1
-        spec = evolve(spec, batch=earlier[0].batch if earlier else best)  # A map keeps its batch for life.
     if publication := Publication(names, settings.cwd) if names else None:
         reserved = [
             *own_places(folder),

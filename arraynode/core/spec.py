@@ -72,6 +72,10 @@ class Policy:
             object.__setattr__(self, "batch", "auto")
 
     @property
+    def items_at_once(self) -> int:
+        return self.parallelism * (self.slots or 1)
+
+    @property
     def batch_size(self) -> int:
         """How many consecutive items are admitted and retried together. Workers take each by itself."""
         return 1 if self.batch == "auto" else self.batch
@@ -172,6 +176,8 @@ class ArraySpec(Policy):
             if self.task is None:
                 raise ValueError("a map that takes another's outputs needs a task")
             outputs.check_fit(name, self.task.signature.inputs.get(name))
+        if self.slots and self.agent:
+            raise ValueError("slots are for pods and Slurm's jobs, and this map runs on agents")
         if self.task is not None and not self.output_prefix:
             raise ValueError("a map with a task needs an output_prefix")
         if self.task is not None and not self.task.command and self.agent is None:
@@ -210,8 +216,8 @@ class ArraySpec(Policy):
         return self.open or bool(self.upstreams)
 
     def refuse_slot(self) -> None:
-        """Raise ValueError if the command uses `{{slot}}`. An executor that has no slots calls this."""
-        if self.task and uses_slot(self.task.command, self.task.signature):
+        """Raise ValueError if the command uses `{{slot}}` with no `slots`. The local executor never asks."""
+        if self.task and not self.slots and uses_slot(self.task.command, self.task.signature):
             raise ValueError(NO_SLOTS)
 
     @property

@@ -22,6 +22,7 @@ _FIXED = {
     "uid",
     "size",
     "batch",
+    "slots",
     "items",
     "open",
     "output_prefix",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from arraynode.document.schema import INT_OR_STRING, Schema
+from arraynode.document.schema import AUTO_PATTERN, INT_OR_STRING, Schema
 
 _NOUNS = {
     "object": "names with values",
@@ -27,8 +27,12 @@ def checked(value: Any, schema: Schema, path: str) -> Any:
         _check_bounds(len(value), schema, "minItems", "maxItems", f"the length of {path}")
         return [checked(each, schema["items"], f"{path}[{at}]") for at, each in enumerate(value)]
     if schema.get(INT_OR_STRING):
-        if not re.fullmatch(schema["pattern"], str(value)):
-            raise ValueError(f"{path} must be a quantity, such as 2, 500m or 256Mi, not {value!r:.60}")
+        if type(value) is int:
+            _check_bounds(value, schema, "minimum", "maximum", path)
+        elif not re.fullmatch(schema["pattern"], str(value)):
+            is_batch = schema["pattern"] == AUTO_PATTERN
+            wanted = "a whole number or auto" if is_batch else "a quantity, such as 2, 500m or 256Mi"
+            raise ValueError(f"{path} must be {wanted}, not {value!r:.60}")
     elif kind is not None:
         if type(value) not in _CLASSES.get(kind, ()):
             raise ValueError(f"{path} must be {_NOUNS[kind]}, not {value!r:.60}")

@@ -10,7 +10,7 @@ from attrs import field, frozen
 
 from arraynode.document.checking import checked
 from arraynode.document.fields import API_VERSION, MapDocumentSpec, parse_spec
-from arraynode.document.schema import INT_OR_STRING, JsonObject, Schema, schema_of
+from arraynode.document.schema import AUTO_PATTERN, INT_OR_STRING, JsonObject, Schema, schema_of
 from arraynode.items.names import LONE_INPUT, same_name
 from arraynode.items.yaml_file import Respelt, read_document
 from copilot.formats.types import parse_type
@@ -92,12 +92,15 @@ def _settled(value: Any, schema: Schema) -> Any:
         return {name: _settled(each, fields.get(name, others)) for name, each in value.items()}
     if isinstance(value, list):
         return [_settled(each, schema.get("items", {})) for each in value]
-    if schema.get("type") == "string" or schema.get(INT_OR_STRING):
+    is_quantity = schema.get(INT_OR_STRING) and schema["pattern"] != AUTO_PATTERN
+    if schema.get("type") == "string" or is_quantity:
         return _as_text(value)
     if isinstance(value, Respelt):
         value = value.meaning
-    is_whole = schema.get("type") == "integer" and isinstance(value, float) and value.is_integer()
-    return int(value) if is_whole else value
+    is_whole = isinstance(value, float) and value.is_integer()
+    return (
+        int(value) if is_whole and (schema.get("type") == "integer" or schema.get(INT_OR_STRING)) else value
+    )
 
 
 def _settle_inputs(spec: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ Schema = dict[str, Any]
 
 UNTYPED = "x-kubernetes-preserve-unknown-fields"
 INT_OR_STRING = "x-kubernetes-int-or-string"
+AUTO_PATTERN = "^auto$"
 
 _T = TypeVar("_T")
 _NUMBER_OR_AUTO = int | Literal["auto"]
@@ -103,7 +104,7 @@ def _field_schema(field: "attrs.Attribute[Any]") -> Schema:
 
 def _type_schema(kind: Any) -> Schema:
     if kind == _NUMBER_OR_AUTO:
-        return {INT_OR_STRING: True, "pattern": "^auto$"}
+        return {INT_OR_STRING: True, "pattern": AUTO_PATTERN}
     kind = _required(kind)
     if attrs.has(kind):
         return schema_of(kind)

@@ -42,6 +42,7 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
         "size": status.size,
         **({"open": status.open} if status.source else {}),
         "parallelism": place.spec.parallelism,
+        **({"slots": place.spec.slots} if place.spec.slots else {}),
         "counts": _counts(place, status, has_runner=has_runner),
         **({"cached": count_hits(status)} if place.spec.cache or "cached" in status.origins else {}),
         **({"generation": status.generation} if status.generation else {}),
@@ -141,6 +142,7 @@ def jobs_left(place: Place) -> Iterator[str]:
     """A line about the jobs that outlive their runner, if there can be any."""
     if place.settings.traits.outlives_host and (count := place.status.live):
         jobs = place.settings.jobs_left.format(count=count, spec=place.spec)
+        jobs += ", until they run out of the items that they hold" if place.spec.batch == "auto" else ""
         yield f"its {jobs}: a resume adopts them, and `{command_on(place, 'abort')}` ends them"
 
 
@@ -171,8 +173,8 @@ def _backlog(place: Place, status: Status) -> str:
         return "the results are being gathered"
     if status.phase.final or place.spec.suspend:
         return ""
-    counts, slots = visible_counts(status, tasks_live=True), place.spec.parallelism
-    need = f"a slot ({slots:,} at once)" if status.live >= slots else "their start"
+    counts, spec = visible_counts(status, tasks_live=True), place.spec
+    need = f"a slot ({spec.items_at_once:,} at once)" if status.live >= spec.parallelism else "their start"
     return describe_counts(
         {f"waiting for {need}": counts["pending"], "waiting for a retry": counts["retrying"]}
     )

@@ -1,11 +1,12 @@
 """`--dry-run` and `--product`."""
 
 import os
-import re
 import subprocess
 
+import pytest
 import yaml
 
+from arraynode import Run
 from tests.cli.shell import sh
 
 
@@ -38,10 +39,24 @@ def test_a_dry_run_of_pods_prints_the_first_with_no_cluster(cli):
     assert os.listdir(cli.cwd) == []
 
 
-def test_batch_auto_is_chosen_for_pods_and_a_folder_keeps_its_own(cli):
-    pods = "--executor kubernetes --image busybox --copilot-image copilot:1 --output-prefix s3://b/p"
-    pod = cli(f"run --dry-run --range 24 -j 2 {pods} --batch auto", "true").stdout
-    assert "[[0,0],[1,0],[2,0]]" in re.sub(r"\s", "", pod)
+def test_batch_auto_means_workers_and_a_folder_keeps_its_own_number(cli):
+    cli("run --dir new --range 4 --batch auto", "true")
     cli("run --dir run --range 4 -j 1 --batch 2", "true")
     cli("run --dir run --range 4 -j 3 --batch auto", "true")
-    assert "--batch takes a whole number from 1, or auto" in cli.refused("run --range 4 --batch 0", "true")
+    assert [Run.open(cli.cwd / name).spec.batch for name in ("new", "run")] == ["auto", 2]
+    assert "another batch" in cli.refused("run --dir new --range 4 --batch 2", "true")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--batch 0", "--batch takes a whole number from 1, or auto"),
+        ("--slots 2", "--slots is for pods and Slurm. Here, -j"),
+        ("--executor slurm --slots 0", "--slots"),
+        ("--executor slurm --slots 5000", "slots must be a whole number from 1 to 1,024"),
+        ("--executor slurm --slots 2 --batch 5", "batch must be auto, not 5"),
+        ("--executor slurm --batch auto", "{{slot}} has a value only"),
+    ],
+)
+def test_a_wrong_batch_or_number_of_slots_is_refused(cli, flags, message):
+    assert message in cli.refused(f"run --dry-run --range 4 {flags}", "echo", "{{slot}}")

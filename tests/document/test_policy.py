@@ -9,7 +9,7 @@ from arraynode import ArraySpec
 from arraynode.cli import flags
 from arraynode.controller.crds import crds
 from arraynode.core.spec import Policy
-from arraynode.document.changes import overridden
+from arraynode.document.changes import changed, overridden
 from arraynode.document.fields import parse_spec, to_json
 from arraynode.document.mapping import resolve
 from arraynode.document.schema import json_name
@@ -54,3 +54,24 @@ def test_a_document_lifts_a_default_limit_with_zero():
     assert (spec.start_timeout_seconds, spec.agent.route_timeout_seconds) == (None, None)
     assert (written["startTimeoutSeconds"], written["agent"]["routeTimeoutSeconds"]) == (0, 0)
     assert written["command"] == ["true"]
+
+
+def test_a_document_runs_on_workers_by_its_batch_or_its_slots():
+    assert spec_of(batch="auto").batch == spec_of(slots=4).batch == "auto"
+    with pytest.raises(ValueError, match="slots is fixed"):
+        changed(spec_of(), slots=4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"batch": "5"}, "spec.batch must be a whole number or auto, not '5'"),
+        ({"batch": True}, "spec.batch must be a whole number or auto"),
+        ({"batch": 0}, "spec.batch must be at least 1"),
+        ({"batch": 5, "slots": 2}, "batch must be auto"),
+        ({"slots": 2, "agent": {"taskType": "t"}}, "runs on agents"),
+    ],
+)
+def test_a_wrong_batch_or_number_of_slots_is_refused(fields, message):
+    with pytest.raises(ValueError, match=message):
+        spec_of(**fields)

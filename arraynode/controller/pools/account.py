@@ -22,8 +22,10 @@ class Member:
     place: int
     """In the queue for slots: drawn when the map joined or was last served. The lowest has waited longest."""
     revision: int = -1
-    admitted: frozenset[Attempt] = frozenset()
-    """The jobs of its newest saved status."""
+    live: int = 0
+    """How many jobs its newest saved status has."""
+    admitted: frozenset[Attempt] | None = frozenset()
+    """The keys of those jobs. None for workers, which a status only counts."""
     alive: frozenset[Attempt] = frozenset()
     reserved: int = 0
     """The most jobs that a status made from this revision may hold.
@@ -40,16 +42,19 @@ class Member:
 
     @property
     def unwanted(self) -> int:
+        if self.admitted is None:
+            return max(len(self.alive) - self.live, 0)
         return len(self.alive - self.admitted)
 
     @property
     def held(self) -> int:
-        return max(len(self.admitted), self.reserved) + self.unwanted
+        return max(self.live, self.reserved) + self.unwanted
 
     def note_saved(self, status: Status) -> None:
         if status.revision > self.revision:
             self.revision, self.reserved = status.revision, 0
-            self.admitted = frozenset(status.job_keys)
+            self.live = status.live
+            self.admitted = None if status.batch == "auto" else frozenset(status.job_keys)
             if status.phase.final:
                 self.wants = 0
             if status.done:

@@ -138,11 +138,10 @@ class Pools:
         return pool.members.setdefault(uid, Member(name, next(self._places)))
 
     def _reserve(self, pool: SlotPool, member: Member) -> int:
-        live = len(member.admitted)
         if granted := pool.grants().get(member, 0):
             member.place = member.next_place if member.offered else next(self._places)
-        member.reserved, member.offered = max(live, member.reserved) + granted, 0
-        return member.reserved - live
+        member.reserved, member.offered = max(member.live, member.reserved) + granted, 0
+        return member.reserved - member.live
 
     @contextmanager
     def _changing(self, key: str) -> Iterator[SlotPool]:

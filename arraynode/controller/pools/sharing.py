@@ -45,4 +45,8 @@ def admissible(spec: ArraySpec, status: Status) -> int:
         batch for batch, _ in groupby(status.columns.due.nonzero(), lambda index: index // spec.batch_size)
     )
     room = max(0, min(spec.parallelism - status.live, MAX_ADMISSIONS))
-    return sum(1 for _ in islice((batch for batch in due if batch not in backing_off), room))
+    ready = sum(1 for _ in islice((batch for batch in due if batch not in backing_off), room))
+    if spec.batch == "auto":
+        # Workers are admitted more items than they can run, and a new worker would take some of those.
+        return max(0, min(ready + status.columns.held.count(1) - status.live, room))
+    return ready

@@ -16,7 +16,7 @@ def with_records(spec: ArraySpec, status: Status) -> Status:
     now, reports = time.time(), {}
     with closing(MapRecords(spec)) as records:
         for key in status.job_keys:
-            outcomes, unrecorded = records.read(Job(status.columns.attempts_of(key, status.batch)), {})
+            outcomes, unrecorded = records.read(Job(status.columns.attempts_of(key, spec.batch_size)), {})
             if unrecorded is None:
                 reports[key] = JobReport(Stage.ENDED, outcomes=outcomes)
             elif outcomes:

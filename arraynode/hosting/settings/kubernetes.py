@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 class PodSettings(RunSettings):
     traits = Traits(name="kubernetes", needs_uploads=True)
     keywords = (*RunSettings.keywords, "pod_template", "context", "spot_node_selector", "spot_tolerations")
-    starts_slowly = True
     jobs_left = "pods (up to {count:,}) keep running in the namespace {spec.pod.namespace}"
     live_log_note = "is in a pod: its log is stored when it ends, and `kubectl logs` has it now"
     clock_note = "A pod with no copilot is timed to the whole second."

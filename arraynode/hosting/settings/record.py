@@ -54,8 +54,6 @@ class RunSettings:
         *("interruptible", "start_timeout_seconds", "unschedulable_timeout_seconds"),
     )
     """The options that only some executors take."""
-    starts_slowly: ClassVar = False
-    """A job takes seconds to start, so `--batch auto` gives it several items."""
     has_journal: ClassVar = False
     """The records of a task with no outputs are in the journal of a local prefix."""
     jobs_left: ClassVar = ""

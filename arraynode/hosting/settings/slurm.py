@@ -20,7 +20,6 @@ from arraynode.items.sources import Items
 class SlurmSettings(RunSettings):
     traits = Traits(name="slurm")
     keywords = ("cpu", "memory", "max_memory", "gpu", "env", "partition", "account", "sbatch")
-    starts_slowly = True
     jobs_left = "jobs (up to {count:,}) keep running in Slurm"
 
     partition: str | None = None

@@ -72,7 +72,7 @@ def gather_facts(place: Place) -> PageFacts:
     function = place.settings.function
     command = _cut(function.name if function else shlex.join(spec.task.command if spec.task else ()))
     facts = PageFacts(
-        spec.name, command, place.settings.traits.name, spec.parallelism, status, has_runner, census
+        spec.name, command, place.settings.traits.name, spec.items_at_once, status, has_runner, census
     )
     facts.clock_note = place.settings.clock_note
     facts.origins = [*describe_origins(status), *describe_launches(place)]
