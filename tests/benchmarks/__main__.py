@@ -13,7 +13,14 @@ from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
 from tests.benchmarks.python_map import async_calls, joblib_parallel, joblib_with_a_folder, process_pool
 from tests.benchmarks.results import printing_results
-from tests.benchmarks.slurm import EAGER, sbatch_array, submitit_array
+from tests.benchmarks.slurm import (
+    EAGER,
+    hyperqueue_in_a_job,
+    result_delay,
+    sbatch_array,
+    slots_in_use,
+    submitit_array,
+)
 from tests.benchmarks.stream import stream_memory
 from tests.cluster.provider import NoCluster
 
@@ -36,6 +43,10 @@ PAIRS = {
     "sbatch-eager": partial(sbatch_array, EAGER),
     "submitit": submitit_array,
     "submitit-eager": partial(submitit_array, EAGER),
+    "slurm-uneven": partial(slots_in_use, "--batch=auto", "-j4"),
+    "slurm-node": partial(slots_in_use, "--slots=4", "-j1", "--cpu=4"),
+    "slurm-delay": result_delay,
+    "slurm-hyperqueue": hyperqueue_in_a_job,
 }
 
 

@@ -50,7 +50,7 @@ def xargs():
 @contextmanager
 def hyperqueue():
     """It keeps each task's stdout and stderr, as it does by default, but no journal."""
-    peer = [sys.executable, "-P", Path(__file__).with_name("on_hyperqueue.py"), shutil.which("true")]
+    peer = [sys.executable, "-P", Path(__file__).with_name("on_hyperqueue.py"), shutil.which("true"), "2"]
     yield Pair(WORK, "HyperQueue", ours, lambda: seconds_of(*peer), target_ratio=1)
 
 
