@@ -197,7 +197,8 @@ class SlurmBackend(Backend):
 
     def _explain(self, job: Submission, task: ArrayTask) -> None:
         """Raise JobFailed for the endings that cannot be told from the queue alone."""
-        if task.state == "TIMEOUT" and len(job.job.indexes) == 1 and not job.spec.timeout_seconds:
+        has_one_item = len(job.job.indexes) == 1 and not job.job.is_worker
+        if task.state == "TIMEOUT" and has_one_item and not job.spec.timeout_seconds:
             # No other item has used up its time, so another try would fare the same.
             raise JobFailed(Verdict.USER, queue.TIME_LIMIT.cause, f"Slurm ended job {task.id}.")
         unseen = {

@@ -40,12 +40,12 @@ class SlurmExecutor(BackendExecutor):
         super().__init__(self._slurm, on_change=on_change)
 
     def script(self, spec: ArraySpec, index: int = 0) -> str:
-        """The script of a first job that begins with that item. Slurm is not asked."""
+        """The script of a first job that begins with that item, or of that worker. Slurm is not asked."""
         self.check(spec)
         end = (
             index + spec.batch_size if spec.open else max(index + 1, min(index + spec.batch_size, spec.size))
         )
-        job = Job(tuple(Attempt(each, 0) for each in range(index, end)))
+        job = Job(tuple(Attempt(each, 0) for each in range(index, end)), is_worker=spec.batch == "auto")
         submission = Submission(f"{self._slurm.map_ids(spec)[0]}-{index}-0", job, False, lambda: spec)
         minutes = wanted_minutes([submission], self._options)
         return script_of([submission], self._options, self.traits.cwd, minutes)

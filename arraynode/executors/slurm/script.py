@@ -33,7 +33,13 @@ cd {cwd} || exit {no_cwd}
 test -x {python} || exit {no_python}
 # Only the first to create the log runs the job, however often it was submitted or requeued.
 test "${{SLURM_RESTART_COUNT:-0}}" = 0 && (set -C; true >"$logs/$job.log") || exit {begun_before}
-exec {command} --own-cgroup=step_batch "$@" >>"$logs/$job.log" 2>&1
+{find_end}exec {command} --own-cgroup=step_batch "$@" >>"$logs/$job.log" 2>&1
+"""
+# Slurm 24.11 sets SLURM_JOB_END_TIME, and 22.05 has to be asked. A job with no time limit may get a word.
+_FIND_END = """\
+task=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+end=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$task" --format=%e)}
+case $end in "" | 0 | *[!0-9]*) ;; *) set -- "$@" --ends-at="$end" ;; esac
 """
 
 
@@ -64,13 +70,15 @@ def wanted_minutes(jobs: Sequence[Submission], options: Sequence[Option]) -> int
     """The time limit that the map's timeout calls for, unless the user has given sbatch one."""
     if not (timeout := jobs[0].spec.timeout_seconds) or "time" in dict(options):
         return time_limit.NO_LIMIT_OF_OURS
+    if jobs[0].job.is_worker:
+        return time_limit.minutes_for_worker(timeout)
     return time_limit.minutes_for(max(len(job.job.indexes) for job in jobs), timeout)
 
 
 def script_of(jobs: Sequence[Submission], options: Sequence[Option], cwd: str, minutes: int) -> str:
     """Folders stay out of the directives, where `%` and line breaks cannot be quoted."""
     first, commands = jobs[0], [job.command for job in jobs]
-    shared = list(takewhile(lambda word: not word.startswith("--index="), commands[0]))
+    shared = list(takewhile(lambda word: not word.startswith(("--index=", "--worker=")), commands[0]))
     tasks = [task_number(first, job) for job in jobs]
     own: list[Option] = [
         ("job-name", array_name(first)),
@@ -91,6 +99,7 @@ def script_of(jobs: Sequence[Submission], options: Sequence[Option], cwd: str, m
         logs=shlex.quote(str(log_path(first).parent)),
         cwd=shlex.quote(cwd),
         python=shlex.quote(shared[0]),
+        find_end=_FIND_END if first.job.is_worker else "",
         command=shlex.join(shared),
         no_folder=NO_FOLDER,
         no_cwd=NO_CWD,

@@ -4,6 +4,7 @@ import math
 
 _SPARE_SECONDS, _SPARE_SECONDS_AN_ITEM = 300, 10
 """For what an item's timeout does not count: starting up, and moving its files."""
+_ITEMS_A_WORKER = 4
 _HOUR, _DAY = 60, 24 * 60
 _ROUND_MINUTES = (
     *(days * _DAY for days in (90, 60, 30, 28, 21, 14, 10, 7, 5, 4, 3, 2)),
@@ -19,6 +20,11 @@ YEAR_MINUTES = 365 * _DAY
 def minutes_for(items: int, timeout_seconds: float) -> int:
     seconds = items * (timeout_seconds + _SPARE_SECONDS_AN_ITEM) + _SPARE_SECONDS
     return math.ceil(min(seconds / 60, YEAR_MINUTES))
+
+
+def minutes_for_worker(timeout_seconds: float) -> int:
+    """A short limit lets a job start sooner, and a long one makes it wait in the queue less often."""
+    return max(minutes_for(_ITEMS_A_WORKER, timeout_seconds), _HOUR)
 
 
 def shorter_than(minutes: int) -> int:

@@ -133,7 +133,7 @@ class RunFolder(Place):
         saved = self.saved
         # A bucket is left out, as a status must not hang on one that is out of reach.
         leaves_records = saved.settings.traits.outlives_host and storage.is_local(self.prefix)
-        if leaves_records and saved.status.live and not (saved.settings.function or self.has_runner()):
+        if leaves_records and saved.status.in_flight and not (saved.settings.function or self.has_runner()):
             self._caught_up = evolve(saved, status=with_records(saved.spec, saved.status))
 
     def recent_rate(self, status: Status) -> float | None:
