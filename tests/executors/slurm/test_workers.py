@@ -62,7 +62,7 @@ def test_a_worker_outlasts_a_pause_in_a_stream_and_feeds_a_chained_map(cli, slur
 @on_each_version
 def test_a_worker_is_told_when_its_job_ends(cli, slurm):
     limit = "SLURM_TIME_FORMAT=%s squeue -h -j $SLURM_JOB_ID -o %e"
-    told = "tr '\\0' '\\n' < /proc/$SLURM_TASK_PID/cmdline | sed -n s/--ends-at=//p"
+    told = "tr '\\0' '\\n' < /proc/$SLURM_TASK_PID/cmdline | sed -n s/^--ends-at=//p"
     flags = f"{ON_SLURM} --range 1 --batch auto --sbatch=--time=9"
     by_slurm, by_us = cli(flags, *sh(f"{limit}; {told}")).stdout.split()
     assert by_slurm == by_us
