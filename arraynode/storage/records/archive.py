@@ -126,7 +126,7 @@ class Archive:
         """Return the record of an attempt that is known to have succeeded. Raises LostResult."""
         with reading_result(index):
             record = self.record(index, attempt)
-            if record is None and not self.is_local and self._pieces.exists(is_fresh=True):
+            if not (isinstance(record, Commit) or self.is_local) and self._pieces.exists(is_fresh=True):
                 record = self.record(index, attempt)
             if not isinstance(record, Commit):
                 places = layout.commit_url(self.prefix, index, attempt)
@@ -224,6 +224,10 @@ class Archive:
                 return log.read(size)
         except FileNotFoundError:
             return b""
+
+    def small_logs(self, index: int, attempt: int) -> tuple[bytes | None, bytes | None]:
+        """Return the stdout and the stderr that the journal holds."""
+        return self._journaled(index, attempt, "stdout"), self._journaled(index, attempt, "stderr")
 
     def _commit_with(self, index: int, attempt: int, stream: Stream) -> Commit | None:
         """Return the attempt's commit, if that holds this log or its checksum."""
