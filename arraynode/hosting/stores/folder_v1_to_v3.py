@@ -3,14 +3,16 @@
 from typing import Any
 
 import cattrs
-from attrs import evolve
+from attrs import evolve, fields
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.upstream import Outputs
 
 
 def upgraded(plan: dict[str, Any]) -> dict[str, Any]:
-    spec = cattrs.structure(plan["spec"], ArraySpec)
+    converter = cattrs.Converter()
+    converter.register_structure_hook(fields(ArraySpec).batch.type, lambda batch, _kind: batch)
+    spec = converter.structure(plan["spec"], ArraySpec)
     if (upstream := plan.get("upstream")) and spec.task:
         link = {
             "uid": upstream["uid"],
