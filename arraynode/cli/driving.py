@@ -190,8 +190,7 @@ def abort(ref: Ref) -> Exit:
             time.sleep(LOOK_SECONDS / 2)
         elif isinstance(place, RunFolder):
             when_storage_answers(partial(_finish_alone, place, say_once), say)
-    if place.was_detached:
-        place.settings.detached_runner(place.spec).dismiss()
+    place.dismiss_runner()
     say(summarize(place, has_runner=False))
     return Exit.OK
 

@@ -146,8 +146,7 @@ def under_flags(
         policy["cache"] = stored_location("--cache", policy["cache"])
     # A wrong policy is refused before a million items are read.
     spec, settings = _kind_of_settings(spec, flags).of(spec, **policy, **flags.options)
-    if not settings.traits.has_slots:
-        spec.refuse_slot()
+    settings.check_slot(spec)
     if spec.has_late_rows:
         digest = next((f"run {outputs.uid}" for outputs in spec.upstreams.values()), "stream")
     else:

@@ -216,8 +216,8 @@ class ArraySpec(Policy):
         return self.open or bool(self.upstreams)
 
     def refuse_slot(self) -> None:
-        """Raise ValueError if the command uses `{{slot}}` with no `slots`. The local executor never asks."""
-        if self.task and not self.slots and uses_slot(self.task.command, self.task.signature):
+        """Raise ValueError if the command uses `{{slot}}`. An executor that has no slots calls this."""
+        if self.task and uses_slot(self.task.command, self.task.signature):
             raise ValueError(NO_SLOTS)
 
     @property

@@ -124,7 +124,7 @@ def slots_in_use(*flags):
     with on_path(DEFAULT) as slurm:
         yield Pair(
             work=f"Idle time of {SLOTS} slots, with 8 slow items in a row among 200, under {' '.join(flags)}",
-            peer_name="all their time",
+            peer_name="all the time",
             ours=lambda: alone(slurm, partial(idle_percent, flags)),
             peer=lambda: 100,
             target_ratio=0.15,

@@ -105,7 +105,8 @@ def test_on_slurm_the_runner_is_a_job_that_has_a_successor(cli, slurm, monkeypat
     until(lambda: not slurm.queue(), 60, 0.2)
 
 
-def test_a_runner_in_the_queue_is_shown_and_an_abort_cancels_it(cli, slurm, monkeypatch):
+@pytest.mark.parametrize("ending", ["abort", "rm"])
+def test_a_runner_in_the_queue_is_shown_and_goes_with_its_map(cli, slurm, monkeypatch, ending):
     monkeypatch.setattr("arraynode.executors.slurm.RunnerJob.start_seconds", 0)
     assert "invalid partition" in cli.refused(f"{ON_SLURM} --range 1 --partition no --detach", "{{item}}")
     monkeypatch.setenv("ARRAYNODE_SLURM_RUNNER_OPTIONS", "--hold")
@@ -114,7 +115,7 @@ def test_a_runner_in_the_queue_is_shown_and_an_abort_cancels_it(cli, slurm, monk
     (job,) = slurm.queue()
     assert f"waiting: its runner, Slurm job {job}, is pending (JobHeld" in cli("status run").stdout
     assert cli.status()["runner"]
-    cli("abort run")
+    cli(f"{ending} run")
     assert not slurm.queue()
 
 

@@ -55,7 +55,7 @@ def test_batch_auto_means_workers_and_a_folder_keeps_its_own_number(cli):
         ("--executor slurm --slots 0", "--slots"),
         ("--executor slurm --slots 5000", "slots must be a whole number from 1 to 1,024"),
         ("--executor slurm --slots 2 --batch 5", "batch must be auto, not 5"),
-        ("--executor slurm --batch auto", "{{slot}} has a value only"),
+        ("--executor slurm --batch 2", "{{slot}} has a value only"),
     ],
 )
 def test_a_wrong_batch_or_number_of_slots_is_refused(cli, flags, message):

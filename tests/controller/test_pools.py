@@ -9,6 +9,7 @@ from arraynode import ArrayNode, ArraySpec, Status
 from arraynode.controller.pools.grants import Pools
 from arraynode.controller.pools.sharing import Demand, share_out
 from arraynode.controller.pools.status import GONE, PoolReconciler, describe
+from arraynode.core.jobs import Observation, Progress
 from arraynode.document.fields import Holder
 from arraynode.executors.backend import map_id
 from arraynode.hosting.stores.store import SavedMap
@@ -169,6 +170,31 @@ def test_a_newcomer_gets_its_share_as_pods_end():
     assert world.status().holders == (
         Holder(name="first", slots=2, wants=10),
         Holder(name="second", slots=2, wants=10),
+    )
+
+
+class BusyWorkers(SimulatedPods):
+    """Starts every worker that is admitted. Together they want 15 items, and finish none."""
+
+    def takes_ranges(self, spec):
+        return True
+
+    def assign(self, spec, assignment):
+        return Observation(progress=Progress(window=15, workers=assignment.workers, is_clear=False))
+
+
+def test_a_pool_counts_a_maps_workers_and_not_their_items():
+    world = World(2)
+    for name, parallelism in (("first", 1), ("second", 5)):
+        each = world.add(name, batch="auto", size=15, parallelism=parallelism)
+        each.node = ArrayNode(each.spec, executor=BusyWorkers())
+    world.settle()
+    assert [(each.saved.workers, len(each.saved.in_flight)) for each in world.everyone()] == [(1, 15)] * 2
+    world.resize(4)
+    world.settle()
+    assert world.status().holders == (
+        Holder(name="second", slots=3, wants=5),
+        Holder(name="first", slots=1, wants=1),
     )
 
 

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from arraynode.executors import ArraySpec, Wait
@@ -78,10 +79,8 @@ class RunnerJob:
         return f"its runner, Slurm job {number}, is {doing}"
 
     def dismiss(self) -> None:
-        try:
+        with suppress(Wait):  # The job will find that the map has ended.
             self._commands.run("scancel", "--quiet", "--state=PENDING", *self._filter)
-        except Wait:
-            return  # The job will find that the map has ended.
 
     def _check_room(self) -> None:
         """Refuse to take a part of the only node, if the map's jobs would wait for that part for ever."""

@@ -83,6 +83,10 @@ class Place:
             return ""
         return self.settings.detached_runner(self.spec).why_not_started()
 
+    def dismiss_runner(self) -> None:
+        if self.was_detached:
+            self.settings.detached_runner(self.spec).dismiss()
+
     def catch_up(self) -> None:
         """From now on, show what jobs have recorded since the runner stopped. Only a reader calls this."""
 

@@ -44,7 +44,9 @@ def _of_workers(spec: ArraySpec, status: Status, running: Attempts) -> Progress:
         outcomes = {attempt: recorded_outcome(archive.record, attempt) for attempt in status.in_flight}
     return Progress(
         committed=Attempts.of(attempt for attempt, outcome in outcomes.items() if outcome == COMMITTED),
-        failed={attempt: outcome for attempt, outcome in outcomes.items() if outcome and outcome != COMMITTED},
+        failed={
+            attempt: outcome for attempt, outcome in outcomes.items() if outcome and outcome != COMMITTED
+        },
         running=running,
     )
 

@@ -60,6 +60,7 @@ def remove_run(path: Path, *, data: bool) -> list[str]:
         if (path / STORE).is_file():
             with closing((folder := RunFolder(path)).store):
                 _refuse_jobs_left(folder)
+                folder.dismiss_runner()
                 outside = (_remove_jobs if is_function else _remove_prefix)(folder, data=data)
         remove_own(home, re.compile(_OF_A_FUNCTION if is_function else _OF_A_RUN, re.DOTALL).fullmatch)
         for name in (f"{STORE}-journal", STORE, PYTHON_MAP):

@@ -93,7 +93,10 @@ class RunSettings:
     def check(self, spec: ArraySpec) -> None:
         """Before each run, refuse once what would fail every item."""
         refuse_line_of_shell(task_and_prefix(spec)[0].command)
-        if not self.traits.has_slots:
+        self.check_slot(spec)
+
+    def check_slot(self, spec: ArraySpec) -> None:
+        if not (self.traits.has_slots or (spec.batch == "auto" and not spec.agent)):
             spec.refuse_slot()
 
     def check_cwd(self) -> None:
