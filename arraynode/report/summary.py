@@ -142,7 +142,7 @@ def jobs_left(place: Place) -> Iterator[str]:
     """A line about the jobs that outlive their runner, if there can be any."""
     if place.settings.traits.outlives_host and (count := place.status.live):
         jobs = place.settings.jobs_left.format(count=count, spec=place.spec)
-        jobs += ", until they run out of the items that they hold" if place.spec.batch == "auto" else ""
+        jobs += ", as workers that get no new items" if place.spec.batch == "auto" else ""
         yield f"its {jobs}: a resume adopts them, and `{command_on(place, 'abort')}` ends them"
 
 
