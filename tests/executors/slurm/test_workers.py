@@ -105,6 +105,8 @@ def test_workers_go_on_with_no_runner_are_read_and_are_adopted(cli, slurm, tmp_p
     runner.wait()
     cli.go()
     until(lambda: cli.status()["counts"]["succeeded"] == 3, 60, 0.2)
+    until(lambda: all(cli(f"logs run {index}").stderr == "said\n" for index in range(4)), 60, 0.2)
+    until(lambda: cli.status()["counts"]["running"] == 0, 60, 0.2)
     before = snapshot(tmp_path / "run")
     said = cli("status run").stdout
     assert said.startswith("stopped: 9 items, 3 succeeded, 1 failed, 5 pending\nexit code 1: item 1\n")
@@ -112,7 +114,8 @@ def test_workers_go_on_with_no_runner_are_read_and_are_adopted(cli, slurm, tmp_p
     assert "jobs (up to 1) keep running in Slurm" in said
     (job,) = slurm.queue("%A")
     assert cli.results()[3]["outputs"] == ({"n": 7} if has_output else {"stdout": f"{job}\n"})
-    assert cli("logs run 3").stderr == "said\n"
-    assert snapshot(tmp_path / "run") == before
+    changed = {path for path, _ in snapshot(tmp_path / "run").items() ^ before.items()}
+    # The worker may add a report meanwhile.
+    assert {path for path in changed if path in before or path.parent.name != "reports"} == set()
     assert cli("resume run", code=1).stdout.split() == [job] * 9
     assert ledger(cli) == list(range(9))
