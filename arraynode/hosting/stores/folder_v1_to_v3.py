@@ -1,9 +1,9 @@
 """Reads the description in versions 1 to 3 of a run folder's store, which had a key for each executor."""
 
-from typing import Any
+from typing import Any, Literal
 
 import cattrs
-from attrs import evolve, fields
+from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.upstream import Outputs
@@ -11,7 +11,8 @@ from arraynode.core.upstream import Outputs
 
 def upgraded(plan: dict[str, Any]) -> dict[str, Any]:
     converter = cattrs.Converter()
-    converter.register_structure_hook(fields(ArraySpec).batch.type, lambda batch, _kind: batch)
+    # These versions stored a batch only as a number.
+    converter.register_structure_hook(int | Literal["auto"], lambda batch, _: int(batch))
     spec = converter.structure(plan["spec"], ArraySpec)
     if (upstream := plan.get("upstream")) and spec.task:
         link = {
