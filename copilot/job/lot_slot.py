@@ -93,7 +93,7 @@ class LotRun(JobControl):
         self._failed: dict[int, tuple[str, str]] = {}
         self._entries: list[Entry] = []
         self._doing: tuple[float | None, str] = None, ""
-        self._reported_doing = self._doing
+        self._reported_doing: tuple[float | None, str] = None, ""
 
     def run(self) -> Exception | None:
         """Return the error that held the lot up, if one did. The caller then calls `finish`."""
@@ -199,7 +199,7 @@ class LotRun(JobControl):
             self._given_back += 1
 
     def _take_news(self) -> LotNews:
-        self._reported_doing = doing = self._doing
+        doing = self._reported_doing = self._doing
         news = LotNews(self.lot.number, self._ended, self._failed, self._entries, self._given_back, *doing)
         self._ended, self._failed, self._entries, self._given_back = 0, {}, [], 0
         return news._replace(seconds=time.monotonic() - self._began)

@@ -10,13 +10,14 @@ from pathlib import Path
 from tests.benchmarks.harness import Pair, timed
 
 RUNS = 5000
+XARGS_RUNS = 20_000
 STARTS = 20
 ARRAYNODE = str(Path(sys.executable).with_name("arraynode"))
-WORK = f"{RUNS:,} runs of true, 2 at a time"
+WORK = "{:,} runs of true, 2 at a time"
 
 
-def seconds_of(*command, times=1):
-    numbers = "".join(f"{number}\n" for number in range(RUNS))
+def seconds_of(*command, times=1, runs=RUNS):
+    numbers = "".join(f"{number}\n" for number in range(runs))
     with tempfile.TemporaryDirectory() as scratch:
 
         def run():
@@ -28,30 +29,30 @@ def seconds_of(*command, times=1):
         return timed(run)
 
 
-def ours():
+def ours(runs=RUNS):
     # By its path, so that no side can use a shell's built-in.
     return seconds_of(
-        ARRAYNODE, "run", "--dir=run", "--items=-", "-j2", "--", shutil.which("true"), "{{item}}"
+        ARRAYNODE, "run", "--dir=run", "--items=-", "-j2", "--", shutil.which("true"), "{{item}}", runs=runs
     )
 
 
 @contextmanager
 def gnu_parallel():
     peer = ["parallel", "--joblog", "log", "-j2", shutil.which("true")]
-    yield Pair(WORK, "parallel", ours, lambda: seconds_of(*peer), target_ratio=1 / 4)
+    yield Pair(WORK.format(RUNS), "parallel", ours, lambda: seconds_of(*peer), target_ratio=1 / 4)
 
 
 @contextmanager
 def xargs():
     peer = ["xargs", "-P2", "-n1", shutil.which("true")]
-    yield Pair(WORK, "xargs", ours, lambda: seconds_of(*peer), target_ratio=1 / 0.8)
+    yield Pair(WORK.format(XARGS_RUNS), "xargs", lambda: ours(XARGS_RUNS), lambda: seconds_of(*peer, runs=XARGS_RUNS), target_ratio=1 / 0.8)
 
 
 @contextmanager
 def hyperqueue():
     """It keeps each task's stdout and stderr, as it does by default, but no journal."""
     peer = [sys.executable, "-P", Path(__file__).with_name("on_hyperqueue.py"), shutil.which("true")]
-    yield Pair(WORK, "HyperQueue", ours, lambda: seconds_of(*peer), target_ratio=1)
+    yield Pair(WORK.format(RUNS), "HyperQueue", ours, lambda: seconds_of(*peer), target_ratio=1)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import errno
 import uuid
 
 import pytest
@@ -128,7 +129,7 @@ def test_storage_out_of_reach_blocks_the_map_and_runs_nothing_twice(executor, tm
     spec = make_spec(f"memory://{uuid.uuid4().hex}", "echo ran >> runs")
 
     def unreachable(*_):
-        raise storage.StorageUnavailable("no route")
+        raise OSError(errno.EHOSTUNREACH, "no route")
 
     with monkeypatch.context() as patch:
         patch.setattr(MemoryFileSystem, "put_file", unreachable)

@@ -67,9 +67,7 @@ def test_an_idle_writer_fails_its_item(executor, prefix, short_idle):
 
 
 @pytest.mark.parametrize(("outputs", "outcome"), [(FILE, COMMITTED), ({}, CUT)])
-def test_a_monitor_that_never_ends_is_not_waited_for_for_ever(
-    executor, prefix, in_workers, outputs, outcome
-):
+def test_a_monitor_that_never_ends_is_not_waited_for_for_ever(executor, prefix, in_workers, outputs, outcome):
     in_workers("from copilot.job import leftovers; leftovers.PATIENCE_SECONDS = 1")
     script = "touch $ARRAYNODE_OUTPUTS/out; while :; do echo tick; sleep 0.05; done &"
     assert run(executor, bash(prefix, script, outputs=outputs)) == outcome
