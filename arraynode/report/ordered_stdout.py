@@ -39,7 +39,7 @@ class OrderedStdout(StatusFollower):
             self._progress.update(status)
 
     def _print_finished(self, archive: Archive, status: Status) -> None:
-        reads = (partial(self._begin, archive, subtask) for subtask in self._cursor.peek(status))
+        reads = (partial(self._begin, archive, subtask) for subtask in self._finished(archive, status))
         for subtask, head in archive.in_order(reads):
             if self._is_leaving:
                 return
@@ -49,6 +49,14 @@ class OrderedStdout(StatusFollower):
             self._offset = 0
             if not (archive.is_local or self._status.done):
                 self._progress.update(self._status)
+
+    def _finished(self, archive: Archive, status: Status) -> Iterator[Subtask]:
+        """Yield the items that may be printed, each with its row of the journal at hand."""
+        at_hand = range(0)
+        for subtask in self._cursor.peek(status):
+            if subtask.index not in at_hand:
+                at_hand = next(archive.reading_ahead(subtask.index, status.size))
+            yield subtask
 
     def _begin(self, archive: Archive, subtask: Subtask) -> tuple[Subtask, bytes]:
         """Read the start of an item's stdout, which for most items is all of it."""

@@ -4,6 +4,7 @@ from functools import partial
 
 from attrs import evolve
 
+from copilot.formats.layout import STDOUT_FILE
 from copilot.formats.records import Commit, ErrorRecord, Record
 from copilot.job import failures
 from copilot.job.control import GaveWay, JobControl, Stopped
@@ -95,11 +96,13 @@ class AttemptRun:
 
     def _save(self, record: Record) -> Record:
         """Return how the attempt ended after all: one whose commit was refused has failed."""
-        is_stopped = record is STOPPED
-        if not is_stopped:
-            record = evolve(record, span=self._execution.span)
-        if isinstance(record, Commit) and not self._steps.outputs:
-            record = record.with_stdout(self._execution.stdout.checksum)
+        is_stopped, execution = record is STOPPED, self._execution
+        if isinstance(record, Commit):
+            # The result of a task that declares no output is its stdout.
+            printed = {} if self._steps.outputs else {STDOUT_FILE: execution.stdout.checksum}
+            record = Commit(record.outputs, span=execution.span, files={**record.files, **printed})
+        elif not is_stopped:
+            record = evolve(record, span=execution.span)
         try:
             # A write that got no answer may have landed, so a stop cannot call this off.
             self._control.retry(partial(self._store, None if is_stopped else record), stoppable=False)

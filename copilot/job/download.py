@@ -10,6 +10,7 @@ from typing import Any
 from copilot import storage
 from copilot.formats.types import COLLECTIONS, PATHS, ValueType
 from copilot.formats.values import checked, to_text
+from copilot.job.scratch import write_all
 
 _ORIGINALS = ".files"
 """Holds each downloaded file under its own name. No input's name starts with a dot."""
@@ -30,11 +31,12 @@ def download_inputs(
     folder. With `link_from`, the folder where relative paths start, what is on this machine is linked,
     not copied, and keeps its path. `copies` is given the path of each copy, by its source.
     """
-    if not os.path.isdir(folder := os.path.abspath(folder)):
+    if not os.path.isdir(folder := os.fspath(folder)):
         os.makedirs(folder)
+    folder = folder if folder.startswith("/") else os.path.abspath(folder)
     local, fetch = {}, partial(_fetch, link_from, {} if copies is None else copies)
     for name, type in input_types.items():
-        value, path = checked(values[name], type), os.path.join(folder, name)
+        value, path = checked(values[name], type), f"{folder}/{name}"
         if value is not None and type.required.kind in PATHS and not (link_from and storage.is_local(value)):
             original = os.path.join(_ORIGINALS, name, _own_name(value) or name)
             os.makedirs(os.path.join(folder, _ORIGINALS, name))
@@ -61,8 +63,12 @@ def _write(value: Any, type: ValueType, path: str, fetch: Callable[[str, str, st
     elif type.kind in PATHS:
         fetch(value, type.kind, path)
     else:
-        with open(path, "xb") as file:
-            file.write(to_text(value, type).encode(errors="surrogateescape"))
+        data = to_text(value, type).encode(errors="surrogateescape")
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            write_all(file, data)
+        finally:
+            os.close(file)
 
 
 def _fetch(link_from: str | None, copies: dict[str, str], url: str, kind: str, path: str) -> None:

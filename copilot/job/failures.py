@@ -3,8 +3,7 @@
 import errno
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 from copilot.formats.records import ErrorRecord, Verdict
 from copilot.limits.capacity import is_shortage
@@ -35,15 +34,20 @@ class Failure(Exception):
         self.record = ErrorRecord(verdict, cause, str(message))
 
 
-@contextmanager
-def blame(failure_of: Callable[[Exception], Failure]) -> Iterator[None]:
-    """Turn an error in the block into a Failure, unless it is one that no attempt pays for."""
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        if isinstance(error, StorageUnavailable) or is_shortage(error) or is_disk_trouble(error):
-            raise
-        raise failure_of(error) from error
+class blame:  # noqa: N801 - used like `suppress`, and a third of the cost of a generator
+    """Turns an error in the block into a Failure, unless it is one that no attempt pays for."""
+
+    def __init__(self, failure_of: Callable[[Exception], Failure]) -> None:
+        self._failure_of = failure_of
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, OSError | ValueError) and not (
+            isinstance(error, StorageUnavailable) or is_shortage(error) or is_disk_trouble(error)
+        ):
+            raise self._failure_of(error) from error
 
 
 def is_disk_trouble(error: Exception) -> bool:

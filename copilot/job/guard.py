@@ -30,6 +30,10 @@ def continue_under_guard() -> None:
         _end_with(pid)
     os.close(held)
     os.setsid()
+    # A descriptor that this command was given is not for its tasks.
+    for descriptor in {*map(int, os.listdir("/dev/fd"))} - {0, 1, 2}:
+        with contextlib.suppress(OSError):
+            os.set_inheritable(descriptor, False)
     reaper.adopt_orphans()
     atexit.register(reaper.end_descendants, MARK)
     start_thread(threading.Thread(target=_watch, args=[lifeline], name="arraynode-guard", daemon=True))

@@ -7,6 +7,7 @@ from pathlib import Path
 from copilot import storage
 from copilot.formats.checksums import Checksum
 from copilot.job.failures import TAIL_BYTES
+from copilot.job.scratch import write_all
 
 
 class Log:
@@ -39,8 +40,7 @@ class Log:
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             self.is_big, data = True, self._recent
         if self._file is not None:
-            while data:
-                data = data[os.write(self._file, data) :]
+            write_all(self._file, data)
             self._recent = self._recent[-TAIL_BYTES:]
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.control import GaveWay, JobControl
 from copilot.job.lots import Lot, LotNews, LotTask, Site, SiteRules, StartRequest
 from copilot.job.machine import MachineWorkplace
+from copilot.job.scratch import write_all
 from copilot.job.steps import Steps
 from copilot.job.workplace import SmallLogs
 
@@ -143,9 +144,7 @@ class LotRun(JobControl):
         if self._log is None:
             path = lots.lot_log(folder, self.lot.number)
             self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        data = entry.encode()
-        while data:
-            data = data[os.write(self._log, data) :]
+        write_all(self._log, entry.encode())
         self.show(entry)
 
     def timeout_seconds(self) -> float | None:

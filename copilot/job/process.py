@@ -1,6 +1,5 @@
 """One task's process: its start, its output and its end."""
 
-import contextlib
 import errno
 import os
 import select
@@ -17,6 +16,8 @@ GRACE_SECONDS = 2.0
 _READ_BYTES = 1 << 16
 _READS_AFTER_EXIT = 32
 _LONGEST_POLL_SECONDS = 3600
+_NO_STDIN = os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0
+_IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
 
 
 class Process:
@@ -24,7 +25,7 @@ class Process:
 
     def __init__(
         self,
-        argv: Sequence[str],
+        argv: list[str],
         program: str,
         env: Mapping[bytes, bytes],
         cwd: str,
@@ -143,14 +144,20 @@ class Process:
 
 
 def _spawn(
-    argv: Sequence[str], program: str, env: Mapping[bytes, bytes], cwd: str, stdout: int, stderr: int
+    argv: list[str], program: str, env: Mapping[bytes, bytes], cwd: str, stdout: int, stderr: int
 ) -> int:
-    # os.posix_spawn cannot start a session in a Python that was built for an old glibc, as conda's are.
+    """Start the task, and return its pid. The caller holds `reaper.SPAWNING`."""
+    os.chdir(cwd)
+    streams = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2), _NO_STDIN]
+    try:
+        return os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+    except NotImplementedError:
+        pass
+    # A Python that was built for an old glibc, as conda's are, can start a session only in this slower way.
     task = subprocess.Popen(
         argv,
         executable=program,
         env=env,
-        cwd=cwd,
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
@@ -165,6 +172,7 @@ def _exit_descriptor(pid: int) -> int | None:
 
     That takes Linux 5.3, and a Python that was built for it. Without one, the exit is looked for often.
     """
-    with contextlib.suppress(AttributeError, OSError):
+    try:
         return os.pidfd_open(pid)
-    return None
+    except (AttributeError, OSError):
+        return None

@@ -48,6 +48,12 @@ class Scratch:
             os.close(note)
 
 
+def write_all(descriptor: int, data: bytes) -> None:
+    """A file object would do this too, but making one costs more than the write."""
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
 def is_empty(folder: str) -> bool:
     """Whether it is still a folder that the next task could use as it is."""
     try:

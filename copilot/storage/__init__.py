@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
 from copilot.errors import Error
-from copilot.storage import http_files, remote
+from copilot.storage import remote
 from copilot.storage.errors import MissingDriver as MissingDriver
 from copilot.storage.errors import NoSuchBucket as NoSuchBucket
 from copilot.storage.errors import StorageRefused as StorageRefused
@@ -69,7 +69,9 @@ def exists(url: str) -> bool:
         if is_local(url):
             os.stat(local_path(url))
         elif is_http(url):
-            http_files.facts_of(url)
+            from copilot.storage.http_files import facts_of
+
+            facts_of(url)
         else:
             with remote.file_system(url) as (fs, target):
                 fs.info(target)

@@ -18,7 +18,6 @@ from copilot.storage.errors import (
     store_code,
     translated,
 )
-from copilot.storage.http_files import HttpStream
 from copilot.storage.resuming import next_piece
 from copilot.urls import azure_account, is_http
 
@@ -95,7 +94,12 @@ def open_file(url: str) -> BinaryIO:
     """A stream costs S3 a request before its first read. Most files are short, and come whole in one."""
     if is_s3(url) and len(head := read_range(url, 0, _SHORT_BYTES)) < _SHORT_BYTES:
         return io.BytesIO(head)
-    return io.BufferedReader(HttpStream(url) if is_http(url) else RemoteStream(url), CHUNK_BYTES)
+    if not is_http(url):
+        return io.BufferedReader(RemoteStream(url), CHUNK_BYTES)
+    # Importing Python's HTTP client would take a third of a local worker's start.
+    from copilot.storage.http_files import HttpStream
+
+    return io.BufferedReader(HttpStream(url), CHUNK_BYTES)
 
 
 def read_range(url: str, start: int, end: int | None) -> bytes:
