@@ -147,3 +147,16 @@ def test_bad_usage_is_named(flags, named):
     result = CliRunner().invoke(main, f"run {flags}")
     assert (result.exit_code, os.listdir()) == (2, [])
     assert named in result.stderr
+
+
+@pytest.mark.parametrize("victim", ["none", "first", "second"])
+def test_a_daemon_with_no_trace_of_its_task_ends_with_either_process_of_the_job(tmp_path, victim):
+    daemon = "(env -i setsid sh -c 'echo $$ > pid; exec sleep 600' > /dev/null 2>&1 &)"
+    given = arguments(str(tmp_path / "data"), f"{daemon}; until [ -e open ]; do sleep 0.01; done")
+    command = [sys.executable, "-m", "copilot", *given]
+    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as copilot:
+        left = psutil.Process(int(until(lambda: Path("pid").exists() and Path("pid").read_text())))
+        [second] = psutil.Process(copilot.pid).children()
+        {"none": Path("open").touch, "first": copilot.kill, "second": second.kill}[victim]()
+    assert copilot.returncode == (0 if victim == "none" else -9)
+    until(lambda: is_gone(left) and is_gone(second))
