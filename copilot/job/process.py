@@ -150,7 +150,9 @@ def _spawn(
     os.chdir(cwd)
     streams = [(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2), _NO_STDIN]
     try:
-        return os.posix_spawn(program, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
+        return os.posix_spawn(
+            program, argv, env, file_actions=streams, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+        )
     except NotImplementedError:
         pass
     # A Python that was built for an old glibc, as conda's are, can start a session only in this slower way.

@@ -45,7 +45,13 @@ def gnu_parallel():
 @contextmanager
 def xargs():
     peer = ["xargs", "-P2", "-n1", shutil.which("true")]
-    yield Pair(WORK.format(XARGS_RUNS), "xargs", lambda: ours(XARGS_RUNS), lambda: seconds_of(*peer, runs=XARGS_RUNS), target_ratio=1 / 0.8)
+    yield Pair(
+        WORK.format(XARGS_RUNS),
+        "xargs",
+        lambda: ours(XARGS_RUNS),
+        lambda: seconds_of(*peer, runs=XARGS_RUNS),
+        target_ratio=1 / 0.8,
+    )
 
 
 @contextmanager

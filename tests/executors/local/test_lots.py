@@ -84,7 +84,9 @@ def test_a_suspended_lot_starts_no_more_and_goes_on_later(executor, prefix, tmp_
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
-def test_only_the_item_that_ran_pays_for_a_killed_worker(executor, prefix, tmp_path, patient_slots, in_bucket):
+def test_only_the_item_that_ran_pays_for_a_killed_worker(
+    executor, prefix, tmp_path, patient_slots, in_bucket
+):
     spec = spec_where(f"memory://{uuid.uuid4().hex}" if in_bucket else prefix, 5, HANG)
     executor.assign(spec, ALL)
     (task := process_in(tmp_path / "pid")).parent().kill()
@@ -95,12 +97,18 @@ def test_only_the_item_that_ran_pays_for_a_killed_worker(executor, prefix, tmp_p
     assert (log(spec, index=4), record(spec, 5).cause) == (b"4\n", "killed by SIGKILL")
 
 
-def test_the_end_of_a_map_stops_what_runs_and_leaves_the_rest_unstarted(executor, prefix, tmp_path, patient_slots):
+def test_the_end_of_a_map_stops_what_runs_and_leaves_the_rest_unstarted(
+    executor, prefix, tmp_path, patient_slots
+):
     spec, over = spec_where(prefix, 5, HANG), evolve(ALL, may_start=False, is_over=True)
     executor.assign(spec, ALL)
     task = process_in(tmp_path / "pid")
     seen = progress_when(executor, spec, lambda seen: seen.failed, over)
-    assert (len(seen.committed), seen.failed[5, 0].verdict, len(seen.unstarted)) == (5, Verdict.STOPPED, SIZE - 6)
+    assert (len(seen.committed), seen.failed[5, 0].verdict, len(seen.unstarted)) == (
+        5,
+        Verdict.STOPPED,
+        SIZE - 6,
+    )
     assert is_gone(task)
 
 
