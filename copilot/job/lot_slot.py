@@ -14,7 +14,7 @@ from copilot.job import lots
 from copilot.job.attempt import AttemptRun
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.control import GaveWay, JobControl
-from copilot.job.lots import Lot, LotNews, LotTask, Site, SiteRules, StartRequest
+from copilot.job.lots import Lot, LotNews, LotTask, SiteOpened, SiteRules, StartRequest
 from copilot.job.machine import MachineWorkplace
 from copilot.job.scratch import write_all
 from copilot.job.steps import Steps
@@ -33,7 +33,7 @@ class LotWorkplace(MachineWorkplace):
 
     rules: SiteRules
 
-    def __init__(self, site: Site, worker_mark: str) -> None:
+    def __init__(self, site: SiteOpened, worker_mark: str) -> None:
         super().__init__(
             site.prefix,
             site.uid,

@@ -26,7 +26,7 @@ from copilot.job.lots import (
     LotOrder,
     MemoryAnswer,
     MemoryCall,
-    Site,
+    SiteOpened,
     SiteClosed,
     SiteRules,
     Wire,
@@ -63,7 +63,7 @@ class _LotWorker:
     def __init__(self, mark: str) -> None:
         self._mark = mark
         self._wire, self._sending = Wire(socket.socket(fileno=sys.stdin.fileno())), threading.Lock()
-        self._sites: dict[int, Site] = {}
+        self._sites: dict[int, SiteOpened] = {}
         self._rules: dict[int, SiteRules] = {}
         self._places: dict[int, LotWorkplace] = {}
         self._runs: dict[int, LotRun] = {}
@@ -97,7 +97,7 @@ class _LotWorker:
                 self._begin(message)
             case LotOrder(lot, verb) if run := self._runs.get(lot):
                 run.obey(verb)
-            case Site():
+            case SiteOpened():
                 self._sites[message.key] = message
             case SiteRules(key):
                 self._rules[key] = message

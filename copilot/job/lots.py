@@ -16,7 +16,7 @@ _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 18
 
 
-class Site(NamedTuple):
+class SiteOpened(NamedTuple):
     """Opens a map's workplace in a worker."""
 
     key: int

@@ -52,17 +52,17 @@ def run_job(
             if (before := signal.getsignal(number)) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, before)
                 signal.signal(number, partial(job.on_signal, stack))
-        with contextlib.suppress(_Overdue):
+        with contextlib.suppress(_TransferTooLate):
             job.run(stack, follows_success, env)
     return job.records
 
 
-class _Overdue(BaseException):
+class _TransferTooLate(BaseException):
     """Breaks off a transfer that is still under way long after a stop."""
 
 
-def _raise_overdue(*_: object) -> NoReturn:
-    raise _Overdue
+def _break_off(*_: object) -> NoReturn:
+    raise _TransferTooLate
 
 
 class _ScriptJob(JobControl):
@@ -77,7 +77,7 @@ class _ScriptJob(JobControl):
 
     def on_signal(self, stack: contextlib.ExitStack, *_: object) -> None:
         if not self.is_stopped:
-            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, _raise_overdue))
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, _break_off))
             stack.callback(signal.alarm, 0)
             signal.alarm(round(_STOP_SECONDS))
         self.stop()

@@ -17,7 +17,7 @@ from arraynode.core.jobs import Observation
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import Backend, JobState, Submission
 from arraynode.executors.local.maps import HeldLot, LocalMap
-from arraynode.executors.local.workers import WorkerProcess, WorkerProcesses
+from arraynode.executors.local.workers import LocalWorker, LocalWorkers
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.executors.traits import Traits
 from copilot.job import lots
@@ -47,7 +47,7 @@ class LocalBackend(Backend):
     def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
         self.traits = Traits(name="local", queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)
         self.lock = threading.Lock()
-        self._processes, self._workers = processes, WorkerProcesses()
+        self._processes, self._workers = processes, LocalWorkers()
         self._new_workplace = partial(
             JournalWorkplace, cwd=cwd, work_dir=work_dir, env=env, mark=self._workers.mark
         )
@@ -198,7 +198,7 @@ class LocalBackend(Backend):
             os.read(self._wake_reader, 4096)
         return ready
 
-    def _hear(self, worker: WorkerProcess, ready: Mapping[int, int]) -> None:
+    def _hear(self, worker: LocalWorker, ready: Mapping[int, int]) -> None:
         if not worker.stderr.closed and worker.stderr.fileno() in ready:
             worker.read_stderr()
         worker.wire.flush()
@@ -231,7 +231,7 @@ class LocalBackend(Backend):
             lot.worker.lots.remove(news.lot)
         lot.map.hear(lot, news)
 
-    def _bury(self, worker: WorkerProcess) -> None:
+    def _bury(self, worker: LocalWorker) -> None:
         loss = self._workers.bury(worker)
         for number in sorted(worker.lots, reverse=True):
             if loss:

@@ -20,7 +20,7 @@ from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import JobState
 from arraynode.executors.local.lines import Change, JobLine, RangeLine
-from arraynode.executors.local.workers import WorkerProcess
+from arraynode.executors.local.workers import LocalWorker
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.storage.inputs.staging import task_and_prefix
 from copilot.formats.records import ErrorRecord
@@ -59,7 +59,7 @@ class HeldLot:
     map: "LocalMap"
     line: JobLine | RangeLine
     job: str | None
-    worker: WorkerProcess
+    worker: LocalWorker
     slot: int
     left: deque[Attempt]
     """The attempts that have neither ended nor been given back."""
@@ -165,7 +165,7 @@ class LocalMap:
         self,
         line: JobLine | RangeLine,
         number: int,
-        worker: WorkerProcess,
+        worker: LocalWorker,
         *,
         slots: int,
         cuts: int,
@@ -249,7 +249,7 @@ class LocalMap:
             return self._fault.reason
         return f"the executor cannot go on: {self._fault}" if self._fault else ""
 
-    def _send_rules(self, worker: WorkerProcess) -> None:
+    def _send_rules(self, worker: LocalWorker) -> None:
         assert self.place is not None
         spec, key = self.latest_spec(), self.place.site.key
         is_by_ranges = self.ranges and not self.jobs.states

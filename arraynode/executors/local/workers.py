@@ -24,7 +24,7 @@ from copilot.job.lot_worker import serve
 serve(mark, int(limit))"""
 
 
-class WorkerProcess:
+class LocalWorker:
     def __init__(self, mark: str) -> None:
         self.mark = mark
         """Is in the mark of each of its tasks, and names its scratch folders."""
@@ -88,34 +88,34 @@ def _import_path() -> list[str]:
     return [*filter(os.path.isabs, sys.path), root]
 
 
-class WorkerProcesses:
+class LocalWorkers:
     """Up to one worker for each CPU, and more only if a low limit on descriptors needs them."""
 
     def __init__(self) -> None:
         self.mark = os.urandom(8).hex()
         """Is in the mark of every worker. It keeps the late workers of an earlier executor apart."""
-        self.live: list[WorkerProcess] = []
+        self.live: list[LocalWorker] = []
         self._cpus, self._numbers = cpu_count(), itertools.count()
         self._deaths, self._has_lost_one = 0, False
 
-    def with_room(self) -> WorkerProcess:
+    def with_room(self) -> LocalWorker:
         """Return the worker for one more lot. Raises OSError if that cannot be started."""
         free = [worker for worker in self.live if len(worker.lots) < worker.most_slots]
         best = min(free, key=lambda worker: len(worker.lots), default=None)
         if best and not (best.lots and len(self.live) < self._cpus):
             return best
         try:
-            self.live.append(WorkerProcess(f"{self.mark}-{next(self._numbers):06}"))
+            self.live.append(LocalWorker(f"{self.mark}-{next(self._numbers):06}"))
         except OSError:
             if best:
                 return best
             raise
         return self.live[-1]
 
-    def note_ready(self, worker: WorkerProcess) -> None:
+    def note_ready(self, worker: LocalWorker) -> None:
         worker.is_ready, self._deaths = True, 0
 
-    def bury(self, worker: WorkerProcess) -> ErrorRecord | None:
+    def bury(self, worker: LocalWorker) -> ErrorRecord | None:
         """Forget a worker that has died. Return the failure of the attempts that it ran, if they pay."""
         self.live.remove(worker)
         worker.hang_up()

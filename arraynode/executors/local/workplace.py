@@ -20,7 +20,7 @@ from copilot.formats.entries import Entry, read_entries
 from copilot.formats.records import ErrorRecord
 from copilot.job import orphans, scratch
 from copilot.job.checkpoints import CheckpointFolders
-from copilot.job.lots import Site, lot_log
+from copilot.job.lots import SiteOpened, lot_log
 
 _SITE_KEYS = itertools.count()
 
@@ -72,7 +72,7 @@ class JournalWorkplace:
             self._checkpoints = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
             self._clean_up = stack.pop_all()
         where = storage.absolute(prefix), uid, str(root), logs, (kept, owner), cwd
-        self.site = Site(next(_SITE_KEYS), *where, env, dict(os.environ), name)
+        self.site = SiteOpened(next(_SITE_KEYS), *where, env, dict(os.environ), name)
 
     def look_up(self, attempts: Sequence[Attempt]) -> dict[Attempt, Outcome]:
         """Return the outcomes of those attempts that have a record."""
