@@ -1,6 +1,6 @@
 """Reads the description in versions 1 to 3 of a run folder's store, which had a key for each executor."""
 
-from typing import Any
+from typing import Any, Literal
 
 import cattrs
 from attrs import evolve
@@ -10,7 +10,10 @@ from arraynode.core.upstream import Outputs
 
 
 def upgraded(plan: dict[str, Any]) -> dict[str, Any]:
-    spec = cattrs.structure(plan["spec"], ArraySpec)
+    converter = cattrs.Converter()
+    # These versions stored a batch only as a number.
+    converter.register_structure_hook(int | Literal["auto"], lambda batch, _: int(batch))
+    spec = converter.structure(plan["spec"], ArraySpec)
     if (upstream := plan.get("upstream")) and spec.task:
         link = {
             "uid": upstream["uid"],
