@@ -24,6 +24,8 @@ from arraynode.cli.spellings import (
 )
 
 COUNT = click.IntRange(min=0)
+ARGUMENTS = "arraynode.arguments"
+"""The key in the context's `meta` for the words after `run`."""
 IS_DOCUMENT = "arraynode.is_document"
 """The key in the context's `meta` that says whether the first word after the flags names a document."""
 
@@ -79,9 +81,15 @@ POLICY = (
     _flag("--output-prefix", "URL", "A new or empty place for outputs and logs.  [default: DIR/data]"),
     _repeated("--publish", "NAME=TEMPLATE", "Copy an output to this name.", partial(pairs, what="TEMPLATE")),
     _flag("--cache", "URL", "A folder or bucket of results that any run may reuse."),
-    _repeated("--env", "NAME=VALUE", "An environment variable. Locally it may hold {{slot}}.", pairs),
-    _flag("-j --jobs parallelism", "N", "Run N at once.  [default: CPUs]", type=_POSITIVE),
-    _flag("--batch", "B", "Give a slot, pod or job B items in a row, or auto.  [default: 1]", batch),
+    _repeated("--env", "NAME=VALUE", "An environment variable. It may hold {{slot}}.", pairs),
+    _flag(
+        "-j --jobs parallelism",
+        "N",
+        "Run N processes, pods or jobs at once.  [default: CPUs]",
+        type=_POSITIVE,
+    ),
+    _flag("--batch", "B", "Items in a row for a pod or job; auto: workers.  [default: 1]", batch),
+    _flag("--slots", "N", "Pods, Slurm: items at once in each. Implies --batch auto.", type=_POSITIVE),
     _flag("--rate", "N/s", "Start at most so many attempts, such as 50/s, 600/m or 10/h."),
     _flag("--retries", "N", "Try a failed item N more times.  [default: 0]", type=COUNT),
     _flag("--system-retries", "N", "The same, if it was not at fault.  [default: 3]", type=COUNT),
@@ -133,10 +141,12 @@ PODS = (
     ),
     _time("--start-timeout start_timeout_seconds", "TIME", "Pods: wait for a start, or off.  [default: 5m]"),
 )
+DETACH = _flag("--detach", None, "Return once the map has a runner that outlasts this shell.", is_flag=True)
 RUN = (
     *TASK,
     *POLICY,
     _flag("--dry-run", None, "Print the commands or the first job, and start nothing.", is_flag=True),
+    DETACH,
     _flag(
         "--dir folder", "DIR", "The run folder.  [default: in .arraynode/]", type=click.Path(path_type=Path)
     ),
@@ -160,4 +170,4 @@ CHANGES = (
     _time("--timeout timeout_seconds", "TIME", "A new limit on an attempt, or off."),
     _flag("--retries", "N", "A new number of retries.", type=COUNT),
 )
-RETRY = (_flag("--only", "INDEXES", "Just these items, such as 3,7-9."), *CHANGES)
+RETRY = (_flag("--only", "INDEXES", "Just these items, such as 3,7-9."), *CHANGES, DETACH)

@@ -15,8 +15,8 @@ from typing import Any, Self, cast
 import click
 from attrs import evolve, fields_dict, frozen
 
-from arraynode.cli.flags import AGENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
-from arraynode.core.batching import auto_batch
+from arraynode.cli.detaching import check_stream
+from arraynode.cli.flags import AGENTS, ARGUMENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.document.changes import overridden
@@ -60,6 +60,9 @@ class RunFlags:
     """If so, `command` is the document's path."""
     executor: str | None
     dry_run: bool
+    detach: bool
+    arguments: Sequence[str]
+    """The words after `run`, from which a detached runner opens the stream again."""
     task: Mapping[str, Any]
     policy: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -72,6 +75,8 @@ class RunFlags:
             is_document=ctx.meta.get(IS_DOCUMENT, False),
             executor=ctx.params["executor"],
             dry_run=ctx.params.get("dry_run", False),
+            detach=ctx.params.get("detach", False),
+            arguments=ctx.meta.get(ARGUMENTS, ()),
             task=given(ctx, TASK),
             policy=given(ctx, POLICY),
             options=given(ctx, (*AGENTS, *SLURM, *PODS)),
@@ -130,24 +135,23 @@ def under_flags(
     """`spec` with the flags laid over it, and with the size of the items, which were read from `sources`."""
     policy, task, earlier = dict(flags.policy), cast(Task, spec.task), earlier_description(folder)
     names = policy.pop("publish", None)
-    if chooses_batch := policy.get("batch") == "auto":
-        del policy["batch"]
+    if "slots" in policy:
+        policy.setdefault("batch", "auto")
+    elif policy.get("batch") == "auto" and earlier and not spec.slots:
+        # A map keeps its batch for life, and earlier releases turned `auto` into a number.
+        policy["batch"] = earlier[0].batch
     if "output_prefix" in policy:
         policy["output_prefix"] = stored_prefix(policy["output_prefix"], folder)
     if "cache" in policy:
         policy["cache"] = stored_location("--cache", policy["cache"])
     # A wrong policy is refused before a million items are read.
     spec, settings = _kind_of_settings(spec, flags).of(spec, **policy, **flags.options)
-    if not settings.traits.has_slots:
-        spec.refuse_slot()
+    settings.check_slot(spec)
     if spec.has_late_rows:
         digest = next((f"run {outputs.uid}" for outputs in spec.upstreams.values()), "stream")
     else:
         size, digest = measure(items, task)
         spec = evolve(spec, size=size)
-    if chooses_batch:
-        best = auto_batch(None if spec.open else spec.size, spec.parallelism) if settings.starts_slowly else 1
-        spec = evolve(spec, batch=earlier[0].batch if earlier else best)  # A map keeps its batch for life.
     if publication := Publication(names, settings.cwd) if names else None:
         reserved = [
             *own_places(folder),
@@ -172,6 +176,8 @@ def _check_arriving(flags: RunFlags) -> None:
         _refuse_any(arriving, "cannot be given with a document: give the command after --")
     if "stream" in arriving and "files" not in flags.task:
         raise ValueError("--stream needs --items FILE, or --items - for standard input")
+    if "stream" in arriving and flags.detach:
+        check_stream(flags.task["files"])
     if flags.dry_run:
         _refuse_any(arriving, "cannot go with --dry-run, which needs all items first")
     if "publish" in flags.policy:

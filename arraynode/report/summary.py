@@ -30,17 +30,19 @@ _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
+    awaited = "" if has_runner else place.awaited_runner()
     status, settings = place.status, place.settings
     estimate = _estimate(place, status) if has_runner else None
     return {
         "name": place.spec.name,
         "phase": status.phase.label,
         "done": status.done,
-        "runner": has_runner,
+        "runner": has_runner or bool(awaited),
         "suspended": _is_suspended(place, status),
         "size": status.size,
         **({"open": status.open} if status.source else {}),
         "parallelism": place.spec.parallelism,
+        **({"slots": place.spec.slots} if place.spec.slots else {}),
         "counts": _counts(place, status, has_runner=has_runner),
         **({"cached": count_hits(status)} if place.spec.cache or "cached" in status.origins else {}),
         **({"generation": status.generation} if status.generation else {}),
@@ -48,7 +50,7 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
         "reason": status.reason or None,
-        "waiting": (_waiting(place, status) if has_runner else status.waiting) or None,
+        "waiting": (_waiting(place, status) if has_runner else awaited or status.waiting) or None,
         **({"abandoned": list(status.abandoned)} if status.abandoned else {}),
         "backlog": (has_runner and _backlog(place, status)) or None,
         "errors": [
@@ -71,15 +73,16 @@ def headline(place: Place, status: Status, *, has_runner: bool) -> str:
 
 def summarize(place: Place, *, has_runner: bool) -> str:
     status = place.status
-    stopped = not (status.done or has_runner)
-    lines = [headline(place, status, has_runner=has_runner)]
+    awaited = "" if has_runner else place.awaited_runner()
+    stopped = not (status.done or has_runner or awaited)
+    lines = [headline(place, status, has_runner=has_runner or bool(awaited))]
     lines.extend(describe_origins(status))
     lines.extend(describe_launches(place))
     if has_runner and (estimate := _estimate(place, status)):
         lines.append(f"rate: {estimate}")
     if status.reason:
         lines.append(f"reason: {status.reason}")
-    if has_runner and (waiting := _waiting(place, status)):
+    if waiting := _waiting(place, status) if has_runner else awaited:
         lines.append(f"waiting: {waiting}")
     if has_runner and (backlog := _backlog(place, status)):
         lines.append(f"backlog: {backlog}")
@@ -139,6 +142,7 @@ def jobs_left(place: Place) -> Iterator[str]:
     """A line about the jobs that outlive their runner, if there can be any."""
     if place.settings.traits.outlives_host and (count := place.status.live):
         jobs = place.settings.jobs_left.format(count=count, spec=place.spec)
+        jobs += ", as workers that get no new items" if place.spec.batch == "auto" else ""
         yield f"its {jobs}: a resume adopts them, and `{command_on(place, 'abort')}` ends them"
 
 
@@ -169,8 +173,8 @@ def _backlog(place: Place, status: Status) -> str:
         return "the results are being gathered"
     if status.phase.final or place.spec.suspend:
         return ""
-    counts, slots = visible_counts(status, tasks_live=True), place.spec.parallelism
-    need = f"a slot ({slots:,} at once)" if status.live >= slots else "their start"
+    counts, spec = visible_counts(status, tasks_live=True), place.spec
+    need = f"a slot ({spec.items_at_once:,} at once)" if status.live >= spec.parallelism else "their start"
     return describe_counts(
         {f"waiting for {need}": counts["pending"], "waiting for a retry": counts["retrying"]}
     )

@@ -14,8 +14,9 @@ from copilot.job import lots
 from copilot.job.attempt import AttemptRun
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.control import GaveWay, JobControl
-from copilot.job.lots import Lot, LotNews, LotTask, Site, SiteRules, StartRequest
+from copilot.job.lots import Lot, LotNews, LotTask, SiteOpened, SiteRules, StartRequest
 from copilot.job.machine import MachineWorkplace
+from copilot.job.scratch import write_all
 from copilot.job.steps import Steps
 from copilot.job.workplace import SmallLogs
 
@@ -32,7 +33,7 @@ class LotWorkplace(MachineWorkplace):
 
     rules: SiteRules
 
-    def __init__(self, site: Site, worker_mark: str) -> None:
+    def __init__(self, site: SiteOpened, worker_mark: str) -> None:
         super().__init__(
             site.prefix,
             site.uid,
@@ -93,7 +94,7 @@ class LotRun(JobControl):
         self._failed: dict[int, tuple[str, str]] = {}
         self._entries: list[Entry] = []
         self._doing: tuple[float | None, str] = None, ""
-        self._reported_doing = self._doing
+        self._reported_doing: tuple[float | None, str] = None, ""
 
     def run(self) -> Exception | None:
         """Return the error that held the lot up, if one did. The caller then calls `finish`."""
@@ -143,9 +144,7 @@ class LotRun(JobControl):
         if self._log is None:
             path = lots.lot_log(folder, self.lot.number)
             self._log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        data = entry.encode()
-        while data:
-            data = data[os.write(self._log, data) :]
+        write_all(self._log, entry.encode())
         self.show(entry)
 
     def timeout_seconds(self) -> float | None:
@@ -199,7 +198,7 @@ class LotRun(JobControl):
             self._given_back += 1
 
     def _take_news(self) -> LotNews:
-        self._reported_doing = doing = self._doing
+        doing = self._reported_doing = self._doing
         news = LotNews(self.lot.number, self._ended, self._failed, self._entries, self._given_back, *doing)
         self._ended, self._failed, self._entries, self._given_back = 0, {}, [], 0
         return news._replace(seconds=time.monotonic() - self._began)

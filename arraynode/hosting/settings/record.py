@@ -13,6 +13,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.document.changes import FOR_PODS, changed, overridden
 from arraynode.document.command import refuse_line_of_shell
 from arraynode.executors import Executor, Traits
+from arraynode.hosting.settings.detached import DetachedRunner, RunnerProcess
 from arraynode.items.sources import Items
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.results.publish_names import Publication
@@ -53,8 +54,6 @@ class RunSettings:
         *("interruptible", "start_timeout_seconds", "unschedulable_timeout_seconds"),
     )
     """The options that only some executors take."""
-    starts_slowly: ClassVar = False
-    """A job takes seconds to start, so `--batch auto` gives it several items."""
     has_journal: ClassVar = False
     """The records of a task with no outputs are in the journal of a local prefix."""
     jobs_left: ClassVar = ""
@@ -88,10 +87,16 @@ class RunSettings:
     def open(self, spec: ArraySpec, work_dir: str = "") -> AbstractContextManager[Executor]:
         raise ValueError("only the program that made this map's executor can run the map")
 
+    def detached_runner(self, spec: ArraySpec) -> DetachedRunner:
+        return RunnerProcess()
+
     def check(self, spec: ArraySpec) -> None:
         """Before each run, refuse once what would fail every item."""
         refuse_line_of_shell(task_and_prefix(spec)[0].command)
-        if not self.traits.has_slots:
+        self.check_slot(spec)
+
+    def check_slot(self, spec: ArraySpec) -> None:
+        if not (self.traits.has_slots or (spec.batch == "auto" and not spec.agent)):
             spec.refuse_slot()
 
     def check_cwd(self) -> None:
