@@ -94,9 +94,9 @@ class ArrayNode:
         """Run one round on a saved status. With `slots`, admit at most that many more jobs.
 
         Jobs start once the status that admits them is saved. An executor that queues is given up to `ahead`
-        jobs beyond the parallelism.
+        jobs beyond the parallelism. With `slots` below 0, that many workers finish what they run, and end.
         """
-        if slots is not None and (type(slots) is not int or slots < 0):
+        if slots is not None and (type(slots) is not int or (slots < 0 and self.spec.batch != "auto")):
             raise ValueError(f"slots must be a whole number from 0, not {slots!r}")
         return self._round(status, slots=slots, ahead=ahead if self._traits.queues else 0)
 
@@ -125,7 +125,10 @@ class ArrayNode:
             note_login_has_worked(spec.output_prefix)
 
         launching, new = abort_reason is None, self._take_new_batches(status)
-        seen = self._workers and self._workers.assign(spec, assignment(spec, status, launching=launching))
+        seen = None
+        if self._workers:
+            admitted = assignment(spec, status, launching=launching, fewer_workers=-min(slots or 0, 0))
+            seen = self._workers.assign(spec, admitted)
         if seen and self._limiter:
             self._limiter.spend(len(new))
         acted = bool(seen) or self._act(status, ahead, new, launching=launching)

@@ -26,7 +26,7 @@ class Assignment:
     shapes: Mapping[Attempt, Shape] = field(factory=dict)
     """Of the attempts that need more memory than the others, or must keep off spot nodes."""
     workers: int = 0
-    """How many jobs the status admits as workers."""
+    """How many jobs may be workers. Any beyond these are to finish what they run, and end."""
     expects_more: bool = False
     """Whether a later status may admit attempts that are not these, or their retries."""
     may_start: bool = True

@@ -64,7 +64,7 @@ def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
     ]
 
 
-def assignment(spec: ArraySpec, status: Status, *, launching: bool) -> Assignment:
+def assignment(spec: ArraySpec, status: Status, *, launching: bool, fewer_workers: int = 0) -> Assignment:
     """In place of `plan`, for an executor whose workers take ranges."""
     columns = status.columns
     odd = columns.held.where_nonzero(columns.off_spot.selected() | columns.memory_doublings.selected())
@@ -76,7 +76,7 @@ def assignment(spec: ArraySpec, status: Status, *, launching: bool) -> Assignmen
             )
             for row in columns.rows(list(odd))
         },
-        workers=status.workers,
+        workers=max(status.workers - fewer_workers, 0),
         expects_more=status.open or bool(columns.due.count(1)),
         may_start=launching and not (spec.suspend or status.phase.final),
         is_over=status.phase.final,

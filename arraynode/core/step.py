@@ -199,7 +199,9 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
     if not (progress := facts.seen.progress) or progress.window is None:
         limits += [spec.parallelism + facts.ahead - live, facts.slots]
     else:
-        limits.append(progress.window - live if draft.workers or facts.slots != 0 else 0)
+        limits.append(
+            progress.window - live if draft.workers or facts.slots is None or facts.slots > 0 else 0
+        )
     room = min(limit for limit in limits if limit is not None)
     stop = draft.size if facts.intake.ready is None else facts.intake.ready
     ready = (

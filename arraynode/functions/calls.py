@@ -16,7 +16,7 @@ from arraynode.functions.retrying import retry_after_seconds
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.failures import failure
 from arraynode.functions.worker.forwarding import handle_record, handle_warning
-from arraynode.report.progress import Progress, write_text
+from arraynode.report.progress import ProgressLine, write_text
 from copilot.formats.calls import FAILURES, RESULTS, Kind, Message
 
 UNSTARTED, STARTED, RETURNED = range(3)
@@ -25,7 +25,7 @@ _KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED}
 
 
 class Calls:
-    def __init__(self, is_retried: Callable[[Exception], bool], display: Progress) -> None:
+    def __init__(self, is_retried: Callable[[Exception], bool], display: ProgressLine) -> None:
         self.states = bytearray()
         """A byte an item. One that has failed stays STARTED until a job has reported that."""
         self.ended: dict[int, Any] = {}

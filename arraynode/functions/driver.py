@@ -40,7 +40,7 @@ from arraynode.hosting.run import Run
 from arraynode.hosting.settings.record import Function, RunSettings
 from arraynode.hosting.stores.folder import DEFAULT_PREFIX, FolderStore
 from arraynode.hosting.stores.store import LOOK_SECONDS, MemoryStore, SavedMap, Store, read_existing
-from arraynode.report.progress import Progress
+from arraynode.report.progress import ProgressLine
 from copilot import storage
 
 _SHORTEST_TURN_SECONDS = 0.001
@@ -64,7 +64,7 @@ class MapCall:
         self._function, self._options, self._stack, self._spreads = function, options, stack, spreads
         size = len(items) if isinstance(items, list) else None
         self._spec, self._settings = describe(function, options, size, keep_going=keep_going)
-        self._display = stack.enter_context(Progress(bar=options.get("progress"), stays=True))
+        self._display = stack.enter_context(ProgressLine(bar=options.get("progress"), stays=True))
         self.calls = Calls(retry_test(options.get("retry_on")), self._display)
         self._folder, code = self._open_folder()
         self._executor = None if is_local(options) else self._open_executor()

@@ -9,7 +9,7 @@ from attrs import evolve
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.places.place import Place
-from arraynode.report.progress import Progress
+from arraynode.report.progress import ProgressLine
 from arraynode.report.streams import STDOUT, write_all, write_stderr
 from arraynode.storage.records.archive import Archive, head_of
 from arraynode.storage.results.following import StatusFollower
@@ -22,7 +22,7 @@ class OrderedStdout(StatusFollower):
     def __init__(self, place: Place) -> None:
         super().__init__(place.status, ordered=True)
         self._place = place
-        self._progress = self._held.enter_context(Progress(lines=True, write=write_stderr))
+        self._progress = self._held.enter_context(ProgressLine(lines=True, write=write_stderr))
         self._shares_terminal = os.isatty(STDOUT)
         self._offset = 0
         """How much of the next item's stdout is printed, in case storage fails in the middle of it."""

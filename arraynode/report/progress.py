@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal or in a notebook, and a line now and then anywhere else."""
+"""ProgressLine on stderr: a bar on a terminal or in a notebook, and a line now and then anywhere else."""
 
 import io
 import os
@@ -28,7 +28,7 @@ def write_text(stream: TextIO | None, text: str) -> None:
         stream.flush()
 
 
-class Progress:
+class ProgressLine:
     """`bar` is by default whether someone is watching. Where there is no bar, `lines` asks for lines.
 
     With `stays`, the last bar is left standing. Text goes to `write`, which by default is `sys.stderr` as

@@ -198,6 +198,17 @@ def test_a_pool_counts_a_maps_workers_and_not_their_items():
     )
 
 
+def test_workers_make_room_for_a_map_that_comes_late():
+    world = World(4)
+    for name in ("early", "late"):
+        each = world.add(name, batch="auto", size=15)
+        each.node = ArrayNode(each.spec, executor=BusyWorkers())
+        world.settle()
+        world.woken.add("early")
+    world.settle()
+    assert [each.saved.workers for each in world.everyone()] == [2, 2]
+
+
 def test_a_map_that_backs_off_leaves_its_slots_to_others():
     world = World(2)
     failing = world.add("failing", lambda index, attempt: "fail", size=2, retries=1)

@@ -12,7 +12,7 @@ from arraynode.functions.packing import Packer
 from arraynode.functions.worker.forwarding import describe_listeners
 from arraynode.functions.worker.pool import WorkerPool
 from arraynode.functions.worker.settings import Settings
-from arraynode.report.progress import Progress
+from arraynode.report.progress import ProgressLine
 from arraynode.testing import ExecutorContract
 
 
@@ -50,7 +50,7 @@ class TestWorkerBackend(ExecutorContract):
         settings = Settings(function=packer.packed, listeners=describe_listeners())
         items = ListedItems(list(enumerate(fates)), Encoder(packer.dump_item, None, spreads=False))
         self.pools[name] = partial(WorkerPool, settings, items.pack)
-        self.calls[name] = Calls(lambda error: True, Progress(bar=False))
+        self.calls[name] = Calls(lambda error: True, ProgressLine(bar=False))
         self.calls[name].states += bytes(len(fates))
         self.open(name)
         return ArraySpec(name=name, size=len(fates))

@@ -9,7 +9,7 @@ from attrs import evolve
 
 import arraynode
 from arraynode import ArraySpec, Status
-from arraynode.report.progress import Meter, Progress
+from arraynode.report.progress import Meter, ProgressLine
 
 STATUS = Status.initial(ArraySpec(name="a", size=3))
 
@@ -33,7 +33,7 @@ def test_the_rate_forgets_a_fast_start():
 
 
 def test_a_pipe_gets_nothing_unless_it_is_asked_for(capsys):
-    with Progress(stays=True) as progress:
+    with ProgressLine(stays=True) as progress:
         progress.update(STATUS)
     assert capsys.readouterr() == ("", "")
 
@@ -44,7 +44,7 @@ def test_a_notebook_gets_a_bar_with_no_escape_codes(monkeypatch):
 
     written = []
     monkeypatch.setattr(sys, "stderr", OutStream(io.BytesIO(), encoding="utf-8"))
-    with Progress(stays=True, write=written.append) as progress:
+    with ProgressLine(stays=True, write=written.append) as progress:
         progress.update(STATUS)
         progress.make_way()
     bar, erased, last, end = written
@@ -54,7 +54,7 @@ def test_a_notebook_gets_a_bar_with_no_escape_codes(monkeypatch):
 
 def test_the_bar_is_not_redrawn_for_every_round():
     written, began = [], time.monotonic()
-    progress = Progress(bar=True, write=written.append)
+    progress = ProgressLine(bar=True, write=written.append)
     for _ in range(1000):
         progress.update(STATUS)
     assert 1 <= len(written) <= 1 + (time.monotonic() - began) * 10
@@ -62,7 +62,7 @@ def test_the_bar_is_not_redrawn_for_every_round():
 
 def test_the_bar_keeps_off_a_line_that_is_not_finished():
     written = []
-    with Progress(bar=True, write=written.append) as progress:
+    with ProgressLine(bar=True, write=written.append) as progress:
         progress.make_way(ends_line=False)
         progress.update(STATUS)
     assert written == ["\n"]
@@ -70,7 +70,7 @@ def test_the_bar_keeps_off_a_line_that_is_not_finished():
 
 def test_a_program_with_no_stderr_may_ask_for_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", None)
-    with Progress(bar=True, stays=True) as progress:
+    with ProgressLine(bar=True, stays=True) as progress:
         progress.update(STATUS)
 
 
@@ -85,6 +85,6 @@ def test_streams_need_only_write_and_flush(monkeypatch, progress):
 
 def test_an_open_map_has_a_size_so_far_and_no_time_left():
     written = []
-    Progress(bar=True, write=written.append).update(evolve(STATUS, source="open"))
+    ProgressLine(bar=True, write=written.append).update(evolve(STATUS, source="open"))
     assert "0/3 done so far" in written[0]
     assert Meter(0, 0).read(2, 4, None) == "2.0/s"

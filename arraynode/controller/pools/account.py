@@ -91,6 +91,14 @@ class SlotPool:
         free = self.resource["spec"]["capacity"] - self.used
         return dict(zip(queue, share_out(free, demands), strict=True))
 
+    def excess(self, member: Member) -> int:
+        """How many slots a member holds beyond any member's fair share of the whole pool."""
+        if self.resource is None or not self.is_counted:
+            return 0
+        demands = [Demand(0, max(each.wants, each.held)) for each in self.members.values()]
+        capacity = self.resource["spec"]["capacity"] - self.left_behind
+        return max(member.live - max(share_out(capacity, demands)), 0)
+
     def remove(self, uid: str) -> None:
         """The map's slots stay taken until a list that begins after this finds its pods gone."""
         if (member := self.members.pop(uid, None)) and member.held:

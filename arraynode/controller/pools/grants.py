@@ -101,6 +101,9 @@ class Pools:
             if status.revision == member.revision:
                 member.wants = status.live + more
                 slots = self._reserve(pool, member)
+                if spec.batch == "auto":
+                    # A worker would keep its slot to the map's end, so it is asked to make room.
+                    slots = -pool.excess(member) or slots
             grant = Grant(slots, _why_waiting(key.partition("/")[2], pool, member) if more else "")
         try:
             yield grant

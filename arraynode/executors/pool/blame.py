@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from arraynode.core.jobs import STOPPED, VANISHED, JobReport, Outcome, Verdict
-from arraynode.executors.pool.crew import HiredWorker, Standing
+from arraynode.executors.pool.crew import HiredWorker, Tenure
 from arraynode.executors.pool.ledger import Ledger
 from arraynode.executors.pool.mailbox import Mailbox
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
@@ -44,9 +44,7 @@ class Blame:
     def charge(self, worker: HiredWorker, job: JobReport, *, has_outputs: bool, others_work: bool) -> Outcome:
         """End the attempts that a worker's end has cut short, and return how the worker ended."""
         ledger, is_damaged = self._ledger, worker.fault == DAMAGED_REPORT
-        outcome = (
-            STOPPED if worker.standing is Standing.STOPPING else job.outcomes.get(worker.number, VANISHED)
-        )
+        outcome = STOPPED if worker.tenure is Tenure.STOPPING else job.outcomes.get(worker.number, VANISHED)
         outcome = worker.fault or outcome
         is_bound = bool(worker.report and worker.report.is_binding and not is_damaged)
         may_have_run = (worker.running if is_bound else worker.holds) & ledger.open
@@ -64,7 +62,7 @@ class Blame:
         free = (worker.holds if job.abandoned else worker.running) & ledger.open
         ledger.end([*((each, STOPPED) for each in free), *((each, outcome) for each in payer)])
         ledger.may_have_begun |= may_have_run
-        worker.standing, worker.charged = Standing.CHARGED, free | payer
+        worker.tenure, worker.charged = Tenure.CHARGED, free | payer
         return outcome
 
     def _payer_of_start(self, worker: HiredWorker, outcome: Outcome, others_work: bool) -> Attempts:

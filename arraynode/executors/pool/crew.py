@@ -18,7 +18,7 @@ _HORIZON_INTERVALS = 10
 _MOST_HELD = 2000
 
 
-class Standing(enum.Enum):
+class Tenure(enum.Enum):
     HIRED = enum.auto()
     """Its job is asked for, or runs."""
     STOPPING = enum.auto()
@@ -34,7 +34,7 @@ class HiredWorker:
     is_inherited: bool = False
     sole: Attempt | None = None
     """The one attempt that the worker was hired for, if that needs a job of its own."""
-    standing: Standing = Standing.HIRED
+    tenure: Tenure = Tenure.HIRED
     orders_due: float = 0.0
     """When to store the orders, or store them again if they are not confirmed by then."""
     report: WorkerReport | None = None
@@ -53,12 +53,12 @@ class HiredWorker:
     def is_open(self) -> bool:
         """Whether the worker takes any attempt, or will once it has started."""
         is_leaving = self.orders.is_last or (self.report and self.report.state != "open")
-        return self.standing is Standing.HIRED and not (is_leaving or self.sole)
+        return self.tenure is Tenure.HIRED and not (is_leaving or self.sole)
 
     @property
     def is_listening(self) -> bool:
         """Whether the worker has confirmed its orders, and can be given new ones."""
-        report, is_hired = self.report, self.standing is Standing.HIRED
+        report, is_hired = self.report, self.tenure is Tenure.HIRED
         return bool(is_hired and report and report.state == "open" and report.confirms == self.orders.number)
 
     @property

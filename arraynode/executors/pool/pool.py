@@ -12,20 +12,12 @@ from attrs import evolve
 
 from arraynode.core.assignment import Assignment, Shape
 from arraynode.core.follow import NO_START
-from arraynode.core.jobs import (
-    Attempt,
-    Job,
-    JobReport,
-    Observation,
-    Outcome,
-    Stage,
-    Verdict,
-)
+from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.pool import crew
 from arraynode.executors.pool.blame import DAMAGED_REPORT, Blame
-from arraynode.executors.pool.crew import HiredWorker, Standing
+from arraynode.executors.pool.crew import HiredWorker, Tenure
 from arraynode.executors.pool.ledger import Ledger
 from arraynode.executors.pool.mailbox import Mailbox
 from arraynode.executors.table.table import JobTable
@@ -121,7 +113,7 @@ class MapPool:
             self._hear(workers[number], each, report)
         for worker in workers.values():
             if worker.orders.is_for_one and not worker.orders.number:
-                worker.standing = Standing.CHARGED  # Only its own host knew which attempt it was shaped for.
+                worker.tenure = Tenure.CHARGED  # Only its own host knew which attempt it was shaped for.
         self.ledger.unread -= Attempts.union(worker.holds for worker in workers.values())
 
     def _steer_jobs(self, jobs: Mapping[Attempt, JobReport]) -> None:
@@ -130,30 +122,30 @@ class MapPool:
             self._table.release(spec, key)
         for worker in self.workers.values():
             job = jobs.get(worker.job.key)
-            if job and worker.standing is Standing.HIRED and not worker.report:
+            if job and worker.tenure is Tenure.HIRED and not worker.report:
                 self._limit_start(worker, job.stage, now - job.since)
             # A backend that lists no earlier host's job would start that job a second time.
             is_unfindable = worker.is_inherited and not self._table.finds_jobs
-            if worker.standing is Standing.HIRED and (self.ledger.assignment.is_over or is_unfindable):
-                worker.standing = Standing.STOPPING
-            if worker.standing is Standing.STOPPING:
+            if worker.tenure is Tenure.HIRED and (self.ledger.assignment.is_over or is_unfindable):
+                worker.tenure = Tenure.STOPPING
+            if worker.tenure is Tenure.STOPPING:
                 self._table.stop(spec, worker.job)
-            elif job is None or job.unclaimed:
+            elif worker.tenure is Tenure.HIRED and (job is None or job.unclaimed):
                 self._table.launch(spec, worker.job, inherited=worker.is_inherited)
 
     def _limit_start(self, worker: HiredWorker, stage: Stage, seconds: float) -> None:
         spec = self.spec
         if stage is Stage.STARTING and seconds >= (spec.start_timeout_seconds or math.inf):
-            worker.standing, worker.fault = Standing.STOPPING, NO_START
+            worker.tenure, worker.fault = Tenure.STOPPING, NO_START
         may_be_spot = worker.job.spot or (worker.is_inherited and spec.interruptible)
         is_late = seconds >= (spec.unschedulable_timeout_seconds or math.inf)
         if stage is Stage.UNSCHEDULABLE and may_be_spot and is_late:
-            worker.standing, self._avoids_spot = Standing.STOPPING, True
+            worker.tenure, self._avoids_spot = Tenure.STOPPING, True
 
     def _read_reports(self) -> None:
         listing, names = self.mailbox.listing(), []
         for number, worker in self.workers.items():
-            if worker.standing is not Standing.CHARGED and worker.fault != DAMAGED_REPORT:
+            if worker.tenure is not Tenure.CHARGED and worker.fault != DAMAGED_REPORT:
                 following = range(worker.next_report, worker.next_report + len(listing[number]))
                 names += [(number, each) for each in takewhile(listing[number].__contains__, following)]
         for (number, each), report in zip(names, self.mailbox.fold(names), strict=True):
@@ -169,7 +161,7 @@ class MapPool:
 
     def _hear(self, worker: HiredWorker, number: int, report: WorkerReport | None) -> None:
         if report is None or worker.fault == DAMAGED_REPORT:
-            worker.standing, worker.fault = Standing.STOPPING, DAMAGED_REPORT
+            worker.tenure, worker.fault = Tenure.STOPPING, DAMAGED_REPORT
             return
         let_go = worker.hear(evolve(report, entries=()), number)
         self.ledger.end_as_logged(report.entries)
@@ -183,8 +175,8 @@ class MapPool:
         for worker in self.workers.values():
             job = jobs.get(worker.job.key)
             if worker.report and worker.report.state == "left":
-                worker.standing = Standing.CHARGED
-            elif worker.standing is not Standing.CHARGED and job and job.stage is Stage.ENDED:
+                worker.tenure = Tenure.CHARGED
+            elif worker.tenure is not Tenure.CHARGED and job and job.stage is Stage.ENDED:
                 others_work = any(each.has_worked and each.is_open for each in self.workers.values())
                 outcome = self._blame.charge(worker, job, has_outputs=has_outputs, others_work=others_work)
                 if not worker.has_worked and outcome.verdict is not Verdict.STOPPED:
@@ -195,33 +187,31 @@ class MapPool:
         """Send away the workers that are too many, or whose place an item needs for a job of its own."""
         ledger, assignment = self.ledger, self.ledger.assignment
         for worker in self.workers.values():
-            if worker.sole and not (
-                worker.orders.number or (assignment.may_start and worker.sole in ledger.open)
-            ):
-                worker.standing = Standing.CHARGED
+            if worker.sole and not worker.orders.number:
+                is_wanted = assignment.may_start and worker.sole in ledger.open
+                worker.tenure = worker.tenure if is_wanted else Tenure.CHARGED
         open_ones = [worker for worker in self.workers.values() if worker.is_open]
         sole = {worker.sole for worker in self.workers.values() if worker.sole} | self._shapes().keys()
-        wanted = max(self.spec.parallelism - len(sole), 0) if assignment.may_start else 0
-        wanted = min(wanted, max(assignment.workers - len(sole), 0)) if sole else wanted
-        has_spare = any(len(worker.holds) > worker.slots for worker in open_ones)
-        if not (
-            has_spare or assignment.expects_more or ledger.has_failures or ledger.waiting or ledger.unread
-        ):
+        wanted = max(self._most_workers - len(sole), 0) if assignment.may_start else 0
+        has_spare = ledger.waiting or ledger.unread or any(len(each.holds) > each.slots for each in open_ones)
+        if not (has_spare or assignment.expects_more or ledger.has_failures):
             wanted = min(wanted, sum(bool(worker.holds) for worker in open_ones))
         open_ones.sort(key=lambda worker: (len(worker.holds), bool(worker.report)), reverse=True)
         for worker in open_ones[wanted:]:
             if not worker.orders.number:
-                worker.standing = (
-                    Standing.CHARGED
-                )  # It was never handed anything, so nobody need wait for it.
+                # It was never handed anything, so nobody need wait for it.
+                worker.tenure = Tenure.CHARGED
             elif worker.is_listening:
                 self._order(worker, keep=0, is_last=True)
 
+    @property
+    def _most_workers(self) -> int:
+        return min(self.ledger.assignment.workers, self.spec.parallelism)
+
     def _retire(self) -> None:
         attempts = self.ledger.assignment.attempts
-        done = [
-            w for w in self.workers.values() if w.standing is Standing.CHARGED and not w.charged & attempts
-        ]
+        ended = (worker for worker in self.workers.values() if worker.tenure is Tenure.CHARGED)
+        done = [worker for worker in ended if not worker.charged & attempts]
         self.mailbox.withdraw(worker.number for worker in done)
         for worker in done:
             del self.workers[worker.number]
@@ -286,7 +276,7 @@ class MapPool:
 
     def _hire(self) -> None:
         spec, assignment, workers = self.spec, self.ledger.assignment, self.workers.values()
-        room = min(assignment.workers, spec.parallelism) - self._count_jobs(self._table.observe(spec).jobs)
+        room = self._most_workers - self._count_jobs(self._table.observe(spec).jobs)
         shapes, spoken_for = self._shapes(), {worker.sole for worker in workers}
         open_ones = [worker for worker in workers if worker.is_open]
         demand = len(self.ledger.waiting) - len(shapes) + sum(len(worker.holds) for worker in open_ones)
@@ -305,12 +295,10 @@ class MapPool:
             )
             orders = self._on_present_terms(Orders(uid=spec.uid, is_for_one=bool(sole)))
             # If storage fails, the next turn withdraws whichever of these orders were stored.
-            hired[number] = self.workers[number] = HiredWorker(
-                job, orders, sole=sole, standing=Standing.CHARGED
-            )
+            hired[number] = self.workers[number] = HiredWorker(job, orders, sole=sole, tenure=Tenure.CHARGED)
         self.mailbox.send({number: worker.orders for number, worker in hired.items()})
         for worker in hired.values():
-            worker.standing = Standing.HIRED
+            worker.tenure = Tenure.HIRED
             self._table.launch(spec, worker.job, inherited=False)
 
     def _count_jobs(self, jobs: Mapping[Attempt, JobReport]) -> int:

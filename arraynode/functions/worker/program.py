@@ -84,7 +84,7 @@ class _MarkedOutput(io.FileIO):
         return written
 
 
-class _Worker:
+class _CallServer:
     def __init__(self, settings: Settings, answers: int, memory: int) -> None:
         self._held, self._chunk_began = HeldResults(memory), 0.0
         self._settings, self._answers, self._lock = settings, answers, threading.RLock()
@@ -392,7 +392,7 @@ def main() -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     try:
         with suppress(EOFError, BrokenPipeError), open(requests, "rb") as reader:
-            worker = _Worker(pickle.load(reader), answers, memory)
+            worker = _CallServer(pickle.load(reader), answers, memory)
             if worker.load():
                 worker.serve(reader)
     except BaseException:

@@ -90,6 +90,9 @@ class SimulatedWorker:
             return None
 
     def _look(self, now):
+        if not self.world.is_calm and self.world.random.random() < 0.15:
+            self._report(now)  # This report crosses any new orders.
+            return
         if not (orders := self._orders()):
             self.end()
             return

@@ -47,7 +47,7 @@ ACTIONS = {
     "restart": {"after_seconds": [0, 0, 3, 15]},
     "disrupt": {"how": ["evict", "kill", "delete", "lose"]},
     "set_quota": {"pods": [math.inf, 0, 1]},
-    "limit_slots": {"slots": [None, 0, 1]},
+    "limit_slots": {"slots": [None, 0, 1, -1]},
     "scale": {"parallelism": [1, 2, 3]},
     "suspend": {"suspend": [True, False, False]},
     "land_late_create": {},
