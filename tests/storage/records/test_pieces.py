@@ -1,7 +1,11 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from arraynode.storage.records import pieces
 from arraynode.storage.records.archive import Archive, LostResult
 from arraynode.storage.records.pieces import remove_pieces
 from copilot import storage
@@ -10,6 +14,7 @@ from copilot.formats.checksums import Checksum
 from copilot.formats.entries import Entry
 from copilot.formats.records import Commit, Origin
 from copilot.storage import remote
+from tests.waiting import until
 
 SAMPLE = Path(__file__).parents[2] / "samples/workers/journal-v1"
 
@@ -63,3 +68,24 @@ def test_the_sample_opens_whole(prefix):
     for path in SAMPLE.glob("*/*"):
         storage.write_bytes(f"{prefix}/journal/{path.relative_to(SAMPLE)}", path.read_bytes())
     assert [printed(Archive(prefix, "map"), index) for index in (0, 1001)] == [b"item 0\n", b"item 1001\n"]
+
+
+def test_readers_that_miss_together_share_a_listing(prefix, monkeypatch):
+    Archive(prefix, "map", writable=True).save_entries([entry(index) for index in range(8)])
+    reader, listings, asked, names_below = Archive(prefix, "map"), [], [], remote.names_below
+    assert reader.has_attempts(8)
+
+    def listing(folder):
+        until(lambda: len(set(asked)) == 8)
+        listings.append(folder)
+        return names_below(folder)
+
+    def clock():
+        asked.append(threading.get_ident())
+        return len(asked)
+
+    monkeypatch.setattr(remote, "names_below", listing)
+    monkeypatch.setattr(pieces, "time", SimpleNamespace(monotonic=clock))
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(lambda index: reader.record(index, 0), range(8)))
+    assert len(listings) <= 2
