@@ -42,13 +42,14 @@ class PodLife:
             job.pause(3600)
 
     def give_up(self, reason: GiveUp) -> None:
-        """Stop the job, and have SIGALRM end a transfer that outlasts the stop.
+        """Stop the job. If no slot has anything to store, SIGALRM soon ends a download that holds that up.
 
         The first reason stands. Any thread may call this, and so may a signal handler.
         """
         if not self.reason:
             self.reason = reason
-            signal.alarm((self.plan.grace_seconds if self.begun else 0) + LAST_WORDS_SECONDS)
+            if not self.begun:
+                signal.alarm(LAST_WORDS_SECONDS)
         if self._job:
             self._job.stop()
 

@@ -15,7 +15,7 @@ from copilot.job.failures import Failure
 from copilot.job.steps import Steps
 from copilot.pod.batch import reason_for, run_batch
 from copilot.pod.plan import SHARED_CAUSE, STOPPED, TRANSFER_FAILED, UNREADABLE_PLAN, PodPlan, decode_plan
-from copilot.pod.pod import GiveUp, PodLife
+from copilot.pod.pod import LAST_WORDS_SECONDS, GiveUp, PodLife
 from copilot.pod.worker import run_worker
 from copilot.pod.wrapper_v1_v2 import replace_wrappers
 from copilot.storage import StorageUnavailable
@@ -41,6 +41,7 @@ def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
     pod = PodLife(plan)
 
     def on_stop(*_: object) -> None:
+        signal.alarm(plan.grace_seconds + LAST_WORDS_SECONDS)
         # A task that got the same signal may have ended first.
         pod.give_up(told := GiveUp(STOPPED, "told to stop"))
         pod.reason = told

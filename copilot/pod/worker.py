@@ -9,7 +9,7 @@ from copilot.job.control import Stopped
 from copilot.job.failures import blame
 from copilot.job.memory_kills import KillCounter
 from copilot.job.steps import Steps
-from copilot.pod.pod import LAST_WORDS_SECONDS, PodLife
+from copilot.pod.pod import PodLife
 from copilot.pod.workplace import PodWorkplace
 from copilot.worker.serving import Worker
 from copilot.worker.slots import KeepsEntries
@@ -25,7 +25,8 @@ def run_worker(pod: PodLife, steps: Steps, number: int) -> None:
         slots=plan.slots,
         ends_at=os.path.getmtime(f"{plan.folder}/born") + (plan.life_seconds or math.inf),
         kills=KillCounter(lambda: pod.memory_kills, is_shared=False),
-        stop_seconds=plan.grace_seconds + LAST_WORDS_SECONDS,
+        # If only the task's container has died, Kubernetes sets no limit on saving the checkpoints.
+        stop_seconds=plan.grace_seconds + plan.storage_seconds,
     )
     pod.attach(worker)
     # A worker that reports is handed items, which must not wait here for the task's image.

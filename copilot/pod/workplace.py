@@ -101,7 +101,7 @@ class _WrappedExecution(Execution):
             return failed[1].code
         if failed:
             raise self._failure_of(*failed)
-        self._can_be_spare = task.is_quiet and not self._steps.outputs and self._space.holds_no_result()
+        self._can_be_spare = task.is_quiet and not self._steps.outputs and self._space.is_as_new()
         return 0
 
     def may_have_outputs(self) -> bool:

@@ -84,8 +84,12 @@ class Workspace:
     def mark(self, order: str) -> None:
         os.close(os.open(f"{self.folder}/{order}", os.O_WRONLY | os.O_CREAT, 0o666))
 
-    def holds_no_result(self) -> bool:
-        return is_empty(self.outputs) and is_empty(f"{self.folder}/checkpoint")
+    def is_as_new(self) -> bool:
+        """Clear the inputs, and tell whether the task has left nothing that the next one could see."""
+        self.clear_inputs()
+        # A task that runs as another user may have made folders there that the copilot cannot change.
+        folders = self.inputs, self.outputs, f"{self.folder}/checkpoint"
+        return all(map(is_empty, folders)) and os.access(self.inputs, os.W_OK)
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

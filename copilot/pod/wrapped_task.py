@@ -52,12 +52,16 @@ class WrappedTask:
             try:
                 self._end()
             finally:
+                # A report that is still to come would be taken for that of the slot's next attempt.
+                for channel in self._running.values():
+                    self._lose(WrapperLost(channel.container, "could not stop its task"))
                 for pipe in self._pipes:
                     os.close(pipe)
         if self._control.is_stopped:
             raise Stopped
         if is_late:
-            raise failures.of_timeout(self._control.timeout_seconds() or 0)
+            _, stderr = self._logs[self._pod.plan.containers[0]]
+            raise failures.of_timeout(self._control.timeout_seconds() or 0, stderr.tail)
         return failure
 
     def _start(self) -> None:
@@ -77,8 +81,6 @@ class WrappedTask:
                 for channel in self._running.values():
                     channel.nudge()
                 self._follow_for(seconds, lambda: bool(self._running))
-        for channel in self._running.values():
-            self._lose(WrapperLost(channel.container, "could not stop its task"))
         if self._is_slot_lost:
             # A slot that was killed sends no report, so only the end of the output shows that of the task.
             self._follow_for(_KILL_SECONDS, lambda: bool(self._pipes))

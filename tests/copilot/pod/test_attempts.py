@@ -171,3 +171,16 @@ def test_variables_whose_names_no_shell_takes_reach_the_task_as_text(rig):
     rig.wrapper(**variables)
     assert rig.copilot().wait() == 0
     assert rig.stored_log("stdout", 1) == "".join(f"{text}\n" for text in variables.values())
+
+
+def test_an_item_finds_nothing_that_the_one_before_it_left_in_its_folders(rig):
+    script = (
+        "here=$ARRAYNODE_INPUTS; echo $here;"
+        ' ls -A $here $ARRAYNODE_OUTPUTS $ARRAYNODE_CHECKPOINT | grep -v "[/:]";'
+        " case {{item}} in i) touch $here/.x;; d) mkdir -p $here/x/y;; o) touch $ARRAYNODE_OUTPUTS/.x;;"
+        " c) touch $ARRAYNODE_CHECKPOINT/.x;; esac"
+    )
+    assert rig.run(script, "idocz") == (0, 0)
+    printed = [rig.stored_log("stdout", index).split() for index in range(5)]
+    assert [words[1:] for words in printed] == [["item"]] * 5
+    assert len({words[0] for words in printed}) == 5

@@ -28,6 +28,16 @@ def test_a_plan_of_version_2_has_one_slot():
     assert (plan.uid, plan.timeout_seconds, plan.attempts, plan.slots) == ("map", 5, [[0, 0]], 1)
 
 
+def test_a_plan_of_version_3_may_be_a_workers():
+    plan = decode_plan((SAMPLES / "v3.json").read_text())
+    assert (plan.worker, plan.slots, plan.life_seconds, plan.slot_variables) == (
+        7,
+        4,
+        3600,
+        {"GPU": "{{slot}}"},
+    )
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize("first", ["wrapper", "copilot"])
 def test_a_pod_of_version_2_runs_with_todays_copilot(rig, monkeypatch, first):

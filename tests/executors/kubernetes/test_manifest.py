@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+from attrs import evolve
 
 from arraynode.core.jobs import Attempt, Job
 from arraynode.core.pod import PodOptions
@@ -174,3 +175,23 @@ def test_our_containers_leave_their_user_to_the_template_or_the_cluster(of_pod, 
         context = containers(pod)[name]["securityContext"]
         assert (context.get("runAsUser"), context["runAsNonRoot"]) == expected
         assert context["capabilities"] == {"drop": ["ALL"]}
+
+
+def test_a_workers_pod_has_slots_and_a_time_limit_but_no_item():
+    options = {"env": {"GPU": "{{slot}}", "A": "b"}, "template": template(activeDeadlineSeconds=600)}
+    spec = evolve(spec_of(**options), slots=3, timeout_seconds=9)
+    pod = build_pod(spec, Job((Attempt(7, 0),), is_worker=True), DEFAULTS, None)
+    copilot = containers(pod)["arraynode-copilot"]
+    plan = decode_plan(copilot["command"][2])
+    assert (plan.worker, plan.slots, plan.life_seconds, plan.attempts) == (7, 3, 600, [])
+    assert (plan.slot_variables, set(variables(containers(pod)["task"]))) == (
+        {"GPU": "{{slot}}"},
+        {"GPU", "A"},
+    )
+    assert copilot["resources"]["limits"] == {"memory": "320Mi"}
+    assert "arraynode.dev/timeout-seconds" not in pod["metadata"]["annotations"]
+
+
+def test_a_worker_cannot_have_a_second_container_that_decides():
+    with pytest.raises(ValueError, match="'proxy' has succeeded, which rules out a batch and workers"):
+        check(spec_of(batch="auto", template=template(PROXY)), DEFAULTS)

@@ -24,6 +24,15 @@ def test_any_map_gets_valid_names_that_lead_back_to_the_job(name, index, number)
     assert identify(pod_of(spec, key)) == (map_id(spec.uid), key)
 
 
+@given(st.text("a-_ B", min_size=20), st.integers(0, 10**9))
+def test_a_worker_is_found_by_its_number_whatever_labels_its_template_brings(name, number):
+    spec, key = ArraySpec(name=name, size=1), Attempt(number, 0)
+    labels = pod_labels(spec, Attempt(3, 1)) | pod_labels(spec, key, is_worker=True)
+    name = pod_name(spec, key, is_worker=True)
+    assert len(name) <= 63
+    assert identify({"metadata": {"name": name, "labels": labels}}) == (map_id(spec.uid), key)
+
+
 def test_maps_with_similar_names_do_not_collide():
     names = ["a", "A", "a-1", "a_1", "x" * 80 + "1", "x" * 80 + "2", "日", "本"]
     keys = [Attempt(1, 11), Attempt(11, 1)]

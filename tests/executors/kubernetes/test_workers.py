@@ -94,7 +94,7 @@ def test_an_item_that_is_killed_for_memory_gets_more_alone_and_its_neighbour_doe
     script = (
         "await() { until [ -e /tmp/$1 -o $ARRAYNODE_ATTEMPT != 0 ]; do sleep 0.1; done; }; touch /tmp/{{n}};"
         " if [ {{n}} = 0 ]; then await 1; dd if=/dev/zero of=/dev/null bs=40M count=1; touch /tmp/over;"
-        " else await over; fi; cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; true"
+        " else await over; fi; cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes; true"
     )
     pod = {"resources": {"memory": "32Mi"}, "max_memory": "64Mi"}
     spec = worker_map(cluster, script, {"n": [0, 1]}, pod, parallelism=1, slots=2, system_retries=0)
