@@ -11,6 +11,7 @@ from tests.benchmarks.commands import gnu_parallel, hyperqueue, start_up, xargs
 from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
+from tests.benchmarks.many_workers import many_workers
 from tests.benchmarks.python_map import async_calls, joblib_parallel, joblib_with_a_folder, process_pool
 from tests.benchmarks.results import printing_results
 from tests.benchmarks.slurm import (
@@ -27,6 +28,8 @@ from tests.cluster.provider import NoCluster
 PAIRS = {
     "round": round_cost,
     "ten-million": subtask_cost,
+    "many-workers": partial(many_workers, 5),
+    "many-quick-workers": partial(many_workers, 0.25),
     "stream": stream_memory,
     "parallel": gnu_parallel,
     "xargs": xargs,

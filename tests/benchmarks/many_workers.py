@@ -15,7 +15,7 @@ from tests.benchmarks.harness import Pair
 from tests.simulation.workers.world import WorkerWorld
 
 WORKERS = 1000
-WARM_UP_SECONDS, SECONDS = 60, 60
+WARM_UP_SECONDS, SECONDS = 140, 60
 
 
 class Unchecked:

@@ -62,27 +62,17 @@ def start_unannounced(real):
 
 
 POISONED = {"troubles": ("poison",), "system_retries": 0, "starts": ("run",), "size": 12}
+BUSY = {"size": 30, "lengths": (0.5, 1.5), "parallelism": 3}
+SLOW = {"size": 6, "lengths": (0.5, 11)}
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "plant", "settings", "check"),
     [
         (MapPool, "_order", hand_on_what_was_only_asked_back, {}, "an item has one worker"),
-        (
-            HiredWorker,
-            "hear",
-            forget_unconfirmed_orders,
-            {"fault_rate": 0.04, "size": 30},
-            "no commit is lost",
-        ),
+        (HiredWorker, "hear", forget_unconfirmed_orders, BUSY, "an item has one worker"),
         (Mailbox, "stored_orders", adopt_no_worker, {}, "nothing is left"),
-        (
-            Blame,
-            "charge",
-            take_lost_workers_for_ended,
-            {"lengths": (0.5, 11), "size": 6},
-            "an item has one worker",
-        ),
+        (Blame, "charge", take_lost_workers_for_ended, SLOW, "an item has one worker"),
         (Shift, "may_begin", start_unannounced, POISONED, "a failure has spent its budget"),
     ],
 )
