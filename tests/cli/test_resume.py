@@ -93,9 +93,9 @@ def test_a_disk_that_takes_no_more_stops_the_run_and_spends_nothing(cli):
 
 
 def test_status_results_and_logs_show_a_running_map(cli):
-    runner = cli.start(
-        "run --range 100 -j 2 --dir run", *sh(f"echo hi; [ {{{{item}}}} -lt 60 ] && exit; {WAIT}; echo bye")
-    )
+    # With a rate, a slot takes one item at a time, so even quick items start in order.
+    script = sh(f"echo hi; [ {{{{item}}}} -lt 60 ] && exit; {WAIT}; echo bye")
+    runner = cli.start("run --range 100 -j 2 --rate 1000/s --dir run", *script)
     expected = {"succeeded": 60, "failed": 0, "aborted": 0, "running": 2, "retrying": 0, "pending": 38}
     cli.started(61)
     until(lambda: cli.status()["counts"] == expected)

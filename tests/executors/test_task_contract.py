@@ -44,6 +44,9 @@ class TestKubernetesExecutor(TaskContract):
 
 def test_the_contract_fails_an_executor_that_loses_stdout(tmp_path):
     class Forgetful(LocalExecutor):
+        def takes_ranges(self, spec):
+            return False
+
         def release(self, spec, key):
             with Archive(spec.output_prefix, spec.uid, writable=True) as archive:
                 archive.save(*key, b"", b"", archive.record(*key))
