@@ -23,7 +23,7 @@ from copilot.job.process import Process
 from copilot.job.scratch import Scratch, is_empty
 from copilot.job.steps import Steps
 from copilot.job.workplace import Execution, SmallLogs, Workplace
-from copilot.limits.backoff import Backoff
+from copilot.limits.backoff import backoff_seconds
 from copilot.limits.capacity import is_shortage
 
 _SHOW_SECONDS = 0.2
@@ -197,14 +197,15 @@ class _ChildExecution(Execution):
 
     def _end_leftovers(self, process: Process, leftovers: Leftovers, deadline: float) -> None:
         """Raises Failure if a task that exited with 0 has left its result unfinished."""
-        must_kill, looks = process.may_have_leftovers(), Backoff(first=0.005, longest=0.2)
+        must_kill, looks = process.may_have_leftovers(), 0
         # The writer of a declared output may have a group of its own, and hold neither pipe.
         while not process.exit_code and (must_kill or self._steps.outputs):
             was_open = process.is_stdout_open
             is_at_work = leftovers.are_at_work(process.pid, self.stdout.checksum.size if was_open else None)
             if not is_at_work or self._control.is_stopped or time.monotonic() >= deadline:
                 break
-            must_kill, next_look = True, time.monotonic() + looks.next()
+            must_kill, looks = True, looks + 1
+            next_look = time.monotonic() + backoff_seconds(looks, first=0.005, longest=0.2)
             while (seconds := next_look - time.monotonic()) > 0 and process.is_stdout_open == was_open:
                 process.follow(seconds)
         if must_kill:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from copilot.job import orphans, reaper
 from copilot.job.control import JobControl
-from copilot.limits.backoff import Backoff
+from copilot.limits.backoff import backoff_seconds
 
 GRACE_SECONDS = 2.0
 _READ_BYTES = 1 << 16
@@ -54,7 +54,7 @@ class Process:
             for end in ends:
                 os.close(end)
         self._stdout, self._exit = next(iter(self._pipes)), _exit_descriptor(self.pid)
-        self._looks = Backoff(first=0.0005, longest=0.05)
+        self._looks = 0
         self._poll = select.poll()
         for descriptor in (*self._pipes, control.wake_reader, self._exit):
             if descriptor is not None:
@@ -63,7 +63,10 @@ class Process:
     def follow(self, seconds: float) -> None:
         """Wait at most that long for output, the exit or the control's wake-up, and take it in."""
         must_look = self._exit is None and self.exit_code is None
-        longest = self._looks.next() if must_look else _LONGEST_POLL_SECONDS
+        self._looks += 1
+        longest = (
+            backoff_seconds(self._looks, first=0.0005, longest=0.05) if must_look else _LONGEST_POLL_SECONDS
+        )
         for descriptor, event in self._poll.poll(max(min(seconds, longest), 0) * 1000):
             if descriptor == self._exit:
                 must_look = True
@@ -125,7 +128,7 @@ class Process:
             del self._pipes[pipe]
             self._poll.unregister(pipe)
             os.close(pipe)
-            self._looks.reset()  # The exit is likely to follow.
+            self._looks = 0  # The exit is likely to follow.
 
     def _drain(self) -> None:
         """Read what the pipes hold, and no more: a daemon that left the session may write for ever."""
