@@ -76,7 +76,7 @@ def assignment(spec: ArraySpec, status: Status, *, launching: bool, fewer_worker
             )
             for row in columns.rows(list(odd))
         },
-        workers=max(status.workers - fewer_workers, 0),
+        workers=max(status.workers - fewer_workers, min(status.workers, 1)),
         expects_more=status.open or bool(columns.due.count(1)),
         may_start=launching and not (spec.suspend or status.phase.final),
         is_over=status.phase.final,

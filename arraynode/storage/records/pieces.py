@@ -69,16 +69,19 @@ class Pieces:
             return self._exists
 
     def _find(self, index: int, attempt: int, *, lists: bool) -> Entry | None:
-        damage = None
+        """An attempt that was cut short may run again under its number, so a later end of it wins."""
+        damage = cut_short = None
         for piece in self._page(index // PAGE_LENGTH, lists=lists):
             try:
-                if index in piece.span and (entry := piece.entries().get((index, attempt))):
-                    return entry
+                entry = piece.entries().get((index, attempt)) if index in piece.span else None
             except ValueError as error:
-                damage = error
+                damage, entry = error, None
+            if entry and entry.verdict not in ("", "stopped"):
+                return entry
+            cut_short = entry or cut_short
         if damage and lists:
             raise damage
-        return None
+        return cut_short if lists else None
 
     def _page(self, number: int, *, lists: bool) -> "list[_Piece]":
         folder = storage.join(self._folder, str(number))

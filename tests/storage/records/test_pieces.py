@@ -41,6 +41,14 @@ def test_a_reader_finds_what_is_stored_after_its_first_look(prefix):
     assert (reader.log_tail(5, 1, "stderr", 2), reader.record(5, 0)) == (b"te", None)
 
 
+def test_an_attempt_that_was_cut_short_and_ran_again_reads_as_its_second_run(prefix):
+    archive = Archive(prefix, "map", writable=True)
+    archive.save_entries([Entry(0, 0, "stopped", "", None, b"cut", b"")])
+    assert (archive.record(0, 0), archive.log_head(0, 0, "stdout", 9)) == (None, b"cut")
+    archive.save_entries([entry(0)])
+    assert printed(archive, 0) == b"item 0\n"
+
+
 def test_a_damaged_piece_loses_only_its_own_results_and_a_retry_mends_them(prefix):
     archive = Archive(prefix, "map", writable=True)
     archive.save_entries([entry(0), entry(2)])
