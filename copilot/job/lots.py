@@ -4,13 +4,16 @@ A *lot* is some attempts of one map, which one slot runs in order.
 """
 
 import contextlib
-import pickle
+import json
+import marshal
 import socket
 import struct
 from collections.abc import Mapping, Sequence
+from errno import ENOENT
 from typing import Any, NamedTuple
 
 from copilot.formats.entries import Entry
+from copilot.storage import DiskError, StorageUnavailable
 
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 1 << 18
@@ -119,6 +122,49 @@ class MemoryAnswer(NamedTuple):
     error: Exception | None = None
 
 
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(SiteOpened, SiteRules, SiteClosed, Lot, LotOrder, LotNews),
+        *(WorkerReady, StartRequest, MemoryCall, MemoryAnswer),
+    )
+}
+_ERRORS = (StorageUnavailable, DiskError, OSError, ValueError, Exception)
+"""An error travels as the first of these that it is. An OSError gets its subclass back from its number."""
+
+
+def _flattened(message: Any) -> tuple[str, dict[str, Any]]:
+    """Plain values are enough, and so no host has to unpickle."""
+    fields = message._asdict()
+    if isinstance(message, SiteOpened | SiteRules | Lot):
+        # A user's spec may hold a subclass of str or a Fraction, which marshal refuses.
+        fields = json.loads(json.dumps(fields, default=float))
+    if "entries" in fields:
+        fields["entries"] = list(map(tuple, message.entries))
+    if error := fields.get("error"):
+        kind = next(at for at, each in enumerate(_ERRORS) if isinstance(error, each))
+        # fsspec raises a FileNotFoundError that has no number.
+        number = ENOENT if isinstance(error, FileNotFoundError) else getattr(error, "errno", None)
+        arguments: list[object] = [str(error)]
+        if number:
+            arguments = [number, error.strerror or str(error), error.filename and str(error.filename)]
+        fields["error"] = kind, arguments, str(getattr(error, "reason", ""))
+    return type(message).__name__, fields
+
+
+def _rebuilt(name: str, fields: dict[str, Any]) -> Any:
+    if "task" in fields:
+        fields["task"] = LotTask(*fields["task"])
+    if "entries" in fields:
+        fields["entries"] = list(map(Entry._make, fields["entries"]))
+    if fields.get("error"):
+        kind, arguments, reason = fields["error"]
+        fields["error"] = error = _ERRORS[kind](*arguments)
+        if isinstance(error, StorageUnavailable):
+            error.reason = reason
+    return _KINDS[name](**fields)
+
+
 def lot_log(folder: str, lot: int) -> str:
     return f"{folder}/{lot}.log"
 
@@ -132,7 +178,7 @@ class Wire:
         self._received = bytearray()
 
     def send(self, message: object) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data = marshal.dumps(_flattened(message))
         self.unsent += _LENGTH.pack(len(data)) + data
         self.flush()
 
@@ -154,6 +200,6 @@ class Wire:
         while len(received) >= _LENGTH.size:
             if len(received) < (end := _LENGTH.size + _LENGTH.unpack_from(received)[0]):
                 break
-            messages.append(pickle.loads(received[_LENGTH.size : end]))
+            messages.append(_rebuilt(*marshal.loads(received[_LENGTH.size : end])))
             del received[:end]
         return messages

@@ -64,7 +64,10 @@ class LocalWorker:
     def answer(self, call: MemoryCall) -> None:
         with remote.file_system("memory://") as (files, _):
             try:
-                answer = MemoryAnswer(getattr(files, call.method)(*call.arguments, **call.keywords))
+                result = getattr(files, call.method)(*call.arguments, **call.keywords)
+                if call.method == "info":
+                    result = {name: result[name] for name in ("type", "size")}
+                answer = MemoryAnswer(result)
             except Exception as error:
                 answer = MemoryAnswer(None, error)
         self.wire.send(answer)

@@ -1,6 +1,8 @@
 """Maps that come as ranges, whose attempts a slot gets several at a time."""
 
+import enum
 import uuid
+from fractions import Fraction
 
 import psutil
 import pytest
@@ -134,3 +136,10 @@ del os.pidfd_open""")
     with LocalExecutor() as executor, Host(executor) as host:
         assert host.submit(spec).wait(60).phase.name == "SUCCEEDED"
     assert log(spec, index=3) == b"3\n"
+
+
+def test_a_spec_may_hold_any_kind_of_text_and_number(executor, prefix):
+    word = enum.Enum("Word", {"ECHO": "echo"}, type=str).ECHO
+    spec = make_spec(prefix, [word, "caf\udce9"], items=[0], timeout_seconds=Fraction(121, 2))
+    assert drive(executor, spec).phase.label == "succeeded"
+    assert log(spec) == b"caf\xe9\n"
