@@ -26,7 +26,7 @@ _PLAIN = re.compile(r"[\w./:+-]+")
 _PLAIN_KINDS = ("int", "float", "bool", "datetime", "duration")
 _REFERENCES = {Quoting.BARE: '"${%s}"', Quoting.SINGLE: "'\"${%s}\"'", Quoting.DOUBLE: "${%s}"}
 SLOT = "{{slot}}"
-NO_SLOTS = SLOT + " has a value only in a task's command and variables, on the local executor or workers"
+NO_SLOTS = SLOT + " has a value only in a task's command and variables: locally, or with --slots on a cluster"
 _INT, _DIR = ValueType("int"), ValueType("dir")
 
 

@@ -70,6 +70,7 @@ class MachineWorkplace(Workplace):
         return {
             os.fsencode(name): os.fsencode(value.replace(SLOT, str(slot)))
             for name, value in self._with_slot.items()
+            if slot is not None
         }
 
     def checkpoint(self, index: int, attempt: int, scratch: Scratch) -> FolderCheckpoint | PackedCheckpoint:

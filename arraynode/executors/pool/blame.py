@@ -20,6 +20,7 @@ class Blame:
         self._ledger, self._mailbox = ledger, mailbox
         self._suspects: set[int] = set()
         self._long_items: set[int] = set()
+        self._interrupted: set[int] = set()
 
     def suspects_among(self, attempts: Attempts) -> Attempts:
         return Attempts.of(
@@ -36,6 +37,7 @@ class Blame:
             if entry.verdict == COMMITTED:
                 self._suspects.discard(entry.index)
                 self._long_items.discard(entry.index)
+                self._interrupted.discard(entry.index)
             elif entry.cause == SHARED_A_KILL:
                 self._suspects.add(entry.index)
             elif entry.cause == OUT_OF_TIME:
@@ -57,13 +59,19 @@ class Blame:
             payer = may_have_run if is_known else self._payer_of_start(worker, outcome, others_work)
             for attempt in payer:
                 self._mailbox.record_ending(worker.number, attempt, outcome)
-            self._suspects.update(each.index for each in may_have_run - payer)
+            self._suspect(worker, {each.index for each in may_have_run - payer})
         # An abandoned worker may yet run all that it holds, so none of those attempts may count.
         free = (worker.holds if job.abandoned else worker.running) & ledger.open
         ledger.end([*((each, STOPPED) for each in free), *((each, outcome) for each in payer)])
         ledger.may_have_begun |= may_have_run
         worker.tenure, worker.charged = Tenure.CHARGED, free | payer
         return outcome
+
+    def _suspect(self, worker: HiredWorker, items: set[int]) -> None:
+        """A worker that was told to stop, as by preemption, is seldom its items' victim. A repeat may be."""
+        if worker.report and worker.report.state == "stopped":
+            items, self._interrupted = items & self._interrupted, items | self._interrupted
+        self._suspects |= items
 
     def _payer_of_start(self, worker: HiredWorker, outcome: Outcome, others_work: bool) -> Attempts:
         """Workers that cannot start would be hired for ever, so an item pays unless another worker works."""

@@ -41,6 +41,8 @@ class HiredWorker:
     next_report: int = 0
     holds: Attempts = NO_ATTEMPTS
     """All that the worker may run, which no other worker may be given."""
+    alone: Attempts = NO_ATTEMPTS
+    """Those of `holds` that must each have the worker to themselves."""
     charged: Attempts = NO_ATTEMPTS
     fault: Outcome | None = None
     """Why the host stops the worker, if that is the worker's own failure."""
@@ -71,7 +73,8 @@ class HiredWorker:
 
     @property
     def slots(self) -> int:
-        return self.report.slots if self.report else 0
+        """How many attempts the worker can run at once, with what it holds now."""
+        return 1 if self.alone else self.report.slots if self.report else 0
 
     @property
     def appetite(self) -> int:
@@ -84,7 +87,7 @@ class HiredWorker:
         """Take in a report, and return the attempts that the worker no longer holds."""
         unconfirmed = self.orders.add if report.confirms < self.orders.number else NO_ATTEMPTS
         before, self.holds = self.holds, report.running | report.queued | unconfirmed
-        self.report, self.next_report = report, number + 1
+        self.report, self.next_report, self.alone = report, number + 1, self.alone & self.holds
         return before - self.holds
 
 

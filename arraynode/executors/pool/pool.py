@@ -184,7 +184,7 @@ class MapPool:
                     self._hires_from = now + backoff_seconds(self._failed_starts)
 
     def _dismiss(self) -> None:
-        """Send away the workers that are too many, or whose place an item needs for a job of its own."""
+        """Send away the workers that are too many or have other slots, or whose place one item needs."""
         ledger, assignment = self.ledger, self.ledger.assignment
         for worker in self.workers.values():
             if worker.sole and not worker.orders.number:
@@ -197,7 +197,9 @@ class MapPool:
         if not (has_spare or assignment.expects_more or ledger.has_failures):
             wanted = min(wanted, sum(bool(worker.holds) for worker in open_ones))
         open_ones.sort(key=lambda worker: (len(worker.holds), bool(worker.report)), reverse=True)
-        for worker in open_ones[wanted:]:
+        slots = self.spec.slots or 1
+        outdated = [each for each in open_ones[:wanted] if each.report and each.report.slots != slots]
+        for worker in open_ones[wanted:] + outdated:
             if not worker.orders.number:
                 # It was never handed anything, so nobody need wait for it.
                 worker.tenure = Tenure.CHARGED
@@ -253,10 +255,12 @@ class MapPool:
             is_last=is_last,
             is_for_one=worker.orders.is_for_one,
         )
-        worker.orders = self._on_present_terms(orders)
+        worker.orders, worker.alone = self._on_present_terms(orders), worker.alone | orders.alone
 
     def _on_present_terms(self, orders: Orders) -> Orders:
-        spec, workers = self.spec, max(len(self.workers), 1)
+        spec = self.spec
+        # Workers that still wait in a queue must not take a part of the rate.
+        workers = max(sum(bool(each.report) for each in self.workers.values()), 1) if spec.rate else 1
         return evolve(
             orders,
             interval_seconds=crew.interval_seconds(self.ledger.assignment.workers),
@@ -280,6 +284,7 @@ class MapPool:
         shapes, spoken_for = self._shapes(), {worker.sole for worker in workers}
         open_ones = [worker for worker in workers if worker.is_open]
         demand = len(self.ledger.waiting) - len(shapes) + sum(len(worker.holds) for worker in open_ones)
+        demand += ((spec.slots or 1) - 1) * sum(len(worker.alone) for worker in open_ones)
         wanted: list[Attempt | None] = [each for each in sorted(shapes) if each not in spoken_for]
         wanted += [None] * min(math.ceil(demand / (spec.slots or 1)) - len(open_ones), room)
         if not (wanted := wanted[: max(room, 0)]):

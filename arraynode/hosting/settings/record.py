@@ -184,7 +184,7 @@ class RunSettings:
         yield OTHER_IMAGE, launch.images
         yield OTHER_ENV, launch.env
         yield from zip(places, places, strict=True)
-        yield "another batch", spec.batch
+        yield "another batch, as set by --batch or --slots", spec.batch
         yield OTHER_ITEMS, self.items_digest
         yield "another output prefix", spec.output_prefix
 

@@ -1,9 +1,12 @@
 """Real workers under the example backend of the docs, whose jobs are detached processes."""
 
+import os
 import runpy
+import signal
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from arraynode import ArraySpec, Host, MapPhase, Task
 from arraynode.executors import BackendExecutor
@@ -100,3 +103,36 @@ def test_an_abort_ends_what_runs_and_starts_no_more():
         phases = [each.phase.label for each in run.wait(90).subtasks()]
     assert phases == ["aborted"] * 2 + ["pending"] * 7
     assert (list(Path("jobs").iterdir()), len(lines("ran"))) == ([], 2)
+
+
+def test_items_of_a_worker_that_was_told_to_stop_run_again_side_by_side():
+    # The second attempts end only once both run.
+    wait = 'until [ $ARRAYNODE_ATTEMPT = 1 ] && [ $(grep -c "^1 " ran) = 2 ]; do sleep 0.1; done'
+    spec = spec_of(
+        f"echo $ARRAYNODE_ATTEMPT $PPID >> ran; {wait}", 2, parallelism=1, slots=2, system_retries=0
+    )
+    with BackendExecutor(Detached("jobs")) as executor, Host(executor) as host:
+        run = host.submit(spec)
+        until(lambda: len(lines("ran")) == 2)
+        os.kill(int(lines("ran")[0].split()[1]), signal.SIGTERM)
+        assert run.wait(90).phase is MapPhase.SUCCEEDED
+
+
+def test_suspects_are_shared_out_like_any_other_items():
+    # The first attempts wait to be killed. Then each suspect ends only once another runs too.
+    wait = 'until [ $ARRAYNODE_ATTEMPT = 1 ] && [ $(grep -c "^1 " ran) = 2 ]; do sleep 0.1; done'
+    spec = spec_of(
+        f"echo $ARRAYNODE_ATTEMPT $PPID >> ran; {wait}", 2, parallelism=2, slots=2, system_retries=0
+    )
+    with BackendExecutor(Detached("jobs")) as executor, Host(executor) as host:
+        run = host.submit(spec)
+        until(lambda: len(lines("ran")) == 2)
+        os.kill(int(lines("ran")[0].split()[1]), signal.SIGKILL)
+        assert run.wait(90).phase is MapPhase.SUCCEEDED
+    assert len({line.split()[1] for line in lines("ran")}) == 3
+
+
+def test_a_variable_stays_as_it_is_in_a_job_that_has_no_slots(monkeypatch):
+    monkeypatch.setenv("ARRAYNODE_ENV", '{"GPU": "{{slot}}"}')
+    _, [result] = finished(evolve(spec_of("echo $GPU", 1), batch=1))
+    assert result.outputs == {"stdout": "{{slot}}\n"}

@@ -48,7 +48,7 @@ ACTIONS = {
     "disrupt": {"how": ["evict", "kill", "delete", "lose"]},
     "set_quota": {"pods": [math.inf, 0, 1]},
     "limit_slots": {"slots": [None, 0, 1, -1]},
-    "scale": {"parallelism": [1, 2, 3]},
+    "scale": {"parallelism": [1, 2, 3], "slots": [None, 2]},
     "suspend": {"suspend": [True, False, False]},
     "land_late_create": {},
     "abort": {},
@@ -271,8 +271,8 @@ class WorkerWorld:
     def limit_slots(self, slots):
         self.slots = slots
 
-    def scale(self, parallelism):
-        self.spec = self.node.spec = evolve(self.spec, parallelism=parallelism)
+    def scale(self, parallelism, slots):
+        self.spec = self.node.spec = evolve(self.spec, parallelism=parallelism, slots=slots)
         self.checker.most_workers = max(self.checker.most_workers, parallelism)
 
     def suspend(self, suspend):
