@@ -25,12 +25,19 @@ def printing_command(world, name, size, draw):
     world.ledger.check(name, items, stdout.splitlines())
 
 
+def workers_printing(world, name, size, draw):
+    """Its results come through the workers' reports and the journal."""
+    items = [f"{name}.{index}" for index in range(2 * size)]
+    flags = f"--slots {draw.randint(1, 3)} {_copilot_flags(world, name)}"
+    stdout = _run_command(world, name, items, flags, _script(world, name, "{{item}}"))
+    world.ledger.check(name, items, stdout.splitlines())
+
+
 def command_with_files(world, name, size, draw):
     urls = [f"{world.web.url}/input/{name}/{index}?signature={'5' * 300}" for index in range(size)]
     flags = (
         f"--input item:file --output receipt:str --output copy:file --batch {draw.randint(1, 3)}"
-        f" --output-prefix {world.cluster.prefix}/{name} --copilot-image {world.cluster.copilot_image}"
-        f" --storage-secret {world.s3.storage_secret}"
+        f" {_copilot_flags(world, name)}"
     )
     _run_command(world, name, urls, flags, _copying_script(world, name))
     _check_files(world, name, size)
@@ -46,7 +53,7 @@ def resource_with_files(world, name, size, draw):
         "image": cluster.busybox_image,
         "command": sh(_copying_script(world, name)),
         "outputPrefix": f"{cluster.prefix}/{name}",
-        "batch": draw.randint(1, 3),
+        "batch": draw.choice(["auto", "auto", 1, 3]),
     }
     cluster.apply(resource("ArrayNode", name, parallelism=PODS_AT_ONCE, systemRetries=SYSTEM_RETRIES, **spec))
     conditions = {}
@@ -79,7 +86,7 @@ def python_function(world, name, size, draw):
     world.ledger.check(name, items, json.loads(stdout))
 
 
-SURFACES = printing_command, command_with_files, resource_with_files, python_function
+SURFACES = printing_command, workers_printing, command_with_files, resource_with_files, python_function
 
 
 def serve_resources(world):
@@ -101,6 +108,13 @@ def define_resources(world):
     listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": crds})
     world.cluster.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", input=listed)
     world.cluster.kubectl("wait", "--for=condition=Established", "--filename=-", input=listed)
+
+
+def _copilot_flags(world, name):
+    return (
+        f"--output-prefix {world.cluster.prefix}/{name} --copilot-image {world.cluster.copilot_image}"
+        f" --storage-secret {world.s3.storage_secret}"
+    )
 
 
 def _script(world, name, seen):
