@@ -117,7 +117,7 @@ def storage_outage(world, draw):
 
 @fault
 def killed_runner(world, draw):
-    yield _kill(world, draw.choice(["runner-printing", "runner-command"]))
+    yield _kill(world, draw.choice(["runner-printing", "runner-workers", "runner-command"]))
 
 
 @fault
