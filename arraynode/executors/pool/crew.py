@@ -10,7 +10,8 @@ from arraynode.core.jobs import Attempt, Job, Outcome
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
 from copilot.formats.orders import Orders, WorkerReport
 
-_SHORTEST_INTERVAL_SECONDS = 0.2
+_DISK_INTERVAL_SECONDS, _BUCKET_INTERVAL_SECONDS = 0.2, 0.5
+"""The shortest time between a worker's looks. A request to a bucket takes more CPU than a short item does."""
 _LOOKS_PER_SECOND = 50
 """All of a map's workers together look at their orders this often at most. That bounds the store's load."""
 _HORIZON_INTERVALS = 10
@@ -91,8 +92,10 @@ class HiredWorker:
         return before - self.holds
 
 
-def interval_seconds(workers: int) -> float:
-    return max(_SHORTEST_INTERVAL_SECONDS, workers / _LOOKS_PER_SECOND)
+def interval_seconds(workers: int, *, is_on_disk: bool) -> float:
+    return max(
+        _DISK_INTERVAL_SECONDS if is_on_disk else _BUCKET_INTERVAL_SECONDS, workers / _LOOKS_PER_SECOND
+    )
 
 
 def shares(workers: Sequence[HiredWorker], waiting: int) -> dict[HiredWorker, int]:

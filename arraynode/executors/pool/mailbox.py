@@ -17,6 +17,7 @@ from copilot.formats.records import ErrorRecord
 class Mailbox:
     def __init__(self, prefix: str, uid: str) -> None:
         self._prefix, self._uid = prefix, uid
+        self.is_on_disk = storage.is_local(prefix)
         self._archive: Archive | None = None
 
     @property

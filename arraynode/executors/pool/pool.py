@@ -263,7 +263,9 @@ class MapPool:
         workers = max(sum(bool(each.report) for each in self.workers.values()), 1) if spec.rate else 1
         return evolve(
             orders,
-            interval_seconds=crew.interval_seconds(self.ledger.assignment.workers),
+            interval_seconds=crew.interval_seconds(
+                self.ledger.assignment.workers, is_on_disk=self.mailbox.is_on_disk
+            ),
             timeout_seconds=float(spec.timeout_seconds) if spec.timeout_seconds else None,
             starts_per_second=per_second(spec.rate) / workers if spec.rate else None,
         )

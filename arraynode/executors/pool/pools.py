@@ -76,7 +76,9 @@ class _PoolTurns:
         pause_seconds = _PAUSE_SECONDS + _PAUSE_SECONDS_A_WORKER * len(pool.workers)
         if reads_reports := now >= self._read_due:
             interval = (
-                crew.interval_seconds(len(pool.workers)) if now < self._news_at + _QUIET_SECONDS else math.inf
+                crew.interval_seconds(len(pool.workers), is_on_disk=pool.mailbox.is_on_disk)
+                if now < self._news_at + _QUIET_SECONDS
+                else math.inf
             )
             self._read_due = now + min(interval, _LONGEST_LOOK_SECONDS)
         try:

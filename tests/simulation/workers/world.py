@@ -62,7 +62,7 @@ def in_miniature():
     """A second a look makes a schedule short, and the others are so low that a few items reach them."""
     with (
         bucket.in_miniature(),
-        mock.patch.multiple(crew, _SHORTEST_INTERVAL_SECONDS=1, _MOST_HELD=5),
+        mock.patch.multiple(crew, _DISK_INTERVAL_SECONDS=1, _BUCKET_INTERVAL_SECONDS=1, _MOST_HELD=5),
         mock.patch.multiple(pieces, PAGE_LENGTH=8, _PROBE_SECONDS=1e9),
         mock.patch.object(shift, "IDLE_SECONDS", 12),
     ):
