@@ -65,6 +65,12 @@ class Mailbox:
     def discard(self, names: Iterable[tuple[int, int]]) -> None:
         _remove(layout.report_url(self._prefix, *name) for name in names)
 
+    def discard_drafts(self) -> None:
+        """On a disk, a worker that is killed as it reports leaves a draft. No worker may be left."""
+        if self.is_on_disk:
+            folder = layout.reports_folder(self._prefix)
+            _remove(storage.join(folder, name) for name in storage.names_in(folder))
+
     def withdraw(self, workers: Iterable[int]) -> None:
         """A worker that finds no orders ends at once."""
         _remove(url(self._prefix, n) for n in workers for url in (layout.orders_url, layout.ending_url))

@@ -157,6 +157,8 @@ class MapPool:
             for each in reports
             if number not in self.workers or each < self.workers[number].next_report - 1
         )
+        if not self.workers:
+            self.mailbox.discard_drafts()
         self._has_leftovers = False
 
     def _hear(self, worker: HiredWorker, number: int, report: WorkerReport | None) -> None:
