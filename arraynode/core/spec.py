@@ -176,8 +176,6 @@ class ArraySpec(Policy):
             if self.task is None:
                 raise ValueError("a map that takes another's outputs needs a task")
             outputs.check_fit(name, self.task.signature.inputs.get(name))
-        if self.slots and self.agent:
-            raise ValueError("slots are for pods and Slurm's jobs, and this map runs on agents")
         if self.task is not None and not self.output_prefix:
             raise ValueError("a map with a task needs an output_prefix")
         if self.task is not None and not self.task.command and self.agent is None:

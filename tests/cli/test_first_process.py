@@ -29,6 +29,6 @@ def test_the_controller_exits_and_takes_no_lease(cluster, module):
     assert cluster.kubectl("get", "leases", "--output=name") == ""
 
 
-@pytest.mark.parametrize("module", ["click", "asyncio"])
+@pytest.mark.parametrize("module", ["click", "copilot.pod.batch"])
 def test_the_copilot_exits(module):
     assert exit_code_when_signalled_at(module, "copilot", "pod", "a plan") == 143

@@ -69,7 +69,6 @@ def test_a_document_runs_on_workers_by_its_batch_or_its_slots():
         ({"batch": True}, "spec.batch must be a whole number or auto"),
         ({"batch": 0}, "spec.batch must be at least 1"),
         ({"batch": 5, "slots": 2}, "batch must be auto"),
-        ({"slots": 2, "agent": {"taskType": "t"}}, "runs on agents"),
     ],
 )
 def test_a_wrong_batch_or_number_of_slots_is_refused(fields, message):

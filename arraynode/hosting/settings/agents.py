@@ -46,6 +46,8 @@ class AgentSettings(RunSettings):
 
     def check(self, spec: ArraySpec) -> None:
         spec.refuse_slot()
+        if spec.slots:
+            raise ValueError("slots are for pods and Slurm's jobs, and this map runs on agents")
         AgentRegistry(self.agents).close()
 
 

@@ -43,6 +43,11 @@ def test_other_executors_refuse_a_slot(cli, flags):
     assert "{{slot}} has a value only" in cli.refused(f"run --range 1 --executor {flags}", "echo", "{{slot}}")
 
 
+def test_agents_refuse_a_number_of_slots(cli):
+    flags = "run --range 1 --executor agent --task-type t --agents a.yaml --slots 2"
+    assert "runs on agents" in cli.refused(flags, "true")
+
+
 def test_a_host_refuses_a_slot_that_its_executor_lacks(prefix):
     with Host(SimulatedPods(run=lambda *_: {})) as host, pytest.raises(ValueError, match="has a value only"):
         host.submit(make_spec(prefix, ["echo", "{{slot}}"]))
