@@ -158,7 +158,7 @@ def test_the_api_server_refuses_a_bad_spec(server):
 
 def test_only_what_steers_a_map_and_what_a_retry_takes_can_change(server):
     fields = schema_of(MapDocumentSpec)["properties"].keys()
-    assert fields - FULL.keys() == {"minSuccessRatio"}
+    assert fields - FULL.keys() == {"minSuccessRatio", "slots"}
     product = LEAST | {"items": {"product": {"a": [1]}}}
     server.apply(resource("least", LEAST), resource("full", FULL), resource("product", product))
     assert (
@@ -178,6 +178,8 @@ def test_only_what_steers_a_map_and_what_a_retry_takes_can_change(server):
 
     deep = [
         ("least", LEAST | {"minSuccessRatio": 0.5}),
+        ("least", LEAST | {"slots": 2}),
+        ("least", LEAST | {"batch": "auto"}),
         ("full", FULL | {"items": {"values": [{"a": 2}]}}),
         ("full", FULL | {"items": {"values": [{"renamed": 1}]}}),
         ("full", FULL | {"constants": {"c": [2], "d": None}}),
