@@ -42,7 +42,7 @@ class WorkerPools:
             if turns := self._turns.get(key):
                 seen = turns.assign(spec, assignment)
                 if assignment.is_over and seen.ready and seen.is_clear:
-                    del self._turns[key]
+                    self._turns.pop(key).is_dropped = True
                 return seen
         seen = self._table.observe(spec)
         for job in seen.jobs:
@@ -63,6 +63,8 @@ class _PoolTurns:
         self._seen = Observation(ready=False, progress=Progress(is_clear=False))
         self._chore, self._backoff = Chore(lane, self._take_turn), Backoff()
         self._read_due, self._news_at = -math.inf, self._clock()
+        self.is_dropped = False
+        """A pool that went on taking turns would remove the workers of the map's next generation."""
 
     def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
         self._latest, seen = (spec, assignment), self._seen
@@ -70,6 +72,8 @@ class _PoolTurns:
         return seen
 
     def _take_turn(self) -> Again:
+        if self.is_dropped:
+            return Again()
         pool, now, trouble = self.pool, self._clock(), ""
         pool.spec, assignment = self._latest
         pool.ledger.follow(assignment)

@@ -27,6 +27,10 @@ def test_the_promises_hold_under_seeded_schedules(seeds):
     assert set(map(run_on_workers, seeds)) == {"succeeded", "failed", "aborted"}
 
 
+def test_the_pool_of_an_ended_generation_leaves_the_next_ones_workers_alone():
+    assert run_on_workers(33550) in {"succeeded", "failed"}
+
+
 def hand_on_what_was_only_asked_back(real):
     def order(pool, worker, add=NO_ATTEMPTS, keep=None, is_last=False):
         if keep is not None and worker.report:
