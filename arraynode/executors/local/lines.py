@@ -223,11 +223,8 @@ class RangeLine:
 
     def note_read(self, read: set[Attempt], outcomes: Mapping[Attempt, Outcome]) -> None:
         ledger = self.ledger
-        unrecorded = Attempts.of(read - outcomes.keys()) & ledger.unread
         ledger.end(outcomes.items())
-        ledger.unread -= unrecorded
-        ledger.may_have_begun |= unrecorded
-        ledger.give_back(unrecorded)
+        ledger.note_unrecorded(Attempts.of(read - outcomes.keys()))
         self._failed |= {each for each, outcome in outcomes.items() if outcome != COMMITTED}
         self.follow(ledger.assignment)
 

@@ -36,9 +36,14 @@ class Ledger:
 
     def look_up(self, archive: Archive) -> None:
         """Read the records of the unread attempts. If storage raises, they all stay unread."""
-        unrecorded = self.unrecorded(self.unread, archive)
-        self.unread, self.may_have_begun = NO_ATTEMPTS, self.may_have_begun | unrecorded
-        self.give_back(unrecorded)
+        self.note_unrecorded(self.unrecorded(self.unread, archive))
+
+    def note_unrecorded(self, attempts: Attempts) -> None:
+        """Let those of the unread attempts wait for a worker, since they were found to have no record."""
+        attempts &= self.unread
+        self.unread -= attempts
+        self.may_have_begun |= attempts
+        self.give_back(attempts)
 
     def unrecorded(self, attempts: Attempts, archive: Archive) -> Attempts:
         """End those of the attempts that have a record, and return the others."""
