@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from arraynode.executors.slurm import SlurmExecutor
     from arraynode.functions.mapping import imap
     from arraynode.functions.mapping import map as map
+    from arraynode.functions.pool import Pool
     from arraynode.hosting.host import Host
     from arraynode.hosting.run import Run
     from arraynode.hosting.stores.folder import Damaged
@@ -52,6 +53,7 @@ __all__ = [
     "OtherRun",
     "Outputs",
     "PodOptions",
+    "Pool",
     "Result",
     "Round",
     "Run",
@@ -81,6 +83,7 @@ _HOMES = {
     "arraynode.executors.local": ["LocalExecutor"],
     "arraynode.executors.slurm": ["SlurmExecutor"],
     "arraynode.functions.mapping": ["imap", "map"],
+    "arraynode.functions.pool": ["Pool"],
     "arraynode.hosting.stores.folder": ["Damaged"],
     "arraynode.hosting.host": ["Host"],
     "arraynode.hosting.stores.lock": ["Busy"],

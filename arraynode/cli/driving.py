@@ -188,6 +188,11 @@ def abort(ref: Ref) -> Exit:
         if place.has_runner():
             say_once(now.waiting if now.phase.final or now.waiting != status.waiting else "")
             time.sleep(LOOK_SECONDS / 2)
+        elif isinstance(place, RunFolder) and place.settings.function:
+            from arraynode.functions.driver import abort_without_caller
+
+            with suppress(Busy):
+                abort_without_caller(place)
         elif isinstance(place, RunFolder):
             when_storage_answers(partial(_finish_alone, place, say_once), say)
     place.dismiss_runner()

@@ -1,6 +1,7 @@
 """Reads from a function's bytecode which variables and modules it uses."""
 
 import dis
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -58,6 +59,9 @@ class Uses:
                 else:
                     top, *rest = module.split(".")
                     self.imports.append((top, tuple(rest) if step.opname == "IMPORT_FROM" else (), local))
+
+
+uses_of = functools.lru_cache(4096)(Uses)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -6,10 +6,10 @@ import pickle
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from arraynode.core.jobs import Outcome, Verdict
+from arraynode.core.jobs import Attempt, Outcome, Verdict
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.functions.retrying import retry_after_seconds
@@ -21,17 +21,22 @@ from copilot.formats.calls import FAILURES, RESULTS, Kind, Message
 
 UNSTARTED, STARTED, RETURNED = range(3)
 _RUNS = [re.compile(re.escape(bytes([state])) + b"+") for state in range(3)]
-_KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED}
+_KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED, Kind.DREW}
 
 
 class Calls:
     def __init__(self, is_retried: Callable[[Exception], bool], display: ProgressLine) -> None:
         self.states = bytearray()
-        """A byte an item. One that has failed stays STARTED until a job has reported that."""
+        """A byte an item. One that has failed stays STARTED until a saved status shows that."""
         self.ended: dict[int, Any] = {}
         """By index, in the order in which they ended: results, and the exceptions that are in `failed`."""
         self.failed: set[int] = set()
-        self.unreported: dict[int, Outcome] = {}
+        self.failures: dict[Attempt, Outcome] = {}
+        """Those that no saved status shows yet."""
+        self.drawn: set[int] = set()
+        """The numbers of the captured generators that calls have drawn from."""
+        self.live: dict[int, Any] = {}
+        """The very result or exception of an inline call, for its message to find."""
         self.not_before: dict[int, float] = {}
         """On the monotonic clock, for an item whose exception asked for a pause."""
         self.keep: Callable[[list[Message]], None] = lambda messages: None
@@ -40,10 +45,8 @@ class Calls:
         self._errors: dict[int, Exception] = {}
         self._warnings_seen: dict[Any, Any] = {}
 
-    def runs(self, state: int, indexes: Sequence[int]) -> list[range]:
-        """Those of the ascending indexes that are in a state."""
-        if not isinstance(indexes, range):
-            return [range(index, index + 1) for index in indexes if self.states[index] == state]
+    def runs(self, state: int, indexes: range) -> list[range]:
+        """Those of the indexes that are in a state."""
         return [range(*run.span()) for run in _RUNS[state].finditer(self.states, indexes.start, indexes.stop)]
 
     def mark(self, run: range, state: int) -> None:
@@ -55,8 +58,14 @@ class Calls:
             self.ended.update(enumerate(json.loads(message.body), message.index))
             self.mark(range(message.index, message.index + message.attempt), RETURNED)
         else:
-            self.ended[message.index] = pickle.loads(message.body)
-            self.states[message.index] = RETURNED
+            index = message.index
+            self.ended[index] = self.live.pop(index) if index in self.live else pickle.loads(message.body)
+            self.states[index] = RETURNED
+
+    def refuse(self, index: int, attempt: int, error: Exception) -> None:
+        """Fail an item that gets no call."""
+        self.live[index] = error
+        self.take([failure(Kind.UNSENDABLE, index, attempt, error)])
 
     def take(self, messages: Iterable[Message]) -> None:
         """Raises the exception of a function that cannot be loaded or set up."""
@@ -84,10 +93,10 @@ class Calls:
                 self.ended[index] = self._errors.pop(index)
                 self.failed.add(index)
 
-    def is_paused(self, indexes: Sequence[int]) -> bool:
-        now = time.monotonic()
-        self.not_before = {index: until for index, until in self.not_before.items() if until > now}
-        return any(index in indexes for index in self.not_before)
+    def is_paused(self, index: int) -> bool:
+        if self.not_before.get(index, math.inf) <= time.monotonic():
+            del self.not_before[index]
+        return index in self.not_before
 
     def _take_other(self, message: Message) -> Iterator[Message]:
         """Yields the message if a folder stores it."""
@@ -103,6 +112,8 @@ class Calls:
             write_text(
                 sys.stdout if kind == Kind.STDOUT else sys.stderr, message.body.decode(errors="replace")
             )
+        elif kind == Kind.DREW:
+            self.drawn.add(message.index)
         elif kind == Kind.LOGGED:
             self._display.make_way()
             handle_record(message.body)
@@ -111,13 +122,15 @@ class Calls:
             handle_warning(message.body, self._warnings_seen)
 
     def _fail(self, message: Message) -> None:
-        error = self._errors[message.index] = _exception(message, f"item {message.index} failed")
+        index = message.index
+        error = self.live.pop(index) if index in self.live else _exception(message, f"item {index} failed")
+        self._errors[index] = error
         is_retried = message.kind != Kind.UNSENDABLE and self._is_retried(error)
         cause = "cannot be pickled or unpickled" if message.kind == Kind.UNSENDABLE else ""
         verdict = Verdict.USER if is_retried else Verdict.PERMANENT
-        self.unreported[message.index] = Outcome(verdict, cause or message.cause_and_trace[0])
+        self.failures[Attempt(index, message.attempt)] = Outcome(verdict, cause or message.cause_and_trace[0])
         if is_retried and 0 < (seconds := retry_after_seconds(error)) < math.inf:
-            self.not_before[message.index] = time.monotonic() + seconds
+            self.not_before[index] = time.monotonic() + seconds
 
 
 def _exception(message: Message, what: str) -> Exception:

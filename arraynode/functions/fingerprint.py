@@ -30,7 +30,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from arraynode.functions.bytecode import Chain, Uses
+from arraynode.functions.bytecode import Chain, Uses, uses_of
 from arraynode.functions.worker.imports import code_digest, file_digest, is_unchanged
 from arraynode.functions.worker.own_code import is_own, is_own_file
 
@@ -58,11 +58,10 @@ _DEFINED_BY = {
     "pydantic._internal._decorators.Decorator": ("func", "info"),
     "pydantic.type_adapter.TypeAdapter": ("_type", "_config"),
 }
-_uses = functools.lru_cache(4096)(Uses)
 
 
 class Fingerprint:
-    def __init__(self, function: Callable[..., Any], setup: Callable[[], Any] | None) -> None:
+    def __init__(self, function: Callable[..., Any] | None, setup: Callable[[], Any] | None) -> None:
         home = getattr(getattr(function, "func", function), "__module__", None) or ""
         self._home = "" if home.partition(".")[0] in sys.stdlib_module_names else home
         self._classes: dict[_Global, str] = {}
@@ -74,13 +73,15 @@ class Fingerprint:
                 self.parts[name] = _Walk(self._home, reached).digest(value)
         self.parts |= self._parts_from(reached)
 
-    def of_item(self, item: object) -> str:
+    def of_item(self, item: object, hash_buffer: Callable[[memoryview], str] | None = None) -> str:
         """Equal only for items that the function could not tell apart.
 
         If the item carries the user's code, a line end and that code's digest follow its own.
         """
         reached: set[_Global] = set()
-        digest = _Walk(self._home, reached, is_item=True).digest(item)
+        walk = _Walk(self._home, reached, is_item=True)
+        walk.hash_buffer = hash_buffer or walk.hash_buffer
+        digest = walk.digest(item)
         return f"{digest}\n{_hash(map(self._of_carried, sorted(reached)))}" if reached else digest
 
     def changes_since(self, parts: Mapping[str, str], imports: Mapping[str, str]) -> list[str]:
@@ -116,6 +117,7 @@ class _Walk:
         self._home, self._reached, self._is_item = home, reached, is_item
         self._root: object = None
         self._is_sorting = False
+        self.hash_buffer: Callable[[Any], str] = lambda data: hashlib.sha256(data).hexdigest()
 
     def digest(self, value: object) -> str:
         self._root = value
@@ -135,8 +137,7 @@ class _Walk:
                 elif kind is int:
                     yield hex(value)  # type: ignore[arg-type]
                 elif kind in (bytes, pickle.PickleBuffer):
-                    data: Any = value
-                    yield "b" + hashlib.sha256(data if kind is bytes else data.raw()).hexdigest()
+                    yield "b" + self.hash_buffer(pickle.PickleBuffer(value).raw())  # type: ignore[arg-type]
                 elif id(value) in seen:
                     yield f"@{seen[id(value)][0]}"
                 elif len(stack) > _MAX_DEPTH:
@@ -201,7 +202,7 @@ class _Walk:
             return
         if code.co_name == "__hash__" and code.co_filename.startswith("<attrs"):  # It holds a salted hash.
             return
-        uses, cells = _uses(code), {}
+        uses, cells = uses_of(code), {}
         yield from (uses.digest, function.__defaults__, function.__kwdefaults__, function.__doc__)
         yield from (function.__annotations__, vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -3,6 +3,7 @@
     python-map.json   the format's version
     run.db            the spec, settings and status of the latest map
     data/<n>.calls    the journal of each map
+    jobs.db, parcels/ while an executor has jobs of it: see `remote.py`
 
 A new map's journal gets copies of the results that the folder has for its items. A journal whose results
 have all been copied under the same code is then removed.
@@ -24,6 +25,7 @@ from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.items import Described, without_code
 from arraynode.hosting.places.folder import PYTHON_MAP, STORE, RunFolder
+from arraynode.hosting.settings.record import Function
 from arraynode.hosting.stores import lock
 from arraynode.hosting.stores.folder import DEFAULT_PREFIX
 from arraynode.report.progress import write_text
@@ -99,6 +101,7 @@ class FunctionFolder:
                 if not each.journal.has_borrowed:
                     break
         self._usable = [each for each in self._earlier if each.may_lend or not each.changes]
+        calls.drawn.update(*(each.journal.drawn for each in self._usable))
         self._occurrences: Counter[str] = Counter()
         self._file: BinaryIO | None = None
 
@@ -125,7 +128,7 @@ class FunctionFolder:
         code = compact_json({"version": JOURNAL_VERSION, "parts": self._code.parts}).encode()
         imports = [compact_json(each.journal.imports).encode() for each in self._usable if not each.changes]
         messages = [Message(Kind.CODE, body=code), *(Message(Kind.IMPORTED, body=each) for each in imports)]
-        append_block(self._begin_writing(), messages)
+        append_block(self._begin_writing(), [*messages, *(Message(Kind.DREW, each) for each in self._calls.drawn)])
 
     def add_items(self, first: int, items: Described) -> None:
         """Store new items, and give them the results that the folder has. Equal ones are matched in order."""
@@ -136,6 +139,10 @@ class FunctionFolder:
             self._calls.keep([Message(Kind.ITEMS, first + start, len(keys), body=body, shown=shown)])
         if self._usable:
             self._keep_in_blocks(self._results_for(first, items.keys))
+
+    def record(self, name: str) -> Function:
+        """What tells the commands where this map's calls are."""
+        return Function(name=name, journal=self.journal_name)
 
     @property
     def is_first_map(self) -> bool:
@@ -220,7 +227,7 @@ class FunctionFolder:
             closing(CallJournal(os.fspath(self.home / DEFAULT_PREFIX / name)))
         )
         changes = (
-            self._code.changes_since(journal.code, journal.imports) if journal.code else ["the function"]
+            self._code.changes_since(journal.code, journal.imports) if journal.code or journal.size else ["the function"]
         )
         return _Earlier(journal, changes)
 

@@ -11,17 +11,18 @@ from typing import Any
 
 from arraynode.functions.fingerprint_v1 import fingerprint
 from arraynode.functions.folder import FunctionFolder
+from arraynode.functions.items import ListedItems
 
 SUFFIX = ".results"
 _CHECKSUM = struct.Struct("<I")
 _PLACE = struct.Struct("<QQ")
 
 
-def take_results(folder: FunctionFolder, function: Callable[..., Any], items: list[Any] | None) -> None:
-    """`items` is None for a call that version 1 could not have made. A file is used once, and removed."""
+def take_results(folder: FunctionFolder, function: Callable[..., Any] | None, listed: ListedItems | None) -> None:
+    """`listed` is None for a call that version 1 could not have made. A file is used once, and removed."""
     if not (files := list(folder.home.glob(f"*{SUFFIX}"))):
         return
-    if items is not None and (file := folder.home / (fingerprint(function, items) + SUFFIX)) in files:
+    if function and listed and (file := folder.home / (fingerprint(function, listed.values) + SUFFIX)) in files:
         count = folder.add_results(read_results(file))
         file.unlink()
         folder.say(f"resuming with {count:,} results of an older release, matched by their old fingerprint")

@@ -1,9 +1,10 @@
-"""A function's items on their way to workers and into a folder: from a list, or from a stream."""
+"""A function's items on their way to workers and into a folder: from a list, a stream or a pool."""
 
+import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
 from itertools import islice
 from operator import length_hint
@@ -14,7 +15,7 @@ from attrs import frozen
 from arraynode.core.intake import Intake
 from arraynode.core.spec import MAX_ITEMS
 from arraynode.functions.worker.errors import describe
-from arraynode.functions.worker.settings import SCALARS, Packed
+from arraynode.functions.worker.settings import SCALARS, Packed, Pickled
 from copilot.formats.shown import show
 
 _NUMBERS = SCALARS - {str, bytes}
@@ -27,13 +28,7 @@ _AHEAD_OF_A_SLOW_ITEM = 16
 """How many windows of later items may be done while the consumer waits for an earlier one."""
 
 
-def listed(items: Iterable[Any]) -> list[Any]:
-    if length_hint(items) <= MAX_ITEMS and len(whole := list(islice(items, MAX_ITEMS + 1))) <= MAX_ITEMS:
-        return whole
-    raise _too_many()
-
-
-def _too_many() -> ValueError:
+def too_many() -> ValueError:
     return ValueError(f"a map takes at most {MAX_ITEMS:,} items")
 
 
@@ -51,20 +46,26 @@ class Described(NamedTuple):
     shown: list[bytes]
 
 
+class Unsendable(NamedTuple):
+    """In place of an item that gets no call, and fails for good."""
+
+    error: Exception
+
+
 @frozen
 class Encoder:
-    dump: Callable[[object], bytes]
+    dump: Callable[[object], Packed]
     digest: Callable[[object], str] | None
     """None if no folder is kept."""
     spreads: bool
 
     def pack(self, item: Any) -> Packed:
         try:
-            return item if _is_small(item) else [self.dump(item)]
+            return item if _is_small(item) else self.dump(item)
         except Exception as error:
-            return [describe(error)]
+            return Unsendable(pickle.PicklingError(f"the item cannot be pickled: {describe(error)}"))
 
-    def describe(self, items: list[Any]) -> Described:
+    def describe(self, items: Sequence[Any]) -> Described:
         if self.digest is None:
             return Described([], [])
         if set(map(type, items)) == {int} and max(map(abs, items)) < 1 << 64:
@@ -91,50 +92,75 @@ def _shown(item: Any) -> bytes:
 
 
 def _handy(packed: Iterable[Packed]) -> list[Packed]:
-    """The first items, up to about a chunk's bytes."""
-    taken, size = [], 0
+    """The first items, up to about a chunk's bytes. One that is unsendable comes alone."""
+    taken, size = list[Packed](), 0
     for item in packed:
+        if type(item) is Unsendable:
+            return taken or [item]
         taken.append(item)
-        if type(item) is list and (size := size + len(item[0])) >= _CHUNK_BYTES:
+        size += _CHUNK_BYTES * (item.buffers != []) + len(item.data) if type(item) is Pickled else 0
+        if size >= _CHUNK_BYTES:
             break
     return taken
 
 
 class ListedItems:
-    """An item is pickled only as it goes to a worker, so many may share one large object."""
+    """The items of lists are pickled only as they go to a worker, so that many may share one large object.
 
-    def __init__(self, items: list[Any], encoder: Encoder) -> None:
-        self._items, self._encoder = items, encoder
-
-    def pack(self, indexes: range) -> list[Packed]:
-        items = self._items[indexes.start : indexes.stop]
-        return items if set(map(type, items)) <= _NUMBERS else _handy(map(self._encoder.pack, items))
-
-
-class StreamedItems:
-    """Reads on a thread of its own, so that a source that waits holds back no result.
-
-    An item is pickled as it is read, since the source may go on to change it.
+    Those of any other source are pickled as they are read, since it may go on to change them.
     """
 
-    def __init__(self, source: Iterator[Any], encoder: Encoder, window: int) -> None:
+    def __init__(self, columns: Sequence[Iterable[Any]], encoder: Encoder) -> None:
+        if max(map(length_hint, columns)) > MAX_ITEMS:
+            raise too_many()
+        if len(lengths := {len(each): 0 for each in columns if isinstance(each, list | tuple | range | str)}) > 1:
+            raise ValueError(f"the iterables must be equally long, and they have {list(lengths)} items")
+        self._encoder, self.described = encoder, Described([], [])
+        self._is_packed = not all(type(each) in (list, tuple, range, str) for each in columns)
+        rows = islice(zip(*columns, strict=True) if encoder.spreads else columns[0], MAX_ITEMS + 1)
+        if self._is_packed:
+            self._items: Sequence[Any] = list(map(self._read, rows))
+        else:
+            self._items = columns[0] if isinstance(columns[0], range) and not encoder.spreads else list(rows)
+            self.described = encoder.describe(self._items)
+        if len(self._items) > MAX_ITEMS:
+            raise too_many()
+        self.size = len(self._items)
+
+    @property
+    def values(self) -> list[Any]:
+        """The items as a list, for a folder of format 1."""
+        return [pickle.loads(each.data) if self._is_packed and type(each) is Pickled else each for each in self._items]
+
+    def pack(self, indexes: range) -> list[Packed]:
+        items = list(self._items[indexes.start : indexes.stop])
+        if isinstance(self._items, range) or set(map(type, items)) <= _NUMBERS:
+            return items
+        return _handy(items if self._is_packed else map(self._encoder.pack, items))
+
+    def _read(self, item: Any) -> Packed:
+        packed, (keys, shown) = self._encoder.pack(item), self._encoder.describe([item])
+        self.described.keys.extend(keys)
+        self.described.shown.extend(shown)
+        return packed
+
+
+class ArrivingItems:
+    """Items that any thread may `put` while their map runs."""
+
+    def __init__(self) -> None:
         self.intake = Intake()
         """What `take_new` has handed over."""
         self.error: BaseException | None = None
-        self._encoder, self._least_window = encoder, window
+        self.has_ended = False
+        self.on_news: Callable[[], None] = lambda: None
         self._packed: dict[int, Packed] = {}
         self._new: deque[tuple[Packed, Described]] = deque()
-        self._limit, self._has_ended, self._is_closed = window, False, False
-        self._limit_moved = threading.Event()
-        self._history = deque([(time.monotonic(), 0)])
-        reader = copy_context().run
-        threading.Thread(
-            target=reader, args=(self._read, source), name="arraynode-source", daemon=True
-        ).start()
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._limit_moved.set()
+    def put(self, packed: Packed, described: Described) -> None:
+        self._new.append((packed, described))
+        if len(self._new) == 1:
+            self.on_news()
 
     def pack(self, indexes: range) -> list[Packed]:
         return _handy(map(self._packed.__getitem__, indexes))
@@ -143,21 +169,46 @@ class StreamedItems:
         del self._packed[index]
 
     def take_new(self) -> tuple[range, Described]:
-        has_ended, first, new = self._has_ended, self.intake.size, Described([], [])
+        has_ended, first, new = self.has_ended, self.intake.size, Described([], [])
         indexes = range(first, first + len(self._new))
         for index in indexes:
             self._packed[index], described = self._new.popleft()
             new.keys.extend(described.keys)
             new.shown.extend(described.shown)
+        if self._new:
+            self.on_news()
         error = f"the source raised {type(self.error).__name__}" if has_ended and self.error else ""
         self.intake = Intake(size=indexes.stop, ended=has_ended and not error, error=error)
         return indexes, new
 
+
+class StreamedItems(ArrivingItems):
+    """Reads on a thread of its own, so that a source that waits holds back no result.
+
+    With a `window` of 0, the consumer's own thread reads each item once the one before it has been yielded.
+    """
+
+    def __init__(self, source: Iterator[Any], encoder: Encoder, window: int, round_trip_seconds: float) -> None:
+        super().__init__()
+        self._encoder, self._least_window, self._source = encoder, window, enumerate(source, 1)
+        self._ahead_seconds = _AHEAD_SECONDS + round_trip_seconds
+        self._limit, self._is_closed, self._limit_moved = window, False, threading.Event()
+        self._history = deque([(time.monotonic(), 0)])
+        if window:
+            reader = copy_context().run
+            threading.Thread(target=reader, args=(self._read,), name="arraynode-source", daemon=True).start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._limit_moved.set()
+
     def read_ahead(self, held: int, *, is_awaited: bool) -> None:
         """Follow the consumer's pace. `held` items have ended, and have not been yielded."""
+        if not (self._least_window or self._packed or self._new or self.has_ended):
+            self._read_one()
         now, history, yielded = time.monotonic(), self._history, self.intake.size - len(self._packed)
         history.append((now, yielded))
-        while history[0][0] < now - _AHEAD_SECONDS:
+        while history[0][0] < now - self._ahead_seconds:
             history.popleft()
         window = max(self._least_window, min(yielded - history[0][1], _MAX_AHEAD))
         waiting = min(held, _AHEAD_OF_A_SLOW_ITEM * self._least_window) if is_awaited else 0
@@ -165,17 +216,22 @@ class StreamedItems:
             self._limit = limit
             self._limit_moved.set()
 
-    def _read(self, source: Iterator[Any]) -> None:
+    def _read(self) -> None:
+        while not (self.has_ended or self._is_closed):
+            count = self._read_one()
+            while count >= self._limit and not self._is_closed:
+                self._limit_moved.wait()
+                self._limit_moved.clear()
+
+    def _read_one(self) -> int:
+        """Returns how many items have been read, or 0 at the source's end."""
         try:
-            for count, item in enumerate(source, 1):
-                if count > MAX_ITEMS:
-                    raise _too_many()
-                self._new.append((self._encoder.pack(item), self._encoder.describe([item])))
-                while count >= self._limit and not self._is_closed:
-                    self._limit_moved.wait()
-                    self._limit_moved.clear()
-                if self._is_closed:
-                    return
+            count, item = next(self._source)
+            if count > MAX_ITEMS:
+                raise too_many()
+            self.put(self._encoder.pack(item), self._encoder.describe([item]))
+            return count
         except BaseException as error:
-            self.error = error
-        self._has_ended = True
+            self.error, self.has_ended = None if type(error) is StopIteration else error, True
+            self.on_news()
+            return 0

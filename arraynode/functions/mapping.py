@@ -7,12 +7,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 from arraynode.functions.driver import MapCall
-from arraynode.functions.items import listed
-from arraynode.functions.options import MapOptions, check_options, describe
+from arraynode.functions.items import ListedItems, StreamedItems
+from arraynode.functions.options import MapOptions, check_options, chunk_size, describe, is_local, workers
+from arraynode.functions.remote import ROUND_TRIP_SECONDS
 
 Result = TypeVar("Result")
 Function = Callable[..., Coroutine[Any, Any, Result]] | Callable[..., Result]
@@ -70,22 +70,20 @@ def map(
     - `dir`: a folder that keeps results. Without it, local workers write nothing to disk.
     - `reuse`: `"same-code"`, or `"always"` to keep the results of the folder's latest map after an edit.
     - `executor`: `"local"`, `"slurm"`, `"kubernetes"` or an executor, with keywords such as `image`.
+      `"inline"` makes the calls in this thread, one at a time, for a debugger.
     """
     _check(function, (items, *more_items), errors, options)
-    columns = [listed(each) for each in (items, *more_items)]
-    if len(lengths := dict.fromkeys(builtins.map(len, columns))) > 1:
-        raise ValueError(f"the iterables must be equally long, and they have {list(lengths)} items")
-    rows = list(zip(*columns, strict=True)) if more_items else columns[0]
+    if options.get("executor") == "inline":
+        return list(_results(function, (items, *more_items), options, True, errors))
     with ExitStack() as stack:
-        driver = MapCall(
-            function, rows, options, stack, spreads=bool(more_items), keep_going=errors == "return"
-        )
+        driver = MapCall(function, options, stack, spreads=bool(more_items))
+        driver.start(listed := ListedItems((items, *more_items), driver.encoder), keep_going=errors == "return")
         while not driver.status.done:
             driver.advance()
         calls = driver.calls
-        if len(calls.ended) < len(rows) or (calls.failed and errors == "raise"):
+        if len(calls.ended) < listed.size or (calls.failed and errors == "raise"):
             raise driver.why_it_ended()
-    return list(builtins.map(calls.ended.__getitem__, range(len(rows))))
+    return list(builtins.map(calls.ended.__getitem__, range(listed.size)))
 
 
 def imap(
@@ -101,13 +99,8 @@ def imap(
     With `ordered=False` it yields `(index, result)`.
     """
     _check(function, (items, *more_items), errors, options)
-    describe(
-        function, options, None, keep_going=True
-    )  # Refuses bad options now, and not at the first result.
-    source = zip(items, *more_items, strict=True) if more_items else iter(items)
-    # An exception is raised in its item's turn, so the items before it must go on.
-    start = partial(MapCall, function, source, options, spreads=bool(more_items), keep_going=True)
-    results = _results(start, ordered, errors)
+    describe(function, options)  # Refuses bad options now, and not at the first result.
+    results = _results(function, list(builtins.map(iter, (items, *more_items))), options, ordered, errors)
     weakref.finalize(results, _close_at_exit, weakref.ref(results))
     return results
 
@@ -131,12 +124,19 @@ class _OwnExitStack(ExitStack):
 
 
 def _results(
-    start: Callable[[ExitStack], MapCall], ordered: bool, errors: Errors
+    function: Callable[..., Any], columns: Sequence[Any], options: MapOptions, ordered: bool, errors: Errors
 ) -> Generator[Any, None, None]:
+    source = zip(*columns, strict=True) if columns[1:] else iter(columns[0])
     with _OwnExitStack() as stack:
-        driver = start(stack)
-        stream, ended, failed, count = driver.stream, driver.calls.ended, driver.calls.failed, 0
-        assert stream is not None
+        driver = MapCall(function, options, stack, spreads=bool(columns[1:]))
+        # Two batches for each slot keep all the workers busy.
+        window = 2 * workers(options) * (options.get("concurrency") or 1) * (chunk_size(options) or 1)
+        trip_seconds = 0 if is_local(options) else ROUND_TRIP_SECONDS
+        stream = StreamedItems(source, driver.encoder, 0 if driver.is_inline else window, trip_seconds)
+        stack.callback(stream.close)
+        # An exception is raised in its item's turn, so the items before it must go on.
+        driver.start(stream, keep_going=True)
+        ended, failed, count = driver.calls.ended, driver.calls.failed, 0
         while not driver.status.done or (count in ended if ordered else ended):
             is_awaited = not (count in ended if ordered else ended)
             stream.read_ahead(len(ended), is_awaited=is_awaited)

@@ -1,26 +1,29 @@
-"""The keywords of `map` and `imap`: their types, their checks, and the map that they describe."""
+"""The keywords of `map`, `imap` and `Pool`: their types, their checks, and the map that they describe."""
 
+import math
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from arraynode.core.batching import auto_batch
-from arraynode.core.spec import MAX_ITEMS, ArraySpec
+from attrs import evolve
+
+from arraynode.core.rate import per_second
+from arraynode.core.spec import ArraySpec
 from arraynode.document.changes import JobOptions
 from arraynode.executors import Executor
 from arraynode.executors.cpus import cpu_count
 from arraynode.functions.retrying import RetryOn, retry_test
+from arraynode.functions.worker.settings import Settings
 from arraynode.hosting.places.folder import stored_location
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.kubernetes import PodSettings, default_copilot_image
-from arraynode.hosting.settings.record import Description, Function, RunSettings
+from arraynode.hosting.settings.record import RunSettings
 
-_JOBS_A_WORKER = 8
+_BATCHES_A_WORKER = 8
 _MAX_BATCH = 32_768
-_STREAM_BATCH = 4096
 _MAX_CONCURRENCY = 100_000
-_EXECUTORS = ("local", "kubernetes", "slurm")
+_EXECUTORS = ("local", "inline", "kubernetes", "slurm")
 _FLAG_NAMES = {
     "secret": "secrets",
     "spot_selector": "spot_node_selector",
@@ -41,7 +44,7 @@ class CallOptions(JobOptions, total=False):
     retry_on: RetryOn | None
     gpus: Sequence[int | str] | None
     reuse: Literal["same-code", "always"]
-    executor: Literal["local", "kubernetes", "slurm"] | Executor
+    executor: Literal["local", "inline", "kubernetes", "slurm"] | Executor
 
 
 class MapOptions(CallOptions, total=False):
@@ -112,6 +115,7 @@ def check_options(function: object, errors: str, options: MapOptions) -> None:
     retry_test(options.get("retry_on"))
     # The workers keep the rate and the timeout, but a spec knows which values are right.
     limits: dict[str, Any] = {"timeout_seconds": options.get("timeout"), "rate": options.get("rate")}
+    limits["retries"] = options.get("retries", 0)
     limits |= {} if (chunk := chunk_size(options)) is None else {"batch": chunk}
     try:
         ArraySpec(name="map", size=0, parallelism=workers(options), **limits)
@@ -120,7 +124,7 @@ def check_options(function: object, errors: str, options: MapOptions) -> None:
 
 
 def is_local(options: MapOptions) -> bool:
-    return options.get("executor", "local") == "local"
+    return options.get("executor", "local") in ("local", "inline")
 
 
 def workers(options: MapOptions) -> int:
@@ -133,22 +137,22 @@ def chunk_size(options: MapOptions) -> int | None:
     return None if (batch := options.get("batch", "auto")) == "auto" else batch
 
 
-def describe(function: object, options: MapOptions, size: int | None, *, keep_going: bool) -> Description:
-    """The size of a stream is None."""
-    name = str(getattr(function, "__qualname__", None) or type(function).__qualname__)
-    parallelism, batch = _jobs(options, size)
+def describe(function: object, options: MapOptions) -> tuple[ArraySpec, RunSettings, str | None]:
+    """The map of parcels that an executor would run, still with no task; its settings; and where it goes."""
+    name = str(getattr(function, "__qualname__", None) or type(function).__qualname__) if function else "Pool"
+    chunk, concurrency = chunk_size(options), options.get("concurrency") or 1
     spec = ArraySpec(
         name=name,
         uid=uuid.uuid4().hex,
-        size=size or 0,
-        open=size is None,
-        parallelism=parallelism,
-        batch=batch,
-        retries=options.get("retries", 0),
-        keep_going=keep_going,
+        open=True,
+        parallelism=workers(options),
+        batch=math.ceil(chunk / concurrency) if chunk else "auto",
+        min_successes=0,
     )
     executor = options.get("executor", "local")
-    kind = NAMED[executor] if isinstance(executor, str) else RunSettings
+    if executor == "inline" and options.keys() <= MapOptions.__optional_keys__:
+        return spec, NAMED["local"].of(spec)[1], None  # The call that is being debugged keeps its keywords.
+    kind = NAMED.get(executor, RunSettings) if isinstance(executor, str) else RunSettings
     given: dict[str, Any] = {
         _FLAG_NAMES.get(key, key): each for key, each in options.items() if key not in _ON_ANY_EXECUTOR
     }
@@ -161,13 +165,27 @@ def describe(function: object, options: MapOptions, size: int | None, *, keep_go
         if not given["image"]:
             raise ValueError('executor="kubernetes" needs image=, or copilot_image= to use that one')
     root = (root := given.pop("output_prefix", None)) and stored_location("output_prefix", os.fspath(root))
-    return kind.of(spec, function=Function(name=name, jobs_root=root), **given)
+    return *kind.of(spec, **given), root
 
 
-def _jobs(options: MapOptions, size: int | None) -> tuple[int, int]:
-    """How many jobs run at once, and how many items each has. Local workers share out a job's items."""
-    count, concurrency, chunk = workers(options), options.get("concurrency") or 1, chunk_size(options)
-    if not is_local(options):
-        return count, chunk or max(auto_batch(size, count), concurrency)
-    batch = _STREAM_BATCH if size is None else min(size // (_JOBS_A_WORKER * count) + 1, _MAX_BATCH)
-    return min(count * concurrency, MAX_ITEMS), max(batch, chunk or 1)
+def map_spec(of_jobs: ArraySpec, options: MapOptions, size: int | None, *, keep_going: bool) -> ArraySpec:
+    """The map of the calls themselves. The size of a stream is None. Batches make its rounds cheap."""
+    batch = 1 if size is None else min(size // (_BATCHES_A_WORKER * workers(options)) + 1, _MAX_BATCH)
+    policy: dict[str, Any] = {"retries": options.get("retries", 0), "keep_going": keep_going, "min_successes": None}
+    return evolve(of_jobs, task=None, output_prefix=None, size=size or 0, open=size is None, batch=batch, **policy)
+
+
+def worker_settings(options: MapOptions, package: bytes, size: int | None, **more: Any) -> Settings:
+    """For the local pool, or for the pool of one of an executor's jobs."""
+    count, is_here, rate = workers(options), is_local(options), options.get("rate")
+    return Settings(
+        function=package,
+        processes=count if is_here else 1,
+        concurrency=options.get("concurrency") or 1,
+        chunk_size=chunk_size(options) if is_here else None,
+        timeout_seconds=options.get("timeout"),
+        per_second=per_second(rate) / (1 if is_here else count) if rate else None,
+        gpus=tuple(map(str, options.get("gpus") or ())),
+        library_threads=max(1, cpu_count() // max(1, min(count, size or count))) if is_here else None,
+        **more,
+    )

@@ -8,10 +8,13 @@ and whole messages. This module needs only the standard library, since workers i
 import enum
 import json
 import os
+import pickle
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
+
+from copilot.formats.shown import show
 
 HEADER = struct.Struct("<BIIdfQQ")
 """A message's fields in their order, with the lengths of the last two."""
@@ -44,13 +47,17 @@ class Kind(enum.IntEnum):
     """As RAISED, for a function that cannot be loaded or set up."""
     LOGGED = 12
     WARNED = 13
-    # These go no further than the worker's pool.
+    # The next six go no further than the worker's pool.
     READY = 14
     STARTED = 15
     FINISHED = 16
     PAUSED = 17
     AWAITS = 18
     """The worker has an event loop, and so cancels a late call itself."""
+    EXITING = 19
+    """The worker makes no more calls, and is left to exit by itself."""
+    DREW = 20
+    """A call has drawn from the captured generator whose number is `index`. A journal keeps this."""
 
 
 FAILURES = frozenset({Kind.RAISED, Kind.UNSENDABLE, Kind.DIED})
@@ -77,6 +84,11 @@ def many(first: int, values: list[Any], started_at: float = 0, seconds: float = 
     """For values that JSON gives back exactly. As escapes, two surrogates would come back as one letter."""
     body = json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
     return Message(Kind.RETURNED_MANY, first, len(values), started_at, seconds, body)
+
+
+def single(message: Message, index: int, value: Any) -> Message:
+    """One of the results that `many` has joined."""
+    return Message(Kind.RETURNED, index, 0, message.started_at, 0, pickle.dumps(value), show(value))
 
 
 def encode(messages: Iterable[Message]) -> bytes:

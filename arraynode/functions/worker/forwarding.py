@@ -4,7 +4,7 @@ import logging
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any
 
@@ -31,15 +31,21 @@ def describe_listeners() -> bytes:
     return pickle.dumps((logging.root.manager.disable, loggers, filters))
 
 
-def forward_to_caller(listeners: bytes, send: Send) -> None:
-    """In a worker, after the imports: these have added handlers that the caller has too."""
+def all_handlers() -> set[logging.Handler]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    return {each for logger in loggers for each in getattr(logger, "handlers", ()) if type(each) is not _Forwarder}
+
+
+def forward_to_caller(listeners: bytes, send: Send, kept: Container[logging.Handler]) -> None:
+    """In a worker, after imports: these have added handlers that the caller has too. Those in `kept` stay."""
     lowest_level, loggers, filters = pickle.loads(listeners)
     logging.disable(lowest_level)
     for name, (level, propagate, disabled, has_handlers) in loggers.items():
         logger = logging.getLogger(name)
-        logger.setLevel(level)
+        if logger.level != level:  # Each such call walks all the loggers.
+            logger.setLevel(level)
         logger.propagate, logger.disabled = propagate, disabled
-        logger.handlers = [_Forwarder(name, send)] if has_handlers else []
+        logger.handlers = [each for each in logger.handlers if each in kept] + [_Forwarder(name, send)] * has_handlers
     warnings.resetwarnings()
     for action, message, home, name, module, line in filters:
         # Importing a category's module for its filter alone could take seconds.

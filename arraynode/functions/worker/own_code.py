@@ -1,11 +1,14 @@
 """Tells the user's own modules from installed packages and the standard library, which are trusted."""
 
 import site
+import sys
 import sysconfig
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
-_OURS = ("arraynode", "copilot")
+_OURS = ("arraynode", "copilot", "cloudpickle")
 
 
 def is_own_file(path: str) -> bool:
@@ -15,3 +18,20 @@ def is_own_file(path: str) -> bool:
 def is_own(module: ModuleType) -> bool:
     name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
     return name == "__main__" or (bool(file) and is_own_file(str(file)) and name.split(".")[0] not in _OURS)
+
+
+def own_modules() -> dict[str, ModuleType]:
+    """The script is among them, last."""
+    main = sys.modules["__main__"]
+    loaded = [(name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType]
+    return {name: each for name, each in loaded if each is not main and is_own(each)} | {"__main__": main}
+
+
+def own_globals(test: Callable[[Any], bool]) -> dict[int, tuple[str, str]]:
+    """The module and the name of each global that passes `test`, by the id of its value. The first counts."""
+    found: dict[int, tuple[str, str]] = {}
+    for module_name, module in own_modules().items():
+        for name, value in vars(module).copy().items():
+            if not name.startswith("__") and test(value):
+                found.setdefault(id(value), (module_name, name))
+    return found

@@ -1,29 +1,33 @@
-"""cloudpickle, taught the decorators that it refuses, and to keep the identity of the user's objects."""
+"""cloudpickle, taught the decorators that it refuses, and to give a function its own module's globals."""
 
 import functools
-import io
+import importlib
+import inspect
 import marshal
+import os
+import pkgutil
 import random
 import sys
-import threading
 from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
+from arraynode.functions.worker.generators import is_generator
 from arraynode.functions.worker.own_code import is_own
 
 CACHED: Any = type(functools.cache(abs))
 DEFINITIONS = (type, FunctionType, CACHED)
-LOCKS: dict[type, Any] = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 Place = tuple[str, str]
 """A module's name, and a dotted name in it."""
+_ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"
+_OF_EACH_PROCESS = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("os", "environ")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
+    def __init__(self, file: Any, buffer_callback: Callable[[Any], object] | None = None) -> None:
+        super().__init__(file, 5, buffer_callback)
         self.generators: list[Any] = []
         """The random generators that were copied."""
 
@@ -34,25 +38,38 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
-        if kind is CACHED and not is_importable(value):
-            return self.by_value(value)
-        if is_dispatcher(value) and not is_importable(value):
-            return self.by_value(value)
-        if is_generator(value):
-            for module, name in (("random", "_inst"), ("numpy.random.mtrand", "_rand")):
+        if kind is random.SystemRandom:
+            return kind, ()
+        if kind is FunctionType or kind is CACHED:
+            if not (place := place_of(value)) or place[0] == "__main__":
+                return self.copy_of(value)
+        elif is_generator(value) or value is os.environ:
+            for module, name in _OF_EACH_PROCESS:
                 if value is getattr(sys.modules.get(module), name, None):
-                    return getattr, (sys.modules[module], name)
+                    return pkgutil.resolve_name, (f"{module}:{name}",)
             self.generators.append(value)
         return super().reducer_override(value)
 
-    def by_value(self, value: Any) -> Any:
-        if isinstance(value, type):
-            return cloudpickle.cloudpickle._dynamic_class_reduce(value)
-        if type(value) is CACHED:
-            return _cache, (value.__wrapped__, value.cache_parameters())
-        if is_dispatcher(value):
-            return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register
-        return self._dynamic_function_reduce(value)
+    def copy_of(self, function: Any, home: str | None = None) -> Any:
+        """Reduce a function by value. With a `home`, the copy uses that module's globals, and brings none."""
+        if type(function) is CACHED:
+            return _cache, (function.__wrapped__, function.cache_parameters())
+        if function.__code__.co_qualname == "singledispatch.<locals>.wrapper":
+            registry = dict(function.registry)
+            return functools.singledispatch, (function.__wrapped__,), registry, None, None, _register
+        twin = FunctionType(function.__code__, {} if home else function.__globals__, closure=function.__closure__)
+        for name in _ATTRIBUTES:
+            setattr(twin, name, getattr(function, name))
+        twin.__annotations__ = self.annotations_of(function)
+        make, arguments, *rest = super().reducer_override(twin)
+        return (_in_module, (home, make, arguments), *rest) if home else (make, arguments, *rest)
+
+    def annotations_of(self, function: FunctionType) -> dict[str, Any]:
+        try:
+            return inspect.get_annotations(function)
+        except NameError:  # From Python 3.14, a hint may name what only a type checker imports.
+            lazy = importlib.import_module("annotationlib")
+            return dict(lazy.get_annotations(function, format=lazy.Format.STRING))
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -64,28 +81,33 @@ def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
         dispatcher.register(kind, function)
 
 
-def is_dispatcher(value: Any) -> bool:
-    return type(value) is FunctionType and value.__code__.co_qualname == "singledispatch.<locals>.wrapper"
+def _in_module(home: str, make: Callable[..., FunctionType], arguments: tuple[Any, ...]) -> FunctionType:
+    blank = make(*arguments)
+    return FunctionType(blank.__code__, vars(importlib.import_module(home)), closure=blank.__closure__)
+
+
+def home_of(function: Any) -> str | None:
+    """The name of the module whose globals a function uses, if an import finds that module."""
+    scope = getattr(function, "__globals__", {})
+    name: str = scope.get("__name__", "")
+    is_found = getattr(sys.modules.get(name), "__dict__", None) is scope
+    return name if is_found and (name == "__main__" or scope.get("__file__")) else None
 
 
 def place_of(definition: Any) -> Place | None:
     """Where a class or function is found under its own name."""
     module, name = getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "")
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+    top, _, rest = name.partition(".")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(top)
+    for part in rest.split(".") if rest else ():
+        found = getattr(found, part, None) if isinstance(found, type) else None
     return (module, name) if found is definition else None
 
 
-def is_importable(definition: Any) -> bool:
-    return place_of(definition) is not None and definition.__module__ != "__main__"
-
-
-def own_modules() -> dict[str, ModuleType]:
-    """The script is among them, last."""
-    main = sys.modules["__main__"]
-    loaded = [(name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType]
-    return {name: each for name, each in loaded if each is not main and is_own(each)} | {"__main__": main}
+def has_identity(value: object) -> bool:
+    """Whether two references to it can be told from two copies, as those to a string or a date cannot."""
+    kind: Any = type(value)
+    return kind.__hash__ in (None, object.__hash__) or bool(kind.__dictoffset__)
 
 
 def has_own_class(value: object) -> bool:
@@ -100,35 +122,3 @@ def is_sentinel(value: Any) -> bool:
         return True
     is_bare = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
     return is_bare and has_own_class(value) and object.__getstate__(value) is None
-
-
-def places(modules: dict[str, ModuleType], test: Callable[[Any], bool]) -> dict[int, tuple[Place, Any]]:
-    """The globals that pass `test`, by id, each in the module that was first to hold it."""
-    found: dict[int, tuple[Place, Any]] = {}
-    for module_name, module in modules.items():
-        for name, value in vars(module).copy().items():
-            if test(value):
-                found.setdefault(id(value), ((module_name, name), value))
-    return found
-
-
-def is_generator(value: object) -> bool:
-    numpy = sys.modules.get("numpy.random")
-    kinds = [getattr(numpy, name, random.Random) for name in ("Generator", "RandomState", "BitGenerator")]
-    return issubclass(type(value), (random.Random, *kinds))
-
-
-def reseed(generator: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.seed()
-    elif hasattr(generator, "set_state"):
-        generator.set_state(type(generator)(type(generator._bit_generator)()).get_state(legacy=False))
-    else:
-        bits = getattr(generator, "bit_generator", generator)
-        # Unlike a new state, this also renews the seed from which `spawn` makes children.
-        type(bits).__init__(bits)
-
-
-def dumps(value: object, pickler: Callable[[io.BytesIO], Pickler] = Pickler) -> bytes:
-    pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()

@@ -1,4 +1,4 @@
-"""Worker processes that make calls. The caller has one such pool, and so has each pod.
+"""Worker processes that make calls. The caller has one such pool, or each of its jobs has.
 
 Items are handed to free workers in chunks. A pool has no thread: it acts only within `turn`.
 """
@@ -7,13 +7,15 @@ import json
 import math
 import os
 import selectors
+import socket
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from arraynode.functions.worker.failures import failure, timed_out
+from arraynode.functions.worker.held_results import LONGEST_CHUNK
 from arraynode.functions.worker.process import WorkerProcess
 from arraynode.functions.worker.settings import Packed, Settings
 from copilot.formats.calls import ANSWERS, Kind, Message, many
@@ -23,12 +25,12 @@ from copilot.limits.rate import RateLimiter
 _SLICE_SECONDS = 0.05
 """After this long a worker hands back the rest of its chunk, so that slow items spread out."""
 _CHUNK_GROWTH = 4
-_LONGEST_CHUNK = 16_384
 _LONGEST_TICK_SECONDS = 0.1
 """The most that a turn adds to a call's time. A longer gap is the caller's, and may block the worker."""
 _CANCEL_SECONDS = 1.0
 """How long an async call has to take its cancellation."""
-_EXIT_SECONDS = 1.0
+_INTERRUPT_SECONDS = 0.5
+"""How long a call has to end when its pool is closed."""
 _FAILED_STARTS = 4
 _DESCRIPTORS_A_WORKER = 7
 _THREAD_VARIABLES = [
@@ -43,8 +45,14 @@ class _PoolMember:
     slot: int
     is_ready: bool = False
     is_async: bool = False
-    in_hand: dict[int, int] = field(default_factory=dict)
-    """The attempt of each item that it has not answered, in the order in which it got them."""
+    is_exiting: bool = False
+    chunk: range = range(0)
+    """With one call at a time: the items that it has yet to answer, in that order, all at one `attempt`."""
+    attempt: int = 0
+    calls: dict[int, int] = field(default_factory=dict)
+    """With several at a time: the attempt of each item that it has yet to answer."""
+    sent: dict[int, object] = field(default_factory=dict)
+    """Those items themselves, kept so that their shared files stay."""
     started: dict[int, float] = field(default_factory=dict)
     """With a timeout, when each call that runs began, on the pool's clock."""
     heard_at: float = 0.0
@@ -52,11 +60,25 @@ class _PoolMember:
     chunk_size: int = 1
     chunk_began: float = 0.0
 
+    @property
+    def in_hand(self) -> Collection[int]:
+        return self.chunk or self.calls
+
+    def answer(self, index: int) -> int:
+        """Returns the attempt."""
+        self.chunk = self.chunk[1:]
+        return self.calls.pop(index, self.attempt)
+
 
 class WorkerPool:
-    """`pack` gives the items of a range, or as many of the first as are of a handy size."""
+    """`pack` gives the items of a range, or as many of the first as are of a handy size.
 
-    def __init__(self, settings: Settings, pack: Callable[[range], list[Packed]]) -> None:
+    It is told their attempt too, and gives none if the first is to get no call.
+    """
+
+    waiting = ""
+
+    def __init__(self, settings: Settings, pack: Callable[[range, int], list[Packed]]) -> None:
         self._settings, self._pack = settings, pack
         self._limiter = RateLimiter(settings.per_second) if settings.per_second else None
         self._queue: deque[tuple[range, int]] = deque()
@@ -64,7 +86,9 @@ class WorkerPool:
         self._suspects: set[int] = set()
         """Calls that ran together when their worker was lost. Each runs alone, to show which is at fault."""
         self._workers: dict[WorkerProcess, _PoolMember] = {}
-        self._selector = selectors.DefaultSelector()
+        self._selector, (self._bell, self._ear) = selectors.DefaultSelector(), socket.socketpair()
+        self._selector.register(self._ear, selectors.EVENT_READ)
+        self._bell.setblocking(False)
         self._messages: list[Message] = []
         self._clock, self._ticked_at = 0.0, time.monotonic()
         self._failed_starts = 0
@@ -87,17 +111,10 @@ class WorkerPool:
         else:
             self._queue.append((indexes, attempt))
 
-    def drop(self, span: range) -> None:
-        """Give up these calls, at the cost of the workers that have any."""
-        for worker in list(self._workers.values()):
-            if any(index in span for index in worker.in_hand):
-                self._retire(worker)
-                self._take_back(worker)
-        queue, self._queue, self._queued = self._queue, deque(), 0
-        for run, attempt in queue:
-            before, after = run[: max(span.start - run.start, 0)], run[max(span.stop - run.start, 0) :]
-            for kept in filter(None, (before, after)):
-                self.add(kept, attempt)
+    def wake(self) -> None:
+        """End the wait of a turn, from any thread."""
+        with suppress(OSError):
+            self._bell.send(b"!")
 
     def turn(self, seconds: float) -> list[Message]:
         """Feed the workers, and return their messages. Wait at most `seconds` for some."""
@@ -106,13 +123,7 @@ class WorkerPool:
         self._feed()
         if self._limiter and self._queue:
             seconds = min(seconds, self._limiter.seconds_to_next() or seconds)
-        ready = {key.data for key, _ in self._selector.select(0 if self._messages else seconds)}
-        now = time.monotonic()
-        self._clock += min(now - self._ticked_at, _LONGEST_TICK_SECONDS)
-        self._ticked_at = now
-        for process in ready:
-            self._workers[process].heard_at = self._clock
-            self._take(self._workers[process], process.receive())
+        self._listen(0 if self._messages else seconds)
         for worker in list(self._workers.values()):
             self._check(worker)
         self._feed()
@@ -120,24 +131,34 @@ class WorkerPool:
         return messages
 
     def close(self) -> list[Message]:
-        """End the workers, and return their last messages."""
-        workers, self._workers = self._workers.values(), {}
-        deadline = time.monotonic() + _EXIT_SECONDS
+        """Let the workers exit, however long they take, and return their last messages.
 
-        def end(worker: _PoolMember) -> None:
-            self._take(
-                worker,
-                worker.process.kill(
-                    worker.in_hand, deadline if worker.is_ready and not worker.in_hand else 0
-                ),
-            )
-
-        with self._selector, ExitStack() as ends:
+        A worker whose call does not end when it is interrupted is killed. So are all, at a Ctrl-C.
+        """
+        deadline, workers = time.monotonic() + _INTERRUPT_SECONDS, list(self._workers.values())
+        with self._selector, self._bell, self._ear, ExitStack() as ends:
             for worker in workers:
-                ends.callback(end, worker)
+                ends.callback(lambda each: each.process in self._workers and self._retire(each), worker)
             for worker in workers:
-                worker.process.dismiss()
+                worker.is_exiting = worker.is_ready and not worker.in_hand
+                worker.process.dismiss(interrupts=not worker.is_exiting)
+            while self._workers:
+                self._listen(_LONGEST_TICK_SECONDS / 50)
+                for worker in list(self._workers.values()):
+                    if worker.process.has_ended or (time.monotonic() > deadline and not worker.is_exiting):
+                        self._retire(worker)
         return self._messages
+
+    def _listen(self, seconds: float) -> None:
+        ready = {key.data for key, _ in self._selector.select(seconds)}
+        now = time.monotonic()
+        self._clock += min(now - self._ticked_at, _LONGEST_TICK_SECONDS)
+        self._ticked_at = now
+        if None in ready:
+            self._ear.recv(1 << 16)
+        for process in ready - {None}:
+            self._workers[process].heard_at = self._clock
+            self._take(self._workers[process], process.receive())
 
     def _feed(self) -> None:
         if not self._queue:
@@ -182,25 +203,32 @@ class WorkerPool:
             return False
         most = settings.concurrency - len(worker.in_hand)
         if settings.concurrency == 1:
-            most = settings.chunk_size or min(worker.chunk_size, fair_size, _LONGEST_CHUNK)
+            most = settings.chunk_size or min(worker.chunk_size, fair_size, LONGEST_CHUNK)
         most = min(1 if worker.has_suspect else most, len(run))
         if not (most := self._limiter.take(most) if self._limiter else most):
             return False
-        items = self._pack(run[:most])
+        items = self._pack(run[:most], attempt)
         self._queue.popleft()
-        if rest := run[len(items) :]:
+        if rest := run[len(items) or 1 :]:
             self._queue.appendleft((rest, attempt))
-        self._queued -= len(items)
-        worker.in_hand |= dict.fromkeys(run[: len(items)], attempt)
+        self._queued -= len(items) or 1
+        if not items:
+            self.wake()
+            return True
+        if settings.concurrency == 1:
+            worker.chunk, worker.attempt, worker.sent = run[: len(items)], attempt, {0: items}
+        else:
+            worker.calls |= dict.fromkeys(run[: len(items)], attempt)
+            worker.sent = {index: worker.sent.get(index, items) for index in worker.calls}
         worker.chunk_size, worker.chunk_began = len(items), time.monotonic()
         worker.process.send((run.start, attempt, items, math.inf if settings.chunk_size else _SLICE_SECONDS))
         return True
 
     def _take(self, worker: _PoolMember, messages: list[Message]) -> None:
-        in_hand, had_some, keep = worker.in_hand, bool(worker.in_hand), self._messages.append
+        had_some, keep = bool(worker.in_hand), self._messages.append
         for message in messages:
             if (kind := message[0]) in ANSWERS:
-                del in_hand[message[1]]
+                worker.answer(message[1])
                 keep(message)
             elif kind == Kind.RETURNED_MANY:
                 self._take_many(worker, message)
@@ -209,15 +237,15 @@ class WorkerPool:
             elif kind == Kind.FINISHED:
                 worker.started.pop(message.index, None)
             elif kind == Kind.PAUSED:
-                worker.chunk_size -= len(in_hand)
+                worker.chunk_size -= len(worker.chunk)
                 self._take_back(worker)
             elif kind == Kind.READY:
                 worker.is_ready, self._failed_starts = True, 0
-            elif kind == Kind.AWAITS:
-                worker.is_async = True
+            elif kind in (Kind.AWAITS, Kind.EXITING):
+                worker.is_async, worker.is_exiting = kind == Kind.AWAITS, kind == Kind.EXITING
             else:
                 keep(message)
-        if had_some and not in_hand:
+        if had_some and not worker.in_hand:
             self._capacity.recover()
             self._messages += worker.process.unfinished_lines()
             worker.chunk_size *= (
@@ -226,10 +254,10 @@ class WorkerPool:
 
     def _take_many(self, worker: _PoolMember, message: Message) -> None:
         """The first of these results may have been read from the worker's memory already."""
-        indexes = range(message.index, message.index + message.attempt)
-        if new := [index for index in indexes if worker.in_hand.pop(index, None) is not None]:
-            known = new[0] - indexes.start
-            self._messages.append(many(new[0], json.loads(message.body)[known:]) if known else message)
+        chunk, stop = worker.chunk, message.index + message.attempt
+        if stop - 1 in chunk:
+            known, worker.chunk = chunk.start - message.index, range(stop, chunk.stop)
+            self._messages.append(many(chunk.start, json.loads(message.body)[known:]) if known else message)
 
     def _check(self, worker: _PoolMember) -> None:
         if worker.process.has_ended:
@@ -244,8 +272,8 @@ class WorkerPool:
             self._take(worker, worker.process.receive())
             if overdue := self._overdue(worker):
                 self._time_out(worker, overdue)
-        elif worker.in_hand and time.monotonic() - worker.chunk_began > _SLICE_SECONDS:
-            self._take(worker, worker.process.held_results(worker.in_hand))
+        elif worker.chunk and time.monotonic() - worker.chunk_began > _SLICE_SECONDS:
+            self._take(worker, worker.process.held_results(worker.chunk))
 
     def _overdue(self, worker: _PoolMember) -> list[int]:
         limit = (self._settings.timeout_seconds or math.inf) + _CANCEL_SECONDS * worker.is_async
@@ -263,26 +291,23 @@ class WorkerPool:
 
     def _only_call(self, worker: _PoolMember) -> list[int]:
         """The call that a lost worker was making. If there were several, none, and they become suspects."""
-        if len(worker.in_hand) > 1 and self._settings.concurrency > 1:
-            self._suspects.update(worker.in_hand)
+        if len(worker.calls) > 1:
+            self._suspects.update(worker.calls)
             return []
-        return list(worker.in_hand)[:1]
+        return [*worker.chunk[:1], *worker.calls]
 
     def _blame(self, worker: _PoolMember, kind: Kind, error: Exception, culprits: list[int]) -> None:
         """The lost worker's other calls are made again for nothing."""
-        self._messages += [failure(kind, index, worker.in_hand.pop(index), error) for index in culprits]
+        self._messages += [failure(kind, index, worker.answer(index), error) for index in culprits]
         self._take_back(worker)
 
     def _retire(self, worker: _PoolMember) -> None:
         del self._workers[worker.process]
-        self._take(worker, worker.process.kill(worker.in_hand))
+        self._take(worker, worker.process.kill(worker.chunk))
 
     def _take_back(self, worker: _PoolMember) -> None:
-        in_hand = worker.in_hand
-        if in_hand and self._settings.concurrency == 1:
-            first = next(iter(in_hand))
-            self.add(range(first, first + len(in_hand)), in_hand[first], goes_first=True)
-        else:
-            for index, attempt in reversed(in_hand.items()):
-                self.add(range(index, index + 1), attempt, goes_first=True)
-        in_hand.clear()
+        if worker.chunk:
+            self.add(worker.chunk, worker.attempt, goes_first=True)
+        for index, attempt in reversed(worker.calls.items()):
+            self.add(range(index, index + 1), attempt, goes_first=True)
+        worker.chunk, worker.calls = range(0), {}

@@ -7,7 +7,6 @@ import selectors
 import signal
 import subprocess
 import sys
-import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -16,7 +15,7 @@ import cloudpickle
 
 import copilot
 from arraynode.functions.worker import program
-from arraynode.functions.worker.held_results import new_memory, peek
+from arraynode.functions.worker.held_results import SIZE, new_memory, peek
 from arraynode.functions.worker.program import CALL, PRINT_MARK
 from copilot.formats.calls import Kind, Message, decode, first_length, many
 
@@ -52,7 +51,8 @@ class WorkerProcess:
                 with suppress(AttributeError, OSError):
                     fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES // 4)
             self._guard = ours.enter_context(subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0))
-            self._memory = ours.enter_context(new_memory())
+            self._memory = ours.enter_context(new_memory()[0])
+            self._memory.truncate(SIZE)
             passed = requests, writers[Kind.RETURNED], self._memory.fileno()
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             self._child = subprocess.Popen(
@@ -89,34 +89,29 @@ class WorkerProcess:
         printed = [line for kind, prints in self._prints.items() for line in prints.take(self._read(kind))]
         return printed + messages if printed else messages
 
-    def held_results(self, wanted: dict[int, int]) -> list[Message]:
+    def held_results(self, wanted: range) -> list[Message]:
         first, values = peek(self._memory, wanted)
         return [many(first, values)] if values else []
 
     def unfinished_lines(self) -> list[Message]:
         return [line for prints in self._prints.values() for line in prints.flush()]
 
-    def dismiss(self) -> None:
-        """An idle worker then exits in the ordinary way, which flushes the files that it has open."""
+    def dismiss(self, *, interrupts: bool) -> None:
+        """The worker then exits as a script does. With `interrupts`, its call first ends as if by Ctrl-C."""
         self._unsent.clear()
         self._write()
         self._requests.close()
+        if interrupts:
+            self._child.send_signal(signal.SIGINT)
 
-    def kill(self, wanted: dict[int, int], deadline: float = 0) -> list[Message]:
-        """End it, unless it exits by the monotonic `deadline`, and all that it started.
-
-        Returns its last messages.
-        """
+    def kill(self, wanted: range) -> list[Message]:
+        """End it and all that it started, and return its last messages."""
         with self._resources:
-            try:
-                self.dismiss()
-                with suppress(subprocess.TimeoutExpired):
-                    self._child.wait(max(deadline - time.monotonic(), 0))
-            finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._guard.pid, signal.SIGKILL)
-                self._child.kill()
-                self._child.wait()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._child.kill()
+            self._child.wait()
+            self.dismiss(interrupts=False)
             messages = self.receive() + self.held_results(wanted) + self.unfinished_lines()
             for reader in self._readers.values():
                 self._selector.unregister(reader)

@@ -7,6 +7,7 @@ worker that makes one call at a time, the first item with no answer is the one t
 import inspect
 import io
 import json
+import marshal
 import os
 import pickle
 import signal
@@ -15,18 +16,20 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, BinaryIO
+from itertools import islice
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.failures import timed_out, trace_of
-from arraynode.functions.worker.forwarding import forward_to_caller
-from arraynode.functions.worker.held_results import PLAIN, HeldResults
-from arraynode.functions.worker.settings import SCALARS, Packed, Settings
-from arraynode.functions.worker.unpacking import Unpacker
+from arraynode.functions.worker.forwarding import all_handlers, forward_to_caller
+from arraynode.functions.worker.generators import CapturedGenerator
+from arraynode.functions.worker.held_results import LARGEST_BYTES, LONGEST_CHUNK, PLAIN, HeldResults
+from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
+from arraynode.functions.worker.unpacking import Loaded, Unpacker
 from copilot.formats.calls import HEADER, Kind, encode, many
 from copilot.formats.shown import show
 from copilot.limits.capacity import threads_within_limit
@@ -84,12 +87,30 @@ class _MarkedOutput(io.FileIO):
         return written
 
 
+class _Dismissed(KeyboardInterrupt):
+    """The pool is closed while a call runs."""
+
+
+class _Call(NamedTuple):
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    attempt: int
+    make: Callable[[], Any]
+    generators: list[CapturedGenerator]
+    reads_state: bool
+    is_async: bool
+
+
 class _CallServer:
     def __init__(self, settings: Settings, answers: int, memory: int) -> None:
         self._held, self._chunk_began = HeldResults(memory), 0.0
         self._settings, self._answers, self._lock = settings, answers, threading.RLock()
         self._limiter = RateLimiter(settings.per_second) if settings.per_second else None
         self._is_fork, self._marks_next = False, True
+        self._drawn: set[int] = set()
+        self._submitted: tuple[Pickled, Loaded] | None = None
+        self._listeners: object = None
+        self._handlers_of_setup: set[Any] = set()
+        self._on_threads: set[Future[None]] = set()
         os.register_at_fork(after_in_child=partial(setattr, self, "_is_fork", True))
         self._outputs = [_MarkedOutput(1), _MarkedOutput(2)]
         self._streams = sys.stdout, sys.stderr = [
@@ -99,20 +120,21 @@ class _CallServer:
 
     def load(self) -> bool:
         try:
-            unpacker = self._unpacker = Unpacker(self._settings.function)
+            unpacker = self._unpacker = Unpacker(self._settings.function, self._settings.folder)
+        except _Dismissed:
+            raise
         except BaseException as cause:
             error = pickle.UnpicklingError(f"the function cannot be unpickled: {describe(cause)}")
             self._send(Kind.REFUSED, body=pickle.dumps(error), shown=trace_of(cause))
             return False
-        forward_to_caller(self._settings.listeners, self._forward)
-        function = self._function = unpacker.function
-        self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._follow_listeners()
+        self._is_async, before = _is_async(unpacker.function), all_handlers()
         try:
-            if unpacker.setup:
-                self._function = partial(function, self._set_up(unpacker.setup))
+            unpacker.made = [self._set_up(unpacker.setup)][: self._settings.passes_setup] if unpacker.setup else []
         except BaseException as error:
             self._fail(Kind.REFUSED, 0, 0, 0.0, error)
             return False
+        self._handlers_of_setup = all_handlers() - before
         self._answer(Kind.READY, 0, 0, 0.0, 0.0, b"", b"")
         return True
 
@@ -121,81 +143,151 @@ class _CallServer:
         while True:
             first, attempt, items, slice_seconds = pickle.load(requests)
             self._marks_next = True
-            if self._settings.concurrency > 1:
-                for index, item in enumerate(items, first):
-                    # The event loop holds its tasks only weakly.
-                    running.add(call := self._start(index, attempt, item))
-                    call.add_done_callback(_exit_on_error)
-                    call.add_done_callback(running.discard)
-            else:
+            if self._settings.concurrency == 1:
                 self._call_in_turn(first, attempt, items, time.time() + slice_seconds)
+                continue
+            for call in filter(None, (self._loaded(index, attempt, item) for index, item in enumerate(items, first))):
+                if call.is_async:
+                    future, kept = self._on_loop(self._call_async(call)), running  # The loop holds it only weakly.
+                else:
+                    future, kept = self._on_thread(copy_context().run, self._call, call), self._on_threads
+                kept.add(future)
+                future.add_done_callback(_exit_on_error)
+                future.add_done_callback(kept.discard)
+
+    def leave(self) -> None:
+        """A call on a thread cannot be interrupted, and an exit would wait for it."""
+        self._submitted = None
+        if not self._on_threads:
+            self._send(Kind.EXITING)
 
     def _call_in_turn(self, first: int, attempt: int, items: list[Packed], deadline: float) -> None:
         """The loop of `_call`, with a short way for the plain items and results of very quick calls."""
-        settings, function, clock, hold = self._settings, self._function, time.time, self._held.hold
-        is_plain = not (attempt or self._limiter or settings.timeout_seconds)
-        spreads, is_kept, now = settings.spreads, settings.is_kept, clock()
-        self._chunk_began = now
-        for index, item in enumerate(items, first):
-            if now > deadline and index > first:
+        settings, unpacker, self._chunk_began = self._settings, self._unpacker, time.time()
+        is_plain = not (attempt or self._limiter or settings.timeout_seconds or unpacker.generators())
+        is_plain, done = is_plain and set(map(type, items)).isdisjoint((Pickled, Submitted)), 0
+        while done < len(items):
+            if done and time.time() > deadline:
                 self._send_held()
                 self._send(Kind.PAUSED)
                 return
-            if not is_plain or self._marks_next or type(item) is list:
-                self._call(index, attempt, item)
-                now = clock()
-                continue
+            if is_plain and not self._marks_next:
+                done = self._call_quickly(first + done, islice(items, done, None), deadline) - first
+            else:
+                if call := self._loaded(first + done, attempt, items[done]):
+                    self._call(call)
+                done += 1
+        self._send_held()
+
+    def _call_quickly(self, first: int, items: Iterable[Any], deadline: float) -> int:
+        """Returns the index of the first item that it has not called."""
+        function, held, clock = self._unpacker.function, self._held, time.time
+        function = partial(function, *self._unpacker.made) if self._unpacker.made else function
+        write, header, keep, dumps = held.memory.write, held.header, held.values.append, marshal.dumps
+        spreads, is_kept, started_at, count = self._settings.spreads, self._settings.is_kept, clock(), 0
+        self._send_held()
+        held.begin(first)
+        for item in items:
             if is_kept:
-                _call.set((index, attempt))
-            started_at = now
+                _call.set((first + count, 0))
             try:
                 result = function(*item) if spreads else function(item)
             except BaseException as error:
-                self._fail(Kind.RAISED, index, attempt, started_at, error)
-            else:
-                now = clock()
-                if now - started_at < _TRIVIAL_SECONDS and type(result) in PLAIN and hold(index, result):
-                    continue
-                self._finish(index, attempt, started_at, lambda: result)  # noqa: B023 - called at once
+                self._fail(Kind.RAISED, first + count, 0, started_at, error)
+                return first + count + 1
             now = clock()
-        self._send_held()
+            is_held = now - started_at < _TRIVIAL_SECONDS and now < deadline and type(result) in PLAIN
+            if not is_held or len(data := dumps(result)) > LARGEST_BYTES or count == LONGEST_CHUNK:
+                self._finish(_Call(first + count, 0, lambda: result, [], False, False), started_at)  # noqa: B023
+                return first + count + 1
+            write(data)
+            keep(result)
+            header[1] = count = count + 1
+            started_at = now
+        return first + count
 
-    def _start(self, index: int, attempt: int, item: Packed) -> "Future[None]":
-        if self._is_async:
-            return self._on_loop(self._call_async(index, attempt, item))
-        return self._on_thread(self._call, index, attempt, item)
+    def _loaded(self, index: int, attempt: int, item: Packed) -> _Call | None:
+        """None if the call is answered already."""
+        unpacker, made = self._unpacker, self._unpacker.made
+        function, loads, keywords = unpacker.loaded, list[Loaded](), {}
+        self._mark(index, attempt)
 
-    def _call(self, index: int, attempt: int, item: Packed) -> None:
+        def value_of(packed: Packed) -> Any:
+            loads.extend([unpacker.load(packed)] if type(packed) is Pickled else ())
+            return loads[-1].value if type(packed) is Pickled else packed
+
+        try:
+            if type(item) is Submitted:
+                if not self._submitted or self._submitted[0] is not item.function:
+                    self._submitted = item.function, unpacker.load_function(item.function)
+                function, call, (arguments, keywords) = self._submitted[1], self._submitted[1].value, value_of(item.arguments)
+                self._follow_listeners()
+            else:
+                call, arguments = unpacker.function, value_of(item) if self._settings.spreads else [value_of(item)]
+        except BaseException as cause:
+            error = pickle.UnpicklingError(f"the item cannot be unpickled: {describe(cause)}")
+            error.__cause__ = cause
+            self._fail(Kind.UNSENDABLE, index, attempt, time.time(), cause if type(cause) is _Dismissed else error)
+            return None
+        is_async = self._settings.concurrency > 1 and _is_async(call)
+        make = partial(call, *made, *arguments, **dict(keywords))
+        return _Call(index, attempt, make, unpacker.generators(function, *loads), function.reads_state, is_async)
+
+    def _follow_listeners(self) -> None:
+        if (now := (self._unpacker.listeners, len(sys.modules))) != self._listeners:
+            self._listeners = now
+            forward_to_caller(self._unpacker.listeners, self._forward, self._handlers_of_setup)
+
+    def _call(self, call: _Call) -> None:
         while self._limiter and not self._limiter.take():
             time.sleep(self._limiter.seconds_to_next())
-        if (arguments := self._begin(index, attempt, item)) is None:
-            return
-        self._finish(index, attempt, time.time(), lambda: self._function(*arguments))
+        # Code that reads a generator's state must see the caller's, unless it turns out to draw.
+        is_trial = call.reads_state and call.generators and not self._drawn and self._settings.concurrency == 1
+        self._begin(call, None if is_trial else (call.index, call.attempt))
+        self._finish(call._replace(make=partial(self._try, call)) if is_trial else call, time.time())
 
-    def _finish(self, index: int, attempt: int, started_at: float, call: Callable[[], Any]) -> None:
+    def _try(self, call: _Call) -> Any:
         try:
-            result = call()
-            if type(result) not in SCALARS and inspect.iscoroutine(result):
-                result = self._wait_for(self._limited(result))
-        except BaseException as error:
-            self._fail(Kind.RAISED, index, attempt, started_at, error)
-        else:
-            self._return(index, attempt, started_at, result)
+            result = self._awaited(call.make())
+            if not any(each.has_drawn for each in call.generators):
+                return result
+        except Exception:
+            if not any(each.has_drawn for each in call.generators):
+                raise
+        self._begin(call, (call.index, call.attempt))
+        return call.make()
 
-    async def _call_async(self, index: int, attempt: int, item: Packed) -> None:
+    def _finish(self, call: _Call, started_at: float) -> None:
+        try:
+            try:
+                result = self._awaited(call.make())
+            finally:
+                self._note_draws(call)
+        except BaseException as error:
+            self._fail(Kind.RAISED, call.index, call.attempt, started_at, error)
+        else:
+            self._return(call.index, call.attempt, started_at, result)
+
+    def _awaited(self, result: Any) -> Any:
+        is_coroutine = type(result) not in SCALARS and inspect.iscoroutine(result)
+        return self._wait_for(self._limited(result)) if is_coroutine else result
+
+    async def _call_async(self, call: _Call) -> None:
         import asyncio
 
         while self._limiter and not self._limiter.take():
             await asyncio.sleep(self._limiter.seconds_to_next())
-        if (arguments := self._begin(index, attempt, item)) is None:
-            return
+        self._begin(call, (call.index, call.attempt))
         started_at = time.time()
         try:
-            result = await self._limited(self._function(*arguments))
+            try:
+                result = await self._limited(call.make())
+            finally:
+                self._note_draws(call)
         except BaseException as error:
-            self._fail(Kind.RAISED, index, attempt, started_at, error)
+            self._fail(Kind.RAISED, call.index, call.attempt, started_at, error)
         else:
-            self._return(index, attempt, started_at, result)
+            self._return(call.index, call.attempt, started_at, result)
 
     async def _limited(self, call: Awaitable[Any]) -> Any:
         import asyncio
@@ -231,29 +323,27 @@ class _CallServer:
         made = self._wait_for(on_the_loop()) if self._is_async else setup()
         return self._wait_for(made) if inspect.iscoroutine(made) else made
 
-    def _begin(self, index: int, attempt: int, item: Packed) -> Any:
-        """The call's arguments, or None if it is answered already. Its time runs from here."""
+    def _mark(self, index: int, attempt: int) -> None:
         if self._settings.is_kept:
             _call.set((index, attempt))
             for output in self._outputs if self._marks_next else ():
                 output.mark()
-        if type(item) is list:
-            try:
-                item = self._loaded(item[0])
-            except pickle.PickleError as error:
-                self._fail(Kind.UNSENDABLE, index, attempt, time.time(), error)
-                return None
-        if self._settings.timeout_seconds:
-            self._send(Kind.STARTED, index)
-        return item if self._settings.spreads else (item,)
 
-    def _loaded(self, pickled: bytes | str) -> Any:
-        if isinstance(pickled, str):
-            raise pickle.PicklingError(f"the item cannot be pickled: {pickled}")
-        try:
-            return self._unpacker.load_item(pickled)
-        except BaseException as cause:
-            raise pickle.UnpicklingError(f"the item cannot be unpickled: {describe(cause)}") from cause
+    def _begin(self, call: _Call, key: tuple[int, int] | None) -> None:
+        """The call's time runs from here."""
+        self._mark(call.index, call.attempt)
+        if self._settings.concurrency > 1:
+            self._note_draws(call)  # Those of the calls that run beside it.
+        for generator in call.generators:
+            generator.begin(key)
+        if self._settings.timeout_seconds:
+            self._send(Kind.STARTED, call.index)
+
+    def _note_draws(self, call: _Call) -> None:
+        for generator in call.generators:
+            if generator.number not in self._drawn and generator.has_drawn:
+                self._drawn.add(generator.number)
+                self._send(Kind.DREW, generator.number)
 
     def _return(self, index: int, attempt: int, started_at: float, result: object) -> None:
         seconds = time.time() - started_at
@@ -270,6 +360,8 @@ class _CallServer:
         self._answer(_RETURNED, index, attempt, started_at, seconds, body, shown)
 
     def _fail(self, kind: Kind, index: int, attempt: int, started_at: float, error: BaseException) -> None:
+        if type(error) is _Dismissed:
+            raise error
         seconds, shown = time.time() - started_at, trace_of(error)
         self._send(Kind.FINISHED, index)
         if not isinstance(error, Exception):
@@ -288,7 +380,7 @@ class _CallServer:
         shown: bytes,
     ) -> None:
         self._send_held()
-        if self._settings.is_kept and (files := self._unpacker.new_imports()):
+        if self._settings.is_kept and (files := self._unpacker.imports.take()):
             self._send(Kind.IMPORTED, body=json.dumps(files).encode())
         self._marks_next = seconds > _TRIVIAL_SECONDS
         header = HEADER.pack(kind, index, attempt, started_at, seconds, len(body), len(shown))
@@ -304,7 +396,8 @@ class _CallServer:
         if self._is_fork:
             os._exit(0)  # The function forked, and returned twice.
         if self._held.values:
-            self._write(encode([many(*self._held.take(), self._chunk_began)]))
+            self._write(encode([many(self._held.header[0], self._held.values, self._chunk_began)]))
+            self._held.values.clear()
 
     def _forward(self, kind: Kind, body: bytes, line: str) -> None:
         if self._is_fork:
@@ -370,6 +463,15 @@ class _CallServer:
             self._send(Kind.FINISHED, NO_CALL[0])
 
 
+def _is_async(function: object) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _dismiss(*_: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise _Dismissed
+
+
 def _keep_running(loop: "AbstractEventLoop") -> None:
     """A task that exits stops the loop. Whoever awaits that task gets the exception once the loop goes on."""
     while True:
@@ -390,11 +492,16 @@ def main() -> None:
     # A worker is in the terminal's background, where a prompt would stop it for ever. Now the read fails.
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, _dismiss)
     try:
-        with suppress(EOFError, BrokenPipeError), open(requests, "rb") as reader:
-            worker = _CallServer(pickle.load(reader), answers, memory)
-            if worker.load():
+        worker = None
+        with suppress(_Dismissed), suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+            reader = open(requests, "rb")  # noqa: SIM115 - it goes with the process
+            if (worker := _CallServer(pickle.load(reader), answers, memory)).load():
                 worker.serve(reader)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if worker:
+            worker.leave()
     except BaseException:
         try:
             traceback.print_exc()

@@ -1,22 +1,43 @@
-"""How a function's calls are to be made, wherever that is."""
+"""What a worker is sent: how to make its calls, and the form that their items take."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-Packed = Any
-"""An item for a worker: a small scalar or a tuple of them, `[its pickle]` or `[why it has none]`."""
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 """Plain pickle is right for these, and several times as fast."""
+
+
+class Pickled(NamedTuple):
+    """A pickle. Each `str` here names a shared file, which a worker maps and does not copy."""
+
+    data: bytes | str
+    buffers: list[str]
+    modules: tuple[str, str] | None = None
+    """A token for the user's modules as the caller has them now, and the file that describes them."""
+
+
+class Submitted(NamedTuple):
+    """An item of a `Pool`, which brings its own function."""
+
+    function: Pickled
+    arguments: Any
+    """The positional ones, and pairs for the keywords, packed as one item."""
+
+
+Packed = Any
+"""An item for a worker: a small scalar or a tuple of them, a `Pickled`, or a `Submitted`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     function: bytes
     """For `Unpacker`."""
-    listeners: bytes
-    """For `forward_to_caller`."""
+    folder: str = ""
+    """Where the shared files are, unless their names are whole paths."""
     spreads: bool = False
     """Each item is a tuple of arguments."""
+    passes_setup: bool = True
+    """The result of `setup` is each call's first argument."""
     is_kept: bool = False
     """Answers go into a folder, so results are shown and prints are told apart by item."""
     processes: int = 1

@@ -1,52 +1,107 @@
 """A worker's side of `packing`: it rebuilds the function and the items, and pickles what goes back."""
 
+import atexit
 import functools
+import importlib
 import io
+import mmap
+import os
 import pickle
 import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-from arraynode.functions.worker import modules
 from arraynode.functions.worker.errors import describe, reduce_error
+from arraynode.functions.worker.generators import CapturedGenerator
 from arraynode.functions.worker.imports import ImportWatcher
-from arraynode.functions.worker.pickler import Pickler, dumps, is_sentinel, own_modules, places, reseed
+from arraynode.functions.worker.modules import OwnModules
+from arraynode.functions.worker.own_code import own_globals, own_modules
+from arraynode.functions.worker.pickler import Pickler, is_sentinel
+from arraynode.functions.worker.settings import Pickled
+from arraynode.functions.worker.surroundings import Surroundings, after_import
 
+_SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
 _replaced_main = sys.modules["__main__"]
 """Held so that the worker's own program is not collected."""
+_versions: dict[str, bytes] = {}
+"""Of each of the script's globals, what the caller last had."""
+_callers_names: set[str] = set()
+"""The classes and sentinels that the caller has by name, as `module:name`."""
+
+
+class Package(NamedTuple):
+    """What a worker needs before its first item."""
+
+    python: str
+    path: list[str]
+    argv: list[str]
+    script: dict[str, Any]
+    functions: Pickled
+    """The function, `setup`, and what comes with a function: see `Unpacker.load_function`."""
+
+
+class Loaded(NamedTuple):
+    value: Any
+    generators: list[CapturedGenerator]
+    reads_state: bool
+    """Whether its code may read a generator's state without a copy or a draw."""
 
 
 class Unpacker:
-    """One to a process. Its methods are called from several threads."""
+    """One to a process. It loads on one thread, and dumps on any."""
 
-    def __init__(self, packed: bytes) -> None:
-        path, sys.argv[:], script, self._main_classes, copies, not_sent, pickled = pickle.loads(packed)
-        sys.path[:] = path or sys.path
+    def __init__(self, packed: bytes, folder: str = "") -> None:
+        package: Package = pickle.loads(packed)
+        sys.argv[:] = package.argv
+        if package.python == sys.executable:
+            sys.path[:] = [*(each for each in sys.path if os.path.isfile(each)), *package.path]
         # The script's functions share a module, where the pickles of a nested pool find them by name.
         main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main).update(script)
-        modules.copies.update(copies)
-        modules.not_sent.update(not_sent)
-        sys.meta_path[:0] = [modules.Finder(), _NestedPools(packed)]
-        unpickler = pickle.Unpickler(io.BytesIO(pickled))
-        self.function, self.setup = unpickler.load()
-        definitions, generators = unpickler.load()
-        vars(main).update(definitions)
-        for generator in generators:
-            reseed(generator)
-        self._sentinels = functools.lru_cache(1)(lambda _: places(own_modules(), is_sentinel))
-        self._imports = ImportWatcher()  # Last: the caller's fingerprint covers what is loaded until now.
+        vars(main).update(package.script)
+        atexit.register(self._let_go)  # Before the user's own handlers, so that it runs after them.
+        self._packed, self._folder, self._token = packed, folder, ""
+        self._surroundings, self._modules = Surroundings(), OwnModules(lambda each: self.load(each).value)
+        sys.meta_path.insert(0, self._modules)
+        for name in _SPAWNERS:
+            after_import(name, self._extend_spawner)
+        self.loaded = self.load_function(package.functions)
+        (self.function, self.setup), self.made = self.loaded.value, list[Any]()
+        """`made` is for the result of `setup`, so that it goes as a script's globals do."""
+        self._sentinels = functools.lru_cache(1)(lambda _: own_globals(is_sentinel))
+        self.imports = ImportWatcher()  # Last: the caller's fingerprint covers what is loaded until now.
 
-    def load_item(self, pickled: bytes) -> Any:
-        return pickle.loads(pickled)
+    def load(self, pickled: Pickled) -> Loaded:
+        if pickled.modules and pickled.modules[0] != self._token:
+            self._token = ""
+            self._modules.follow(snapshot := pickle.loads(self._mapped(pickled.modules[1])))
+            _callers_names.update(":".join(place) for group in snapshot.groups for place in group.places)
+            self._token = pickled.modules[0]
+        data = self._mapped(pickled.data) if isinstance(pickled.data, str) else io.BytesIO(pickled.data)
+        unpickler = pickle.Unpickler(data, buffers=map(self._mapped, pickled.buffers))
+        value, (generators, reads_state, names, definitions) = unpickler.load(), unpickler.load()
+        _callers_names.update(names)
+        for name, definition in definitions.items():
+            vars(sys.modules["__main__"]).setdefault(name, definition)
+        return Loaded(value, [CapturedGenerator(*each) for each in generators], reads_state)
+
+    def load_function(self, pickled: Pickled) -> Loaded:
+        """A function comes with the caller's settings, and with a description of its logging."""
+        loaded = self.load(pickled)
+        functions, surroundings, self.listeners = loaded.value
+        self._surroundings.take_on(surroundings)
+        return loaded._replace(value=functions)
+
+    def generators(self, *loaded: Loaded) -> list[CapturedGenerator]:
+        """Those that a call can draw from: of the modules, of `setup`, and of what was loaded for it."""
+        own = (each for one in (self.loaded, *loaded) for each in one.generators)
+        return [*self._modules.generators.values(), *dict.fromkeys(own)]
 
     def dump_result(self, value: object) -> bytes:
         """For `pickle.loads` in the caller, or in a later process that runs the same code."""
-        return dumps(value, lambda file: _ResultPickler(file, self, set()))
+        return _ResultPickler.dumps(value, self._name_of_sentinel, set())
 
     def dump_error(self, error: Exception) -> bytes:
         """The same for an exception. It never raises."""
@@ -58,51 +113,71 @@ class Unpacker:
             return pickle.dumps(builtin(describe(error)))
         return pickle.dumps(RuntimeError(describe(error)))
 
-    def new_imports(self) -> dict[str, str]:
-        """The user's own files that were imported from disk since the last call, with their digests."""
-        return self._imports.take()
+    def _mapped(self, name: str) -> mmap.mmap:
+        """Copy-on-write, so what a call writes there reaches no other call."""
+        with open(os.path.join(self._folder, name), "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def _name_of_sentinel(self, value: object) -> str:
+        sizes = len(sys.modules), len(vars(sys.modules["__main__"])), self._token
+        return ":".join(self._sentinels(sizes).get(id(value), ()))
+
+    def _extend_spawner(self, spawn: Any) -> None:
+        """Make the fresh interpreters that multiprocessing or joblib start here unpack the function too."""
+        original: Callable[..., dict[str, Any]] = spawn.get_preparation_data
+
+        def get_preparation_data(*args: Any, **options: Any) -> dict[str, Any]:
+            data = original(*args, **options)
+            return {key: data[key] for key in data if not key.startswith("init_main")} | {"arraynode": self}
+
+        spawn.get_preparation_data = get_preparation_data
+
+    def __reduce__(self) -> Any:
+        # A spawned child reads this before it is told the path on which this file is found.
+        code = f"import sys; sys.path[:] = path; from {__name__} import Unpacker; Unpacker(*arguments)"
+        return exec, (code, {"path": sys.path, "arguments": (self._packed, self._folder)})
+
+    def _let_go(self) -> None:
+        """Close what is open from the outside in. The garbage collector may close a file before its gzip."""
+        vars(self).clear()
+        for module in own_modules().values():
+            for name, value in reversed(vars(module).copy().items()):
+                if not (name.startswith("__") or callable(value) or isinstance(value, ModuleType | str | int)):
+                    vars(module)[name] = value = None
 
 
 class _ResultPickler(Pickler):
-    def __init__(self, file: io.BytesIO, unpacker: Unpacker, on_trial: set[int]) -> None:
-        super().__init__(file)
-        self._unpacker = unpacker
-        self._on_trial = on_trial
-        """The exceptions whose attributes are being tried, which may refer back to them."""
+    name_of_sentinel: Callable[[object], str]
+    on_trial: set[int]
+    """The exceptions whose attributes are being tried, which may refer back to them."""
+
+    @classmethod
+    def dumps(cls, value: object, name_of_sentinel: Callable[[object], str], on_trial: set[int]) -> bytes:
+        pickler = cls(file := io.BytesIO())
+        pickler.name_of_sentinel, pickler.on_trial = name_of_sentinel, on_trial
+        pickler.dump(value)
+        return file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
+        name = ""
+        if isinstance(value, BaseException):
+            return self._reduce_error(value)
         if isinstance(value, type):
             # By value, a stored result would come back to a later process as an instance of a lookalike.
-            name = value.__qualname__
-            is_named = name.partition(".")[0] in self._unpacker._main_classes and "<locals>" not in name
-            if value.__module__ == "__main__" and is_named:
-                return pkgutil.resolve_name, (f"__main__:{name}",)
-        elif isinstance(value, BaseException):
-            return self._reduce_error(value)
-        elif is_sentinel(value) and (found := self._find_sentinel(value)):
-            return pkgutil.resolve_name, (found,)
-        return super().reducer_override(value)
-
-    def _find_sentinel(self, value: object) -> str | None:
-        sizes = len(sys.modules), len(vars(sys.modules["__main__"]))
-        if found := self._unpacker._sentinels(sizes).get(id(value)):
-            module, name = found[0]
-            copy = modules.copies.get(module)
-            if module == "__main__" or (copy and name in (copy.values or {})):
-                return f"{module}:{name}"
-        return None
+            name = f"{value.__module__}:{value.__qualname__}"
+        elif is_sentinel(value):
+            name = self.name_of_sentinel(value)
+        return (pkgutil.resolve_name, (name,)) if name in _callers_names else super().reducer_override(value)
 
     def _reduce_error(self, error: BaseException) -> Any:
-        if id(error) in self._on_trial:
+        if id(error) in self.on_trial:
             return str, ()
 
         def travels(value: object) -> bool:
-            on_trial = self._on_trial | {id(error)}
-            try:
-                pickle.loads(dumps(value, lambda file: _ResultPickler(file, self._unpacker, on_trial)))
-            except Exception:
-                return False
-            return True
+            with suppress(Exception):
+                pickle.loads(self.dumps(value, self.name_of_sentinel, self.on_trial | {id(error)}))
+                return True
+            return False
 
         # A class's own way may carry state that only it can see, but often drops attributes.
         owner = next(each for each in type(error).__mro__ if "__reduce__" in vars(each))
@@ -115,47 +190,28 @@ class _ResultPickler(Pickler):
         return reduce_error(error, travels)
 
 
-class _NestedPools:
-    """Makes the fresh interpreters that multiprocessing or joblib start here unpack the function too."""
-
-    _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
-
-    def __init__(self, packed: bytes) -> None:
-        self._packed = packed
-        for name in self._SPAWNERS:
-            if name in sys.modules:
-                self._extend(sys.modules[name])
-
-    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in self._SPAWNERS else None
-        if spec:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: self._extend(module, execute)
-        return spec  # type: ignore[no-any-return]
-
-    def _extend(self, spawn: Any, execute: Callable[[Any], object] = id) -> None:
-        execute(spawn)
-        original: Callable[..., dict[str, Any]] = spawn.get_preparation_data
-
-        def get_preparation_data(*args: Any, **options: Any) -> dict[str, Any]:
-            data = original(*args, **options)
-            return {key: data[key] for key in data if not key.startswith("init_main")} | {"arraynode": self}
-
-        spawn.get_preparation_data = get_preparation_data
-
-    def __reduce__(self) -> Any:
-        # The child reads this before it is told the path on which this file is found.
-        code = f"import sys; sys.path[:] = path; from {__name__} import Unpacker; Unpacker(packed)"
-        return exec, (code, {"path": sys.path, "packed": self._packed})
+# The caller's pickles call the functions below.
 
 
-def load_with_modules(copies: bytes, pickled: bytes) -> Any:
-    """An item that needs modules which the function does not."""
-    _add_copies(copies)
-    return pickle.loads(pickled)
+def script_sentinel(name: str, kind: type) -> Any:
+    return vars(sys.modules["__main__"]).setdefault(name, object.__new__(kind))
 
 
-@functools.cache
-def _add_copies(pickled: bytes) -> None:
-    for name, copy in pickle.loads(pickled).items():
-        modules.copies.setdefault(name, copy)
+def fill_script_function(function: FunctionType, parts: tuple[Any, ...]) -> None:
+    """A global that the caller has not changed keeps what `setup` or an earlier call made of it."""
+    fill, state, used_globals, submodules = parts
+    fill(function, state)
+    for name in submodules:
+        importlib.import_module(name)
+    for name, (version, value) in used_globals.items():
+        if _versions.get(name) != version:
+            function.__globals__[name], _versions[name] = value, version
+
+
+def view_of_file(whole: tuple[Any, ...], kind: type, *layout: Any) -> Any:
+    """A `numpy.memmap`, or a part of one."""
+    import numpy
+
+    view = numpy.ndarray.__new__(kind, *layout[:2], mapped := numpy.memmap(*whole), *layout[2:])
+    view.__array_finalize__(mapped)
+    return view

@@ -20,10 +20,9 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.storage.records.archive import Archive, LostResult, Stream
 from arraynode.storage.results.reading import Result, error_of
-from copilot.formats.calls import FAILURES, HEADER, Kind, Message, decode, read_blocks
+from copilot.formats.calls import FAILURES, HEADER, Kind, Message, decode, read_blocks, single
 from copilot.formats.documents import parse_document
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
-from copilot.formats.shown import show
 
 VERSION = 1
 _STREAMS: dict[Stream, int] = {"stdout": Kind.STDOUT, "stderr": Kind.STDERR}
@@ -54,6 +53,8 @@ class CallJournal(Archive):
         self.prefix, self.is_local = path, True
         self.code: dict[str, str] = {}
         self.imports: dict[str, str] = {}
+        self.drawn: set[int] = set()
+        """The numbers of the captured generators that its calls drew from."""
         self.size = self.end = 0
         """How many items it holds, and where its last sound block ends."""
         self.has_borrowed = False
@@ -97,8 +98,7 @@ class CallJournal(Archive):
         message, values = self._decoded(place)
         if message.kind != Kind.RETURNED_MANY:
             return message
-        value = values[index - message.index]
-        return Message(Kind.RETURNED, index, 0, message.started_at, 0, pickle.dumps(value), show(value))
+        return single(message, index, values[index - message.index])
 
     def all_results(self) -> Iterator[Message]:
         """As they were stored, some of them many to a message."""
@@ -166,6 +166,8 @@ class CallJournal(Archive):
             for file, digest in json.loads(self._message(place).body).items():
                 # A file that changed between two workers' imports matches no version of itself.
                 self.imports[file] = digest if self.imports.get(file, digest) == digest else ""
+        elif kind == Kind.DREW:
+            self.drawn.add(index)
         elif kind == Kind.CODE:
             self.code = parse_document(self._message(place).body, self.prefix, VERSION)["parts"]
 

@@ -1,0 +1,84 @@
+"""Makes a function's calls in the caller's own thread, on its own objects, as a debugger needs."""
+
+import asyncio
+import bdb
+import inspect
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from arraynode.functions.calls import Calls
+from arraynode.functions.worker.failures import trace_of
+from arraynode.functions.worker.settings import Packed, Settings
+from copilot.formats.calls import Kind, Message
+from copilot.formats.shown import show
+
+
+class InlineCalls:
+    """With no `function`, each item is a `Submitted` that holds the very function and arguments."""
+
+    waiting = ""
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | None,
+        setup: Callable[[], Any] | None,
+        settings: Settings,
+        pack: Callable[[range, int], list[Packed]],
+        calls: Calls,
+    ) -> None:
+        self._function, self._setup, self._settings, self._pack, self._calls = function, setup, settings, pack, calls
+        self._queue: deque[tuple[int, int]] = deque()
+        self._made: list[Any] = []
+        self._runner, self._news = asyncio.Runner(), threading.Event()
+        self.wake = self._news.set
+
+    def add(self, indexes: range, attempt: int = 0, *, goes_first: bool = False) -> None:
+        self._queue.extend((index, attempt) for index in indexes)
+
+    def running(self) -> list[int]:
+        return []
+
+    def turn(self, seconds: float) -> list[Message]:
+        if not self._queue:
+            self._news.wait(seconds)
+            self._news.clear()
+            return []
+        index, attempt = self._queue.popleft()
+        if not (items := self._pack(range(index, index + 1), attempt)):
+            return []
+        if setup := self._setup:
+            self._setup, self._made = None, [self._awaited(setup())][: self._settings.passes_setup]
+        alone = self._function, (items[0] if self._settings.spreads else items, ())
+        (function, (arguments, keywords)), started_at = alone if self._function else items[0], time.time()
+        try:
+            kind, value = Kind.RETURNED, self._awaited(function(*self._made, *arguments, **dict(keywords)))
+        except bdb.BdbQuit:
+            raise
+        except Exception as error:
+            kind, value = Kind.RAISED, error
+        self._calls.live[index], message = value, Message(kind, index, attempt, started_at, time.time() - started_at)
+        if kind == Kind.RAISED:
+            return [message._replace(shown=trace_of(value))]
+        return [message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message]
+
+    def close(self) -> list[Message]:
+        self._runner.close()
+        self._made.clear()
+        return []
+
+    def _awaited(self, value: Any) -> Any:
+        return self._runner.run(value) if inspect.iscoroutine(value) else value
+
+
+def _stored(value: object) -> bytes:
+    """The script's classes go by name where they can, as in a worker's results."""
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError):
+        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
