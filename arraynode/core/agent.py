@@ -10,6 +10,7 @@ from arraynode.core.pod import check_variables
 from arraynode.core.settings import ABOVE_ZERO, PYTHON_ONLY, about, setting
 
 ROUTE_TIMEOUT_SECONDS = 300.0
+NO_FUNCTIONS = "an agent cannot run a Python function: give it a command, or use another executor"
 MAX_VERSION = 2**31 - 1
 MAX_EXACT_INTEGER = 2**53
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from attrs import Factory, field, frozen
 
 from arraynode.core import stored_spec
-from arraynode.core.agent import AgentOptions
+from arraynode.core.agent import NO_FUNCTIONS, AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.rate import PATTERN, per_second
 from arraynode.core.settings import ABOVE_ZERO, Check, check_setting, must_be, setting
@@ -162,6 +162,7 @@ class ArraySpec(Policy):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
+        self._fit_function()
         if self.open and (self.size or (self.task is None and self.items is not None)):
             raise ValueError("a map whose items have no length needs a task, and takes no size")
         if not self.open and self.threshold > self.size:
@@ -178,8 +179,15 @@ class ArraySpec(Policy):
             outputs.check_fit(name, self.task.signature.inputs.get(name))
         if self.task is not None and not self.output_prefix:
             raise ValueError("a map with a task needs an output_prefix")
-        if self.task is not None and not self.task.command and self.agent is None:
+        if self.task is not None and not self.task.identity and self.agent is None:
             raise ValueError("the task has no command, which only a map with an agent may leave out")
+
+    def _fit_function(self) -> None:
+        if self.task and self.task.function:
+            if self.agent:
+                raise ValueError(NO_FUNCTIONS)
+            is_stream = self.open and self.lists is None
+            object.__setattr__(self, "task", self.task.fitted_to(None if is_stream else self.lists or ()))
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:

@@ -10,13 +10,13 @@ from attrs import asdict, fields_dict
 
 from arraynode.core.agent import AgentOptions
 from arraynode.core.pod import PodOptions
-from arraynode.core.task import Task
+from arraynode.core.task import PackedFunction, Task
 from arraynode.core.upstream import Outputs
 from copilot.formats.documents import refuse_newer
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ANY_JSON = ValueType("json")
 
@@ -33,6 +33,17 @@ def encode(spec: Any) -> dict[str, Any]:
         saved["task"]["constants"] = {
             name: _plain(name, value, types[name]) for name, value in constants if name not in references
         }
+        # A command's form stays as it was, since a host compares it with what was submitted before.
+        del saved["task"]["function"]
+        if function := spec.task.function:
+            saved["task"]["function"] = {
+                "name": function.name,
+                "digest": function.digest,
+                "defaults": {
+                    name: _plain(name, each, types[name]) for name, each in function.defaults.items()
+                },
+                "files": {name: base64.b64encode(data).decode() for name, data in function.files.items()},
+            }
     if spec.agent and spec.agent.template is not None:
         saved["agent"]["template"] = base64.b64encode(spec.agent.template).decode()
     items = spec.lists and {
@@ -68,6 +79,9 @@ def decode(saved: object) -> dict[str, Any]:
         task["constants"] = task["constants"] | {
             name: Outputs(**each) for name, each in task.pop("references").items()
         }
+    if task and (function := task.get("function")):
+        files = {name: base64.b64decode(text, validate=True) for name, text in function.get("files").items()}
+        given["task"] = {**task, "function": PackedFunction(**{**function, "files": files})}
     parts = {"task": Task, "pod": PodOptions, "agent": AgentOptions}
     return given | {name: cls(**given[name]) for name, cls in parts.items() if given.get(name) is not None}
 

@@ -93,7 +93,11 @@ def changed(spec: ArraySpec, **changes: Any) -> ArraySpec:
     """For a map that has begun. Also raises ValueError for a fixed field, or for a change of types."""
     if fixed := sorted(changes.keys() & _FIXED):
         raise ValueError(f"{fixed[0]} is fixed for the life of a map")
-    if "task" in changes and _stored_with_items(changes["task"]) != _stored_with_items(spec.task):
+    task = changes.get("task", spec.task)
+    if isinstance(task, Task) and task.function and spec.task:
+        is_stream = spec.open and spec.lists is None
+        changes["task"] = task = task.fitted_to(None if is_stream else spec.task.inputs)
+    if _stored_with_items(task) != _stored_with_items(spec.task):
         raise ValueError("a map's task may get another command, but no other types or constants")
     if "memory" in changes and "max_memory" not in changes:
         # A cap that the new memory has passed is dropped.

@@ -168,7 +168,9 @@ class Submission:
         spec = self.spec
         if spec.task is None or spec.output_prefix is None:
             raise JobFailed(Verdict.FATAL, f"the map {spec.name!r} has no task to run")
-        task = TaskFile(spec.uid, spec.task.command, spec.task.outputs, spec.timeout_seconds)
+        task = TaskFile(
+            spec.uid, spec.task.command, spec.task.outputs, spec.timeout_seconds, spec.task.digest
+        )
         arguments = [
             f"--{flag}={n}"
             for each in self.job.attempts

@@ -169,8 +169,10 @@ def _has_lost_its_source(saved: SavedMap) -> bool:
 
 
 def _summary(stored: dict[str, Any]) -> dict[str, Any]:
-    """A spec's JSON, with a digest in place of its items and references."""
+    """A spec's JSON, with a digest in place of its items and references, and without a function's files."""
     task = stored["task"] and dict(stored["task"])
+    if task and "function" in task:
+        task["function"] = task["function"]["digest"]
     inputs = (stored["items"] or {}) | (task.pop("references", {}) if task else {})
     items = json.dumps(sorted(inputs.items()))
     return stored | {"task": task, "items": hashlib.sha256(items.encode()).hexdigest()}

@@ -26,10 +26,12 @@ def row_checker(
     # With a folder, a column joins the paths to it. The table keeps them as they were given.
     elsewhere = {name: Column(types[name], cwd) for name in wanted if types[name].has_files and not is_here}
 
+    defaults = task.function.defaults if task.function else {}
+
     def check(row: object) -> dict[str, Any]:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be a mapping of the inputs' names to values, not {row!r:.60}")
-        if row.keys() != columns.keys():
+        if row.keys() != columns.keys() and (row := {**defaults, **row}).keys() != columns.keys():
             raise ValueError(f"it has the inputs {list(row)!r:.100}, and the task takes {wanted!r:.100}")
         values = {}
         for name, column in columns.items():

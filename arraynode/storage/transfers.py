@@ -26,6 +26,7 @@ from arraynode.storage.inputs.staging import (
     items_of,
     outdated_copy,
     rows_of_constants,
+    stage_function,
     task_and_prefix,
 )
 from arraynode.storage.prefix.final_status import FINAL_STATUS
@@ -155,6 +156,7 @@ class Transfers:
             storage.remove_file(storage.join(prefix, FINAL_STATUS))
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
         recent.forget(prefix)
+        stage_function(spec, replace=True)
         _write_task_file(spec)
         return look_up(spec, status, self._surroundings, scan, may_have_checkpoints=not has_no_checkpoints)
 
@@ -163,6 +165,7 @@ class Transfers:
         try:
             own_table(evolve(spec, items=None), status, adopt=True)
             self._claim = claim_on(task_and_prefix(spec)[1])
+            stage_function(spec, replace=False)
             _write_task_file(spec)
         except (OtherRun, storage.StorageUnavailable):
             raise
@@ -173,7 +176,8 @@ class Transfers:
 def _write_task_file(spec: ArraySpec) -> None:
     """Store what `arraynode-copilot run` needs beside the item table, unless that is there already."""
     task, prefix = task_and_prefix(spec)
-    data = f"{TaskFile(spec.uid, task.command, task.outputs, spec.timeout_seconds).encode()}\n".encode()
+    file = TaskFile(spec.uid, task.command, task.outputs, spec.timeout_seconds, task.digest)
+    data = f"{file.encode()}\n".encode()
     with suppress(FileNotFoundError):
         if storage.read_bytes(layout.task_url(prefix)) == data:
             return

@@ -11,9 +11,12 @@ from arraynode.executors import Backend, JobState, Submission, Traits
 from arraynode.executors.backend import map_id
 from arraynode.testing.packed_records import PackedRecords
 from arraynode.testing.pod import Pod, Trace
-from arraynode.testing.tasks import RunTask, TaskRecords
+from arraynode.testing.tasks import LiveFunctions, RunTask, TaskRecords
 
 _OVER_QUOTA = JobState(Stage.QUEUED, waiting="the pod quota is used up", outcomes={}, blocks_map=True)
+_NO_FUNCTION = JobState(
+    Stage.QUEUED, waiting="its function has not been given: submit it again", outcomes={}, blocks_map=True
+)
 _NEVER_CREATED = JobState(Stage.ENDED, outcomes={})
 
 
@@ -32,16 +35,18 @@ class SimulatedCluster(Backend):
         """By map id: the latest spec that a node has shown."""
         self.pods: dict[str, Pod] = {}
         self.held: dict[str, Submission] = {}
-        """The jobs that the quota keeps from being created."""
+        """The jobs that the quota, or the lack of their function, keeps from being created."""
         self.released: set[str] = set()
         """The pods that their map has let go of. One that was abandoned then commits all the same."""
         self._without_pod: dict[str, JobState] = {}
         self._begin, self._run, self._trace = begin, run, trace
+        self._functions = LiveFunctions()
         self._records: dict[str, PackedRecords | TaskRecords] = {}
         self._pod_counts: Counter[str] = Counter()
 
     def check(self, spec: ArraySpec) -> None:
-        if spec.task is not None and self._run is None:
+        self._functions.remember(spec)
+        if spec.task and not (spec.task.function or self._run):
             raise ValueError(
                 f"the map {spec.name!r} has a task, and simulated pods run no command:"
                 " give them run=lambda spec, index, inputs: {...}, or give the spec no task"
@@ -49,7 +54,9 @@ class SimulatedCluster(Backend):
 
     def submit(self, jobs: Sequence[Submission]) -> None:
         for job in jobs:
-            if self.quota is not None and job.name not in self.pods and self._count_alive() >= self.quota:
+            if not self._run and self._functions.lack(job.spec):
+                self.held[job.name], self._without_pod[job.name] = job, _NO_FUNCTION
+            elif self.quota is not None and job.name not in self.pods and self._count_alive() >= self.quota:
                 self.held[job.name], self._without_pod[job.name] = job, _OVER_QUOTA
             else:
                 self.create(job, self._trace)
@@ -122,7 +129,7 @@ class SimulatedCluster(Backend):
         if (owner := map_id(spec.uid, spec.output_prefix)) not in self._records:
             latest_spec = partial(self.specs.__getitem__, owner)
             self._records[owner] = (
-                TaskRecords(latest_spec, self._run) if spec.task and self._run else PackedRecords(spec)
+                TaskRecords(latest_spec, self._run or self._functions) if spec.task else PackedRecords(spec)
             )
         return self._records[owner]
 

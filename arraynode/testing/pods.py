@@ -46,7 +46,7 @@ class SimulatedPods:
         """`run(spec, index, inputs)` stands in for a task's command, in each attempt fated to succeed.
 
         It returns the outputs by name or, for a task that has none, its stdout or None. If it raises, the
-        attempt fails.
+        attempt fails. Without `run`, a task that is a function is called itself.
 
         `trace` hears of all that happens in the cluster. A pod is `created`, `ended` and `deleted` under its
         key. An attempt is `started`, and then ends with the value of its `Verdict`, such as `committed`.

@@ -1,28 +1,28 @@
 """A simulated pod's task: a function stands in for the command, and all else is as in a real attempt."""
 
 import os
-import shutil
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
-from pathlib import PurePath
+from functools import cache, cached_property
 from typing import Any
 
 from attrs import evolve
 
 from arraynode.core.jobs import COMMITTED, Attempt, Outcome, Verdict
 from arraynode.core.spec import ArraySpec
+from arraynode.core.task import LiveCall
 from arraynode.executors.table.records import outcome_of
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive
 from copilot.formats.checksums import checksum_of
+from copilot.formats.output_files import UnwritableOutput, write_outputs
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 from copilot.formats.table import ItemTable
-from copilot.formats.types import PATHS, ValueType
-from copilot.formats.values import checked, map_files, to_text
+from copilot.formats.types import ValueType
+from copilot.formats.values import checked, map_files
 from copilot.job import failures
 from copilot.job.download import download_inputs
 from copilot.job.failures import Failure, blame
@@ -32,6 +32,31 @@ RunTask = Callable[[ArraySpec, int, dict[str, Any]], Mapping[str, Any] | str | N
 
 _ROWS_AT_ONCE = 256
 _ROWS_KEPT = 8192
+
+
+class _SetupFailed(Exception):
+    """The text is the cause with which the map fails."""
+
+
+class LiveFunctions:
+    """A `RunTask` that calls each map's own function, which only a spec that was never stored has."""
+
+    def __init__(self) -> None:
+        self._calls: dict[tuple[str, str | None], Callable[[], LiveCall]] = {}
+
+    def remember(self, spec: ArraySpec) -> None:
+        if spec.task and spec.task.function and spec.task.function.set_up:
+            self._calls.setdefault((spec.uid, spec.task.digest), cache(spec.task.function.set_up))
+
+    def lack(self, spec: ArraySpec) -> bool:
+        return bool(spec.task and (spec.uid, spec.task.digest) not in self._calls)
+
+    def __call__(self, spec: ArraySpec, _index: int, inputs: dict[str, Any]) -> Mapping[str, Any]:
+        try:
+            call = self._calls[spec.uid, task_and_prefix(spec)[0].digest]()
+        except Exception as error:
+            raise _SetupFailed(f"the function's setup failed: {type(error).__name__}: {error}") from error
+        return call(inputs)
 
 
 class TaskRecords:
@@ -67,9 +92,13 @@ class TaskRecords:
                 raise TypeError(f"run returned {returned!r:.60}, not its outputs by name, its stdout or None")
         except KeyboardInterrupt:
             raise
-        except BaseException:  # `sys.exit` and `pytest.fail` would end the host's thread.
+        except _SetupFailed as failure:
+            raise Failure("fatal", str(failure), traceback.format_exc()) from None
+        except BaseException as error:  # `sys.exit` and `pytest.fail` would end the host's thread.
             stderr = traceback.format_exc()
-            record: Record = failures.of_exit(1, stderr[-failures.TAIL_BYTES :].strip()).record
+            is_function = task_and_prefix(self._latest_spec())[0].function
+            cause = f"raised {type(error).__name__}" if is_function else "exit code 1"
+            record: Record = ErrorRecord("user", cause, stderr[-failures.TAIL_BYTES :].strip())
         else:
             stdout = returned if isinstance(returned, str) else ""
             record = self._commit(attempt, returned if isinstance(returned, Mapping) else {}, new_folder)
@@ -100,8 +129,10 @@ class TaskRecords:
             return Commit({})
         folder = new_folder()
         with blame(failures.of_upload):
-            for name in filter(outputs.__contains__, types):
-                _write_output(folder, name, outputs[name], types[name])
+            try:
+                write_outputs(folder, outputs, types)
+            except UnwritableOutput as error:
+                raise Failure("user", str(error), error.__cause__) from None
             return upload_outputs(folder, types, self._prefix, *attempt, move=True)
 
     def _save(self, attempt: Attempt, record: Record, stdout: str = "", stderr: str = "") -> Outcome:
@@ -119,33 +150,3 @@ class TaskRecords:
 def error_record(outcome: Outcome) -> ErrorRecord:
     assert outcome.verdict is not Verdict.COMMITTED
     return ErrorRecord(outcome.verdict.value, outcome.cause, "")
-
-
-def _write_output(folder: str, name: str, value: Any, type: ValueType) -> None:
-    """Leave the value in the outputs folder, as a command would."""
-    try:
-        _write(os.path.join(folder, name), checked(value, type), type)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise Failure("user", f"output {name!r} is missing", error) from None
-    except (PermissionError, shutil.Error, shutil.SpecialFileError) as error:
-        raise Failure("user", f"output {name!r} cannot be read", error) from None
-    except ValueError as error:
-        raise Failure("user", f"output {name!r} is not {type.required.noun}", error) from None
-
-
-def _write(path: str, value: Any, type: ValueType, *, with_suffix: bool = True) -> None:
-    if value is None and type.kind == "optional":
-        return
-    type = type.required
-    if not type.has_files:
-        # The reader drops one byte order mark and one line end, which must not be the value's own.
-        with open(path, "xb") as file:
-            file.write(f"{to_text(value, type)}\r\n".encode("utf-8-sig"))
-    elif type.kind not in PATHS:
-        os.mkdir(path)
-        for key, element in value.items() if type.kind == "map" else enumerate(value):
-            _write(os.path.join(path, str(key)), element, type.element, with_suffix=type.kind == "list")
-    elif os.path.isdir(value):
-        shutil.copytree(value, path, symlinks=True)
-    else:
-        shutil.copy(value, path + "".join(PurePath(value).suffixes) if with_suffix else path)

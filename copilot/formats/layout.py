@@ -8,6 +8,8 @@ OUTPUTS_FOLDER = "outputs"
 """An attempt's files are a level down, so that no output's name can be taken for a record or a log."""
 STDOUT_FILE = "stdout.log"
 WORKERS_FOLDER = ".workers"
+PROGRAM_FILE = "program.pyz"
+"""In a function's folder: the zipapp that a resident runs."""
 
 
 def table_urls(prefix: str) -> tuple[str, str, str]:
@@ -22,6 +24,11 @@ def segments_folder(prefix: str) -> str:
 
 def task_url(prefix: str) -> str:
     return join(prefix, "task.json")
+
+
+def function_folder(prefix: str, name: str) -> str:
+    """A function's files are in a folder that its digest names. Nothing beside it changes while jobs run."""
+    return f"{join(prefix, '.function')}/{name}"
 
 
 def results_url(prefix: str) -> str:

@@ -7,7 +7,7 @@ from attrs import asdict, frozen
 
 from copilot.formats.documents import compact_json, parse_document
 
-VERSION = 1
+VERSION = 2
 
 
 @frozen
@@ -18,6 +18,8 @@ class TaskFile:
     command: Sequence[str]
     outputs: Mapping[str, str]
     timeout_seconds: float | None = None
+    function: str | None = None
+    """The digest of the function that takes the place of `command`."""
 
     def encode(self) -> str:
         limit = self.timeout_seconds and float(self.timeout_seconds)
@@ -27,12 +29,13 @@ class TaskFile:
 
     @classmethod
     def decode(cls, data: bytes, what: str) -> Self:
-        match parse_document(data, what, VERSION):
+        match {"function": None} | parse_document(data, what, VERSION, oldest=1):
             case {
                 "uid": str(uid),
                 "command": list(command),
                 "outputs": dict(outputs),
                 "timeout_seconds": int() | float() | None as timeout_seconds,
+                "function": str() | None as function,
             } if all(isinstance(word, str) for word in command):
-                return cls(uid, tuple(command), outputs, timeout_seconds)
+                return cls(uid, tuple(command), outputs, timeout_seconds, function)
         raise ValueError(f"{what} is damaged: it names no task")

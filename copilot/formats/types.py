@@ -1,10 +1,9 @@
-"""The types of a task's inputs and outputs, and their names."""
+"""The types of a task's inputs and outputs, and their names. A resident imports this, and has no attrs."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Self
-
-from attrs import frozen
 
 SCALARS = ("int", "float", "bool", "str", "datetime", "duration", "json")
 PATHS = ("file", "dir")
@@ -16,7 +15,7 @@ _NAME = re.compile(r"\w(?:[\w -]*[\w-])?")
 _WRAPPER = re.compile(r"(list|map|optional)\s*\[(.*)\]")
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class ValueType:
     """A type such as `int` or `list[file]`. Only list, map and optional have an `inner`."""
 
@@ -75,7 +74,7 @@ def check_name(name: str) -> None:
         )
 
 
-@frozen
+@dataclass(frozen=True, slots=True)
 class Signature:
     """What a task reads and writes."""
 

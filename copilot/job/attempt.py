@@ -1,5 +1,6 @@
 """One attempt, from its inputs to its record. It blocks, so each slot has a thread."""
 
+from collections.abc import Callable
 from functools import partial
 
 from attrs import evolve
@@ -9,6 +10,7 @@ from copilot.formats.records import Commit, ErrorRecord, Record
 from copilot.job import failures
 from copilot.job.control import GaveWay, JobControl, Stopped
 from copilot.job.failures import Failure, blame
+from copilot.job.function_call import FunctionCall
 from copilot.job.steps import Steps, earlier_record
 from copilot.job.workplace import Workplace
 
@@ -45,9 +47,9 @@ class AttemptRun:
     def _run(self, may_have_begun: bool, read_up_to: int) -> Record | None:
         control, execution = self._control, self._execution
         try:
-            argv = control.retry(partial(self._prepare, may_have_begun, read_up_to))
+            run_task = control.retry(partial(self._prepare, may_have_begun, read_up_to))
             control.await_start()
-            record = self._judge(execution.run(argv))
+            record = self._judge(run_task())
         except Stopped:
             return self._save(STOPPED) if execution.span else None
         except GaveWay:
@@ -64,12 +66,18 @@ class AttemptRun:
             self._place.discard_checkpoint(self._index)
         return record
 
-    def _prepare(self, may_have_begun: bool, read_up_to: int) -> list[str]:
+    def _prepare(self, may_have_begun: bool, read_up_to: int) -> Callable[[], int]:
+        """Return what runs the task, as `Execution.run` does."""
         execution = self._execution
         if may_have_begun:
             with blame(failures.of_upload):
                 self._place.wipe(self._index, self._number)
         execution.clear_folders()
+        if self._steps.function:
+            call = FunctionCall(self._place, execution, self._control, self._steps, self._index, self._number)
+            call.prepare(self._steps.row(self._index, read_up_to))
+            execution.checkpoint.restore()
+            return call.run
         argv = self._steps.prepare(
             self._index,
             execution.inputs,
@@ -79,7 +87,7 @@ class AttemptRun:
             slot=self._control.slot,
         )
         execution.checkpoint.restore()
-        return argv
+        return partial(execution.run, argv)
 
     def _judge(self, exit_code: int) -> Record:
         execution = self._execution

@@ -38,7 +38,7 @@ def download_inputs(
     for name, type in input_types.items():
         value, path = checked(values[name], type), f"{folder}/{name}"
         if value is not None and type.required.kind in PATHS and not (link_from and storage.is_local(value)):
-            original = os.path.join(_ORIGINALS, name, _own_name(value) or name)
+            original = os.path.join(_ORIGINALS, name, own_name(value) or name)
             os.makedirs(os.path.join(folder, _ORIGINALS, name))
             local[name] = os.path.join(folder, original)
             _write(value, type, local[name], fetch)
@@ -94,6 +94,6 @@ def _named(elements: Mapping[str, Any], type: ValueType) -> Mapping[str, Any]:
     return named if len(named) == len(elements) else elements
 
 
-def _own_name(url: str) -> str:
+def own_name(url: str) -> str:
     name = PurePosixPath(storage.without_secrets(url)).name
     return "" if name == ".." else name

@@ -108,6 +108,12 @@ def of_table(error: Exception) -> Failure:
     return of_download(error)
 
 
+def of_function_files(error: Exception) -> Failure:
+    if isinstance(error, FileNotFoundError):
+        return Failure("fatal", "the function's files are missing from the output prefix", error)
+    return of_download(error)
+
+
 def of_input(error: Exception) -> Failure:
     if isinstance(error, FileNotFoundError):
         return Failure("permanent", "an input file is missing", error)

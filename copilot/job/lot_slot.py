@@ -50,7 +50,9 @@ class LotWorkplace(MachineWorkplace):
     def steps_for(self, task: LotTask) -> Steps:
         """A retry may have changed the task."""
         if (known := self._steps) is None or known[0] != task:
-            steps = Steps(self.prefix, self.uid, task.command, Signature.parse({}, task.outputs).outputs)
+            steps = Steps(
+                self.prefix, self.uid, task.command, Signature.parse({}, task.outputs).outputs, task.function
+            )
             steps.may_fetch_files = task.has_file_inputs
             known = self._steps = task, steps
         return known[1]
@@ -172,6 +174,8 @@ class LotRun(JobControl):
 
     def _run_attempts(self) -> None:
         lot, place = self.lot, self.place
+        if not lot.attempts:
+            place.dismiss_residents(self, [lot.slot])
         steps = place.steps_for(lot.task)
         if lot.follows_success:
             steps.note_success()

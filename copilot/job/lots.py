@@ -54,6 +54,7 @@ class LotTask(NamedTuple):
     command: Sequence[str]
     outputs: Mapping[str, str]
     has_file_inputs: bool
+    function: str | None
 
 
 class Lot(NamedTuple):
@@ -62,6 +63,7 @@ class Lot(NamedTuple):
     slot: int
     task: LotTask
     attempts: Sequence[tuple[int, int]]
+    """A lot with no attempts dismisses the slot's resident."""
     may_have_begun: bool
     follows_success: bool
     is_divisible: bool

@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-import math
 import os
 import shutil
+import sys
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -19,16 +19,14 @@ from copilot.job.checkpoints import CheckpointFolders, FolderCheckpoint, PackedC
 from copilot.job.control import JobControl, Stopped
 from copilot.job.leftovers import Leftovers
 from copilot.job.logs import Log
-from copilot.job.process import Process
+from copilot.job.process import Process, follow_in_time
+from copilot.job.resident import Sinks
 from copilot.job.scratch import Scratch, is_empty
 from copilot.job.steps import Steps
 from copilot.job.workplace import Execution, SmallLogs, Workplace
 from copilot.limits.backoff import backoff_seconds
 from copilot.limits.capacity import is_shortage
 
-_SHOW_SECONDS = 0.2
-_TICK_SECONDS = 0.5
-"""How often a task that has a timeout is looked at. A look that comes far later shows that we were paused."""
 _SCRATCH_NUMBERS = itertools.count()
 """Shared, since a workplace that is opened again has the same folder."""
 
@@ -50,12 +48,12 @@ class MachineWorkplace(Workplace):
         mark: str,
     ) -> None:
         on_disk = [storage.local_path(prefix)] if storage.is_local(prefix) else []
-        super().__init__(prefix, uid, [folder, cwd, *on_disk])
+        super().__init__(prefix, uid, folder, [folder, cwd, *on_disk])
         self.cwd = cwd
         added = {**env, "PWD": cwd, orphans.MARK: mark}
         self.environment = {**os.environb, **{os.fsencode(name): os.fsencode(added[name]) for name in added}}
         self._with_slot = {name: value for name, value in env.items() if SLOT in value}
-        self._folder, self._checkpoints = folder, checkpoints
+        self._checkpoints = checkpoints
         self._programs: dict[str, str] = {}
         self.free_scratches: list[Scratch] = []
 
@@ -63,7 +61,7 @@ class MachineWorkplace(Workplace):
         spare = None
         with contextlib.suppress(IndexError):
             spare = self.free_scratches.pop()
-        scratch = Scratch(f"{self._folder}/{next(_SCRATCH_NUMBERS)}", spare)
+        scratch = Scratch(f"{self.folder}/{next(_SCRATCH_NUMBERS)}", spare)
         return _ChildExecution(self, control, steps, index, attempt, scratch)
 
     def slot_variables(self, slot: int | None) -> dict[bytes, bytes]:
@@ -98,8 +96,6 @@ class MachineWorkplace(Workplace):
 
 
 class _ChildExecution(Execution):
-    stdout: Log
-    stderr: Log
     checkpoint: FolderCheckpoint | PackedCheckpoint
 
     def __init__(
@@ -127,7 +123,14 @@ class _ChildExecution(Execution):
 
     def run(self, argv: list[str]) -> int:
         leftovers = Leftovers(self.outputs if self._steps.outputs else None)
-        process = self._spawn(argv)
+        variables = {
+            **self._scratch.variables,
+            b"ARRAYNODE_CHECKPOINT": os.fsencode(self.checkpoint.folder),
+            b"ARRAYNODE_INDEX": b"%d" % self._index,
+            b"ARRAYNODE_ATTEMPT": b"%d" % self._number,
+        }
+        sinks = self.stdout.write, self.stderr.write
+        process = self._spawn(argv, self._steps.command[0], variables, sinks, self._control)
         started_at = time.time()
         try:
             self._scratch.note_session(process.pid)
@@ -142,6 +145,13 @@ class _ChildExecution(Execution):
             for each in (process, self.stdout, self.stderr):
                 each.close()
 
+    def spawn_python(self, arguments: list[str], folder: str, sinks: Sinks) -> Process:
+        # A local resident outlasts the control of the lot that starts it, so that control cannot wake it.
+        return self._spawn([sys.executable, *arguments, folder], sys.executable, {}, sinks, None)
+
+    def show(self) -> None:
+        self._place.show(self._index, self._number, (self.stdout.small, self.stderr.small))
+
     def may_have_outputs(self) -> bool:
         self._scratch.has_outputs = bool(self._steps.outputs) or not is_empty(self.outputs)
         return self._scratch.has_outputs
@@ -149,21 +159,21 @@ class _ChildExecution(Execution):
     def close(self) -> None:
         self._place.free_scratches.append(self._scratch)
 
-    def _spawn(self, argv: list[str]) -> Process:
-        place, control, program_word = self._place, self._control, self._steps.command[0]
-        env = {
-            **place.environment,
-            **place.slot_variables(control.slot),
-            **self._scratch.variables,
-            b"ARRAYNODE_CHECKPOINT": os.fsencode(self.checkpoint.folder),
-            b"ARRAYNODE_INDEX": b"%d" % self._index,
-            b"ARRAYNODE_ATTEMPT": b"%d" % self._number,
-        }
+    def _spawn(
+        self,
+        argv: list[str],
+        program_word: str,
+        variables: Mapping[bytes, bytes],
+        sinks: Sinks,
+        waker: JobControl | None,
+    ) -> Process:
+        place, control = self._place, self._control
+        env = {**place.environment, **place.slot_variables(control.slot), **variables}
         tries = 0
         while not control.is_stopped:
             try:
                 program = place.program(argv[0], is_shared=argv[0] == program_word)
-                return Process(argv, program, env, place.cwd, (self.stdout.write, self.stderr.write), control)
+                return Process(argv, program, env, place.cwd, sinks, waker)
             except (OSError, ValueError) as error:
                 if not (isinstance(error, OSError) and is_shortage(error)):
                     raise failures.of_spawn(error, program_word, place.cwd) from error
@@ -173,27 +183,15 @@ class _ChildExecution(Execution):
 
     def _follow(self, process: Process, leftovers: Leftovers) -> int:
         """Return the exit code of a task that was left to run to its end."""
-        control, stdout, stderr = self._control, self.stdout, self.stderr
-        began = shown = now = time.monotonic()
-        limit, is_late = control.timeout_seconds() or math.inf, False
-        while process.exit_code is None and not (control.is_stopped or is_late):
-            if (stdout.changed or stderr.changed) and now >= shown + _SHOW_SECONDS:
-                self._place.show(self._index, self._number, (stdout.small, stderr.small))
-                stdout.changed, stderr.changed, shown = False, False, now
-            # A task is late only if it is seen to run past its limit: this thread may have been held up.
-            is_late = now >= began + (limit := control.timeout_seconds() or math.inf)
-            next_show = shown + _SHOW_SECONDS if stdout.changed or stderr.changed else math.inf
-            next_tick = min(began + limit, now + _TICK_SECONDS) if limit < math.inf else math.inf
-            process.follow(min(next_tick, next_show) - now)
-            before, now = now, time.monotonic()
-            if now > next_tick + _TICK_SECONDS:
-                # While we are paused, as by Ctrl-Z, a task blocks on its pipes. That time is not its own.
-                began += now - before
+        control, logs = self._control, (self.stdout, self.stderr)
+        deadline = follow_in_time(
+            process.follow, lambda: process.exit_code is not None, control, logs, self.show
+        )
         if process.exit_code is None:
-            was_stopped = control.is_stopped
+            was_stopped, limit = control.is_stopped, control.timeout_seconds() or 0
             process.terminate()
-            raise Stopped if was_stopped else failures.of_timeout(limit, stderr.tail)
-        self._end_leftovers(process, leftovers, deadline=began + limit)
+            raise Stopped if was_stopped else failures.of_timeout(limit, self.stderr.tail)
+        self._end_leftovers(process, leftovers, deadline)
         return process.exit_code
 
     def _end_leftovers(self, process: Process, leftovers: Leftovers, deadline: float) -> None:

@@ -1,18 +1,23 @@
 """One task's process: its start, its output and its end."""
 
 import errno
+import math
 import os
 import select
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from copilot.job import orphans, reaper
 from copilot.job.control import JobControl
+from copilot.job.logs import Log
 from copilot.limits.backoff import backoff_seconds
 
 GRACE_SECONDS = 2.0
+_SHOW_SECONDS = 0.2
+_TICK_SECONDS = 0.5
+"""How often a task that has a timeout is looked at. A look that comes far later shows that we were paused."""
 _READ_BYTES = 1 << 16
 _READS_AFTER_EXIT = 32
 _LONGEST_POLL_SECONDS = 3600
@@ -30,7 +35,7 @@ class Process:
         env: Mapping[bytes, bytes],
         cwd: str,
         sinks: Sequence[Callable[[bytes], None]],
-        control: JobControl,
+        control: JobControl | None,
     ) -> None:
         if "/" not in program:  # The caller has searched PATH for it.
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), program)
@@ -56,9 +61,14 @@ class Process:
         self._stdout, self._exit = next(iter(self._pipes)), _exit_descriptor(self.pid)
         self._looks = 0
         self._poll = select.poll()
-        for descriptor in (*self._pipes, control.wake_reader, self._exit):
+        for descriptor in (*self._pipes, control.wake_reader if control else None, self._exit):
             if descriptor is not None:
                 self._poll.register(descriptor, select.POLLIN)
+
+    @property
+    def descriptors(self) -> Collection[int]:
+        """When one of these can be read, `follow` has something to take in."""
+        return [*self._pipes, *([] if self._exit is None else [self._exit])]
 
     def follow(self, seconds: float) -> None:
         """Wait at most that long for output, the exit or the control's wake-up, and take it in."""
@@ -73,7 +83,7 @@ class Process:
                 self._poll.unregister(descriptor)
             elif descriptor in self._pipes:
                 self._read(descriptor, event)
-            else:
+            elif self._control:
                 self._control.clear_wake()
         if must_look:
             self._reap()
@@ -92,7 +102,7 @@ class Process:
 
     def may_have_leftovers(self) -> bool:
         """Read what the task printed before its exit, and tell whether a pipe or its group lives on."""
-        self._drain()
+        self.drain()
         return bool(self._pipes) or self._has_group()
 
     @property
@@ -102,7 +112,7 @@ class Process:
     def finish(self) -> None:
         """End all that is left of the session, and read the rest of its output."""
         self.kill()
-        self._drain()
+        self.drain()
 
     def close(self) -> None:
         if self.exit_code is None:
@@ -130,7 +140,7 @@ class Process:
             os.close(pipe)
             self._looks = 0  # The exit is likely to follow.
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         """Read what the pipes hold, and no more: a daemon that left the session may write for ever."""
         for _ in range(_READS_AFTER_EXIT if self._pipes else 0):
             if not (ready := [each for each in self._poll.poll(0) if each[0] in self._pipes]):
@@ -144,6 +154,33 @@ class Process:
         except (ProcessLookupError, PermissionError):
             return False
         return True
+
+
+def follow_in_time(
+    follow: Callable[[float], None],
+    is_over: Callable[[], bool],
+    control: JobControl,
+    logs: Sequence[Log],
+    show: Callable[[], None],
+) -> float:
+    """Follow a task until it is over, stopped or late. Return when its time is up, on the monotonic clock."""
+    stdout, stderr = logs
+    began = shown = now = time.monotonic()
+    limit, is_late = control.timeout_seconds() or math.inf, False
+    while not (is_over() or control.is_stopped or is_late):
+        if (stdout.changed or stderr.changed) and now >= shown + _SHOW_SECONDS:
+            show()
+            stdout.changed, stderr.changed, shown = False, False, now
+        # A task is late only if it is seen to run past its limit: this thread may have been held up.
+        is_late = now >= began + (limit := control.timeout_seconds() or math.inf)
+        next_show = shown + _SHOW_SECONDS if stdout.changed or stderr.changed else math.inf
+        next_tick = min(began + limit, now + _TICK_SECONDS) if limit < math.inf else math.inf
+        follow(min(next_tick, next_show) - now)
+        before, now = now, time.monotonic()
+        if now > next_tick + _TICK_SECONDS:
+            # While we are paused, as by Ctrl-Z, a task blocks on its pipes. That time is not its own.
+            began += now - before
+    return began + limit
 
 
 def _spawn(

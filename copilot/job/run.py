@@ -108,10 +108,13 @@ class _ScriptJob(JobControl):
             task = self._task = self._task or TaskFile.decode(
                 self.retry(partial(storage.read_bytes, url)), url
             )
-            steps = Steps(self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
+            steps = Steps(
+                self._prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs, task.function
+            )
             if follows_success:
                 steps.note_success()
             place = open_workplace(MachineWorkplace, self._prefix, task.uid, env, stack)
+            stack.callback(place.dismiss_residents, self)
             for index, number in self._attempts:
                 self.records[index] = STOPPED
                 record = AttemptRun(self, place, steps, index, number).run(

@@ -38,10 +38,17 @@ class Steps:
     """For the attempts of one task under one prefix. Safe to share between threads."""
 
     def __init__(
-        self, prefix: str, uid: str | None, command: Sequence[str], outputs: Mapping[str, ValueType]
+        self,
+        prefix: str,
+        uid: str | None,
+        command: Sequence[str],
+        outputs: Mapping[str, ValueType],
+        function: str | None = None,
     ) -> None:
         self.prefix, self.uid, self.command, self.outputs = prefix, uid, command, outputs
-        self.output_folders = expected_folders(outputs, command)
+        self.function = function
+        """The digest of the function that takes the place of `command`."""
+        self.output_folders = [] if function else expected_folders(outputs, command)
         self.may_fetch_files = True
         """Whether `prepare` may take long. Whoever knows that no input is a file may clear it."""
         self._rows: dict[int, dict[str, Any]] = {}
@@ -51,6 +58,18 @@ class Steps:
         """An item of the map has succeeded, so a refused login has expired, and is nobody's mistake."""
         self._follows_success = True
         storage.note_login_has_worked(self.prefix)
+
+    def row(self, index: int, read_up_to: int) -> dict[str, Any]:
+        """Return the item's values. Later rows come in the same read."""
+        with blame(failures.of_table):
+            if (row := self._rows.get(index)) is None:
+                rows = self.table.run_of_rows(index, max(index, read_up_to))
+                row, self._rows = rows[0], dict(enumerate(rows, index))
+        if self._follows_success and self.may_fetch_files:
+            with blame(failures.of_input):
+                for name, kind in self.table.inputs.items():
+                    map_files(row[name], kind, lambda url, _: storage.note_login_has_worked(url))
+        return row
 
     def prepare(
         self,
@@ -62,16 +81,10 @@ class Steps:
         link_from: str | None = None,
         slot: int | None = None,
     ) -> list[str]:
-        """Fill the inputs folder, and return the task's arguments. Later rows come in the same read."""
-        with blame(failures.of_table):
-            if (row := self._rows.get(index)) is None:
-                rows = self._table.run_of_rows(index, max(index, read_up_to))
-                row, self._rows = rows[0], dict(enumerate(rows, index))
+        """Fill the inputs folder, and return the command's arguments."""
+        row = self.row(index, read_up_to)
         with blame(failures.of_input):
-            if self._follows_success and self.may_fetch_files:
-                for name, kind in self._table.inputs.items():
-                    map_files(row[name], kind, lambda url, _: storage.note_login_has_worked(url))
-            values = download_inputs(row, self._table.inputs, inputs, link_from=link_from)
+            values = download_inputs(row, self.table.inputs, inputs, link_from=link_from)
         try:
             return self._command.render(values, index=index, outputs_dir=outputs, slot=slot)
         except ValueError as error:
@@ -95,12 +108,12 @@ class Steps:
             write_record(self.prefix, index, attempt, record, self.uid)
 
     @functools.cached_property
-    def _table(self) -> ItemTable:
+    def table(self) -> ItemTable:
         return ItemTable(self.prefix)
 
     @functools.cached_property
     def _command(self) -> Command:
         try:
-            return Command(self.command, Signature(self._table.inputs, self.outputs))
+            return Command(self.command, Signature(self.table.inputs, self.outputs))
         except ValueError as error:
             raise Failure("fatal", "the command does not fit the item table", error) from error

@@ -35,6 +35,7 @@ def run_batch(pod: PodLife, steps: Steps) -> None:
         # If the pod dies, the first attempt with no record pays. So no other may begin.
         if isinstance(record, ErrorRecord) and place.last_recorded != index:
             raise reason_for(record) if _exit_code(record) else GiveUp(TRANSFER_FAILED, "upload failed")
+    place.dismiss_residents(control)
 
 
 def _exit_code(record: ErrorRecord) -> int | None:

@@ -7,7 +7,7 @@ from attrs import asdict, field, frozen
 from copilot.formats.documents import compact_json, parse_document
 from copilot.pod.plan_v1 import fields_in_environment
 
-VERSION = 3
+VERSION = 4
 SHARED_FOLDER = "/arraynode"
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
@@ -47,6 +47,8 @@ class PodPlan:
     """How many attempts run at once."""
     slot_variables: Mapping[str, str] = field(factory=dict)
     """The task's variables whose values hold `{{slot}}`."""
+    function: str | None = None
+    """The digest of the function that takes the place of `command`."""
     version: int = field(default=VERSION, eq=False)
     """The version that this plan was read from."""
 

@@ -53,7 +53,9 @@ def serve(encoded_plan: str, message_file: str | None) -> NoReturn:
 
 
 def _work(pod: PodLife, plan: PodPlan) -> GiveUp | None:
-    steps = Steps(plan.prefix, plan.uid, plan.command, Signature.parse({}, plan.outputs).outputs)
+    steps = Steps(
+        plan.prefix, plan.uid, plan.command, Signature.parse({}, plan.outputs).outputs, plan.function
+    )
     if plan.follows_success:
         steps.note_success()
     try:

@@ -34,6 +34,11 @@ find_oom_file() {
     done
 }
 
+# A resident outlasts its attempts, so it compares the counts itself.
+name_kills_file() {
+    export ARRAYNODE_KILLS_FILE="$_an_oom_file"
+}
+
 count_oom_kills() {
     _an_kills=0
     while read -r _an_key _an_count; do

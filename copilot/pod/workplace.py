@@ -14,11 +14,13 @@ from copilot.job import failures
 from copilot.job.control import JobControl, Stopped
 from copilot.job.failures import Failure
 from copilot.job.logs import Log
+from copilot.job.resident import Sinks
 from copilot.job.steps import Steps
 from copilot.job.workplace import Execution, Workplace
 from copilot.pod.channel import SlotReport
 from copilot.pod.pod import PodLife
-from copilot.pod.workspace import Workspace, WrappedCheckpoint
+from copilot.pod.resident import PYTHON, WrappedResident
+from copilot.pod.workspace import UnpackedCheckpoint, Workspace, WrappedCheckpoint
 from copilot.pod.wrapped_task import WrappedTask
 
 _MAX_ARGUMENT_BYTES = 128 << 10
@@ -28,7 +30,7 @@ class PodWorkplace(Workplace):
     small_log_bytes = 4 << 10
 
     def __init__(self, pod: PodLife) -> None:
-        super().__init__(pod.plan.prefix, pod.plan.uid)
+        super().__init__(pod.plan.prefix, pod.plan.uid, pod.plan.folder)
         self.pod = pod
         self.spares: dict[int | None, Workspace] = {}
         """The folders that each slot's last attempt left fit for the next."""
@@ -50,8 +52,6 @@ class PodWorkplace(Workplace):
 
 
 class _WrappedExecution(Execution):
-    stdout: Log
-    stderr: Log
     checkpoint: WrappedCheckpoint
 
     def __init__(
@@ -66,7 +66,8 @@ class _WrappedExecution(Execution):
         self._place, self._control, self._steps, self._space = place, control, steps, space
         self._plan, self._index, self._number = place.pod.plan, index, number
         self.inputs, self.outputs = space.inputs, space.outputs
-        self.checkpoint = WrappedCheckpoint(place.prefix, place.uid, index, number, space.folder)
+        kind = UnpackedCheckpoint if steps.function else WrappedCheckpoint
+        self.checkpoint = kind(place.prefix, place.uid, index, number, space.folder)
         self.checkpoint.may_exist = number > 0 or index in place.looked_up
         self._logs = {
             name: [
@@ -84,11 +85,14 @@ class _WrappedExecution(Execution):
         self._write_orders(argv)
         if self._control.is_stopped:
             raise Stopped
-        task, started_at = WrappedTask(self._place.pod, self._control, self._space, self._logs), time.time()
+        sinks = {container: [log.write for log in logs] for container, logs in self._logs.items()}
+        task, started_at = WrappedTask(self._place.pod, self._control, self._space, sinks), time.time()
         self._place.pod.begun.add(self._control.slot)
         self._control.note_running(self._index, started_at)
         try:
             failed = task.run()
+        except TimeoutError:
+            raise failures.of_timeout(self._control.timeout_seconds() or 0, self.stderr.tail) from None
         finally:
             self.span = Span.since(started_at)
             self.checkpoint.is_in_use = not task.has_ended
@@ -104,6 +108,17 @@ class _WrappedExecution(Execution):
         self._can_be_spare = task.is_quiet and not self._steps.outputs and self._space.is_as_new()
         return 0
 
+    def spawn_python(self, arguments: list[str], folder: str, sinks: Sinks) -> WrappedResident:
+        space = Workspace(self._plan, f"{folder}/wrapper", None)
+        space.write_resident_orders([PYTHON, *arguments, folder], self._slot_variables())
+        resident = WrappedResident(self._place.pod, self._control, space, {self._plan.containers[0]: sinks})
+        resident.start()
+        return resident
+
+    def note_call(self) -> None:
+        os.mkdir(self.outputs)
+        self._place.pod.begun.add(self._control.slot)
+
     def may_have_outputs(self) -> bool:
         return not self._can_be_spare
 
@@ -114,14 +129,17 @@ class _WrappedExecution(Execution):
         else:
             self._space.remove()
 
+    def _slot_variables(self) -> dict[str, str]:
+        slot = str(self._control.slot)
+        return {name: text.replace(SLOT, slot) for name, text in self._plan.slot_variables.items()}
+
     def _write_orders(self, argv: list[str]) -> None:
-        index, slot = self._index, str(self._control.slot)
+        index, of_slot = self._index, self._slot_variables()
         variables = {
             "ARRAYNODE_INDEX": index,
             "ARRAYNODE_ATTEMPT": self._number,
             "FLYTE_K8S_ARRAY_INDEX": index,
         }
-        of_slot = {name: text.replace(SLOT, slot) for name, text in self._plan.slot_variables.items()}
         try:
             if any(len(os.fsencode(word)) >= _MAX_ARGUMENT_BYTES for word in argv):
                 raise failures.of_long_command("read $ARRAYNODE_INPUTS")

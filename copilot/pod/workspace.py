@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from copilot.formats.output_files import open_to_all
 from copilot.job.checkpoints import PackedCheckpoint
 from copilot.job.scratch import is_empty
 from copilot.pod.plan import PodPlan
@@ -27,6 +28,16 @@ class WrappedCheckpoint(PackedCheckpoint):
     def save(self) -> None:
         if not self.is_in_use:
             super().save()
+
+
+class UnpackedCheckpoint(WrappedCheckpoint):
+    """The wrapper takes no part in a function's call, so the copilot unpacks this one."""
+
+    def restore(self) -> None:
+        if self.may_exist:
+            PackedCheckpoint.restore(self)
+        os.makedirs(self.folder, exist_ok=True)
+        open_to_all(self.folder)
 
 
 class Workspace:
@@ -75,11 +86,19 @@ class Workspace:
                 if checkpoint.is_stored:
                     lines.append(["unpack_checkpoint", str(checkpoint.fetched)])
                 lines.append(["set", "--", *argv])
-            # ext4 writes a file to disk at once if it was truncated, which a new file avoids.
-            with suppress(FileNotFoundError):
-                os.unlink(path := f"{self.folder}/{container}.sh")
-            with open(path, "xb") as orders:
-                orders.write(os.fsencode("".join(f"{shlex.join(words)}\n" for words in lines)))
+            self._write_script(container, lines)
+
+    def write_resident_orders(self, argv: Sequence[str], variables: Mapping[str, str]) -> None:
+        own = _assignments({**variables, "ARRAYNODE_OUTPUTS": self.outputs})
+        lines = [["give_variables", *own], ["name_kills_file"], ["set", "--", *argv]]
+        self._write_script(self._plan.containers[0], lines)
+
+    def _write_script(self, container: str, lines: Iterable[Sequence[str]]) -> None:
+        # ext4 writes a file to disk at once if it was truncated, which a new file avoids.
+        with suppress(FileNotFoundError):
+            os.unlink(path := f"{self.folder}/{container}.sh")
+        with open(path, "xb") as orders:
+            orders.write(os.fsencode("".join(f"{shlex.join(words)}\n" for words in lines)))
 
     def mark(self, order: str) -> None:
         os.close(os.open(f"{self.folder}/{order}", os.O_WRONLY | os.O_CREAT, 0o666))

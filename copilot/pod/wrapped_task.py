@@ -4,12 +4,11 @@ import math
 import os
 import select
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from copilot.job import failures
 from copilot.job.control import JobControl, Stopped
-from copilot.job.logs import Log
+from copilot.job.resident import Sinks
 from copilot.pod.channel import Channel, SlotReport, WrapperLost
 from copilot.pod.plan import TASK_LOST
 from copilot.pod.pod import GiveUp, PodLife
@@ -25,10 +24,10 @@ _LONGEST_POLL_SECONDS = 3600
 
 class WrappedTask:
     def __init__(
-        self, pod: PodLife, control: JobControl, space: Workspace, logs: Mapping[str, Sequence[Log]]
+        self, pod: PodLife, control: JobControl, space: Workspace, sinks: Mapping[str, Sinks]
     ) -> None:
-        """`logs` has the stdout and the stderr of each container."""
-        self._pod, self._control, self._space, self._logs = pod, control, space, logs
+        """`sinks` take the stdout and the stderr of each container."""
+        self._pod, self._control, self._space, self._sinks = pod, control, space, sinks
         self._slot, self._began = control.slot or 0, time.monotonic()
         self._lingers_until = 0.0
         self._failure: tuple[str, SlotReport] | None = None
@@ -42,9 +41,9 @@ class WrappedTask:
         """Whether they have ended, and no daemon holds their stdout or stderr."""
 
     def run(self) -> tuple[str, SlotReport] | None:
-        """Return the first container that failed, with its report. Raises Stopped, or Failure if late."""
+        """Return the first container that failed, with its report. Raises Stopped, or TimeoutError."""
         try:
-            self._start()
+            self.start()
             while self._running and not (self._failure or self._is_in_a_hurry()):
                 self._follow(self._deadline())
             failure, is_late = self._failure, bool(self._running) and not self._failure
@@ -52,19 +51,14 @@ class WrappedTask:
             try:
                 self._end()
             finally:
-                # A report that is still to come would be taken for that of the slot's next attempt.
-                for channel in self._running.values():
-                    self._lose(WrapperLost(channel.container, "could not stop its task"))
-                for pipe in self._pipes:
-                    os.close(pipe)
+                self.close()
         if self._control.is_stopped:
             raise Stopped
         if is_late:
-            _, stderr = self._logs[self._pod.plan.containers[0]]
-            raise failures.of_timeout(self._control.timeout_seconds() or 0, stderr.tail)
+            raise TimeoutError
         return failure
 
-    def _start(self) -> None:
+    def start(self) -> None:
         for channel in self._pod.channels:
             for stream, name in enumerate(STREAMS):
                 pipe = os.open(self._space.pipe(channel.container, name), os.O_RDONLY | os.O_NONBLOCK)
@@ -72,6 +66,21 @@ class WrappedTask:
             channel.order(self._slot, self._space.folder)
         for descriptor in (*self._pipes, *self._running, self._control.wake_reader):
             self._poll.register(descriptor, select.POLLIN)
+
+    def drain(self) -> None:
+        """Read what the pipes hold, and no more: a daemon that left the session may write for ever."""
+        for pipe in list(self._pipes):
+            with suppress(BlockingIOError):
+                for _ in range(_READS_AFTER_EXIT):
+                    if pipe in self._pipes:
+                        self._read(pipe)
+
+    def close(self) -> None:
+        # A report that is still to come would be taken for that of the slot's next attempt.
+        for channel in self._running.values():
+            self._lose(WrapperLost(channel.container, "could not stop its task"))
+        for pipe in self._pipes:
+            os.close(pipe)
 
     def _end(self) -> None:
         """Stop the commands that still run, and read the rest of the output."""
@@ -84,12 +93,7 @@ class WrappedTask:
         if self._is_slot_lost:
             # A slot that was killed sends no report, so only the end of the output shows that of the task.
             self._follow_for(_KILL_SECONDS, lambda: bool(self._pipes))
-        # A daemon that left the task's session may write for ever.
-        for pipe in list(self._pipes):
-            with suppress(BlockingIOError):
-                for _ in range(_READS_AFTER_EXIT):
-                    if pipe in self._pipes:
-                        self._read(pipe)
+        self.drain()
         self.has_ended = not (self._running or (self._is_slot_lost and self._pipes))
         self.is_quiet = self.has_ended and not self._pipes
 
@@ -119,7 +123,7 @@ class WrappedTask:
     def _read(self, pipe: int) -> None:
         channel, stream = self._pipes[pipe]
         if data := os.read(pipe, _READ_BYTES):
-            self._logs[channel.container][stream].write(data)
+            self._sinks[channel.container][stream](data)
             channel.show(stream, data, self._is_in_a_hurry)
         else:
             del self._pipes[pipe]

@@ -34,7 +34,7 @@ def work(
     own_cgroup: str | None,
 ) -> Worker:
     """Return the worker once it is over."""
-    steps = Steps(prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs)
+    steps = Steps(prefix, task.uid, task.command, Signature.parse({}, task.outputs).outputs, task.function)
     if follows_success:
         steps.note_success()
     with contextlib.ExitStack() as stack:

@@ -66,6 +66,7 @@ class Worker(JobControl):
         if orders is None:
             return
         shift = Shift(orders, self._slot_count, time.monotonic(), self._ends_at)
+        shift.has_residents = bool(self._steps.function)
         floor = Floor(shift, self._place, self._steps, self._kills, self.wake)
         self._slots = [Slot(floor, number) for number in range(self._slot_count)]
         threads = [
@@ -83,6 +84,7 @@ class Worker(JobControl):
             deadline = min(self._deadline, time.monotonic() + self._stop_seconds)
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(max(deadline - time.monotonic(), 0))
+            self._place.dismiss_residents(self)
         self.may_be_out_of_memory = floor.may_be_out_of_memory
         if floor.error:
             raise floor.error
@@ -116,6 +118,10 @@ class Worker(JobControl):
                     raise
                 print(f"waiting: {error.reason}", file=sys.stderr, flush=True)
                 self.pause(backoff.next())
+                continue
+            if shift.has_only_residents:
+                self._place.dismiss_residents(self)
+                shift.has_residents = False
                 continue
             if shift.is_over:
                 return

@@ -49,6 +49,8 @@ class Shift:
         self._durations: deque[float] = deque(maxlen=_RECENT)
         self._starts = deque([-math.inf] * 2, maxlen=2)
         self._is_leaving = self.is_stopped = False
+        self.has_residents = False
+        """The host removes the job of a worker that has left, so until this is cleared it is only leaving."""
         self.report_number = 0
         self._unstored: WorkerReport | None = None
         self._stored: WorkerReport | None = None
@@ -56,6 +58,11 @@ class Shift:
     @property
     def is_over(self) -> bool:
         return self._stored is not None and self._stored.state in ("left", "stopped")
+
+    @property
+    def has_only_residents(self) -> bool:
+        """Whether all else of a worker that leaves is done and reported."""
+        return self.has_residents and self._is_leaving and not (self._turns or self._entries)
 
     @property
     def has_alone_queued(self) -> bool:
@@ -139,9 +146,8 @@ class Shift:
             seconds_each=self._seconds_each(now),
         )
         if self._is_leaving:
-            report = evolve(
-                report, state="leaving" if self._turns else "stopped" if self.is_stopped else "left"
-            )
+            is_busy = self._turns or self.has_residents
+            report = evolve(report, state="leaving" if is_busy else "stopped" if self.is_stopped else "left")
         if self._entries or report != self._stored:
             self._unstored, self._entries = evolve(report, entries=tuple(self._entries)), []
         return self._unstored

@@ -12,7 +12,7 @@ from flyteidl.core.tasks_pb2 import TaskTemplate
 from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError
 
-from arraynode.core.agent import AgentOptions
+from arraynode.core.agent import NO_FUNCTIONS, AgentOptions
 from arraynode.core.jobs import Attempt
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
@@ -30,6 +30,8 @@ _COMMAND_TEMPLATE = re.compile(r"\{\{\s*[.$](\w+)\s*\}\}")
 
 def parts_of(spec: ArraySpec) -> tuple[AgentOptions, Task, str]:
     """The options, the task and the prefix, which every map over agents has."""
+    if spec.task and spec.task.function:
+        raise ValueError(NO_FUNCTIONS)
     if spec.agent is None or spec.task is None or spec.output_prefix is None:
         raise ValueError("a map over agents needs agent, task and output_prefix")
     return spec.agent, spec.task, spec.output_prefix

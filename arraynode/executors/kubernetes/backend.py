@@ -112,7 +112,13 @@ class PodBackend(Backend):
     def log(self, job: Submission) -> Iterable[bytes] | None:
         """A log that is an item's result is waited for, and must be whole. Any other gets a few tries."""
         pod, task = self._pods.get(job.name), job.spec.task
-        if pod and pod.ending and pod.ending.cause == CANNOT_RUN and task and "{{" in task.command[0]:
+        if (
+            pod
+            and pod.ending
+            and pod.ending.cause == CANNOT_RUN
+            and task
+            and "{{" in "".join(task.command[:1])
+        ):
             # Each item names its own program, so the others may well run.
             raise JobFailed(Verdict.PERMANENT, CANNOT_RUN, pod.ending.message)
         if not pod or pod.is_gone or not pod.reading.log_container:

@@ -45,7 +45,7 @@ def needs_copilot(spec: ArraySpec) -> bool:
     """Whether every pod of the map has a copilot. The pod of an item with large values always has one."""
     task = _task(spec)
     inputs = task.signature.inputs
-    if task.outputs or spec.batch != 1 or any(type.has_files for type in inputs.values()):
+    if task.function or task.outputs or spec.batch != 1 or any(type.has_files for type in inputs.values()):
         return True
     if any("ARRAYNODE_CHECKPOINT" in word for word in task.command):
         return True
@@ -60,7 +60,7 @@ def check(spec: ArraySpec, defaults: Defaults) -> None:
             pod,
             spec,
             defaults,
-            "this map needs a copilot, for its files, outputs, batches, workers or checkpoints",
+            "this map needs a copilot, for its files, outputs, batches, workers, checkpoints or function",
         )
 
 
@@ -159,7 +159,7 @@ def _copilot_image(pod: Template, spec: ArraySpec, defaults: Defaults, need: str
         raise ValueError(
             f"{need}, and a pod cannot reach a local folder: give --output-prefix s3://BUCKET/PATH"
         )
-    check_for_copilot(pod, spec.batch)
+    check_for_copilot(pod, spec)
     return image
 
 

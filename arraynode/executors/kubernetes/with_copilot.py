@@ -1,7 +1,5 @@
 """A pod with a copilot: our two containers, and a wrapper round each container that decides."""
 
-from typing import Literal
-
 from attrs import evolve
 
 from arraynode.core.jobs import Job
@@ -31,12 +29,15 @@ _COPILOT_MEBIBYTES, _MEBIBYTES_A_SLOT = 256, 32
 """Each further slot may hold the parts of an upload in memory."""
 
 
-def check_for_copilot(pod: Template, batch: int | Literal["auto"]) -> None:
+def check_for_copilot(pod: Template, spec: ArraySpec) -> None:
+    batch = spec.batch
     if batch != "auto" and batch > MAX_ATTEMPTS:
         raise ValueError(f"a pod takes a batch of at most {MAX_ATTEMPTS:,} items, not {batch:,}")
     advice = f"name the task's container in the annotation {PRIMARY_ANNOTATION}"
     for container in pod.companions:
         subject = f"no item may commit before the container {container['name']!r} has succeeded"
+        if spec.task and spec.task.function:
+            raise ValueError(f"{subject}, which rules out a function: {advice}")
         if batch != 1:
             raise ValueError(f"{subject}, which rules out a batch and workers: use a batch of 1, or {advice}")
         if not container.get("command"):
@@ -61,6 +62,7 @@ def run_with_copilot(
         uid=spec.uid,
         follows_success=job.follows_success,
         timeout_seconds=spec.timeout_seconds,
+        function=task.digest,
     )
     if job.is_worker:
         plan = _as_worker(plan, pod, spec, job.key.index)

@@ -138,6 +138,10 @@ class LocalBackend(Backend):
                 stack.callback(self.transfers.close, _CLOSE_SECONDS)
                 self._workers.close()
 
+    @property
+    def is_turn_awaited(self) -> bool:
+        return bool(self._awaiting_turn)
+
     def open_workplace(self, spec: ArraySpec, *, is_inherited: bool) -> JournalWorkplace:
         return self._new_workplace(spec, is_inherited=is_inherited)
 
@@ -233,6 +237,8 @@ class LocalBackend(Backend):
 
     def _bury(self, worker: LocalWorker) -> None:
         loss = self._workers.bury(worker)
+        for local in self._with_turn:
+            local.forget(worker)
         for number in sorted(worker.lots, reverse=True):
             if loss:
                 lot = self._lots.pop(number)
@@ -253,13 +259,15 @@ class LocalBackend(Backend):
 
     def _start_lots(self) -> None:
         """Start lots in the order in which they came, whatever their map."""
+        for local in self._with_turn:
+            self._lots |= {lot.number: lot for lot in local.dismissals(self._lot_numbers)}
         while (running := len(self._lots)) < self._processes:
             heads = [(*head, local) for local in self._with_turn if (head := local.next_in_line())]
             if not (heads and self._capacity.allows_more(running)):
                 return
             _, line, local = min(heads, key=lambda head: head[0])
             try:
-                worker = self._workers.with_room()
+                worker = local.home_of_next_slot() or self._workers.with_room()
             except OSError as error:
                 if running:
                     self._capacity.cut(running)
@@ -267,7 +275,6 @@ class LocalBackend(Backend):
                 local.fail(error)
                 continue
             number = next(self._lot_numbers)
-            worker.lots.add(number)
             self._lots[number] = local.start(
                 line, number, worker, slots=self._processes, cuts=self._capacity.cuts, is_alone=not running
             )

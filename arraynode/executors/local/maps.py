@@ -7,7 +7,7 @@ import heapq
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import Lock
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from arraynode.core.jobs import COMMITTED, Attempt, Observation, Stage
 from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.backend import JobState
-from arraynode.executors.local.lines import Change, JobLine, RangeLine
+from arraynode.executors.local.lines import Change, JobLine, Portion, RangeLine
 from arraynode.executors.local.workers import LocalWorker
 from arraynode.executors.local.workplace import JournalWorkplace
 from arraynode.storage.inputs.staging import task_and_prefix
@@ -35,6 +35,8 @@ _GROUP_SECONDS = 0.1
 """News waits this long for more: a group shares one fsync and one round of the node."""
 IDLE_SECONDS = 2.0
 """A map with nothing to run keeps its workplace this long. Its host may never release its jobs."""
+_RESIDENTS_IDLE_SECONDS = 120.0
+"""A function may be slow to set up, so its map rests this long, unless another map needs the turn."""
 FAULT_PAUSE_SECONDS = 2.0
 """The first pause before a map that met a fault is tried again. It doubles, up to a minute."""
 
@@ -44,6 +46,9 @@ class MapOwner(Protocol):
 
     lock: Lock
     transfers: Background
+
+    @property
+    def is_turn_awaited(self) -> bool: ...
 
     def open_workplace(self, spec: ArraySpec, *, is_inherited: bool) -> JournalWorkplace: ...
 
@@ -96,6 +101,9 @@ class LocalMap:
         """The last jobs stay listed until the workplace is closed, so a map that is done holds nothing."""
         self._freed_slots: list[int] = []
         """A heap. The lowest is taken, so a slot stays below a parallelism that was lowered."""
+        self._homes: set[tuple[int, LocalWorker]] = set()
+        """Each slot that may have a resident, with the worker in which that lives."""
+        self._is_dismissing = False
         self._limiter: RateLimiter | None = None
         self._busy_at = 0.0
         self.chore = Chore(owner.transfers, self._tend)
@@ -172,23 +180,52 @@ class LocalMap:
         is_alone: bool,
     ) -> HeldLot:
         """Give the worker the line's next lot. `slots` is how many the executor has."""
-        assert self.place is not None
-        spec, site = self.latest_spec(), self.place.site
-        attempts, may_have_begun, follows_success, job = line.take(min(slots, spec.parallelism))
+        portion = line.take(min(slots, self.latest_spec().parallelism))
         slot = heapq.heappop(self._freed_slots) if self._freed_slots else len(self.lots)
-        lot = self.lots[number] = HeldLot(number, self, line, job, worker, slot, deque(attempts), cuts)
+        if task_and_prefix(self.latest_spec())[0].function:
+            self._homes.add((slot, worker))
+        return self._send(
+            HeldLot(number, self, line, portion.job, worker, slot, deque(portion.attempts), cuts),
+            portion,
+            is_alone,
+        )
+
+    def home_of_next_slot(self) -> LocalWorker | None:
+        """Return the worker that has the next free slot's resident, if that worker can take a lot."""
+        homes = (worker for slot, worker in self._homes if [slot] == self._freed_slots[:1])
+        return next((worker for worker in homes if len(worker.lots) < worker.most_slots), None)
+
+    def forget(self, worker: LocalWorker) -> None:
+        """The worker has died, and its residents with it."""
+        self._homes = {home for home in self._homes if home[1] is not worker}
+
+    def dismissals(self, numbers: Iterator[int]) -> list[HeldLot]:
+        """If the map waits to give up its turn, send each of its residents a lot with no attempts."""
+        sent = []
+        for slot, worker in list(self._homes) if self._is_dismissing else ():
+            if slot in self._freed_slots:
+                self._homes.remove((slot, worker))
+                self._freed_slots = sorted(set(self._freed_slots) - {slot})
+                lot = HeldLot(next(numbers), self, self.jobs, None, worker, slot, deque(), 0)
+                sent.append(self._send(lot, Portion((), False, False), False))
+        self._is_dismissing = False
+        return sent
+
+    def _send(self, lot: HeldLot, portion: Portion, is_alone: bool) -> HeldLot:
+        assert self.place is not None
+        (task, _), site, worker = task_and_prefix(self.latest_spec()), self.place.site, lot.worker
+        self.lots[lot.number] = lot
+        worker.lots.add(lot.number)
         if site.key not in worker.sites:
             worker.wire.send(site)
         self._send_rules(worker)
-        task, _ = task_and_prefix(spec)
         has_files = any(type.has_files for type in task.signature.inputs.values())
         what = (
-            LotTask(task.command, dict(task.outputs), has_files),
-            [(index, attempt) for index, attempt in attempts],
+            LotTask(task.command, dict(task.outputs), has_files, task.digest),
+            [(index, attempt) for index, attempt in portion.attempts],
         )
-        worker.wire.send(
-            Lot(number, site.key, slot, *what, may_have_begun, follows_success, not job, is_alone)
-        )
+        how = portion.may_have_begun, portion.follows_success, not portion.job, is_alone
+        worker.wire.send(Lot(lot.number, site.key, lot.slot, *what, *how))
         return lot
 
     def steer(self, *, is_crowded: bool) -> float:
@@ -328,9 +365,14 @@ class LocalMap:
 
     def _leave_if_idle(self) -> None:
         with self._lock:
-            is_resting = time.monotonic() < self._busy_at + IDLE_SECONDS
+            is_patient = self._homes and not self._owner.is_turn_awaited
+            rest_seconds = _RESIDENTS_IDLE_SECONDS if is_patient else IDLE_SECONDS
+            is_resting = time.monotonic() < self._busy_at + rest_seconds
             has_use = any(line.has_work for line in self.lines) or (self.is_wanted and is_resting)
             if self.lots or self._unstored or (has_use and not self._fault):
+                return
+            if self._homes:
+                self._is_dismissing = True
                 return
             place, self.place = self.place, None
         try:

@@ -47,7 +47,7 @@ class JournalWorkplace:
             root = Path(work_dir or tempfile.gettempdir(), f"arraynode-{name}")
         kept = layout.checkpoint_folders(local) if local else f"{root}-checkpoints"
         # When the task changes, the node discards only the checkpoints that are under the prefix.
-        owner = uid if local else repr((uid, task.command, sorted(env.items())))
+        owner = uid if local else repr((uid, task.identity, sorted(env.items())))
         for each in (root, kept):
             if os.path.lexists(each) and os.getuid() not in (0, os.lstat(each).st_uid):
                 raise ValueError(f"the scratch folder {each} belongs to another user")

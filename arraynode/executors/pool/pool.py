@@ -126,7 +126,10 @@ class MapPool:
                 self._limit_start(worker, job.stage, now - job.since)
             # A backend that lists no earlier host's job would start that job a second time.
             is_unfindable = worker.is_inherited and not self._table.finds_jobs
-            if worker.tenure is Tenure.HIRED and (self.ledger.assignment.is_over or is_unfindable):
+            # An idle worker is dismissed and not stopped, if it has residents that must exit in good order.
+            may_leave = spec.task and spec.task.function and worker.report and not worker.holds
+            must_stop = self.ledger.assignment.is_over and not may_leave
+            if worker.tenure is Tenure.HIRED and (must_stop or is_unfindable):
                 worker.tenure = Tenure.STOPPING
             if worker.tenure is Tenure.STOPPING:
                 self._table.stop(spec, worker.job)

@@ -63,7 +63,7 @@ class SlurmBackend(Backend):
         """Halved when an array meets a submit limit, as a smaller one may fit."""
 
     def check(self, spec: ArraySpec) -> None:
-        if spec.task is None or not spec.task.command or spec.output_prefix is None:
+        if spec.task is None or not spec.task.identity or spec.output_prefix is None:
             raise ValueError(f"the map {spec.name!r} has no task to run")
         if re.match(r"(?!file:)[A-Za-z][\w+.-]*://", spec.output_prefix):
             raise ValueError("on Slurm, a map's output must be a folder that the nodes share, not a URL")

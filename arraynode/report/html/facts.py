@@ -69,7 +69,7 @@ def gather_facts(place: Place) -> PageFacts:
     has_runner = place.has_runner()
     status, spec = place.status, place.spec
     census = take_census(status, tasks_live=has_runner or place.settings.traits.outlives_host)
-    function = place.settings.function
+    function = place.settings.function or (spec.task.function if spec.task else None)
     command = _cut(function.name if function else shlex.join(spec.task.command if spec.task else ()))
     facts = PageFacts(
         spec.name, command, place.settings.traits.name, spec.items_at_once, status, has_runner, census

@@ -136,7 +136,7 @@ class Keys:
 
 def setting_of(spec: ArraySpec, task: Task, surroundings: Surroundings) -> str:
     """The command, and all that the spec says about how it runs and could change its result."""
-    return _text([task.command, _environment(spec, surroundings)])
+    return _text([task.identity, _environment(spec, surroundings)])
 
 
 def _environment(spec: ArraySpec, surroundings: Surroundings) -> object:

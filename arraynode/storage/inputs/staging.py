@@ -136,6 +136,17 @@ def stage_header(spec: ArraySpec, *, uploads: bool = False, cwd: str = "") -> It
     return given_table(prefix, task)
 
 
+def stage_function(spec: ArraySpec, *, replace: bool) -> None:
+    """Store the files of a task that is a function. `replace` is for a map that has no job running."""
+    task, prefix = task_and_prefix(spec)
+    if function := task.function:
+        folder = layout.function_folder(prefix, function.digest)
+        if replace or not storage.exists(storage.join(folder, layout.PROGRAM_FILE)):
+            # The program goes last, so a folder that has it is whole.
+            for name in sorted(function.files, key=lambda name: name == layout.PROGRAM_FILE):
+                storage.write_bytes(storage.join(folder, name), function.files[name])
+
+
 class RowWriter:
     """Adds rows to the table of an open or chained map, with copies of their files if it was staged so."""
 

@@ -24,6 +24,8 @@ def write_final_status(spec: ArraySpec, status: Status, executor: str) -> None:
     url = storage.join(prefix := task_and_prefix(spec)[1], FINAL_STATUS)
     pod = spec.pod and PodOptions(image=spec.pod.image, namespace=spec.pod.namespace)
     agent = spec.agent and AgentOptions(task_type=spec.agent.task_type)
+    if spec.task and spec.task.function:
+        spec = evolve(spec, task=evolve(spec.task, function=evolve(spec.task.function, files={})))
     spec = evolve(spec, items=None, pod=pod, agent=agent)
     with suppress(ValueError, NotADirectoryError):
         check_owner(prefix, spec.uid)

@@ -199,7 +199,7 @@ def _was_used(spec: ArraySpec) -> bool:
 def _owner_for(spec: ArraySpec, items_digest: str) -> _Owner:
     task, _ = task_and_prefix(spec)
     outputs = sorted((name, str(kind)) for name, kind in task.signature.outputs.items())
-    text = json.dumps([task.command, outputs, items_digest])
+    text = json.dumps([task.identity, outputs, items_digest])
     return _Owner(spec.uid, hashlib.sha256(text.encode()).hexdigest())
 
 

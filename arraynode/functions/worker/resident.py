@@ -1,0 +1,64 @@
+"""The program of a slot's resident. `copilot/job/resident.py` is the other end, and has what the two say."""
+
+import json
+import os
+import re
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from arraynode.functions.worker.typed_call import CallShape, TypedCall
+from arraynode.functions.worker.unpacking import Unpacker
+from copilot.formats.output_files import UnwritableOutput, open_to_all, write_outputs
+from copilot.formats.types import Signature
+
+
+def serve(shape: CallShape, packed_file: str) -> TypedCall | None:
+    """The caller keeps what this returns, so that the result of `setup` outlasts the exit handlers."""
+    program, folder = sys.argv
+    # The interpreters that the function starts must find this same code.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (program, os.environ.get("PYTHONPATH"))))
+    # Only a pod's wrapper sets this. It can report a kill for memory only once this process has ended.
+    kills_file = os.environ.pop("ARRAYNODE_KILLS_FILE", None)
+    answers, calls = os.open(f"{folder}/answers", os.O_RDWR), os.open(f"{folder}/calls", os.O_NONBLOCK)
+    os.set_blocking(calls, True)
+    failure, types = "the function cannot be loaded", Signature.parse({}, shape.outputs).outputs
+    try:
+        unpacker = Unpacker(Path(program).with_name(packed_file).read_bytes())
+        failure = "the function's setup failed"
+        call = TypedCall(shape, unpacker.function, unpacker.setup)
+    except Exception as error:
+        traceback.print_exc()
+        _answer(answers, f"{failure}: {type(error).__name__}: {error}")
+        return None
+    _answer(answers, "")
+    while (line := os.read(calls, 8192)) != b"\n":
+        if not line:
+            os.killpg(0, signal.SIGKILL)
+        request, cause, kills = json.loads(Path(os.fsdecode(line[:-1])).read_bytes()), "", _count(kills_file)
+        os.environ.update(variables := request["variables"])
+        try:
+            write_outputs(variables["ARRAYNODE_OUTPUTS"], call(request["arguments"]), types)
+        except UnwritableOutput as error:
+            print(cause := str(error), error.__cause__, sep=": ", file=sys.stderr)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            traceback.print_exc()
+            cause = f"raised {type(error).__name__}"
+        if kills_file:
+            open_to_all(variables["ARRAYNODE_OUTPUTS"])
+            open_to_all(variables["ARRAYNODE_CHECKPOINT"])
+        if _count(kills_file) != kills:
+            os._exit(128 + signal.SIGKILL)
+        _answer(answers, cause)
+    return call
+
+
+def _count(kills_file: str | None) -> list[str]:
+    return re.findall("oom_kill .*", Path(kills_file).read_text()) if kills_file else []
+
+
+def _answer(pipe: int, cause: str) -> None:
+    os.write(pipe, cause.partition("\n")[0].encode(errors="replace")[:500] + b"\n")
