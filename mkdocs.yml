@@ -44,6 +44,7 @@ nav:
       - guides/slurm.md
       - guides/failures.md
       - guides/embedding.md
+      - guides/function-tasks.md
       - guides/runbook.md
       - guides/other-tools.md
   - Reference:

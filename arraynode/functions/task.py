@@ -140,7 +140,7 @@ def _library() -> bytes:
     found = set(Path(__file__).with_name("worker").glob("*.py"))
     with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for file in Path(cloudpickle.__file__).parent.glob("*.py"):
-            archive.write(file, f"cloudpickle/{file.name}")
+            archive.writestr(f"cloudpickle/{file.name}", file.read_bytes())
         while found - done:
             done.add(file := min(found - done))
             name, source = file.relative_to(root), file.read_bytes()

@@ -109,7 +109,8 @@ class FunctionCall:
             raise Stopped
         # With -u neither Python nor C holds back what a call has printed.
         arguments = ["-u", f"{self._files}/{layout.PROGRAM_FILE}"]
-        return Resident(self._function, place.folder, partial(self._execution.spawn_python, arguments)), False
+        spawn = partial(self._execution.spawn_python, arguments)
+        return control.retry(partial(Resident, self._function, place.folder, spawn)), False
 
     def _exit_code(self, answer: str | None, code: int, is_set_up: bool) -> int:
         tail = self._execution.stderr.tail

@@ -7,6 +7,7 @@ import pytest
 from attrs import evolve
 
 from arraynode import AgentOptions, ArraySpec, PodOptions, Task
+from arraynode.core.task import PackedFunction
 
 SAMPLE = Path(__file__).parents[1] / "samples/spec/v1.json"
 SPEC = ArraySpec(
@@ -49,6 +50,16 @@ def test_the_sample_opens():
     assert on_workers == evolve(SPEC, batch="auto", slots=4)
 
 
+def test_the_sample_of_a_function_opens():
+    task = ArraySpec.from_dict(json.loads(SAMPLE.with_stem("v3").read_text())).task
+    assert task.function == PackedFunction("measure", "5e1f", {"unit": "kB"})
+    assert task.function.files == {"program.pyz": b"\x00\xff"}
+
+
+def test_a_command_is_stored_as_before_so_that_a_host_adopts_its_map():
+    assert SPEC.to_dict()["task"] == json.loads(SAMPLE.with_stem("v2").read_text())["task"]
+
+
 @pytest.mark.parametrize("spec", [SPEC, ArraySpec(name="bare", size=0), evolve(SPEC, items=None)])
 def test_a_spec_comes_back_equal(spec):
     assert through_json(spec) == spec
@@ -84,7 +95,7 @@ def test_what_cannot_be_stored_is_refused(changes, message):
     ("damage", "message"),
     [
         ({"version": None}, "no format version"),
-        ({"version": 3}, "has version 3, and this release reads up to 2"),
+        ({"version": 4}, "has version 4, and this release reads up to 3"),
         ({"retrys": 1}, "damaged spec: .*retrys"),
         ({"retries": "1"}, "retries must be a whole number"),
         ({"task": "true"}, "damaged spec"),

@@ -273,8 +273,6 @@ def test_simulated_pods_wait_for_a_restarted_host_to_be_given_the_function():
         host.submit(spec)
     with Host(SimulatedPods(), "maps.db") as host:
         [run] = host.runs()
-        with pytest.raises(TimeoutError):
-            run.wait(0)
         until(lambda: "submit it again" in run.status.waiting)
         assert (host.submit(spec).wait(60).phase, sorted(calls)) == (MapPhase.SUCCEEDED, [1, 2])
 

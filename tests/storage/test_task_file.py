@@ -9,7 +9,7 @@ from arraynode.executors import Observation
 from copilot.formats.task import TaskFile
 from tests.waiting import until
 
-SAMPLE = Path(__file__).parents[1] / "samples/task-file/v1/task.json"
+SAMPLE = Path(__file__).parents[1] / "samples/task-file/v2/task.json"
 DOUBLE = Task(command=["double", "{{x}}", "{{outputs.y}}"], inputs={"x": "int"}, outputs={"y": "int"})
 
 
@@ -31,6 +31,11 @@ def test_it_is_there_before_the_map_runs_and_is_as_the_sample(tmp_path):
     running(tmp_path)
     assert (tmp_path / "task.json").read_bytes() == SAMPLE.read_bytes()
     assert TaskFile.decode(SAMPLE.read_bytes(), "") == TaskFile("sample", DOUBLE.command, DOUBLE.outputs, 30)
+
+
+def test_version_1_names_no_function():
+    data = (SAMPLE.parents[1] / "v1/task.json").read_bytes()
+    assert TaskFile.decode(data, "") == TaskFile("sample", DOUBLE.command, DOUBLE.outputs, 30, function=None)
 
 
 def test_it_follows_a_timeout_that_changes(tmp_path):

@@ -38,6 +38,11 @@ def test_a_plan_of_version_3_may_be_a_workers():
     )
 
 
+def test_a_plan_of_version_4_may_name_a_function():
+    plan = decode_plan((SAMPLES / "v4.json").read_text())
+    assert (plan.function, plan.command) == ("5e1f", [])
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize("first", ["wrapper", "copilot"])
 def test_a_pod_of_version_2_runs_with_todays_copilot(rig, monkeypatch, first):

@@ -1,6 +1,7 @@
 """Functions in residents: on this machine, under a backend of one's own, on Slurm and in pods.
 
-Each function is nested, so that it travels without this module, which imports pytest.
+Each function is nested, so that it travels without this module. None uses `assert`, which pytest rewrites
+into code that needs pytest.
 """
 
 import atexit
@@ -257,7 +258,8 @@ def check_shared_files(start, where, prefix):
     def f(state, shared: list[Path]) -> Path:
         child, seen = state
         child.stdin.write(b"\n")
-        assert b"program.pyz" in child.stdout.readline()
+        if b"program.pyz" not in (found := child.stdout.readline()):
+            raise ImportError(found)
         for path in shared:
             seen.setdefault(path, path.stat().st_mtime_ns)
         kept = [path.name for path in seen if path.exists() and path.stat().st_mtime_ns == seen[path]]
@@ -311,7 +313,8 @@ def test_a_pods_slots_have_variables_and_checkpoints_and_the_pod_waits_for_exit_
     def f(gpu, x: int) -> str:
         with open(Path(os.environ["ARRAYNODE_CHECKPOINT"], "tries"), "a+") as file:
             file.write("!")
-            assert file.tell() > x
+            if file.tell() <= x:
+                raise InterruptedError
         return gpu
 
     prefix, upload = f"{cluster.prefix}/left", "import s3fs, sys; s3fs.S3FileSystem().pipe(sys.argv[1], b'')"
