@@ -1,4 +1,4 @@
-"""One call of `map` or `imap`, or one `Pool`: its items, its folder, and the place where its calls are made."""
+"""One call of `map` or `imap`, or one `Pool`: its items, its folder, and where its calls are made."""
 
 import hashlib
 import os
@@ -51,7 +51,13 @@ class MapCall:
     """
 
     def __init__(
-        self, function: Callable[..., Any] | None, options: MapOptions, stack: ExitStack, *, spreads: bool = False, hides_setup: bool = False
+        self,
+        function: Callable[..., Any] | None,
+        options: MapOptions,
+        stack: ExitStack,
+        *,
+        spreads: bool = False,
+        hides_setup: bool = False,
     ) -> None:
         self._function, self._options, self._stack = function, options, stack
         self.is_inline = options.get("executor") == "inline"
@@ -61,21 +67,32 @@ class MapCall:
         self._folder, self._code = self._open_folder()
         self._executor = None if is_local(options) else self._open_executor()
         shares_disk = not traits_of(self._executor).needs_uploads
-        self.packer = packer = Packer(is_local=is_local(options), shares_disk=shares_disk, is_live=not function)
+        self.packer = packer = Packer(
+            is_local=is_local(options), shares_disk=shares_disk, is_live=not function
+        )
         stack.callback(packer.close, self.calls.drawn)
         self._package = (b"", []) if self.is_inline else packer.package(function, options.get("setup"))
         has_keys = self._code and (function or options.get("dir"))
-        digest = partial(self._code.of_item, hash_buffer=packer.files.digest) if self._code and has_keys else None
+        digest = (
+            partial(self._code.of_item, hash_buffer=packer.files.digest) if self._code and has_keys else None
+        )
         self.encoder = Encoder((lambda item: item) if self.is_inline else packer.dump_item, digest, spreads)
         self._keys: list[str] = []
-        self._for_workers = {"spreads": spreads, "passes_setup": not hides_setup, "is_kept": bool(self._folder)}
+        self._for_workers = {
+            "spreads": spreads,
+            "passes_setup": not hides_setup,
+            "is_kept": bool(self._folder),
+        }
         self._round_at, self._round_seconds = 0.0, 0.0
 
     def start(self, items: ListedItems | ArrivingItems, *, keep_going: bool) -> None:
         self._items, self._keeps_going = items, keep_going
-        listed, self._arriving = (items, None) if isinstance(items, ListedItems) else (None, items)
+        listed = items if isinstance(items, ListedItems) else None
+        self._arriving = items if isinstance(items, ArrivingItems) else None
         self.calls.states += bytes(listed.size if listed else 0)
-        spec = map_spec(self._jobs_spec, self._options, listed and listed.size, keep_going=keep_going)
+        spec = map_spec(
+            self._jobs_spec, self._options, listed.size if listed else None, keep_going=keep_going
+        )
         store, spec = self._open_store(spec, listed)
         venue = self._open_venue(listed)
         intake = (lambda: arriving.intake) if (arriving := self._arriving) else None
@@ -103,7 +120,9 @@ class MapCall:
             self._round_seconds = min(self._round_at - began, _TURN_SECONDS)
             self._display.update(self.status)
         if ledger.venue:
-            calls.take(ledger.venue.turn(waits * (min(rest, _TURN_SECONDS) if calls.failures else _TURN_SECONDS)))
+            calls.take(
+                ledger.venue.turn(waits * (min(rest, _TURN_SECONDS) if calls.failures else _TURN_SECONDS))
+            )
 
     def why_it_ended(self) -> BaseException:
         """For a map that is done, and has not given all its results."""
@@ -124,10 +143,15 @@ class MapCall:
         if given is None and is_local(options):
             return None, None
         # Jobs outlive a caller that is killed. The same call again finds this folder, and so them.
-        place = self._function and self._root or self._jobs_spec.uid
+        place = (self._function and self._root) or self._jobs_spec.uid
         path = Path(given or f"{UNNAMED_RUNS}/map-{hashlib.sha256(os.fsencode(place)).hexdigest()[:12]}")
-        code, removal = Fingerprint(self._function, options.get("setup")), self._stack.enter_context(ExitStack())
-        folder = FunctionFolder(path, code, self.calls, self._stack, reuses_any=options.get("reuse") == "always")
+        code, removal = (
+            Fingerprint(self._function, options.get("setup")),
+            self._stack.enter_context(ExitStack()),
+        )
+        folder = FunctionFolder(
+            path, code, self.calls, self._stack, reuses_any=options.get("reuse") == "always"
+        )
         if given is None:
             removal.callback(_remove_unnamed, folder.home)
         return folder, code
@@ -137,8 +161,12 @@ class MapCall:
         executor, settings = self._options["executor"], self._settings
         traits = settings.traits if isinstance(executor, str) else traits_of(executor)
         if traits.needs_uploads and storage.is_local(self._root or ""):
-            raise ValueError('this executor cannot reach a local folder: give output_prefix="s3://BUCKET/PATH"')
-        prefix = storage.join(self._root or os.fspath(self._folder.home / DEFAULT_PREFIX), self._jobs_spec.uid)
+            raise ValueError(
+                'this executor cannot reach a local folder: give output_prefix="s3://BUCKET/PATH"'
+            )
+        prefix = storage.join(
+            self._root or os.fspath(self._folder.home / DEFAULT_PREFIX), self._jobs_spec.uid
+        )
         task = Task.from_function(answer_parcel, setup=ParcelDesk)
         self._jobs_spec = spec = evolve(self._jobs_spec, task=task, output_prefix=prefix)
         if not isinstance(executor, str):
@@ -146,7 +174,9 @@ class MapCall:
             return executor
         settings.check(spec)
         earlier = remote.earlier_jobs(self._folder.home)
-        self._jobs_spec, self._settings = settings.settled(spec, earlier and (earlier.spec, earlier.settings))
+        self._jobs_spec, self._settings = settings.settled(
+            spec, (earlier.spec, earlier.settings) if earlier else None
+        )
         return self._stack.enter_context(self._settings.open(self._jobs_spec))
 
     def _open_store(self, spec: ArraySpec, listed: ListedItems | None) -> tuple[Store, ArraySpec]:
@@ -158,7 +188,10 @@ class MapCall:
         latest, described = folder.latest, listed.described if listed else Described([], [])
         self._keys += described.keys if self._executor else ()
         if listed and latest and not latest.spec.open and folder.go_on_with_latest(described.keys):
-            spec, status = evolve(spec, uid=latest.spec.uid, batch=latest.spec.batch), taken_over(latest.status)
+            spec, status = (
+                evolve(spec, uid=latest.spec.uid, batch=latest.spec.batch),
+                taken_over(latest.status),
+            )
         else:
             folder.begin_map()
             folder.add_items(0, described)
@@ -173,7 +206,7 @@ class MapCall:
 
     def _open_venue(self, listed: ListedItems | None) -> Venue:
         options, folder, (package, files) = self._options, self._folder, self._package
-        settings = worker_settings(options, package, listed and listed.size, **self._for_workers)
+        settings = worker_settings(options, package, listed.size if listed else None, **self._for_workers)
         if folder and self._executor is None:
             self._end_earlier_jobs(folder)
         if self.is_inline:
@@ -191,7 +224,9 @@ class MapCall:
             self._end_earlier_jobs(folder)
         first = self.packer.files.share(memoryview(pickle.dumps(settings)), must=True)
         saved = SavedMap(spec=spec, status=Status.initial(spec), settings=self._settings)
-        order = remote.Order(saved, [*filter(None, [first]), *files], settings.concurrency, self._pack, self._keys)
+        order = remote.Order(
+            saved, [*filter(None, [first]), *files], settings.concurrency, self._pack, self._keys
+        )
         return remote.RemoteCalls(folder.home, self._executor, order, self._stack)
 
     def _end_earlier_jobs(self, folder: FunctionFolder) -> None:

@@ -128,7 +128,9 @@ class FunctionFolder:
         code = compact_json({"version": JOURNAL_VERSION, "parts": self._code.parts}).encode()
         imports = [compact_json(each.journal.imports).encode() for each in self._usable if not each.changes]
         messages = [Message(Kind.CODE, body=code), *(Message(Kind.IMPORTED, body=each) for each in imports)]
-        append_block(self._begin_writing(), [*messages, *(Message(Kind.DREW, each) for each in self._calls.drawn)])
+        append_block(
+            self._begin_writing(), [*messages, *(Message(Kind.DREW, each) for each in self._calls.drawn)]
+        )
 
     def add_items(self, first: int, items: Described) -> None:
         """Store new items, and give them the results that the folder has. Equal ones are matched in order."""
@@ -227,7 +229,9 @@ class FunctionFolder:
             closing(CallJournal(os.fspath(self.home / DEFAULT_PREFIX / name)))
         )
         changes = (
-            self._code.changes_since(journal.code, journal.imports) if journal.code or journal.size else ["the function"]
+            self._code.changes_since(journal.code, journal.imports)
+            if journal.code or journal.size
+            else ["the function"]
         )
         return _Earlier(journal, changes)
 

@@ -18,11 +18,17 @@ _CHECKSUM = struct.Struct("<I")
 _PLACE = struct.Struct("<QQ")
 
 
-def take_results(folder: FunctionFolder, function: Callable[..., Any] | None, listed: ListedItems | None) -> None:
+def take_results(
+    folder: FunctionFolder, function: Callable[..., Any] | None, listed: ListedItems | None
+) -> None:
     """`listed` is None for a call that version 1 could not have made. A file is used once, and removed."""
     if not (files := list(folder.home.glob(f"*{SUFFIX}"))):
         return
-    if function and listed and (file := folder.home / (fingerprint(function, listed.values) + SUFFIX)) in files:
+    if (
+        function
+        and listed
+        and (file := folder.home / (fingerprint(function, listed.values) + SUFFIX)) in files
+    ):
         count = folder.add_results(read_results(file))
         file.unlink()
         folder.say(f"resuming with {count:,} results of an older release, matched by their old fingerprint")

@@ -32,7 +32,13 @@ class InlineCalls:
         pack: Callable[[range, int], list[Packed]],
         calls: Calls,
     ) -> None:
-        self._function, self._setup, self._settings, self._pack, self._calls = function, setup, settings, pack, calls
+        self._function, self._setup, self._settings, self._pack, self._calls = (
+            function,
+            setup,
+            settings,
+            pack,
+            calls,
+        )
         self._queue: deque[tuple[int, int]] = deque()
         self._made: list[Any] = []
         self._runner, self._news = asyncio.Runner(), threading.Event()
@@ -62,10 +68,15 @@ class InlineCalls:
             raise
         except Exception as error:
             kind, value = Kind.RAISED, error
-        self._calls.live[index], message = value, Message(kind, index, attempt, started_at, time.time() - started_at)
+        self._calls.live[index], message = (
+            value,
+            Message(kind, index, attempt, started_at, time.time() - started_at),
+        )
         if kind == Kind.RAISED:
             return [message._replace(shown=trace_of(value))]
-        return [message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message]
+        return [
+            message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message
+        ]
 
     def close(self) -> list[Message]:
         self._runner.close()

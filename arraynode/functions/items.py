@@ -113,7 +113,10 @@ class ListedItems:
     def __init__(self, columns: Sequence[Iterable[Any]], encoder: Encoder) -> None:
         if max(map(length_hint, columns)) > MAX_ITEMS:
             raise too_many()
-        if len(lengths := {len(each): 0 for each in columns if isinstance(each, list | tuple | range | str)}) > 1:
+        if (
+            len(lengths := {len(each): 0 for each in columns if isinstance(each, list | tuple | range | str)})
+            > 1
+        ):
             raise ValueError(f"the iterables must be equally long, and they have {list(lengths)} items")
         self._encoder, self.described = encoder, Described([], [])
         self._is_packed = not all(type(each) in (list, tuple, range, str) for each in columns)
@@ -130,7 +133,10 @@ class ListedItems:
     @property
     def values(self) -> list[Any]:
         """The items as a list, for a folder of format 1."""
-        return [pickle.loads(each.data) if self._is_packed and type(each) is Pickled else each for each in self._items]
+        return [
+            pickle.loads(each.data) if self._is_packed and type(each) is Pickled else each
+            for each in self._items
+        ]
 
     def pack(self, indexes: range) -> list[Packed]:
         items = list(self._items[indexes.start : indexes.stop])
@@ -188,7 +194,9 @@ class StreamedItems(ArrivingItems):
     With a `window` of 0, the consumer's own thread reads each item once the one before it has been yielded.
     """
 
-    def __init__(self, source: Iterator[Any], encoder: Encoder, window: int, round_trip_seconds: float) -> None:
+    def __init__(
+        self, source: Iterator[Any], encoder: Encoder, window: int, round_trip_seconds: float
+    ) -> None:
         super().__init__()
         self._encoder, self._least_window, self._source = encoder, window, enumerate(source, 1)
         self._ahead_seconds = _AHEAD_SECONDS + round_trip_seconds

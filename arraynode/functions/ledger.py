@@ -37,7 +37,12 @@ class CallLedger:
     """To its node it is an executor that takes ranges. It closes the venue when the map is over."""
 
     def __init__(
-        self, store: Store, uid: str, calls: Calls, venue: Venue | None, intake: Callable[[], Intake] | None = None
+        self,
+        store: Store,
+        uid: str,
+        calls: Calls,
+        venue: Venue | None,
+        intake: Callable[[], Intake] | None = None,
     ) -> None:
         self._store, self._calls, self.venue = store, calls, venue
         saved, executor = read_existing(store, uid), self

@@ -77,7 +77,9 @@ def map(
         return list(_results(function, (items, *more_items), options, True, errors))
     with ExitStack() as stack:
         driver = MapCall(function, options, stack, spreads=bool(more_items))
-        driver.start(listed := ListedItems((items, *more_items), driver.encoder), keep_going=errors == "return")
+        driver.start(
+            listed := ListedItems((items, *more_items), driver.encoder), keep_going=errors == "return"
+        )
         while not driver.status.done:
             driver.advance()
         calls = driver.calls

@@ -171,8 +171,14 @@ def describe(function: object, options: MapOptions) -> tuple[ArraySpec, RunSetti
 def map_spec(of_jobs: ArraySpec, options: MapOptions, size: int | None, *, keep_going: bool) -> ArraySpec:
     """The map of the calls themselves. The size of a stream is None. Batches make its rounds cheap."""
     batch = 1 if size is None else min(size // (_BATCHES_A_WORKER * workers(options)) + 1, _MAX_BATCH)
-    policy: dict[str, Any] = {"retries": options.get("retries", 0), "keep_going": keep_going, "min_successes": None}
-    return evolve(of_jobs, task=None, output_prefix=None, size=size or 0, open=size is None, batch=batch, **policy)
+    policy: dict[str, Any] = {
+        "retries": options.get("retries", 0),
+        "keep_going": keep_going,
+        "min_successes": None,
+    }
+    return evolve(
+        of_jobs, task=None, output_prefix=None, size=size or 0, open=size is None, batch=batch, **policy
+    )
 
 
 def worker_settings(options: MapOptions, package: bytes, size: int | None, **more: Any) -> Settings:

@@ -58,7 +58,9 @@ class Pool(Executor):
         """The function and its arguments are taken as they are now."""
         return self._submissions.submitter(fn)(fn, *args, **kwargs)
 
-    def map(self, fn: Callable[..., _Result], *iterables: Iterable[Any], **keywords: Any) -> Iterator[_Result]:
+    def map(
+        self, fn: Callable[..., _Result], *iterables: Iterable[Any], **keywords: Any
+    ) -> Iterator[_Result]:
         """As for any `Executor`. Calls are grouped by their speed, so `chunksize` has no effect."""
         if keywords.get("chunksize", 1) < 1:
             raise ValueError("chunksize must be >= 1.")
@@ -99,7 +101,9 @@ class _Submissions(ArrivingItems):
             self._call.start(self, keep_going=True)
             self._stack = stack.pop_all()
         if not self._call.is_inline:
-            self._thread = threading.Thread(target=copy_context().run, args=(self._serve,), name="arraynode-pool")
+            self._thread = threading.Thread(
+                target=copy_context().run, args=(self._serve,), name="arraynode-pool"
+            )
             self._thread.daemon = True
             self._thread.start()
         _open_pools.add(self)
@@ -145,7 +149,9 @@ class _Submissions(ArrivingItems):
     def _submit(self, packed: Packed, function: Any, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         encoder, future = self._call.encoder, Future[Any]()
         arguments = encoder.pack((args, tuple(kwargs.items())))
-        item = next((each for each in (packed, arguments) if type(each) is Unsendable), Submitted(packed, arguments))
+        item = next(
+            (each for each in (packed, arguments) if type(each) is Unsendable), Submitted(packed, arguments)
+        )
         described = encoder.describe([(function, args, kwargs)]) if encoder.digest else Described([], [])
         with self._lock:
             if self._broken:
@@ -168,7 +174,11 @@ class _Submissions(ArrivingItems):
                     self._settle(index, ended.pop(index), is_failed=index in call.calls.failed)
             if until and until():
                 return
-            error = BrokenProcessPool("the pool's workers were terminated") if self._is_interrupted else call.why_it_ended()
+            error = (
+                BrokenProcessPool("the pool's workers were terminated")
+                if self._is_interrupted
+                else call.why_it_ended()
+            )
         except BaseException as cause:
             error = cause
             if self._has_initializer:

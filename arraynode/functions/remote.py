@@ -199,7 +199,9 @@ class RemoteCalls:
         rows = list(given_table(self._prefix, task_and_prefix(self._spec)[0]).rows())
         self._parcels = {n: dict(keys) for n, keys in promised_keys(self._home).items() if n < len(rows)}
         self._count = len(rows)
-        self._loop.give_source(self._spec.uid, (row for each in (rows, iter(self._rows.get, None)) for row in each))
+        self._loop.give_source(
+            self._spec.uid, (row for each in (rows, iter(self._rows.get, None)) for row in each)
+        )
 
     def _make_parcels(self, messages: list[Message]) -> None:
         spec, keys = self._spec, self._order.keys
@@ -214,7 +216,9 @@ class RemoteCalls:
             run, attempt = self._queue[0]
             key = keys[run.start] if keys else ""
             if self._spare.get(key):
-                messages += (each._replace(index=run.start, attempt=attempt) for each in self._spare[key].pop())
+                messages += (
+                    each._replace(index=run.start, attempt=attempt) for each in self._spare[key].pop()
+                )
                 count = 1
             elif promised.get(key):
                 calls, place = promised[key].pop(0)
@@ -230,13 +234,22 @@ class RemoteCalls:
     def _make_parcel(self, run: range, attempt: int) -> int:
         """Returns how many of the calls it holds."""
         assert self._count is not None
-        if calls := {index: (attempt, each) for index, each in enumerate(self._order.pack(run, attempt), run.start)}:
+        if calls := {
+            index: (attempt, each) for index, each in enumerate(self._order.pack(run, attempt), run.start)
+        }:
             number, self._count = self._count, self._count + 1
             self._parcels[number] = {index: (index, attempt) for index in calls}
             if keys := self._order.keys:
                 (self._home / _PARCELS / str(number)).write_text(json.dumps([(i, keys[i]) for i in calls]))
-            files = [*dict.fromkeys([*self._order.files, *(f for _, each in calls.values() for f in files_of(each))])]
-            row = {"calls": storage.join(self._prefix, _PARCELS, str(number)), "shared": list(map(self._url, files))}
+            files = [
+                *dict.fromkeys(
+                    [*self._order.files, *(f for _, each in calls.values() for f in files_of(each))]
+                )
+            ]
+            row = {
+                "calls": storage.join(self._prefix, _PARCELS, str(number)),
+                "shared": list(map(self._url, files)),
+            }
             self._unsent.append((row, pickle.dumps(calls), files))
         return len(calls)
 
@@ -250,11 +263,13 @@ class RemoteCalls:
         self._unsent.clear()
 
     def _url(self, file: SharedFile) -> str:
-        return layout.function_url(self._prefix, str(file))
+        return layout.function_folder(self._prefix, str(file))
 
     def _collect(self, status: Status, messages: list[Message]) -> None:
         ended = list(self._cursor.peek(status))
-        for parcel, answers in zip(ended, overlapped(partial(self._answers_of, each) for each in ended), strict=True):
+        for parcel, answers in zip(
+            ended, overlapped(partial(self._answers_of, each) for each in ended), strict=True
+        ):
             self._cursor.mark_passed(parcel.index)
             if calls := self._parcels.pop(parcel.index, None):
                 self._answered.append(parcel.index)
@@ -275,7 +290,9 @@ class RemoteCalls:
                 return answers
         return "its answers are missing or damaged"
 
-    def _sorted_out(self, calls: dict[int, tuple[int, int] | str], answers: list[Message] | str) -> Iterator[Message]:
+    def _sorted_out(
+        self, calls: dict[int, tuple[int, int] | str], answers: list[Message] | str
+    ) -> Iterator[Message]:
         """Yields the messages under this caller's indexes, and queues again the calls that have no answer."""
         if isinstance(answers, str) and len(calls) == 1:
             error = ChildProcessError(f"its job ended: {answers}")
@@ -327,4 +344,6 @@ def _singly(message: Message, calls: dict[int, tuple[int, int] | str]) -> list[M
     indexes = range(message.index, message.index + message.attempt)
     if message.kind != Kind.RETURNED_MANY or all(calls[index] == (index, 0) for index in indexes):
         return [message]
-    return [single(message, index, value) for index, value in zip(indexes, json.loads(message.body), strict=True)]
+    return [
+        single(message, index, value) for index, value in zip(indexes, json.loads(message.body), strict=True)
+    ]

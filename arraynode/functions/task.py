@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import inspect
 import io
+import os
 import re
 import sys
 import typing
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from datetime import datetime, timedelta
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +21,7 @@ import cloudpickle
 
 from arraynode.core.task import PackedFunction, Task
 from arraynode.functions.fingerprint import Fingerprint
-from arraynode.functions.packing import Packer
+from arraynode.functions.packing.packer import Packer
 from arraynode.functions.worker.typed_call import CallShape, TypedCall
 from copilot.formats.layout import PROGRAM_FILE
 
@@ -53,12 +55,14 @@ def task_of(f: Callable[..., Any], setup: Callable[[], Any] | None, constants: M
             raise ValueError(f"the constant {unknown[0]!r} is none of its inputs")
     except ValueError as error:
         raise ValueError(f"{name}() cannot be a task: {error}") from None
-    files = {_PACKED_FILE: Packer(f, setup, elsewhere=True).packed}
-    if (size := sum(map(len, files.values()))) > MAX_BYTES:
+    with closing(Packer(is_local=False, shares_disk=False)) as packer:
+        package, shared = packer.package(f, setup)
+    if (size := len(package) + sum(os.path.getsize(each.path) for each in set(shared))) > MAX_BYTES:
         advice = "pass large data as a file constant, or load it in setup"
         raise ValueError(f"{name}() carries {size >> 20:,} MB, and the limit is {MAX_BYTES >> 20}: {advice}")
     digest = hashlib.sha256(ascii((shape, sorted(Fingerprint(f, setup).parts.items()))).encode()).hexdigest()
-    files[PROGRAM_FILE] = _program(shape)
+    files = {str(each): Path(each.path).read_bytes() for each in shared}
+    files |= {_PACKED_FILE: package, PROGRAM_FILE: _program(shape)}
     function = PackedFunction(name, digest, defaults, files, partial(TypedCall, shape, f, setup))
     return Task(inputs=shape.inputs, outputs=shape.outputs, constants=dict(constants), function=function)
 

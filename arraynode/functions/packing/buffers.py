@@ -78,7 +78,9 @@ class SharedFiles:
 
     def _find(self, data: memoryview) -> SharedFile | None:
         sample = _sample(data)
-        return next((each for key, each in list(self._files.items()) if key[0] == sample and each.holds(data)), None)
+        return next(
+            (each for key, each in list(self._files.items()) if key[0] == sample and each.holds(data)), None
+        )
 
 
 def _sample(data: memoryview) -> int:

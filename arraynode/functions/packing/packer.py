@@ -9,9 +9,8 @@ import pickle
 import pkgutil
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Container, Iterable
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Container, Iterable
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -58,14 +57,18 @@ class Packer:
     def package(self, function: object, setup: object) -> tuple[bytes, list[SharedFile]]:
         """For `Unpacker`, with the files that it names."""
         pickled = self.dump_function((function, setup))
-        script = {name: each for name, each in vars(sys.modules["__main__"]).copy().items() if name in _OF_A_SCRIPT}
+        script = {
+            name: each for name, each in vars(sys.modules["__main__"]).copy().items() if name in _OF_A_SCRIPT
+        }
         package = unpacking.Package(sys.executable, sys.path, sys.argv, script, pickled)
         return pickle.dumps(package), list(files_of(pickled))
 
     def dump_function(self, function: object) -> Pickled:
         try:
             with self._lock:
-                pickler = self._dump((function, describe_surroundings(is_local=self._is_local), describe_listeners()))
+                pickler = self._dump(
+                    (function, describe_surroundings(is_local=self._is_local), describe_listeners())
+                )
                 pickled = pickler.finish(pickler.generators)
                 self.sent = {} if self._is_live else pickler.script_globals
                 return pickled
@@ -105,7 +108,9 @@ class Packer:
         pickler = _Tracer(self, is_item=is_item, may_detach=True)
         try:
             pickler.dump(value)
-            is_whole = not any(name in pickler.needs.modules or name in self.snapshots.found for name in pickler.detached)
+            is_whole = not any(
+                name in pickler.needs.modules or name in self.snapshots.found for name in pickler.detached
+            )
         except Exception:
             if is_whole := not pickler.detached:
                 raise
@@ -115,11 +120,15 @@ class Packer:
             self.snapshots.cover(pickler.needs, looks_again=self._is_live)
         return pickler
 
-    def _dump_group(self, values: list[Any], comparison: Comparison, installed: dict[int, str]) -> tuple[Pickled, Needs]:
+    def _dump_group(
+        self, values: list[Any], comparison: Comparison, installed: dict[int, str]
+    ) -> tuple[Pickled, Needs]:
         pickler = _Tracer(self, copies=True)
         pickler.stand_ins = {id(each): (fill_hole, (type(each).__qualname__,)) for each in comparison.holes}
         pickler.stand_ins |= {key: (pkgutil.resolve_name, (name,)) for key, name in installed.items()}
-        pickler.dump([_Reduced(pickler.stand_ins[id(each)]) if id(each) in installed else each for each in values])
+        pickler.dump(
+            [_Reduced(pickler.stand_ins[id(each)]) if id(each) in installed else each for each in values]
+        )
         return pickler.finish(())._replace(modules=None), pickler.needs
 
 
@@ -130,7 +139,9 @@ def _is_worth_a_name(value: object) -> bool:
     return type(value) not in SCALARS and has_identity(value) and not issubclass(type(value), FOUND_BY_NAME)
 
 
-def _share(files: SharedFiles, shared: list[SharedFile], known: dict[int, Any], buffer: pickle.PickleBuffer) -> bool:
+def _share(
+    files: SharedFiles, shared: list[SharedFile], known: dict[int, Any], buffer: pickle.PickleBuffer
+) -> bool:
     """Returns whether the pickle must hold the buffer itself. `known` saves a second look at one."""
     data = buffer.raw()
     if id(data.obj) not in known:
@@ -167,7 +178,9 @@ class _Tracer(Pickler):
     ) -> None:
         self._file, self._buffers = io.BytesIO(), list[SharedFile]()
         self._known_buffers: dict[int, Any] = probes_for._known_buffers if probes_for else {}
-        super().__init__(self._file, functools.partial(_share, packer.files, self._buffers, self._known_buffers))
+        super().__init__(
+            self._file, functools.partial(_share, packer.files, self._buffers, self._known_buffers)
+        )
         self._packer, self._is_item, self._copies = packer, is_item, copies
         self._may_detach, self._is_shallow = may_detach, probes_for is not None
         self.needs, self.detached, self.stand_ins = Needs(), set[str](), dict[int, Any]()
@@ -184,8 +197,12 @@ class _Tracer(Pickler):
         packer, main = self._packer, vars(sys.modules["__main__"])
         numbered = [(packer.number_of(each), each) for each in captured]
         reads_state = not generators.READS_STATE.isdisjoint(packer.snapshots.words)
-        definitions = {name: each for name, each in self.script_globals.items() if isinstance(each, DEFINITIONS)}
-        self.dump((numbered, reads_state, self._names, {n: e for n, e in definitions.items() if main.get(n) is e}))
+        definitions = {
+            name: each for name, each in self.script_globals.items() if isinstance(each, DEFINITIONS)
+        }
+        self.dump(
+            (numbered, reads_state, self._names, {n: e for n, e in definitions.items() if main.get(n) is e})
+        )
         data = packer.files.share(self._file.getbuffer()) or self._file.getvalue()
         return Pickled(data, [*self._buffers], packer.snapshots.latest if self.has_needs else None)
 
@@ -206,7 +223,9 @@ class _Tracer(Pickler):
         elif reduced := self._by_name(value):
             return reduced
         elif is_open_file(value) and not (self._is_item and not value.writable()):
-            raise pickle.PicklingError(f"an open file cannot travel: {value!r}. Open it in the call or in `setup`")
+            raise pickle.PicklingError(
+                f"an open file cannot travel: {value!r}. Open it in the call or in `setup`"
+            )
         elif (numpy := sys.modules.get("numpy")) and kind in (numpy.ndarray, numpy.memmap):
             return reduce_array(numpy, value, shares_disk=self._packer.shares_disk)
         return super().reducer_override(value)
@@ -281,6 +300,12 @@ class _Tracer(Pickler):
             self.generators_in_globals += [g for g in probe.generators if g not in self.generators_in_globals]
             contents = probe._file.getvalue() + repr([each.serial for each in probe._buffers]).encode()
             # A call must get the very generator that was loaded for it, and what a module holds by now.
-            is_renewed = probe.generators or reduced or (isinstance(value, DEFINITIONS) and probe.needs.modules)
+            is_renewed = (
+                probe.generators or reduced or (isinstance(value, DEFINITIONS) and probe.needs.modules)
+            )
             self._versions[name] = os.urandom(8) if is_renewed else hashlib.sha256(contents).digest()
-        return self._versions[name], _Reduced(reduced) if reduced and type(value) in (dict, list, set) else value
+        return self._versions[name], _Reduced(reduced) if reduced and type(value) in (
+            dict,
+            list,
+            set,
+        ) else value

@@ -19,7 +19,16 @@ from arraynode.functions.worker.settings import Pickled
 MOST_BUILT_BYTES = 64 << 20
 """A larger value is not sent if the module's import builds it."""
 _SET_BY_PYTHON = {
-    *("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__", "__package__", "__name__"),
+    *(
+        "__builtins__",
+        "__cached__",
+        "__file__",
+        "__loader__",
+        "__path__",
+        "__spec__",
+        "__package__",
+        "__name__",
+    ),
     *("__annotations__", "__annotate__", "__conditional_annotations__", "__warningregistry__"),
 }
 _READS_ANY_NAME = {"getattr", "vars", "globals", "eval", "__dict__"}
@@ -39,7 +48,9 @@ DumpGroup = Callable[[list[Any], Comparison, dict[int, str]], tuple[Pickled, Nee
 class ModuleSnapshots:
     """Keeps one snapshot, and takes another when more is needed, or when a value in use has changed."""
 
-    def __init__(self, files: SharedFiles, dump: DumpGroup, number_of: Callable[[Any], tuple[int, int]]) -> None:
+    def __init__(
+        self, files: SharedFiles, dump: DumpGroup, number_of: Callable[[Any], tuple[int, int]]
+    ) -> None:
         self._files, self._dump, self._number_of = files, dump, number_of
         self._sources = OwnSources()
         self.found = self._sources.found
@@ -75,7 +86,10 @@ class ModuleSnapshots:
         for places, values, then in self._watched:
             now = [value_at(place) for place in places]
             is_bare_code = type(now[0]) is FunctionType and not (now[0].__defaults__ or now[0].__closure__)
-            if not (is_bare_code and now == values) and Comparison.of(now, self._installed).digest != then.digest:
+            if (
+                not (is_bare_code and now == values)
+                and Comparison.of(now, self._installed).digest != then.digest
+            ):
                 return True
         return False
 
@@ -96,8 +110,12 @@ class ModuleSnapshots:
         reached = self._reached(joined)
         groups = [self._group(places, each, id(each) in reached, more) for places, each in joined]
         watches_all = self.words & _READS_ANY_NAME
-        self._watched = [(p, list(map(value_at, p)), each) for p, each in joined if watches_all or id(each) in reached]
-        self._sizes = [(each, len(vars(each))) for each in (*map(sys.modules.get, imported), *map(value_at, classes))]
+        self._watched = [
+            (p, list(map(value_at, p)), each) for p, each in joined if watches_all or id(each) in reached
+        ]
+        self._sizes = [
+            (each, len(vars(each))) for each in (*map(sys.modules.get, imported), *map(value_at, classes))
+        ]
         self._unreached = {n.partition(".")[0] for p, each in joined if id(each) not in reached for _, n in p}
         self._unreached |= set() if watches_all else _READS_ANY_NAME
         sources = {name: each.sent for name, each in found.items()}
@@ -160,4 +178,10 @@ class ModuleSnapshots:
             except Exception as error:
                 values = f"cannot be pickled ({describe(error)})"
         is_needed = is_reached and not any(name in source.rebound for source, name in sources)
-        return Group(tuple(places), comparison.digest, values, list(map(self._number_of, comparison.generators)), is_needed)
+        return Group(
+            tuple(places),
+            comparison.digest,
+            values,
+            list(map(self._number_of, comparison.generators)),
+            is_needed,
+        )

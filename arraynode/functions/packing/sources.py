@@ -36,12 +36,18 @@ class OwnSource:
         text, tree, self.words = b"", ast.Module([], []), set[str]()
         with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             loader: Any = getattr(self.module, "__loader__", None)
-            text = loader.get_data(file) if file and hasattr(loader, "get_data") else Path(file or "").read_bytes()
+            text = (
+                loader.get_data(file)
+                if file and hasattr(loader, "get_data")
+                else Path(file or "").read_bytes()
+            )
             tree = ast.parse(text, file or "")
             self.words = words_of.__wrapped__(compile(tree, file or "", "exec", dont_inherit=True))
         nodes = list(ast.walk(tree))
         self.imports = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
-        self.imports_from = {n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level}
+        self.imports_from = {
+            n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level
+        }
         self.rebound = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
         """The globals that its own functions set, as one that connects at its first use does."""
         self.built = {
@@ -57,7 +63,11 @@ class OwnSource:
     def _can_be_imported(self, module: ModuleType) -> bool:
         """Not if its import is what calls `map`, or if a class is gone from its file."""
         values = vars(module).copy().items()
-        classes = {name for name, each in values if isinstance(each, type) and place_of(each) == (module.__name__, name)}
+        classes = {
+            name
+            for name, each in values
+            if isinstance(each, type) and place_of(each) == (module.__name__, name)
+        }
         is_importing = getattr(module.__spec__, "_initializing", False)
         return bool(self.words) and not is_importing and classes <= self.words
 
@@ -104,7 +114,11 @@ class OwnSources:
             return OwnSource(name, file, folders) if file.endswith(".py") and is_own_file(file) else None
         # It may be a namespace package, or an empty parent that pytest made up.
         is_parent = module and any(each.startswith(f"{name}.") for each in own_modules())
-        return OwnSource(name, None, folders or []) if is_parent or any(map(is_own_file, folders or ())) else None
+        return (
+            OwnSource(name, None, folders or [])
+            if is_parent or any(map(is_own_file, folders or ()))
+            else None
+        )
 
     def _spec_of(self, name: str) -> Any:
         """Nothing of the module or of its package is run."""

@@ -31,7 +31,17 @@ from arraynode.functions.worker.settings import SCALARS
 
 ABSENT = NotImplemented
 _METHODS = (FunctionType, CACHED, property, staticmethod, classmethod, functools.cached_property)
-_CONTAINERS = (dict, list, tuple, set, deque, SimpleNamespace, argparse.Namespace, functools.partial, CellType)
+_CONTAINERS = (
+    dict,
+    list,
+    tuple,
+    set,
+    deque,
+    SimpleNamespace,
+    argparse.Namespace,
+    functools.partial,
+    CellType,
+)
 FOUND_BY_NAME = (ModuleType, enum.Enum, logging.Logger, CellType)
 """A pickle finds these again by name, or holds them only as a part of a function."""
 
@@ -58,14 +68,20 @@ def attributes_of(kind: type) -> list[str]:
             is_set = isinstance(value, _METHODS)
         else:
             is_set = is_ordinary or (type(value) in (*SCALARS, tuple, list, dict, set) and name[0] != "_")
-        return bool(is_set) and all(inspect.getattr_static(b, name, ABSENT) is not value for b in kind.__bases__)
+        return bool(is_set) and all(
+            inspect.getattr_static(b, name, ABSENT) is not value for b in kind.__bases__
+        )
 
     return sorted(filter(is_users, type.__dir__(kind)))
 
 
 def shape_of(kind: type) -> str:
     """What a class statement fixes for good: its bases, its fields with their defaults, and its members."""
-    values = {name: each.value for name, each in kind.__members__.items()} if isinstance(kind, enum.EnumType) else {}
+    values = (
+        {name: each.value for name, each in kind.__members__.items()}
+        if isinstance(kind, enum.EnumType)
+        else {}
+    )
     with suppress(Exception):
         values |= {name: each.default for name, each in inspect.signature(kind).parameters.items()}
     plain = {name: each if type(each) in SCALARS else None for name, each in values.items()}
@@ -79,7 +95,9 @@ def is_installed(definition: Any) -> bool:
 
 def is_open_file(value: object) -> bool:
     is_standard = value is sys.stdout or value is sys.stderr
-    return issubclass(type(value), io.IOBase) and not (is_standard or isinstance(value, io.BytesIO | io.StringIO))
+    return issubclass(type(value), io.IOBase) and not (
+        is_standard or isinstance(value, io.BytesIO | io.StringIO)
+    )
 
 
 def _cannot_be_pickled(value: object) -> bool:
@@ -136,7 +154,9 @@ class Comparison(Pickler):
             if kind is not ModuleType and not place_of(value):
                 self.objects[id(value)] = value
             return f"{getattr(value, '__module__', '')}.{value.__name__}".encode()
-        if has_identity(value) and not (issubclass(kind, FOUND_BY_NAME) or (callable(value) and is_installed(value))):
+        if has_identity(value) and not (
+            issubclass(kind, FOUND_BY_NAME) or (callable(value) and is_installed(value))
+        ):
             self.objects[id(value)] = value
         if kind in (set, frozenset) and all(type(each) in SCALARS for each in value):
             return repr(sorted(map(repr, value))).encode()

@@ -33,7 +33,9 @@ def describe_listeners() -> bytes:
 
 def all_handlers() -> set[logging.Handler]:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    return {each for logger in loggers for each in getattr(logger, "handlers", ()) if type(each) is not _Forwarder}
+    return {
+        each for logger in loggers for each in getattr(logger, "handlers", ()) if type(each) is not _Forwarder
+    }
 
 
 def forward_to_caller(listeners: bytes, send: Send, kept: Container[logging.Handler]) -> None:
@@ -45,7 +47,9 @@ def forward_to_caller(listeners: bytes, send: Send, kept: Container[logging.Hand
         if logger.level != level:  # Each such call walks all the loggers.
             logger.setLevel(level)
         logger.propagate, logger.disabled = propagate, disabled
-        logger.handlers = [each for each in logger.handlers if each in kept] + [_Forwarder(name, send)] * has_handlers
+        logger.handlers = [each for each in logger.handlers if each in kept] + [
+            _Forwarder(name, send)
+        ] * has_handlers
     warnings.resetwarnings()
     for action, message, home, name, module, line in filters:
         # Importing a category's module for its filter alone could take seconds.

@@ -23,7 +23,9 @@ from arraynode.functions.worker.generators import CapturedGenerator
 from arraynode.functions.worker.pickler import Place
 from arraynode.functions.worker.settings import Pickled
 
-_LOCKS: dict[str, Callable[[], object]] = {type(make()).__qualname__: make for make in (threading.Lock, threading.RLock)}
+_LOCKS: dict[str, Callable[[], object]] = {
+    type(make()).__qualname__: make for make in (threading.Lock, threading.RLock)
+}
 
 
 class ModuleSource(NamedTuple):
@@ -131,7 +133,9 @@ class OwnModules:
                 why = str(error) if type(error) is ValueError else f"cannot be unpickled ({describe(error)})"
                 problem = f"{'.'.join(group.places[0])} {why}"
                 if group.is_needed:
-                    raise ImportError(f"{problem}, and an import gives another value: make it in `setup`") from None
+                    raise ImportError(
+                        f"{problem}, and an import gives another value: make it in `setup`"
+                    ) from None
                 warnings.warn(f"{problem}, so workers have it as an import leaves it", RuntimeWarning, 1)
                 return
             for (module, name), value in zip(group.places, values, strict=True):

@@ -7,6 +7,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from arraynode.functions.worker.pool import WorkerPool
 from arraynode.functions.worker.settings import Packed, Settings
@@ -22,7 +23,7 @@ class ParcelDesk:
 
     def __init__(self) -> None:
         self._pool: WorkerPool | None = None
-        self._answers = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it goes with the process
+        self._answers: Any = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it goes with the process
         self._calls: dict[int, tuple[int, Packed]] = {}
         self._began, self._least, self._first = 0.0, 0, set[int]()
 
@@ -32,7 +33,7 @@ class ParcelDesk:
             settings: Settings = pickle.loads(shared[0].read_bytes())
             self._pool = WorkerPool(replace(settings, folder=str(shared[0].parent)), self._pack)
             self._least = settings.concurrency
-            atexit.register(lambda pool=self._pool: _echoed(pool.close()))
+            atexit.register(lambda pool: _echoed(pool.close()), self._pool)
         self._calls, self._began, messages = pickle.loads(calls.read_bytes()), 0.0, list[Message]()
         self._first = set(list(self._calls)[: self._least])
         for index, (attempt, _) in self._calls.items():

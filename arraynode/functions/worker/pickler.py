@@ -21,7 +21,15 @@ CACHED: Any = type(functools.cache(abs))
 DEFINITIONS = (type, FunctionType, CACHED)
 Place = tuple[str, str]
 """A module's name, and a dotted name in it."""
-_ATTRIBUTES = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"
+_ATTRIBUTES = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+)
 _OF_EACH_PROCESS = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("os", "environ")
 
 
@@ -57,7 +65,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if function.__code__.co_qualname == "singledispatch.<locals>.wrapper":
             registry = dict(function.registry)
             return functools.singledispatch, (function.__wrapped__,), registry, None, None, _register
-        twin = FunctionType(function.__code__, {} if home else function.__globals__, closure=function.__closure__)
+        twin = FunctionType(
+            function.__code__, {} if home else function.__globals__, closure=function.__closure__
+        )
         for name in _ATTRIBUTES:
             setattr(twin, name, getattr(function, name))
         twin.__annotations__ = self.annotations_of(function)

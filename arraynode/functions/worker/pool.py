@@ -137,8 +137,7 @@ class WorkerPool:
         """
         deadline, workers = time.monotonic() + _INTERRUPT_SECONDS, list(self._workers.values())
         with self._selector, self._bell, self._ear, ExitStack() as ends:
-            for worker in workers:
-                ends.callback(lambda each: each.process in self._workers and self._retire(each), worker)
+            ends.callback(self._retire_all)
             for worker in workers:
                 worker.is_exiting = worker.is_ready and not worker.in_hand
                 worker.process.dismiss(interrupts=not worker.is_exiting)
@@ -148,6 +147,10 @@ class WorkerPool:
                     if worker.process.has_ended or (time.monotonic() > deadline and not worker.is_exiting):
                         self._retire(worker)
         return self._messages
+
+    def _retire_all(self) -> None:
+        for worker in list(self._workers.values()):
+            self._retire(worker)
 
     def _listen(self, seconds: float) -> None:
         ready = {key.data for key, _ in self._selector.select(seconds)}

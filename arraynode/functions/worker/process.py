@@ -102,7 +102,7 @@ class WorkerProcess:
         self._write()
         self._requests.close()
         if interrupts:
-            self._child.send_signal(signal.SIGINT)
+            self._child.send_signal(signal.SIGHUP)
 
     def kill(self, wanted: range) -> list[Message]:
         """End it and all that it started, and return its last messages."""

@@ -130,7 +130,9 @@ class _CallServer:
         self._follow_listeners()
         self._is_async, before = _is_async(unpacker.function), all_handlers()
         try:
-            unpacker.made = [self._set_up(unpacker.setup)][: self._settings.passes_setup] if unpacker.setup else []
+            unpacker.made = (
+                [self._set_up(unpacker.setup)][: self._settings.passes_setup] if unpacker.setup else []
+            )
         except BaseException as error:
             self._fail(Kind.REFUSED, 0, 0, 0.0, error)
             return False
@@ -146,9 +148,14 @@ class _CallServer:
             if self._settings.concurrency == 1:
                 self._call_in_turn(first, attempt, items, time.time() + slice_seconds)
                 continue
-            for call in filter(None, (self._loaded(index, attempt, item) for index, item in enumerate(items, first))):
+            for call in filter(
+                None, (self._loaded(index, attempt, item) for index, item in enumerate(items, first))
+            ):
                 if call.is_async:
-                    future, kept = self._on_loop(self._call_async(call)), running  # The loop holds it only weakly.
+                    future, kept = (
+                        self._on_loop(self._call_async(call)),
+                        running,
+                    )  # The loop holds it only weakly.
                 else:
                     future, kept = self._on_thread(copy_context().run, self._call, call), self._on_threads
                 kept.add(future)
@@ -220,18 +227,29 @@ class _CallServer:
             if type(item) is Submitted:
                 if not self._submitted or self._submitted[0] is not item.function:
                     self._submitted = item.function, unpacker.load_function(item.function)
-                function, call, (arguments, keywords) = self._submitted[1], self._submitted[1].value, value_of(item.arguments)
+                function, call, (arguments, keywords) = (
+                    self._submitted[1],
+                    self._submitted[1].value,
+                    value_of(item.arguments),
+                )
                 self._follow_listeners()
             else:
-                call, arguments = unpacker.function, value_of(item) if self._settings.spreads else [value_of(item)]
+                call, arguments = (
+                    unpacker.function,
+                    value_of(item) if self._settings.spreads else [value_of(item)],
+                )
         except BaseException as cause:
             error = pickle.UnpicklingError(f"the item cannot be unpickled: {describe(cause)}")
             error.__cause__ = cause
-            self._fail(Kind.UNSENDABLE, index, attempt, time.time(), cause if type(cause) is _Dismissed else error)
+            self._fail(
+                Kind.UNSENDABLE, index, attempt, time.time(), cause if type(cause) is _Dismissed else error
+            )
             return None
         is_async = self._settings.concurrency > 1 and _is_async(call)
         make = partial(call, *made, *arguments, **dict(keywords))
-        return _Call(index, attempt, make, unpacker.generators(function, *loads), function.reads_state, is_async)
+        return _Call(
+            index, attempt, make, unpacker.generators(function, *loads), function.reads_state, is_async
+        )
 
     def _follow_listeners(self) -> None:
         if (now := (self._unpacker.listeners, len(sys.modules))) != self._listeners:
@@ -242,7 +260,9 @@ class _CallServer:
         while self._limiter and not self._limiter.take():
             time.sleep(self._limiter.seconds_to_next())
         # Code that reads a generator's state must see the caller's, unless it turns out to draw.
-        is_trial = call.reads_state and call.generators and not self._drawn and self._settings.concurrency == 1
+        is_trial = (
+            call.reads_state and call.generators and not self._drawn and self._settings.concurrency == 1
+        )
         self._begin(call, None if is_trial else (call.index, call.attempt))
         self._finish(call._replace(make=partial(self._try, call)) if is_trial else call, time.time())
 
@@ -468,7 +488,7 @@ def _is_async(function: object) -> bool:
 
 
 def _dismiss(*_: object) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise _Dismissed
 
 
@@ -492,14 +512,14 @@ def main() -> None:
     # A worker is in the terminal's background, where a prompt would stop it for ever. Now the read fails.
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, _dismiss)
+    signal.signal(signal.SIGHUP, _dismiss)
     try:
         worker = None
         with suppress(_Dismissed), suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
             reader = open(requests, "rb")  # noqa: SIM115 - it goes with the process
             if (worker := _CallServer(pickle.load(reader), answers, memory)).load():
                 worker.serve(reader)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if worker:
             worker.leave()
     except BaseException:

@@ -25,7 +25,7 @@ def serve(shape: CallShape, packed_file: str) -> TypedCall | None:
     os.set_blocking(calls, True)
     failure, types = "the function cannot be loaded", Signature.parse({}, shape.outputs).outputs
     try:
-        unpacker = Unpacker(Path(program).with_name(packed_file).read_bytes())
+        unpacker = Unpacker(Path(program).with_name(packed_file).read_bytes(), os.path.dirname(program))
         failure = "the function's setup failed"
         call = TypedCall(shape, unpacker.function, unpacker.setup)
     except Exception as error:

@@ -30,7 +30,9 @@ def _set_csv(csv: Any, value: Any) -> None:
 def _dialects(csv: Any) -> object:
     fields = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "strict"
     names = sorted({*csv.list_dialects()} - {"excel", "excel-tab", "unix"})
-    return {n: {each: getattr(csv.get_dialect(n), each) for each in (*fields, "skipinitialspace")} for n in names}
+    return {
+        n: {each: getattr(csv.get_dialect(n), each) for each in (*fields, "skipinitialspace")} for n in names
+    }
 
 
 _SETTINGS: dict[str, _Setting] = {
@@ -58,7 +60,9 @@ def describe_surroundings(*, is_local: bool) -> dict[str, bytes]:
     """In the caller: the settings of each module that it has imported."""
     settings = (_SETTINGS | _OF_THIS_MACHINE if is_local else _SETTINGS).items()
     values = {name: read(sys.modules[name]) for name, (read, _) in settings if name in sys.modules}
-    described = {name: (cloudpickle if name == "numpy" else pickle).dumps(each) for name, each in values.items()}
+    described = {
+        name: (cloudpickle if name == "numpy" else pickle).dumps(each) for name, each in values.items()
+    }
     return described | {"environ": pickle.dumps(os.environb.copy())} if is_local else described
 
 

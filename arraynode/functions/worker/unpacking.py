@@ -142,7 +142,9 @@ class Unpacker:
         vars(self).clear()
         for module in own_modules().values():
             for name, value in reversed(vars(module).copy().items()):
-                if not (name.startswith("__") or callable(value) or isinstance(value, ModuleType | str | int)):
+                if not (
+                    name.startswith("__") or callable(value) or isinstance(value, ModuleType | str | int)
+                ):
                     vars(module)[name] = value = None
 
 

@@ -17,7 +17,6 @@ import pytest
 import arraynode
 from arraynode.executors.kubernetes.names import INDEX_LABEL
 from arraynode.executors.local import LocalExecutor
-from arraynode.functions import as_commands, driver
 from copilot import storage
 from tests.cluster.http_faults import s3_refusal
 from tests.waiting import is_gone, until
