@@ -22,7 +22,7 @@ from arraynode.core.step import SUSPENDED
 from arraynode.document.command import item_hint, refuse_line_of_shell
 from arraynode.hosting.chains.upstream_run import UpstreamWatch, open_upstream
 from arraynode.hosting.loop.runner import drive, when_storage_answers
-from arraynode.hosting.places.folder import STORE, UNNAMED_RUNS, RunFolder
+from arraynode.hosting.places.folder import FUNCTIONS_JOBS, STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.places.setup import earlier_description, replayed, start
@@ -188,8 +188,8 @@ def abort(ref: Ref) -> Exit:
         if place.has_runner():
             say_once(now.waiting if now.phase.final or now.waiting != status.waiting else "")
             time.sleep(LOOK_SECONDS / 2)
-        elif isinstance(place, RunFolder) and place.settings.function:
-            from arraynode.functions.driver import abort_without_caller
+        elif isinstance(place, RunFolder) and (place.home / FUNCTIONS_JOBS).exists():
+            from arraynode.functions.ledger import abort_without_caller
 
             with suppress(Busy):
                 abort_without_caller(place)

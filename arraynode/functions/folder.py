@@ -3,7 +3,7 @@
     python-map.json   the format's version
     run.db            the spec, settings and status of the latest map
     data/<n>.calls    the journal of each map
-    jobs.db, parcels/ while an executor has jobs of it: see `remote.py`
+    jobs.db, parcels/ while an executor has jobs of it: see `remote/`
 
 A new map's journal gets copies of the results that the folder has for its items. A journal whose results
 have all been copied under the same code is then removed.
@@ -25,7 +25,6 @@ from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.items import Described, without_code
 from arraynode.hosting.places.folder import PYTHON_MAP, STORE, RunFolder
-from arraynode.hosting.settings.record import Function
 from arraynode.hosting.stores import lock
 from arraynode.hosting.stores.folder import DEFAULT_PREFIX
 from arraynode.report.progress import write_text
@@ -79,7 +78,7 @@ class FunctionFolder:
     def __init__(
         self, path: Path, code: Fingerprint, calls: Calls, stack: ExitStack, *, reuses_any: bool
     ) -> None:
-        self.path, self._code, self._calls, self._stack = path, code, calls, stack
+        self.path, self.code, self._calls, self._stack = path, code, calls, stack
         _take(path, stack)
         self.home = home = path.absolute()
         self.latest: RunFolder | None = None
@@ -125,7 +124,7 @@ class FunctionFolder:
         return True
 
     def begin_map(self) -> None:
-        code = compact_json({"version": JOURNAL_VERSION, "parts": self._code.parts}).encode()
+        code = compact_json({"version": JOURNAL_VERSION, "parts": self.code.parts}).encode()
         imports = [compact_json(each.journal.imports).encode() for each in self._usable if not each.changes]
         messages = [Message(Kind.CODE, body=code), *(Message(Kind.IMPORTED, body=each) for each in imports)]
         append_block(
@@ -142,9 +141,10 @@ class FunctionFolder:
         if self._usable:
             self._keep_in_blocks(self._results_for(first, items.keys))
 
-    def record(self, name: str) -> Function:
-        """What tells the commands where this map's calls are."""
-        return Function(name=name, journal=self.journal_name)
+    @property
+    def has_same_code(self) -> bool:
+        """Whether the folder's latest map ran this call's code."""
+        return bool(self._newest and not self._newest.changes)
 
     @property
     def is_first_map(self) -> bool:
@@ -229,7 +229,7 @@ class FunctionFolder:
             closing(CallJournal(os.fspath(self.home / DEFAULT_PREFIX / name)))
         )
         changes = (
-            self._code.changes_since(journal.code, journal.imports)
+            self.code.changes_since(journal.code, journal.imports)
             if journal.code or journal.size
             else ["the function"]
         )

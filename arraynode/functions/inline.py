@@ -6,13 +6,13 @@ import inspect
 import pickle
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
 from arraynode.functions.calls import Calls
+from arraynode.functions.worker.call_queue import CallQueue
 from arraynode.functions.worker.failures import trace_of
 from arraynode.functions.worker.settings import Packed, Settings
 from copilot.formats.calls import Kind, Message
@@ -32,36 +32,30 @@ class InlineCalls:
         pack: Callable[[range, int], list[Packed]],
         calls: Calls,
     ) -> None:
-        self._function, self._setup, self._settings, self._pack, self._calls = (
-            function,
-            setup,
-            settings,
-            pack,
-            calls,
-        )
-        self._queue: deque[tuple[int, int]] = deque()
-        self._made: list[Any] = []
+        self._function, self._setup, self._settings = function, setup, settings
+        self._pack, self._calls, self._made = pack, calls, list[Any]()
         self._runner, self._news = asyncio.Runner(), threading.Event()
-        self.wake = self._news.set
-
-    def add(self, indexes: range, attempt: int = 0, *, goes_first: bool = False) -> None:
-        self._queue.extend((index, attempt) for index in indexes)
+        self.queue, self.wake = CallQueue(), self._news.set
 
     def running(self) -> list[int]:
         return []
 
     def turn(self, seconds: float) -> list[Message]:
-        if not self._queue:
+        if not self.queue:
             self._news.wait(seconds)
             self._news.clear()
             return []
-        index, attempt = self._queue.popleft()
-        if not (items := self._pack(range(index, index + 1), attempt)):
+        run, attempt = self.queue.first
+        self.queue.drop(1)
+        if not (items := self._pack(run[:1], attempt)):
             return []
         if setup := self._setup:
             self._setup, self._made = None, [self._awaited(setup())][: self._settings.passes_setup]
-        alone = self._function, (items[0] if self._settings.spreads else items, ())
-        (function, (arguments, keywords)), started_at = alone if self._function else items[0], time.time()
+        function: Any = self._function
+        arguments, keywords = items[0] if self._settings.spreads else items, ()
+        if function is None:
+            function, (arguments, keywords) = items[0]
+        index, started_at = run.start, time.time()
         try:
             kind, value = Kind.RETURNED, self._awaited(function(*self._made, *arguments, **dict(keywords)))
         except bdb.BdbQuit:

@@ -133,9 +133,10 @@ class ListedItems:
     @property
     def values(self) -> list[Any]:
         """The items as a list, for a folder of format 1."""
+        is_whole = [self._is_packed and type(each) is Pickled and not each.buffers for each in self._items]
         return [
-            pickle.loads(each.data) if self._is_packed and type(each) is Pickled else each
-            for each in self._items
+            pickle.loads(each.data) if whole else each
+            for each, whole in zip(self._items, is_whole, strict=True)
         ]
 
     def pack(self, indexes: range) -> list[Packed]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from attrs import evolve
 
@@ -11,8 +11,12 @@ from arraynode.core.intake import Intake
 from arraynode.core.jobs import Observation, Progress
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.functions.calls import RETURNED, STARTED, UNSTARTED, Calls
+from arraynode.functions.remote.jobs import end_jobs
+from arraynode.functions.worker.call_queue import CallQueue
+from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.stores.store import Conflict, Store, read_existing
 from arraynode.node import ArrayNode
+from arraynode.report.progress import ProgressLine
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
 from copilot.formats.calls import Message
 
@@ -20,15 +24,15 @@ from copilot.formats.calls import Message
 class Venue(Protocol):
     """Where calls are made: in local workers, on an executor, or inline. Only `wake` is for any thread."""
 
+    queue: CallQueue
     waiting: str
 
-    def add(self, indexes: range, attempt: int = 0, *, goes_first: bool = False) -> None: ...
+    @property
+    def wake(self) -> Callable[[], None]: ...
 
     def running(self) -> list[int]: ...
 
     def turn(self, seconds: float) -> list[Message]: ...
-
-    def wake(self) -> None: ...
 
     def close(self) -> list[Message]: ...
 
@@ -45,9 +49,9 @@ class CallLedger:
         intake: Callable[[], Intake] | None = None,
     ) -> None:
         self._store, self._calls, self.venue = store, calls, venue
-        saved, executor = read_existing(store, uid), self
+        saved = read_existing(store, uid)
         self.status, self._reported = saved.status, NO_ATTEMPTS
-        self._node = ArrayNode(saved.spec, executor=executor, _intake=intake)  # type: ignore[arg-type]
+        self._node = ArrayNode(saved.spec, executor=self, _intake=intake)  # type: ignore[arg-type]
 
     def make_round(self, abort_reason: str | None = None) -> bool:
         """Returns whether the status has changed."""
@@ -61,7 +65,15 @@ class CallLedger:
                 self._calls.note_failed(status)
         return has_changed
 
-    def close_venue(self) -> None:
+    def end(self, reason: str) -> None:
+        """Abort the map, unless it has ended."""
+        try:
+            self._close_venue()
+        finally:
+            while not self.status.done and self.make_round(reason):
+                pass
+
+    def _close_venue(self) -> None:
         if venue := self.venue:
             self.venue = None
             self._calls.take(venue.close())
@@ -72,7 +84,7 @@ class CallLedger:
             for part in (range(index, index + 1) for index in run) if attempt else [run]:
                 if self.venue and not self._calls.is_paused(part.start):
                     self._calls.mark(part, STARTED)
-                    self.venue.add(part, attempt, goes_first=attempt > 0)
+                    self.venue.queue.add(part, attempt, goes_first=attempt > 0)
 
     def takes_ranges(self, spec: ArraySpec) -> bool:
         return True
@@ -83,8 +95,8 @@ class CallLedger:
             del calls.failures[saved]
             calls.states[saved.index] = UNSTARTED
         if assignment.is_over:
-            self.close_venue()
-        runs: list[Any] = []
+            self._close_venue()
+        runs: list[tuple[int, int, int]] = []
         for start, stop, number in attempts.runs():
             if assignment.may_start:
                 self.start(range(start, stop), number)
@@ -101,3 +113,13 @@ class CallLedger:
             window=MAX_ITEMS,
         )
         return Observation(progress=progress, waiting=self.venue.waiting if self.venue else "")
+
+
+def abort_without_caller(folder: RunFolder) -> None:
+    """End the jobs that a killed caller has left, and record its map as aborted."""
+    with folder.taken():
+        if not end_jobs(folder.home):
+            raise ValueError(f"the jobs of {folder.path} are out of reach: try again")
+        CallLedger(folder.store, folder.uid, Calls(bool, ProgressLine(bar=False)), None).end(
+            "aborted by the user"
+        )

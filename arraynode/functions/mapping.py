@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, Unpack, overload
 from arraynode.functions.driver import MapCall
 from arraynode.functions.items import ListedItems, StreamedItems
 from arraynode.functions.options import MapOptions, check_options, chunk_size, describe, is_local, workers
-from arraynode.functions.remote import ROUND_TRIP_SECONDS
+from arraynode.functions.remote.parcels import AHEAD_SECONDS
 
 Result = TypeVar("Result")
 Function = Callable[..., Coroutine[Any, Any, Result]] | Callable[..., Result]
@@ -133,7 +133,7 @@ def _results(
         driver = MapCall(function, options, stack, spreads=bool(columns[1:]))
         # Two batches for each slot keep all the workers busy.
         window = 2 * workers(options) * (options.get("concurrency") or 1) * (chunk_size(options) or 1)
-        trip_seconds = 0 if is_local(options) else ROUND_TRIP_SECONDS
+        trip_seconds = 0 if is_local(options) else AHEAD_SECONDS
         stream = StreamedItems(source, driver.encoder, 0 if driver.is_inline else window, trip_seconds)
         stack.callback(stream.close)
         # An exception is raised in its item's turn, so the items before it must go on.

@@ -18,7 +18,7 @@ from arraynode.functions.worker.settings import Settings
 from arraynode.hosting.places.folder import stored_location
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.kubernetes import PodSettings, default_copilot_image
-from arraynode.hosting.settings.record import RunSettings
+from arraynode.hosting.settings.record import Description, RunSettings
 
 _BATCHES_A_WORKER = 8
 _MAX_BATCH = 32_768
@@ -137,8 +137,8 @@ def chunk_size(options: MapOptions) -> int | None:
     return None if (batch := options.get("batch", "auto")) == "auto" else batch
 
 
-def describe(function: object, options: MapOptions) -> tuple[ArraySpec, RunSettings, str | None]:
-    """The map of parcels that an executor would run, still with no task; its settings; and where it goes."""
+def describe(function: object, options: MapOptions) -> Description:
+    """The map of parcels that an executor would run, with no task yet, and with the root of its prefix."""
     name = str(getattr(function, "__qualname__", None) or type(function).__qualname__) if function else "Pool"
     chunk, concurrency = chunk_size(options), options.get("concurrency") or 1
     spec = ArraySpec(
@@ -151,7 +151,7 @@ def describe(function: object, options: MapOptions) -> tuple[ArraySpec, RunSetti
     )
     executor = options.get("executor", "local")
     if executor == "inline" and options.keys() <= MapOptions.__optional_keys__:
-        return spec, NAMED["local"].of(spec)[1], None  # The call that is being debugged keeps its keywords.
+        return NAMED["local"].of(spec)  # The call that is being debugged keeps its keywords.
     kind = NAMED.get(executor, RunSettings) if isinstance(executor, str) else RunSettings
     given: dict[str, Any] = {
         _FLAG_NAMES.get(key, key): each for key, each in options.items() if key not in _ON_ANY_EXECUTOR
@@ -165,7 +165,7 @@ def describe(function: object, options: MapOptions) -> tuple[ArraySpec, RunSetti
         if not given["image"]:
             raise ValueError('executor="kubernetes" needs image=, or copilot_image= to use that one')
     root = (root := given.pop("output_prefix", None)) and stored_location("output_prefix", os.fspath(root))
-    return *kind.of(spec, **given), root
+    return kind.of(evolve(spec, output_prefix=root), **given)
 
 
 def map_spec(of_jobs: ArraySpec, options: MapOptions, size: int | None, *, keep_going: bool) -> ArraySpec:

@@ -17,6 +17,7 @@ import pytest
 import arraynode
 from arraynode.executors.kubernetes.names import INDEX_LABEL
 from arraynode.executors.local import LocalExecutor
+from arraynode.functions.remote import parcels
 from copilot import storage
 from tests.cluster.http_faults import s3_refusal
 from tests.waiting import is_gone, until
@@ -127,41 +128,46 @@ def test_a_storage_outage_is_waited_out(executor, monkeypatch):
         return call
 
     failed = set()
-    monkeypatch.setattr(as_commands, "_OUTAGE_SECONDS", 0.1)
-    monkeypatch.setattr(storage, "write_bytes", failing_once(storage.write_bytes, "/program"))
-    monkeypatch.setattr(storage, "read_bytes", failing_once(storage.read_bytes, "/answers"))
+    monkeypatch.setattr(parcels, "_OUTAGE_SECONDS", 0.1)
+    monkeypatch.setattr(storage, "write_bytes", failing_once(storage.write_bytes, "/parcels/"))
+    monkeypatch.setattr(storage, "read_bytes", failing_once(storage.read_bytes, "/outputs/result"))
     assert arraynode.map(abs, [-1, -2], batch=2, executor=executor) == [1, 2]
     assert len(failed) == 2
 
 
-def use_python(monkeypatch, command):
-    (python := Path("python").absolute()).write_text(f"#!/bin/sh\nexec {command}\n")
-    python.chmod(0o755)
-    monkeypatch.setattr(driver, "_python_of", lambda _: str(python))
-
-
-def test_a_job_needs_only_python_and_ignores_an_arraynode_that_it_has(executor, monkeypatch):
-    def homes(_):
-        return [sys.modules[name].__file__ for name in ("arraynode", "copilot", "cloudpickle")]
-
-    for flags in ("-S -I", ""):
-        use_python(monkeypatch, f'{sys.executable} {flags} "$@"')
-        (files,) = arraynode.map(homes, [0], executor=executor)
-        assert [Path(file).parent.parent.name for file in files] == ["program"] * 3
-
-
-def test_what_would_fail_every_item_is_raised_at_once(executor, monkeypatch):
-    options = {"executor": executor, "errors": "return", "retries": 5}
+def test_a_setup_that_raises_is_raised_at_once(executor):
     with pytest.raises(ZeroDivisionError, match="could not be set up"):
-        arraynode.map(max, [1], setup=lambda: 1 / 0, **options)
-    monkeypatch.setattr(driver, "_python_of", lambda _: "no-python")
-    with pytest.raises(RuntimeError, match=r"cannot run on this executor.*no-python"):
-        arraynode.map(abs, [1], **options)
-    posing = "import runpy, sys; sys.version_info = 3, 8; runpy.run_path(sys.argv[1])"
-    use_python(monkeypatch, f'{sys.executable} -c "{posing}" "$@"')
-    with pytest.raises(RuntimeError, match=r"the caller has Python 3\.\d+, and its jobs have Python 3\.8"):
-        arraynode.map(abs, [1], **options)
-    assert os.listdir() == ["python"]
+        arraynode.map(max, [1], setup=lambda: 1 / 0, executor=executor, errors="return", retries=5)
+    assert not os.listdir()
+
+
+def test_quick_calls_share_parcels_and_slow_ones_after_them_are_spread(executor):
+    def call(x):
+        time.sleep(0.6 * (x >= 20_000))
+        return os.getpid() if x >= 20_000 else x
+
+    made, real = [], parcels.RemoteCalls._make_parcel
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parcels.RemoteCalls, "_make_parcel", lambda *each: made.append(1) or real(*each))
+        results = arraynode.map(call, range(20_006), executor=executor, parallelism=2)
+    assert (results[:20_000], len(set(results[20_000:]))) == ([*range(20_000)], 2)
+    assert len(made) < 500
+
+
+def test_a_large_array_is_stored_once_and_what_setup_opened_is_closed(executor):
+    numpy = pytest.importorskip("numpy")
+    data = numpy.arange(500_000)
+
+    def call(file, part, index):
+        file.write(f"{index}\n")
+        stored = {path.stat().st_ino for path in Path("prefix").glob("*/.function/*") if path.is_file()}
+        return int(data[index] + part[index]), len(stored)
+
+    options = {"setup": lambda: gzip.open("lines.gz", "wt"), "output_prefix": "prefix", "parallelism": 1}
+    results = arraynode.map(call, [data] * 4, range(4), executor=executor, **options)
+    assert results == [(2 * index, 2) for index in range(4)]  # The other file has the settings.
+    assert gzip.decompress(Path("lines.gz").read_bytes()) == b"0\n1\n2\n3\n"
+    assert not os.listdir("prefix")
 
 
 @pytest.mark.parametrize(

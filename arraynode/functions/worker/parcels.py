@@ -24,20 +24,18 @@ class ParcelDesk:
     def __init__(self) -> None:
         self._pool: WorkerPool | None = None
         self._answers: Any = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it goes with the process
-        self._calls: dict[int, tuple[int, Packed]] = {}
-        self._began, self._least, self._first = 0.0, 0, set[int]()
+        self._first, self._items, self._began, self._at_once = 0, list[Packed](), 0.0, 0
 
     def answer(self, calls: Path, shared: list[Path]) -> Path:
         """`shared` has the settings, and then the files that those and the calls name."""
         if self._pool is None:
             settings: Settings = pickle.loads(shared[0].read_bytes())
             self._pool = WorkerPool(replace(settings, folder=str(shared[0].parent)), self._pack)
-            self._least = settings.concurrency
+            self._at_once = settings.concurrency
             atexit.register(lambda pool: _echoed(pool.close()), self._pool)
-        self._calls, self._began, messages = pickle.loads(calls.read_bytes()), 0.0, list[Message]()
-        self._first = set(list(self._calls)[: self._least])
-        for index, (attempt, _) in self._calls.items():
-            self._pool.add(range(index, index + 1), attempt)
+        self._first, attempt, self._items = pickle.loads(calls.read_bytes())
+        self._pool.queue.add(range(self._first, self._first + len(self._items)), attempt)
+        self._began, messages = 0.0, list[Message]()
         self._answers.seek(self._answers.truncate(0))
         while not (self._pool.is_idle or any(each.kind == Kind.REFUSED for each in messages)):
             append_block(self._answers, messages := _echoed(self._pool.turn(_TURN_SECONDS)))
@@ -45,9 +43,9 @@ class ParcelDesk:
         return Path(self._answers.name)
 
     def _pack(self, indexes: range, _attempt: int) -> list[Packed]:
-        self._began = self._began or time.monotonic()
-        is_late = time.monotonic() > self._began + 2 * PARCEL_SECONDS and indexes.start not in self._first
-        return [] if is_late else [self._calls[index][1] for index in indexes]
+        self._began, start = self._began or time.monotonic(), indexes.start - self._first
+        is_late = time.monotonic() > self._began + 2 * PARCEL_SECONDS and start >= self._at_once
+        return [] if is_late else self._items[start : start + len(indexes)]
 
 
 def answer_parcel(desk: ParcelDesk, calls: Path, shared: list[Path]) -> Path:

@@ -9,11 +9,11 @@ import os
 import selectors
 import socket
 import time
-from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+from arraynode.functions.worker.call_queue import CallQueue
 from arraynode.functions.worker.failures import failure, timed_out
 from arraynode.functions.worker.held_results import LONGEST_CHUNK
 from arraynode.functions.worker.process import WorkerProcess
@@ -81,8 +81,7 @@ class WorkerPool:
     def __init__(self, settings: Settings, pack: Callable[[range, int], list[Packed]]) -> None:
         self._settings, self._pack = settings, pack
         self._limiter = RateLimiter(settings.per_second) if settings.per_second else None
-        self._queue: deque[tuple[range, int]] = deque()
-        self._queued = 0
+        self.queue = CallQueue()
         self._suspects: set[int] = set()
         """Calls that ran together when their worker was lost. Each runs alone, to show which is at fault."""
         self._workers: dict[WorkerProcess, _PoolMember] = {}
@@ -96,20 +95,11 @@ class WorkerPool:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._queue or any(worker.in_hand for worker in self._workers.values()))
+        return not (self.queue or any(worker.in_hand for worker in self._workers.values()))
 
     def running(self) -> list[int]:
         """The oldest call of each busy worker."""
         return [next(iter(worker.in_hand)) for worker in self._workers.values() if worker.in_hand]
-
-    def add(self, indexes: range, attempt: int = 0, *, goes_first: bool = False) -> None:
-        self._queued += len(indexes)
-        if goes_first:
-            self._queue.appendleft((indexes, attempt))
-        elif self._queue and self._queue[-1][1] == attempt and self._queue[-1][0].stop == indexes.start:
-            self._queue.append((range(self._queue.pop()[0].start, indexes.stop), attempt))
-        else:
-            self._queue.append((indexes, attempt))
 
     def wake(self) -> None:
         """End the wait of a turn, from any thread."""
@@ -121,7 +111,7 @@ class WorkerPool:
         for worker in [each for each in self._workers.values() if not each.in_hand]:
             self._check(worker)  # If it has died since the last turn, its next item is not to blame.
         self._feed()
-        if self._limiter and self._queue:
+        if self._limiter and self.queue:
             seconds = min(seconds, self._limiter.seconds_to_next() or seconds)
         self._listen(0 if self._messages else seconds)
         for worker in list(self._workers.values()):
@@ -164,20 +154,20 @@ class WorkerPool:
             self._take(self._workers[process], process.receive())
 
     def _feed(self) -> None:
-        if not self._queue:
+        if not self.queue:
             return
         settings = self._settings
         at_once = (settings.chunk_size or 1) if settings.concurrency == 1 else settings.concurrency
         room = sum(at_once for worker in self._workers.values() if not worker.in_hand)
         for _ in range(
-            min(math.ceil((self._queued - room) / at_once), settings.processes - len(self._workers))
+            min(math.ceil((len(self.queue) - room) / at_once), settings.processes - len(self._workers))
         ):
             if not (self._capacity.allows_more(len(self._workers)) and self._start_worker()):
                 break
         # Chunks shrink as the queue does, so that the workers finish together.
-        fair_size = math.ceil(self._queued / (2 * settings.processes))
+        fair_size = math.ceil(len(self.queue) / (2 * settings.processes))
         for worker in sorted(self._workers.values(), key=lambda worker: len(worker.in_hand)):
-            while worker.is_ready and self._queue and self._hand_out(worker, fair_size):
+            while worker.is_ready and self.queue and self._hand_out(worker, fair_size):
                 pass
 
     def _start_worker(self) -> bool:
@@ -199,7 +189,7 @@ class WorkerPool:
         return True
 
     def _hand_out(self, worker: _PoolMember, fair_size: int) -> bool:
-        settings, (run, attempt) = self._settings, self._queue[0]
+        settings, (run, attempt) = self._settings, self.queue.first
         if not worker.in_hand:
             worker.has_suspect = run.start in self._suspects
         elif settings.concurrency == 1 or worker.has_suspect or run.start in self._suspects:
@@ -211,10 +201,7 @@ class WorkerPool:
         if not (most := self._limiter.take(most) if self._limiter else most):
             return False
         items = self._pack(run[:most], attempt)
-        self._queue.popleft()
-        if rest := run[len(items) or 1 :]:
-            self._queue.appendleft((rest, attempt))
-        self._queued -= len(items) or 1
+        self.queue.drop(len(items) or 1)
         if not items:
             self.wake()
             return True
@@ -310,7 +297,7 @@ class WorkerPool:
 
     def _take_back(self, worker: _PoolMember) -> None:
         if worker.chunk:
-            self.add(worker.chunk, worker.attempt, goes_first=True)
+            self.queue.add(worker.chunk, worker.attempt, goes_first=True)
         for index, attempt in reversed(worker.calls.items()):
-            self.add(range(index, index + 1), attempt, goes_first=True)
+            self.queue.add(range(index, index + 1), attempt, goes_first=True)
         worker.chunk, worker.calls = range(0), {}

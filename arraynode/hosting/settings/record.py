@@ -31,7 +31,7 @@ class Function:
     journal: str = ""
     """The name of the map's file of calls, under the output prefix."""
     jobs_root: str | None = None
-    """Where an executor's jobs find their calls and leave their answers. None: under the output prefix."""
+    """Only in a folder of an earlier release: where an executor's jobs left their answers for good."""
 
 
 @frozen
