@@ -1,10 +1,14 @@
 """`executor="slurm"`, on a real Slurm."""
 
 import os
+import queue
+import subprocess
+import sys
 
 import pytest
 
 import arraynode
+from tests.waiting import until
 
 
 @pytest.fixture(autouse=True)
@@ -65,3 +69,46 @@ def test_a_machine_with_no_slurm_is_refused_at_once(tmp_path, monkeypatch):
 def test_keywords_that_do_not_fit_are_refused_by_name(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         arraynode.imap(abs, [1], **options)
+
+
+def test_imap_streams_through_workers_that_last(slurm):
+    """The source gives each item only once it has the result before."""
+    feedback, results = queue.SimpleQueue(), []
+    feedback.put(1)
+    double = lambda token, x: (2 * x, token)  # noqa: E731
+    options = {"executor": "slurm", "parallelism": 1, "setup": lambda: os.urandom(8)}
+    for result in arraynode.imap(double, iter(feedback.get, None), **options):
+        results.append(result)
+        feedback.put(result[0] if len(results) < 3 else None)
+    assert results == [(each, results[0][1]) for each in (2, 4, 8)]
+
+
+KILLED = """
+import arraynode, os, sys, time
+
+def call(x):
+    with open("ledger", "a") as file:
+        print(x, file=file)
+    while x >= 2 and not os.path.exists("go"):
+        time.sleep(0.05)
+    return -x
+
+items = list(map(int, sys.argv[2:]))
+print(list(getattr(arraynode, sys.argv[1])(call, items, executor="slurm", parallelism=2, dir="kept")))
+"""
+
+
+@pytest.mark.parametrize("how", ["map", "imap"])
+def test_calls_that_went_on_without_their_caller_are_not_made_again(slurm, tmp_path, how):
+    (ledger := tmp_path / "ledger").touch()
+    with subprocess.Popen([sys.executable, "-c", KILLED, how, *"012345"]) as caller:
+        try:
+            until(lambda: len(ledger.read_text().split()) == 4, 90)
+        finally:
+            caller.kill()
+    (tmp_path / "go").touch()
+    again = subprocess.check_output([sys.executable, "-c", KILLED, how, *"6543210"], timeout=120)
+    assert again == b"[-6, -5, -4, -3, -2, -1, 0]\n"
+    assert sorted(ledger.read_text().split()) == list("0123456")
+    assert slurm.queue() == []
+    assert {each.suffix for each in (tmp_path / "kept/data").iterdir()} == {".calls"}

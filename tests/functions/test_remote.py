@@ -1,5 +1,6 @@
 """A function's map on executors that run commands: an executor object, and pods."""
 
+import gzip
 import json
 import logging
 import os
@@ -79,14 +80,11 @@ def test_a_job_that_is_killed_keeps_its_answers(executor):
         with open("calls", "a") as file:
             file.write(item)
         if Path("calls").read_text() == "ab":
-            answers = Path(os.environ["ARRAYNODE_CHECKPOINT"], "answers")
-            while not answers.stat().st_size:
-                time.sleep(0.01)
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(60)
         return item
 
-    assert arraynode.map(call, "abc", batch=3, retries=1, executor=executor) == ["a", "b", "c"]
+    assert arraynode.map(call, "abc", parallelism=1, retries=1, executor=executor) == ["a", "b", "c"]
     assert sorted(Path("calls").read_text()) == ["a", "b", "b", "c"]
 
 
