@@ -112,6 +112,7 @@ def _fields_of(record: Any) -> dict[str, str] | None:
 
 
 def _type_of(hint: Any, place: str) -> str:
+    hint = getattr(hint, "__value__", hint)  # An alias that a `type` statement has made.
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (Annotated, Required):
         return "dir" if arguments[0] is Path and "dir" in arguments else _type_of(arguments[0], place)

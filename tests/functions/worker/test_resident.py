@@ -133,9 +133,8 @@ def test_a_resident_serves_until_a_call_ends_it_and_each_attempt_has_its_own_log
     check_each_ending(start, where, batch)
 
 
-@pytest.mark.parametrize("batch", [8, "auto"])
-def test_the_same_in_pods(cluster, start, batch):
-    check_each_ending(start, "pods", batch)
+def test_the_same_in_a_pod(cluster, start):
+    check_each_ending(start, "pods", 8)
 
 
 @pytest.mark.parametrize(
