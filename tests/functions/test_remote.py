@@ -294,6 +294,7 @@ def test_the_pods_of_a_folder_are_aborted_replaced_or_adopted(cluster, start, cl
     assert not cluster.pods()
     assert cli.status()["phase"].lower() == "aborted"
     replaced = kill_when_waiting(cluster, start(4, dir="run", parallelism=1))
+    Path("helper.py").write_text(HELPER.replace("0.05", "0.04"))
     (adopted,) = kill_when_waiting(cluster, start(3, dir="run"), other_than=replaced)
     caller = start(3, dir="run")
     let_go(cluster, adopted)
@@ -303,9 +304,9 @@ def test_the_pods_of_a_folder_are_aborted_replaced_or_adopted(cluster, start, cl
 
 
 def test_what_a_pod_lacks_is_named_and_memory_is_doubled(cluster, on_pods):
-    with pytest.raises(ValueError, match="no bucket"):
+    with pytest.raises(RuntimeError, match="no such bucket"):
         arraynode.map(abs, [1], **on_pods | {"output_prefix": "s3://no-such-bucket/run"})
-    with pytest.raises(RuntimeError, match=r"cannot run on this executor.*\n?.*not found: python3"):
+    with pytest.raises(RuntimeError, match=r"cannot run on this executor: .* has no python3"):
         arraynode.map(abs, [1], image=cluster.busybox_image, **on_pods)
     with pytest.raises(pickle.UnpicklingError, match="No module named 'pytest'"):
         arraynode.map(lambda _: pytest.__name__, [1], **on_pods)

@@ -7,7 +7,6 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from arraynode.functions.worker.pool import WorkerPool
 from arraynode.functions.worker.settings import Packed, Settings
@@ -23,24 +22,39 @@ class ParcelDesk:
 
     def __init__(self) -> None:
         self._pool: WorkerPool | None = None
-        self._answers: Any = tempfile.NamedTemporaryFile()  # noqa: SIM115 - it goes with the process
-        self._first, self._items, self._began, self._at_once = 0, list[Packed](), 0.0, 0
+        self._folder = tempfile.TemporaryDirectory(prefix="arraynode-")
+        self._settings_name, self._at_once = "", 0
+        self._first, self._items, self._began = 0, list[Packed](), 0.0
+        atexit.register(self._close_pool)
 
     def answer(self, calls: Path, shared: list[Path]) -> Path:
         """`shared` has the settings, and then the files that those and the calls name."""
-        if self._pool is None:
-            settings: Settings = pickle.loads(shared[0].read_bytes())
-            self._pool = WorkerPool(replace(settings, folder=str(shared[0].parent)), self._pack)
-            self._at_once = settings.concurrency
-            atexit.register(lambda pool: _echoed(pool.close()), self._pool)
+        pool, answers = self._pool_for(shared), Path(self._folder.name, "answers")
         self._first, attempt, self._items = pickle.loads(calls.read_bytes())
-        self._pool.queue.add(range(self._first, self._first + len(self._items)), attempt)
+        pool.queue.add(range(self._first, self._first + len(self._items)), attempt)
         self._began, messages = 0.0, list[Message]()
-        self._answers.seek(self._answers.truncate(0))
-        while not (self._pool.is_idle or any(each.kind == Kind.REFUSED for each in messages)):
-            append_block(self._answers, messages := _echoed(self._pool.turn(_TURN_SECONDS)))
-        append_block(self._answers, [Message(Kind.FINISHED, seconds=time.monotonic() - self._began)])
-        return Path(self._answers.name)
+        with answers.open("wb") as file:
+            while not (pool.is_idle or any(each.kind == Kind.REFUSED for each in messages)):
+                append_block(file, messages := _echoed(pool.turn(_TURN_SECONDS)))
+            append_block(file, [Message(Kind.FINISHED, seconds=time.monotonic() - self._began)])
+        return answers
+
+    def _pool_for(self, shared: list[Path]) -> WorkerPool:
+        """A caller that has taken over the jobs brings settings of its own."""
+        for link in Path(self._folder.name).iterdir():
+            link.unlink()
+        for file in shared:
+            Path(self._folder.name, file.name).symlink_to(file)
+        if self._pool is None or shared[0].name != self._settings_name:
+            self._close_pool()
+            settings: Settings = pickle.loads(shared[0].read_bytes())
+            self._settings_name, self._at_once = shared[0].name, settings.concurrency
+            self._pool = WorkerPool(replace(settings, folder=self._folder.name), self._pack)
+        return self._pool
+
+    def _close_pool(self) -> None:
+        if self._pool:
+            _echoed(self._pool.close())
 
     def _pack(self, indexes: range, _attempt: int) -> list[Packed]:
         self._began, start = self._began or time.monotonic(), indexes.start - self._first
