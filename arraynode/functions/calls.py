@@ -1,9 +1,9 @@
 """A map's calls as their caller knows them: the items, and what came back. Used on the caller's thread."""
 
 import json
+import marshal
 import math
 import pickle
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +20,7 @@ from arraynode.report.progress import ProgressLine, write_text
 from copilot.formats.calls import FAILURES, RESULTS, Kind, Message
 
 UNSTARTED, STARTED, RETURNED = range(3)
-_RUNS = [re.compile(re.escape(bytes([state])) + b"+") for state in range(3)]
+_FLAGS_OF = [bytes(each == state for each in range(256)) for state in range(3)]
 _KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED, Kind.DREW}
 
 
@@ -28,8 +28,10 @@ class Calls:
     def __init__(self, is_retried: Callable[[Exception], bool], display: ProgressLine) -> None:
         self.states = bytearray()
         """A byte an item. One that has failed stays STARTED until a saved status shows that."""
+        self.results: list[Any] = []
+        """Of a listed map: each result, or the exception of an item that is in `failed`."""
         self.ended: dict[int, Any] = {}
-        """By index, in the order in which they ended: results, and the exceptions that are in `failed`."""
+        """The same for a stream, by index and in the order in which they ended. Its consumer takes them."""
         self.failed: set[int] = set()
         self.failures: dict[Attempt, Outcome] = {}
         """Those that no saved status shows yet."""
@@ -45,22 +47,29 @@ class Calls:
         self._errors: dict[int, Exception] = {}
         self._warnings_seen: dict[Any, Any] = {}
 
-    def runs(self, state: int, indexes: range) -> list[range]:
+    def runs(self, state: int, indexes: range) -> Iterator[range]:
         """Those of the indexes that are in a state."""
-        return [range(*run.span()) for run in _RUNS[state].finditer(self.states, indexes.start, indexes.stop)]
+        flags, stop = self.states[indexes.start : indexes.stop].translate(_FLAGS_OF[state]) + b"\0", 0
+        while (start := flags.find(1, stop)) >= 0:
+            yield indexes[start : (stop := flags.find(0, start))]
 
     def mark(self, run: range, state: int) -> None:
         self.states[run.start : run.stop] = bytes([state]) * len(run)
 
+    @property
+    def returned(self) -> int:
+        return self.states.count(RETURNED)
+
     def restore(self, message: Message) -> None:
-        """Take a result, or many. Raises whatever its unpickling does."""
-        if message.kind == Kind.RETURNED_MANY:
-            self.ended.update(enumerate(json.loads(message.body), message.index))
-            self.mark(range(message.index, message.index + message.attempt), RETURNED)
+        """Take a result, or many. Raises whatever their unpickling does."""
+        if message.kind in (Kind.RETURNED_MANY, Kind.HELD):
+            values: list[Any] = (marshal if message.kind == Kind.HELD else json).loads(message.body)
         else:
-            index = message.index
-            self.ended[index] = self.live.pop(index) if index in self.live else pickle.loads(message.body)
-            self.states[index] = RETURNED
+            values = [
+                self.live.pop(message.index) if message.index in self.live else pickle.loads(message.body)
+            ]
+        self._end(message.index, values)
+        self.mark(range(message.index, message.index + len(values)), RETURNED)
 
     def refuse(self, index: int, attempt: int, error: Exception) -> None:
         """Fail an item that gets no call."""
@@ -90,13 +99,19 @@ class Calls:
         indexes = sorted(index for index in self._errors if index < status.size)
         for index, phase in zip(indexes, status.columns.phases(indexes), strict=True):
             if phase is SubtaskPhase.FAILED:
-                self.ended[index] = self._errors.pop(index)
+                self._end(index, [self._errors.pop(index)])
                 self.failed.add(index)
 
     def is_paused(self, index: int) -> bool:
         if self.not_before.get(index, math.inf) <= time.monotonic():
             del self.not_before[index]
         return index in self.not_before
+
+    def _end(self, first: int, values: list[Any]) -> None:
+        if self.results:
+            self.results[first : first + len(values)] = values
+        else:
+            self.ended.update(enumerate(values, first))
 
     def _take_other(self, message: Message) -> Iterator[Message]:
         """Yields the message if a folder stores it."""

@@ -89,6 +89,7 @@ class MapCall:
         self._arriving = arriving = items if isinstance(items, ArrivingItems) else None
         size = listed.size if listed else None
         self.calls.states += bytes(size or 0)
+        self.calls.results += [None] * (size or 0)
         store = self._open_store(map_spec(self._spec, self._options, size, keep_going=keep_going), listed)
         venue = self._open_venue(size)
         intake = (lambda: arriving.intake) if arriving else None
@@ -122,7 +123,7 @@ class MapCall:
     def why_it_ended(self) -> BaseException:
         """For a map that is done, and has not given all its results."""
         if self.calls.failed and not self._keeps_going:
-            return self.calls.ended[min(self.calls.failed)]  # type: ignore[no-any-return]
+            return self.calls.results[min(self.calls.failed)]  # type: ignore[no-any-return]
         if self._arriving and self._arriving.error and self.status.phase is not MapPhase.ABORTED:
             return self._arriving.error
         return RuntimeError(f"the map ended as {self.status.phase.label}: {self.status.reason}")

@@ -115,9 +115,8 @@ class FunctionFolder:
             if message.kind != Kind.BORROWED or newest.may_lend:
                 self._restore(message)
         succeeded = self.latest.status.columns.phase.find(SubtaskPhase.SUCCEEDED.value)
-        if len(calls.ended) < newest.journal.count_results() or not all(
-            map(calls.ended.__contains__, succeeded)
-        ):
+        has_lost = any(calls.states[index] != RETURNED for index in succeeded)
+        if has_lost or calls.returned < newest.journal.count_results():
             return False
         self.journal_name = os.path.basename(newest.journal.prefix)
         self._begin_writing().truncate(newest.journal.end)
@@ -152,16 +151,16 @@ class FunctionFolder:
 
     def add_results(self, pickles: Iterable[tuple[int, bytes]]) -> int:
         """Give these to the items that have none. Returns how many were used, once they are durable."""
-        before = len(self._calls.ended)
+        before = self._calls.returned
         self._keep_in_blocks(self._usable_among(pickles))
         self._sync()
-        return len(self._calls.ended) - before
+        return self._calls.returned - before
 
     def say_what_is_unused(self, *, has_all_items: bool) -> None:
         newest = self._newest
         if not (newest and newest.journal.count_results()) or newest.may_lend:
             return
-        if has_all_items and len(self._calls.ended) == len(self._calls.states):
+        if has_all_items and self._calls.returned == len(self._calls.states):
             return
         if names := newest.changes:
             more = f" and {len(names) - _CHANGES_SHOWN} more" if len(names) > _CHANGES_SHOWN else ""
@@ -170,7 +169,7 @@ class FunctionFolder:
             why = "other code made them"
         elif newest.has_other_items_code:
             why = "code that the items carry changed"
-        elif has_all_items and not self._calls.ended:
+        elif has_all_items and not self._calls.returned:
             why = "the items changed"
         else:
             return
@@ -206,7 +205,7 @@ class FunctionFolder:
         for index, body in pickles:
             message = Message(Kind.RETURNED, index, body=body)
             if index < len(calls.states) and calls.states[index] != RETURNED and self._restore(message):
-                yield message._replace(shown=show(calls.ended[index]))
+                yield message._replace(shown=show(calls.results[index]))
 
     def _restore(self, message: Message) -> bool:
         """A stored result that can no longer be unpickled is as good as missing."""

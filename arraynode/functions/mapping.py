@@ -83,9 +83,9 @@ def map(
         while not driver.status.done:
             driver.advance()
         calls = driver.calls
-        if len(calls.ended) < listed.size or (calls.failed and errors == "raise"):
+        if calls.returned + len(calls.failed) < listed.size or (calls.failed and errors == "raise"):
             raise driver.why_it_ended()
-    return list(builtins.map(calls.ended.__getitem__, range(listed.size)))
+    return calls.results
 
 
 def imap(

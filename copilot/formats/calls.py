@@ -58,10 +58,12 @@ class Kind(enum.IntEnum):
     """The worker makes no more calls, and is left to exit by itself."""
     DREW = 20
     """A call has drawn from the captured generator whose number is `index`. A journal keeps this."""
+    HELD = 21
+    """As RETURNED_MANY, but the list is marshalled, which is quicker. This is never stored."""
 
 
 FAILURES = frozenset({Kind.RAISED, Kind.UNSENDABLE, Kind.DIED})
-RESULTS = frozenset({Kind.RETURNED, Kind.RETURNED_MANY})
+RESULTS = frozenset({Kind.RETURNED, Kind.RETURNED_MANY, Kind.HELD})
 ANSWERS = FAILURES | {Kind.RETURNED}
 
 

@@ -1,23 +1,23 @@
 """Plain results of very quick calls, which a worker leaves in memory that its pool shares.
 
-They need no message each. Yet none is lost if a later call kills the worker, and none waits for a later call
-that is slow.
+They travel many to a message. Yet none is lost if a later call kills the worker, and none waits for a later
+call that is slow.
 """
 
-import io
-import marshal
 import mmap
 import os
 import struct
-from contextlib import suppress
 from typing import Any, BinaryIO
+
+from copilot.formats.calls import Kind, Message
 
 PLAIN = frozenset({type(None), bool, int, float, str})
 LONGEST_CHUNK = 16_384
-LARGEST_BYTES = 256
+MARSHAL_VERSION = 2
+"""In this version no value refers to an earlier one, so a count and the values make a list."""
+SIZE = 1 << 20
 _HEADER = struct.Struct("II")
 """The index of the first result, and how many there are."""
-SIZE = _HEADER.size + LONGEST_CHUNK * LARGEST_BYTES
 
 
 def new_memory() -> tuple[BinaryIO, str]:
@@ -35,25 +35,31 @@ def new_memory() -> tuple[BinaryIO, str]:
 
 
 class HeldResults:
-    """The worker's side. It writes each result with `marshal` to `memory`, and then sets the `header`."""
+    """The worker's side. It writes each result with `marshal` to `memory`, and then counts it in `header`."""
 
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, SIZE)
         self.header = memoryview(self.memory)[: _HEADER.size].cast("I")
-        self.values: list[Any] = []
 
     def begin(self, index: int) -> None:
         self.header[1], self.header[0] = 0, index
         self.memory.seek(_HEADER.size)
 
+    def take(self, started_at: float) -> Message:
+        return _message(
+            self.header[0], self.header[1], self.memory[_HEADER.size : self.memory.tell()], started_at
+        )
 
-def peek(memory: BinaryIO, wanted: range) -> tuple[int, list[Any]]:
-    """The pool's side: the first index and the values, unless none is wanted or the worker has moved on."""
-    first, count = _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, 0))
+
+def peek(memory: BinaryIO, wanted: range) -> list[Message]:
+    """The pool's side: what is held, unless none of it is wanted, or the worker has moved on."""
+    first, count = header = _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, 0))
     if count and first + count - 1 in wanted:
-        data = os.pread(memory.fileno(), count * LARGEST_BYTES, _HEADER.size)
-        if _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, 0)) == (first, count):
-            with suppress(EOFError, ValueError, TypeError):
-                stream = io.BytesIO(data)
-                return first, [marshal.load(stream) for _ in range(count)]
-    return first, []
+        data = os.pread(memory.fileno(), SIZE, _HEADER.size)
+        if _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, 0)) == header:
+            return [_message(first, count, data, 0)]
+    return []
+
+
+def _message(first: int, count: int, values: bytes, started_at: float) -> Message:
+    return Message(Kind.HELD, first, count, started_at, body=b"[" + count.to_bytes(4, "little") + values)

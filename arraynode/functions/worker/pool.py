@@ -3,7 +3,7 @@
 Items are handed to free workers in chunks. A pool has no thread: it acts only within `turn`.
 """
 
-import json
+import marshal
 import math
 import os
 import selectors
@@ -220,7 +220,7 @@ class WorkerPool:
             if (kind := message[0]) in ANSWERS:
                 worker.answer(message[1])
                 keep(message)
-            elif kind == Kind.RETURNED_MANY:
+            elif kind == Kind.HELD:
                 self._take_many(worker, message)
             elif kind == Kind.STARTED:
                 worker.started[message.index] = self._clock
@@ -247,7 +247,9 @@ class WorkerPool:
         chunk, stop = worker.chunk, message.index + message.attempt
         if stop - 1 in chunk:
             known, worker.chunk = chunk.start - message.index, range(stop, chunk.stop)
-            self._messages.append(many(chunk.start, json.loads(message.body)[known:]) if known else message)
+            if known or self._settings.is_kept:
+                message = many(chunk.start, marshal.loads(message.body)[known:], message.started_at)
+            self._messages.append(message)
 
     def _check(self, worker: _PoolMember) -> None:
         if worker.process.has_ended:

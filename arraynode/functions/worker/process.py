@@ -17,7 +17,7 @@ import copilot
 from arraynode.functions.worker import program
 from arraynode.functions.worker.held_results import SIZE, new_memory, peek
 from arraynode.functions.worker.program import CALL, PRINT_MARK
-from copilot.formats.calls import Kind, Message, decode, first_length, many
+from copilot.formats.calls import Kind, Message, decode, first_length
 
 # It leads the worker's process group, and ends the group when the caller's end of its stdin closes. Unlike
 # a thread in the worker, it acts even if the function never lets go of the interpreter's lock.
@@ -90,8 +90,7 @@ class WorkerProcess:
         return printed + messages if printed else messages
 
     def held_results(self, wanted: range) -> list[Message]:
-        first, values = peek(self._memory, wanted)
-        return [many(first, values)] if values else []
+        return peek(self._memory, wanted)
 
     def unfinished_lines(self) -> list[Message]:
         return [line for prints in self._prints.values() for line in prints.flush()]

@@ -27,10 +27,11 @@ from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.failures import timed_out, trace_of
 from arraynode.functions.worker.forwarding import all_handlers, forward_to_caller
 from arraynode.functions.worker.generators import CapturedGenerator
-from arraynode.functions.worker.held_results import LARGEST_BYTES, LONGEST_CHUNK, PLAIN, HeldResults
+from arraynode.functions.worker.held_results import MARSHAL_VERSION, PLAIN, HeldResults
+from arraynode.functions.worker.imports import ImportWatcher
 from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
 from arraynode.functions.worker.unpacking import Loaded, Unpacker
-from copilot.formats.calls import HEADER, Kind, encode, many
+from copilot.formats.calls import HEADER, Kind, encode
 from copilot.formats.shown import show
 from copilot.limits.capacity import threads_within_limit
 from copilot.limits.rate import RateLimiter
@@ -102,7 +103,7 @@ class _Call(NamedTuple):
 
 class _CallServer:
     def __init__(self, settings: Settings, answers: int, memory: int) -> None:
-        self._held, self._chunk_began = HeldResults(memory), 0.0
+        self._held = HeldResults(memory)
         self._settings, self._answers, self._lock = settings, answers, threading.RLock()
         self._limiter = RateLimiter(settings.per_second) if settings.per_second else None
         self._is_fork, self._marks_next = False, True
@@ -127,6 +128,8 @@ class _CallServer:
             error = pickle.UnpicklingError(f"the function cannot be unpickled: {describe(cause)}")
             self._send(Kind.REFUSED, body=pickle.dumps(error), shown=trace_of(cause))
             return False
+        # The caller's fingerprint covers what is loaded until now. The watcher slows down quick calls.
+        self._imports = ImportWatcher() if self._settings.is_kept else None
         self._follow_listeners()
         self._is_async, before = _is_async(unpacker.function), all_handlers()
         try:
@@ -170,48 +173,51 @@ class _CallServer:
 
     def _call_in_turn(self, first: int, attempt: int, items: list[Packed], deadline: float) -> None:
         """The loop of `_call`, with a short way for the plain items and results of very quick calls."""
-        settings, unpacker, self._chunk_began = self._settings, self._unpacker, time.time()
-        is_plain = not (attempt or self._limiter or settings.timeout_seconds or unpacker.generators())
-        is_plain, done = is_plain and set(map(type, items)).isdisjoint((Pickled, Submitted)), 0
+        settings, done = self._settings, 0
+        is_watched = attempt or self._limiter or settings.timeout_seconds or self._unpacker.generators()
+        is_plain = not is_watched and set(map(type, items)).isdisjoint((Pickled, Submitted))
         while done < len(items):
             if done and time.time() > deadline:
-                self._send_held()
                 self._send(Kind.PAUSED)
                 return
             if is_plain and not self._marks_next:
-                done = self._call_quickly(first + done, islice(items, done, None), deadline) - first
+                done += self._call_quickly(first + done, islice(items, done, None))
             else:
                 if call := self._loaded(first + done, attempt, items[done]):
                     self._call(call)
                 done += 1
-        self._send_held()
 
-    def _call_quickly(self, first: int, items: Iterable[Any], deadline: float) -> int:
-        """Returns the index of the first item that it has not called."""
-        function, held, clock = self._unpacker.function, self._held, time.time
-        function = partial(function, *self._unpacker.made) if self._unpacker.made else function
-        write, header, keep, dumps = held.memory.write, held.header, held.values.append, marshal.dumps
-        spreads, is_kept, started_at, count = self._settings.spreads, self._settings.is_kept, clock(), 0
-        self._send_held()
+    def _call_quickly(self, first: int, items: Iterable[Any]) -> int:
+        """Go on until a call is slow, fails, or has a result that cannot be held. Returns their number."""
+        function, made, held = self._unpacker.function, self._unpacker.made, self._held
+        function = partial(function, *made) if made else function
+        write, header, dumps, clock = held.memory.write, held.header, marshal.dumps, time.time
+        spreads, is_kept, count = self._settings.spreads, self._settings.is_kept, 0
         held.begin(first)
-        for item in items:
-            if is_kept:
-                _call.set((first + count, 0))
-            try:
+        began = started_at = clock()
+        try:
+            for item in items:
+                if is_kept:
+                    _call.set((first + count, 0))
                 result = function(*item) if spreads else function(item)
-            except BaseException as error:
-                self._fail(Kind.RAISED, first + count, 0, started_at, error)
-                return first + count + 1
-            now = clock()
-            is_held = now - started_at < _TRIVIAL_SECONDS and now < deadline and type(result) in PLAIN
-            if not is_held or len(data := dumps(result)) > LARGEST_BYTES or count == LONGEST_CHUNK:
-                self._finish(_Call(first + count, 0, lambda: result, [], False, False), started_at)  # noqa: B023
-                return first + count + 1
-            write(data)
-            keep(result)
-            header[1] = count = count + 1
-            started_at = now
-        return first + count
+                if (now := clock()) - started_at > _TRIVIAL_SECONDS or type(result) not in PLAIN:
+                    break
+                try:
+                    write(dumps(result, MARSHAL_VERSION))
+                except ValueError:  # The memory is full.
+                    break
+                header[1] = count = count + 1
+                started_at = now
+            else:
+                self._send_held(began)
+                return count
+        except BaseException as error:
+            self._send_held(began)
+            self._fail(Kind.RAISED, first + count, 0, started_at, error)
+        else:
+            self._send_held(began)
+            self._finish(_Call(first + count, 0, partial(_itself, result), [], False, False), started_at)
+        return count + 1
 
     def _loaded(self, index: int, attempt: int, item: Packed) -> _Call | None:
         """None if the call is answered already."""
@@ -399,15 +405,18 @@ class _CallServer:
         body: bytes,
         shown: bytes,
     ) -> None:
-        self._send_held()
-        if self._settings.is_kept and (files := self._unpacker.imports.take()):
-            self._send(Kind.IMPORTED, body=json.dumps(files).encode())
+        self._send_earlier()
         self._marks_next = seconds > _TRIVIAL_SECONDS
         header = HEADER.pack(kind, index, attempt, started_at, seconds, len(body), len(shown))
         self._write(header + body + shown)
 
-    def _send_held(self) -> None:
-        """All that comes before an answer: what was printed, and the results of earlier calls."""
+    def _send_held(self, started_at: float) -> None:
+        self._send_earlier()
+        if self._held.header[1]:
+            self._write(encode([self._held.take(started_at)]))
+
+    def _send_earlier(self) -> None:
+        """All that comes before an answer: what was printed, and which files were imported."""
         try:
             self._streams[0].flush()
             self._streams[1].flush()
@@ -415,9 +424,8 @@ class _CallServer:
             pass  # The function has closed one.
         if self._is_fork:
             os._exit(0)  # The function forked, and returned twice.
-        if self._held.values:
-            self._write(encode([many(self._held.header[0], self._held.values, self._chunk_began)]))
-            self._held.values.clear()
+        if self._imports and (files := self._imports.take()):
+            self._send(Kind.IMPORTED, body=json.dumps(files).encode())
 
     def _forward(self, kind: Kind, body: bytes, line: str) -> None:
         if self._is_fork:
@@ -481,6 +489,10 @@ class _CallServer:
         while True:
             time.sleep(every_seconds)
             self._send(Kind.FINISHED, NO_CALL[0])
+
+
+def _itself(value: object) -> object:
+    return value
 
 
 def _is_async(function: object) -> bool:

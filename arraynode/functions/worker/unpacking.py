@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from arraynode.functions.worker.errors import describe, reduce_error
 from arraynode.functions.worker.generators import CapturedGenerator
-from arraynode.functions.worker.imports import ImportWatcher
 from arraynode.functions.worker.modules import OwnModules
 from arraynode.functions.worker.own_code import own_globals, own_modules
 from arraynode.functions.worker.pickler import Pickler, is_sentinel
@@ -71,7 +70,6 @@ class Unpacker:
         (self.function, self.setup), self.made = self.loaded.value, list[Any]()
         """`made` is for the result of `setup`, so that it goes as a script's globals do."""
         self._sentinels = functools.lru_cache(1)(lambda _: own_globals(is_sentinel))
-        self.imports = ImportWatcher()  # Last: the caller's fingerprint covers what is loaded until now.
 
     def load(self, pickled: Pickled) -> Loaded:
         if pickled.modules and pickled.modules[0] != self._token:
