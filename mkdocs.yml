@@ -39,6 +39,7 @@ nav:
   - Guides:
       - guides/shell.md
       - guides/python.md
+      - guides/pools.md
       - guides/chaining.md
       - guides/kubernetes.md
       - guides/slurm.md

@@ -12,7 +12,7 @@ from arraynode.functions.worker.pool import WorkerPool
 from arraynode.functions.worker.settings import Packed, Settings
 from copilot.formats.calls import Kind, Message, append_block
 
-PARCEL_SECONDS = 0.25
+PARCEL_SECONDS = 0.4
 """A parcel holds about this much work. After twice as long, its calls that have not begun are left out."""
 _TURN_SECONDS = 0.05
 
