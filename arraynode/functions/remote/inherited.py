@@ -8,10 +8,13 @@ from pathlib import Path
 
 from arraynode.functions.remote.jobs import PARCELS
 from copilot.formats.calls import Kind, Message, single
+from copilot.formats.documents import compact_json, parse_document
+
+VERSION = 1
 
 
 def note_keys(home: Path, parcel: int, keys: dict[int, str]) -> None:
-    (home / PARCELS / str(parcel)).write_text(json.dumps(list(keys.items())))
+    (home / PARCELS / str(parcel)).write_text(compact_json({"version": VERSION, "keys": list(keys.items())}))
 
 
 def noted_keys(home: Path) -> dict[int, dict[int, str]]:
@@ -19,7 +22,7 @@ def noted_keys(home: Path) -> dict[int, dict[int, str]]:
     parcels = {}
     for path in (home / PARCELS).glob("*"):
         with suppress(ValueError):
-            parcels[int(path.name)] = dict(json.loads(path.read_bytes()))
+            parcels[int(path.name)] = dict(parse_document(path.read_bytes(), str(path), VERSION)["keys"])
     return parcels
 
 
