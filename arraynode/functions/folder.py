@@ -3,7 +3,7 @@
     python-map.json   the format's version
     run.db            the spec, settings and status of the latest map
     data/<n>.calls    the journal of each map
-    jobs.db, parcels/ while an executor has jobs of it: see `remote.py`
+    jobs.db, parcels/ while an executor has jobs of it: see `remote/`
 
 A new map's journal gets copies of the results that the folder has for its items. A journal whose results
 have all been copied under the same code is then removed.
@@ -25,7 +25,6 @@ from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.items import Described, without_code
 from arraynode.hosting.places.folder import PYTHON_MAP, STORE, RunFolder
-from arraynode.hosting.settings.record import Function
 from arraynode.hosting.stores import lock
 from arraynode.hosting.stores.folder import DEFAULT_PREFIX
 from arraynode.report.progress import write_text
@@ -79,7 +78,7 @@ class FunctionFolder:
     def __init__(
         self, path: Path, code: Fingerprint, calls: Calls, stack: ExitStack, *, reuses_any: bool
     ) -> None:
-        self.path, self._code, self._calls, self._stack = path, code, calls, stack
+        self.path, self.code, self._calls, self._stack = path, code, calls, stack
         _take(path, stack)
         self.home = home = path.absolute()
         self.latest: RunFolder | None = None
@@ -116,16 +115,15 @@ class FunctionFolder:
             if message.kind != Kind.BORROWED or newest.may_lend:
                 self._restore(message)
         succeeded = self.latest.status.columns.phase.find(SubtaskPhase.SUCCEEDED.value)
-        if len(calls.ended) < newest.journal.count_results() or not all(
-            map(calls.ended.__contains__, succeeded)
-        ):
+        has_lost = any(calls.states[index] != RETURNED for index in succeeded)
+        if has_lost or calls.returned < newest.journal.count_results():
             return False
         self.journal_name = os.path.basename(newest.journal.prefix)
         self._begin_writing().truncate(newest.journal.end)
         return True
 
     def begin_map(self) -> None:
-        code = compact_json({"version": JOURNAL_VERSION, "parts": self._code.parts}).encode()
+        code = compact_json({"version": JOURNAL_VERSION, "parts": self.code.parts}).encode()
         imports = [compact_json(each.journal.imports).encode() for each in self._usable if not each.changes]
         messages = [Message(Kind.CODE, body=code), *(Message(Kind.IMPORTED, body=each) for each in imports)]
         append_block(
@@ -142,9 +140,10 @@ class FunctionFolder:
         if self._usable:
             self._keep_in_blocks(self._results_for(first, items.keys))
 
-    def record(self, name: str) -> Function:
-        """What tells the commands where this map's calls are."""
-        return Function(name=name, journal=self.journal_name)
+    @property
+    def has_same_code(self) -> bool:
+        """Whether the folder's latest map ran this call's code."""
+        return bool(self._newest and not self._newest.changes)
 
     @property
     def is_first_map(self) -> bool:
@@ -152,16 +151,16 @@ class FunctionFolder:
 
     def add_results(self, pickles: Iterable[tuple[int, bytes]]) -> int:
         """Give these to the items that have none. Returns how many were used, once they are durable."""
-        before = len(self._calls.ended)
+        before = self._calls.returned
         self._keep_in_blocks(self._usable_among(pickles))
         self._sync()
-        return len(self._calls.ended) - before
+        return self._calls.returned - before
 
     def say_what_is_unused(self, *, has_all_items: bool) -> None:
         newest = self._newest
         if not (newest and newest.journal.count_results()) or newest.may_lend:
             return
-        if has_all_items and len(self._calls.ended) == len(self._calls.states):
+        if has_all_items and self._calls.returned == len(self._calls.states):
             return
         if names := newest.changes:
             more = f" and {len(names) - _CHANGES_SHOWN} more" if len(names) > _CHANGES_SHOWN else ""
@@ -170,7 +169,7 @@ class FunctionFolder:
             why = "other code made them"
         elif newest.has_other_items_code:
             why = "code that the items carry changed"
-        elif has_all_items and not self._calls.ended:
+        elif has_all_items and not self._calls.returned:
             why = "the items changed"
         else:
             return
@@ -206,7 +205,7 @@ class FunctionFolder:
         for index, body in pickles:
             message = Message(Kind.RETURNED, index, body=body)
             if index < len(calls.states) and calls.states[index] != RETURNED and self._restore(message):
-                yield message._replace(shown=show(calls.ended[index]))
+                yield message._replace(shown=show(calls.results[index]))
 
     def _restore(self, message: Message) -> bool:
         """A stored result that can no longer be unpickled is as good as missing."""
@@ -229,7 +228,7 @@ class FunctionFolder:
             closing(CallJournal(os.fspath(self.home / DEFAULT_PREFIX / name)))
         )
         changes = (
-            self._code.changes_since(journal.code, journal.imports)
+            self.code.changes_since(journal.code, journal.imports)
             if journal.code or journal.size
             else ["the function"]
         )
