@@ -24,6 +24,7 @@ class Uses:
         self.digest = code_digest(code)
         self.globals: dict[str, list[Chain]] = defaultdict(list)
         self.locals: dict[str, list[Chain]] = defaultdict(list)
+        self.stored_globals: list[str] = []
         self.imports: list[tuple[str, Chain, str | None]] = []
         """The module, the way from there to what is imported, and the local variable that gets it."""
         self.words: set[str] = set()
@@ -32,6 +33,7 @@ class Uses:
             steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
             self._read_loads(steps)
             self._read_imports(steps, each)
+            self.stored_globals += [step.argval for step in steps if step.opname == "STORE_GLOBAL"]
             self.words |= {step.argval for step in steps if isinstance(step.argval, str)}
         for name in re.findall(r"@(\w+)", " ".join(sorted(self.words))):  # As in DataFrame.query("a < @MAX").
             self.globals[name].append(())

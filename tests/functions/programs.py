@@ -38,7 +38,9 @@ def interpreter():
     """Gives a function that runs a program in a folder, and asserts that it succeeds."""
     command = [sys.executable, "-P", "-c", _SERVER, __file__]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as server:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+    ) as server:
 
         def run(program, folder):
             for section in f"\n{program}".split("\n---")[1:] or [f"\n{program}"]:

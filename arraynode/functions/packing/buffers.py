@@ -4,16 +4,19 @@ import hashlib
 import itertools
 import os
 import pickle
+import sys
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, BinaryIO
 
 from arraynode.functions.worker.held_results import new_memory
+from arraynode.functions.worker.pickler import Reduced, base_of
 from arraynode.functions.worker.settings import Packed, Pickled, Submitted
-from arraynode.functions.worker.unpacking import view_of_file
+from arraynode.functions.worker.unpacking import view_of
 
 LARGE_BYTES = 1 << 20
 _MOST_FILES = 128
@@ -58,8 +61,10 @@ class SharedFiles:
         """Returns None for a buffer that is to travel as a copy."""
         if not must and len(data) < LARGE_BYTES:
             return None
-        if (found := self._find(data)) or (len(self._files) >= _MOST_FILES and not must):
+        if found := self._find(data):
             return found
+        if not must and len(self._files) >= _MOST_FILES:
+            return None
         file, path = new_memory()
         file.write(data)
         file.flush()
@@ -78,13 +83,32 @@ class SharedFiles:
 
     def _find(self, data: memoryview) -> SharedFile | None:
         sample = _sample(data)
-        return next(
-            (each for key, each in list(self._files.items()) if key[0] == sample and each.holds(data)), None
-        )
+        alike = (file for (its_sample, _), file in list(self._files.items()) if its_sample == sample)
+        return next((file for file in alike if file.holds(data)), None)
 
 
 def _sample(data: memoryview) -> int:
+    """Its length, and a checksum of some 250 bytes from all over it."""
     return len(data) << 32 | zlib.crc32(data[:: len(data) // 251 + 1].tobytes())
+
+
+class BufferList:
+    """The files that hold the large buffers of one pickle."""
+
+    def __init__(self, shared: SharedFiles) -> None:
+        self._shared = shared
+        self.files: list[SharedFile] = []
+        self.known: dict[int, tuple[SharedFile | None, object]] = {}
+        """By the id of its owner, each buffer that was met. It is held, so that the id stays its own."""
+
+    def take(self, buffer: pickle.PickleBuffer) -> bool:
+        """A `buffer_callback`: returns whether the pickle must hold the buffer itself."""
+        data = buffer.raw()
+        if id(data.obj) not in self.known:
+            self.known[id(data.obj)] = self._shared.share(data), data
+        if file := self.known[id(data.obj)][0]:
+            self.files.append(file)
+        return file is None
 
 
 def files_of(packed: Packed) -> Iterator[SharedFile]:
@@ -96,24 +120,50 @@ def files_of(packed: Packed) -> Iterator[SharedFile]:
                 yield from (each, *each.needs)
 
 
-def reduce_array(numpy: Any, array: Any, *, shares_disk: bool) -> Any:
+def shared_bases(arrays: list[Any], kinds: set[type]) -> set[int]:
+    """The ids of the arrays that are to travel in place of their views, so that a write to one shows in all.
+
+    A base travels only if that makes the pickle no larger. `kinds` has the types in the pickle.
+    """
+    # Tables of pandas share memory until one is written to, and their pickles forget to copy it then.
+    if len(arrays) < 2 or any(str(kind.__module__).startswith("pandas") for kind in kinds):
+        return set()
+    views = defaultdict(list)
+    for array in arrays:
+        base = base_of(array)
+        if type(base) is sys.modules["numpy"].ndarray and base.flags.forc and not base.dtype.hasobject:
+            views[id(base), base.nbytes].append(array.nbytes)
+    return {key for (key, size), sizes in views.items() if len(sizes) > 1 and sum(sizes) >= size > 0}
+
+
+def reduce_array(array: Any, bases: Container[int], *, shares_disk: bool) -> Any:
     """A memmap is the same file, and a large array with gaps is made whole so that it can be shared."""
-    whole = array
-    while isinstance(whole.base, numpy.ndarray):
-        whole = whole.base
-    is_mapped = isinstance(whole, numpy.memmap) and whole.mode in ("r", "r+", "w+")
-    if is_mapped and shares_disk and array.size and _is_still_there(whole):
-        mode = "r+" if array.flags.writeable else "r"
-        start = array.ctypes.data - whole.ctypes.data
-        file = whole.filename, "u1", mode, whole.offset, whole.nbytes
-        return view_of_file, (file, type(array), array.shape, array.dtype, start, array.strides)
-    if is_mapped and array.size:
+    numpy, base = sys.modules["numpy"], base_of(array)
+    if array.size and id(base) in bases and array is not base:
+        return _reduce_view(array, base, base)
+    if array.size and isinstance(base, numpy.memmap) and base.mode in ("r", "r+", "w+"):
+        if shares_disk and _is_still_there(base):
+            file = base.filename, "u1", "r+" if array.flags.writeable else "r", base.offset, base.nbytes
+            return _reduce_view(array, base, Reduced((numpy.memmap, file)))
         # A write would go to the copy, so the worker gets one that refuses it.
         array = numpy.asarray(array if array.flags.forc else array.copy()).view()
         array.flags.writeable = False
     elif type(array) is numpy.ndarray and array.nbytes >= LARGE_BYTES and not array.flags.forc:
         array = array.copy("K")
     return array.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _reduce_view(view: Any, base: Any, pickled_as: object) -> Any:
+    start = view.ctypes.data - base.ctypes.data
+    return view_of, (
+        pickled_as,
+        type(view),
+        view.shape,
+        view.dtype,
+        start,
+        view.strides,
+        view.flags.writeable,
+    )
 
 
 def _is_still_there(memmap: Any) -> bool:

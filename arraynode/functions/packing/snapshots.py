@@ -1,187 +1,194 @@
 """Describes the user's own modules as they are in memory, for `worker/modules.py` to compare with."""
 
 import pickle
+import pkgutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from arraynode.functions.packing.buffers import SharedFile, SharedFiles, files_of
-from arraynode.functions.packing.sources import OwnSources, words_of
-from arraynode.functions.worker.comparing import Comparison, attributes_of, shape_of, value_at
+from arraynode.functions.packing.buffers import SharedFile, files_of
+from arraynode.functions.packing.sources import words_of
+from arraynode.functions.packing.tracer import Destination, Tracer
+from arraynode.functions.worker.comparing import Comparison, names_in, shape_of, value_at
 from arraynode.functions.worker.errors import describe
-from arraynode.functions.worker.modules import Group, Snapshot
+from arraynode.functions.worker.generators import Label
+from arraynode.functions.worker.modules import Group, Snapshot, fill_hole
 from arraynode.functions.worker.pickler import Place, has_identity, place_of
-from arraynode.functions.worker.settings import Pickled
+from arraynode.functions.worker.settings import SCALARS, Pickled
 
 MOST_BUILT_BYTES = 64 << 20
 """A larger value is not sent if the module's import builds it."""
-_SET_BY_PYTHON = {
-    *(
-        "__builtins__",
-        "__cached__",
-        "__file__",
-        "__loader__",
-        "__path__",
-        "__spec__",
-        "__package__",
-        "__name__",
-    ),
-    *("__annotations__", "__annotate__", "__conditional_annotations__", "__warningregistry__"),
-}
 _READS_ANY_NAME = {"getattr", "vars", "globals", "eval", "__dict__"}
 
 
-@dataclass
-class Needs:
-    """What a pickle refers to."""
+class _Values:
+    """What some places held when a snapshot was taken."""
 
-    modules: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)
+    def __init__(self, places: list[Place], installed: dict[int, str]) -> None:
+        self.places, self._installed = places, installed
+        self.values = list(map(value_at, places))
+        self.comparison = Comparison.of(self.values, installed)
+        self.words = {name.partition(".")[0] for _, name in places}
+        """Code that uses one of the places has one of these."""
+        self._stateless = self.values[0] if len(places) == 1 and _is_stateless(self.values[0]) else self
+
+    def have_changed(self) -> bool:
+        if value_at(self.places[0]) is self._stateless and _is_stateless(self._stateless):
+            return False
+        now = Comparison.of(list(map(value_at, self.places)), self._installed)
+        return now.digest != self.comparison.digest
 
 
-DumpGroup = Callable[[list[Any], Comparison, dict[int, str]], tuple[Pickled, Needs]]
+def _is_stateless(value: Any) -> bool:
+    if type(value) is FunctionType:
+        return not (value.__defaults__ or value.__kwdefaults__ or value.__closure__ or vars(value))
+    return type(value) in SCALARS or type(value) is ModuleType
 
 
 class ModuleSnapshots:
     """Keeps one snapshot, and takes another when more is needed, or when a value in use has changed."""
 
     def __init__(
-        self, files: SharedFiles, dump: DumpGroup, number_of: Callable[[Any], tuple[int, int]]
+        self,
+        destination: Destination,
+        dump: Callable[[list[Any], dict[int, Any]], tuple[Pickled, Tracer]],
+        label_of: Callable[[Any], Label],
     ) -> None:
-        self._files, self._dump, self._number_of = files, dump, number_of
-        self._sources = OwnSources()
-        self.found = self._sources.found
+        self._files, self._sources = destination.files, destination.sources
+        self._dump, self._label_of = dump, label_of
+        self._snapshot = Snapshot({}, [], [], {}, {}, [], [])
         self._installed: dict[int, str] = {}
-        self._watched: list[tuple[list[Place], list[Any], Comparison]] = []
+        self._watched: list[_Values] = []
         self._sizes: list[tuple[Any, int]] = []
-        self._imported: set[str] = set()
-        self._covered = 0
-        self._unreached: set[str] = set()
+        self._unwatched_words: set[str] = set()
+        self.has_setup = False
         self.latest: tuple[str, SharedFile] | None = None
         self.words: set[str] = set()
         """Those of all the code that the functions can reach."""
 
-    def cover(self, needs: Needs, *, looks_again: bool) -> None:
-        self.words |= needs.words
-        self._sources.add(needs.modules, needs.words)
-        is_outdated = needs.words & self._unreached or (looks_again and self._has_changed())
-        while is_outdated or self._covered < len(self.found):
-            is_outdated, self._covered = False, 0
-            more = self._take()
-            self._covered = len(self.found)
-            self._sources.add(more.modules, more.words)
+    def cover(self, modules: set[str], words: set[str]) -> None:
+        """Make `latest` serve a pickle that refers to these modules, and whose code has these words."""
+        self.words |= words
+        self._sources.add(modules, words)
+        if words & self._unwatched_words:
+            self._take()
+        # The values in a snapshot may refer to further modules.
+        while len(self._snapshot.sources) < len(self._sources.found):
+            self._take()
 
-    def is_by_value(self, module: str) -> bool:
-        """Whether workers do not run the module's source, so that its classes must be copied."""
-        return module in self.found and not self.found[module].sent.is_run
+    def add_script_classes(self, classes: Pickled) -> None:
+        self._snapshot.script_classes.append(classes)
+        self._publish()
 
-    def _has_changed(self) -> bool:
-        if self._imported != self.found.keys() & sys.modules.keys():
-            return True
-        if any(len(vars(owner)) != size for owner, size in self._sizes):
-            return True
-        for places, values, then in self._watched:
-            now = [value_at(place) for place in places]
-            is_bare_code = type(now[0]) is FunctionType and not (now[0].__defaults__ or now[0].__closure__)
-            if (
-                not (is_bare_code and now == values)
-                and Comparison.of(now, self._installed).digest != then.digest
-            ):
-                return True
-        return False
+    def renew(self) -> bool:
+        """Take another snapshot if the caller has changed something in use, and return whether it has."""
+        has_changed = (
+            len(self._snapshot.imported) != len(self._sources.found.keys() & sys.modules.keys())
+            or any(len(vars(owner)) != size for owner, size in self._sizes)
+            or any(each.have_changed() for each in self._watched)
+        )
+        if has_changed:
+            self._take()
+        return has_changed
 
-    def _take(self) -> Needs:
-        """Returns what the values refer to, which the snapshot has to cover as well."""
-        more, found = Needs(), self.found.copy()
-        imported = [name for name in sys.modules.copy() if name in found]
-        self._imported = set(imported)
-        self._installed = {
-            id(value): f"{home}:{name}"
-            for source in found.values()
-            for home in sorted(source.imports_from & sys.modules.keys() - found.keys() - {"__main__"})
-            for name, value in vars(sys.modules[home]).copy().items()
-            if name in source.words and has_identity(value) and not callable(value)
-        }
-        classes: dict[Place, tuple[str, list[str]]] = {}
-        joined = self._joined([place for name in imported for place in self._places_in(name, classes)])
-        reached = self._reached(joined)
-        groups = [self._group(places, each, id(each) in reached, more) for places, each in joined]
-        watches_all = self.words & _READS_ANY_NAME
-        self._watched = [
-            (p, list(map(value_at, p)), each) for p, each in joined if watches_all or id(each) in reached
-        ]
-        self._sizes = [
-            (each, len(vars(each))) for each in (*map(sys.modules.get, imported), *map(value_at, classes))
-        ]
-        self._unreached = {n.partition(".")[0] for p, each in joined if id(each) not in reached for _, n in p}
-        self._unreached |= set() if watches_all else _READS_ANY_NAME
-        sources = {name: each.sent for name, each in found.items()}
-        data = pickle.dumps(Snapshot(sources, imported, list(self._installed.values()), classes, groups))
-        file = self._files.share(memoryview(data), must=True)
+    def _take(self) -> None:
+        sources = {name: each.sent for name, each in self._sources.found.items()}
+        imported = [name for name in sys.modules.copy() if name in sources]
+        self._installed = dict(self._taken_from_installed())
+        installed, script_classes = list(self._installed.values()), self._snapshot.script_classes
+        snapshot = self._snapshot = Snapshot(sources, imported, installed, {}, {}, [], script_classes)
+        joined = self._joined([place for name in imported for place in self._places_in((name, ""))])
+        unreached = self._unreached(joined)
+        reads_any_name = bool(self.words & _READS_ANY_NAME)
+        self._watched, self._unwatched_words = [], set() if reads_any_name else set(_READS_ANY_NAME)
+        for each in joined:
+            group, watched = self._group(each, is_reached=each not in unreached)
+            snapshot.groups.append(group)
+            if each in unreached:
+                self._unwatched_words |= each.words
+            if reads_any_name or each not in unreached:
+                self._watched.append(watched)
+        self._sizes = [(owner, len(vars(owner))) for owner in map(value_at, snapshot.names)]
+        self._publish()
+
+    def _publish(self) -> None:
+        snapshot = self._snapshot
+        file = self._files.share(memoryview(pickle.dumps(snapshot)), must=True)
         assert file is not None
-        file.needs = [each for group in groups for each in files_of(group.values)]
+        pickles = *(group.values for group in snapshot.groups), *snapshot.script_classes
+        file.needs = [each for pickled in pickles for each in files_of(pickled)]
         self.latest = uuid.uuid4().hex, file
-        return more
 
-    def _places_in(self, module: str, classes: dict[Place, tuple[str, list[str]]]) -> Iterator[Place]:
-        """Its globals, with the attributes of each of its classes in place of that class."""
-        scope, is_run = vars(sys.modules[module]).copy(), self.found[module].sent.is_run
-        names = [name for name in scope if name not in _SET_BY_PYTHON]
-        for name in names:
-            value = value_at(place := (module, name))
-            if is_run and issubclass(type(value), type) and place_of(value) == place:
-                classes[place] = shape_of(value), attributes_of(value)
-                names += [f"{name}.{each}" for each in classes[place][1]]
-            elif value is not sys.modules.get(f"{module}.{name}", self):  # An import binds a submodule.
+    def _taken_from_installed(self) -> Iterator[tuple[int, str]]:
+        """The id and the name of each object that a module may have imported from an installed package."""
+        found = self._sources.found
+        for source in found.values():
+            for home in sorted(source.outline.imports_from):
+                if home in sys.modules and home not in found and home != "__main__":
+                    for name, value in vars(sys.modules[home]).copy().items():
+                        if name in source.outline.words and has_identity(value) and not callable(value):
+                            yield id(value), f"{home}:{name}"
+
+    def _places_in(self, owner: Place) -> Iterator[Place]:
+        """The names in a module or a class, with the attributes of each class in place of that class."""
+        module, prefix = owner
+        self._snapshot.names[owner] = names_in(value_at(owner))
+        for name in self._snapshot.names[owner]:
+            value = value_at(place := (module, f"{prefix}.{name}" if prefix else name))
+            is_class = issubclass(type(value), type) and place_of(value) == place
+            if is_class and self._snapshot.sources[module].is_run:
+                self._snapshot.shapes[place] = shape_of(value)
+                yield from self._places_in(place)
+            else:
                 yield place
 
-    def _joined(self, places: list[Place]) -> list[tuple[list[Place], Comparison]]:
+    def _joined(self, places: list[Place]) -> list[_Values]:
         """The places in groups that share no object."""
-        alone = {place: Comparison.of([value_at(place)], self._installed) for place in places}
-        groups, holders = {place: [place] for place in places}, dict[int, Place]()
-        for place, comparison in alone.items():
-            for other in {holders.setdefault(each, place) for each in comparison.objects}:
-                if (ours := groups[place]) is not (theirs := groups[other]):
+        alone = {place: _Values([place], self._installed) for place in places}
+        group_of = {place: [place] for place in places}
+        first_holder: dict[int, Place] = {}
+        for place in places:
+            for key in alone[place].comparison.objects:
+                ours, theirs = group_of[place], group_of[first_holder.setdefault(key, place)]
+                if ours is not theirs:
                     theirs += ours
-                    groups |= dict.fromkeys(ours, theirs)
-        return [
-            (each, Comparison.of(list(map(value_at, each)), self._installed) if each[1:] else alone[each[0]])
-            for each in {id(each): each for each in groups.values()}.values()
-        ]
+                    group_of |= dict.fromkeys(ours, theirs)
+        groups = [group for place, group in group_of.items() if group[0] == place]
+        return [alone[group[0]] if len(group) == 1 else _Values(group, self._installed) for group in groups]
 
-    def _reached(self, joined: list[tuple[list[Place], Comparison]]) -> set[int]:
-        """The ids of the comparisons whose names the functions' code has among its words, directly or not."""
-        reached: set[int] = set()
-        while new := [
-            each
-            for places, each in joined
-            if id(each) not in reached and any(name.partition(".")[0] in self.words for _, name in places)
-        ]:
-            reached.update(map(id, new))
-            for each in new:
-                self.words.update(*map(words_of, each.code))
-                kinds = (kind for one in each.definitions for kind in getattr(one, "__mro__", ()))
-                self.words.update(kind.__qualname__.partition(".")[0] for kind in kinds)
-        return reached
+    def _unreached(self, joined: list[_Values]) -> set[_Values]:
+        """Those that no code which the functions can reach names. That code's words join `words`."""
+        unreached = set(joined)
+        while reached := [each for each in unreached if not each.words.isdisjoint(self.words)]:
+            unreached.difference_update(reached)
+            for each in reached:
+                self.words.update(*map(words_of, each.comparison.code))
+                for kind in each.comparison.classes:
+                    self.words.update(base.__qualname__.partition(".")[0] for base in kind.__mro__)
+        return unreached
 
-    def _group(self, places: list[Place], comparison: Comparison, is_reached: bool, more: Needs) -> Group:
-        sources = [(self.found[module], name) for module, name in places]
+    def _group(self, held: _Values, *, is_reached: bool) -> tuple[Group, _Values]:
+        """Also returns what to watch for a change, with the script's globals that the values use."""
+        comparison, found = held.comparison, self._sources.found
+        is_built = any(name in found[module].built for module, name in held.places)
+        is_rebound = any(name in found[module].outline.rebound for module, name in held.places)
         values: Pickled | str = "is too large to send"
-        if comparison.size <= MOST_BUILT_BYTES or not any(s.sent.is_run and n in s.built for s, n in sources):
+        watched = held
+        if comparison.size <= MOST_BUILT_BYTES or not is_built:
+            stand_ins: dict[int, Any] = {
+                key: (pkgutil.resolve_name, (self._installed[key],)) for key in comparison.named
+            }
+            stand_ins |= {id(each): (fill_hole, (type(each).__qualname__,)) for each in comparison.holes}
             try:
-                values, needs = self._dump(list(map(value_at, places)), comparison, self._installed)
-                more.modules |= needs.modules
-                more.words |= needs.words
+                values, tracer = self._dump(held.values, stand_ins)
             except Exception as error:
                 values = f"cannot be pickled ({describe(error)})"
-        is_needed = is_reached and not any(name in source.rebound for source, name in sources)
-        return Group(
-            tuple(places),
-            comparison.digest,
-            values,
-            list(map(self._number_of, comparison.generators)),
-            is_needed,
-        )
+            else:
+                self._sources.add(tracer.modules, tracer.words)
+                if of_script := [("__main__", name) for name in tracer.script_globals]:
+                    watched = _Values(held.places + of_script, self._installed)
+        labels = list(map(self._label_of, comparison.generators))
+        is_needed = is_reached and not (is_rebound or self.has_setup)  # Either may set the name anew.
+        return Group(held.places, watched.comparison.digest, values, labels, is_needed), watched

@@ -6,9 +6,9 @@ import importlib.util
 import pkgutil
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -28,48 +28,72 @@ def words_of(code: CodeType) -> set[str]:
     return {part for text in texts if isinstance(text, str) and len(text) < 200 for part in text.split(".")}
 
 
+class SourceOutline:
+    """What a module's text says. One that does not compile says nothing."""
+
+    def __init__(self, text: bytes, package: str) -> None:
+        self.words: set[str] = set()
+        self.imports: set[str] = set()
+        self.imports_from: set[str] = set()
+        self.rebound: set[str] = set()
+        """The globals that its own functions set, as one that connects at its first use does."""
+        self.called_for: set[str] = set()
+        """The globals that its import gives the result of a call, as it does a model."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(text)
+                self.words = words_of.__wrapped__(compile(tree, "", "exec", dont_inherit=True))
+        except (SyntaxError, ValueError):
+            return
+        for node in _statements(tree):
+            match node:
+                case ast.Import():
+                    self.imports.update(each.name for each in node.names)
+                case ast.ImportFrom():
+                    with suppress(ImportError):
+                        relative = "." * node.level + (node.module or "")
+                        self.imports_from.add(importlib.util.resolve_name(relative, package))
+                case ast.Global():
+                    self.rebound.update(node.names)
+        for node in tree.body:
+            match node:
+                case ast.Assign([target, *_], ast.Call()) | ast.AnnAssign(target, _, ast.Call()):
+                    self.called_for.update(each.id for each in ast.walk(target) if isinstance(each, ast.Name))
+
+
+_outline_of = functools.lru_cache(1024)(SourceOutline)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """`ast.walk` also visits each expression, which takes longer than to compile it."""
+    for field in ("body", "orelse", "handlers", "finalbody", "cases"):
+        for each in getattr(node, field, ()):
+            yield each
+            yield from _statements(each)
+
+
 class OwnSource:
     """One module, which the caller may not have imported."""
 
-    def __init__(self, name: str, file: str | None, folders: Iterable[str] | None) -> None:
-        self.module: ModuleType | None = sys.modules.get(name)
-        text, tree, self.words = b"", ast.Module([], []), set[str]()
-        with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            loader: Any = getattr(self.module, "__loader__", None)
-            text = (
-                loader.get_data(file)
-                if file and hasattr(loader, "get_data")
-                else Path(file or "").read_bytes()
-            )
-            tree = ast.parse(text, file or "")
-            self.words = words_of.__wrapped__(compile(tree, file or "", "exec", dont_inherit=True))
-        nodes = list(ast.walk(tree))
-        self.imports = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
-        self.imports_from = {
-            n.module for n in nodes if isinstance(n, ast.ImportFrom) and n.module and not n.level
-        }
-        self.rebound = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-        """The globals that its own functions set, as one that connects at its first use does."""
-        self.built = {
-            getattr(target, "id", "")
-            for node in tree.body
-            if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Call)
-            for target in ast.walk(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-        }
-        """The globals that its import gives the result of a call, as it does a model."""
-        is_run = self.module is None or self._can_be_imported(self.module)
-        self.sent = ModuleSource(file, None if folders is None else list(folders), text, is_run)
+    def __init__(self, name: str, file: str | None, folders: list[str] | None) -> None:
+        module, text = sys.modules.get(name), b""
+        loader: Any = getattr(module, "__loader__", None)
+        if file:
+            with suppress(OSError):
+                text = loader.get_data(file) if hasattr(loader, "get_data") else Path(file).read_bytes()
+        self.outline = _outline_of(text, name.rpartition(".")[0] if folders is None else name)
+        self.sent = ModuleSource(file, folders, text, is_run=module is None or self._can_be_imported(module))
+        self.built = self.outline.called_for if self.sent.is_run else set()
 
     def _can_be_imported(self, module: ModuleType) -> bool:
-        """Not if its import is what calls `map`, or if a class is gone from its file."""
-        values = vars(module).copy().items()
-        classes = {
-            name
-            for name, each in values
-            if isinstance(each, type) and place_of(each) == (module.__name__, name)
-        }
-        is_importing = getattr(module.__spec__, "_initializing", False)
-        return bool(self.words) and not is_importing and classes <= self.words
+        """A worker must not run a module whose import is what calls `map`, or whose file has lost a class."""
+        if not self.outline.words or getattr(module.__spec__, "_initializing", False):
+            return False
+        return all(
+            name in self.outline.words
+            for name, each in vars(module).copy().items()
+            if issubclass(type(each), type) and place_of(each) == (module.__name__, name)
+        )
 
 
 class OwnSources:
@@ -79,30 +103,44 @@ class OwnSources:
         self.found: dict[str, OwnSource] = {}
         self._tried = {"__main__", ""}
         self._words: set[str] = set()
+        self._submodules: dict[str, str] = {}
+        """The last part of the name of each module in a package that was found, by the whole name."""
 
-    def add(self, wanted: set[str], words: set[str]) -> None:
-        while wanted - self._tried or words - self._words:
-            self._words |= words
-            wanted = wanted | self._submodules() | set(own_modules() if words & _IMPORTS_BY_TEXT else ())
-            names = {".".join(n.split(".")[: end + 1]) for n in wanted for end in range(n.count(".") + 1)}
-            wanted, words = set(), set()
-            for name in sorted(names - self._tried):
-                self._tried.add(name)
-                if source := self._read(name):
-                    self.found[name] = source
-                    words |= source.words | {name}
-                    wanted |= source.imports | source.imports_from
+    def add(self, modules: set[str], words: set[str]) -> None:
+        if modules <= self._tried and words <= self._words:
+            return
+        self._words |= words
+        while wanted := (modules | self._named_by_words()) - self._tried:
+            for name in sorted(wanted):
+                self._add_module(name)
 
-    def _submodules(self) -> set[str]:
-        takes_all, found = self._words & {"getattr", *_IMPORTS_BY_TEXT}, set()
-        for package, source in self.found.items():
-            if (folders := source.sent.folders) is not None:
-                names = {each.name for each in pkgutil.iter_modules(folders)}
-                names |= {word for word in self._words if f"{package}.{word}" in sys.modules}
-                found |= {f"{package}.{name}" for name in (names if takes_all else names & self._words)}
-        return found
+    def _named_by_words(self) -> set[str]:
+        imports_by_text = bool(self._words & _IMPORTS_BY_TEXT)
+        takes_all = imports_by_text or "getattr" in self._words
+        named = {name for name, word in self._submodules.items() if takes_all or word in self._words}
+        return named | own_modules().keys() if imports_by_text else named
+
+    def _add_module(self, name: str) -> None:
+        """Also adds its packages, and all that it imports."""
+        waiting = [name]
+        while waiting:
+            if (name := waiting.pop()) in self._tried:
+                continue
+            if (package := name.rpartition(".")[0]) not in self._tried:
+                waiting += name, package
+                continue
+            self._tried.add(name)
+            if source := self._read(name):
+                self.found[name] = source
+                self._words |= source.outline.words
+                waiting += sorted(source.outline.imports | source.outline.imports_from)
+                if source.sent.folders is not None:
+                    self._submodules |= {
+                        f"{name}.{each}": each for each in _listed(name, source.sent.folders)
+                    }
 
     def _read(self, name: str) -> OwnSource | None:
+        """Returns None for a module that is installed, compiled or missing."""
         file = folders = None
         if module := sys.modules.get(name):
             file, folders = getattr(module, "__file__", None), getattr(module, "__path__", None)
@@ -110,19 +148,28 @@ class OwnSources:
                 return None
         elif spec := self._spec_of(name):
             file, folders = spec.origin if spec.has_location else None, spec.submodule_search_locations
+        folders = None if folders is None else list(folders)
         if file:
             return OwnSource(name, file, folders) if file.endswith(".py") and is_own_file(file) else None
         # It may be a namespace package, or an empty parent that pytest made up.
         is_parent = module and any(each.startswith(f"{name}.") for each in own_modules())
-        return (
-            OwnSource(name, None, folders or [])
-            if is_parent or any(map(is_own_file, folders or ()))
-            else None
-        )
+        if is_parent or any(map(is_own_file, folders or ())):
+            return OwnSource(name, None, folders or [])
+        return None
 
-    def _spec_of(self, name: str) -> Any:
+    def _spec_of(self, name: str) -> ModuleSpec | None:
         """Nothing of the module or of its package is run."""
         with suppress(ImportError, ValueError, KeyError):
-            if not (package := name.rpartition(".")[0]):
+            package, _, last = name.rpartition(".")
+            if not package:
                 return importlib.util.find_spec(name)
-            return PathFinder.find_spec(name, self.found[package].sent.folders or [])
+            # Under its whole name, a namespace package would look for its parent in `sys.modules`.
+            return PathFinder.find_spec(last, self.found[package].sent.folders or [])
+        return None
+
+
+def _listed(package: str, folders: Iterable[str]) -> set[str]:
+    """The modules of a package. A folder with no `__init__.py` is among them only once it is imported."""
+    imported = (name.rpartition(".") for name in list(sys.modules) if name.startswith(package))
+    names = {last for parent, _, last in imported if parent == package}
+    return names | {each.name for each in pkgutil.iter_modules(folders)}

@@ -22,92 +22,111 @@ from arraynode.functions.worker.pickler import (
     CACHED,
     Pickler,
     Place,
+    base_of,
     has_identity,
     has_own_class,
     home_of,
+    is_dispatcher,
     place_of,
 )
 from arraynode.functions.worker.settings import SCALARS
 
 ABSENT = NotImplemented
 _METHODS = (FunctionType, CACHED, property, staticmethod, classmethod, functools.cached_property)
-_CONTAINERS = (
-    dict,
-    list,
-    tuple,
-    set,
-    deque,
-    SimpleNamespace,
-    argparse.Namespace,
-    functools.partial,
-    CellType,
-)
-FOUND_BY_NAME = (ModuleType, enum.Enum, logging.Logger, CellType)
-"""A pickle finds these again by name, or holds them only as a part of a function."""
+_COLLECTIONS = (dict, list, tuple, set, deque)
+_HOLDERS = (*_COLLECTIONS, SimpleNamespace, argparse.Namespace, functools.partial, CellType, MethodType)
+_FOUND_BY_NAME = (ModuleType, enum.Enum, logging.Logger)
+_SET_BY_IMPORT = {"__name__", "__package__", "__file__", "__path__", "__spec__", "__loader__", "__cached__"}
+_SET_BY_PYTHON = {"__builtins__", "__annotations__", "__annotate__", "__conditional_annotations__"}
+_digest_of = functools.lru_cache(1 << 14)(code_digest)
 
 
 def value_at(place: Place) -> Any:
-    top, *rest = place[1].split(".")
-    found = vars(sys.modules[place[0]]).get(top, ABSENT)
+    """An empty name stands for the module itself."""
+    module, (top, *rest) = sys.modules[place[0]], place[1].split(".")
+    found = vars(module).get(top, ABSENT) if top else module
     for name in rest:
         found = inspect.getattr_static(found, name, ABSENT)
     return found
 
 
-def attributes_of(kind: type) -> list[str]:
-    """The names that a user may have set on a class. What Python or a library makes for it is left to them."""
-    is_ordinary = type(kind) in (type, ABCMeta) or has_own_class(kind)
+def names_in(owner: Any) -> list[str]:
+    """The names that a user may have set on a module or a class, unlike Python or a library."""
+    if isinstance(owner, type):
+        return sorted(name for name in type.__dir__(owner) if _is_users_attribute(owner, name))
+    left_out = {*_SET_BY_IMPORT, *_SET_BY_PYTHON, "__warningregistry__"}
+    return [
+        name
+        for name, value in vars(owner).copy().items()
+        # An import binds each submodule in its package.
+        if name not in left_out and value is not sys.modules.get(f"{owner.__name__}.{name}", ABSENT)
+    ]
 
-    def is_users(name: str) -> bool:
-        value = inspect.getattr_static(kind, name, ABSENT)
-        if name[0] == name[-1] == "_" or name.startswith("_abc_"):
-            # A library writes such a method as text, and Python 3.14 adds one that evaluates the hints.
-            code = getattr(value, "__code__", None) if type(value) is FunctionType else None
-            is_set = code and not code.co_filename.startswith("<") and not name.startswith("__annotate")
-        elif isinstance(value, _METHODS) or hasattr(type(value), "__get__"):
-            is_set = isinstance(value, _METHODS)
-        else:
-            is_set = is_ordinary or (type(value) in (*SCALARS, tuple, list, dict, set) and name[0] != "_")
-        return bool(is_set) and all(
-            inspect.getattr_static(b, name, ABSENT) is not value for b in kind.__bases__
-        )
 
-    return sorted(filter(is_users, type.__dir__(kind)))
+def _is_users_attribute(kind: type, name: str) -> bool:
+    is_special = name[0] == name[-1] == "_" or name.startswith("_abc_")
+    if is_special and type(getattr(kind, name, None)) is not FunctionType:
+        return False
+    value = inspect.getattr_static(kind, name, ABSENT)
+    if any(inspect.getattr_static(base, name, ABSENT) is value for base in kind.__bases__):
+        return False
+    if is_special:
+        # A library writes such a method as text, and Python 3.14 adds one that evaluates the hints.
+        is_from_a_file = type(value) is FunctionType and not value.__code__.co_filename.startswith("<")
+        return is_from_a_file and not name.startswith("__annotate")
+    if hasattr(type(value), "__get__"):
+        return isinstance(value, _METHODS)
+    if type(kind) in (type, ABCMeta) or has_own_class(kind):
+        return True
+    # A library's metaclass keeps its own objects on the class.
+    return type(value) in (*SCALARS, *_COLLECTIONS) and not name.startswith("_")
 
 
 def shape_of(kind: type) -> str:
     """What a class statement fixes for good: its bases, its fields with their defaults, and its members."""
-    values = (
-        {name: each.value for name, each in kind.__members__.items()}
-        if isinstance(kind, enum.EnumType)
-        else {}
-    )
+    members: Any = kind.__members__ if isinstance(kind, enum.EnumType) else {}
+    values = {name: each.value for name, each in members.items()}
     with suppress(Exception):
         values |= {name: each.default for name, each in inspect.signature(kind).parameters.items()}
     plain = {name: each if type(each) in SCALARS else None for name, each in values.items()}
     return f"{[each.__qualname__ for each in kind.__mro__]} {plain}"
 
 
-def is_installed(definition: Any) -> bool:
-    place = place_of(definition)
+def _is_installed(value: Any) -> bool:
+    """Whether it is a function or the like that an installed package has under its name."""
+    place = place_of(value) if callable(value) else None
     return place is not None and not is_own(sys.modules[place[0]])
 
 
+def is_shareable(value: object) -> bool:
+    """Whether a copy of it would be another object than the one that its other holders have."""
+    return type(value) not in SCALARS and has_identity(value) and not issubclass(type(value), _FOUND_BY_NAME)
+
+
 def is_open_file(value: object) -> bool:
-    is_standard = value is sys.stdout or value is sys.stderr
-    return issubclass(type(value), io.IOBase) and not (
-        is_standard or isinstance(value, io.BytesIO | io.StringIO)
-    )
+    if not issubclass(type(value), io.IOBase) or isinstance(value, io.BytesIO | io.StringIO):
+        return False
+    return value is not sys.stdout and value is not sys.stderr
 
 
 def _cannot_be_pickled(value: object) -> bool:
     """Asked only of what is no container, so that a dict with a connection in it still travels."""
-    if has_own_class(value) or isinstance(value, (*_CONTAINERS, *_METHODS, MethodType, type)):
+    if has_own_class(value) or isinstance(value, (*_HOLDERS, *_METHODS, type)) or _is_installed(value):
         return False
     with suppress(Exception):
         Comparison([value], (), lambda _: False)
         return False
     return True
+
+
+class _HashedFile:
+    def __init__(self) -> None:
+        self.hash, self.size = hashlib.sha256(), 0
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        self.hash.update(view)
+        self.size += len(view)
 
 
 class Comparison(Pickler):
@@ -118,24 +137,25 @@ class Comparison(Pickler):
     """
 
     def __init__(self, values: list[Any], by_name: Container[int], is_hole: Callable[[Any], bool]) -> None:
-        self._hash, self._by_name, self._is_hole = hashlib.sha256(), by_name, is_hole
-        super().__init__(SimpleNamespace(write=self._add))
-        self.size = 0
+        self._by_name, self._is_hole = by_name, is_hole
+        super().__init__(file := _HashedFile())
         self.objects: dict[int, object] = {}
         """All that was met and that another value could share."""
+        self.named: set[int] = set()
+        """Those of `by_name` that were met."""
         self.holes: list[object] = []
         self.code: list[CodeType] = []
-        self.definitions: list[object] = []
-        """The classes and modules that were met."""
+        self.classes: list[type] = []
         self.dump(values)
-        self.digest = self._hash.digest()
+        self.digest, self.size = file.hash.digest(), file.size
 
     @classmethod
     def of(cls, values: list[Any], by_name: Container[int]) -> "Comparison":
+        """The search for holes is slow, so it is made only if the values cannot be pickled whole."""
         for is_hole in (lambda _: False), _cannot_be_pickled:
             with suppress(Exception):
                 return cls(values, by_name, is_hole)
-        return cls(values, by_name, lambda _: True)
+        return cls(values, by_name, lambda value: not _is_installed(value))
 
     def persistent_id(self, value: Any) -> object:
         """Whether two strings are one object, and the order of a set, differ from process to process."""
@@ -145,34 +165,37 @@ class Comparison(Pickler):
         if kind in SCALARS or kind is tuple:
             return None
         if id(value) in self._by_name:
+            self.named.add(id(value))
             return b"named"
         if kind is CodeType:
             self.code.append(value)
-            return code_digest(value).encode()
-        if issubclass(kind, type | ModuleType):
-            self.definitions.append(value)
-            if kind is not ModuleType and not place_of(value):
+            return _digest_of(value).encode()
+        if issubclass(kind, ModuleType):
+            return f"module {value.__name__}".encode()
+        if issubclass(kind, type):
+            self.classes.append(value)
+            if not place_of(value):
                 self.objects[id(value)] = value
-            return f"{getattr(value, '__module__', '')}.{value.__name__}".encode()
-        if has_identity(value) and not (
-            issubclass(kind, FOUND_BY_NAME) or (callable(value) and is_installed(value))
-        ):
-            self.objects[id(value)] = value
+            return f"{value.__module__}.{value.__name__}".encode()
+        self._note_object(value)
         if kind in (set, frozenset) and all(type(each) in SCALARS for each in value):
             return repr(sorted(map(repr, value))).encode()
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        if is_open_file(value) or (not (callable(value) and is_installed(value)) and self._is_hole(value)):
+        kind = type(value)
+        if kind in (FunctionType, CACHED) and not _is_installed(value):
+            if kind is CACHED or is_dispatcher(value):
+                return self.copy_of(value)
+            defaults = value.__defaults__, value.__kwdefaults__
+            return str, (), (value.__code__, home_of(value), defaults, value.__closure__, vars(value))
+        if is_open_file(value) or self._is_hole(value):
             self.holes.append(value)
-            return str, (type(value).__qualname__,)
-        if type(value) in (FunctionType, CACHED) and not is_installed(value):
-            return self.copy_of(value, home_of(value) or "nowhere")
+            return str, (kind.__qualname__,)
         return super().reducer_override(value)
 
-    def annotations_of(self, function: FunctionType) -> dict[str, Any]:
-        return {}
-
-    def _add(self, data: Any) -> None:
-        self._hash.update(view := pickle.PickleBuffer(data).raw())
-        self.size += len(view)
+    def _note_object(self, value: object) -> None:
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            value = base_of(value)
+        if is_shareable(value) and not _is_installed(value):
+            self.objects[id(value)] = value

@@ -39,13 +39,18 @@ def _what_travels(value: Any, travels: Callable[[object], bool]) -> object:
     if travels(value):
         return value
     if isinstance(value, io.IOBase) or not getattr(value, "__dict__", None):
-        return None
-    attributes = {name: each if travels(each) else None for name, each in vars(value).items()}
+        return _in_place_of(value)
+    attributes = {name: each if travels(each) else _in_place_of(each) for name, each in vars(value).items()}
     with suppress(Exception):
         vars(rest := object.__new__(type(value))).update(attributes)
         if travels(rest):
             return rest
     return SimpleNamespace(**attributes)
+
+
+def _in_place_of(value: object) -> object:
+    """The owner of a file may close it when it is collected, as an `HTTPError` does."""
+    return io.BytesIO() if isinstance(value, io.IOBase) else None
 
 
 def _rebuild(kind: type, builtin: Any, args: tuple[Any, ...]) -> Any:

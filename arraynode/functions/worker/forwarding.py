@@ -47,9 +47,9 @@ def forward_to_caller(listeners: bytes, send: Send, kept: Container[logging.Hand
         if logger.level != level:  # Each such call walks all the loggers.
             logger.setLevel(level)
         logger.propagate, logger.disabled = propagate, disabled
-        logger.handlers = [each for each in logger.handlers if each in kept] + [
-            _Forwarder(name, send)
-        ] * has_handlers
+        logger.handlers = [each for each in logger.handlers if each in kept]
+        if has_handlers:
+            logger.addHandler(_Forwarder(name, send))
     warnings.resetwarnings()
     for action, message, home, name, module, line in filters:
         # Importing a category's module for its filter alone could take seconds.

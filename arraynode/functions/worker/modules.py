@@ -17,9 +17,9 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from arraynode.functions.worker.comparing import ABSENT, Comparison, attributes_of, shape_of, value_at
+from arraynode.functions.worker.comparing import ABSENT, Comparison, names_in, shape_of, value_at
 from arraynode.functions.worker.errors import describe
-from arraynode.functions.worker.generators import CapturedGenerator
+from arraynode.functions.worker.generators import CapturedGenerator, Label, Loaded, adopt_generators
 from arraynode.functions.worker.pickler import Place
 from arraynode.functions.worker.settings import Pickled
 
@@ -40,11 +40,11 @@ class ModuleSource(NamedTuple):
 class Group(NamedTuple):
     """Names whose values share objects, and so are compared and replaced together."""
 
-    places: tuple[Place, ...]
+    places: list[Place]
     digest: bytes
     values: Pickled | str
     """A list with the value of each place, or why there is none."""
-    generators: list[tuple[int, int]]
+    generators: list[Label]
     is_needed: bool
     """The function is known to use one of the names, and cannot do with what an import leaves."""
 
@@ -55,9 +55,12 @@ class Snapshot(NamedTuple):
     """Those that the caller has imported, in its order."""
     installed: list[str]
     """Objects that the modules took from installed packages, as `module:name`. They are never copied."""
-    classes: dict[Place, tuple[str, list[str]]]
-    """The shape and the attributes of each class."""
+    names: dict[Place, list[str]]
+    """Those of each module and class."""
+    shapes: dict[Place, str]
     groups: list[Group]
+    script_classes: list[Pickled]
+    """Classes of the script that many items need."""
 
 
 _sources: dict[str, ModuleSource] = {}
@@ -66,6 +69,8 @@ _holes: list[Any] = []
 
 
 class _SentSource(SourceFileLoader):
+    is_new_to_the_caller = False
+
     def get_data(self, path: str) -> bytes:
         return _sources[self.name].text if path == self.path else super().get_data(path)
 
@@ -83,28 +88,37 @@ class _SentSource(SourceFileLoader):
             numpy.set_state(numpy_state)
         elif "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
+        if self.is_new_to_the_caller:
+            adopt_generators(vars(module).values())
 
 
 class OwnModules:
     """A finder of modules. `load` unpickles."""
 
-    def __init__(self, load: Callable[[Pickled], Any]) -> None:
+    def __init__(self, load: Callable[[Pickled], Loaded]) -> None:
         self._load = load
-        self._digests: dict[Place, bytes | str] = {}
+        self._imported: list[str] = []
+        self._digests: dict[Place, bytes] = {}
         """Of what the caller last had. While that stays the same, a name keeps what calls made of it."""
+        self._names: dict[Place, list[str]] = {}
+        """What the caller last had in each module and class."""
+        self._script_classes_loaded = 0
         self.generators: dict[int, CapturedGenerator] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if (source := _sources.get(name)) is None:
             return None
-        spec = ModuleSpec(name, _SentSource(name, source.file or ""), origin=source.file)
+        loader = _SentSource(name, source.file or "")
+        loader.is_new_to_the_caller = name not in self._imported
+        spec = ModuleSpec(name, loader, origin=source.file)
         spec.submodule_search_locations, spec.has_location = source.folders, source.file is not None
         return spec
 
     def follow(self, snapshot: Snapshot) -> None:
         _sources.update(snapshot.sources)
+        self._imported = snapshot.imported
         for name in snapshot.imported:
-            # A module is sent if the function may need it. One that it does need raises again when it is used.
+            # A module is sent if the function may need it. If it does, its use raises the error again.
             with suppress(ImportError):
                 importlib.import_module(name)
         by_name = set()
@@ -116,49 +130,69 @@ class OwnModules:
             if is_new and all(module in sys.modules for module, _ in group.places):
                 self._settle(group, by_name)
                 self._digests |= dict.fromkeys(group.places, group.digest)
-        for place, (shape, attributes) in snapshot.classes.items():
-            if place[0] in sys.modules and self._digests.get(place) != (now := repr((shape, attributes))):
-                _settle_class(place, shape, attributes)
-                self._digests[place] = now
+        for owner, names in snapshot.names.items():
+            if owner[0] in sys.modules and names != self._names.get(owner):
+                self._settle_names(owner, names, snapshot.shapes.get(owner))
+        for pickled in snapshot.script_classes[self._script_classes_loaded :]:
+            self._take(pickled)
+            self._script_classes_loaded += 1
+
+    def _take(self, pickled: Pickled) -> Any:
+        loaded = self._load(pickled)
+        self.generators |= {each.number: each for each in loaded.generators}
+        return loaded.value
 
     def _settle(self, group: Group, by_name: set[int]) -> None:
-        ours = Comparison.of([value_at(place) for place in group.places], by_name)
-        if ours.digest != group.digest:
-            _holes[:] = ours.holes
-            try:
-                if isinstance(group.values, str):
-                    raise ValueError(group.values)
-                values = self._load(group.values)
-            except Exception as error:
-                why = str(error) if type(error) is ValueError else f"cannot be unpickled ({describe(error)})"
-                problem = f"{'.'.join(group.places[0])} {why}"
-                if group.is_needed:
-                    raise ImportError(
-                        f"{problem}, and an import gives another value: make it in `setup`"
-                    ) from None
-                warnings.warn(f"{problem}, so workers have it as an import leaves it", RuntimeWarning, 1)
-                return
-            for (module, name), value in zip(group.places, values, strict=True):
-                owner, _, last = name.rpartition(".")
-                setattr(value_at((module, owner)) if owner else sys.modules[module], last, value)
-            ours = Comparison.of(values, by_name) if group.generators else ours
-        for number, generator in zip(group.generators, ours.generators, strict=False):
-            self.generators[number[0]] = CapturedGenerator(number, generator)
+        ours = Comparison.of(list(map(value_at, group.places)), by_name)
+        _holes[:] = ours.holes
+        if ours.digest == group.digest or not self._replace(group):
+            for label, generator in zip(group.generators, ours.generators, strict=False):
+                self.generators[label.number] = CapturedGenerator(label, generator)
+
+    def _replace(self, group: Group) -> bool:
+        """Returns whether the names now have the caller's values."""
+        if isinstance(group.values, str):
+            return _give_up(group, group.values)
+        try:
+            values = self._take(group.values)
+        except _UnfilledHole as error:
+            return _give_up(group, f"cannot be pickled, as it holds a {error}")
+        except Exception as error:
+            return _give_up(group, f"cannot be unpickled ({describe(error)})")
+        for (module, name), value in zip(group.places, values, strict=True):
+            owner, _, last = name.rpartition(".")
+            setattr(value_at((module, owner)), last, value)
+        return True
+
+    def _settle_names(self, place: Place, names: list[str], shape: str | None) -> None:
+        """Remove what the caller has removed. A class that has another shape here cannot be mended."""
+        if (owner := value_at(place)) is not ABSENT:
+            for name in set(self._names.get(place) or names_in(owner)).difference(names):
+                with suppress(AttributeError):
+                    delattr(owner, name)
+        if shape and (owner is ABSENT or shape_of(owner) != shape):
+            advice = "reload its module"
+            raise ImportError(f"the class {'.'.join(place)} was edited after it was imported: {advice}")
+        self._names[place] = names
 
 
-def _settle_class(place: Place, shape: str, attributes: list[str]) -> None:
-    kind = value_at(place)
-    for name in set(attributes_of(kind) if kind is not ABSENT else ()).difference(attributes):
-        delattr(kind, name)
-    if kind is ABSENT or shape_of(kind) != shape:
-        raise ImportError(f"the class {'.'.join(place)} was edited after it was imported: reload its module")
+def _give_up(group: Group, why: str) -> bool:
+    problem = f"{'.'.join(group.places[0])} {why}"
+    if group.is_needed:
+        raise ImportError(f"{problem}, and an import gives another value: make it in `setup`") from None
+    warnings.warn(f"{problem}, so workers have it as an import leaves it", RuntimeWarning, 1)
+    return False
+
+
+class _UnfilledHole(Exception):
+    """An import has built no object of this type."""
 
 
 def fill_hole(kind: str) -> object:
-    """The caller's pickles call this. What cannot be pickled is taken from the value that the import built."""
+    """The caller's pickles call this. What cannot be pickled is taken from what the import built."""
     for position, hole in enumerate(_holes):
         if type(hole).__qualname__ == kind:
             return _holes.pop(position)
     if kind not in _LOCKS:
-        raise ValueError(f"cannot be pickled, as it holds a {kind}")
+        raise _UnfilledHole(kind)
     return _LOCKS[kind]()

@@ -12,36 +12,46 @@ from typing import Any
 import cloudpickle
 
 _Setting = tuple[Callable[[Any], object], Callable[[Any, Any], object]]
+"""How to read a module's settings, and how to set them."""
 _LOCALE = (locale.LC_COLLATE, locale.LC_MONETARY, locale.LC_NUMERIC, locale.LC_TIME)
 
 
-def _set_numpy(numpy: Any, value: Any) -> None:
-    numpy.seterrcall(value[0])
-    numpy.seterr(**value[1])
-    numpy.set_printoptions(**{name: each for name, each in value[2].items() if name != "override_repr"})
+def _read_csv(csv: Any) -> object:
+    dialects = {}
+    for name in sorted({*csv.list_dialects()} - {"excel", "excel-tab", "unix"}):
+        dialect = csv.get_dialect(name)
+        dialects[name] = {field: getattr(dialect, field) for field in dir(dialect) if field[0] != "_"}
+    return csv.field_size_limit(), dialects
 
 
 def _set_csv(csv: Any, value: Any) -> None:
-    csv.field_size_limit(value[0])
-    for name, dialect in value[1].items():
+    limit, dialects = value
+    csv.field_size_limit(limit)
+    for name, dialect in dialects.items():
         csv.register_dialect(name, **dialect)
 
 
-def _dialects(csv: Any) -> object:
-    fields = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "strict"
-    names = sorted({*csv.list_dialects()} - {"excel", "excel-tab", "unix"})
-    return {
-        n: {each: getattr(csv.get_dialect(n), each) for each in (*fields, "skipinitialspace")} for n in names
-    }
+def _read_decimal(decimal: Any) -> object:
+    """The flags change with any sum, which is no reason to undo what `setup` has set."""
+    context = decimal.getcontext().copy()
+    context.clear_flags()
+    return context
+
+
+def _set_numpy(numpy: Any, value: Any) -> None:
+    on_error, errors, printing = value
+    numpy.seterrcall(on_error)
+    numpy.seterr(**errors)
+    numpy.set_printoptions(**{name: each for name, each in printing.items() if name != "override_repr"})
 
 
 _SETTINGS: dict[str, _Setting] = {
     "calendar": (lambda m: m.firstweekday(), lambda m, value: m.setfirstweekday(value)),
-    "csv": (lambda m: (m.field_size_limit(), _dialects(m)), _set_csv),
-    "decimal": (lambda m: m.getcontext(), lambda m, value: m.setcontext(value)),
+    "csv": (_read_csv, _set_csv),
+    "decimal": (_read_decimal, lambda m, value: m.setcontext(value)),
     "locale": (
-        lambda m: [m.setlocale(each) for each in _LOCALE],
-        lambda m, value: [m.setlocale(*each) for each in zip(_LOCALE, value, strict=True)],
+        lambda m: {each: m.setlocale(each) for each in _LOCALE},
+        lambda m, value: [m.setlocale(*each) for each in value.items()],
     ),
     "numpy": (lambda m: (m.geterrcall(), m.geterr(), m.get_printoptions()), _set_numpy),
     "socket": (lambda m: m.getdefaulttimeout(), lambda m, value: m.setdefaulttimeout(value)),
@@ -50,7 +60,7 @@ _SETTINGS: dict[str, _Setting] = {
         lambda m, value: (m.setrecursionlimit(value[0]), m.set_int_max_str_digits(value[1])),
     ),
 }
-_OF_THIS_MACHINE: dict[str, _Setting] = {
+_LOCAL_SETTINGS: dict[str, _Setting] = _SETTINGS | {
     "os": (lambda m: m.getcwd(), lambda m, value: m.chdir(value)),
     "tempfile": (lambda m: m.tempdir, lambda m, value: setattr(m, "tempdir", value)),
 }
@@ -58,12 +68,12 @@ _OF_THIS_MACHINE: dict[str, _Setting] = {
 
 def describe_surroundings(*, is_local: bool) -> dict[str, bytes]:
     """In the caller: the settings of each module that it has imported."""
-    settings = (_SETTINGS | _OF_THIS_MACHINE if is_local else _SETTINGS).items()
-    values = {name: read(sys.modules[name]) for name, (read, _) in settings if name in sys.modules}
-    described = {
-        name: (cloudpickle if name == "numpy" else pickle).dumps(each) for name, each in values.items()
-    }
-    return described | {"environ": pickle.dumps(os.environb.copy())} if is_local else described
+    described = {"environ": pickle.dumps(os.environb.copy())} if is_local else {}
+    for name, (read, _) in (_LOCAL_SETTINGS if is_local else _SETTINGS).items():
+        if module := sys.modules.get(name):
+            # Only numpy's settings can hold a lambda.
+            described[name] = (cloudpickle if name == "numpy" else pickle).dumps(read(module))
+    return described
 
 
 class Surroundings:
@@ -82,9 +92,9 @@ class Surroundings:
                 after_import(name, self._set)
 
     def _set(self, module: Any) -> None:
-        name = module.__name__
+        _, write = _LOCAL_SETTINGS[name := module.__name__]
         try:
-            (_SETTINGS | _OF_THIS_MACHINE)[name][1](module, pickle.loads(self._taken[name]))
+            write(module, pickle.loads(self._taken[name]))
         except Exception as error:
             del self._taken[name]
             raise pickle.UnpicklingError(f"the caller's {name} settings cannot travel: {error}") from error
@@ -100,11 +110,18 @@ def _follow_environment(before: bytes, now: bytes) -> None:
 
 class _ImportHooks(dict[str, Callable[[Any], None]]):
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in self else None
-        if spec:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self.pop(name, id)(module))
-        return spec  # type: ignore[no-any-return]
+        if name not in self or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_act(module: Any) -> None:
+            execute(module)
+            if module.__name__ in self:
+                self.pop(module.__name__)(module)
+
+        loader.exec_module = execute_and_act
+        return spec
 
 
 _hooks = _ImportHooks()

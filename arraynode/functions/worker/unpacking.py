@@ -15,18 +15,23 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from arraynode.functions.worker.errors import describe, reduce_error
-from arraynode.functions.worker.generators import CapturedGenerator
+from arraynode.functions.worker.generators import CapturedGenerator, Loaded, adopt_generators, adopted
 from arraynode.functions.worker.modules import OwnModules
 from arraynode.functions.worker.own_code import own_globals, own_modules
-from arraynode.functions.worker.pickler import Pickler, is_sentinel
+from arraynode.functions.worker.pickler import DEFINITIONS, Pickler, is_sentinel
 from arraynode.functions.worker.settings import Pickled
 from arraynode.functions.worker.surroundings import Surroundings, after_import
 
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
 _replaced_main = sys.modules["__main__"]
 """Held so that the worker's own program is not collected."""
-_versions: dict[str, bytes] = {}
-"""Of each of the script's globals, what the caller last had."""
+Binding = tuple[Any, bytes, list[Any]]
+"""A global of the script: its value, a digest of that, and the objects in it whose identity counts.
+
+Those objects are the generators that were loaded for a call, and what the user's modules hold.
+"""
+_bindings: dict[str, tuple[bytes, list[Any]]] = {}
+"""The last two parts of what the caller last had."""
 _callers_names: set[str] = set()
 """The classes and sentinels that the caller has by name, as `module:name`."""
 
@@ -42,13 +47,6 @@ class Package(NamedTuple):
     """The function, `setup`, and what comes with a function: see `Unpacker.load_function`."""
 
 
-class Loaded(NamedTuple):
-    value: Any
-    generators: list[CapturedGenerator]
-    reads_state: bool
-    """Whether its code may read a generator's state without a copy or a draw."""
-
-
 class Unpacker:
     """One to a process. It loads on one thread, and dumps on any."""
 
@@ -62,24 +60,26 @@ class Unpacker:
         vars(main).update(package.script)
         atexit.register(self._let_go)  # Before the user's own handlers, so that it runs after them.
         self._packed, self._folder, self._token = packed, folder, ""
-        self._surroundings, self._modules = Surroundings(), OwnModules(lambda each: self.load(each).value)
+        self._surroundings, self._modules = Surroundings(), OwnModules(self.load)
         sys.meta_path.insert(0, self._modules)
         for name in _SPAWNERS:
             after_import(name, self._extend_spawner)
         self.loaded = self.load_function(package.functions)
-        (self.function, self.setup), self.made = self.loaded.value, list[Any]()
-        """`made` is for the result of `setup`, so that it goes as a script's globals do."""
+        self.function, self.setup = self.loaded.value
+        self.made: list[Any] = []
         self._sentinels = functools.lru_cache(1)(lambda _: own_globals(is_sentinel))
 
     def load(self, pickled: Pickled) -> Loaded:
         if pickled.modules and pickled.modules[0] != self._token:
             self._token = ""
-            self._modules.follow(snapshot := pickle.loads(self._mapped(pickled.modules[1])))
+            snapshot = pickle.loads(self._mapped(pickled.modules[1]))
+            self._modules.follow(snapshot)
             _callers_names.update(":".join(place) for group in snapshot.groups for place in group.places)
             self._token = pickled.modules[0]
         data = self._mapped(pickled.data) if isinstance(pickled.data, str) else io.BytesIO(pickled.data)
         unpickler = pickle.Unpickler(data, buffers=map(self._mapped, pickled.buffers))
-        value, (generators, reads_state, names, definitions) = unpickler.load(), unpickler.load()
+        value = unpickler.load()
+        generators, reads_state, names, definitions = unpickler.load()
         _callers_names.update(names)
         for name, definition in definitions.items():
             vars(sys.modules["__main__"]).setdefault(name, definition)
@@ -92,10 +92,18 @@ class Unpacker:
         self._surroundings.take_on(surroundings)
         return loaded._replace(value=functions)
 
+    def keep(self, made: list[Any]) -> None:
+        """After `setup`: hold what it has made until the exit handlers have run."""
+        self.made = made
+        if self.setup:
+            scopes = [vars(module).copy() for module in own_modules().values()]
+            of_modules = (value for scope in scopes for name, value in scope.items() if name[:2] != "__")
+            adopt_generators([*made, *of_modules])
+
     def generators(self, *loaded: Loaded) -> list[CapturedGenerator]:
         """Those that a call can draw from: of the modules, of `setup`, and of what was loaded for it."""
-        own = (each for one in (self.loaded, *loaded) for each in one.generators)
-        return [*self._modules.generators.values(), *dict.fromkeys(own)]
+        of_pickles = (each for one in (self.loaded, *loaded) for each in one.generators)
+        return [*self._modules.generators.values(), *adopted, *dict.fromkeys(of_pickles)]
 
     def dump_result(self, value: object) -> bytes:
         """For `pickle.loads` in the caller, or in a later process that runs the same code."""
@@ -138,12 +146,13 @@ class Unpacker:
     def _let_go(self) -> None:
         """Close what is open from the outside in. The garbage collector may close a file before its gzip."""
         vars(self).clear()
-        for module in own_modules().values():
-            for name, value in reversed(vars(module).copy().items()):
-                if not (
-                    name.startswith("__") or callable(value) or isinstance(value, ModuleType | str | int)
-                ):
-                    vars(module)[name] = value = None
+        _bindings.clear()
+        # An object's `__del__` may need any of these.
+        kept = (*DEFINITIONS, ModuleType, str, int)
+        for scope in map(vars, own_modules().values()):
+            for name in reversed(list(scope)):
+                if not (name.startswith("__") or issubclass(type(scope[name]), kept)):
+                    scope[name] = None
 
 
 class _ResultPickler(Pickler):
@@ -199,19 +208,19 @@ def script_sentinel(name: str, kind: type) -> Any:
 
 def fill_script_function(function: FunctionType, parts: tuple[Any, ...]) -> None:
     """A global that the caller has not changed keeps what `setup` or an earlier call made of it."""
-    fill, state, used_globals, submodules = parts
+    fill, state, submodules, bindings = parts
     fill(function, state)
     for name in submodules:
         importlib.import_module(name)
-    for name, (version, value) in used_globals.items():
-        if _versions.get(name) != version:
-            function.__globals__[name], _versions[name] = value, version
+    for name, (value, digest, objects) in bindings.items():
+        old_digest, old_objects = _bindings.get(name, (None, []))
+        if digest != old_digest or list(map(id, objects)) != list(map(id, old_objects)):
+            function.__globals__[name], _bindings[name] = value, (digest, objects)
 
 
-def view_of_file(whole: tuple[Any, ...], kind: type, *layout: Any) -> Any:
-    """A `numpy.memmap`, or a part of one."""
-    import numpy
-
-    view = numpy.ndarray.__new__(kind, *layout[:2], mapped := numpy.memmap(*whole), *layout[2:])
-    view.__array_finalize__(mapped)
+def view_of(base: Any, kind: type, shape: Any, dtype: Any, start: int, strides: Any, writeable: bool) -> Any:
+    """A part of a numpy array or memmap."""
+    view = sys.modules["numpy"].ndarray.__new__(kind, shape, dtype, base, start, strides)
+    view.__array_finalize__(base)
+    view.flags.writeable &= writeable
     return view

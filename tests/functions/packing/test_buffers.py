@@ -9,10 +9,11 @@ BIG = np.arange(600_000.0).reshape(1000, -1)
 FROZEN, TWINS = BIG.copy(), [np.zeros(200_000), np.zeros(200_000)]
 FROZEN.flags.writeable = False
 def f(a):
-    TWINS[0][0] = 1
-    return a.dtype, a.shape, a.tobytes()[-64:], a.flags.writeable, BIG[5, 5], FROZEN.flags.writeable, TWINS[1][0]
+    TWINS[0][0], writeable = 1, (a.flags.writeable, FROZEN.flags.writeable)
+    return a.dtype, a.shape, a.tobytes()[-64:], writeable, BIG[5, 5], TWINS[1][0]
 dates, records = np.arange(200_000).astype("M8[s]"), np.ones(200_000, "i4,f8")
-same_anywhere(f, [BIG, BIG.T, BIG[:, ::2], BIG[::-1], FROZEN, dates, records, np.ma.masked_less(BIG, 3), BIG[:0]])
+views = BIG.T, BIG[:, ::2], BIG[::-1], BIG[:0]
+same_anywhere(f, [BIG, *views, FROZEN, dates, records, np.ma.masked_less(BIG, 3)])
 """,
     "what a call writes to an item reaches no other call": """
 import numpy as np

@@ -17,8 +17,9 @@ class Row:
     unit = 1
 def helper(): return K
 def f(array): return helper(), dict(TABLE), BIG[777], array[777], Row(1), Row.unit
+changes = ["", "K = 2", "TABLE['a'] = 2", "BIG[777] = 2", "Row.unit = 2", "def helper(): return -K", "K = 1"]
 with arraynode.Pool(1) as pool:
-    for change in ("", "K = 2", "TABLE['a'] = 2", "BIG[777] = 2", "Row.unit = 2", "def helper(): return -K", "K = 1"):
+    for change in changes:
         exec(change)
         check(f, BIG)
 """,
@@ -31,7 +32,8 @@ class Model:
     def get(self): return 1
 MODEL = Model()
 def helper(): return K
-def f(): return helper(), dict(TABLE), BIG[777], MODEL.unit, MODEL.get(), getattr(helper, "level", 0)
+def hook(): return 0
+def f(): return hook(), helper(), dict(TABLE), BIG[777], MODEL.unit, MODEL.get(), getattr(helper, "level", 0)
 --- later.py
 X = 1
 ---
@@ -39,8 +41,8 @@ import lib
 from lib import TABLE
 changes = [
     "", "lib.K = 2", "TABLE['a'] = 2", "lib.BIG[777] = 2", "lib.Model.unit = 2", "lib.MODEL.unit = 3",
-    "lib.Model.get = lambda self: 2", "lib.helper.level = 1", "lib.helper = lambda: -1", "lib.K = lib.OTHER = 5",
-    "TABLE = lib.TABLE = {}",
+    "lib.Model.get = lambda self: 2", "lib.helper.level = 1", "lib.helper = lambda: -1",
+    "lib.K = lib.OTHER = 5", "TABLE = lib.TABLE = {}", "N = 1; lib.hook = lambda: N", "N = 2",
 ]
 with arraynode.Pool(1) as pool:
     for change in changes:
@@ -73,7 +75,7 @@ def connect():
 STATE = {}
 def make(): return lambda: STATE.update(a=1), lambda: STATE
 ---
-import decimal, lib, nested, os
+import decimal, functools, lib, nested, os
 MODEL, CACHE, K = None, {}, 1
 fill, read = nested.make()
 def start():
@@ -82,6 +84,10 @@ def start():
     decimal.getcontext().prec = 2
     lib.connect()
     fill()
+@functools.cache
+def loaded():
+    import lib
+    return os.urandom(8)
 def f(): return MODEL, CACHE, lib.DB, lib.STATE, os.environ["MODEL"], decimal.getcontext().prec, K, lib.K
 kept = "loaded", {"model": "loaded"}, "connected", {"db": "connected"}, "loaded", 2
 with arraynode.Pool(1, initializer=start) as pool:
@@ -89,6 +95,7 @@ with arraynode.Pool(1, initializer=start) as pool:
         lib.K = K
         decimal.Decimal(1) / 3
         assert (got := pool.submit(f).result()) == (*kept, K, K), got
+        assert len({pool.submit(lambda: loaded()).result() for _ in range(2)}) == 1
         assert pool.submit(read).result() == {"a": 1}
 """,
 }

@@ -1,5 +1,7 @@
 """Classes of each kind work in a call, as items and as results, from a script and from a module."""
 
+import sys
+
 import pytest
 
 KINDS = {
@@ -20,7 +22,8 @@ class Tag: name: str
 CONFIG, JOB, BY_KEY = Config(), Job(), {Key("a"): 1, Tag("b"): 2}
 def f(item):
     made = dataclasses.replace(CONFIG, layers=[]), attrs.evolve(JOB), Job("3")
-    return item, made, vars(Config(2)), dataclasses.asdict(CONFIG), Config.count, BY_KEY[Key("a")], BY_KEY[Tag("b")]
+    found = BY_KEY[Key("a")], BY_KEY[Tag("b")]
+    return item, made, found, vars(Config(2)), dataclasses.asdict(CONFIG), Config.count
 ITEMS = [Config(3), Key("b"), Job(2), Tag("c")]
 def change(): CONFIG.rate, Config.count, JOB.size = 0.5, 4, 7
 """,
@@ -38,7 +41,7 @@ class Level(enum.IntEnum):
 class Name(enum.StrEnum): A = enum.auto()
 DEFAULT = Mode.READ
 def f(item):
-    return item, Planet.EARTH.density, DEFAULT, ~Mode.READ, Level["LEAST"] + 1, Name("a"), list(Mode), Mode(3)
+    return item, Planet.EARTH.density, DEFAULT, ~Mode.READ, Level.LEAST + 1, Name("a"), list(Mode), Mode(3)
 ITEMS = [Planet.EARTH, Mode.READ | Mode.WRITE, Level.LOW, Name.A]
 def change():
     global DEFAULT
@@ -46,7 +49,8 @@ def change():
 """,
     "tuples, ABCs, generics and slots": """
 import abc, collections, typing
-T = typing.TypeVar("T")
+T, P = typing.TypeVar("T"), typing.ParamSpec("P")
+def passed(*args: P.args): return args
 Pair, UserId = collections.namedtuple("Couple", "a b"), typing.NewType("UserId", int)
 class Point(typing.NamedTuple):
     x: int
@@ -77,7 +81,8 @@ class Attributes(dict):
 UNIT, Alias, FLAGS = Square(1), list[Point] | None, Attributes(a=1)
 def f(item):
     kinds = isinstance(item, Shape), isinstance(item, Sized), isinstance(item, Point)
-    return item, kinds, UNIT.area(), Point(1).total(), Movie(name="a"), UserId(1), Options().level, Account().balance
+    made = Point(1).total(), Movie(name="a"), passed(UserId(1))
+    return item, kinds, made, UNIT.area(), Options().level, Account().balance
 ITEMS = [Point(1), Square(2), Pair(1, 2)]
 def change(): UNIT.side, Options().level = 3, 5
 """,
@@ -120,15 +125,27 @@ def change(): MODEL.flat[:] = THETA[:] = 9
     "pandas": """
 import pandas as pd
 TABLE = pd.DataFrame({"key": list("aab"), "value": [1.0, 2.0, None]}, pd.date_range("2020", periods=3))
-LIMIT, GROUPS = 0, TABLE.groupby("key")
+LIMIT, GROUPS, LAZY_COPY = 0, TABLE.groupby("key"), TABLE.reset_index(drop=True)
 def f(item):
-    return item.to_json(), TABLE.query("value > @LIMIT").to_json(), GROUPS.size().to_dict(), repr(TABLE.value / 3)
+    LAZY_COPY.iloc[0, 1] = 9
+    return item.to_csv(), TABLE.query("value > @LIMIT").to_csv(), GROUPS.size().to_dict(), TABLE.to_csv()
 ITEMS = [TABLE.iloc[:2], TABLE.key.astype("category")]
 def change():
     global LIMIT
-    TABLE["more"], LIMIT, pd.options.display.precision = 1, 1, 2
+    TABLE["more"], LIMIT = 1, 1
 """,
 }
+if sys.version_info >= (3, 12):
+    KINDS["type statements"] = """
+import dataclasses
+type Tree = list[Tree] | int
+type Pair[T] = tuple[T, T]
+@dataclasses.dataclass
+class Box[T]: value: Pair[T]
+def f[T, **P](x: Tree) -> Box[T]: return Box((x, x))
+ITEMS = [1, Box((2, 3))]
+def change(): pass
+"""
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,6 +156,19 @@ def test_in_a_script(run_program, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_in_a_module(run_program, kind):
     run_program(f"--- lib.py{KINDS[kind]}---\nimport lib\nlib.change()\nsame(lib.f, lib.ITEMS)")
+
+
+def test_closures_share_their_variables(run_program):
+    run_program("""
+def make():
+    best = None
+    def note(x):
+        nonlocal best
+        best = x
+    def f(x): return note(x), best
+    return f
+same(make())
+""")
 
 
 def test_a_class_of_the_script_that_only_items_bring(run_program):

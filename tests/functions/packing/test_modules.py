@@ -141,10 +141,11 @@ OFFSET, lib.counted.extra, lib.LEVEL = 5, 4, 2
 lib.show.register(int, lambda x: "int")
 lib.add(3)
 def f(x):
-    lib.add(0)
+    before = lib.read()
+    lib.add(x)
     with lib.opened() as level:
         handled = {name: each(x) for name, each in lib.HANDLERS.items()}
-        return handled, lib.counted(x), lib.show(x), lib.Plugin.known, level, lib.read()
+        return handled, lib.counted(x), lib.show(x), lib.Plugin.known, level, lib.read() - before
 same_anywhere(f)
 same(lib.counted)
 """,
@@ -189,12 +190,11 @@ def f(x):
         LOG.debug("called")
         NOTES.write("called")
         rows = [each.execute("select 1").fetchone() for each in (CURSOR, SERVICES["db"], connection())]
-        return rows, CLIENT.url, CLIENT.db is DB, SERVICES["tries"], THREADS.submit(abs, x).result(), USER.get()
+    return rows, CLIENT.url, CLIENT.db is DB, SERVICES["tries"], THREADS.submit(abs, x).result(), USER.get()
 ---
 import lib
 from lib import DB, LOCK
 lib.CLIENT.url, lib.SERVICES["tries"] = "new", 2
-lib.f(0)
 same_anywhere(lambda x: (lib.f(x), LOCK is lib.LOCK, DB.execute("select 2").fetchone()))
 """,
     "packages with relative and late imports": """
@@ -356,7 +356,7 @@ same(lib.f)
 """,
     "what cannot be carried over is named": """
 --- lib.py
-MODEL, DB = bytearray(70_000_000), None
+MODEL = bytearray(70_000_000)
 def size(x): return MODEL[5]
 --- small.py
 DB = None

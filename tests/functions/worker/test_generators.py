@@ -1,4 +1,4 @@
-"""Calls that draw never repeat each other, a seeded program repeats itself, and a copy has the caller's state."""
+"""Calls never repeat each other's draws, a seeded program repeats itself, and a copy is the caller's."""
 
 import pytest
 
@@ -10,7 +10,7 @@ np.random.seed(0)
 PLAIN, NESTED = random.Random(0), {"k": np.random.RandomState(0)}
 def draw(): return PLAIN.random(), NESTED["k"].rand()
 ---
-import copy, lib, pickle, random, numpy as np
+import copy, lib, os, pickle, random, numpy as np
 class Mine(random.Random): pass
 def kinds():
     bits = np.random.Philox(0)
@@ -75,14 +75,22 @@ with arraynode.Pool(1) as pool:
     pooled = [*pool.map(f, range(3)), *(pool.submit(f, 0).result() for _ in range(3))]
 differ(*pairs, threaded, pooled, [f(0)])
 """,
+    "in a module that only workers import, and drawn from by setup alone": """
+open("late.py", "w").write("import random\\nRNG = random.Random(0)")
+def f(x):
+    import late
+    return [late.RNG.random()]
+differ(first := arraynode.map(f, range(4), parallelism=2))
+assert arraynode.map(f, range(4), parallelism=1) == first
+differ(*[arraynode.map(lambda made, x: made, [0], setup=lib.draw) for _ in range(2)])
+""",
     "in the method of an item": """
 RNG = random.Random(0)
 class Walker:
     def step(self): return [RNG.random()]
 differ(*[arraynode.map(lambda each: each.step(), [Walker()] * 3, parallelism=1) for _ in range(2)])
 """,
-    "a resumed map gives what an unbroken one does": """
-import os
+    "in a resumed map, where only a second attempt draws other numbers": """
 def program(**options):
     rng = random.Random(0)
     def f(x): return 1 / 0 if x == 2 and os.path.exists("broken") else rng.random()
@@ -91,15 +99,18 @@ unbroken = program()
 os.mkdir("broken")
 assert program(dir="kept") != unbroken
 os.rmdir("broken")
-assert program(dir="kept") == program(dir="kept") == unbroken
+(draws, next_draw), (resumed, next_resumed) = unbroken, program(dir="kept")
+assert [a == b for a, b in zip(draws, resumed)] == [True, True, False, True] and next_draw == next_resumed
+assert program(dir="kept") == (resumed, next_resumed)
 """,
     "in a task": """
 def program(processes):
     rng = random.Random(0)
     def f(x: int) -> list[float]: return [copy.copy(rng).random(), rng.random(), *lib.draw()]
-    task, prefix = arraynode.Task.from_function(f), __import__("os").path.abspath(str(processes))
+    task, prefix = arraynode.Task.from_function(f), os.path.abspath(str(processes))
     with arraynode.LocalExecutor(processes=processes) as executor, arraynode.Host(executor) as host:
-        run = host.submit(arraynode.ArraySpec(name="m", task=task, items={"x": range(4)}, output_prefix=prefix))
+        spec = arraynode.ArraySpec(name="m", task=task, items={"x": range(4)}, output_prefix=prefix)
+        run = host.submit(spec)
         run.wait()
         return [each.outputs["result"] for each in run.results()]
 first = program(2)

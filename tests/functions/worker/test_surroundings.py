@@ -54,7 +54,8 @@ with arraynode.LocalExecutor(processes=1) as executor, arraynode.Host(executor) 
     spec = arraynode.ArraySpec(name="m", task=task, items={"x": [1, 2]}, output_prefix=os.path.abspath("out"))
     host.submit(spec).wait()
 for folder in ("map", "task"):
-    assert (got := [gzip.open(f"{folder}/{n}", "rt").read() for n in range(4)]) == ["12!", "12", "12", "12"], got
+    got = [gzip.open(f"{folder}/{n}", "rt").read() for n in range(4)]
+    assert got == ["12!", "12", "12", "12"], got
 """,
 }
 
