@@ -37,7 +37,7 @@ versions = {version} + sys.version_info[:2]
 if versions[:2] != versions[2:]:
     sys.exit("it was packed by Python %d.%d, and its jobs have Python %d.%d" % versions)
 from arraynode.functions.worker.resident import CallShape, serve
-kept = serve({shape!r}, {packed_file!r})
+serve({shape!r}, {packed_file!r})
 """
 # A user's module may import a part of arraynode that the program lacks, and that is installed.
 _JOIN_INSTALLED = b"\n__path__ = __import__('pkgutil').extend_path(__path__, __name__)\n"

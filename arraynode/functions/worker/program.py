@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -26,11 +27,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.failures import timed_out, trace_of
 from arraynode.functions.worker.forwarding import all_handlers, forward_to_caller
-from arraynode.functions.worker.generators import CapturedGenerator
+from arraynode.functions.worker.generators import CapturedGenerator, Loaded, begin_call, call_on_trial
 from arraynode.functions.worker.held_results import MARSHAL_VERSION, PLAIN, HeldResults
 from arraynode.functions.worker.imports import ImportWatcher
 from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
-from arraynode.functions.worker.unpacking import Loaded, Unpacker
+from arraynode.functions.worker.unpacking import Unpacker
 from copilot.formats.calls import HEADER, Kind, encode
 from copilot.formats.shown import show
 from copilot.limits.capacity import threads_within_limit
@@ -121,7 +122,8 @@ class _CallServer:
 
     def load(self) -> bool:
         try:
-            unpacker = self._unpacker = Unpacker(self._settings.function, self._settings.folder)
+            with warnings.catch_warnings(record=True) as warned:
+                unpacker = self._unpacker = Unpacker(self._settings.function, self._settings.folder)
         except _Dismissed:
             raise
         except BaseException as cause:
@@ -131,11 +133,13 @@ class _CallServer:
         # The caller's fingerprint covers what is loaded until now. The watcher slows down quick calls.
         self._imports = ImportWatcher() if self._settings.is_kept else None
         self._follow_listeners()
+        for each in warned:
+            if each.category is RuntimeWarning:  # The caller's own imports have given the other warnings.
+                warnings.showwarning(each.message, each.category, each.filename, each.lineno)
         self._is_async, before = _is_async(unpacker.function), all_handlers()
         try:
-            unpacker.made = (
-                [self._set_up(unpacker.setup)][: self._settings.passes_setup] if unpacker.setup else []
-            )
+            made = [self._set_up(unpacker.setup)] if unpacker.setup else []
+            unpacker.keep(made if self._settings.passes_setup else [])
         except BaseException as error:
             self._fail(Kind.REFUSED, 0, 0, 0.0, error)
             return False
@@ -269,19 +273,14 @@ class _CallServer:
         is_trial = (
             call.reads_state and call.generators and not self._drawn and self._settings.concurrency == 1
         )
-        self._begin(call, None if is_trial else (call.index, call.attempt))
-        self._finish(call._replace(make=partial(self._try, call)) if is_trial else call, time.time())
-
-    def _try(self, call: _Call) -> Any:
-        try:
-            result = self._awaited(call.make())
-            if not any(each.has_drawn for each in call.generators):
-                return result
-        except Exception:
-            if not any(each.has_drawn for each in call.generators):
-                raise
-        self._begin(call, (call.index, call.attempt))
-        return call.make()
+        key = call.index, call.attempt
+        self._begin(call, None if is_trial else key)
+        if is_trial:
+            make = call.make
+            call = call._replace(
+                make=lambda: call_on_trial(call.generators, key, lambda: self._awaited(make()))
+            )
+        self._finish(call, time.time())
 
     def _finish(self, call: _Call, started_at: float) -> None:
         try:
@@ -360,14 +359,13 @@ class _CallServer:
         self._mark(call.index, call.attempt)
         if self._settings.concurrency > 1:
             self._note_draws(call)  # Those of the calls that run beside it.
-        for generator in call.generators:
-            generator.begin(key)
+        begin_call(call.generators, key)
         if self._settings.timeout_seconds:
             self._send(Kind.STARTED, call.index)
 
     def _note_draws(self, call: _Call) -> None:
         for generator in call.generators:
-            if generator.number not in self._drawn and generator.has_drawn:
+            if generator.number not in self._drawn and generator.is_used:
                 self._drawn.add(generator.number)
                 self._send(Kind.DREW, generator.number)
 
@@ -528,7 +526,7 @@ def main() -> None:
     try:
         worker = None
         with suppress(_Dismissed), suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-            reader = open(requests, "rb")  # noqa: SIM115 - it goes with the process
+            reader = open(requests, "rb", closefd=False)  # noqa: SIM115 - it goes with the process
             if (worker := _CallServer(pickle.load(reader), answers, memory)).load():
                 worker.serve(reader)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)

@@ -6,16 +6,17 @@ import re
 import signal
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
+from arraynode.functions.worker.generators import begin_call, call_on_trial
 from arraynode.functions.worker.typed_call import CallShape, TypedCall
 from arraynode.functions.worker.unpacking import Unpacker
 from copilot.formats.output_files import UnwritableOutput, open_to_all, write_outputs
 from copilot.formats.types import Signature
 
 
-def serve(shape: CallShape, packed_file: str) -> TypedCall | None:
-    """The caller keeps what this returns, so that the result of `setup` outlasts the exit handlers."""
+def serve(shape: CallShape, packed_file: str) -> None:
     program, folder = sys.argv
     # The interpreters that the function starts must find this same code.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (program, os.environ.get("PYTHONPATH"))))
@@ -28,18 +29,25 @@ def serve(shape: CallShape, packed_file: str) -> TypedCall | None:
         unpacker = Unpacker(Path(program).with_name(packed_file).read_bytes(), os.path.dirname(program))
         failure = "the function's setup failed"
         call = TypedCall(shape, unpacker.function, unpacker.setup)
+        unpacker.keep([call])
     except Exception as error:
         traceback.print_exc()
         _answer(answers, f"{failure}: {type(error).__name__}: {error}")
-        return None
+        return
     _answer(answers, "")
+    is_on_trial = unpacker.loaded.reads_state
     while (line := os.read(calls, 8192)) != b"\n":
         if not line:
             os.killpg(0, signal.SIGKILL)
         request, cause, kills = json.loads(Path(os.fsdecode(line[:-1])).read_bytes()), "", _count(kills_file)
         os.environ.update(variables := request["variables"])
+        key = int(variables["ARRAYNODE_INDEX"]), int(variables["ARRAYNODE_ATTEMPT"])
+        generators, make = unpacker.generators(), partial(call, request["arguments"])
+        is_on_trial = is_on_trial and not any(each.has_drawn for each in generators)
         try:
-            write_outputs(variables["ARRAYNODE_OUTPUTS"], call(request["arguments"]), types)
+            begin_call(generators, None if is_on_trial else key)
+            outputs = call_on_trial(generators, key, make) if is_on_trial else make()
+            write_outputs(variables["ARRAYNODE_OUTPUTS"], outputs, types)
         except UnwritableOutput as error:
             print(cause := str(error), error.__cause__, sep=": ", file=sys.stderr)
         except SystemExit:
@@ -53,7 +61,6 @@ def serve(shape: CallShape, packed_file: str) -> TypedCall | None:
         if _count(kills_file) != kills:
             os._exit(128 + signal.SIGKILL)
         _answer(answers, cause)
-    return call
 
 
 def _count(kills_file: str | None) -> list[str]:
