@@ -74,7 +74,10 @@ CASES = {
         "import logging, threading, queue\nfrom os import environ\n"
         "A = logging.getLogger('a'), threading.Lock(), threading.Event(), queue.Queue(), N",
     ),
-    "connection": ("from helper import C\nf = lambda x: C", "import sqlite3\nC = sqlite3.connect('', N)"),
+    "connection": (
+        "from helper import C\nf = lambda x: C",
+        "import sqlite3\nC = sqlite3.connect('', timeout=N)",
+    ),
     "enum": (
         "import enum\nclass E(enum.Flag):\n A = 4\n B = N\nf = lambda x: E(x)\nUSE = 'E.A | E.B, ~E.A'",
         "",
