@@ -11,11 +11,18 @@ from typing import Any
 from arraynode.functions.packing.buffers import SharedFile, files_of
 from arraynode.functions.packing.sources import words_of
 from arraynode.functions.packing.tracer import Destination, Tracer
-from arraynode.functions.worker.comparing import Comparison, names_in, shape_of, value_at
+from arraynode.functions.worker.comparing import (
+    Comparison,
+    generated_defaults,
+    names_in,
+    reduce_hole,
+    shape_of,
+    value_at,
+)
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.generators import Label
 from arraynode.functions.worker.modules import Group, Snapshot, fill_hole
-from arraynode.functions.worker.pickler import Place, has_identity, place_of
+from arraynode.functions.worker.pickler import Place, has_identity
 from arraynode.functions.worker.settings import SCALARS, Pickled
 
 MOST_BUILT_BYTES = 64 << 20
@@ -56,7 +63,7 @@ class ModuleSnapshots:
         dump: Callable[[list[Any], dict[int, Any]], tuple[Pickled, Tracer]],
         label_of: Callable[[Any], Label],
     ) -> None:
-        self._files, self._sources = destination.files, destination.sources
+        self._destination, self._sources = destination, destination.sources
         self._dump, self._label_of = dump, label_of
         self._snapshot = Snapshot({}, [], [], {}, {}, [], [])
         self._installed: dict[int, str] = {}
@@ -115,7 +122,7 @@ class ModuleSnapshots:
 
     def _publish(self) -> None:
         snapshot = self._snapshot
-        file = self._files.share(memoryview(pickle.dumps(snapshot)), must=True)
+        file = self._destination.files.share(memoryview(pickle.dumps(snapshot)), must=True)
         assert file is not None
         pickles = *(group.values for group in snapshot.groups), *snapshot.script_classes
         file.needs = [each for pickled in pickles for each in files_of(pickled)]
@@ -137,10 +144,10 @@ class ModuleSnapshots:
         self._snapshot.names[owner] = names_in(value_at(owner))
         for name in self._snapshot.names[owner]:
             value = value_at(place := (module, f"{prefix}.{name}" if prefix else name))
-            is_class = issubclass(type(value), type) and place_of(value) == place
-            if is_class and self._snapshot.sources[module].is_run:
+            if issubclass(type(value), type) and self._destination.place_of_imported(value) == place:
                 self._snapshot.shapes[place] = shape_of(value)
                 yield from self._places_in(place)
+                yield from ((module, f"{place[1]}.{each}") for each in generated_defaults(value))
             else:
                 yield place
 
@@ -180,7 +187,7 @@ class ModuleSnapshots:
             stand_ins: dict[int, Any] = {
                 key: (pkgutil.resolve_name, (self._installed[key],)) for key in comparison.named
             }
-            stand_ins |= {id(each): (fill_hole, (type(each).__qualname__,)) for each in comparison.holes}
+            stand_ins |= {id(each): reduce_hole(each, fill_hole) for each in comparison.holes}
             try:
                 values, tracer = self._dump(held.values, stand_ins)
             except Exception as error:

@@ -18,7 +18,8 @@ from arraynode.functions.worker.modules import ModuleSource
 from arraynode.functions.worker.own_code import is_own, is_own_file, own_modules
 from arraynode.functions.worker.pickler import place_of
 
-_IMPORTS_BY_TEXT = {"import_module", "__import__", "modules", "resolve_name"}
+_FINDS_ANY_MODULE = {"import_module", "__import__", "modules", "resolve_name", "__subclasses__"}
+"""Code with one of these words may depend on any module."""
 
 
 @functools.lru_cache(4096)
@@ -115,10 +116,10 @@ class OwnSources:
                 self._add_module(name)
 
     def _named_by_words(self) -> set[str]:
-        imports_by_text = bool(self._words & _IMPORTS_BY_TEXT)
-        takes_all = imports_by_text or "getattr" in self._words
+        finds_any = bool(self._words & _FINDS_ANY_MODULE)
+        takes_all = finds_any or "getattr" in self._words
         named = {name for name, word in self._submodules.items() if takes_all or word in self._words}
-        return named | own_modules().keys() if imports_by_text else named
+        return named | own_modules().keys() if finds_any else named
 
     def _add_module(self, name: str) -> None:
         """Also adds its packages, and all that it imports."""

@@ -17,7 +17,7 @@ from arraynode.functions.bytecode import uses_of
 from arraynode.functions.packing.buffers import BufferList, SharedFiles, reduce_array
 from arraynode.functions.packing.sources import OwnSources, words_of
 from arraynode.functions.worker import unpacking
-from arraynode.functions.worker.comparing import is_open_file, is_shareable
+from arraynode.functions.worker.comparing import is_open_file, is_shareable, reduce_whole
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.own_code import is_own, own_globals
 from arraynode.functions.worker.pickler import (
@@ -47,6 +47,21 @@ class Destination:
         sizes = len(sys.modules), len(vars(sys.modules["__main__"]))
         place = self._shareable(sizes).get(id(value))
         return place if place and getattr(sys.modules.get(place[0]), place[1], None) is value else None
+
+    def place_of_class(self, kind: type) -> Place | None:
+        """A factory such as `namedtuple` may have given a module's class another name than its global's."""
+        if place := place_of(kind):
+            return place
+        place = self.global_that_holds(kind)
+        return place if place and place[0] == kind.__module__ != "__main__" else None
+
+    def place_of_imported(self, kind: type) -> Place | None:
+        """Where a worker has a class as soon as it has imported the modules."""
+        if not (place := self.place_of_class(kind)) or place[0] == "__main__":
+            return None
+        source = self.sources.found.get(place[0])
+        is_defined = not source or (source.sent.is_run and place[1].partition(".")[0] in source.outline.words)
+        return place if is_defined else None
 
 
 class Tracer(Pickler):
@@ -85,7 +100,7 @@ class Tracer(Pickler):
         if kind is CodeType:
             self.words |= words_of(value)
             self.modules.update(name for name, _, _ in uses_of(value).imports)
-        elif kind is ModuleType and sys.modules.get(name := value.__name__) is value:
+        elif issubclass(kind, ModuleType) and sys.modules.get(name := value.__name__) is value:
             self.modules.add(name)
             return importlib.import_module, (name,)
         elif issubclass(kind, DEFINITIONS):
@@ -105,7 +120,7 @@ class Tracer(Pickler):
     def _copies_file(self, file: Any) -> bool:
         return False
 
-    def _can_name(self, module: str, value: object) -> bool:
+    def _can_name(self, value: object) -> bool:
         """Whether the pickle is to name this global of one of the user's modules, and not to copy it."""
         return True
 
@@ -121,24 +136,21 @@ class Tracer(Pickler):
             return None
         module, name = place
         if module != "__main__":
-            return self._name(value, module, name) if self._can_name(module, value) else None
+            return self._name(value, module, name) if self._can_name(value) else None
         if is_sentinel(value):
             self.script_names.add(f"{module}:{name}")
             return unpacking.script_sentinel, (name, type(value))
         return None
 
     def _reduce_definition(self, value: Any) -> Any:
-        is_class, place = isinstance(value, type), place_of(value)
-        if is_class and not place:
-            # A factory such as `namedtuple` may have given the class another name than its global's.
-            place = self._destination.global_that_holds(value)
-            place = place if place and place[0] == value.__module__ != "__main__" else None
+        is_class = isinstance(value, type)
+        place = self._destination.place_of_class(value) if is_class else place_of(value)
         if place:
             module, name = place
             if not is_own(sys.modules[module]):
                 return super().reducer_override(value)
             is_there = module != "__main__" or self._destination.script_globals.get(name) is value
-            if is_there and self._can_name(module, value):
+            if is_there and self._can_name(value):
                 return self._name(value, module, name)
             if module == "__main__" and "." not in name:
                 self.script_globals[name] = value
@@ -164,6 +176,8 @@ class Tracer(Pickler):
         make, arguments, state, _, _, fill = self.copy_of(function, "__main__")
         uses, script = uses_of(function.__code__), sys.modules["__main__"]
         names = [name for name in (*uses.globals, *uses.stored_globals) if name in vars(script)]
+        if "__subclasses__" in uses.words:
+            names += [name for name, each in vars(script).copy().items() if _is_own_subclass(each)]
         used = {name: getattr(script, name) for name in names}  # `getattr` resolves a lazy import.
         packages = tuple(f"{each.__name__}." for each in used.values() if type(each) is ModuleType)
         loaded = [name for name in list(sys.modules) if name.startswith(packages)] if packages else []
@@ -221,7 +235,7 @@ class ItemTracer(Tracer):
     def _copies_file(self, file: Any) -> bool:
         return not file.writable()
 
-    def _can_name(self, module: str, value: object) -> bool:
+    def _can_name(self, value: object) -> bool:
         return isinstance(value, DEFINITIONS) or is_sentinel(value)
 
 
@@ -233,12 +247,15 @@ class ModuleValueTracer(Tracer):
         self._stand_ins = stand_ins
 
     def reducer_override(self, value: Any) -> Any:
-        return self._stand_ins.get(id(value)) or super().reducer_override(value)
+        return self._stand_ins.get(id(value)) or reduce_whole(value) or super().reducer_override(value)
 
-    def _can_name(self, module: str, value: object) -> bool:
-        """A worker has a class before it loads these values, if it runs the source of the class's module."""
-        source = self._destination.sources.found.get(module)
-        return isinstance(value, type) and module != "__main__" and (source is None or source.sent.is_run)
+    def _can_name(self, value: object) -> bool:
+        return isinstance(value, type) and self._destination.place_of_imported(value) is not None
+
+
+def _is_own_subclass(value: Any) -> bool:
+    bases = value.__bases__ if issubclass(type(value), type) else ()
+    return any(base.__module__ in sys.modules and is_own(sys.modules[base.__module__]) for base in bases)
 
 
 def _by_value(module: ModuleType, reduce: Callable[[type], Any], kind: type) -> Any:

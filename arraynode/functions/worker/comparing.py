@@ -11,8 +11,9 @@ import pickle
 import sys
 from abc import ABCMeta
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -42,12 +43,45 @@ _digest_of = functools.lru_cache(1 << 14)(code_digest)
 
 
 def value_at(place: Place) -> Any:
-    """An empty name stands for the module itself."""
+    """An empty name stands for the module itself, and a name in a function for that parameter's default."""
     module, (top, *rest) = sys.modules[place[0]], place[1].split(".")
     found = vars(module).get(top, ABSENT) if top else module
     for name in rest:
-        found = inspect.getattr_static(found, name, ABSENT)
+        if function := _function_of(found):
+            found = _defaults_of(function).get(name, ABSENT)
+        else:
+            found = inspect.getattr_static(found, name, ABSENT)
     return found
+
+
+def set_value_at(place: Place, value: object) -> None:
+    path, _, name = place[1].rpartition(".")
+    owner = value_at((place[0], path))
+    if not (function := _function_of(owner)):
+        setattr(owner, name, value)
+    elif name in (function.__kwdefaults__ or {}):
+        function.__kwdefaults__[name] = value
+    elif name in (defaults := _defaults_of(function)):
+        function.__defaults__ = tuple((defaults | {name: value}).values())[: len(function.__defaults__)]
+
+
+def _function_of(method: Any) -> Any:
+    function = method.__func__ if type(method) is staticmethod else method
+    return function if type(function) is FunctionType else None
+
+
+def _defaults_of(function: FunctionType) -> dict[str, Any]:
+    code, positional = function.__code__, function.__defaults__ or ()
+    names = code.co_varnames[code.co_argcount - len(positional) : code.co_argcount]
+    return dict(zip(names, positional, strict=False)) | (function.__kwdefaults__ or {})
+
+
+def generated_defaults(kind: type) -> Iterator[str]:
+    """Names, for `value_at`, of the defaults in a constructor that a library wrote, as for a dataclass."""
+    for method in ("__init__", "__new__"):
+        function = _function_of(inspect.getattr_static(kind, method))
+        if function and function.__code__.co_filename.startswith("<"):
+            yield from (f"{method}.{name}" for name in _defaults_of(function))
 
 
 def names_in(owner: Any) -> list[str]:
@@ -107,6 +141,38 @@ def is_open_file(value: object) -> bool:
     if not issubclass(type(value), io.IOBase) or isinstance(value, io.BytesIO | io.StringIO):
         return False
     return value is not sys.stdout and value is not sys.stderr
+
+
+def reduce_whole(value: Any) -> Any:
+    """Reduce an object of the user's that pickle would not rebuild, or return None.
+
+    Its `__getstate__` may drop attributes that nothing restores, and its `__getattr__` may need its state.
+    """
+    kind: Any = type(value)
+    is_unusual = kind.__getstate__ is not object.__getstate__ or hasattr(kind, "__getattr__")
+    if not is_unusual or hasattr(kind, "__setstate__") or not has_own_class(value):
+        return None
+    is_plain = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
+    if not is_plain or type(state := kind.__getstate__(value)) is not dict:
+        return None
+    dropped = {name: each for name, each in vars(value).items() if not hasattr(kind, name)}
+    return object.__new__, (kind,), dropped | state, None, None, _set_state
+
+
+def _set_state(value: object, state: dict[str, Any]) -> None:
+    vars(value).update(state)
+
+
+def reduce_hole(hole: object, fill: Callable[[str], object]) -> Any:
+    """A hole is known by its type. Only a context variable also takes its value along, if that is plain."""
+    reduced = fill, (type(hole).__qualname__,)
+    if isinstance(hole, ContextVar) and type(value := hole.get(ABSENT)) in SCALARS:
+        return *reduced, [value], None, None, _set_variable
+    return reduced
+
+
+def _set_variable(variable: ContextVar[Any], values: list[Any]) -> None:
+    variable.set(*values)
 
 
 def _cannot_be_pickled(value: object) -> bool:
@@ -191,8 +257,8 @@ class Comparison(Pickler):
             return str, (), (value.__code__, home_of(value), defaults, value.__closure__, vars(value))
         if is_open_file(value) or self._is_hole(value):
             self.holes.append(value)
-            return str, (kind.__qualname__,)
-        return super().reducer_override(value)
+            return reduce_hole(value, str)
+        return reduce_whole(value) or super().reducer_override(value)
 
     def _note_object(self, value: object) -> None:
         if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):

@@ -17,7 +17,14 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from arraynode.functions.worker.comparing import ABSENT, Comparison, names_in, shape_of, value_at
+from arraynode.functions.worker.comparing import (
+    ABSENT,
+    Comparison,
+    names_in,
+    set_value_at,
+    shape_of,
+    value_at,
+)
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.generators import CapturedGenerator, Label, Loaded, adopt_generators
 from arraynode.functions.worker.pickler import Place
@@ -159,9 +166,8 @@ class OwnModules:
             return _give_up(group, f"cannot be pickled, as it holds a {error}")
         except Exception as error:
             return _give_up(group, f"cannot be unpickled ({describe(error)})")
-        for (module, name), value in zip(group.places, values, strict=True):
-            owner, _, last = name.rpartition(".")
-            setattr(value_at((module, owner)), last, value)
+        for place, value in zip(group.places, values, strict=True):
+            set_value_at(place, value)
         return True
 
     def _settle_names(self, place: Place, names: list[str], shape: str | None) -> None:
@@ -171,8 +177,8 @@ class OwnModules:
                 with suppress(AttributeError):
                     delattr(owner, name)
         if shape and (owner is ABSENT or shape_of(owner) != shape):
-            advice = "reload its module"
-            raise ImportError(f"the class {'.'.join(place)} was edited after it was imported: {advice}")
+            problem = f"an import gives the class {'.'.join(place)} other bases, fields or defaults"
+            raise ImportError(f"{problem}: if its file was edited, reload its module")
         self._names[place] = names
 
 

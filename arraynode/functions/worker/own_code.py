@@ -16,15 +16,20 @@ def is_own_file(path: str) -> bool:
 
 
 def is_own(module: ModuleType) -> bool:
-    name, file = vars(module).get("__name__", ""), vars(module).get("__file__")
+    scope = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+    name, file = scope.get("__name__", ""), scope.get("__file__")
     return name == "__main__" or (bool(file) and is_own_file(str(file)) and name.split(".")[0] not in _OURS)
 
 
 def own_modules() -> dict[str, ModuleType]:
     """The script is among them, last."""
     main = sys.modules["__main__"]
-    loaded = [(name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType]
-    return {name: each for name, each in loaded if each is not main and is_own(each)} | {"__main__": main}
+    others = {
+        name: each
+        for name, each in sys.modules.copy().items()
+        if issubclass(type(each), ModuleType) and each is not main and is_own(each)
+    }
+    return others | {"__main__": main}
 
 
 def own_globals(test: Callable[[Any], bool]) -> dict[int, tuple[str, str]]:

@@ -168,8 +168,11 @@ def home_of(function: Any) -> str | None:
 
 def place_of(definition: Any) -> Place | None:
     """Where a class or function is found under its own name."""
-    module, name = getattr(definition, "__module__", ""), getattr(definition, "__qualname__", "")
-    top, _, rest = name.partition(".")
+    try:
+        module, name = definition.__module__, definition.__qualname__
+        top, _, rest = str.partition(name, ".")
+    except Exception:  # A proxy may raise anything.
+        return None
     found = getattr(sys.modules.get(module), "__dict__", {}).get(top)
     for part in rest.split(".") if rest else ():
         found = getattr(found, part, None) if isinstance(found, type) else None

@@ -149,6 +149,62 @@ def f(x):
 same_anywhere(f)
 same(lib.counted)
 """,
+    "defaults that each import computes anew": """
+--- lib.py
+import attrs, dataclasses, os, pathlib, time, typing
+@dataclasses.dataclass
+class Run:
+    folder: pathlib.Path = pathlib.Path(f"run-{time.time()}")
+    notes: list = dataclasses.field(default_factory=list)
+    pid: int = dataclasses.field(default=os.getpid(), kw_only=True)
+class Longer(Run): pass
+@attrs.define
+class Job: started: float = time.time()
+class Stamp(typing.NamedTuple): started: float = time.time()
+def f(x, started=time.time()): return Run(), Longer(), Job(), Stamp(), started
+---
+import lib
+same(lib.f)
+""",
+    "objects that pickle alone would not rebuild": """
+--- lib.py
+import contextvars, sys, threading, types
+class Store:
+    def __init__(self): self.size, self.lock = 1, threading.Lock()
+    def __getstate__(self): return {"size": self.size}
+class Forwarding:
+    def __init__(self, target): self.target = target
+    def __getattr__(self, name): return getattr(self.target, name)
+class OutOfContext:
+    def __getattr__(self, name): raise RuntimeError(name)
+    def __call__(self): pass
+def make():
+    class Made: level = 1
+    return Made
+class Module(types.ModuleType): pass
+sys.modules[__name__].__class__ = Module
+STORE, PROXY, REQUEST, Made = Store(), Forwarding([1]), OutOfContext(), make()
+USER = contextvars.ContextVar("user", default="nobody")
+def f(item):
+    with STORE.lock:
+        return STORE.size, PROXY.count(1), Made.level, Later.level, type(item) is Made, USER.get()
+---
+import lib
+lib.STORE.size, lib.Made.level, lib.Later = 2, 2, lib.make()
+lib.PROXY.append(1), lib.USER.set("me")
+same(lambda item: lib.f(item), [lib.Made()])
+""",
+    "subclasses that nothing names": """
+--- lib.py
+class Base: pass
+--- plugin.py
+import lib
+class Plugin(lib.Base): pass
+---
+import lib, plugin
+class Mine(lib.Base): pass
+same(lambda x: lib.Base.__subclasses__())
+""",
     "caches": """
 --- lib.py
 import functools
@@ -284,7 +340,7 @@ import broken, deleted, edited, fields, os, pathlib, raising
 pathlib.Path("edited.py").write_text("def g(k=100): return -k\\nclass Kept:\\n  def got(self): return 2")
 pathlib.Path("broken.py").write_text("def f(:")
 pathlib.Path("raising.py").write_text("def f(): return 4\\nunfinished")
-pathlib.Path("fields.py").write_text(pathlib.Path("fields.py").read_text().replace("1", "2"))
+pathlib.Path("fields.py").write_text(pathlib.Path("fields.py").read_text().replace("x:", "y:"))
 os.remove("deleted.py")
 same_anywhere(lambda x: (edited.f(), edited.Kept().get(), broken.f(), deleted.f()))
 refused("fields.Row", lambda x: fields.Row().x)
