@@ -210,8 +210,8 @@ class _Walk:
                 cells[name] = cell.cell_contents
         # The function that evaluates a class's hints holds the class's namespace, with its line number.
         # Python 3.14 has that too, but its stored folders have digests that count the line.
-        if "__classdict__" in cells and sys.version_info >= (3, 15):
-            cells["__classdict__"] = _members(cells["__classdict__"])
+        if sys.version_info >= (3, 15):
+            cells.pop("__classdict__", None)
         module = sys.modules.get(scope.get("__name__"))
         module = module if module and vars(module) is scope else None
         if module and not self._is_own(module):

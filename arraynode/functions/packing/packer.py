@@ -14,7 +14,7 @@ from arraynode.functions.packing.tracer import Destination, ItemTracer, ModuleVa
 from arraynode.functions.worker import generators
 from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.forwarding import describe_listeners
-from arraynode.functions.worker.pickler import CONTAINERS, DEFINITIONS, Reduced
+from arraynode.functions.worker.pickler import CONTAINERS, DEFINITIONS, Reduced, place_of
 from arraynode.functions.worker.settings import Pickled
 from arraynode.functions.worker.surroundings import describe_surroundings
 from arraynode.functions.worker.unpacking import Package
@@ -68,8 +68,7 @@ class Packer:
                 # Each item would have its own copy of a module's generator, and so draw the same numbers.
                 tracer = self._trace(ItemTracer, item, False)
             pickled = self._finish_with_modules(tracer)
-            classes = [each for each in tracer.script_globals.values() if isinstance(each, type)]
-            if classes and not self._is_live:
+            if not self._is_live and (classes := self._unsent_classes(tracer)):
                 self._send_once(classes)
             return pickled
 
@@ -82,6 +81,14 @@ class Packer:
             if not _open_maps[key]:
                 del _open_maps[key], _salts[key]
         self._captured = {}
+
+    def _unsent_classes(self, tracer: Tracer) -> list[type]:
+        return [
+            each
+            for name, each in tracer.script_globals.items()
+            if isinstance(each, type) and place_of(each) == ("__main__", name)
+            if name not in self._destination.script_globals
+        ]
 
     def _send_once(self, classes: list[type]) -> None:
         """Send classes of the script with the modules, so that further items need only name them."""

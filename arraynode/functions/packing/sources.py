@@ -30,10 +30,11 @@ def words_of(code: CodeType) -> set[str]:
 
 
 class SourceOutline:
-    """What a module's text says. One that does not compile says nothing."""
+    """What a module's text says. A text that does not compile says nothing."""
 
     def __init__(self, text: bytes, package: str) -> None:
         self.words: set[str] = set()
+        self.top_level_names: set[str] = set()
         self.imports: set[str] = set()
         self.imports_from: set[str] = set()
         self.rebound: set[str] = set()
@@ -43,9 +44,10 @@ class SourceOutline:
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(text)
-                self.words = words_of.__wrapped__(compile(tree, "", "exec", dont_inherit=True))
+                code = compile(tree, "", "exec", dont_inherit=True)
         except (SyntaxError, ValueError):
             return
+        self.words, self.top_level_names = words_of.__wrapped__(code), set(code.co_names)
         for node in _statements(tree):
             match node:
                 case ast.Import():

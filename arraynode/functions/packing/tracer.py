@@ -59,9 +59,10 @@ class Destination:
         """Where a worker has a class as soon as it has imported the modules."""
         if not (place := self.place_of_class(kind)) or place[0] == "__main__":
             return None
-        source = self.sources.found.get(place[0])
-        is_defined = not source or (source.sent.is_run and place[1].partition(".")[0] in source.outline.words)
-        return place if is_defined else None
+        if not (source := self.sources.found.get(place[0])):
+            return place
+        is_defined = place[1].partition(".")[0] in source.outline.top_level_names
+        return place if is_defined and source.sent.is_run else None
 
 
 class Tracer(Pickler):

@@ -180,4 +180,10 @@ class Row:
     x: int
     def scaled(self): return Row(self.x * SCALE)
 same_anywhere(lambda row: row.scaled(), [Row(x) for x in range(50)])
+def redefined():
+    global Row
+    for unit in range(3):
+        class Row: size = unit
+        yield from (Row(), Row())
+assert arraynode.map(lambda row: row.size, redefined(), parallelism=1) == [0, 0, 1, 1, 2, 2]
 """)
