@@ -208,8 +208,8 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable is not yet set.
                 cells[name] = cell.cell_contents
-        # The function that evaluates a class's hints holds the class's namespace, with its line number.
-        # Python 3.14 has that too, but its stored folders have digests that count the line.
+        # The function that evaluates a class's hints holds the class's namespace, with all its `_NOISE`.
+        # Python 3.14 has that too, but its stored folders have digests that count it.
         if sys.version_info >= (3, 15):
             cells.pop("__classdict__", None)
         module = sys.modules.get(scope.get("__name__"))
