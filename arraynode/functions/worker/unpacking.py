@@ -18,7 +18,7 @@ from arraynode.functions.worker.errors import describe, reduce_error
 from arraynode.functions.worker.generators import CapturedGenerator, Loaded, adopt_generators, adopted
 from arraynode.functions.worker.modules import OwnModules
 from arraynode.functions.worker.own_code import own_globals, own_modules
-from arraynode.functions.worker.pickler import DEFINITIONS, Pickler, is_sentinel
+from arraynode.functions.worker.pickler import DEFINITIONS, Pickler, is_sentinel, place_of
 from arraynode.functions.worker.settings import Pickled
 from arraynode.functions.worker.surroundings import Surroundings, after_import
 
@@ -67,7 +67,7 @@ class Unpacker:
         self.loaded = self.load_function(package.functions)
         self.function, self.setup = self.loaded.value
         self.made: list[Any] = []
-        self._sentinels = functools.lru_cache(1)(lambda _: own_globals(is_sentinel))
+        self._globals = functools.lru_cache(1)(lambda _: own_globals(_is_known_by_its_global))
 
     def load(self, pickled: Pickled) -> Loaded:
         if pickled.modules and pickled.modules[0] != self._token:
@@ -75,6 +75,7 @@ class Unpacker:
             snapshot = pickle.loads(self._mapped(pickled.modules[1]))
             self._modules.follow(snapshot)
             _callers_names.update(":".join(place) for group in snapshot.groups for place in group.places)
+            _callers_names.update(map(":".join, snapshot.shapes))
             self._token = pickled.modules[0]
         data = self._mapped(pickled.data) if isinstance(pickled.data, str) else io.BytesIO(pickled.data)
         unpickler = pickle.Unpickler(data, buffers=map(self._mapped, pickled.buffers))
@@ -107,7 +108,7 @@ class Unpacker:
 
     def dump_result(self, value: object) -> bytes:
         """For `pickle.loads` in the caller, or in a later process that runs the same code."""
-        return _ResultPickler.dumps(value, self._name_of_sentinel, set())
+        return _ResultPickler.dumps(value, self._name_of_global, set())
 
     def dump_error(self, error: Exception) -> bytes:
         """The same for an exception. It never raises."""
@@ -124,9 +125,9 @@ class Unpacker:
         with open(os.path.join(self._folder, name), "rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
-    def _name_of_sentinel(self, value: object) -> str:
+    def _name_of_global(self, value: object) -> str:
         sizes = len(sys.modules), len(vars(sys.modules["__main__"])), self._token
-        return ":".join(self._sentinels(sizes).get(id(value), ()))
+        return ":".join(self._globals(sizes).get(id(value), ()))
 
     def _extend_spawner(self, spawn: Any) -> None:
         """Make the fresh interpreters that multiprocessing or joblib start here unpack the function too."""
@@ -155,15 +156,20 @@ class Unpacker:
                     scope[name] = None
 
 
+def _is_known_by_its_global(value: Any) -> bool:
+    """A sentinel has no name of its own, and a class that a factory has made is not found under its own."""
+    return not place_of(value) if issubclass(type(value), type) else is_sentinel(value)
+
+
 class _ResultPickler(Pickler):
-    name_of_sentinel: Callable[[object], str]
+    name_of_global: Callable[[object], str]
     on_trial: set[int]
     """The exceptions whose attributes are being tried, which may refer back to them."""
 
     @classmethod
-    def dumps(cls, value: object, name_of_sentinel: Callable[[object], str], on_trial: set[int]) -> bytes:
+    def dumps(cls, value: object, name_of_global: Callable[[object], str], on_trial: set[int]) -> bytes:
         pickler = cls(file := io.BytesIO())
-        pickler.name_of_sentinel, pickler.on_trial = name_of_sentinel, on_trial
+        pickler.name_of_global, pickler.on_trial = name_of_global, on_trial
         pickler.dump(value)
         return file.getvalue()
 
@@ -171,11 +177,11 @@ class _ResultPickler(Pickler):
         name = ""
         if isinstance(value, BaseException):
             return self._reduce_error(value)
-        if isinstance(value, type):
+        if _is_known_by_its_global(value):
+            name = self.name_of_global(value)
+        if isinstance(value, type) and name not in _callers_names:
             # By value, a stored result would come back to a later process as an instance of a lookalike.
             name = f"{value.__module__}:{value.__qualname__}"
-        elif is_sentinel(value):
-            name = self.name_of_sentinel(value)
         return (pkgutil.resolve_name, (name,)) if name in _callers_names else super().reducer_override(value)
 
     def _reduce_error(self, error: BaseException) -> Any:
@@ -184,7 +190,7 @@ class _ResultPickler(Pickler):
 
         def travels(value: object) -> bool:
             with suppress(Exception):
-                pickle.loads(self.dumps(value, self.name_of_sentinel, self.on_trial | {id(error)}))
+                pickle.loads(self.dumps(value, self.name_of_global, self.on_trial | {id(error)}))
                 return True
             return False
 

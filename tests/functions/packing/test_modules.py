@@ -187,7 +187,7 @@ STORE, PROXY, REQUEST, Made = Store(), Forwarding([1]), OutOfContext(), make()
 USER = contextvars.ContextVar("user", default="nobody")
 def f(item):
     with STORE.lock:
-        return STORE.size, PROXY.count(1), Made.level, Later.level, type(item) is Made, USER.get()
+        return STORE.size, PROXY.count(1), Made.level, Later.level, type(item) is Made, Made, USER.get()
 ---
 import lib
 lib.STORE.size, lib.Made.level, lib.Later = 2, 2, lib.make()
