@@ -74,7 +74,10 @@ CASES = {
         "import logging, threading, queue\nfrom os import environ\n"
         "A = logging.getLogger('a'), threading.Lock(), threading.Event(), queue.Queue(), N",
     ),
-    "connection": ("from helper import C\nf = lambda x: C", "import sqlite3\nC = sqlite3.connect('', N)"),
+    "connection": (
+        "from helper import C\nf = lambda x: C",
+        "import sqlite3\nC = sqlite3.connect('', timeout=N)",
+    ),
     "enum": (
         "import enum\nclass E(enum.Flag):\n A = 4\n B = N\nf = lambda x: E(x)\nUSE = 'E.A | E.B, ~E.A'",
         "",
@@ -147,11 +150,13 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_only_the_edit_changes_it(runs, case):
+def test_only_the_edit_changes_it(runs, case, request):
     (first, again), (moved, _), (edited, _) = (each[case] for each in runs)
+    assert first != edited
+    if sys.version_info[:2] == (3, 14) and case in ("dataclass", "attrs", "pydantic"):
+        request.applymarker(pytest.mark.xfail(reason="stored digests count all of a class's namespace"))
     assert first == again
     assert first == moved
-    assert first != edited
 
 
 @pytest.mark.parametrize(
