@@ -1,6 +1,6 @@
 """`arraynode.Pool`: a `concurrent.futures.Executor` whose workers last from one call to the next."""
 
-import atexit
+import concurrent.futures.thread  # noqa: F401 - see the end of this file
 import os
 import sys
 import threading
@@ -15,8 +15,9 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 
 from arraynode.core.spec import MAX_ITEMS
 from arraynode.functions.driver import MapCall
-from arraynode.functions.items import ArrivingItems, Described, Unsendable
-from arraynode.functions.options import MapOptions, check_options
+from arraynode.functions.items import ArrivingItems, Unsendable
+from arraynode.functions.options import MapOptions, check_options, is_local
+from arraynode.functions.worker.errors import describe
 from arraynode.functions.worker.settings import Packed, Submitted
 
 _Arguments = ParamSpec("_Arguments")
@@ -29,6 +30,9 @@ class Pool(Executor):
 
     It takes the options of `arraynode.map`, but for `errors`. The result of `setup` is the first argument of
     each call. `initializer(*initargs)` runs once in each worker, as in a `ProcessPoolExecutor`.
+
+    A worker that dies fails only its own call. If workers cannot be started or set up, the pool is broken,
+    and its futures and `submit` raise `BrokenProcessPool`.
     """
 
     def __init__(
@@ -36,20 +40,22 @@ class Pool(Executor):
         max_workers: int | None = None,
         *,
         initializer: Callable[..., object] | None = None,
-        initargs: tuple[Any, ...] = (),
+        initargs: Iterable[Any] = (),
         **options: Unpack[MapOptions],
     ) -> None:
-        if max_workers is not None and max_workers <= 0:
-            raise ValueError("max_workers must be greater than 0")
-        if max_workers and options.setdefault("parallelism", max_workers) != max_workers:
-            raise ValueError("give max_workers or parallelism, not both")
-        if initializer is not None and (options.get("setup") or not callable(initializer)):
-            raise TypeError("initializer must be a callable, and cannot be given with setup")
-        check_options(id, "return", options)
-        options.setdefault("progress", False)
-        if initializer:
+        if max_workers is not None:
+            if max_workers <= 0:
+                raise ValueError("max_workers must be greater than 0")
+            if options.get("parallelism") not in (None, max_workers):
+                raise ValueError("give max_workers or parallelism, not both")
+            options["parallelism"] = max_workers
+        if initializer is not None:
+            if options.get("setup") or not callable(initializer):
+                raise TypeError("initializer must be a callable, and cannot be given with setup")
             options["setup"] = partial(initializer, *initargs)
-        self._submissions = _Submissions(options, has_initializer=initializer is not None)
+        options.setdefault("progress", False)
+        check_options(id, "return", options)
+        self._submissions = _Submissions(options, hides_setup=initializer is not None)
         weakref.finalize(self, self._submissions.end, wait=False).atexit = False
 
     def submit(
@@ -59,17 +65,17 @@ class Pool(Executor):
         return self._submissions.submitter(fn)(fn, *args, **kwargs)
 
     def map(
-        self, fn: Callable[..., _Result], *iterables: Iterable[Any], **keywords: Any
+        self, fn: Callable[..., _Result], *iterables: Iterable[Any], chunksize: int = 1, **keywords: Any
     ) -> Iterator[_Result]:
-        """As for any `Executor`. Calls are grouped by their speed, so `chunksize` has no effect."""
-        if keywords.get("chunksize", 1) < 1:
+        """As for any `Executor`. Up to `chunksize` quick calls go to a local worker at once."""
+        if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if keywords.get("buffersize") is not None:
             return super().map(fn, *iterables, **keywords)
-        # The function is pickled once for all of its calls.
-        once = Executor()
-        once.submit = self._submissions.submitter(fn)  # type: ignore[method-assign]
-        return once.map(fn, *iterables, **keywords)
+        # This executor's calls share one pickle of the function.
+        for_function = Executor()
+        for_function.submit = self._submissions.submitter(fn, chunksize)  # type: ignore[method-assign]
+        return for_function.map(fn, *iterables, **keywords)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. With `wait`, return once the workers have made them and exited."""
@@ -77,135 +83,176 @@ class Pool(Executor):
 
     def terminate_workers(self) -> None:
         """Cancel the calls that wait, interrupt those that run, and return once the workers are gone."""
-        self._submissions.end(wait=True, cancels=True, interrupts=True)
+        self._submissions.end(wait=True, interrupts=True)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Workers do not hear the terminal's Ctrl-C, so it is passed on."""
-        if kind is not None and issubclass(kind, KeyboardInterrupt):
-            self.terminate_workers()
-        self.shutdown()
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        """Workers do not hear the terminal's Ctrl-C, so the pool passes it on."""
+        self._submissions.end(wait=True, interrupts=isinstance(error, KeyboardInterrupt))
 
 
 class _Submissions(ArrivingItems):
-    """A pool's calls, and the thread that sees them made. It outlasts a pool that is dropped."""
+    """A pool's calls, and the thread that sees them made. Both outlast a pool that is dropped.
 
-    def __init__(self, options: MapOptions, *, has_initializer: bool) -> None:
+    An inline pool has no thread: whoever submits a call makes it, and holds the lock meanwhile.
+    """
+
+    def __init__(self, options: MapOptions, *, hides_setup: bool) -> None:
         super().__init__()
-        self._futures: dict[int, Future[Any]] = {}
-        self._count, self._lock, self._pid = 0, threading.RLock(), os.getpid()
-        self._has_initializer, self._is_interrupted = has_initializer, False
-        self._broken: BaseException | None = None
-        self._thread: threading.Thread | None = None
+        self._waiting: dict[int, tuple[Future[Any], int]] = {}
+        """By index, each future that can still be cancelled, with its `chunksize`."""
+        self._running: dict[int, Future[Any]] = {}
+        self._count, self._pid = 0, os.getpid()
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._is_interrupted = False
+        self._broken_by: BaseException | None = None
+        # A call in a chunk cannot be cancelled, and waits for those before it. So chunks must be asked for.
+        self._obeys_chunksize = is_local(options) and "batch" not in options
+        self._folder = (folder := options.get("dir")) and os.path.realpath(folder)
+        for earlier in list(_open_pools):  # A pool that was dropped a moment ago may still hold the folder.
+            if earlier.has_ended and self._folder and earlier._folder == self._folder:
+                earlier.end(wait=True)
         with ExitStack() as stack:
-            self._call = MapCall(None, options, stack, hides_setup=has_initializer)
+            self._call = MapCall(None, options, stack, hides_setup=hides_setup)
             self._call.start(self, keep_going=True)
             self._stack = stack.pop_all()
-        if not self._call.is_inline:
-            self._thread = threading.Thread(
-                target=copy_context().run, args=(self._serve,), name="arraynode-pool"
-            )
-            self._thread.daemon = True
-            self._thread.start()
         _open_pools.add(self)
+        serve = partial(copy_context().run, self._serve)
+        self._thread = threading.Thread(target=serve, name="arraynode-pool", daemon=True)
+        if not self._call.is_inline:
+            self._thread.start()
 
-    def submitter(self, function: Callable[..., Any]) -> "Callable[..., Future[Any]]":
-        packed: Any = function
+    def submitter(self, function: Callable[..., Any], chunksize: int = 1) -> "Callable[..., Future[Any]]":
+        """Returns a `submit` for calls of the function as it is now."""
         try:
-            packed = function if self._call.is_inline else self._call.packer.dump_function(function)
+            packed: Packed = function if self._call.is_inline else self._call.packer.dump_function(function)
         except Exception as error:
             packed = Unsendable(error)
-        return partial(self._submit, packed)
+        return partial(self._submit, packed, chunksize)
 
     def end(self, *, wait: bool, cancels: bool = False, interrupts: bool = False) -> None:
         if os.getpid() != self._pid:  # A child that the user forks must not end its parent's pool.
             return
         with self._lock:
-            self.has_ended, self._is_interrupted = True, self._is_interrupted or interrupts
-        for future in list(self._futures.values()) if cancels else ():
-            future.cancel()
-        self.on_news()
-        if self._thread is None:
-            self._serve()
-        elif wait and self._thread is not threading.current_thread():
-            try:
+            was_open, self.has_ended = not self.has_ended, True
+            if self._call.is_inline:
+                return self._serve() if was_open else None
+        try:
+            for future, _ in list(self._waiting.values()) if cancels or interrupts else ():
+                future.cancel()
+            self._is_interrupted |= interrupts
+            self.on_news()
+            if wait and self._thread is not threading.current_thread():
+                self._closed.wait()  # Before Python 3.13, a `join` that Ctrl-C ends marks the thread as gone.
                 self._thread.join()
-            except KeyboardInterrupt:
-                self.end(wait=not interrupts, cancels=True, interrupts=True)
-                raise
+        except KeyboardInterrupt:
+            self.end(wait=not interrupts, interrupts=True)
+            raise
 
     def pack(self, indexes: range) -> list[Packed]:
+        """The calls that are packed count as running. A cancelled call comes alone, and fails unseen."""
+        if self._obeys_chunksize:
+            _, chunksize = self._waiting.get(indexes.start, (None, 1))
+            indexes = indexes[:chunksize]
         items = super().pack(indexes)
-        for position, future in enumerate(map(self._futures.__getitem__, indexes[: len(items)])):
-            if not (future.running() or self._begin(indexes[position], future)):
-                return items[:position] or [Unsendable(CancelledError())]
+        for count, index in enumerate(indexes[: len(items)]):
+            if not self._stop_waiting(index):
+                return items[:count] or [Unsendable(CancelledError())]
         return items
 
-    def _begin(self, index: int, future: "Future[Any]") -> bool:
-        """Those who wait for a cancelled future are told once."""
-        if self._packed[index] is None or not future.set_running_or_notify_cancel():
-            self._packed[index] = None
-        return future.running()
-
-    def _submit(self, packed: Packed, function: Any, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+    def _submit(
+        self, packed: Packed, chunksize: int, function: Any, /, *args: Any, **kwargs: Any
+    ) -> "Future[Any]":
+        if os.getpid() != self._pid:
+            raise RuntimeError("a pool takes calls only from the process that made it")
         encoder, future = self._call.encoder, Future[Any]()
-        arguments = encoder.pack((args, tuple(kwargs.items())))
-        item = next(
-            (each for each in (packed, arguments) if type(each) is Unsendable), Submitted(packed, arguments)
-        )
-        described = encoder.describe([(function, args, kwargs)]) if encoder.digest else Described([], [])
+        item = Submitted(packed, encoder.pack((args, tuple(kwargs.items()))))
+        described = encoder.describe([(function, args, kwargs)])
         with self._lock:
-            if self._broken:
-                raise BrokenProcessPool(f"the pool is broken: {self._broken}") from self._broken
+            if self._broken_by:
+                raise _broken(self._broken_by)
             if self.has_ended or self._count == MAX_ITEMS:
-                why = "after shutdown" if self.has_ended else f"after a pool's {MAX_ITEMS:,} calls"
-                raise RuntimeError(f"cannot schedule new futures {why}")
-            self._futures[self._count], self._count = future, self._count + 1
-            self.put(item, described)
-            if self._thread is None:
-                self._serve(until=future.done)
+                when = "shutdown" if self.has_ended else f"a pool's {MAX_ITEMS:,} calls"
+                raise RuntimeError(f"cannot schedule new futures after {when}")
+            index, self._count = self._count, self._count + 1
+            self._waiting[index] = future, chunksize
+            future.add_done_callback(lambda _: self._stop_waiting(index))
+            self.put(next((part for part in item if type(part) is Unsendable), item), described)
+            try:
+                while self._call.is_inline and not future.done():
+                    self._advance()
+            except BaseException as cause:
+                self._close(cause)
+                raise
         return future
 
-    def _serve(self, until: Callable[[], bool] | None = None) -> None:
-        call, ended = self._call, self._call.calls.ended
+    def _stop_waiting(self, index: int) -> bool:
+        """Mark a future as running, or tell those who wait that it is cancelled. Returns whether it runs.
+
+        Only the first thread to come here finds the future, so either is done once.
+        """
+        future, _ = self._waiting.pop(index, (None, 1))
+        if future and future.set_running_or_notify_cancel():
+            self._running[index] = future
+        return index in self._running
+
+    def _serve(self) -> None:
         try:
-            while not (call.status.done or self._is_interrupted or (until and until())):
-                call.advance()
-                for index in list(ended):
-                    self._settle(index, ended.pop(index), is_failed=index in call.calls.failed)
-            if until and until():
-                return
-            error = (
-                BrokenProcessPool("the pool's workers were terminated")
-                if self._is_interrupted
-                else call.why_it_ended()
-            )
+            while not self._call.status.done:
+                if self._is_interrupted:
+                    raise RuntimeError("its workers were terminated")
+                if self.has_ended and self._packed and not (self._waiting or self._running):
+                    break  # Only cancelled calls are left.
+                self._advance()
         except BaseException as cause:
-            error = cause
-            if self._has_initializer:
-                (error := BrokenProcessPool(f"a worker could not be set up: {cause!r}")).__cause__ = cause
+            self._close(cause)
+        else:
+            self._close(None)
+
+    def _advance(self) -> None:
+        self._call.advance()
+        self._settle_ended_calls()
+        if self._call.status.done and (self._waiting or self._running or not self.has_ended):
+            raise self._call.why_it_ended()
+
+    def _settle_ended_calls(self) -> None:
+        calls = self._call.calls
+        for index in list(calls.ended):
+            value, has_failed = calls.ended.pop(index), index in calls.failed
+            calls.failed.discard(index)
+            self.forget(index)
+            if self._stop_waiting(index):
+                future = self._running.pop(index)
+                (future.set_exception if has_failed else future.set_result)(value)
+
+    def _close(self, cause: BaseException | None) -> None:
+        """Let the workers go. The calls that have no result by then fail because of `cause`."""
         with self._lock:
-            self._broken, self._is_interrupted = None if self.has_ended else error, True
-            self.take_new()
+            self._broken_by, self.has_ended = cause, True
         try:
             self._stack.close()
+            self._settle_ended_calls()
         finally:
-            for index in list(self._futures):
-                is_kept = index in ended and index not in call.calls.failed
-                self._settle(index, ended.pop(index) if is_kept else error, is_failed=not is_kept)
+            for index in filter(self._stop_waiting, [*self._running, *list(self._waiting)]):
+                self._running.pop(index).set_exception(_broken(cause or RuntimeError("it has ended")))
+            self._packed.clear()
+            self._new.clear()
             _open_pools.discard(self)
-
-    def _settle(self, index: int, value: Any, *, is_failed: bool) -> None:
-        future = self._futures.pop(index)
-        is_wanted = future.running() or self._begin(index, future)
-        self.forget(index)
-        self._call.calls.failed.discard(index)
-        if is_wanted:
-            (future.set_exception if is_failed else future.set_result)(value)
+            self._closed.set()
 
 
-@atexit.register
+def _broken(cause: BaseException) -> BrokenProcessPool:
+    error = BrokenProcessPool(f"the pool cannot make calls: {describe(cause)}")
+    error.__cause__ = cause
+    return error
+
+
 def _finish_open_pools() -> None:
     """As with the standard library's pools, a program ends only when its calls have, unless by Ctrl-C."""
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for submissions in list(_open_pools):
-        submissions.end(wait=True, cancels=is_interrupted, interrupts=is_interrupted)
+        submissions.end(wait=True, interrupts=is_interrupted)
+
+
+# The clients of stores need thread pools, which refuse work by the time of `atexit`. The standard library
+# closes those with this same hook, which runs the function that was registered last first.
+threading._register_atexit(_finish_open_pools)  # type: ignore[attr-defined]
