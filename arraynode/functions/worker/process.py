@@ -99,6 +99,8 @@ class WorkerProcess:
         """The worker then exits as a script does. With `interrupts`, its call first ends as if by Ctrl-C."""
         self._unsent.clear()
         self._write()
+        if not (interrupts or self._requests.closed):
+            self.send(None)  # A child that the caller has forked would keep the pipe open.
         self._requests.close()
         if interrupts:
             self._child.send_signal(signal.SIGHUP)

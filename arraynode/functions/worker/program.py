@@ -145,8 +145,8 @@ class _CallServer:
 
     def serve(self, requests: BinaryIO) -> None:
         running: set[Future[None]] = set()
-        while True:
-            first, attempt, items, slice_seconds = pickle.load(requests)
+        while request := pickle.load(requests):
+            first, attempt, items, slice_seconds = request
             self._marks_next = True
             if self._settings.concurrency == 1:
                 self._call_in_turn(first, attempt, items, time.time() + slice_seconds)
