@@ -57,6 +57,8 @@ _DEFINED_BY = {
     "loguru._logger.Logger": (),
     "pydantic._internal._decorators.Decorator": ("func", "info"),
     "pydantic.type_adapter.TypeAdapter": ("_type", "_config"),
+    "sklearn.callback._callback_context.CallbackContext": ("_callbacks",),
+    "sklearn.utils.parallel._FuncWrapper": ("function", "config"),
 }
 
 
