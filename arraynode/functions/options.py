@@ -156,7 +156,7 @@ def describe(function: object, options: MapOptions) -> Description:
     given: dict[str, Any] = {
         _FLAG_NAMES.get(key, key): each for key, each in options.items() if key not in _ON_ANY_EXECUTOR
     }
-    taken = () if is_local(options) else (*kind.keywords, "system_retries", "output_prefix")
+    taken = ("env",) if is_local(options) else (*kind.keywords, "system_retries", "output_prefix")
     if strays := sorted(given.keys() - {*taken}):
         where = " with this executor" * (strays[0] in MapOptions.__optional_keys__)
         raise TypeError(f"a function's map takes no such keyword{where}: {strays[0]!r}")
@@ -191,6 +191,7 @@ def worker_settings(options: MapOptions, package: bytes, size: int | None, **mor
         chunk_size=chunk_size(options) if is_here else None,
         timeout_seconds=options.get("timeout"),
         per_second=per_second(rate) / (1 if is_here else count) if rate else None,
+        env=tuple(options.get("env", {}).items()) if is_here else (),
         gpus=tuple(map(str, options.get("gpus") or ())),
         library_threads=max(1, cpu_count() // max(1, min(count, size or count))) if is_here else None,
         **more,

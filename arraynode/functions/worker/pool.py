@@ -171,7 +171,7 @@ class WorkerPool:
                 pass
 
     def _start_worker(self) -> bool:
-        settings, env = self._settings, dict(os.environ)
+        settings, env = self._settings, os.environ | dict(self._settings.env)
         slot = min(set(range(settings.processes)) - {worker.slot for worker in self._workers.values()})
         if settings.library_threads and env.keys().isdisjoint(_THREAD_VARIABLES):
             env |= dict.fromkeys(_THREAD_VARIABLES, str(settings.library_threads))

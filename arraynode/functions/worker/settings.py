@@ -46,6 +46,8 @@ class Settings:
     """How many items go to a worker at once. None: more while they are quick."""
     timeout_seconds: float | None = None
     per_second: float | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    """Variables that each worker starts with, beside those of its pool's process."""
     gpus: tuple[str, ...] = ()
     library_threads: int | None = None
     """How many threads BLAS and OpenMP may take in each worker."""
