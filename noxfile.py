@@ -10,7 +10,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "docs", "environments", "tests"]
+nox.options.sessions = ["lint", "docs", "environments", "conformance", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -20,7 +20,7 @@ SHELLS = {"busybox": "busybox-static", "ksh93": "ksh93u+m", "mksh": "mksh", "zsh
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 ON_EVERY_CORE = ("--numprocesses=auto", "--dist=worksteal")
 OLDEST, *BETWEEN, NEWEST = nox.project.python_versions(PROJECT)
-EXTRAS = ("azure", "flyte", "gcs", "tables")
+EXTRAS = ("azure", "flyte", "gcs", "joblib", "tables")
 # flytekit stops at Python 3.12, so later versions leave these tests out.
 NEED_FLYTEKIT = [
     "tests/cli/test_agent_runs.py",
@@ -76,16 +76,36 @@ def provide(session: nox.Session, packages: dict[str, str]) -> None:
         tell = session.error if os.environ.get("CI") == "true" else session.warn
         tell(f"Not installed, so not tested: {', '.join(missing)}")
         return
-    unpacked = programs.parent / "debian"
-    unpacked.mkdir(exist_ok=True)
-    apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root"]
-    with session.chdir(unpacked):
-        session.run(*apt, "update", external=True)
-        session.run(*apt, "download", *(packages[name] for name in missing), external=True)
-        for package in unpacked.glob("*.deb"):
-            session.run("dpkg", "--extract", package.name, ".", external=True)
+    unpack(session, unpacked := programs.parent / "debian", *(packages[name] for name in missing))
     for name in missing:
         (programs / name).symlink_to(next(unpacked.glob(f"**/bin/{name}")))
+
+
+def unpack(session: nox.Session, folder: Path, *packages: str) -> None:
+    folder.mkdir(exist_ok=True)
+    apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root"]
+    with session.chdir(folder):
+        if os.geteuid() == 0:
+            session.run(*apt, "update", external=True)
+        session.run(*apt, "download", *packages, external=True)
+        for package in folder.glob("*.deb"):
+            session.run("dpkg", "--extract", package.name, ".", external=True)
+
+
+def provide_cpythons_tests(session: nox.Session) -> None:
+    """Many builds of Python lack their tests. Debian's are then added to the package `test`."""
+
+    def evaluate(expression: str) -> str:
+        probe = f"import importlib.util, sysconfig; print({expression})"
+        return str(session.run("python", "-c", probe, silent=True, log=False)).strip()
+
+    if evaluate("importlib.util.find_spec('test.test_concurrent_futures')") != "None":
+        return
+    python = f"python{evaluate('sysconfig.get_python_version()')}"
+    installed = Path(evaluate("sysconfig.get_path('purelib')"))
+    unpack(session, installed / "debian", f"lib{python}-testsuite")
+    tests = installed / "debian/usr/lib" / python / "test"
+    (installed / "cpython_tests.pth").write_text(f"import test; test.__path__.append({str(tests)!r})\n")
 
 
 def install_on_machine(session: nox.Session, *packages: str) -> None:
@@ -142,6 +162,17 @@ def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after `--` go to pytest."""
     install(session, "test")
     run_tests(session)
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Run CPython's tests of executors on `Pool`, and joblib's on our backend. Arguments go to pytest."""
+    install(session, "test")
+    provide_cpythons_tests(session)
+    # Each adapter patches its library for good, so it has processes of its own. Most of the tests sleep.
+    for adapter in "cpython_futures.py", "joblib_parallel.py":
+        flags = "--numprocesses=4", "--dist=worksteal", *session.posargs
+        session.run("pytest", f"tests/conformance/{adapter}", *flags)
 
 
 @nox.session

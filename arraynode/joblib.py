@@ -37,7 +37,8 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
         if n_jobs is None or self.nesting_level:
             return 1
         most = self._options.get("parallelism") or len(self._options.get("gpus") or ()) or joblib.cpu_count()
-        return n_jobs if n_jobs > 0 else max(most + 1 + n_jobs, 2 if self._options else 1)
+        least = 2 if self._options else 1  # On one CPU, options such as `executor` must still take effect.
+        return n_jobs if n_jobs > 0 else max(most + 1 + n_jobs, least)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
         options = self._options | {name: each for name, each in given.items() if name not in _JOBLIBS_OWN}
@@ -52,8 +53,7 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
         options["parallelism"] = min(n_jobs, options.get("parallelism") or n_jobs)
         if threads := self.inner_max_num_threads:
             variables = dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))
-            options["initargs"] = variables, options.get("initializer"), *options.get("initargs", ())
-            options["initializer"] = _limit_threads
+            options["env"] = {**options.get("env", {}), **variables}
         if not self._users and options != self._pool_options:
             self._close_idle_pool()
             self._pool_options = options
@@ -101,12 +101,6 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
 def _run_batch(batch: Callable[[], Any]) -> Any:
     """A worker imports this module to find this function, so a task can name the backend too."""
     return batch()
-
-
-def _limit_threads(variables: dict[str, str], initializer: Callable[..., object] | None, *args: Any) -> None:
-    os.environ.update(variables)
-    if initializer:
-        initializer(*args)
 
 
 joblib.register_parallel_backend("arraynode", ArraynodeBackend)

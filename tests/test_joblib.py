@@ -129,7 +129,8 @@ def test_dir_finds_tasks_however_they_were_batched(executor):
 def test_a_generator_stays_open_while_another_call_uses_the_same_dir():
     with parallel_config(backend="arraynode", dir="kept"):
         results = Parallel(2, return_as="generator")(delayed(abs)(-n) for n in range(50))
-        assert Parallel(3)(delayed(str)(n) for n in results) == list(map(str, range(50)))
+        assert Parallel(3)(delayed(abs)(-n) for n in range(20)) == list(range(20))
+        assert list(results) == list(range(50))
 
 
 def test_a_seeded_generator_in_a_task_is_copied_as_it_is():

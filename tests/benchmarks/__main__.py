@@ -12,6 +12,7 @@ from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
 from tests.benchmarks.many_workers import many_workers
+from tests.benchmarks.pool import search_memory, search_time, small_maps
 from tests.benchmarks.python_map import async_calls, joblib_parallel, joblib_with_a_folder, process_pool
 from tests.benchmarks.results import printing_results
 from tests.benchmarks.slurm import (
@@ -39,6 +40,9 @@ PAIRS = {
     "process-pool": process_pool,
     "joblib": joblib_parallel,
     "joblib-dir": joblib_with_a_folder,
+    "search-memory": search_memory,
+    "search-time": search_time,
+    "small-maps": small_maps,
     "async": async_calls,
     "indexed-job": indexed_job,
     "batches": batches,

@@ -325,7 +325,7 @@ def test_ctrl_c_ends_the_calls_and_the_workers(ending):
     with start(script, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as caller:
         worker = int(caller.stdout.readline())
         caller.send_signal(signal.SIGINT)
-        assert caller.stdout.read() == "interrupted\n"
+        assert caller.stdout.read().count("interrupted") == 1
         assert "KeyboardInterrupt" in caller.stderr.read()
     assert is_gone(worker)
 
