@@ -10,7 +10,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "docs", "environments", "conformance", "tests"]
+nox.options.sessions = ["lint", "docs", "environments", "conformance(short)", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -165,13 +165,14 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
-def conformance(session: nox.Session) -> None:
+@nox.parametrize("selection", ["not slow", ""], ids=["short", "all"])
+def conformance(session: nox.Session, selection: str) -> None:
     """Run CPython's tests of executors on `Pool`, and joblib's on our backend. Arguments go to pytest."""
     install(session, "test")
     provide_cpythons_tests(session)
     # Each adapter patches its library for good, so it has processes of its own. Most of the tests sleep.
     for adapter in "cpython_futures.py", "joblib_parallel.py":
-        flags = "--numprocesses=4", "--dist=worksteal", *session.posargs
+        flags = "--numprocesses=4", "--dist=worksteal", "--runxfail", "-m", selection, *session.posargs
         session.run("pytest", f"tests/conformance/{adapter}", *flags)
 
 

@@ -184,7 +184,9 @@ def test_inner_max_num_threads_holds_beside_an_initializer(monkeypatch):
         import numpy  # noqa: F401
         import threadpoolctl
 
-        return os.environ["OMP_NUM_THREADS"], {each["num_threads"] for each in threadpoolctl.threadpool_info()}
+        return os.environ["OMP_NUM_THREADS"], {
+            each["num_threads"] for each in threadpoolctl.threadpool_info()
+        }
 
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
     with parallel_config(backend="arraynode", inner_max_num_threads=1, initializer=noted, initargs=["begun"]):

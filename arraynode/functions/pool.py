@@ -135,7 +135,9 @@ class _Submissions(ArrivingItems):
         with self._lock:
             was_open, self.has_ended = not self.has_ended, True
             if self._call.is_inline:
-                return self._serve() if was_open else None
+                if was_open:
+                    self._serve()
+                return
         try:
             for future, _ in list(self._waiting.values()) if cancels or interrupts else ():
                 future.cancel()

@@ -40,7 +40,7 @@ def shared_files_of(process):
     """The bytes of each file in memory that it has open or mapped, by inode."""
     folder = Path(f"/proc/{process.pid}")
     paths = [each for each in (folder / "fd").iterdir() if os.readlink(each).startswith("/memfd:")]
-    paths += [each for each in Path("/dev/shm").glob(f"joblib_*_{process.pid}_*/*")]
+    paths += Path("/dev/shm").glob(f"joblib_*_{process.pid}_*/*")
     return {(stat := path.stat()).st_ino: stat.st_blocks * 512 for path in paths}
 
 

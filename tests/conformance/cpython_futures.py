@@ -52,7 +52,9 @@ class AdaptedPool(arraynode.Pool):
 def with_our_pool(assert_python_ok, flag, script):
     """A test's script imports the executor by its name from `concurrent.futures`."""
     root = str(Path(__file__).parents[2])
-    prelude = f"import multiprocessing, sys; sys.path.append({root!r}); import tests.conformance.cpython_futures\n"
+    prelude = (
+        f"import multiprocessing, sys; sys.path.append({root!r}); import tests.conformance.cpython_futures\n"
+    )
     return assert_python_ok(flag, prelude + script)
 
 

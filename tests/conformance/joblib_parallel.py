@@ -15,7 +15,9 @@ LEFT_OUT = {}
 def applies(item):
     """A case that names another backend does not test ours."""
     values = item.callspec.params if hasattr(item, "callspec") else {}
-    backend = next((values[name] for name in ("backend", "parent_backend", "outer_backend") if name in values), "loky")
+    backend = next(
+        (values[name] for name in ("backend", "parent_backend", "outer_backend") if name in values), "loky"
+    )
     return backend == "loky"
 
 
