@@ -1,6 +1,7 @@
 """The keywords of `map`, `imap` and `Pool`: their types, their checks, and the map that they describe."""
 
 import math
+import multiprocessing
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -192,6 +193,7 @@ def worker_settings(options: MapOptions, package: bytes, size: int | None, **mor
         timeout_seconds=options.get("timeout"),
         per_second=per_second(rate) / (1 if is_here else count) if rate else None,
         env=tuple(options.get("env", {}).items()) if is_here else (),
+        authkey=bytes(multiprocessing.current_process().authkey) if is_here else b"",
         gpus=tuple(map(str, options.get("gpus") or ())),
         library_threads=max(1, cpu_count() // max(1, min(count, size or count))) if is_here else None,
         **more,

@@ -30,6 +30,7 @@ from arraynode.functions.worker.generators import CapturedGenerator
 from arraynode.functions.worker.held_results import MARSHAL_VERSION, PLAIN, HeldResults
 from arraynode.functions.worker.imports import ImportWatcher
 from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
+from arraynode.functions.worker.surroundings import after_import
 from arraynode.functions.worker.unpacking import Loaded, Unpacker
 from copilot.formats.calls import HEADER, Kind, encode
 from copilot.formats.shown import show
@@ -120,6 +121,8 @@ class _CallServer:
         ]
 
     def load(self) -> bool:
+        if key := self._settings.authkey:
+            after_import("multiprocessing", lambda module: setattr(module.current_process(), "authkey", key))
         try:
             unpacker = self._unpacker = Unpacker(self._settings.function, self._settings.folder)
         except _Dismissed:

@@ -48,6 +48,8 @@ class Settings:
     per_second: float | None = None
     env: tuple[tuple[str, str], ...] = ()
     """Variables that each worker starts with, beside those of its pool's process."""
+    authkey: bytes = b""
+    """The caller's key for `multiprocessing`, without which a manager refuses its proxies. Only local."""
     gpus: tuple[str, ...] = ()
     library_threads: int | None = None
     """How many threads BLAS and OpenMP may take in each worker."""

@@ -51,10 +51,6 @@ _SETTINGS: dict[str, _Setting] = {
     ),
 }
 _OF_THIS_MACHINE: dict[str, _Setting] = {
-    "multiprocessing": (
-        lambda m: bytes(m.current_process().authkey),
-        lambda m, value: setattr(m.current_process(), "authkey", value),
-    ),
     "os": (lambda m: m.getcwd(), lambda m, value: m.chdir(value)),
     "tempfile": (lambda m: m.tempdir, lambda m, value: setattr(m, "tempdir", value)),
 }
