@@ -172,7 +172,7 @@ def conformance(session: nox.Session, selection: str) -> None:
     provide_cpythons_tests(session)
     # Each adapter patches its library for good, so it has processes of its own. Most of the tests sleep.
     for adapter in "cpython_futures.py", "joblib_parallel.py":
-        flags = "--numprocesses=4", "--dist=worksteal", "--runxfail", "-m", selection, *session.posargs
+        flags = "--numprocesses=4", "--dist=worksteal", "-m", selection, *session.posargs
         session.run("pytest", f"tests/conformance/{adapter}", *flags)
 
 

@@ -147,6 +147,11 @@ def test_bad_options_are_refused_at_once(options, message):
         Pool(**options)
 
 
+def test_local_workers_start_with_env():
+    with Pool(1, env={"WORD": "given"}) as pool:
+        assert pool.submit(os.getenv, "WORD").result() == "given"
+
+
 def test_a_call_sees_its_function_and_arguments_as_they_were_at_submit():
     array, offsets = numpy.zeros(1 << 18), [0]
     with Pool(1) as pool:
@@ -165,6 +170,15 @@ def test_what_cannot_be_pickled_fails_only_its_own_call():
         futures = pool.submit(id, lock), pool.submit(lambda: lock), pool.submit(threading.Lock)
         assert [type(each.exception()) for each in futures] == [pickle.PicklingError] * 3
         assert pool.submit(abs, -1).result() == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_managers_proxies_work_in_workers():
+    with multiprocessing.get_context("fork").Manager() as manager:
+        shared = manager.list()
+        with Pool(1, initializer=shared.append, initargs=["begun"]) as pool:
+            pool.submit(shared.append, "called")
+        assert list(shared) == ["begun", "called"]
 
 
 def test_a_worker_that_dies_or_hangs_fails_only_its_own_call():
