@@ -57,6 +57,8 @@ _DEFINED_BY = {
     "loguru._logger.Logger": (),
     "pydantic._internal._decorators.Decorator": ("func", "info"),
     "pydantic.type_adapter.TypeAdapter": ("_type", "_config"),
+    "sklearn.callback._callback_context.CallbackContext": ("_callbacks",),
+    "sklearn.utils.parallel._FuncWrapper": ("function", "config"),
 }
 
 
@@ -209,9 +211,7 @@ class _Walk:
             with suppress(ValueError):  # The variable is not yet set.
                 cells[name] = cell.cell_contents
         # The function that evaluates a class's hints holds the class's namespace, with all its `_NOISE`.
-        # Python 3.14 has that too, but its stored folders have digests that count it.
-        if sys.version_info >= (3, 15):
-            cells.pop("__classdict__", None)
+        cells.pop("__classdict__", None)
         module = sys.modules.get(scope.get("__name__"))
         module = module if module and vars(module) is scope else None
         if module and not self._is_own(module):

@@ -31,6 +31,7 @@ from arraynode.functions.worker.generators import CapturedGenerator, Loaded, beg
 from arraynode.functions.worker.held_results import MARSHAL_VERSION, PLAIN, HeldResults
 from arraynode.functions.worker.imports import ImportWatcher
 from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
+from arraynode.functions.worker.surroundings import after_import
 from arraynode.functions.worker.unpacking import Unpacker
 from copilot.formats.calls import HEADER, Kind, encode
 from copilot.formats.shown import show
@@ -121,6 +122,8 @@ class _CallServer:
         ]
 
     def load(self) -> bool:
+        if key := self._settings.authkey:
+            after_import("multiprocessing", lambda module: setattr(module.current_process(), "authkey", key))
         try:
             with warnings.catch_warnings(record=True) as warned:
                 unpacker = self._unpacker = Unpacker(self._settings.function, self._settings.folder)
@@ -149,8 +152,8 @@ class _CallServer:
 
     def serve(self, requests: BinaryIO) -> None:
         running: set[Future[None]] = set()
-        while True:
-            first, attempt, items, slice_seconds = pickle.load(requests)
+        while request := pickle.load(requests):
+            first, attempt, items, slice_seconds = request
             self._marks_next = True
             if self._settings.concurrency == 1:
                 self._call_in_turn(first, attempt, items, time.time() + slice_seconds)
