@@ -63,9 +63,11 @@ class _Earlier:
             indexes[without_code(key)].append(index)
         return indexes
 
-    def result(self, index: int, key: str) -> Message | None:
-        """For an item whose key is now `key`."""
+    def result(self, index: int, key: str, new_index: int) -> Message | None:
+        """The result at `index`, if it is good for the item that has that key and place now."""
         message = self.journal.result(index)
+        if self.journal.drawn and new_index != index:
+            return None  # Its random numbers belong to its place, where another item would repeat them.
         if message and (self.changes or message.kind == Kind.BORROWED or key != self.keys[index]):
             self.has_other_items_code |= key != self.keys[index]
             return message._replace(kind=Kind.BORROWED) if self.may_lend else None
@@ -193,7 +195,7 @@ class FunctionFolder:
                 if occurrence >= len(theirs := earlier.indexes.get(item, ())):
                     continue
                 self._occurrences[item] = occurrence + 1
-                if (message := earlier.result(theirs[occurrence], key)) is None:
+                if (message := earlier.result(theirs[occurrence], key, index)) is None:
                     continue
                 copy = Message(message.kind, index, body=message.body, shown=message.shown)
                 if found is None and self._restore(copy):

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -219,3 +220,12 @@ def test_reuse_always_on_a_few_items_does_not_lose_the_rest(ledger):
     ledger.map([1, 2, 3])
     assert ledger.map([1], factor=10, reuse="always") == ([2], [])
     assert ledger.map([1, 2, 3], factor=10, reuse="always") == ([2, 4, 6], [])
+
+
+def test_an_item_that_drew_random_numbers_is_kept_only_in_its_place(tmp_path):
+    def draws(items, **options):
+        rng = random.Random(0)
+        return arraynode.map(lambda _: rng.random(), items, **options), rng.random()
+
+    assert draws("ab", dir=tmp_path) == draws("ab", dir=tmp_path) == draws("ab")
+    assert draws("cab", dir=tmp_path) == draws("cab")

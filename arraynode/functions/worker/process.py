@@ -16,7 +16,7 @@ import cloudpickle
 import copilot
 from arraynode.functions.worker import program
 from arraynode.functions.worker.held_results import SIZE, new_memory, peek
-from arraynode.functions.worker.program import CALL, PRINT_MARK
+from arraynode.functions.worker.outbox import CALL, NO_CALL, PRINT_MARK
 from copilot.formats.calls import Kind, Message, decode, first_length
 
 # It leads the worker's process group, and ends the group when the caller's end of its stdin closes. Unlike
@@ -159,7 +159,7 @@ class _Prints:
 
     def __init__(self, kind: Kind) -> None:
         self._kind, self._rest = kind, bytearray()
-        self._call: tuple[int, ...] = program.NO_CALL
+        self._call: tuple[int, ...] = NO_CALL
 
     def take(self, data: bytes) -> list[Message]:
         """A mark is one short write, and a read empties the pipe, so no mark comes in parts."""

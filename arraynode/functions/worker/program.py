@@ -5,89 +5,46 @@ worker that makes one call at a time, the first item with no answer is the one t
 """
 
 import inspect
-import io
 import json
 import marshal
 import os
 import pickle
 import signal
-import struct
 import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar, copy_context
+from contextvars import copy_context
 from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from arraynode.functions.worker.errors import describe
-from arraynode.functions.worker.failures import timed_out, trace_of
+from arraynode.functions.worker.failures import trace_of
 from arraynode.functions.worker.forwarding import all_handlers, forward_to_caller
 from arraynode.functions.worker.generators import CapturedGenerator, Loaded, begin_call, call_on_trial
 from arraynode.functions.worker.held_results import MARSHAL_VERSION, PLAIN, HeldResults
 from arraynode.functions.worker.imports import ImportWatcher
+from arraynode.functions.worker.outbox import NO_CALL, Outbox, current_call
 from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
 from arraynode.functions.worker.surroundings import after_import
 from arraynode.functions.worker.unpacking import Unpacker
-from copilot.formats.calls import HEADER, Kind, encode
+from copilot.formats.calls import Kind
 from copilot.formats.shown import show
 from copilot.limits.capacity import threads_within_limit
 from copilot.limits.rate import RateLimiter
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
     from concurrent.futures import Future
 
-PRINT_MARK = b"\0arraynode-call\0"
-"""In stdout and stderr, this and a CALL say whose the following bytes are."""
-CALL = struct.Struct("<II")
-NO_CALL = (0xFFFFFFFF, 0)
+    from arraynode.functions.worker.awaiting import LoopThread
 
 _MAX_SHOWN_BYTES = 4 << 20
 _TRIVIAL_SECONDS = 0.00005
 """Such a call's result may be held, and the next call is marked only if it prints through `sys`."""
-_RETURNED = int(Kind.RETURNED)
-
-_call: ContextVar[tuple[int, int] | None] = ContextVar("call", default=None)
-
-
-class _OwnClock:
-    """Stands still while a write waits for the pool, since that holds up every call on the event loop."""
-
-    def __init__(self) -> None:
-        self._waited = 0.0
-
-    def now(self) -> float:
-        return time.monotonic() - self._waited
-
-    def pause_since(self, moment: float) -> None:
-        self._waited = time.monotonic() - moment
-
-
-_clock = _OwnClock()
-
-
-class _MarkedOutput(io.FileIO):
-    def __init__(self, descriptor: int) -> None:
-        super().__init__(descriptor, "w", closefd=False)
-        # A function may point the descriptor at a file of its own, where no mark belongs.
-        self._pipe, self._marked = os.dup(descriptor), _call.get()
-
-    def mark(self) -> None:
-        if (call := _call.get()) and call != self._marked:
-            self._marked = call
-            os.write(self._pipe, PRINT_MARK + CALL.pack(*call))
-
-    def write(self, data: Any) -> int:
-        began = _clock.now()
-        self.mark()
-        written = super().write(data)
-        _clock.pause_since(began)
-        return written
 
 
 class _Dismissed(KeyboardInterrupt):
@@ -98,28 +55,25 @@ class _Call(NamedTuple):
     index: int  # type: ignore[assignment]  # hides tuple.index
     attempt: int
     make: Callable[[], Any]
-    generators: list[CapturedGenerator]
-    reads_state: bool
-    is_async: bool
+    generators: Sequence[CapturedGenerator] = ()
+    reads_state: bool = False
+    is_async: bool = False
 
 
 class _CallServer:
     def __init__(self, settings: Settings, answers: int, memory: int) -> None:
-        self._held = HeldResults(memory)
-        self._settings, self._answers, self._lock = settings, answers, threading.RLock()
+        self._settings, self._outbox, self._held = settings, Outbox(answers), HeldResults(memory)
+        self._send = self._outbox.send
         self._limiter = RateLimiter(settings.per_second) if settings.per_second else None
-        self._is_fork, self._marks_next = False, True
+        self._was_trivial = False
+        """Whether the last call took next to no time."""
         self._drawn: set[int] = set()
         self._submitted: tuple[Pickled, Loaded] | None = None
         self._listeners: object = None
         self._handlers_of_setup: set[Any] = set()
         self._on_threads: set[Future[None]] = set()
-        os.register_at_fork(after_in_child=partial(setattr, self, "_is_fork", True))
-        self._outputs = [_MarkedOutput(1), _MarkedOutput(2)]
-        self._streams = sys.stdout, sys.stderr = [
-            io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)
-            for raw in self._outputs
-        ]
+        self._loop_thread: LoopThread | None = None
+        self._starting_loop = threading.Lock()
 
     def load(self) -> bool:
         if key := self._settings.authkey:
@@ -139,7 +93,7 @@ class _CallServer:
         for each in warned:
             if each.category is RuntimeWarning:  # The caller's own imports have given the other warnings.
                 warnings.showwarning(each.message, each.category, each.filename, each.lineno)
-        self._is_async, before = _is_async(unpacker.function), all_handlers()
+        before = all_handlers()
         try:
             made = [self._set_up(unpacker.setup)] if unpacker.setup else []
             unpacker.keep(made if self._settings.passes_setup else [])
@@ -147,36 +101,33 @@ class _CallServer:
             self._fail(Kind.REFUSED, 0, 0, 0.0, error)
             return False
         self._handlers_of_setup = all_handlers() - before
-        self._answer(Kind.READY, 0, 0, 0.0, 0.0, b"", b"")
+        self._end_call()
+        self._send(Kind.READY)
         return True
 
     def serve(self, requests: BinaryIO) -> None:
-        running: set[Future[None]] = set()
         while request := pickle.load(requests):
             first, attempt, items, slice_seconds = request
-            self._marks_next = True
+            self._was_trivial = False
             if self._settings.concurrency == 1:
                 self._call_in_turn(first, attempt, items, time.time() + slice_seconds)
                 continue
-            for call in filter(
-                None, (self._loaded(index, attempt, item) for index, item in enumerate(items, first))
-            ):
-                if call.is_async:
-                    future, kept = (
-                        self._on_loop(self._call_async(call)),
-                        running,
-                    )  # The loop holds it only weakly.
-                else:
-                    future, kept = self._on_thread(copy_context().run, self._call, call), self._on_threads
-                kept.add(future)
-                future.add_done_callback(_exit_on_error)
-                future.add_done_callback(kept.discard)
+            for index, item in enumerate(items, first):
+                if call := self._loaded(index, attempt, item):
+                    self._start(call).add_done_callback(_exit_on_error)
 
     def leave(self) -> None:
         """A call on a thread cannot be interrupted, and an exit would wait for it."""
         self._submitted = None
         if not self._on_threads:
             self._send(Kind.EXITING)
+
+    def _start(self, call: _Call) -> "Future[None]":
+        if call.is_async:
+            return self._loop.start(self._call_async(call))
+        self._on_threads.add(future := self._on_thread(copy_context().run, self._call, call))
+        future.add_done_callback(self._on_threads.discard)
+        return future
 
     def _call_in_turn(self, first: int, attempt: int, items: list[Packed], deadline: float) -> None:
         """The loop of `_call`, with a short way for the plain items and results of very quick calls."""
@@ -187,7 +138,7 @@ class _CallServer:
             if done and time.time() > deadline:
                 self._send(Kind.PAUSED)
                 return
-            if is_plain and not self._marks_next:
+            if is_plain and self._was_trivial:
                 done += self._call_quickly(first + done, islice(items, done, None))
             else:
                 if call := self._loaded(first + done, attempt, items[done]):
@@ -205,7 +156,7 @@ class _CallServer:
         try:
             for item in items:
                 if is_kept:
-                    _call.set((first + count, 0))
+                    current_call.set((first + count, 0))
                 result = function(*item) if spreads else function(item)
                 if (now := clock()) - started_at > _TRIVIAL_SECONDS or type(result) not in PLAIN:
                     break
@@ -223,59 +174,54 @@ class _CallServer:
             self._fail(Kind.RAISED, first + count, 0, started_at, error)
         else:
             self._send_held(began)
-            self._finish(_Call(first + count, 0, partial(_itself, result), [], False, False), started_at)
+            self._finish(_Call(first + count, 0, partial(_itself, result)), started_at)
         return count + 1
 
     def _loaded(self, index: int, attempt: int, item: Packed) -> _Call | None:
-        """None if the call is answered already."""
-        unpacker, made = self._unpacker, self._unpacker.made
-        function, loads, keywords = unpacker.loaded, list[Loaded](), {}
+        """Returns None if the item cannot be loaded, which is then its answer."""
+        unpacker, keywords = self._unpacker, ()
         self._mark(index, attempt)
-
-        def value_of(packed: Packed) -> Any:
-            loads.extend([unpacker.load(packed)] if type(packed) is Pickled else ())
-            return loads[-1].value if type(packed) is Pickled else packed
-
         try:
             if type(item) is Submitted:
-                if not self._submitted or self._submitted[0] is not item.function:
-                    self._submitted = item.function, unpacker.load_function(item.function)
-                function, call, (arguments, keywords) = (
-                    self._submitted[1],
-                    self._submitted[1].value,
-                    value_of(item.arguments),
-                )
+                function, given = self._function_of(item), self._value_of(item.arguments)
+                call, (arguments, keywords) = function.value, given.value
                 self._follow_listeners()
             else:
-                call, arguments = (
-                    unpacker.function,
-                    value_of(item) if self._settings.spreads else [value_of(item)],
-                )
+                function, given = unpacker.loaded, self._value_of(item)
+                call, arguments = unpacker.function, given.value if self._settings.spreads else [given.value]
+        except _Dismissed:
+            raise
         except BaseException as cause:
             error = pickle.UnpicklingError(f"the item cannot be unpickled: {describe(cause)}")
             error.__cause__ = cause
-            self._fail(
-                Kind.UNSENDABLE, index, attempt, time.time(), cause if type(cause) is _Dismissed else error
-            )
+            self._fail(Kind.UNSENDABLE, index, attempt, time.time(), error)
             return None
+        make = partial(call, *unpacker.made, *arguments, **dict(keywords))
         is_async = self._settings.concurrency > 1 and _is_async(call)
-        make = partial(call, *made, *arguments, **dict(keywords))
         return _Call(
-            index, attempt, make, unpacker.generators(function, *loads), function.reads_state, is_async
+            index, attempt, make, unpacker.generators(function, given), function.reads_state, is_async
         )
+
+    def _value_of(self, packed: Packed) -> Loaded:
+        return self._unpacker.load(packed) if type(packed) is Pickled else Loaded(packed, [], False)
+
+    def _function_of(self, item: Submitted) -> Loaded:
+        """The calls of one request may share their function, which is then loaded once."""
+        if not self._submitted or self._submitted[0] is not item.function:
+            self._submitted = item.function, self._unpacker.load_function(item.function)
+        return self._submitted[1]
 
     def _follow_listeners(self) -> None:
         if (now := (self._unpacker.listeners, len(sys.modules))) != self._listeners:
             self._listeners = now
-            forward_to_caller(self._unpacker.listeners, self._forward, self._handlers_of_setup)
+            forward_to_caller(self._unpacker.listeners, self._outbox.forward, self._handlers_of_setup)
 
     def _call(self, call: _Call) -> None:
         while self._limiter and not self._limiter.take():
             time.sleep(self._limiter.seconds_to_next())
         # Code that reads a generator's state must see the caller's, unless it turns out to draw.
-        is_trial = (
-            call.reads_state and call.generators and not self._drawn and self._settings.concurrency == 1
-        )
+        is_alone = self._settings.concurrency == 1
+        is_trial = call.reads_state and call.generators and is_alone and not self._drawn
         key = call.index, call.attempt
         self._begin(call, None if is_trial else key)
         if is_trial:
@@ -298,18 +244,15 @@ class _CallServer:
 
     def _awaited(self, result: Any) -> Any:
         is_coroutine = type(result) not in SCALARS and inspect.iscoroutine(result)
-        return self._wait_for(self._limited(result)) if is_coroutine else result
+        return self._loop.wait_for(self._loop.limited(result)) if is_coroutine else result
 
     async def _call_async(self, call: _Call) -> None:
-        import asyncio
-
-        while self._limiter and not self._limiter.take():
-            await asyncio.sleep(self._limiter.seconds_to_next())
+        await self._loop.take_turn(self._limiter)
         self._begin(call, (call.index, call.attempt))
         started_at = time.time()
         try:
             try:
-                result = await self._limited(call.make())
+                result = await self._loop.limited(call.make())
             finally:
                 self._note_draws(call)
         except BaseException as error:
@@ -317,45 +260,19 @@ class _CallServer:
         else:
             self._return(call.index, call.attempt, started_at, result)
 
-    async def _limited(self, call: Awaitable[Any]) -> Any:
-        import asyncio
-
-        if (seconds := self._settings.timeout_seconds) is None:
-            return await call
-        deadline, limit = _clock.now() + seconds, asyncio.timeout(None)
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            if (left := deadline - _clock.now()) > 0:
-                timer = self._loop.call_later(left, check)
-            else:
-                limit.reschedule(0)
-
-        timer = self._loop.call_later(seconds, check)
-        try:
-            async with limit:
-                return await call
-        except TimeoutError:
-            if not limit.expired():
-                raise
-        finally:
-            timer.cancel()
-        raise timed_out(seconds)
-
     def _set_up(self, setup: Callable[[], Any]) -> Any:
         async def on_the_loop() -> Any:
             # The clients that an async function uses often bind themselves to the running loop.
             return await made if inspect.iscoroutine(made := setup()) else made
 
-        made = self._wait_for(on_the_loop()) if self._is_async else setup()
-        return self._wait_for(made) if inspect.iscoroutine(made) else made
+        made = self._loop.wait_for(on_the_loop()) if _is_async(self._unpacker.function) else setup()
+        return self._loop.wait_for(made) if inspect.iscoroutine(made) else made
 
     def _mark(self, index: int, attempt: int) -> None:
         if self._settings.is_kept:
-            _call.set((index, attempt))
-            for output in self._outputs if self._marks_next else ():
-                output.mark()
+            current_call.set((index, attempt))
+            if not self._was_trivial:
+                self._outbox.mark_prints()
 
     def _begin(self, call: _Call, key: tuple[int, int] | None) -> None:
         """The call's time runs from here."""
@@ -384,7 +301,8 @@ class _CallServer:
             self._fail(Kind.UNSENDABLE, index, attempt, started_at, error)
             return
         shown = show(result, abridged=len(body) > _MAX_SHOWN_BYTES) if self._settings.is_kept else b""
-        self._answer(_RETURNED, index, attempt, started_at, seconds, body, shown)
+        self._end_call(seconds)
+        self._send(Kind.RETURNED, index, attempt, started_at, seconds, body, shown)
 
     def _fail(self, kind: Kind, index: int, attempt: int, started_at: float, error: BaseException) -> None:
         if type(error) is _Dismissed:
@@ -394,86 +312,31 @@ class _CallServer:
         if not isinstance(error, Exception):
             # Raised in the caller, a SystemExit would end it without a word.
             error = RuntimeError(f"the function raised {error!r}")
-        self._answer(kind, index, attempt, started_at, seconds, self._unpacker.dump_error(error), shown)
-
-    def _answer(
-        self,
-        kind: int,
-        index: int,
-        attempt: int,
-        started_at: float,
-        seconds: float,
-        body: bytes,
-        shown: bytes,
-    ) -> None:
-        self._send_earlier()
-        self._marks_next = seconds > _TRIVIAL_SECONDS
-        header = HEADER.pack(kind, index, attempt, started_at, seconds, len(body), len(shown))
-        self._write(header + body + shown)
+        body = self._unpacker.dump_error(error)
+        self._end_call(seconds)
+        self._send(kind, index, attempt, started_at, seconds, body, shown)
 
     def _send_held(self, started_at: float) -> None:
-        self._send_earlier()
+        self._end_call()
         if self._held.header[1]:
-            self._write(encode([self._held.take(started_at)]))
+            self._send(*self._held.take(started_at))
 
-    def _send_earlier(self) -> None:
-        """All that comes before an answer: what was printed, and which files were imported."""
-        try:
-            self._streams[0].flush()
-            self._streams[1].flush()
-        except (ValueError, OSError):
-            pass  # The function has closed one.
-        if self._is_fork:
-            os._exit(0)  # The function forked, and returned twice.
+    def _end_call(self, seconds: float = 0) -> None:
+        """Send all that comes before an answer: what was printed, and which files were imported."""
+        self._outbox.end_call()
+        self._was_trivial = seconds <= _TRIVIAL_SECONDS
         if self._imports and (files := self._imports.take()):
             self._send(Kind.IMPORTED, body=json.dumps(files).encode())
 
-    def _forward(self, kind: Kind, body: bytes, line: str) -> None:
-        if self._is_fork:
-            self._streams[1].write(line)
-        else:
-            self._send(kind, body=body)
+    @property
+    def _loop(self) -> "LoopThread":
+        with self._starting_loop:
+            if self._loop_thread is None:
+                from arraynode.functions.worker.awaiting import LoopThread
 
-    def _send(self, kind: Kind, index: int = 0, *, body: bytes = b"", shown: bytes = b"") -> None:
-        if not self._is_fork:
-            self._write(HEADER.pack(kind, index, 0, 0, 0, len(body), len(shown)) + body + shown)
-
-    def _write(self, data: bytes) -> None:
-        began = _clock.now()
-        with self._lock:
-            written = os.write(self._answers, data)
-            while written < len(data):
-                written += os.write(self._answers, memoryview(data)[written:])
-        _clock.pause_since(began)
-
-    def _wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        async def caught() -> tuple[Any, BaseException | None]:
-            # A SystemExit would stop the loop, and a CancelledError would lose its traceback.
-            try:
-                return await coroutine, None
-            except BaseException as error:
-                return None, error
-
-        result, error = self._on_loop(caught()).result()
-        if error is not None:
-            raise error
-        return result
-
-    def _on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> "Future[Any]":
-        import asyncio
-
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    @cached_property
-    def _loop(self) -> "AbstractEventLoop":
-        import asyncio
-
-        with self._lock:
-            if "_loop" not in vars(self):
-                loop = vars(self)["_loop"] = asyncio.new_event_loop()
-                threading.Thread(target=_keep_running, args=(loop,), daemon=True).start()
+                self._loop_thread = LoopThread(self._outbox.clock, self._settings.timeout_seconds)
                 self._send(Kind.AWAITS)
-            return self._loop
+            return self._loop_thread
 
     @cached_property
     def _on_thread(self) -> Callable[..., "Future[None]"]:
@@ -503,13 +366,6 @@ def _is_async(function: object) -> bool:
 def _dismiss(*_: object) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise _Dismissed
-
-
-def _keep_running(loop: "AbstractEventLoop") -> None:
-    """A task that exits stops the loop. Whoever awaits that task gets the exception once the loop goes on."""
-    while True:
-        with suppress(SystemExit, KeyboardInterrupt):
-            loop.run_forever()
 
 
 def _exit_on_error(call: "Future[None]") -> None:

@@ -76,7 +76,7 @@ def describe_surroundings(*, is_local: bool) -> dict[str, bytes]:
     return described
 
 
-class Surroundings:
+class TakenSurroundings:
     """In a worker. It takes on only what the caller has changed, so the rest stays as `setup` left it."""
 
     def __init__(self) -> None:

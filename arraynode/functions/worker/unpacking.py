@@ -20,7 +20,7 @@ from arraynode.functions.worker.modules import OwnModules
 from arraynode.functions.worker.own_code import own_globals, own_modules
 from arraynode.functions.worker.pickler import DEFINITIONS, Pickler, is_sentinel, place_of
 from arraynode.functions.worker.settings import Pickled
-from arraynode.functions.worker.surroundings import Surroundings, after_import
+from arraynode.functions.worker.surroundings import TakenSurroundings, after_import
 
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
 _replaced_main = sys.modules["__main__"]
@@ -60,7 +60,7 @@ class Unpacker:
         vars(main).update(package.script)
         atexit.register(self._let_go)  # Before the user's own handlers, so that it runs after them.
         self._packed, self._folder, self._token = packed, folder, ""
-        self._surroundings, self._modules = Surroundings(), OwnModules(self.load)
+        self._surroundings, self._modules = TakenSurroundings(), OwnModules(self.load)
         sys.meta_path.insert(0, self._modules)
         for name in _SPAWNERS:
             after_import(name, self._extend_spawner)
