@@ -161,7 +161,10 @@ def test_a_large_array_is_stored_once_and_what_setup_opened_is_closed(executor):
         stored = {path.stat().st_ino for path in Path("prefix").glob("*/.function/*") if path.is_file()}
         return int(data[index] + part[index]), len(stored)
 
-    options = {"setup": lambda: gzip.open("lines.gz", "wt"), "output_prefix": "prefix", "parallelism": 1}
+    def setup():
+        return gzip.open("lines.gz", "wt")
+
+    options = {"setup": setup, "output_prefix": "prefix", "parallelism": 1}
     results = arraynode.map(call, [data] * 4, range(4), executor=executor, **options)
     assert results == [(2 * index, 2) for index in range(4)]  # The other file has the settings.
     assert gzip.decompress(Path("lines.gz").read_bytes()) == b"0\n1\n2\n3\n"
