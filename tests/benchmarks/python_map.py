@@ -58,7 +58,7 @@ def joblib_with_a_folder():
 
 @contextmanager
 def process_pool():
-    yield Pair(WORK, "Pool.map", ours, partial(side, with_a_pool), 10.0)
+    yield Pair(WORK, "Pool.map", ours, partial(side, with_a_pool), 3.0)
 
 
 @contextmanager

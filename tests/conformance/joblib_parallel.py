@@ -6,7 +6,6 @@ from pathlib import Path
 
 import joblib
 import joblib.testing
-import pytest
 
 from arraynode.joblib import ArraynodeBackend
 
@@ -58,6 +57,4 @@ installed.LokyBackend = ArraynodeBackend
 # This test is expected to fail only because of a fault in loky.
 nested = installed.test_nested_exception_dispatch
 nested.pytestmark = [mark for mark in nested.pytestmark if mark.name != "xfail"]
-fault = "A local function of an installed module does not bring the globals that were set after the import."
-pytest.mark.xfail(reason=fault, raises=NameError)(installed.test_globals_update_at_each_parallel_call)
 globals().update({name: each for name, each in vars(installed).items() if name.startswith("test_")})

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import io
+import marshal
 import pickle
 import pkgutil
 import sys
@@ -170,6 +171,8 @@ class Tracer(Pickler):
                 self.detached.add(home)
                 return self.copy_of(function)
             self.modules.add(home)
+        elif home and _can_bring_its_globals(function):
+            return self.copy_of(function)
         return self.copy_of(function, home)
 
     def _copy_script_function(self, function: Any) -> Any:
@@ -252,6 +255,17 @@ class ModuleValueTracer(Tracer):
 
     def _can_name(self, value: object) -> bool:
         return isinstance(value, type) and self._destination.place_of_imported(value) is not None
+
+
+def _can_bring_its_globals(function: Any) -> bool:
+    """An installed module does not travel, so its lambda takes its globals along, if they are plain data."""
+    uses, scope = uses_of(function.__code__), function.__globals__
+    values = [scope[name] for name in uses.globals if name in scope]
+    try:
+        marshal.dumps([each for each in values if not isinstance(each, (ModuleType, *DEFINITIONS))])
+    except ValueError:
+        return False
+    return not uses.stored_globals and uses.globals.keys().isdisjoint({"globals", "eval", "exec"})
 
 
 def _is_own_subclass(value: Any) -> bool:
