@@ -1,10 +1,12 @@
 """Importing this registers the joblib backend "arraynode". It takes the options of `Pool`."""
 
+import copy
 import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import joblib
@@ -61,9 +63,14 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
         self._users += 1
         return n_jobs
 
-    def submit(self, func: Callable[[], Any], callback: Callable[[Any], None]) -> "Future[Any]":
+    def compute_batch_size(self) -> int:
+        """A batch has one stream of random numbers, so a size that follows timing would change the draws."""
+        return 1 if self._pool and self._pool._has_generators else int(super().compute_batch_size())
+
+    def submit(self, func: Any, callback: Callable[[Any], None]) -> "Future[Any]":
         try:
-            future = self._open_pool().submit(_run_batch, func)
+            function, batch = _function_and_argument(func)
+            future = self._open_pool().submit(function, batch)
         except Exception as error:  # Raised within a callback, it would leave joblib waiting for ever.
             (future := Future()).set_exception(error)
         future.add_done_callback(callback)
@@ -98,8 +105,18 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
             self._pool = None
 
 
-def _run_batch(batch: Callable[[], Any]) -> Any:
+def _function_and_argument(batch: Any) -> tuple[Callable[[Any], Any], Any]:
+    """Move a batch's plain functions into the pool's function, where a closure's generator gets streams."""
+    functions = [each if type(each) is FunctionType else None for each, _, _ in batch.items]
+    rest = copy.copy(batch)
+    rest.items = [(None if type(each) is FunctionType else each, *given) for each, *given in batch.items]
+    return partial(_run_batch, functions), rest
+
+
+def _run_batch(functions: list[Any], batch: Any) -> Any:
     """A worker imports this module to find this function, so a task can name the backend too."""
+    tasks = zip(functions, batch.items, strict=True)
+    batch.items = [(moved or own, *given) for moved, (own, *given) in tasks]
     return batch()
 
 

@@ -135,7 +135,7 @@ def test_a_generator_stays_open_while_another_call_uses_the_same_dir():
 
 def test_a_seeded_generator_in_a_task_is_copied_as_it_is():
     generator = random.Random(0)
-    tasks = [delayed(lambda: generator.random())(), delayed(random.Random.random)(generator)] * 2
+    tasks = [delayed(generator.random)(), delayed(random.Random.random)(generator)] * 2
     assert Parallel(2, backend="arraynode", batch_size=1)(tasks) == [random.Random(0).random()] * 4
 
 
@@ -207,3 +207,14 @@ def test_inline_tasks_run_in_this_thread_however_many_they_are():
 def test_a_keyword_that_does_not_fit_is_refused_by_name(keyword):
     with parallel_config(backend="arraynode", **{keyword: None}), pytest.raises(TypeError, match=keyword):
         Parallel(2)([delayed(abs)(1)])
+
+
+def test_a_generator_in_a_closure_gives_each_task_other_numbers_and_each_run_the_same():
+    def draws():
+        rng = random.Random(7)
+        with parallel_config(backend="arraynode"):
+            return Parallel(2)(delayed(lambda _: rng.random())(n) for n in range(100))
+
+    first = draws()
+    assert len(set(first)) == 100
+    assert draws() == first

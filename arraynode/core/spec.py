@@ -132,7 +132,10 @@ def _has_no_length(spec: "ArraySpec") -> bool:
 
 def _size_of_items(spec: "ArraySpec") -> int:
     if not (spec.open or _is_items(spec.items)):
-        raise ValueError("a map needs a size, or items: a list of values for each input's name, or rows")
+        raise ValueError(
+            "a map needs a size, or items: a list of values for each input's name, or rows. "
+            "For an array, give its tolist()"
+        )
     return 0 if spec.open or not spec.lists else _length(next(iter(spec.lists.values()))) or 0
 
 

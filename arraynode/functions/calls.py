@@ -81,7 +81,7 @@ class Calls:
         kept: list[Message] = []
         try:
             for message in messages:
-                if message.kind not in RESULTS:
+                if message.kind not in RESULTS and message.kind != Kind.BORROWED:
                     kept += self._take_other(message)
                     continue
                 try:

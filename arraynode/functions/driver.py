@@ -182,7 +182,8 @@ class MapCall:
         if folder:
             self._settle_earlier_jobs(folder, has_all_items=size is not None)
         if self.is_inline:
-            return InlineCalls(self._function, options.get("setup"), settings, self._pack, self.calls)
+            setup, generators_of = options.get("setup"), self.packer.generators_of
+            return InlineCalls(self._function, setup, settings, self._pack, self.calls, generators_of)
         if cluster is None:
             return WorkerPool(settings, self._pack)
         first = self.packer.files.share(memoryview(pickle.dumps(settings)), must=True)

@@ -168,7 +168,7 @@ class FunctionFolder:
             more = f" and {len(names) - _CHANGES_SHOWN} more" if len(names) > _CHANGES_SHOWN else ""
             why = f"{', '.join(names[:_CHANGES_SHOWN])}{more} changed"
         elif newest.journal.has_borrowed:
-            why = "other code made them"
+            why = "other code made them, or they drew random numbers inline"
         elif newest.has_other_items_code:
             why = "code that the items carry changed"
         elif has_all_items and not self._calls.returned:

@@ -14,6 +14,7 @@ import cloudpickle
 from arraynode.functions.calls import Calls
 from arraynode.functions.worker.call_queue import CallQueue
 from arraynode.functions.worker.failures import trace_of
+from arraynode.functions.worker.generators import state_of
 from arraynode.functions.worker.settings import Packed, Settings
 from copilot.formats.calls import Kind, Message
 from copilot.formats.shown import show
@@ -31,7 +32,10 @@ class InlineCalls:
         settings: Settings,
         pack: Callable[[range, int], list[Packed]],
         calls: Calls,
+        generators_of: Callable[[object], list[Any]],
     ) -> None:
+        self._generators_of = generators_of
+        self._traced: tuple[object, list[Any]] = None, []
         self._function, self._setup, self._settings = function, setup, settings
         self._pack, self._calls, self._made = pack, calls, list[Any]()
         self._runner, self._news = asyncio.Runner(), threading.Event()
@@ -55,6 +59,7 @@ class InlineCalls:
         arguments, keywords = items[0] if self._settings.spreads else items, ()
         if function is None:
             function, (arguments, keywords) = items[0]
+        states = self._states_of_generators(function)
         index, started_at = run.start, time.time()
         try:
             kind, value = Kind.RETURNED, self._awaited(function(*self._made, *arguments, **dict(keywords)))
@@ -68,6 +73,9 @@ class InlineCalls:
         )
         if kind == Kind.RAISED:
             return [message._replace(shown=trace_of(value))]
+        if states != self._states_of_generators(function):
+            # Its numbers follow from the calls before it, so a resumed map must make them all again.
+            message = message._replace(kind=Kind.BORROWED)
         return [
             message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message
         ]
@@ -76,6 +84,11 @@ class InlineCalls:
         self._runner.close()
         self._made.clear()
         return []
+
+    def _states_of_generators(self, function: object) -> list[bytes]:
+        if self._settings.is_kept and self._traced[0] is not function:
+            self._traced = function, self._generators_of(function)
+        return list(map(state_of, self._traced[1]))
 
     def _awaited(self, value: Any) -> Any:
         return self._runner.run(value) if inspect.iscoroutine(value) else value

@@ -85,6 +85,11 @@ class Pool(Executor):
         """Cancel the calls that wait, interrupt those that run, and return once the workers are gone."""
         self._submissions.end(wait=True, interrupts=True)
 
+    @property
+    def _has_generators(self) -> bool:
+        """Whether a function that was submitted has captured a random generator."""
+        return self._submissions._call.packer.has_generators
+
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         """Workers do not hear the terminal's Ctrl-C, so the pool passes it on."""
         self._submissions.end(wait=True, interrupts=isinstance(error, KeyboardInterrupt))
@@ -104,6 +109,7 @@ class _Submissions(ArrivingItems):
         self._count, self._pid = 0, os.getpid()
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._is_interrupted = False
+        self._starts_at_once = is_local(options) and not options.get("rate")
         self._broken_by: BaseException | None = None
         # A call in a chunk cannot be cancelled, and waits for those before it. So chunks must be asked for.
         self._obeys_chunksize = is_local(options) and "batch" not in options
@@ -139,7 +145,9 @@ class _Submissions(ArrivingItems):
                     self._serve()
                 return
         try:
-            for future, _ in list(self._waiting.values()) if cancels or interrupts else ():
+            # As in the standard library's pools, a call that found the workers idle counts as begun.
+            spared = int(self._starts_at_once and not (interrupts or self._running))
+            for future, _ in list(self._waiting.values())[spared:] if cancels or interrupts else ():
                 future.cancel()
             self._is_interrupted |= interrupts
             self.on_news()

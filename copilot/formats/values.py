@@ -76,6 +76,8 @@ def checked(value: Any, type: ValueType) -> Any:
     """The plain JSON form of a JSON or Python value, or ValueError if it is not of this type."""
     if type.kind == "optional":
         return None if value is None else checked(value, type.element)
+    if value.__class__.__module__ == "numpy" and type.kind in ("bool", "float", "json", "list"):
+        value = value.tolist() if hasattr(value, "tolist") else value
     if type.kind == "json":
         return _plain_json(value, MAX_DEPTH)
     if type.kind == "list" and isinstance(value, list | tuple | range):

@@ -229,3 +229,13 @@ def test_an_item_that_drew_random_numbers_is_kept_only_in_its_place(tmp_path):
 
     assert draws("ab", dir=tmp_path) == draws("ab", dir=tmp_path) == draws("ab")
     assert draws("cab", dir=tmp_path) == draws("cab")
+
+
+def test_inline_calls_that_drew_are_made_again_so_that_a_resumed_map_repeats_no_number(tmp_path):
+    def draws(count):
+        rng = random.Random(7)
+        return arraynode.map(lambda _: rng.random(), range(count), executor="inline", dir=tmp_path / "run")
+
+    draws(2)
+    loop = random.Random(7)
+    assert draws(4) == [loop.random() for _ in range(4)]

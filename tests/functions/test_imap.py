@@ -12,7 +12,8 @@ import arraynode
 from arraynode.functions import items
 
 
-def test_an_endless_source_is_read_lazily_in_steady_memory_and_closing_leaves_nothing():
+def test_an_endless_source_is_read_lazily_in_steady_memory_and_closing_leaves_nothing(monkeypatch):
+    monkeypatch.setattr(items, "_MAX_AHEAD", 2000)  # A quick machine would read further ahead.
     children, source = set(psutil.Process().children()), count()
     results = arraynode.imap(lambda x: "x" * 200 + str(x), source, parallelism=2)
     assert next(results).endswith("x0")

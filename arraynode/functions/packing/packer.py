@@ -5,6 +5,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Container
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,16 @@ class Packer:
             if not self._is_live and (classes := self._unsent_classes(tracer)):
                 self._send_once(classes)
             return pickled
+
+    @property
+    def has_generators(self) -> bool:
+        return bool(self._captured)
+
+    def generators_of(self, function: object) -> list[Any]:
+        """The random generators that a function has captured. An inline one may be impossible to pickle."""
+        with suppress(pickle.PicklingError):
+            self.dump_function(function)
+        return [generator for _, generator in self._captured.values()]
 
     def close(self, drawn: Container[int] = ()) -> None:
         """Advance the generators that calls have drawn from, which are given by their numbers."""

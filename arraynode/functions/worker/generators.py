@@ -58,7 +58,7 @@ def is_generator(value: object) -> bool:
     return numpy is not None and any(issubclass(kind, getattr(numpy, name, ())) for name in names)
 
 
-def _state_of(generator: Any) -> bytes:
+def state_of(generator: Any) -> bytes:
     if isinstance(generator, random.Random):
         return pickle.dumps(generator.getstate())
     if hasattr(generator, "get_state"):
@@ -90,7 +90,7 @@ def _reseed(generator: Any, state: bytes, *key: int) -> None:
 
 def advance(generator: Any) -> None:
     """In the caller, after calls have drawn: its next map must not get the same streams."""
-    _reseed(generator, _state_of(generator))
+    _reseed(generator, state_of(generator))
 
 
 class CapturedGenerator:
@@ -100,13 +100,13 @@ class CapturedGenerator:
         (self.number, self._salt), self._generator = label, generator
         self._original: Any = None
         """A copy of the generator as the caller and `setup` left it."""
-        self._loaded_state = self._first_state = self._state = _state_of(generator)
+        self._loaded_state = self._first_state = self._state = state_of(generator)
         _by_id[id(generator)] = self
 
     @property
     def has_drawn(self) -> bool:
         """Whether the latest call has drawn from it."""
-        return _state_of(self._generator) != self._state
+        return state_of(self._generator) != self._state
 
     @property
     def is_used(self) -> bool:
@@ -115,14 +115,14 @@ class CapturedGenerator:
 
     def keep_original(self) -> None:
         if self._original is None:
-            self._original, self._first_state = copy.deepcopy(self._generator), _state_of(self._generator)
+            self._original, self._first_state = copy.deepcopy(self._generator), state_of(self._generator)
             copyreg.pickle(type(self._generator), _reduce)
 
     def start_stream(self, key: Key) -> None:
         _reseed(self._generator, self._first_state, self._salt, *key)
 
     def note_state(self) -> None:
-        self._state = _state_of(self._generator)
+        self._state = state_of(self._generator)
 
 
 def _reduce(generator: Any) -> Any:

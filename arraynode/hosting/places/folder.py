@@ -43,7 +43,7 @@ FUNCTIONS_JOBS = "jobs.db"
 """In such a folder, the store of the map that an executor runs for it, until that has ended."""
 UNNAMED_RUNS = ".arraynode"
 """Holds the runs that were given no folder."""
-CALL_AGAIN = "repeat its arraynode.map or imap call, which runs what has no result"
+CALL_AGAIN = "repeat its arraynode.map, imap or Pool, which runs what has no result"
 _WORK = "work"
 
 

@@ -75,3 +75,10 @@ def test_a_bad_type_is_refused_with_its_name(text):
 def test_a_bad_name_is_refused(name):
     with pytest.raises(ValueError, match="cannot be"):
         Signature.parse({name: "int"}, {})
+
+
+def test_numpys_values_are_taken_as_plain_ones():
+    import numpy
+
+    assert checked(numpy.True_, parse_type("bool")) is True
+    assert checked(numpy.arange(2, dtype="f4"), parse_type("list[float]")) == [0.0, 1.0]
