@@ -14,8 +14,11 @@ from copilot.formats.documents import compact_json, is_altered, parse_document, 
 from copilot.formats.records_without_verdict import with_verdict
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked, map_files
+from copilot.sources.observer import MadeFrom
 
 VERSION = 1
+MOVED_VERSION = 2
+"""Of a commit that has a `home`, which an earlier reader would overlook."""
 
 Verdict = Literal["user", "system", "permanent", "fatal", "stopped"]
 """Who pays for an attempt that did not commit. These are the values of the engine's own `Verdict`."""
@@ -52,6 +55,14 @@ class Commit:
     """All that the task printed, if no file holds that. A batch saves requests this way."""
     files: Mapping[str, Checksum] = field(factory=dict, eq=False, kw_only=True)
     """The committed files, by their paths in the attempt's folder. An empty folder is listed as its mark."""
+    made_from: MadeFrom | None = field(default=None, eq=False, kw_only=True)
+    """The sources that the host cannot foresee: those that a function's resident saw, or a cache stored."""
+    home: tuple[int, int] | None = field(default=None, eq=False, kw_only=True)
+    """For a result that was kept from another index: the index and attempt that have its files and logs."""
+
+    def folder(self, prefix: str, index: int, attempt: int) -> str:
+        """Where the files are of the commit that was found at this index and attempt."""
+        return layout.attempt_prefix(prefix, *(self.home or (index, attempt)))
 
     def with_stdout(self, checksum: Checksum) -> Self:
         """Commit the stdout too, which is the result of a task that declares no output."""
@@ -88,6 +99,10 @@ def encode(record: Record, origin: Origin | None = None) -> bytes:
             document["stdout"] = record.stdout
         if record.files:
             document["files"] = record.files
+        if record.made_from:
+            document["made_from"] = record.made_from
+        if record.home:
+            document |= {"version": MOVED_VERSION, "home": record.home}
     for extra in (record.span, origin):
         document |= extra._asdict() if extra else {}
     return with_checksum(compact_json(document)).encode()
@@ -95,7 +110,7 @@ def encode(record: Record, origin: Origin | None = None) -> bytes:
 
 def decode(data: bytes, what: str = "the record", origin: Origin | None = None) -> Record:
     """Raises ValueError if the record is damaged, or says that it comes from elsewhere than `origin`."""
-    document = parse_document(data, what, VERSION)
+    document = parse_document(data, what, MOVED_VERSION, VERSION)
     if is_altered(data, document):
         raise ValueError(f"{what} is damaged: its checksum differs")
     if origin and "uid" in document and tuple(map(document.get, Origin._fields)) != origin:
@@ -103,13 +118,24 @@ def decode(data: bytes, what: str = "the record", origin: Origin | None = None) 
     match document if "outputs" in document or "verdict" in document else with_verdict(document):
         case {"outputs": dict(outputs)}:
             if isinstance(stdout := document.get("stdout"), str | None):
-                with suppress(AttributeError, TypeError):
-                    files = {name: Checksum(*each) for name, each in document.get("files", {}).items()}
-                    return Commit(outputs, span=_span_of(document), stdout=stdout, files=files)
+                with suppress(AttributeError, TypeError, ValueError):
+                    return _commit_of(document, outputs, stdout)
         case {"verdict": verdict, "cause": str(cause), "message": str(message), "ends_job": bool(ends_job)}:
             if verdict in get_args(Verdict):
                 return ErrorRecord(verdict, cause, message, span=_span_of(document), ends_job=ends_job)
     raise ValueError(f"{what} is damaged: it has neither outputs nor an error")
+
+
+def _commit_of(document: Mapping[str, Any], outputs: dict[str, Any], stdout: str | None) -> Commit:
+    files = {name: Checksum(*each) for name, each in document.get("files", {}).items()}
+    made_from = MadeFrom.from_json(document["made_from"]) if "made_from" in document else None
+    home = None
+    if "home" in document:
+        index, attempt = map(int, document["home"])
+        home = index, attempt
+    return Commit(
+        outputs, span=_span_of(document), stdout=stdout, files=files, made_from=made_from, home=home
+    )
 
 
 def _span_of(document: Mapping[str, Any]) -> Span | None:
@@ -152,7 +178,7 @@ def resolve_outputs(
     def resolve(path: str, _kind: str) -> str:
         if {"", ".", ".."} & set(path.split("/")):
             raise ValueError(f"{path!r} is not a path inside the attempt's folder")
-        return storage.join(layout.attempt_prefix(prefix, index, attempt), path)
+        return storage.join(commit.folder(prefix, index, attempt), path)
 
     outputs = dict(commit.outputs)
     for name, type in output_types.items():

@@ -108,7 +108,7 @@ class AttemptRun:
         if isinstance(record, Commit):
             # The result of a task that declares no output is its stdout.
             printed = {} if self._steps.outputs else {STDOUT_FILE: execution.stdout.checksum}
-            record = Commit(record.outputs, span=execution.span, files={**record.files, **printed})
+            record = evolve(record, span=execution.span, files={**record.files, **printed})
         elif not is_stopped:
             record = evolve(record, span=execution.span)
         try:

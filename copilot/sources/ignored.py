@@ -1,0 +1,33 @@
+"""The variables and files that are no sources, though a task names or reads them."""
+
+import os
+import re
+
+_SET_FOR_US = re.compile(
+    r"_?|_arraynode_\d+|(OLD)?PWD|PATH|HOME|USER|LOGNAME|HOSTNAME|SHELL|SHLVL|TERM|COLORTERM|TMPDIR|TE?MP|DISPLAY"
+    r"|LINES|COLUMNS|IFS|RANDOM|SECONDS|PPID|E?UID|STY|JOB_COMPLETION_INDEX|(CUDA|ROCR)_VISIBLE_DEVICES"
+    r"|\w+_(NUM|MAXIMUM)_THREADS|(ARRAYNODE|BASH|DBUS|KUBERNETES|PBS|SBATCH|SLURMD?|SRUN|SSH|TMUX|XDG)(_\w+)?"
+)
+_CREDENTIAL = re.compile(
+    r"(.*[_.-])?(TOKEN|SECRETS?|CREDENTIALS?|AUTH|COOKIE|PASS|(API|ACCESS|PRIVATE|SECRET)[_-]?KEY(_ID)?)"
+    r"|.*PASS(WORD|WD|PHRASE)",
+    re.IGNORECASE,
+)
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/run/secrets/", "/var/run/secrets/")
+_KEYS_OF_TOOLS = re.compile(r"/\.(aws|azure|kube|ssh|gnupg|config/gcloud)/|/\.(netrc|pgpass)$|\.(pem|token)$")
+
+
+def is_ignored_variable(name: str) -> bool:
+    """Whether we, a shell or a scheduler set it, or it is a credential."""
+    return bool(_SET_FOR_US.fullmatch(name) or _CREDENTIAL.fullmatch(name))
+
+
+def is_system_file(path: str) -> bool:
+    """For a full path. /dev/shm is an ordinary folder that happens to be in memory."""
+    return path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
+
+
+def is_credential_file(path: str) -> bool:
+    """For a full path. A file that an item names is a source whatever it is called."""
+    stem = os.path.splitext(os.path.basename(path))[0]
+    return bool(_KEYS_OF_TOOLS.search(path) or _CREDENTIAL.fullmatch(stem))
