@@ -23,9 +23,9 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
 from arraynode.executors import Executor, WorkerExecutor, traits_of
+from arraynode.executors.traits import surroundings_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
-from arraynode.storage.cache.keys import Surroundings
 from arraynode.storage.results.reading import Result, lost_among
 from arraynode.storage.transfers import Transfers
 from copilot.limits.rate import RateLimiter
@@ -71,6 +71,7 @@ class ArrayNode:
         clock: Callable[[], float] = time.time,
         on_change: Callable[[str], None] | None = None,
         _intake: Callable[[], Intake] | None = None,
+        _serves_requests: bool = False,
     ) -> None:
         self.spec = spec
         """May be replaced between rounds by one with another command or policy."""
@@ -81,8 +82,7 @@ class ArrayNode:
         self._traits = traits = traits_of(executor)
         self._clock = clock
         self._reporter = Reporter(sink)
-        surroundings = Surroundings(traits.cwd, traits.env, traits.adds_pod_env)
-        self._transfers = Transfers(on_change, surroundings, traits.needs_uploads)
+        self._transfers = Transfers(on_change, surroundings_of(traits, serves_requests=_serves_requests))
         self._intake = _intake
         """Says how many items have come, for a function's open map, whose caller holds the items itself."""
         self._limiter: RateLimiter | None = None

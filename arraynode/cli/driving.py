@@ -13,6 +13,7 @@ from typing import Any
 from arraynode.cli.detaching import hand_over
 from arraynode.cli.exits import Exit
 from arraynode.cli.planning import RunFlags, plan_run
+from arraynode.cli.refreshing import bring_up_to_date, would_run
 from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
 from arraynode.cli.spellings import indexes
 from arraynode.core.phases import MapPhase, SubtaskPhase
@@ -47,7 +48,8 @@ def run(path: Path | None, flags: RunFlags) -> Exit:
     if flags.dry_run:
         refuse_line_of_shell(settings.launch(spec).command)
         with open_stdout(sys.getfilesystemencoding()) as out:
-            out.writelines(settings.preview(spec, items))
+            lines = would_run(chosen, spec, settings, items)
+            out.writelines(settings.preview(spec, items) if lines is None else lines)
         return Exit.OK
     settings.check(spec)
     detached_as = flags.arguments if flags.detach else ()
@@ -79,9 +81,9 @@ def run_in_folder(
             say("the new options for Slurm hold for every job from now on, also in a retry")
         if settings.launch(spec) != folder.launch:
             say(f"a retry has changed this run's task, and that stays: {command_line(folder.launch)}")
-        if spec.upstreams or not spec.open:
+        rows = bring_up_to_date(folder, spec, settings, items)
+        if rows is None:
             return _go_on(folder, held, detach=bool(detached_as))
-        rows = replayed(folder, items.rows())
         if _can_go_on(folder):
             say("going on with the stream that was cut short")
             Run(folder).retry(folder.status.columns.phase.find(SubtaskPhase.PENDING.value))

@@ -81,6 +81,8 @@ POLICY = (
     _flag("--output-prefix", "URL", "A new or empty place for outputs and logs.  [default: DIR/data]"),
     _repeated("--publish", "NAME=TEMPLATE", "Copy an output to this name.", partial(pairs, what="TEMPLATE")),
     _flag("--cache", "URL", "A folder or bucket of results that any run may reuse."),
+    _repeated("--depends-on", "PATH", "Another file or folder that results are made from."),
+    _flag("--reuse", None, "Keep results even if their sources have changed.", type=click.Choice(["always"])),
     _repeated("--env", "NAME=VALUE", "An environment variable. It may hold {{slot}}.", pairs),
     _flag(
         "-j --jobs parallelism",
@@ -145,7 +147,7 @@ DETACH = _flag("--detach", None, "Return once the map has a runner that outlasts
 RUN = (
     *TASK,
     *POLICY,
-    _flag("--dry-run", None, "Print the commands or the first job, and start nothing.", is_flag=True),
+    _flag("--dry-run", None, "Print what would run, and start nothing.", is_flag=True),
     DETACH,
     _flag(
         "--dir folder", "DIR", "The run folder.  [default: in .arraynode/]", type=click.Path(path_type=Path)

@@ -144,6 +144,9 @@ def under_flags(
         policy["output_prefix"] = stored_prefix(policy["output_prefix"], folder)
     if "cache" in policy:
         policy["cache"] = stored_location("--cache", policy["cache"])
+    for path in policy.get("depends_on", ()):
+        if not storage.exists(path):
+            raise ValueError(f"--depends-on: there is no {storage.without_secrets(path)}")
     # A wrong policy is refused before a million items are read.
     spec, settings = _kind_of_settings(spec, flags).of(spec, **policy, **flags.options)
     settings.check_slot(spec)

@@ -33,6 +33,7 @@ class Leader(Hooks):
 
     gather_seconds = 0.2
     first_backoff_seconds = 1.0
+    serves_requests = False
 
     def __init__(
         self,

@@ -1,16 +1,72 @@
-"""Retrying a finished map: successes stay, budgets start afresh, attempt numbers go on."""
+"""A finished map's next generation.
 
-from collections.abc import Iterable
+In a retry, successes stay, budgets start afresh, and attempt numbers go on. A *renewal* starts from nothing
+with a new table, and the results that it can keep are then *placed* in it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from attrs import evolve
 
+from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause
 from arraynode.core.packed import PackedArray
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.status import Status
+from arraynode.core.spec import ArraySpec
+from arraynode.core.status import RENEWED, Status
 
 _UNSUCCESSFUL = [phase.value for phase in SubtaskPhase if phase is not SubtaskPhase.SUCCEEDED]
 _STARTED = [phase.value for phase in SubtaskPhase if phase is not SubtaskPhase.PENDING]
+
+
+class Placed(NamedTuple):
+    """The number of a due item's next attempt, or of the earlier attempt whose result the item keeps."""
+
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    attempt: int
+    is_kept: bool = False
+    generation: int = 0
+    is_cached: bool = False
+
+
+def renewed(status: Status, spec: ArraySpec, renewal: str) -> Status:
+    if not status.done:
+        raise ValueError("only a map that is done can be brought up to date")
+    following = evolve(Status.initial(spec), revision=status.revision + 1, generation=status.generation + 1)
+    return evolve(following, claim=RENEWED + renewal, abandoned=status.abandoned)
+
+
+def place(draft: Draft, placed: Sequence[Placed]) -> None:
+    """`placed` ascends. What a status shows already is passed over."""
+    columns, indexes = draft.columns, [each.index for each in placed]
+    rows = zip(
+        placed, columns.due.take(indexes), columns.phases(indexes), columns.attempt.take(indexes), strict=True
+    )
+    attempts, kept = {}, []
+    for each, is_due, phase, attempt in rows:
+        if is_due and each.is_kept and phase is SubtaskPhase.PENDING:
+            attempts[each.index] = each.attempt
+            kept.append(each)
+        elif is_due and not each.is_kept:
+            # A retry takes the number after its last, and a first attempt takes the number that it has.
+            attempts[each.index] = max(attempt, each.attempt - (phase is SubtaskPhase.RETRYING))
+    draft.columns = evolve(
+        columns,
+        attempt=columns.attempt.put(attempts),
+        generation=columns.generation.put({each.index: each.generation for each in kept}),
+        cached=columns.cached.put({each.index: each.is_cached for each in kept}),
+    )
+    draft.move_all(successes := draft.select(each.index for each in kept), SubtaskPhase.QUEUED, due=False)
+    draft.move_all(successes, SubtaskPhase.SUCCEEDED)
+
+
+def with_placed(status: Status, placed: Sequence[Placed]) -> Status:
+    """To look further, and never to save: the status as the next round will make it."""
+    if not placed:
+        return status
+    place(draft := Draft(status), placed)
+    return draft.freeze()
 
 
 def next_generation(status: Status, only: Iterable[int] | None = None) -> Status:

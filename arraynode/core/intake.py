@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from attrs import frozen
 
+from arraynode.core.generations import Placed
+
 
 @frozen(kw_only=True)
 class Intake:
@@ -19,6 +21,7 @@ class Intake:
     """In a chained map, the items from this index on wait for their upstream."""
     failed: Sequence[tuple[int, str]] = ()
     """The index and cause of each item, ascending, whose upstream has no result."""
+    placed: Sequence[Placed] = ()
     hits: Sequence[int] = ()
     """The items, ascending, whose next attempt got its commit record from the cache."""
     waiting: str = ""

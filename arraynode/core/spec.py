@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from fractions import Fraction
+from os import PathLike, fspath
 from typing import Any, Literal, Self
 
 from attrs import Factory, field, frozen
@@ -120,6 +121,12 @@ def _rows_as_lists(items: Lists | Rows | None) -> Lists | Rows | None:
     return lists
 
 
+def _paths(paths: Iterable[str | PathLike[str]]) -> tuple[str, ...]:
+    if isinstance(paths, str | PathLike):
+        raise ValueError(f"depends_on must be a list of paths, not {paths!r}")
+    return tuple(fspath(path) for path in paths)
+
+
 def _length(column: Sequence[Any] | Outputs) -> int | None:
     return column.size if isinstance(column, Outputs) else len(column)
 
@@ -159,6 +166,12 @@ class ArraySpec(Policy):
     agent: AgentOptions | None = field(default=None, validator=_instance_of(AgentOptions, "AgentOptions"))
     cache: str | None = field(default=None, validator=_instance_of(str, "a path or URL, as a str"))
     """Where results are kept by what they were made from, for any map to use."""
+    depends_on: tuple[str, ...] = field(default=(), converter=_paths)
+    """More files or folders that results are made from, beside those that are seen."""
+    reuse: Literal["always"] | None = field(
+        default=None, validator=must_be("'always'", lambda it: it == "always")
+    )
+    """With "always", a request keeps stale results too."""
     open: bool = field(default=Factory(_has_no_length, takes_self=True), validator=check_setting)
     """Whether the items have no length. Then `size` is 0, and the status has the number so far."""
     size: int = setting(Factory(_size_of_items, takes_self=True), "How many items there are.", **_SIZE)

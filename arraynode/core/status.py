@@ -15,6 +15,8 @@ from arraynode.core.selection import PAGE_LENGTH, Selection
 from arraynode.core.spec import ArraySpec
 from copilot.formats.attempts import Attempts
 
+RENEWED = "renewed-"
+"""Begins the claim of a map that a request has given a new table."""
 _IN_FLIGHT = (SubtaskPhase.QUEUED.value, SubtaskPhase.RUNNING.value)
 _HAS_CAUSE = (SubtaskPhase.RETRYING, SubtaskPhase.FAILED)
 
@@ -43,7 +45,7 @@ class Status:
     revision: int = 0
     """Rises with every change, so that a node can tell a stale read."""
     generation: int = 0
-    """Rises with each retry."""
+    """Rises with each retry, and each time that the map is brought up to date."""
     phase: MapPhase = MapPhase.PENDING
     done: bool = False
     """The phase is final, the sink has taken it, and no job is left."""
@@ -96,6 +98,11 @@ class Status:
     def open(self) -> bool:
         """Whether its source has not been seen to end, so that `size` counts only the items so far."""
         return self.source == "open"
+
+    @property
+    def renewal(self) -> str:
+        """Names the map's present table, unless that is its first."""
+        return self.claim.removeprefix(RENEWED) if self.claim.startswith(RENEWED) else ""
 
     @property
     def live(self) -> int:

@@ -14,6 +14,7 @@ from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause, storable
 from arraynode.core.events import Delivery
 from arraynode.core.follow import Follower
+from arraynode.core.generations import Placed, place
 from arraynode.core.intake import Intake
 from arraynode.core.jobs import Observation
 from arraynode.core.phases import MapPhase, SubtaskPhase
@@ -39,6 +40,7 @@ class Transfer:
     finished: bool = False
     error: str = ""
     waiting: str = ""
+    placed: Sequence[Placed] = ()
     hits: Sequence[int] = ()
     """Once staged: the due subtasks, ascending, whose next attempt got its commit record from the cache."""
     claim: str = ""
@@ -78,7 +80,7 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     if facts.abort_reason is not None and not draft.phase.final:
         draft.move_map(MapPhase.ABORTED, facts.abort_reason)
     if draft.phase is MapPhase.PENDING:
-        _take_hits(draft, facts.transfer.hits)
+        _take_found(draft, facts.transfer.placed, facts.transfer.hits)
         _await_transfer(draft, facts.transfer, then=MapPhase.RUNNING)
     elif draft.phase is MapPhase.RUNNING and facts.transfer.error:
         draft.move_map(MapPhase.FAILED, facts.transfer.error)
@@ -146,7 +148,7 @@ def _take_in(draft: Draft, intake: Intake) -> None:
         if intake.ended:
             draft.source = "sealed"
     draft.waiting = draft.waiting or intake.waiting
-    _take_hits(draft, intake.hits)
+    _take_found(draft, intake.placed, intake.hits)
     if not (causes := dict(intake.failed)):
         return
     failed = draft.columns.due.where_nonzero(draft.select(causes))
@@ -252,8 +254,10 @@ def _begin_attempts(draft: Draft, subtasks: Selection, *, held: bool = False) ->
         draft.fill(subtasks, generation=draft.base.generation, cached=False)
 
 
-def _take_hits(draft: Draft, hits: Sequence[int]) -> None:
+def _take_found(draft: Draft, placed: Sequence[Placed], hits: Sequence[int]) -> None:
     """A hit in the cache is an attempt that commits with no job."""
+    if placed:
+        place(draft, placed)
     for start in range(0, len(hits), MAX_ADMISSIONS):
         due = draft.columns.due.where_nonzero(draft.select(hits[start : start + MAX_ADMISSIONS]))
         _begin_attempts(draft, due)

@@ -25,6 +25,7 @@ def encode(spec: Any) -> dict[str, Any]:
     saved = {name: getattr(spec, name) for name in fields_dict(type(spec))}
     saved |= {name: {"fraction": str(value)} for name, value in saved.items() if isinstance(value, Fraction)}
     saved |= {name: asdict(saved[name]) for name in ("task", "pod", "agent") if saved[name]}
+    saved = {name: value for name, value in saved.items() if value or name not in ("depends_on", "reuse")}
     types = spec.task.signature.inputs if spec.task else {}
     if spec.task:
         references = {name: each for name, each in spec.task.constants.items() if isinstance(each, Outputs)}

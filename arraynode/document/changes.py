@@ -25,6 +25,8 @@ _FIXED = {
     "slots",
     "items",
     "open",
+    "depends_on",
+    "reuse",
     "output_prefix",
     "pod",
     "agent",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from attrs import field, frozen
 
 from arraynode.core.spec import ArraySpec
+from arraynode.storage.surroundings import Surroundings
 
 OnChange = Callable[[str], None]
 """Called from any thread with the uid of a map for which a round is due."""
@@ -40,6 +41,17 @@ class Traits:
     """Raises ValueError for a map that it could not run."""
     subscribe: Callable[[OnChange], Callable[[], None]] | None = None
     """Adds a callback, and returns what removes it again. None: the host has to keep asking."""
+
+
+def surroundings_of(traits: Traits, *, serves_requests: bool) -> Surroundings:
+    return Surroundings(
+        cwd=traits.cwd,
+        env=traits.env,
+        adds_pod_env=traits.adds_pod_env,
+        needs_uploads=traits.needs_uploads,
+        outlives_host=traits.outlives_host,
+        serves_requests=serves_requests,
+    )
 
 
 def traits_of(executor: object) -> Traits:

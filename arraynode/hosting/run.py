@@ -20,11 +20,13 @@ from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
 from arraynode.document.changes import Changes
 from arraynode.hosting.chains.reducing import output_values
+from arraynode.hosting.chains.replaced import has_replaced_upstream, with_present_sizes
 from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.runner import Runner
 from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
+from arraynode.hosting.refresh import Refresh
 from arraynode.hosting.stores.store import LOOK_SECONDS, SavedMap, update
 from arraynode.storage.records.archive import Stream
 from arraynode.storage.results.following import Cursor
@@ -143,7 +145,8 @@ class Run:
     def retry(self, only: Iterable[int] | None = None, **changes: Unpack[Changes]) -> None:
         """Run again what did not succeed in a map that is done, or `only` some of it.
 
-        `only` may name a success whose stored result is lost.
+        `only` may name a success whose stored result is lost. If an upstream map has replaced a result that
+        this map read, the items that read it run again too.
         `changes` are `command`, fields of the spec such as `retries` and `timeout_seconds`, or, for pods,
         `image`, `env`, `resources`, `cpu`, `memory` and `gpu`. A local run folder takes `env` too.
         No type may change. A suspension is lifted.
@@ -154,6 +157,14 @@ class Run:
         def retried(saved: SavedMap) -> SavedMap:
             status = without_successes(saved.status, lost_among(saved.spec, saved.status, indexes or ()))
             after = self._place.changed(saved, {"suspend": False, **changes}, is_retry=True)
+            if status.done and (reach := self._driver.reach(after)) and after.spec.task:
+                spec, surroundings = reach
+                if has_replaced_upstream(
+                    spec, status, surroundings.cwd, None if only is None else set(indexes or ())
+                ):
+                    self._driver.check_change(saved, after)
+                    refresh = Refresh(with_present_sizes(spec), surroundings, keeps_stale=True)
+                    return refresh.applied_to(evolve(after, spec=saved.spec, status=status))
             following = next_generation(status, indexes)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved

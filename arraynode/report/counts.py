@@ -7,6 +7,7 @@ from attrs import frozen
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 
+_GENERATIONS_SHOWN = 4
 _SHOWN = ("succeeded", "failed", "aborted", "running", "retrying", "pending")
 
 
@@ -36,7 +37,11 @@ def describe_origins(status: Status) -> Iterator[str]:
     if hits := count_hits(status):
         yield f"cached: {hits:,} of the results came from the cache"
     if any((counts := status.successes_by("generation"))[1:]):
-        yield "results: " + describe_counts({f"from generation {at}": n for at, n in enumerate(counts)})
+        origins = [(f"from generation {at}", count) for at, count in enumerate(counts) if count]
+        earlier, latest = origins[:-_GENERATIONS_SHOWN], origins[-_GENERATIONS_SHOWN:]
+        yield "results: " + describe_counts(
+            {"from earlier generations": sum(n for _, n in earlier), **dict(latest)}
+        )
 
 
 @frozen

@@ -86,6 +86,15 @@ class SqliteSink:
             )
         self._greeted.add(map_id)
 
+    def remove_generations(self, uid: str, *, before: int) -> None:
+        """Forget a map's generations below that one."""
+        old = "SELECT id FROM maps WHERE uid = ? AND generation < ?"
+        with self._lock, plain_errors(self._path), self._db:
+            self._db.execute("BEGIN EXCLUSIVE")
+            self._db.execute(_HOSTS)
+            for table, column in ("subtasks", "map"), ("hosts", "map"), ("maps", "id"):
+                self._db.execute(f"DELETE FROM {table} WHERE {column} IN ({old})", (uid, before))
+
     def phase_of(self, uid: str, generation: int = 0) -> MapPhase:
         row = self._read("SELECT phase FROM maps WHERE uid = ? AND generation = ?", uid, generation)
         return MapPhase[row[0].upper()] if row else MapPhase.PENDING

@@ -1,7 +1,7 @@
 """Does a map's work on storage in the background, so that a round does not wait for it."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -17,24 +17,28 @@ from arraynode.core.status import Status
 from arraynode.core.step import Transfer
 from arraynode.storage.arrivals.intake import Arrivals
 from arraynode.storage.arrivals.stream import RowStream
-from arraynode.storage.cache.keys import Surroundings
-from arraynode.storage.cache.lookup import look_up
-from arraynode.storage.cache.scan import Scan
-from arraynode.storage.cache.writer import CacheWriter
 from arraynode.storage.inputs.staging import (
     OtherRun,
+    copy_mended_files,
     items_of,
-    outdated_copy,
+    outdated_copies,
+    remove_unused_copies,
     rows_of_constants,
     stage_function,
     task_and_prefix,
 )
+from arraynode.storage.keeping import Keeper
+from arraynode.storage.lookup import Found, LookUp
 from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.leftovers import clear_leftovers
 from arraynode.storage.prefix.owner import REFUSED, claim_and_stage, claim_on, own_table
+from arraynode.storage.prefix.renewal import left_items, make_way, remove_left_items
 from arraynode.storage.records import recent
 from arraynode.storage.repeated import RepeatedWork
 from arraynode.storage.results.reading import Result, gather, read_results
+from arraynode.storage.scan import Scan, ScanStopped
+from arraynode.storage.sources.book import SourceBook
+from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.task import TaskFile
@@ -42,8 +46,8 @@ from copilot.formats.task import TaskFile
 log = logging.getLogger(__name__)
 
 _OUTDATED_COPY = (
-    "item %d runs on the copy of its input %r that was uploaded at the start, though the file has changed "
-    "since: to use changed files, start a new map"
+    "item %d runs on the copy of a file that has changed since it was uploaded: "
+    "to use changed files, bring the map up to date"
 )
 
 
@@ -53,7 +57,6 @@ class Transfers:
 
     _on_change: Callable[[str], None] | None
     _surroundings: Surroundings
-    _needs_uploads: bool
     _background: InBackground = in_background
 
     _claim: str = field(init=False, default="")
@@ -61,7 +64,8 @@ class Transfers:
     _items_digest: str = field(init=False, default="")
     _scan: Scan = field(init=False, factory=Scan)
     _work: RepeatedWork | None = field(init=False, default=None)
-    _cache_writer: CacheWriter | None = field(init=False, default=None)
+    _look_up: LookUp | None = field(init=False, default=None)
+    _keeper: Keeper | None = field(init=False, default=None)
     _arrivals: Arrivals | None = field(init=False, default=None)
     _in_flight: "set[Future[Any]]" = field(init=False, factory=set)
 
@@ -76,8 +80,8 @@ class Transfers:
         if spec.task is None:
             return Transfer(finished=True)
         if status.phase is not MapPhase.PENDING:
-            self._scan.stopped = True
-            is_stored = self._store_in_cache(spec, status, now, aborting)
+            self._scan.stopped |= status.phase is not MapPhase.RUNNING
+            is_stored = self._keep_successes(spec, status, now, aborting)
             if status.phase.final:
                 return Transfer(finished=is_stored, claim=self._claim)
         elif aborting and not status.has_begun:
@@ -87,9 +91,9 @@ class Transfers:
         work = self._work = self._work or RepeatedWork(self._waking(spec.uid))
         if work.begin((status.generation, status.phase, spec.task, spec.timeout_seconds)):
             self._scan.stopped, self._scan = True, Scan()
-        if (hits := work.once(partial(self._transfer, spec, status, self._scan), now)) is None:
+        if (found := work.once(partial(self._transfer, spec, status, self._scan), now)) is None:
             return Transfer(error=work.error, waiting=work.waiting, claim=self._claim)
-        return Transfer(finished=True, hits=hits, claim=self._claim)
+        return Transfer(finished=True, placed=found.placed, hits=found.hits, claim=self._claim)
 
     def intake(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Intake:
         """Start the work that brings an open or chained map its items, and say which have come."""
@@ -100,19 +104,26 @@ class Transfers:
             stream = RowStream(spec, submit, self._background, wake, self._surroundings.cwd)
             self._arrivals = Arrivals(stream, self._surroundings, submit)
         if status.phase is MapPhase.RUNNING and not aborting:
-            return self._arrivals.advance(spec, status, now)
+            return self._arrivals.advance(spec, status, self._look_up_for(spec, status), now)
         self._arrivals.pause()
+        if self._look_up and status.phase is not MapPhase.PENDING:
+            self._look_up.say()
         return Intake(ready=0)
 
     def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
         return read_results(spec, status, items_digest=self._items_digest)
 
-    def _store_in_cache(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> bool:
-        if not spec.cache or status.done:
+    def _look_up_for(self, spec: ArraySpec, status: Status) -> LookUp:
+        if self._look_up is None or self._look_up.generation != status.generation:
+            self._look_up = LookUp(spec, status, SourceBook(spec, status, self._surroundings))
+        return self._look_up
+
+    def _keep_successes(self, spec: ArraySpec, status: Status, now: float, aborting: bool) -> bool:
+        if status.done or ((book := self._look_up_for(spec, status).book).named.is_empty and not spec.cache):
             return True
-        if self._cache_writer is None or self._cache_writer.generation != status.generation:
-            self._cache_writer = CacheWriter(status, self._surroundings, self._waking(spec.uid))
-        return self._cache_writer.advance(spec, status, now, aborting=aborting)
+        if self._keeper is None or self._keeper.book is not book:
+            self._keeper = Keeper(spec, status, book, self._waking(spec.uid))
+        return self._keeper.advance(spec, status, now, aborting=aborting)
 
     def _waking(self, uid: str) -> InBackground:
         """Return a way into the background that counts as busy, and that wakes the map after each call."""
@@ -127,46 +138,63 @@ class Transfers:
 
         return submit
 
-    def _transfer(self, spec: ArraySpec, status: Status, scan: Scan) -> Sequence[int]:
-        """Do the work of the map's phase. Returns the hits in the cache, which only a PENDING map has."""
+    def _transfer(self, spec: ArraySpec, status: Status, scan: Scan) -> Found:
+        """Do the work of the map's phase. Only a PENDING map finds results."""
         status = evolve(status, claim=self._claim or status.claim)
         if status.phase is MapPhase.PENDING:
             return self._prepare(spec, status, scan)
         if not self._claim:
             recent.forget(task_and_prefix(spec)[1])  # Another process may have staged the prefix anew.
         if status.phase is MapPhase.RUNNING:
-            self._confirm(spec, status)
+            self._confirm(spec, status, scan)
         else:
             gather(spec, status, items_digest=self._items_digest)
-        return ()
+        return Found()
 
-    def _prepare(self, spec: ArraySpec, status: Status, scan: Scan) -> Sequence[int]:
+    def _prepare(self, spec: ArraySpec, status: Status, scan: Scan) -> Found:
         (_, prefix), cwd = task_and_prefix(spec), self._surroundings.cwd
-        items = items_of(spec, cwd) or rows_of_constants(spec)
-        uploads = self._needs_uploads or spec.pod is not None
+        make_way(spec, status, scan)
+        items = items_of(spec, cwd) or left_items(spec, status) or rows_of_constants(spec)
+        uploads = self._surroundings.needs_uploads or spec.pod is not None
         try:
             self._items_digest = claim_and_stage(spec, items, status, uploads=uploads, cwd=cwd).digest
         except OtherRun:
             self._claim = status.claim or REFUSED
             raise
         self._claim = claim_on(prefix)
-        if status.generation and (outdated := outdated_copy(spec, status, cwd)):
-            log.warning(_OUTDATED_COPY, *outdated)
+        self._renew_inputs(spec, status)
         if not scan.stopped:  # A generation that has ended meanwhile may have left its own final status.
             storage.remove_file(storage.join(prefix, FINAL_STATUS))
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
         recent.forget(prefix)
         stage_function(spec, replace=True)
         _write_task_file(spec)
-        return look_up(spec, status, self._surroundings, scan, may_have_checkpoints=not has_no_checkpoints)
+        look_up = self._look_up = LookUp(spec, status, SourceBook(spec, status, self._surroundings))
+        look_up.open(spec, scan)
+        return look_up.find_all(spec, status, scan, may_have_checkpoints=not has_no_checkpoints)
 
-    def _confirm(self, spec: ArraySpec, status: Status) -> None:
+    def _renew_inputs(self, spec: ArraySpec, status: Status) -> None:
+        if not status.generation:
+            return
+        due, cwd = list(status.columns.due.nonzero()), self._surroundings.cwd
+        copy_mended_files(spec, due, cwd)
+        if spec.has_late_rows and (index := next(outdated_copies(spec, due, cwd), None)) is not None:
+            log.warning(_OUTDATED_COPY, index)
+        if status.renewal and not status.has_begun:
+            remove_left_items(spec, status)
+            remove_unused_copies(spec)
+
+    def _confirm(self, spec: ArraySpec, status: Status, scan: Scan) -> None:
         """Check that a RUNNING map owns its prefix. The map does not wait, and fails only if it does not."""
         try:
             own_table(evolve(spec, items=None), status, adopt=True)
             self._claim = claim_on(task_and_prefix(spec)[1])
             stage_function(spec, replace=False)
             _write_task_file(spec)
+            if self._look_up:
+                self._look_up.open(spec, scan)
+        except ScanStopped:
+            pass
         except (OtherRun, storage.StorageUnavailable):
             raise
         except (OSError, ValueError) as error:

@@ -47,7 +47,7 @@ _PATH_PARTS: dict[str, Callable[[str], str]] = {
 
 
 @frozen
-class _Placeholder:
+class Placeholder:
     spelling: str
     source: str
     """`index`, `slot`, `outputs` or `inputs`."""
@@ -81,7 +81,7 @@ class _Placeholder:
         is_folder = self.type.required.kind in COLLECTIONS and isinstance(value, str)
         return to_text(value, _DIR if is_folder else self.type)
 
-    def placed_in_code(self, hazard: str) -> "_Placeholder":
+    def placed_in_code(self, hazard: str) -> "Placeholder":
         """Only numbers and the like, which cannot be code, and our own output paths may stand there."""
         if hazard == ARITHMETIC:
             allowed = self.type == _INT
@@ -92,7 +92,7 @@ class _Placeholder:
         return evolve(self, in_code=True)
 
 
-_Piece = str | _Placeholder
+_Piece = str | Placeholder
 
 
 class Command:
@@ -103,19 +103,19 @@ class Command:
             raise ValueError("the command is empty")
         if any(MARK in word for word in argv):
             raise ValueError("the command holds a NUL character")
-        parsed = [_parse(word, signature) for word in argv]
+        parsed = [parse(word, signature) for word in argv]
         words = [word for word, _ in parsed]
         scripts, code = dict(shell_scripts(words)), dict(foreign_code(words))
         self._words: list[list[_Piece]] = []
         for at, (word, placeholders) in enumerate(parsed):
             if at in code:
-                pieces = _interleave(
+                pieces = interleave(
                     word, [each.placed_in_code(inside_code(code[at])) for each in placeholders]
                 )
             elif at in scripts and placeholders:
                 pieces = _script(word, placeholders, scripts[at])
             else:
-                pieces = _interleave(word, placeholders)
+                pieces = interleave(word, placeholders)
             self._words.append(pieces)
 
     def render(
@@ -130,7 +130,7 @@ class Command:
 
 def placeholders_in(argv: Sequence[str], signature: Signature) -> set[tuple[str, tuple[str, ...]]]:
     """Each input that the command names, or `{{index}}`, with the parts that it takes, such as `parent`."""
-    found = (each for word in argv for each in _parse(word, signature)[1])
+    found = (each for word in argv for each in parse(word, signature)[1])
     return {
         ("{{index}}" if each.source == "index" else each.name, each.parts)
         for each in found
@@ -139,10 +139,10 @@ def placeholders_in(argv: Sequence[str], signature: Signature) -> set[tuple[str,
 
 
 def uses_slot(argv: Sequence[str], signature: Signature) -> bool:
-    return any(each.source == "slot" for word in argv for each in _parse(word, signature)[1])
+    return any(each.source == "slot" for word in argv for each in parse(word, signature)[1])
 
 
-def _parse(word: str, signature: Signature) -> tuple[str, list[_Placeholder]]:
+def parse(word: str, signature: Signature) -> tuple[str, list[Placeholder]]:
     """The word with a MARK for each placeholder, and the placeholders."""
     placeholders = []
 
@@ -155,7 +155,7 @@ def _parse(word: str, signature: Signature) -> tuple[str, list[_Placeholder]]:
     return _BRACES.sub(mark, word), placeholders
 
 
-def _placeholder(spelling: str, signature: Signature) -> _Placeholder:
+def _placeholder(spelling: str, signature: Signature) -> Placeholder:
     name, *parts = spelling[2:-2].strip().split(".")
     if name == "index" and name not in signature.inputs:
         source, type = name, _INT
@@ -183,7 +183,7 @@ def _placeholder(spelling: str, signature: Signature) -> _Placeholder:
         raise ValueError(f"unknown placeholder {spelling!r:.60}: use {known}, or " + "{{{{ for a literal {{")
     if parts and not (type.required.kind in ("str", *PATHS) and _PATH_PARTS.keys() >= set(parts)):
         raise ValueError(f"unknown placeholder {spelling!r:.60}: paths have .stem, .name and .parent")
-    return _Placeholder(spelling, source, name, type, tuple(parts))
+    return Placeholder(spelling, source, name, type, tuple(parts))
 
 
 def _is_path(name: str, parts: Sequence[str], signature: Signature) -> bool:
@@ -191,14 +191,14 @@ def _is_path(name: str, parts: Sequence[str], signature: Signature) -> bool:
     return name in signature.inputs and parts[0] in _PATH_PARTS
 
 
-def _interleave(word: str, fillings: Sequence[_Piece]) -> list[_Piece]:
+def interleave(word: str, fillings: Sequence[_Piece]) -> list[_Piece]:
     first, *literals = word.split(MARK)
     return [first, *(piece for pair in zip(fillings, literals, strict=True) for piece in pair if piece)]
 
 
-def _script(script: str, placeholders: Sequence[_Placeholder], shell: str) -> list[_Piece]:
+def _script(script: str, placeholders: Sequence[Placeholder], shell: str) -> list[_Piece]:
     literals = script.split(MARK)
-    variables: dict[_Placeholder, str] = {}
+    variables: dict[Placeholder, str] = {}
     fillings: list[_Piece] = []
     for at, (placeholder, place) in enumerate(zip(placeholders, find_places(script, shell), strict=True)):
         placeholder = _placed(placeholder, place)
@@ -212,10 +212,10 @@ def _script(script: str, placeholders: Sequence[_Placeholder], shell: str) -> li
             variable = variables.setdefault(evolve(placeholder, quoted=True), f"_arraynode_{len(variables)}")
             fillings.append(_REFERENCES[place.quoting] % variable)
     assignments = [piece for value, name in variables.items() for piece in (f"{name}=", value, "; ")]
-    return [*assignments, *_interleave(MARK.join(literals), fillings)]
+    return [*assignments, *interleave(MARK.join(literals), fillings)]
 
 
-def _placed(placeholder: _Placeholder, place: ScriptPlace) -> _Placeholder:
+def _placed(placeholder: Placeholder, place: ScriptPlace) -> Placeholder:
     if place.hazard:
         return placeholder.placed_in_code(place.hazard)
     if place.is_command and not placeholder.type.has_files:

@@ -5,6 +5,7 @@ This reads only as much of the grammar as that takes. Text never goes into the s
 """
 
 import re
+from typing import NamedTuple
 
 from attrs import Factory, define
 
@@ -19,8 +20,7 @@ _ANSI_QUOTES = re.compile(r"\$'(?:[^'\\]|\\.)*'?", re.DOTALL)
 _WORD_ENDS = " \t\n;&|<>()"
 
 
-@define
-class _Word:
+class _Word(NamedTuple):
     text: str
     """Without its quotes."""
     span: range
@@ -48,14 +48,26 @@ class _Pipeline:
         return texts[command_start(texts) :]
 
 
+_SimpleCommand = tuple[list[_Word], list[tuple[str, _Word]]]
+"""Its words, and each redirection's operator and target."""
+
+
 def find_places(script: str, shell: str) -> list[ScriptPlace]:
     """The place of each MARK in the script, in order."""
+    return list(_scanned(script, shell).places.values())
+
+
+def simple_commands(script: str, shell: str) -> list[_SimpleCommand]:
+    return _scanned(script, shell).simple_commands
+
+
+def _scanned(script: str, shell: str) -> "_Scanner":
     scanner = _Scanner(script, shell)
     try:
         scanner.commands(nested=False)
     except RecursionError:
         raise ValueError("the shell script is nested too deeply") from None
-    return list(scanner.places.values())
+    return scanner
 
 
 class _Scanner(ScriptCursor):
@@ -63,6 +75,7 @@ class _Scanner(ScriptCursor):
         super().__init__(script)
         self.shell = shell
         self.unread: list[_HereDocument] = []
+        self.simple_commands: list[_SimpleCommand] = []
 
     def commands(self, *, nested: bool) -> None:
         """Read to the end of the script or, if nested, past the closing parenthesis."""
@@ -129,6 +142,7 @@ class _Scanner(ScriptCursor):
 
     def _redirection(self, operator: str, pipeline: _Pipeline) -> None:
         target = self._word()
+        self.simple_commands.append(([], [(operator, target)]))
         if operator == "<<<":
             pipeline.here_strings.append(target)
         elif operator == ">&":
@@ -142,6 +156,7 @@ class _Scanner(ScriptCursor):
 
     def _judge(self, pipeline: _Pipeline) -> None:
         words, command = pipeline.words, pipeline.command
+        self.simple_commands.append((words, []))
         for at, reason in evaluated_words([word.text for word in words], self.shell):
             self._forbid(words[at].span, reason)
         if not command:

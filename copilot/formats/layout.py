@@ -7,6 +7,7 @@ from copilot.storage import join
 OUTPUTS_FOLDER = "outputs"
 """An attempt's files are a level down, so that no output's name can be taken for a record or a log."""
 STDOUT_FILE = "stdout.log"
+SOURCES_FOLDER = ".sources"
 WORKERS_FOLDER = ".workers"
 PROGRAM_FILE = "program.pyz"
 """In a function's folder: the zipapp that a resident runs."""
@@ -29,6 +30,11 @@ def task_url(prefix: str) -> str:
 def function_folder(prefix: str, name: str) -> str:
     """A function's files are in a folder that its digest names. Nothing beside it changes while jobs run."""
     return f"{join(prefix, '.function')}/{name}"
+
+
+def sources_folder(prefix: str, renewal: str) -> str:
+    """What the results of one of the map's tables were made from. The first table has no `renewal`."""
+    return join(prefix, SOURCES_FOLDER, renewal or "first")
 
 
 def results_url(prefix: str) -> str:

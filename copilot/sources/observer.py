@@ -53,6 +53,12 @@ def stamps_from_json(stored: Mapping[str, Any]) -> dict[str, Stamp]:
     return {label: Stamp(*each) for label, each in stored.items()}
 
 
+def expanded(word: str, env: Mapping[str, str]) -> str:
+    """A word of a script, with its plain variables and its `~` replaced."""
+    word = _VARIABLE.sub(lambda found: env.get(found[1] or found[2], ""), word)
+    return env.get("HOME", "~") + word[1:] if word.startswith("~/") else word
+
+
 def described(label: str) -> str:
     """The source in a user's words."""
     kind, _, name = label.partition(":")
@@ -75,7 +81,7 @@ class Observer:
         return f"{kind}:{self.relative(path)}"
 
     def relative(self, path: str) -> str:
-        return path.removeprefix(f"{self.cwd}/")
+        return "." if path == self.cwd else path.removeprefix(f"{self.cwd}/")
 
     def is_out_of_bounds(self, path: str) -> bool:
         """Whether a file is the system's or our own."""
@@ -86,8 +92,7 @@ class Observer:
         """Empty for a source that is no file, or a program that is not found."""
         kind, _, name = label.partition(":")
         if kind == "word":
-            name = _VARIABLE.sub(lambda found: self._env.get(found[1] or found[2], ""), name)
-            name = self._env.get("HOME", "~") + name[1:] if name.startswith("~/") else name
+            name = expanded(name, self._env)
         elif kind == "program" and "/" not in name:
             folders = (os.path.join(self.cwd, each) for each in os.get_exec_path(self._env))
             return shutil.which(name, path=os.pathsep.join(folders)) or ""

@@ -34,6 +34,8 @@ class Sighting(NamedTuple):
     """Seconds since 1970."""
     files: tuple[tuple[str, str, int, int], ...] = ()
     """The name, path, size and time of modification of each. A lone file has no name."""
+    content: str = ""
+    """Set where that is known without a read, as a bucket's ETag is."""
 
 
 def look(path: str, skipped: Container[str] | None = None) -> Sighting:
@@ -72,8 +74,8 @@ def await_tick(facts: os.stat_result) -> None:
 
 def content_of(sighting: Sighting) -> str:
     """Read what was seen. Returns "" if it cannot be read, or has been written to since."""
-    if sighting.mark in (ABSENT.mark, UNKNOWN.mark):
-        return sighting.mark
+    if sighting.content or sighting.mark in (ABSENT.mark, UNKNOWN.mark):
+        return sighting.content or sighting.mark
     if sum(size for _, _, size, _ in sighting.files) > HASHED_BYTES:
         return "large " + _digest(ascii([(name, *rest) for name, _, *rest in sighting.files]).encode())
     try:

@@ -15,16 +15,18 @@ from arraynode import ArraySpec, PodOptions, Task, background
 from arraynode.core.jobs import Attempt
 from arraynode.items.source import Reading
 from arraynode.storage.arrivals import intake, stream
-from arraynode.storage.cache.contents import Hasher
 from arraynode.storage.cache.entries import Entries
-from arraynode.storage.cache.keys import KEY_BYTES, Keys, Surroundings
+from arraynode.storage.cache.keys import KEY_BYTES, Keys
 from arraynode.storage.inputs.staging import listed_items
 from arraynode.storage.prefix.owner import claim_and_stage
 from arraynode.storage.records.archive import Archive
+from arraynode.storage.sources.contents import Hasher
+from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.formats import segments
 from copilot.formats.records import Commit, Span, write_record
 from copilot.formats.table import ItemTable
+from copilot.sources.observer import MadeFrom
 from tests.simulation.checker import Violation
 
 PREFIX, UPSTREAM_PREFIX, CACHE = "simulated://prefix", "simulated://prefix-upstream", "simulated://cache"
@@ -162,7 +164,9 @@ def cache_files(indexes):
     keys = Keys(spec, spec.task, table, Surroundings())
     entries = Entries(place, spec.task, Archive(prefix), lambda: None)
     for index in indexes:
-        entries.store(keys.note(index, table.row(index), Hasher())[:KEY_BYTES], Attempt(index, 0))
+        entries.store(
+            keys.note(index, table.row(index), Hasher())[:KEY_BYTES], Attempt(index, 0), MadeFrom({}, {})
+        )
     del Bucket.folders[prefix]
     return Bucket.folders.pop(place)
 

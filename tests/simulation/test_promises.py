@@ -17,9 +17,9 @@ from arraynode.executors.table import actions, jobs
 from arraynode.executors.table.states import Presence
 from arraynode.sinks import AlreadyExists
 from arraynode.sinks.reporter import Reporter
-from arraynode.storage import transfers
+from arraynode.storage import keeping, lookup, transfers
 from arraynode.storage.arrivals import chain, intake, stream
-from arraynode.storage.cache import keys, writer
+from arraynode.storage.cache import keys
 from arraynode.storage.prefix import owner
 from arraynode.storage.records.archive import Archive
 from arraynode.storage.results import reading
@@ -209,7 +209,7 @@ def read_the_first_attempt(real):
 
 
 def overlook_hits(real):
-    return lambda *arguments, **options: real(*arguments, **options)[:0]
+    return lambda *arguments, **options: real(*arguments, **options)._replace(hits=())
 
 
 def key_without_the_command(real):
@@ -325,9 +325,9 @@ NARROWED = {
         (reading, "own_table", read_without_asking_the_owner, "results are the map's own"),
         (transfers, "gather", gather_in_reverse, "the gathered results are right"),
         (reading._Reader, "_outputs", read_the_first_attempt, "the gathered results are right"),
-        (transfers, "look_up", overlook_hits, "a hit starts nothing"),
+        (lookup.LookUp, "find_all", overlook_hits, "a hit starts nothing"),
         (keys, "setting_of", key_without_the_command, "a hit is of the same task and item"),
-        (writer.CacheWriter, "_pages", store_all_but_the_last, "successes are cached"),
+        (keeping.Keeper, "_pages", store_all_but_the_last, "successes are cached"),
         (stream.RowStream, "advance", seal_a_broken_source, "only a source that ended seals"),
         (
             stream.RowStream,

@@ -14,7 +14,7 @@ from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.executors import Executor, traits_of
 from arraynode.functions.worker.parcels import ParcelDesk, answer_parcel
-from arraynode.hosting.loop.loop import Loop
+from arraynode.hosting.loop.loop import Hooks, Loop
 from arraynode.hosting.places.folder import FUNCTIONS_JOBS
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.run import Run
@@ -90,7 +90,12 @@ def _saved_jobs(home: Path) -> SavedMap | None:
 
 @contextmanager
 def hosted(home: Path, executor: Executor) -> Iterator[tuple[Run, Loop]]:
-    with closing(FolderStore(home / FUNCTIONS_JOBS)) as store, closing(Loop(executor, store)) as loop:
+    hooks = Hooks()
+    hooks.serves_requests = False  # The caller's folder has the sources of the calls.
+    with (
+        closing(FolderStore(home / FUNCTIONS_JOBS)) as store,
+        closing(Loop(executor, store, hooks=hooks)) as loop,
+    ):
         loop.start()
         yield Run(Place(store, store.uids()[0]), loop), loop
 

@@ -80,9 +80,14 @@ class Reduction:
 
 def _reader_of_lists(spec: ArraySpec, status: Status) -> Callable[[], Mapping[str, Any]]:
     task, prefix = task_and_prefix(spec)
-    if status.claim not in ("", REFUSED):
+    if status.has_begun if status.renewal else status.claim not in ("", REFUSED):
         # The upstream may have been retried since the lists were staged, and an item's inputs never change.
         return lambda: given_table(prefix, task).constants
+    return upstream_lists(task)
+
+
+def upstream_lists(task: Task) -> Callable[[], Mapping[str, Any]]:
+    """Return what reads the lists as they are now. Raises Unresolved until their maps are done."""
     values = {}
     for name, outputs in reduced(task).items():
         if not (upstream := upstream_of(outputs)).status.done:

@@ -7,7 +7,6 @@ from functools import cache, partial
 
 from attrs import evolve
 
-from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.upstream import Outputs
 from arraynode.hosting.chains.reducing import reduced
@@ -48,6 +47,10 @@ class Sources:
                 self._given[uid] = rows
                 stream.give(rows)
 
+    def is_reading(self, uid: str, rows: Rows) -> bool:
+        """Whether the map has begun to take from this very iterator, which cannot start again."""
+        return isinstance(rows, Iterator) and self._given.get(uid) is rows
+
     def give_references(self, uid: str, elsewhere: dict[str, Outputs]) -> None:
         if elsewhere:
             self._elsewhere[uid] = elsewhere
@@ -70,10 +73,14 @@ class Sources:
 
     def bound(self, saved: SavedMap) -> ArraySpec:
         """The spec with its stream, and with references that can be read."""
-        spec = saved.spec
+        spec = self.with_references(saved)
         if spec.items is None and saved.status.open and spec.task:
             with self._lock:
                 spec = evolve(spec, items=self._streams.setdefault(spec.uid, RowSource()))
+        return spec
+
+    def with_references(self, saved: SavedMap) -> ArraySpec:
+        spec = saved.spec
         bound = {
             name: each if each.read else evolve(each, read=self._reader(spec.uid, name, each))
             for name, each in references(spec).items()
@@ -121,8 +128,6 @@ class Sources:
                     self._given.pop(uid, None)
             for each in references(saved.spec).values():
                 self._downstream[each.uid].discard(uid)
-        if not status.open and status.counts()[SubtaskPhase.SUCCEEDED] == status.size:
-            self._elsewhere.pop(uid, None)
 
     def pause(self) -> None:
         with self._lock:

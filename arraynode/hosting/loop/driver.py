@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from arraynode.core.spec import ArraySpec
 from arraynode.hosting.stores.store import SavedMap
+from arraynode.storage.surroundings import Surroundings
 
 
 class Driver:
@@ -11,6 +13,10 @@ class Driver:
 
     def check_change(self, before: SavedMap, after: SavedMap) -> None:
         """Raise ValueError if the map could not run as a retry would change it."""
+
+    def reach(self, saved: SavedMap) -> tuple[ArraySpec, Surroundings] | None:
+        """The spec with references that can be read, and where tasks run. None if only its host knows."""
+        return None
 
     def wake(self, uid: str) -> None:
         """Hear that the map has changed in its store."""

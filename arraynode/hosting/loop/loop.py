@@ -20,6 +20,7 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
 from arraynode.executors import Executor, traits_of
+from arraynode.executors.traits import surroundings_of
 from arraynode.hosting.chains.reducing import Reduction, Unresolved
 from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.driver import Driver
@@ -30,6 +31,7 @@ from arraynode.node import BUSY_SECONDS, ArrayNode, Round
 from arraynode.sinks import Sink
 from arraynode.storage.prefix.final_status import write_final_status
 from arraynode.storage.results.following import count_ended
+from arraynode.storage.surroundings import Surroundings
 from copilot.limits.backoff import backoff_seconds
 from copilot.storage import StorageUnavailable, is_full_or_failing
 
@@ -47,6 +49,8 @@ class Hooks:
     gather_seconds = 0.0
     """How long wake-ups pile up before a turn, so that jobs that end together share a write."""
     first_backoff_seconds = 0.125
+    serves_requests = True
+    """Whether a map may be asked to be brought up to date, for which its sources must be recorded."""
 
     def around_turn(self, uid: str, turn: Callable[[], float | None]) -> float | None:
         """`turn` reads the map and makes its round. It returns the seconds to the next turn, if any."""
@@ -68,6 +72,8 @@ class Hooks:
 class _ActiveMap:
     node: ArrayNode
     executor_name: str
+    renewal: str
+    """A node serves one table."""
     pace: Pace = Factory(Pace)
     reduction: Reduction | None = None
     generation: int = 0
@@ -146,6 +152,9 @@ class Loop(Driver):
 
     def check_change(self, before: SavedMap, after: SavedMap) -> None:
         self.traits.check(after.spec)
+
+    def reach(self, saved: SavedMap) -> tuple[ArraySpec, Surroundings]:
+        return self.sources.with_references(saved), surroundings_of(self.traits, serves_requests=True)
 
     def is_over(self, saved: SavedMap) -> bool:
         if saved.status.done:
@@ -266,7 +275,7 @@ class Loop(Driver):
 
     def _round(self, saved: SavedMap, slots: int | None) -> Round:
         spec, status = saved.spec, saved.status
-        if (active := self._active.get(spec.uid)) is None:
+        if (active := self._active.get(spec.uid)) is None or active.renewal != status.renewal:
             node = ArrayNode(
                 spec,
                 executor=(executor := self._hooks.executor_for(spec, self._executor)),
@@ -274,8 +283,9 @@ class Loop(Driver):
                 clock=self.traits.clock,
                 on_change=self.wake_soon,
                 _intake=self._intake,
+                _serves_requests=self._hooks.serves_requests,
             )
-            active = self._active[spec.uid] = _ActiveMap(node, traits_of(executor).name)
+            active = self._active[spec.uid] = _ActiveMap(node, traits_of(executor).name, status.renewal)
         try:
             self._give_spec(active, saved)
         except (Unresolved, ValueError) as why:

@@ -12,8 +12,9 @@ from functools import partial
 from typing import TypeVar
 
 from arraynode.background import in_background
-from arraynode.core.spec import Rows
+from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
+from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.loop import Hooks, Loop
 from arraynode.hosting.places.folder import RunFolder
@@ -21,6 +22,7 @@ from arraynode.hosting.stores.lock import Busy
 from arraynode.hosting.stores.store import LOOK_SECONDS, Conflict, SavedMap
 from arraynode.node import Round
 from arraynode.storage.results.publish import Publisher
+from arraynode.storage.surroundings import Surroundings
 from copilot.limits.backoff import Backoff
 from copilot.storage import DiskError, StorageUnavailable
 
@@ -39,7 +41,8 @@ def drive(
     closing the generator, ends local tasks, leaves others running and records nothing against either, so the
     map can be resumed. A stream with no `rows` is cut short.
     """
-    with Publisher(folder.settings.publication, folder.task, folder.prefix, folder.status) as publisher:
+    settings = folder.settings
+    with Publisher(settings.publication, folder.spec, folder.status, settings.surroundings()) as publisher:
         with closing(_statuses(folder, rows)) as statuses:
             for status in statuses:
                 publisher.show(status)
@@ -137,6 +140,9 @@ class Runner(Driver):
         after.settings.check(after.spec)
         if after.settings.launch(after.spec) != before.settings.launch(before.spec):
             after.settings.settled(after.spec, None)
+
+    def reach(self, saved: SavedMap) -> tuple[ArraySpec, Surroundings]:
+        return Sources(self._folder.store).with_references(saved), saved.settings.surroundings()
 
     @contextmanager
     def watching(self, uid: str, callback: Callable[[], object]) -> Iterator[None]:

@@ -194,6 +194,8 @@ class RunFolder(Place):
         if self.settings.function:
             return  # A function's journal is checked as it is read.
         owner.check_owner(self.prefix, self.uid)
+        if (status := self.status).renewal and not status.has_begun:
+            return  # Its runner has yet to stage the new table.
         try:
             table = given_table(self.prefix, self.task)
         except FileNotFoundError as error:

@@ -34,6 +34,7 @@ from arraynode.storage.inputs.staging import OtherRun, given_table
 from arraynode.storage.prefix import owner
 from arraynode.storage.prefix.removal import remove_if_empty
 from copilot import storage
+from copilot.formats.layout import SOURCES_FOLDER
 
 _RETRY_ARGUMENTS = {
     OTHER_COMMAND: "-- NEW COMMAND",
@@ -55,7 +56,7 @@ def start(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> I
             undo.callback(folder.store.close)  # NFS keeps a deleted file in its folder while it is open.
             folder.check_commands()
             spec, settings = settings.with_retries_of(spec, (folder.spec, folder.settings))
-            if difference := folder.settings.difference(folder.spec, (spec, settings)):
+            if difference := _difference(folder, spec, settings):
                 raise _refusal(folder, difference)
             if folder.store.is_set_up():
                 storage.note_login_has_worked(folder.prefix)
@@ -90,6 +91,30 @@ def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict
     return chain(({name: row[name] for name in row if name not in task.constants} for row in stored), rows)
 
 
+def has_other_items(saved: SavedMap, spec: ArraySpec, settings: RunSettings) -> bool:
+    kept = saved.spec
+    return (settings.items_digest, spec.size, spec.open) != (
+        saved.settings.items_digest,
+        kept.size,
+        kept.open,
+    )
+
+
+def _difference(folder: RunFolder, spec: ArraySpec, settings: RunSettings) -> str | None:
+    """Other items make no other map, since a folder that is set up can be brought up to date."""
+    kept = folder.settings
+    if (difference := kept.difference(folder.spec, (spec, settings))) not in (None, OTHER_ITEMS):
+        return difference
+    if not folder.store.is_set_up():
+        return difference
+    # From another folder, the same relative paths may name other files. Only a record of sources can tell.
+    reads_files = any(kind.has_files for kind in folder.task.signature.inputs.values())
+    is_elsewhere = kept.cwd != settings.cwd and os.path.isdir(kept.cwd)
+    if reads_files and is_elsewhere and not storage.has_folder(storage.join(folder.prefix, SOURCES_FOLDER)):
+        return f"the input files of {kept.cwd}"
+    return None
+
+
 def _refusal(folder: RunFolder, difference: str) -> OtherRun:
     advice, quoted = "use another --dir for this one", folder.ref
     if (arguments := _RETRY_ARGUMENTS.get(difference)) and folder.store.is_set_up():
@@ -97,9 +122,6 @@ def _refusal(folder: RunFolder, difference: str) -> OtherRun:
         advice += f", or keep its results and run the rest: {abort}arraynode retry {quoted} {arguments}"
     else:
         advice += " (runs that share a --cache reuse each other's results)"
-    # A task often changes the very folder that was globbed.
-    if difference == OTHER_ITEMS and folder.store.is_set_up():
-        advice += f", or go on with the items it began with: arraynode resume {quoted}"
     return OtherRun(f"{folder.path} holds a run with {difference}: {advice}")
 
 
@@ -160,6 +182,8 @@ def _give_up(place: str, uid: str) -> None:
 def _with_policy(saved: SavedMap, spec: ArraySpec, settings: RunSettings) -> SavedMap:
     """A map that is done keeps its policy. It takes the items all the same, as an upstream may have moved."""
     kept = saved.spec
+    if has_other_items(saved, spec, settings):
+        return saved
     if saved.status.done:
         spec = evolve(kept, items=spec.items)
     spec = evolve(spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or spec.suspend)

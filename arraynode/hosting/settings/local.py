@@ -14,6 +14,7 @@ from arraynode.document.command import SHELL_HINT
 from arraynode.executors import Traits
 from arraynode.executors.local import LocalExecutor
 from arraynode.hosting.settings.record import Launch, RunSettings
+from arraynode.storage.surroundings import Surroundings
 
 
 @frozen(kw_only=True)
@@ -53,6 +54,9 @@ class LocalSettings(RunSettings):
         if not shutil.which(os.path.join(self.cwd, program) if os.sep in program else program, path=path):
             hint = SHELL_HINT if " " in program else ""
             raise ValueError(f"the command {program!r} is not found or not executable{hint}")
+
+    def surroundings(self) -> Surroundings:
+        return evolve(super().surroundings(), env=self.env)
 
     def launch(self, spec: ArraySpec) -> Launch:
         return evolve(super().launch(spec), env=self.env)

@@ -2,21 +2,23 @@
 
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
 from attrs import evolve, field, fields_dict, frozen
 
 from arraynode.core.pod import PodOptions
-from arraynode.core.spec import ArraySpec
+from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.document.changes import FOR_PODS, changed, overridden
 from arraynode.document.command import refuse_line_of_shell
 from arraynode.executors import Executor, Traits
+from arraynode.executors.traits import surroundings_of
 from arraynode.hosting.settings.detached import DetachedRunner, RunnerProcess
 from arraynode.items.sources import Items
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.results.publish_names import Publication
+from arraynode.storage.surroundings import Surroundings
 from copilot.command.placeholders import Command
 
 OTHER_COMMAND, OTHER_IMAGE, OTHER_ENV = "another command", "another image", "another --env"
@@ -111,11 +113,16 @@ class RunSettings:
 
     def preview(self, spec: ArraySpec, items: Items) -> Iterator[str]:
         """Say what a run would start. Nothing is written, and no cluster is asked."""
+        return self.commands(spec, items, range(MAX_ITEMS))
+
+    def commands(self, spec: ArraySpec, items: Items, indexes: Container[int]) -> Iterator[str]:
         task = task_and_prefix(spec)[0]
         if not task.command:
             raise ValueError("--dry-run prints commands, and this map has none")
         command = Command(task.command, task.signature)
         for index, row in enumerate(items.rows()):
+            if index not in indexes:
+                continue
             try:
                 slot = index // spec.batch_size % spec.parallelism
                 words = command.render(
@@ -128,6 +135,10 @@ class RunSettings:
     def whereabouts(self, spec: ArraySpec) -> list[str]:
         """Words for all that decides whether another run would find this map's jobs."""
         return [f"the {self.traits.name} executor"]
+
+    def surroundings(self) -> Surroundings:
+        """As the executor that `open` gives would describe them."""
+        return surroundings_of(evolve(self.traits, cwd=self.cwd), serves_requests=True)
 
     def launch(self, spec: ArraySpec) -> Launch:
         env = options.env if (options := spec.pod or spec.agent) else None
@@ -168,10 +179,6 @@ class RunSettings:
         ):
             if ours != theirs:
                 return words
-        # From another folder, the same relative paths may name other files.
-        reads_files = any(kind.has_files for kind in task_and_prefix(spec)[0].signature.inputs.values())
-        if self.cwd != other[1].cwd and os.path.isdir(self.cwd) and reads_files:
-            return f"the input files of {self.cwd}"
         return None
 
     def _identity(self, spec: ArraySpec) -> Iterator[tuple[str, object]]:
@@ -185,8 +192,8 @@ class RunSettings:
         yield OTHER_ENV, launch.env
         yield from zip(places, places, strict=True)
         yield "another batch, as set by --batch or --slots", spec.batch
-        yield OTHER_ITEMS, self.items_digest
         yield "another output prefix", spec.output_prefix
+        yield OTHER_ITEMS, self.items_digest
 
 
 Description = tuple[ArraySpec, RunSettings]

@@ -18,7 +18,7 @@ from arraynode.items.sources import Items
 
 @frozen(kw_only=True)
 class SlurmSettings(RunSettings):
-    traits = Traits(name="slurm")
+    traits = Traits(name="slurm", env={}, adds_pod_env=True)
     keywords = ("cpu", "memory", "max_memory", "gpu", "env", "partition", "account", "sbatch")
     jobs_left = "jobs (up to {count:,}) keep running in Slurm"
 

@@ -1,10 +1,9 @@
 """Brings a running map the items that were not known when it began, and tells each round of them.
 
 First the map grows: by the rows of a stream once they are stored, or with its upstream. Then the due items of
-a saved status are made ready in index order: a chained item gets its row, and each is looked up in the cache.
+a saved status are made ready in index order: a chained item gets its row, and each is looked up.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import compress, islice
 
@@ -16,12 +15,13 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.storage.arrivals.chain import Chain
 from arraynode.storage.arrivals.stream import RowStream
-from arraynode.storage.cache.keys import Surroundings
-from arraynode.storage.cache.lookup import has_used_cache, look_up_some
-from arraynode.storage.cache.scan import Scan
+from arraynode.storage.cache.lookup import has_used_cache
 from arraynode.storage.inputs.staging import RowWriter
+from arraynode.storage.lookup import LookUp
 from arraynode.storage.prefix.owner import check_owner, own_table
 from arraynode.storage.repeated import RepeatedWork
+from arraynode.storage.scan import Scan
+from arraynode.storage.surroundings import Surroundings
 
 _ITEMS_AT_ONCE = 4096
 
@@ -41,12 +41,12 @@ class Arrivals:
         self._scan.stopped = True
         self._work.begin(None)
 
-    def advance(self, spec: ArraySpec, status: Status, now: float) -> Intake:
+    def advance(self, spec: ArraySpec, status: Status, look_up: LookUp, now: float) -> Intake:
         """Start the work that a saved, RUNNING status calls for, and say what has arrived."""
         work, chain, growth = self._work, None, Intake()
         if work.begin(status.generation):
             self._scan, self._made_ready = Scan(), Intake(ready=0)
-        if (writer := work.once(partial(self._open, spec, status), now)) is None:
+        if (writer := work.once(partial(self._open, spec, status, look_up), now)) is None:
             return Intake(ready=0, error=work.error, waiting=work.waiting)
         self._take_result(status)
         if spec.upstreams:
@@ -57,7 +57,7 @@ class Arrivals:
             growth = chain.growth()
         elif status.open:
             growth = self._stream.advance(spec, status, writer, now)
-        if not (chain or spec.cache or self._looked_up or work.is_running):
+        if not (chain or spec.cache or look_up.is_needed_by_each_item or self._looked_up or work.is_running):
             return growth
 
         made = self._made_ready
@@ -65,7 +65,9 @@ class Arrivals:
         if not (work.is_running or made.error):
             made = self._made_ready = evolve(made, ready=first)
             if first < status.size and (chain is None or chain.failures([first])):
-                work.start(partial(self._make_ready, spec, status, writer, chain, first, self._scan), now)
+                work.start(
+                    partial(self._make_ready, spec, status, writer, chain, first, look_up, self._scan), now
+                )
         # The rows that were taken must finish, so the source's error is told only once all are ready.
         has_all = (made.ready or 0) >= max(status.size, growth.size)
         error = work.error or made.error or (growth.error if has_all else "")
@@ -76,19 +78,30 @@ class Arrivals:
         """Add what the last piece of work made ready. Failures and hits stay until a status shows them."""
         made = self._made_ready
         if result := self._work.result():
-            made = evolve(result, failed=[*made.failed, *result.failed], hits=[*made.hits, *result.hits])
+            failed, placed = [*made.failed, *result.failed], [*made.placed, *result.placed]
+            made = evolve(result, failed=failed, placed=placed, hits=[*made.hits, *result.hits])
         is_due = status.columns.due.take
         failed = list(compress(made.failed, is_due([index for index, _ in made.failed])))
-        self._made_ready = evolve(made, failed=failed, hits=list(compress(made.hits, is_due(made.hits))))
+        placed = list(compress(made.placed, is_due([each.index for each in made.placed])))
+        hits = list(compress(made.hits, is_due(made.hits)))
+        self._made_ready = evolve(made, failed=failed, placed=placed, hits=hits)
 
-    def _open(self, spec: ArraySpec, status: Status) -> RowWriter:
+    def _open(self, spec: ArraySpec, status: Status, look_up: LookUp) -> RowWriter:
         own_table(spec, status)
+        look_up.book.open(Scan())
         writer = RowWriter(spec, self._surroundings.cwd)
         self._looked_up = status.size if has_used_cache(writer.prefix) else 0
         return writer
 
     def _make_ready(
-        self, spec: ArraySpec, status: Status, writer: RowWriter, chain: Chain | None, first: int, scan: Scan
+        self,
+        spec: ArraySpec,
+        status: Status,
+        writer: RowWriter,
+        chain: Chain | None,
+        first: int,
+        look_up: LookUp,
+        scan: Scan,
     ) -> Intake:
         check_owner(writer.prefix, spec.uid)
         due = list(islice(status.columns.due.nonzero(first), _ITEMS_AT_ONCE))
@@ -97,14 +110,12 @@ class Arrivals:
         if chain:
             ready, error = self._resolve(chain, causes, writer)
         runnable = [index for index, cause in causes.items() if not cause and index < ready]
-        hits: Sequence[int] = ()
-        stale = [index for index in runnable if index < self._looked_up]
-        if spec.cache:
-            self._looked_up = max(self._looked_up, ready)
-        if stale or (spec.cache and runnable):
-            hits = look_up_some(spec, status, self._surroundings, scan, runnable, stale)
         failed = [(index, cause) for index, cause in causes.items() if cause and index < ready]
-        return Intake(ready=ready, failed=failed, hits=hits, error=error)
+        looked_up = self._looked_up
+        if spec.cache:
+            self._looked_up = max(looked_up, ready)
+        placed, hits = look_up.find(spec, status, scan, runnable, [index for index, _ in failed], looked_up)
+        return Intake(ready=ready, failed=failed, placed=placed, hits=hits, error=error)
 
     def _resolve(self, chain: Chain, causes: dict[int, str], writer: RowWriter) -> tuple[int, str]:
         """Give each item with no cause a stored row, or a cause. Returns the index reached, and any error."""

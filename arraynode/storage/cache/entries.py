@@ -1,6 +1,7 @@
 """The cache's own files.
 
     entries/<2 digits>/<key>     a line of JSON, then a line with the checksum of the key and that JSON
+    entries/<2 digits>/<key>.before    the entry that a look-up last found stale, in case the edit is undone
     blobs/<2 digits>/<sha256>    an output file or a large log, named by its content
 
 An entry is written after its blobs, and each file appears whole. Two writers of one key therefore leave one
@@ -11,7 +12,7 @@ import base64
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, get_args
 
@@ -19,18 +20,23 @@ from attrs import evolve, frozen
 
 from arraynode.core.jobs import Attempt
 from arraynode.core.task import Task
-from arraynode.storage.cache.contents import Leaf, digest_of, leaves
 from arraynode.storage.records.archive import Archive, Stream, verified
 from arraynode.storage.records.committed import checked_outputs
+from arraynode.storage.sources.contents import Leaf, digest_of, leaves
+from arraynode.storage.sources.named import UNCHECKED
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.checksums import Checksum, checksum_of
 from copilot.formats.documents import compact_json, parse_document
 from copilot.formats.records import Commit, resolve_outputs
 from copilot.formats.values import map_files
+from copilot.sources.observer import MadeFrom
+from copilot.sources.stamps import UNKNOWN
 
-VERSION = 1
+VERSION = 2
+BEFORE = ".before"
 
+_OF_VERSION_1 = MadeFrom({UNCHECKED: UNKNOWN}, {})
 _INLINE_BYTES = 16 << 10
 _MAX_ENTRY_BYTES = 256 << 20
 _STREAMS: tuple[Stream, ...] = get_args(Stream)
@@ -62,22 +68,30 @@ class Entries:
         self._url, self._archive, self._tick = url, archive, tick
         self._outputs = task.signature.outputs
 
-    def read(self, key: bytes) -> StoredResult:
-        url = self._place("entries", key.hex())
+    def read(self, key: bytes, suffix: str = "") -> StoredResult:
+        url = self._place("entries", key.hex() + suffix)
         with _reading():
             body, _, checksum = storage.read_bytes(url, *_whole(url)).partition(b"\n")
         if checksum != _checksum(key, body):
             raise Miss
         try:
-            entry = _decoded(parse_document(body, url, VERSION))
+            entry = _decoded(parse_document(body, url, VERSION, 1))
             resolve_outputs(entry.commit, self._outputs, "", 0, 0)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise Miss from error
         return entry
 
-    def holds(self, key: bytes) -> bool:
+    def set_aside(self, key: bytes) -> None:
+        """Copy an entry that is about to be replaced. A cache that cannot be written does without."""
+        with suppress(OSError):
+            url = self._place("entries", key.hex())
+            storage.write_bytes(url + BEFORE, storage.read_bytes(url, *_whole(url)))
+
+    def holds(self, key: bytes, made_from: MadeFrom) -> bool:
         try:
-            for _, blob, _ in self.read(key).files:
+            if (entry := self.read(key)).commit.made_from != made_from:
+                return False
+            for _, blob, _ in entry.files:
                 digest_of(self._blob(blob))
         except Miss:
             return False
@@ -96,7 +110,7 @@ class Entries:
         commit = evolve(entry.commit, files=files) if self._outputs else entry.commit.with_stdout(printed)
         self._archive.save(*attempt, stdout, stderr, commit, has_outputs=bool(self._outputs))
 
-    def store(self, key: bytes, attempt: Attempt) -> None:
+    def store(self, key: bytes, attempt: Attempt, made_from: MadeFrom) -> None:
         """Replaces what is there, which is how damage is repaired."""
         commit = self._archive.commit(*attempt)
         logs, files, folders = {}, [], []
@@ -114,6 +128,7 @@ class Entries:
                 name = layout.log_url("", *attempt, stream).rpartition("/")[2]
                 files.append((name, self._store_blob(partial(self._archive.log, *attempt, stream)), False))
         document = {"outputs": commit.outputs, "logs": logs, "files": files, "folders": folders}
+        document["made_from"] = made_from
         body = compact_json({"version": VERSION, **document}).encode()
         storage.write_bytes(self._place("entries", key.hex()), body + b"\n" + _checksum(key, body))
 
@@ -122,7 +137,7 @@ class Entries:
         roots: list[tuple[str, str]] = []
         for name, value_type in self._outputs.items():
             map_files(commit.outputs[name], value_type, lambda path, kind: roots.append((path, kind)))
-        folder = layout.attempt_prefix(self._archive.prefix, *attempt)
+        folder = commit.folder(self._archive.prefix, *attempt)
         for root, kind in roots:
             for leaf in leaves(storage.join(folder, root), kind):
                 yield f"{root}/{leaf.name}" if leaf.name else root, leaf
@@ -177,7 +192,8 @@ def _decoded(document: dict[str, Any]) -> StoredResult:
         if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
             raise ValueError(f"{name!r} is not a path inside an attempt's folder")
     logs = {stream: base64.b64decode(text) for stream, text in document["logs"].items()}
-    return StoredResult(Commit(dict(document["outputs"])), logs, files, folders)
+    made_from = MadeFrom.from_json(document["made_from"]) if document["version"] > 1 else _OF_VERSION_1
+    return StoredResult(Commit(dict(document["outputs"]), made_from=made_from), logs, files, folders)
 
 
 def _verified(chunks: Iterable[bytes], expected: str, error: Exception) -> Iterator[bytes]:

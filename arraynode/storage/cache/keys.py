@@ -15,11 +15,10 @@ from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any
 
-from attrs import frozen
-
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
-from arraynode.storage.cache.contents import Hasher
+from arraynode.storage.sources.contents import Hasher
+from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.command.placeholders import placeholders_in
 from copilot.formats import layout
@@ -33,17 +32,6 @@ _NOTE_BYTES = KEY_BYTES + 16
 NO_NOTE = bytes(_NOTE_BYTES)
 
 _Row = Mapping[str, Any]
-
-
-@frozen
-class Surroundings:
-    """What an executor adds to a spec, from its traits."""
-
-    cwd: str = ""
-    """Where relative paths start."""
-    env: Mapping[str, str] | None = None
-    """Set if the tasks are local processes: the variables that they get on top of the host's own."""
-    adds_pod_env: bool = False
 
 
 def notes_url(prefix: str) -> str:
@@ -141,8 +129,7 @@ def setting_of(spec: ArraySpec, task: Task, surroundings: Surroundings) -> str:
 
 def _environment(spec: ArraySpec, surroundings: Surroundings) -> object:
     if surroundings.env is not None:
-        added = spec.pod.env if spec.pod and surroundings.adds_pod_env else {}
-        return ["process", {**surroundings.env, **added}]
+        return ["process", surroundings.added_variables(spec)]
     if agent := spec.agent:
         template = agent.template and agent.template.decode("latin-1")
         env = [dict(agent.env)] if agent.env else []

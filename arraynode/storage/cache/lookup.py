@@ -1,5 +1,6 @@
 """Looks up the due items of a pending map, and makes each hit the item's next attempt."""
 
+import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -7,28 +8,32 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from attrs import evolve, frozen
+
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.storage.cache.contents import Hasher
-from arraynode.storage.cache.entries import Entries, Miss, UnreadableEntry
+from arraynode.storage.cache.entries import BEFORE, Entries, Miss, StoredResult, UnreadableEntry
 from arraynode.storage.cache.keys import (
     KEY_BYTES,
     NO_NOTE,
     PAGE,
     Keys,
-    Surroundings,
     add_notes,
     notes_url,
     read_notes,
 )
-from arraynode.storage.cache.scan import FailureLimit, Scan
-from arraynode.storage.inputs.staging import task_and_prefix
+from arraynode.storage.inputs.staging import given_table, task_and_prefix
 from arraynode.storage.records.archive import Archive
+from arraynode.storage.scan import FailureLimit, Scan
+from arraynode.storage.sources.book import SourceBook
+from arraynode.storage.sources.checking import Checker, Finding
+from arraynode.storage.sources.contents import Hasher
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.table import ItemTable
+from copilot.sources.tally import Tally
 
 _BEGUN = "cache-used"
 """An empty file under the prefix, which is written before any hit is."""
@@ -38,54 +43,61 @@ def has_used_cache(prefix: str) -> bool:
     return storage.exists(storage.join(prefix, _BEGUN))
 
 
-def look_up(
-    spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan, *, may_have_checkpoints: bool
-) -> Sequence[int]:
-    """Return the hits, ascending. Only trouble with the prefix raises. Trouble with the cache is a miss.
+@frozen
+class CacheLookUp:
+    """Its methods return the hits, ascending. Only trouble with the prefix raises. Any other is a miss.
 
     An earlier look-up may have left hits that no status recorded, and that are hits no longer. A commit
     among those would pass for the task's own, so they are wiped, even if the map has lost its cache since.
     """
-    (_, prefix), hits = task_and_prefix(spec), array("I")
-    repeated = has_used_cache(prefix)
-    if not (repeated or spec.cache):
+
+    spec: ArraySpec
+    status: Status
+    book: SourceBook
+    tally: Tally
+    scan: Scan
+
+    def find_all(self, may_have_checkpoints: bool) -> Sequence[int]:
+        (_, prefix), spec, hits = task_and_prefix(self.spec), self.spec, array("I")
+        repeated = has_used_cache(prefix)
+        if not (repeated or spec.cache):
+            return hits
+        with Archive(prefix, spec.uid, writable=True) as archive:
+            if repeated:
+                self.scan.run(lambda each: archive.wipe(*each), _next_attempts(self.status), prefix)
+            if spec.cache and not spec.has_late_rows:
+                finder = _HitFinder(self, archive, lambda _: may_have_checkpoints, [None])
+                due = _with_rows(_next_attempts(self.status), enumerate(finder.table.rows()))
+                with storage.writing(notes_url(prefix)) as notes:
+                    for index, note in finder.find_all(due):
+                        if note is None:
+                            hits.append(index)
+                        else:
+                            notes.seek(index * len(note))
+                            notes.write(note)
+            archive.sync()
         return hits
-    with Archive(prefix, spec.uid, writable=True) as archive:
-        if repeated:
-            scan.run(lambda each: archive.wipe(*each), _next_attempts(status), prefix)
-        if spec.cache and not spec.has_late_rows:
-            finder = _HitFinder(spec, surroundings, archive, scan, lambda _: may_have_checkpoints, [None])
-            due = _with_rows(_next_attempts(status), enumerate(finder.table.rows()))
-            with storage.writing(notes_url(prefix)) as notes:
-                for index, note in finder.find_all(due):
-                    if note is None:
-                        hits.append(index)
-                    else:
-                        notes.seek(index * len(note))
-                        notes.write(note)
-        archive.sync()
-    return hits
 
-
-def look_up_some(
-    spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan, due: list[int], stale: list[int]
-) -> Sequence[int]:
-    """Return the hits among some due items of an open or chained map. The `stale` items are wiped first."""
-    _, prefix = task_and_prefix(spec)
-    notes: dict[int, bytes | None] = {}
-    wanted = set(due)
-    with Archive(prefix, spec.uid, writable=True) as archive:
-        scan.run(lambda each: archive.wipe(*each), _next_attempts(status, stale), prefix)
-        if spec.cache:
-            generations = [status.generation, status.generation - 1]
-            has_checkpoint = partial(_has_checkpoint, prefix)
-            finder = _HitFinder(spec, surroundings, archive, scan, has_checkpoint, generations)
-            rows = enumerate(finder.table.rows_between(due[0], due[-1] + 1), due[0])
-            found = ((at, finder.table.row(at) if row is None else row) for at, row in rows if at in wanted)
-            notes = dict(finder.find_all(_with_rows(_next_attempts(status, due), found)))
-        archive.sync()
-    add_notes(prefix, status.generation, {index: note or NO_NOTE for index, note in notes.items()})
-    return [index for index, note in notes.items() if note is None]
+    def find(self, due: list[int], looked_up: int) -> Sequence[int]:
+        """For some items of an open or chained map. Those below `looked_up` are wiped first."""
+        (_, prefix), status = task_and_prefix(self.spec), self.status
+        notes: dict[int, bytes | None] = {}
+        wanted, repeated = set(due), [index for index in due if index < looked_up]
+        if not (repeated or self.spec.cache):
+            return ()
+        with Archive(prefix, self.spec.uid, writable=True) as archive:
+            self.scan.run(lambda each: archive.wipe(*each), _next_attempts(status, repeated), prefix)
+            if self.spec.cache:
+                generations = [status.generation, status.generation - 1]
+                finder = _HitFinder(self, archive, partial(_has_checkpoint, prefix), generations)
+                rows = enumerate(finder.table.rows_between(due[0], due[-1] + 1), due[0])
+                found = (
+                    (at, finder.table.row(at) if row is None else row) for at, row in rows if at in wanted
+                )
+                notes = dict(finder.find_all(_with_rows(_next_attempts(status, due), found)))
+            archive.sync()
+        add_notes(prefix, status.generation, {index: note or NO_NOTE for index, note in notes.items()})
+        return [index for index, note in notes.items() if note is None]
 
 
 def _has_checkpoint(prefix: str, index: int) -> bool:
@@ -98,13 +110,12 @@ class _HitFinder:
 
     def __init__(
         self,
-        spec: ArraySpec,
-        surroundings: Surroundings,
+        look_up: CacheLookUp,
         archive: Archive,
-        scan: Scan,
         may_have_checkpoint: Callable[[int], bool],
         generations: Sequence[int | None],
     ) -> None:
+        spec, surroundings, scan = look_up.spec, look_up.book.surroundings, look_up.scan
         (task, prefix), cache = task_and_prefix(spec), str(spec.cache)
         if not has_used_cache(prefix):
             storage.write_bytes(storage.join(prefix, _BEGUN), b"")
@@ -114,7 +125,9 @@ class _HitFinder:
         self._entries = Entries(cache, task, archive, scan.tick)
         has_bulk = self._keys.has_files or task.outputs
         self._is_quick = archive.is_local and storage.is_local(cache) and not has_bulk
-        self._hasher = Hasher()
+        self._hasher, self._tally, self._tally_lock = Hasher(), look_up.tally, threading.Lock()
+        self._checker = Checker(spec, surroundings, given_table(prefix, task).constants)
+        self._keeps_stale = spec.reuse == "always"
         self._inputs = FailureLimit("items whose files cannot be read run without the cache")
         self._cache = FailureLimit("the cache cannot be read, so items run that it may hold")
 
@@ -125,7 +138,7 @@ class _HitFinder:
     def _find(self, item: tuple[Attempt, dict[str, Any]]) -> tuple[int, bytes | None]:
         attempt, row = item
         note = self._note(attempt.index, row)
-        if note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt):
+        if note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt, row):
             return attempt.index, None
         # A retry may go on from a checkpoint that was made from the files as they were before.
         may_go_on = attempt.number and self._keys.has_files and self._may_have_checkpoint(attempt.index)
@@ -153,10 +166,10 @@ class _HitFinder:
             return note
         return NO_NOTE
 
-    def _restore(self, key: bytes, attempt: Attempt) -> bool:
+    def _restore(self, key: bytes, attempt: Attempt, row: dict[str, Any]) -> bool:
         entry = None
         try:
-            entry = self._entries.read(key)
+            entry = self._usable(key, attempt.index, row)
             self._entries.restore(entry, attempt)
         except Miss as miss:
             if entry:
@@ -168,6 +181,31 @@ class _HitFinder:
             return False
         self._cache.reset()
         return True
+
+    def _usable(self, key: bytes, index: int, row: dict[str, Any]) -> StoredResult:
+        """Raises Miss unless the key's entry, or the one before that, may be served."""
+        entry, finding = self._checked(key, "", index, row)
+        if finding.is_stale:
+            with suppress(Miss):
+                if not (before := self._checked(key, BEFORE, index, row))[1].is_stale:
+                    entry, finding = before
+        is_kept = not finding.is_stale or (self._keeps_stale and not finding.is_of_another)
+        with self._tally_lock:
+            finding.count_in(self._tally, is_kept=is_kept)
+        if not is_kept:
+            self._entries.set_aside(key)
+            raise Miss
+        return evolve(entry, commit=evolve(entry.commit, made_from=finding.made_from))
+
+    def _checked(
+        self, key: bytes, suffix: str, index: int, row: dict[str, Any]
+    ) -> tuple[StoredResult, Finding]:
+        entry = self._entries.read(key, suffix)
+        assert entry.commit.made_from is not None
+        try:
+            return entry, self._checker.check(entry.commit.made_from, index, row)
+        except storage.StorageUnavailable as error:
+            raise UnreadableEntry(error) from error
 
 
 def _next_attempts(status: Status, only: Iterable[int] | None = None) -> Iterator[Attempt]:

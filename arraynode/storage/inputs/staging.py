@@ -8,14 +8,14 @@ the results.
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
 from arraynode.core.spec import ArraySpec
-from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.items.sources import Items, from_lists, from_values
 from arraynode.storage.inputs.uploads import Uploads
@@ -27,7 +27,9 @@ from copilot.formats.table import ItemTable, growing_digest, start_table, table_
 from copilot.formats.types import ValueType, parse_type
 from copilot.formats.values import map_files
 
-_INPUTS = "inputs"
+_INPUTS, _MENDED = "inputs", "mended"
+_OF_SEGMENTS = re.compile(r"[0-9a-f]{16}\.rows|\d+\.index|\d+\.\d+\.cache-keys\.v\d+")
+_OF_A_COPY = re.compile(r"[0-9a-f]{32}")
 
 
 class OtherRun(ValueError, Error):
@@ -111,13 +113,14 @@ def stage_items(
     found = same_table(prefix, task, digest)
     if found and storage.exists(layout.table_urls(prefix)[0]):
         return found
+    may_have_some = found is not None or (needs_copies and storage.has_folder(place))
     given = write_table(
         place if needs_copies else prefix, task.signature.inputs, task.constants, items.rows()
     )
     if given.digest != digest:
         raise ValueError("the items changed while they were being read")
     if needs_copies:
-        with Uploads(place, resuming=found is not None, cwd=cwd) as copies:
+        with Uploads(place, resuming=may_have_some, cwd=cwd) as copies:
             _write_with_copies(prefix, given, copies)
     return given
 
@@ -199,21 +202,91 @@ def given_table(prefix: str, task: Task) -> ItemTable:
     return ItemTable(prefix)
 
 
-def outdated_copy(spec: ArraySpec, status: Status, cwd: str = "") -> tuple[int, str] | None:
-    """The first item to run whose local file has changed since it was copied, with the input's name."""
+def outdated_copies(spec: ArraySpec, indexes: Sequence[int], cwd: str = "") -> Iterator[int]:
+    """Yield those of some ascending items that have a local file which has changed since it was copied."""
     task, prefix = task_and_prefix(spec)
-    if not _may_have_copies(prefix, task) or (given := given_table(prefix, task)).prefix == prefix:
-        return None
-    url_of = cache(Uploads(given.prefix, resuming=True, cwd=cwd).url_of)
-    tables = (table.rows_between(0, status.size) for table in (given, ItemTable(prefix)))
-    for subtask, paths, urls in zip(status.subtasks(), *tables, strict=True):
-        if paths and urls and not subtask.phase.final:
-            for name, kind in given.inputs.items():
-                # A file that is not on this machine has only its copy.
-                with suppress(OSError, ValueError):
-                    if map_files(paths[name], kind, url_of) != urls[name]:
-                        return subtask.index, name
-    return None
+    if (
+        not (indexes and _may_have_copies(prefix, task))
+        or (given := given_table(prefix, task)).prefix == prefix
+    ):
+        return
+    url_of, wanted = cache(Uploads(given.prefix, resuming=True, cwd=cwd).url_of), set(indexes)
+    tables = (table.rows_between(indexes[0], indexes[-1] + 1) for table in (given, ItemTable(prefix)))
+    for index, (paths, urls) in enumerate(zip(*tables, strict=True), indexes[0]):
+        if (
+            paths
+            and urls
+            and index in wanted
+            and _with_copies_or_old(given.inputs, url_of, paths, urls) != urls
+        ):
+            yield index
+
+
+def copy_mended_files(spec: ArraySpec, due: Sequence[int], cwd: str = "") -> None:
+    """For a listed map with no job. The new table is made aside first, so that this can be repeated."""
+    task, prefix = task_and_prefix(spec)
+    if spec.has_late_rows or not _may_have_copies(prefix, task):
+        return
+    aside = storage.join(prefix, _INPUTS, _MENDED)
+    if not storage.exists(layout.table_urls(aside)[0]):
+        if not (outdated := set(outdated_copies(spec, due, cwd))):
+            return
+        given, old = given_table(prefix, task), ItemTable(prefix)
+        with Uploads(given.prefix, resuming=True, cwd=cwd) as copies:
+            copied = partial(_with_copies_or_old, given.inputs, copies.add)
+
+            def rows() -> Iterator[Mapping[str, Any]]:
+                for index, (paths, urls) in enumerate(zip(given.rows(), old.rows(), strict=True)):
+                    yield copied(paths, urls) if index in outdated else urls
+                copies.finish()
+
+            write_table(aside, given.inputs, copied(given.constants, old.constants), rows())
+    mended = ItemTable(aside)
+    write_table(prefix, mended.inputs, mended.constants, mended.rows())
+    for url in layout.table_urls(aside):
+        storage.remove_file(url)
+
+
+def remove_tables(prefix: str, task: Task) -> None:
+    """Remove a map's tables, and leave the copies of its files, which the next table may name too."""
+    inputs = storage.join(prefix, _INPUTS)
+    for place in (prefix, inputs, storage.join(inputs, _MENDED))[
+        : 3 if _may_have_copies(prefix, task) else 1
+    ]:
+        for url in layout.table_urls(place):
+            storage.remove_file(url)
+        for name in storage.names_in(folder := layout.segments_folder(place)):
+            if _OF_SEGMENTS.fullmatch(name):
+                storage.remove_file(storage.join(folder, name))
+
+
+def remove_unused_copies(spec: ArraySpec) -> None:
+    """For a listed map whose new table is staged."""
+    task, prefix = task_and_prefix(spec)
+    if spec.has_late_rows or not _may_have_copies(prefix, task):
+        return
+    place, table, used = storage.join(prefix, _INPUTS), ItemTable(prefix), set()
+    for row in table.rows():
+        for name, kind in table.inputs.items():
+            map_files(
+                row[name], kind, lambda url, _: used.add(url.removeprefix(f"{place}/").partition("/")[0])
+            )
+    for name in filter(_OF_A_COPY.fullmatch, set(storage.names_in(place)) - used):
+        storage.remove(storage.join(place, name))
+
+
+def _with_copies_or_old(
+    types: Mapping[str, ValueType],
+    url_of: Callable[[str, str], str],
+    paths: Mapping[str, Any],
+    old: Mapping[str, Any],
+) -> dict[str, Any]:
+    """A file that is not on this machine has only its old copy."""
+    urls = dict(old)
+    for name, value in paths.items():
+        with suppress(FileNotFoundError):
+            urls[name] = map_files(value, types[name], url_of)
+    return urls
 
 
 def same_table(prefix: str, task: Task, digest: str) -> ItemTable | None:

@@ -7,11 +7,12 @@ from itertools import zip_longest
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.storage.cache.keys import Surroundings, setting_of
-from arraynode.storage.cache.scan import Scan
+from arraynode.storage.cache.keys import setting_of
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.records.archive import Archive, indexes_in
 from arraynode.storage.records.pieces import remove_pieces
+from arraynode.storage.scan import Scan
+from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.formats import layout
 from copilot.job import scratch
@@ -31,8 +32,9 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
     discards = not status.has_begun or before not in (None, digest)
     if discards:
         _discard_checkpoints(prefix, status, spec.max_size, scan)
-    if not status.has_begun:
+    if not (status.has_begun or status.renewal):
         # The same map has run here under a status that is lost. Its input files may have changed since.
+        storage.remove(storage.join(prefix, layout.SOURCES_FOLDER))
         if spec.batch == "auto" or storage.is_local(prefix):
             storage.remove(layout.orders_folder(prefix))
             storage.remove(layout.reports_folder(prefix))

@@ -14,7 +14,7 @@ from typing import Self
 from attrs import asdict, evolve, frozen
 
 from arraynode.core.spec import ArraySpec
-from arraynode.core.status import Status
+from arraynode.core.status import RENEWED, Status
 from arraynode.items.sources import Items
 from arraynode.storage.cache.lookup import has_used_cache
 from arraynode.storage.inputs.staging import (
@@ -51,6 +51,8 @@ class _Owner:
 
     def admits(self, claimant: Self, status: Status | None) -> bool:
         claim = status.claim if status else ""
+        if status and status.renewal:
+            return self == _Owner(claimant.uid, claim)
         # A status with no claim, as the first release's, cannot show what its task was before a retry.
         is_retried = status is not None and not claim and status.generation > 0 and status.has_begun
         return self.uid == claimant.uid and (is_retried or self.digest in ("", claim, claimant.digest))
@@ -123,6 +125,8 @@ def own_table(spec: ArraySpec, status: Status, items_digest: str = "", *, adopt:
         raise LostResult(f"the item table under {prefix} is missing{cause}") from None
     ours = _owner_for(spec, table.digest)
     if owner and not owner.admits(ours, status):
+        if owner.uid == spec.uid and (status.renewal or owner.digest.startswith(RENEWED)):
+            raise OtherRun(f"the map under {prefix} has been given a new table: read its status again")
         raise _taken_over(prefix)
     if not table.grows and table.size != status.size:
         raise LostResult(f"the item table under {prefix} has {table.size:,} items, not {status.size:,}")
@@ -140,6 +144,10 @@ def claim_on(prefix: str) -> str:
     """Return the claim for the status of a map that has just been found to own the prefix."""
     owner = _read_owner(prefix)
     return owner.digest if owner else ""
+
+
+def replace_claim(prefix: str, uid: str, claim: str) -> None:
+    storage.write_bytes(storage.join(prefix, OWNER), _encoded(_Owner(uid, claim)))
 
 
 def check_owner(prefix: str, uid: str) -> None:

@@ -21,9 +21,9 @@ SQLITE_SUFFIX = "(-journal|-wal|-shm)?"
 
 _TABLE = rf"items\.(json|rows|index)|{DRAFT}|items/([0-9a-f]{{16}}\.rows|\d+\.index|{DRAFT})?"
 _OF_THE_MAP = (
-    rf"(inputs/)?({_TABLE})|inputs/([0-9a-f]{{32}}/.*)?|task\.json|task-digest\.v\d+|results\.jsonl"
+    rf"(inputs/(mended/)?)?({_TABLE})|inputs/([0-9a-f]{{32}}/.*)?|task\.json|task-digest\.v\d+|results\.jsonl"
     rf"|outputs\.pb|journal\.sqlite{SQLITE_SUFFIX}|cache-used|(items/\d+\.\d+\.)?cache-keys\.v\d+"
-    r"|\.(checkpoints(-[0-9a-f]{16})?|function|scratch|workers)/.*"
+    r"|\.(checkpoints(-[0-9a-f]{16})?|function|scratch|sources|workers)/.*"
     rf"|journal/{pieces.PATH}"
 )
 _NUMBER = "(?:0|[1-9][0-9]*)"

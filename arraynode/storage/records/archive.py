@@ -176,6 +176,7 @@ class Archive:
         """Yield in pieces what a success printed. Raises LostResult unless that is what it committed."""
         committed = commit.files.get(layout.STDOUT_FILE)
         with reading_result(index):
+            index, attempt = commit.home or (index, attempt)
             if commit.stdout is not None:
                 yield from filter(None, [commit.stdout.encode()])
             elif committed is None:
@@ -202,7 +203,7 @@ class Archive:
     def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
         """Yield in pieces what the attempt has printed so far, from byte `start` on. A result is checked."""
         if not (commit := self._commit_with(index, attempt, stream)):
-            yield from self._stored_log(index, attempt, stream, start)
+            yield from self._stored_log(*self._home(index, attempt), stream, start)
             return
         for chunk in self.stdout(index, attempt, commit):
             yield from filter(None, [chunk[start:]])
@@ -214,6 +215,7 @@ class Archive:
 
     def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
         """Return the last `size` bytes of a log, without reading the rest."""
+        index, attempt = self._home(index, attempt)
         if (data := self._journaled(index, attempt, stream)) is not None:
             return data[-size:]
         if (commit := self._commit_with(index, attempt, stream)) and commit.stdout is not None:
@@ -228,6 +230,13 @@ class Archive:
     def small_logs(self, index: int, attempt: int) -> tuple[bytes | None, bytes | None]:
         """Return the stdout and the stderr that the journal holds."""
         return self._journaled(index, attempt, "stdout"), self._journaled(index, attempt, "stderr")
+
+    def _home(self, index: int, attempt: int) -> tuple[int, int]:
+        """Return the attempt that has this one's logs."""
+        with suppress(ValueError):
+            if isinstance(record := self.record(index, attempt), Commit) and record.home:
+                return record.home
+        return index, attempt
 
     def _commit_with(self, index: int, attempt: int, stream: Stream) -> Commit | None:
         """Return the attempt's commit, if that holds this log or its checksum."""

@@ -8,7 +8,6 @@ from typing import Any
 
 from arraynode.storage.records.archive import Archive, reading_result
 from copilot import storage
-from copilot.formats import layout
 from copilot.formats.checksums import Checksum, check, checksum_of_file
 from copilot.formats.records import Commit, resolve_outputs
 from copilot.formats.types import ValueType
@@ -33,7 +32,7 @@ def checked_outputs(
         outputs = resolve_outputs(commit, types, archive.prefix, index, attempt)
         if not (roots := set(paths_in(commit.outputs, types))):
             return outputs
-        folder = layout.attempt_prefix(archive.prefix, index, attempt)
+        folder = commit.folder(archive.prefix, index, attempt)
         if commit.files:
             limit = math.inf if reads_all else _CHEAP_BYTES if archive.is_local else 0
             _compare(folder, _below(roots, commit.files), stored_files(folder, roots, limit))

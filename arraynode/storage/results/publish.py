@@ -9,24 +9,28 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 from arraynode.core.phases import SubtaskPhase
+from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
-from arraynode.core.task import Task
-from arraynode.storage.inputs.staging import given_table
+from arraynode.storage.inputs.staging import given_table, task_and_prefix
 from arraynode.storage.records.archive import Archive, reading_result
 from arraynode.storage.records.committed import check_copies
 from arraynode.storage.results.following import StatusFollower
 from arraynode.storage.results.publish_guard import Contents, must_replace
 from arraynode.storage.results.publish_names import Publication, namers
+from arraynode.storage.sources.named import Row
+from arraynode.storage.sources.shelf import ItemNames, Shelf
+from arraynode.storage.surroundings import Surroundings
 from copilot import storage
-from copilot.formats.layout import OUTPUTS_FOLDER, attempt_prefix
+from copilot.formats.layout import OUTPUTS_FOLDER
 from copilot.formats.records import Commit, resolve_outputs
 from copilot.formats.table import ItemTable
 from copilot.formats.types import ValueType
@@ -35,7 +39,11 @@ from copilot.job.download import download_inputs
 
 
 class Publisher(StatusFollower):
-    def __init__(self, publication: Publication | None, task: Task, prefix: str, status: Status) -> None:
+    def __init__(
+        self, publication: Publication | None, spec: ArraySpec, status: Status, surroundings: Surroundings
+    ) -> None:
+        task, prefix = task_and_prefix(spec)
+        self._names = ItemNames(spec, surroundings, surroundings.cwd)
         self._namers = namers(publication, task) if publication else []
         super().__init__(status, ordered=False)
         self._task, self._prefix = task, prefix
@@ -75,13 +83,28 @@ class Publisher(StatusFollower):
                     _place_file(_written(archive.stdout(index, attempt, commit), folder), name)
                 elif outputs[namer.output] is not None or namer.type.kind != "optional":
                     with reading_result(index):
-                        source = attempt_prefix(self._prefix, index, attempt)
+                        source = commit.folder(self._prefix, index, attempt)
                         copy = _copied(outputs[namer.output], namer.type, folder, source, commit)
                     if copy.is_dir():
-                        _place_folder(copy, name, _committed_before(archive, index, attempt, namer.output))
+                        earlier = self._earlier_attempts(index, attempt, inputs)
+                        _place_folder(copy, name, _committed_files(archive, earlier, namer.output))
                     else:
                         _place_file(copy, name)
         return index
+
+    def _earlier_attempts(self, index: int, attempt: int, row: Row) -> Iterator[tuple[int, int]]:
+        """Those that may have been published under the item's name: at its index, or for an equal item."""
+        yield from ((index, earlier) for earlier in range(attempt))
+        yield from self._shelved[index]
+        yield from self._shelved[self._names.of(index, row)]
+
+    @cached_property
+    def _shelved(self) -> defaultdict[int | str, list[tuple[int, int]]]:
+        homes = defaultdict[int | str, list[tuple[int, int]]](list)
+        for each in Shelf.read(self._prefix, self._status).results:
+            homes[each.last_index].append(each.home)
+            homes[each.item].append(each.home)
+        return homes
 
 
 @contextmanager
@@ -116,11 +139,13 @@ def _written(chunks: Iterable[bytes], folder: Path) -> Path:
     return path
 
 
-def _committed_before(archive: Archive, index: int, attempt: int, output: str) -> Iterator[Contents]:
-    """Yield the output's files for each earlier success of the item, as a damaged success can be retried."""
-    for earlier in range(attempt):
+def _committed_files(
+    archive: Archive, attempts: Iterable[tuple[int, int]], output: str
+) -> Iterator[Contents]:
+    """Yield the output's files for each of the attempts that is a success."""
+    for attempt in attempts:
         with suppress(ValueError):
-            if isinstance(record := archive.record(index, earlier), Commit):
+            if isinstance(record := archive.record(*attempt), Commit):
                 root = f"{OUTPUTS_FOLDER}/{output}/"
                 yield {
                     name.removeprefix(root): each

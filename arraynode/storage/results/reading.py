@@ -106,7 +106,7 @@ def read_results(
     try:
         table = own_table(evolve(spec, items=None) if skips_items else spec, status, items_digest)
     except (ValueError, NotADirectoryError):
-        if status.has_begun or (spec.items is None and not has_references):
+        if status.has_begun or (spec.items is None and not (has_references or status.renewal)):
             raise
         # The map was refused, or has not been staged. Each item has its place, and the reason.
         yield from (_without_storage(spec, each._replace(cause=status.reason)) for each in subtasks)
@@ -188,15 +188,18 @@ class _Reader:
         succeeded = subtask.phase is SubtaskPhase.SUCCEEDED
         if inputs is None and (succeeded or not self.is_chained):
             raise LostResult(f"the item table under {self.archive.prefix} has lost item {subtask.index}")
-        outputs, error = (
-            (self._outputs(subtask), None) if succeeded else (None, error_of(self.archive, subtask))
+        if not succeeded:
+            error = error_of(self.archive, subtask)
+            return Result(subtask.index, subtask.phase, subtask.attempts, inputs or {}, None, error)
+        commit = self.archive.commit(subtask.index, subtask.attempt)
+        attempts = commit.home[1] + 1 if commit.home else subtask.attempts
+        return Result(
+            subtask.index, subtask.phase, attempts, inputs or {}, self._outputs(subtask, commit), None
         )
-        return Result(subtask.index, subtask.phase, subtask.attempts, inputs or {}, outputs, error)
 
-    def _outputs(self, subtask: Subtask) -> _Values:
+    def _outputs(self, subtask: Subtask, record: Commit) -> _Values:
         index, attempt = subtask.index, subtask.attempt
         with reading_result(index):
-            record = self.archive.commit(index, attempt)
             if self.output_types:
                 if missing := sorted(self.output_types.keys() - record.outputs.keys()):
                     raise ValueError(f"its record has no output {missing[0]!r}")
@@ -208,7 +211,7 @@ class _Reader:
     def _stdout(self, index: int, attempt: int, commit: Commit) -> _Values:
         committed = commit.files.get(STDOUT_FILE) or Checksum()
         if committed.size > MAX_STDOUT_BYTES:
-            self.archive.check_stdout_size(index, attempt, committed)
+            self.archive.check_stdout_size(*(commit.home or (index, attempt)), committed)
             return Printed(stdout=None, omitted=_OMITTED)
         data = bytearray()
         for chunk in self.archive.stdout(index, attempt, commit):

@@ -15,11 +15,12 @@ from arraynode.core.agent import AgentOptions
 from arraynode.core.phases import MapPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.task import Task
+from arraynode.storage import keeping as keeper
 from arraynode.storage.cache import contents, entries
-from arraynode.storage.cache import writer as keeper
-from arraynode.storage.cache.contents import Hasher
-from arraynode.storage.cache.keys import KEY_BYTES, Keys, Surroundings
+from arraynode.storage.cache.keys import KEY_BYTES, Keys
 from arraynode.storage.records.archive import Archive
+from arraynode.storage.sources.contents import Hasher
+from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.formats.table import ItemTable
 from tests.storage.driving import drive, files_under, stage

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from attrs import evolve
 
-from arraynode import ArraySpec, Host, MapPhase, PodOptions, Status, Task
+from arraynode import ArraySpec, Host, MapPhase, PodOptions, Task
 from arraynode.storage.inputs import uploads
-from arraynode.storage.inputs.staging import OtherRun, given_table, outdated_copy
+from arraynode.storage.inputs.staging import OtherRun, given_table, outdated_copies
 from arraynode.testing import SimulatedPods
 from copilot import storage
 from copilot.formats.table import ItemTable
@@ -141,4 +141,4 @@ def test_the_copy_of_a_file_that_is_not_here_is_not_outdated(prefix):
     stage(staged := spec(prefix))
     Path("a/x [1].txt").unlink()
     Path("c.txt").write_text("mended")
-    assert outdated_copy(staged, Status.initial(staged)) == (2, "reads")
+    assert list(outdated_copies(staged, range(staged.size))) == [2]

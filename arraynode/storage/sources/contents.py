@@ -4,7 +4,6 @@ import hashlib
 import os
 import stat
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import lru_cache, partial
@@ -13,12 +12,11 @@ from typing import Any, NamedTuple
 from arraynode.background import overlapped
 from arraynode.storage.inputs import uploads
 from copilot import storage
+from copilot.sources.stamps import ABSENT, Sighting, await_tick
 from copilot.storage import chunks_of, http_files, remote
 
 _REMEMBERED = 100_000
 _READS_AT_ONCE = 8
-_SECOND_NS = 10**9
-_TICK_NS = 20_000_000
 # The names that fsspec's file systems give to what changes when an object is written.
 _REVISIONS = ("ETag", "etag", "VersionId", "generation", "LastModified", "Last-Modified", "mtime", "created")
 
@@ -33,8 +31,9 @@ class Leaf(NamedTuple):
     stamp: str = ""
     """Differs after any write, even one that puts the old content back."""
     executable: bool = False
-    settles_at_ns: int = 0
-    """Until then, a write may fall in the same tick of the disk's clock and leave the stamp as it is."""
+    facts: os.stat_result | None = None
+    """Of a local one."""
+    etag: str = ""
 
 
 def leaves(url: str, kind: str) -> Iterator[Leaf]:
@@ -63,9 +62,7 @@ def leaves(url: str, kind: str) -> Iterator[Leaf]:
 
 def _local_leaf(name: str, path: str, facts: os.stat_result) -> Leaf:
     stamp = f"{facts.st_ino} {facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns}"
-    tick_ns = _TICK_NS if facts.st_ctime_ns % _SECOND_NS else 2 * _SECOND_NS
-    is_folder, executable = stat.S_ISDIR(facts.st_mode), bool(facts.st_mode & stat.S_IXUSR)
-    return Leaf(name, path, is_folder, stamp, executable, facts.st_ctime_ns + tick_ns)
+    return Leaf(name, path, stat.S_ISDIR(facts.st_mode), stamp, bool(facts.st_mode & stat.S_IXUSR), facts)
 
 
 def _remote_leaf(name: str, url: str, info: dict[str, Any]) -> Leaf:
@@ -73,7 +70,20 @@ def _remote_leaf(name: str, url: str, info: dict[str, Any]) -> Leaf:
     revisions = [str(info[each]) for each in _REVISIONS if info.get(each)]
     if not revisions:
         raise ValueError(f"{storage.without_secrets(url)} has no ETag or time of change")
-    return Leaf(name, url, is_folder=False, stamp=f"{info.get('size')} {revisions}")
+    etag = str(info.get("ETag") or info.get("etag") or "")
+    return Leaf(name, url, is_folder=False, stamp=f"{info.get('size')} {revisions}", etag=etag)
+
+
+def sighting_of(url: str, kind: str) -> Sighting:
+    """For a bucket or a web server. What it refuses, or gives no version of, counts as absent."""
+    try:
+        found = list(leaves(url, kind))
+    except storage.StorageUnavailable:
+        raise
+    except (OSError, ValueError):
+        return Sighting(ABSENT.mark)
+    content = digest_of(ascii((each.name, each.etag or each.stamp)).encode() for each in found)
+    return Sighting(digest_of(map(_stamp_line, found))[:32], content=content[:32])
 
 
 def digest_of(chunks: Iterable[bytes]) -> str:
@@ -122,8 +132,7 @@ class Hasher:
     def _read(self, leaf: Leaf) -> tuple[Leaf, str]:
         if leaf.is_folder:
             return leaf, "folder"
-        # A time further off than any tick comes from a clock that is not ours.
-        if 0 < (wait_ns := leaf.settles_at_ns - time.time_ns()) <= 2 * _SECOND_NS:
-            time.sleep(wait_ns / _SECOND_NS)
+        if leaf.facts:
+            await_tick(leaf.facts)
         with self._reads:
             return leaf, digest_of(chunks_of(leaf.url))

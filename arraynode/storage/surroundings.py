@@ -1,0 +1,33 @@
+"""Where a map's tasks run, as far as the work on its storage must know."""
+
+import os
+from collections.abc import Mapping
+
+from attrs import frozen
+
+from arraynode.core.spec import ArraySpec
+
+
+@frozen(kw_only=True)
+class Surroundings:
+    """Each field but the last is the executor's trait of that name."""
+
+    cwd: str = ""
+    env: Mapping[str, str] | None = None
+    adds_pod_env: bool = False
+    needs_uploads: bool = False
+    outlives_host: bool = True
+    serves_requests: bool = False
+    """Whether the host may be asked to bring the map up to date. If not, only a cache needs its sources."""
+
+    @property
+    def shares_machine(self) -> bool:
+        """Whether tasks see the host's files and inherit its environment."""
+        return self.env is not None and not self.needs_uploads
+
+    def added_variables(self, spec: ArraySpec) -> dict[str, str]:
+        """Those that tasks get on top of the host's own."""
+        return {**(self.env or {}), **(spec.pod.env if spec.pod and self.adds_pod_env else {})}
+
+    def variables(self, spec: ArraySpec) -> dict[str, str]:
+        return {**os.environ, **self.added_variables(spec)}

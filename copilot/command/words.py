@@ -1,0 +1,137 @@
+"""The programs, files and variables that a command names, as far as its text shows."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from attrs import Factory, define, frozen
+
+from copilot.command.evaluation import command_start
+from copilot.command.placeholders import Placeholder, interleave, parse
+from copilot.command.programs import MARK, command_places, program_name, shell_scripts
+from copilot.command.shell import simple_commands
+from copilot.formats.types import Signature
+from copilot.sources.observer import expanded
+
+_BUILT_IN = re.compile(
+    r"[.:\[]|\[\[|case|cd|echo|exit|export|false|for|kill|printf|pwd|read|set|source|test|true|wait"
+)
+_WRITES_ITS_OPERANDS = ("tee", "touch")
+_VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)|(?<![\w./-])([A-Z][A-Z0-9_]+)(?![\w=./-])")
+_QUOTED = re.compile(r"""["']([^"'\s\0]+)["']""")
+
+_Marked = tuple[str, Sequence[Placeholder]]
+"""A word with a MARK for each placeholder, and those placeholders."""
+
+
+@frozen
+class CommandWord:
+    """A word, or a part of one, that may be the path of a file."""
+
+    pieces: tuple[str | Placeholder, ...]
+    is_expanded: bool
+    """It stands in a script, where the shell expands variables and `~`."""
+
+    @cached_property
+    def spelling(self) -> str:
+        return "".join(each if isinstance(each, str) else each.spelling for each in self.pieces)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The inputs that it has, and `{{index}}`."""
+        used = (each for each in self.pieces if isinstance(each, Placeholder))
+        return frozenset(each.name if each.source == "inputs" else "{{index}}" for each in used)
+
+    @property
+    def is_path_input(self) -> bool:
+        """Whether it is just an input that is text or a file."""
+        only = self.pieces[0] if len(self.pieces) == 1 else ""
+        if isinstance(only, str) or only.parts or only.source != "inputs":
+            return False
+        return only.type.has_files or only.type.required.kind == "str"
+
+    def text(self, values: Mapping[str, Any], index: int, env: Mapping[str, str]) -> str:
+        try:
+            return "".join(
+                [
+                    each.text(values, index, "", None)
+                    if isinstance(each, Placeholder)
+                    else (expanded(each, env) if self.is_expanded else each)
+                    for each in self.pieces
+                ]
+            )
+        except ValueError:
+            return ""  # The attempt fails with the same error.
+
+
+@define
+class Naming:
+    programs: list[str] = Factory(list)
+    words: list[CommandWord] = Factory(list)
+    """Those that are written to are left out."""
+    targets: set[str] = Factory(set)
+    """The inputs that are only written to."""
+    variables: list[str] = Factory(list)
+
+
+def named_by(argv: Sequence[str], signature: Signature) -> Naming:
+    parsed, naming = [parse(word, signature) for word in argv], Naming()
+    scripts = dict(shell_scripts([text for text, _ in parsed]))
+    read, written = list[CommandWord](), list[CommandWord]()
+
+    def add_command(words: Sequence[_Marked], *, in_script: bool) -> None:
+        texts = [text for text, _ in words]
+        start = command_start(texts) if in_script else 0
+        places = [start + at for at in command_places(texts[start:])]
+        for text in (texts[at] for at in places):
+            if (
+                text
+                and not re.search(r"[\0$=]|^[-~]", text)
+                and not (in_script and _BUILT_IN.fullmatch(text))
+            ):
+                naming.programs.append(text)
+        writes_from = next(
+            (at for at in places if program_name(texts[at]) in _WRITES_ITS_OPERANDS), len(words)
+        )
+        for at, word in enumerate(words):
+            (written if at > writes_from else read).extend(_candidates(word, in_script))
+
+    add_command([("", []) if at in scripts else word for at, word in enumerate(parsed)], in_script=False)
+    for at, shell in scripts.items():
+        script, placeholders = parsed[at]
+        by_place = dict(
+            zip((at for at, char in enumerate(script) if char == MARK), placeholders, strict=True)
+        )
+        for words, redirections in simple_commands(script, shell):
+            add_command([(text, _within(by_place, span)) for text, span in words], in_script=True)
+            for operator, (text, span) in redirections:
+                if operator[:2] not in ("<<", "<&"):
+                    (read if operator == "<" else written).extend(
+                        _candidates((text, _within(by_place, span)), True)
+                    )
+    spellings = {word.spelling for word in written}
+    naming.words = list({word.spelling: word for word in read if word.spelling not in spellings}.values())
+    naming.targets = _path_inputs(written) - _path_inputs(read)
+    names = (found[1] or found[2] for text, _ in parsed for found in _VARIABLE.finditer(text))
+    naming.programs, naming.variables = list(dict.fromkeys(naming.programs)), list(dict.fromkeys(names))
+    return naming
+
+
+def _within(by_place: Mapping[int, Placeholder], span: range) -> list[Placeholder]:
+    return [placeholder for at, placeholder in by_place.items() if at in span]
+
+
+def _path_inputs(words: Sequence[CommandWord]) -> set[str]:
+    return {name for word in words if word.is_path_input for name in word.names}
+
+
+def _candidates(word: _Marked, is_expanded: bool) -> Iterator[CommandWord]:
+    """The word, what follows its `=` as in `--config=a.txt`, and what it quotes as in `open('a.txt')`."""
+    text, placeholders = word
+    if text.count(MARK) != len(placeholders):  # A command was substituted, and is read by itself.
+        return
+    for part in text, text.partition("=")[2], *_QUOTED.findall(text):
+        used = placeholders[len(placeholders) - part.count(MARK) :]
+        if part and not part.startswith("-") and all(each.source in ("inputs", "index") for each in used):
+            yield CommandWord(tuple(filter(None, interleave(part, used))), is_expanded)
