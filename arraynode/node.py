@@ -27,6 +27,7 @@ from arraynode.executors.traits import surroundings_of
 from arraynode.sinks import Sink, SinkError
 from arraynode.sinks.reporter import Reporter
 from arraynode.storage.results.reading import Result, lost_among
+from arraynode.storage.surroundings import Surroundings
 from arraynode.storage.transfers import Transfers
 from copilot.limits.rate import RateLimiter
 from copilot.storage import note_login_has_worked
@@ -71,7 +72,7 @@ class ArrayNode:
         clock: Callable[[], float] = time.time,
         on_change: Callable[[str], None] | None = None,
         _intake: Callable[[], Intake] | None = None,
-        _serves_requests: bool = False,
+        _surroundings: Surroundings | None = None,
     ) -> None:
         self.spec = spec
         """May be replaced between rounds by one with another command or policy."""
@@ -82,7 +83,7 @@ class ArrayNode:
         self._traits = traits = traits_of(executor)
         self._clock = clock
         self._reporter = Reporter(sink)
-        self._transfers = Transfers(on_change, surroundings_of(traits, serves_requests=_serves_requests))
+        self._transfers = Transfers(on_change, _surroundings or surroundings_of(traits))
         self._intake = _intake
         """Says how many items have come, for a function's open map, whose caller holds the items itself."""
         self._limiter: RateLimiter | None = None

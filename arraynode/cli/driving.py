@@ -1,5 +1,6 @@
 """The commands that drive a map: run, suspend, resume, retry, scale and abort."""
 
+import logging
 import os
 import shlex
 import sys
@@ -247,7 +248,7 @@ def _show_until_done(place: Place, rows: Rows | None = None) -> Exit:
         say(f"{SUSPENDED}, and waits for: {command_on(place, 'resume')}")
     stream, watch = HeldEnd(rows or ()), UpstreamWatch(place.spec, say)
     try:
-        with OrderedStdout(place) as stdout:
+        with _warnings_said(), OrderedStdout(place) as stdout:
             with interruptions_deferred() as sleep:
                 statuses = (
                     drive(place, sleep, rows and stream)
@@ -269,6 +270,18 @@ def _show_until_done(place: Place, rows: Rows | None = None) -> Exit:
         return Exit.FAILED
     say(summarize(place, has_runner=False))
     return Exit.OK if status.phase is MapPhase.SUCCEEDED else Exit.FAILED
+
+
+@contextmanager
+def _warnings_said() -> Iterator[None]:
+    """The engine's warnings name users' files, so they go the way of all other text for a terminal."""
+    handler, logger = logging.Handler(logging.WARNING), logging.getLogger("arraynode")
+    handler.emit = lambda record: say(handler.format(record))  # type: ignore[method-assign]
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _watch(place: Place, sleep: Callable[[float], None]) -> Generator[Status, None, None]:

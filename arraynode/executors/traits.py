@@ -43,7 +43,7 @@ class Traits:
     """Adds a callback, and returns what removes it again. None: the host has to keep asking."""
 
 
-def surroundings_of(traits: Traits, *, serves_requests: bool) -> Surroundings:
+def surroundings_of(traits: Traits, *, serves_requests: bool = False) -> Surroundings:
     return Surroundings(
         cwd=traits.cwd,
         env=traits.env,

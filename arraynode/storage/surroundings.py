@@ -10,7 +10,7 @@ from arraynode.core.spec import ArraySpec
 
 @frozen(kw_only=True)
 class Surroundings:
-    """Each field but the last is the executor's trait of that name."""
+    """Each field but the last two is the executor's trait of that name."""
 
     cwd: str = ""
     env: Mapping[str, str] | None = None
@@ -19,6 +19,8 @@ class Surroundings:
     outlives_host: bool = True
     serves_requests: bool = False
     """Whether the host may be asked to bring the map up to date. If not, only a cache needs its sources."""
+    owns_variables: bool = False
+    """Whether the variables that the map adds are a part of its task, which only a retry can change."""
 
     @property
     def shares_machine(self) -> bool:

@@ -99,10 +99,8 @@ class Observer:
         return "" if kind in ("variable", "package") else name
 
     def look(self, label: str) -> Sighting:
-        kind, _, name = label.partition(":")
-        if kind in ("variable", "package") or not (path := self.path_of(label)):
-            return Sighting(ABSENT.mark if kind == "program" or not name else UNKNOWN.mark)
-        return self.look_at(path, kind == "tree")
+        path = self.path_of(label)
+        return self.look_at(path, label.startswith("tree:")) if path else Sighting(ABSENT.mark)
 
     def look_at(self, path: str, may_be_folder: bool) -> Sighting:
         path = os.path.join(self.cwd, path)

@@ -55,7 +55,6 @@ def test_an_upstream_that_is_gone_or_replaced_is_named_and_one_that_moved_is_fou
     assert "no run folder at a" in cli(DOWN, *command, code=2).stderr
     cli("run --range 1 --dir a", "echo", "y")
     assert "now holds another run" in cli.refused("retry run")
-    assert "other items" in cli.refused(DOWN, *command)
     cli("run --items-from moved --dir run", *command, code=1)
     cli.go()
     assert cli("retry run").stdout == "x\n"

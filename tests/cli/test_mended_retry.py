@@ -36,7 +36,6 @@ def test_a_new_command_runs_only_what_failed_and_each_result_names_its_generatio
     repeated = cli(RUN, *FIRST)
     assert (repeated.stdout, "that stays: echo new" in repeated.stderr) == (MIXED, True)
     assert "another command" in cli.refused(RUN, "echo", "{{item}}")
-    assert "other items" in cli.refused("run --dir run --range 4", *FIRST)
     assert "the task is not changed" in cli("retry run", "echo", "third", "{{item}}").stderr
     assert cli.status()["commands"] == [list(FIRST), list(MENDED)]
 

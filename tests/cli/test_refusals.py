@@ -69,7 +69,6 @@ def test_another_map_in_the_same_folder_is_refused(cli, tmp_path):
     cli("run --range 2 --const c=1 --dir run", "true")
     before = snapshot(tmp_path)
     assert "another command" in cli.refused("run --range 2 --const c=1 --dir run", "false")
-    assert "other items: use another --dir" in cli.refused("run --range 3 --const c=1 --dir run", "true")
     assert "constants" in cli.refused("run --range 2 --const c=2 --dir run", "true")
     assert "prefix" in cli.refused("run --range 2 --const c=1 --dir run --output-prefix out", "true")
     assert snapshot(tmp_path) == before
@@ -109,6 +108,7 @@ def test_damage_to_any_file_gets_one_line(cli, tmp_path, whole, damage):
     # No command reads results.jsonl. A run writes the task's files anew, as SQLite does its side files.
     unread = ("results.jsonl", "final-status.json", "task.json", "task-digest.v1", "-shm", "-wal")
     files = [path for path in whole.rglob("*") if path.is_file() and not path.name.endswith(unread)]
+    files = [path for path in files if ".sources" not in path.parts]  # Their items just run again.
     assert len(files) >= 5
     for path in files:
         shutil.copytree(whole, tmp_path / "run")
@@ -128,4 +128,6 @@ def test_files_of_the_same_names_in_another_folder_are_other_items(cli, tmp_path
         (tmp_path / name / "x.txt").write_text(name)
     run = ("run --glob *.txt --dir ../run", "cat", "{{item}}")
     assert cli(*run, cwd=tmp_path / "a").stdout == "a"
-    assert "another --dir" in cli.refused(*run, cwd=tmp_path / "b")
+    assert cli(*run, cwd=tmp_path / "b").stdout == "b"
+    shutil.rmtree(tmp_path / "run/data/.sources")
+    assert "another --dir" in cli.refused(*run, cwd=tmp_path / "a")

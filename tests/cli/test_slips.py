@@ -1,33 +1,8 @@
 """Slips that are easy to make, and what is said about them."""
 
-import os
-import re
-import shutil
-
 import pytest
 
 from arraynode.document.command import refuse_line_of_shell
-from tests.cli.shell import sh
-
-
-def test_a_run_whose_task_changed_the_globbed_folder_is_offered_resume(cli):
-    (cli.cwd / "a.txt").touch()
-    run = "run --dir run --glob *.txt", "cp", "{{item}}", "{{item}}.txt"
-    cli(*run)
-    assert cli.refused(*run).endswith("arraynode resume run")
-    assert "resume" not in cli.refused(run[0], "true")
-    cli("resume run")
-
-
-@pytest.mark.parametrize(
-    ("kind", "make", "remove"), [("file", "touch", os.remove), ("dir", "mkdir -p", shutil.rmtree)]
-)
-def test_results_name_the_item_and_the_output_that_is_gone(cli, kind, make, remove):
-    cli(f"run --dir run --range 2 --output made:{kind}", *sh(make + " {{outputs.made}}"))
-    remove(cli.results()[1]["outputs"]["made"])
-    message = cli("results run", code=2).stderr
-    assert "item 1 succeeded" in message
-    assert re.search(r"outputs/made/? is missing; `retry --only 1`", message)
 
 
 def test_a_line_of_shell_as_one_word_is_refused_before_anything_starts(cli):

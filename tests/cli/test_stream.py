@@ -35,12 +35,11 @@ def test_a_bad_row_stops_the_intake_and_the_mended_stream_goes_on(cli):
     done = cli(flags, *NOTED, input="1\n2\nx\n4\n", code=1)
     assert done.stdout == "1\n2\n"
     assert "standard input, line 3" in done.stderr
-    assert "item 1" in cli.refused(flags, *NOTED, input="1\n5\n3\n")
-    assert "ended after 1" in cli.refused(flags, *NOTED, input="1\n")
     for _ in range(2):
         assert cli(flags, *NOTED, input="1\n2\n3\n").stdout == "1\n2\n3\n"
-    assert "more than the 3" in cli.refused(flags, *NOTED, input="1\n2\n3\n4\n")
-    assert (cli.cwd / "ran").read_text() == "1\n2\n3\n"
+    for other in "1\n2\n3\n4\n", "1\n", "1\n5\n3\n":
+        assert cli(flags, *NOTED, input=other).stdout == other
+    assert (cli.cwd / "ran").read_text() == "1\n2\n3\n4\n5\n"
 
 
 def test_going_on_with_a_stream_leaves_its_failed_items_to_retry(cli):

@@ -205,7 +205,7 @@ def gather_in_reverse(real):
 
 
 def read_the_first_attempt(real):
-    return lambda reader, subtask: real(reader, subtask._replace(attempt=0))
+    return lambda reader, subtask, _: real(reader, subtask, reader.archive.commit(subtask.index, 0))
 
 
 def overlook_hits(real):

@@ -19,7 +19,7 @@ from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
-from arraynode.executors import Executor, traits_of
+from arraynode.executors import Executor, Traits, traits_of
 from arraynode.executors.traits import surroundings_of
 from arraynode.hosting.chains.reducing import Reduction, Unresolved
 from arraynode.hosting.chains.sources import Sources
@@ -63,6 +63,9 @@ class Hooks:
     def executor_for(self, spec: ArraySpec, default: Executor) -> Executor:
         """Any other than the loop's own must call `wake_soon` when it has news."""
         return default
+
+    def surroundings_of(self, traits: Traits) -> Surroundings:
+        return surroundings_of(traits, serves_requests=self.serves_requests)
 
     def log_failure(self, uid: str, error: Exception, seconds: float) -> None:
         log.warning("the map %s is tried again in %g s: %s", uid, seconds, error)
@@ -154,7 +157,7 @@ class Loop(Driver):
         self.traits.check(after.spec)
 
     def reach(self, saved: SavedMap) -> tuple[ArraySpec, Surroundings]:
-        return self.sources.with_references(saved), surroundings_of(self.traits, serves_requests=True)
+        return self.sources.with_references(saved), self._hooks.surroundings_of(self.traits)
 
     def is_over(self, saved: SavedMap) -> bool:
         if saved.status.done:
@@ -283,7 +286,7 @@ class Loop(Driver):
                 clock=self.traits.clock,
                 on_change=self.wake_soon,
                 _intake=self._intake,
-                _serves_requests=self._hooks.serves_requests,
+                _surroundings=self._hooks.surroundings_of(traits_of(executor)),
             )
             active = self._active[spec.uid] = _ActiveMap(node, traits_of(executor).name, status.renewal)
         try:

@@ -14,6 +14,7 @@ from typing import TypeVar
 from arraynode.background import in_background
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
+from arraynode.executors import Traits
 from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.loop import Hooks, Loop
@@ -52,7 +53,7 @@ def drive(
 
 
 def _statuses(folder: RunFolder, rows: Rows | None) -> Generator[Status, None, None]:
-    generation = _OneGeneration(folder.status)
+    generation = _OneGeneration(folder.status, folder.settings.surroundings())
     if generation.status.done:
         yield generation.status
         return
@@ -79,11 +80,14 @@ def _statuses(folder: RunFolder, rows: Rows | None) -> Generator[Status, None, N
 class _OneGeneration(Hooks):
     """Ends the rounds with the generation, or at the first error: a runner stops where a host would wait."""
 
-    def __init__(self, status: Status) -> None:
-        self.status = status
+    def __init__(self, status: Status, surroundings: Surroundings) -> None:
+        self.status, self._surroundings = status, surroundings
         self.error: Exception | None = None
         self.is_over = False
         self.news = threading.Event()
+
+    def surroundings_of(self, traits: Traits) -> Surroundings:
+        return self._surroundings
 
     def around_turn(self, uid: str, turn: Callable[[], float | None]) -> float | None:
         seconds = None

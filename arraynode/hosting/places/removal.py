@@ -34,7 +34,7 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
     if has_data and data:
         place.check_data()
         check_owner(place.prefix, place.uid)
-        remove_data(place.spec, status.size)
+        remove_data(place.spec, status)
         if storage.is_local(place.prefix):
             remove_if_empty(place.prefix)
         notes = (
@@ -100,7 +100,7 @@ def _remove_prefix(folder: RunFolder, *, data: bool) -> str | None:
                 # In the run's own folder, data whose owner is lost can be no other run's.
                 if isinstance(error, OtherRun) or not is_inside:
                     raise ValueError(f"nothing is removed: {error}") from error
-            remove_data(folder.spec, folder.status.size)
+            remove_data(folder.spec, folder.status)
         for each in (place, *place.parents) if place else ():
             if each == place or (each.is_relative_to(home) and each != home):
                 remove_if_empty(each)

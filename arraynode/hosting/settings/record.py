@@ -138,7 +138,7 @@ class RunSettings:
 
     def surroundings(self) -> Surroundings:
         """As the executor that `open` gives would describe them."""
-        return surroundings_of(evolve(self.traits, cwd=self.cwd), serves_requests=True)
+        return evolve(surroundings_of(self.traits), cwd=self.cwd, serves_requests=True, owns_variables=True)
 
     def launch(self, spec: ArraySpec) -> Launch:
         env = options.env if (options := spec.pod or spec.agent) else None

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from arraynode.background import overlapped
 from arraynode.core.spec import ArraySpec
+from arraynode.core.status import Status
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.owner import OWNER
 from arraynode.storage.records import pieces
+from arraynode.storage.sources.shelf import Shelf
 from copilot import storage
 from copilot.formats.records import Commit, read_record
 from copilot.storage import DRAFT, remote
@@ -32,9 +34,11 @@ IsOwn = Callable[[str], object]
 """Takes a path below the folder. That of a folder ends with a slash, and means that it may hold own files."""
 
 
-def remove_data(spec: ArraySpec, size: int) -> None:
+def remove_data(spec: ArraySpec, status: Status) -> None:
     """For a prefix that is known to be the map's. What names it goes last, so that this can be repeated."""
     task, prefix = task_and_prefix(spec)
+    # An earlier table may have been longer.
+    size = max(status.size, len(Shelf.read(prefix, status).first_attempts))
     outputs = "|".join(map(re.escape, task.outputs))
     of_attempt = rf"(outputs|error)\.json|std(out|err)\.log|{DRAFT}|outputs/({DRAFT}|{outputs})?"
     of_attempt += rf"|(?P<output>outputs/({outputs})[./].*)"

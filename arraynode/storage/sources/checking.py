@@ -59,6 +59,8 @@ class Checker:
         self._named, self._observer = TaskSources(spec, surroundings), HostObserver(spec, surroundings)
         self._paths, self._written = self._named.shared(constants), written
         self._facts = {FUNCTION: task_and_prefix(spec)[0].digest, **(facts or {})}
+        owned = surroundings.added_variables(spec) if surroundings.owns_variables else ()
+        self._passed_over = {INDEX, UNCHECKED, *(f"variable:{name}" for name in owned)}
         self._declared = self._named.declared(self._observer)
         self._shared: dict[int, tuple[Stamps, Finding]] = {}
         self._by_value: dict[tuple[str, Stamp], Stamp | None] = {}
@@ -89,7 +91,7 @@ class Checker:
     def _check_shared(self, stamps: Stamps) -> Finding:
         renewed, changed = dict(stamps), [label for label in self._declared if label not in stamps]
         for label, stamp in stamps.items():
-            if label in (INDEX, UNCHECKED) or (stamp == UNKNOWN and label in self._written):
+            if label in self._passed_over or (stamp == UNKNOWN and label in self._written):
                 continue
             if (now := self._confirmed(label, stamp)) is None:
                 changed.append(label)

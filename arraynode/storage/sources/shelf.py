@@ -87,6 +87,7 @@ class Shelf:
     """The attempts that nothing needs any more."""
     written: list[str] = Factory(list)
     keeps_stale: bool = False
+    is_lost: bool = False
 
     @classmethod
     def read(cls, prefix: str, status: Status) -> Self:
@@ -105,7 +106,7 @@ class Shelf:
             return cls(results, *numbers, garbage, stored["written"], stored["keeps_stale"])
         except (*DAMAGE, FileNotFoundError) as error:
             log.warning("the earlier results of the map %s cannot be kept: %s", status.uid, error)
-            return cls(first_attempt_beyond=int(status.renewal.partition("-")[0]))
+            return cls(first_attempt_beyond=int(status.renewal.partition("-")[0]), is_lost=True)
 
     def write(self, prefix: str) -> str:
         """Return the renewal's name. It begins with an unused attempt number, in case the shelf is lost."""

@@ -98,11 +98,11 @@ def _homes(
 
     def home_of(subtask: Subtask) -> Attempt | None:
         here = Attempt(subtask.index, subtask.attempt)
-        if not old.results or here.number != old.first_attempt(here.index):
+        if not (old.is_lost or (old.results and here.number == old.first_attempt(here.index))):
             return here
         try:
             return Attempt(*(archive.commit(*here).home or here))
         except LostResult:
             return None
 
-    return scan.each(home_of, successes, is_quick=archive.is_local or not old.results)
+    return scan.each(home_of, successes, is_quick=archive.is_local or not (old.results or old.is_lost))

@@ -186,7 +186,7 @@ def test_a_reduce_fails_with_its_upstreams_cause_and_goes_on_after_both_are_retr
     assert next(total.results()).inputs == {"ys": [2, 4, 6]}
 
 
-def test_an_optional_list_has_gaps_and_stays_as_it_was_staged(host, cluster):
+def test_an_optional_list_has_gaps_until_its_upstream_is_mended(host, cluster):
     cluster.fates |= {("a", 1): "fail", ("sum", 0): "fail"}
     a = host.submit(doubling("a", keep_going=True))
     total = host.submit(summing(a, "list[optional[int]]"))
@@ -195,7 +195,7 @@ def test_an_optional_list_has_gaps_and_stays_as_it_was_staged(host, cluster):
     a.retry()
     a.wait()
     total.retry()
-    assert (values(total), cluster.lists) == ([8], [[2, None, 6]])
+    assert (values(total), cluster.lists) == ([12], [[2, 4, 6]])
 
 
 def test_a_constant_beside_mapped_items_is_whole_for_each(host):

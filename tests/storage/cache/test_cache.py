@@ -16,9 +16,10 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.pod import PodOptions
 from arraynode.core.task import Task
 from arraynode.storage import keeping as keeper
-from arraynode.storage.cache import contents, entries
+from arraynode.storage.cache import entries
 from arraynode.storage.cache.keys import KEY_BYTES, Keys
 from arraynode.storage.records.archive import Archive
+from arraynode.storage.sources import contents
 from arraynode.storage.sources.contents import Hasher
 from arraynode.storage.surroundings import Surroundings
 from copilot import storage

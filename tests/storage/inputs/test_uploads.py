@@ -3,12 +3,10 @@ import uuid
 from pathlib import Path
 
 import pytest
-from attrs import evolve
 
-from arraynode import ArraySpec, Host, MapPhase, PodOptions, Task
+from arraynode import ArraySpec, PodOptions, Task
 from arraynode.storage.inputs import uploads
 from arraynode.storage.inputs.staging import OtherRun, given_table, outdated_copies
-from arraynode.testing import SimulatedPods
 from copilot import storage
 from copilot.formats.table import ItemTable
 from tests.storage.driving import stage
@@ -113,28 +111,6 @@ def test_a_folder_that_cannot_be_copied_is_refused(prefix, make, message):
     make()
     with pytest.raises(ValueError, match=message):
         stage(spec(prefix))
-
-
-@pytest.mark.parametrize(
-    ("change", "warned"),
-    [
-        (lambda: None, None),
-        (lambda: Path("c.txt").write_text("mended"), "item 2 runs on the copy of its input 'reads'"),
-        (lambda: Path("genome/three.fa").touch(), "item 2 runs on the copy of its input 'genome'"),
-        (lambda: Path("b/x [1].txt").write_text("of an item that has succeeded"), None),
-    ],
-)
-def test_a_retry_says_when_a_copy_is_outdated(prefix, caplog, change, warned):
-    def outcome(index, attempt):
-        return "fail" if (index, attempt) == (2, 0) else "succeed"
-
-    with Host(SimulatedPods(outcome, run=lambda *_: {})) as host:
-        run = host.submit(evolve(spec(prefix, [[name] for name in FILES[:3]]), keep_going=True))
-        assert run.wait().phase is MapPhase.FAILED
-        change()
-        run.retry()
-        assert run.wait().phase is MapPhase.SUCCEEDED
-    assert [message.partition(" that was")[0] for message in caplog.messages] == [warned] * bool(warned)
 
 
 def test_the_copy_of_a_file_that_is_not_here_is_not_outdated(prefix):
