@@ -40,6 +40,7 @@ nav:
       - guides/shell.md
       - guides/python.md
       - guides/pools.md
+      - guides/changes.md
       - guides/chaining.md
       - guides/kubernetes.md
       - guides/slurm.md
@@ -55,6 +56,7 @@ nav:
       - reference/items.md
       - reference/raw-containers.md
       - reference/documents.md
+      - reference/freshness.md
       - reference/cache.md
       - reference/api.md
       - reference/python.md

@@ -7,7 +7,7 @@ from functools import partial
 import click
 
 from tests.benchmarks.batches import batches, pod_result_delay, pods_in_use
-from tests.benchmarks.commands import gnu_parallel, hyperqueue, start_up, xargs
+from tests.benchmarks.commands import gnu_parallel, hyperqueue, start_up, unchanged_run, xargs
 from tests.benchmarks.engine import round_cost, subtask_cost
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
@@ -34,6 +34,7 @@ PAIRS = {
     "stream": stream_memory,
     "parallel": gnu_parallel,
     "xargs": xargs,
+    "unchanged": unchanged_run,
     "hyperqueue": hyperqueue,
     "help": start_up,
     "results": printing_results,

@@ -12,6 +12,7 @@ from tests.benchmarks.harness import Pair, timed
 RUNS = 5000
 XARGS_RUNS = 20_000
 STARTS = 20
+FILES = 100_000
 ARRAYNODE = str(Path(sys.executable).with_name("arraynode"))
 WORK = "{:,} runs of true, 2 at a time"
 
@@ -59,6 +60,26 @@ def hyperqueue():
     """It keeps each task's stdout and stderr, as it does by default, but no journal."""
     peer = [sys.executable, "-P", Path(__file__).with_name("on_hyperqueue.py"), shutil.which("true"), "2"]
     yield Pair(WORK.format(RUNS), "HyperQueue", ours, lambda: seconds_of(*peer), target_ratio=1)
+
+
+@contextmanager
+def unchanged_run():
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "in").mkdir()
+        for number in range(FILES):
+            Path(scratch, "in", f"{number}.txt").write_text(f"{number}\n" * 100)
+
+        def seconds_in(folder):
+            command = ARRAYNODE, "run", f"--dir={folder}", "--glob=in/*", "-j2", "--", "wc", "-l", "{{item}}"
+            return timed(lambda: subprocess.run(command, cwd=scratch, check=True, capture_output=True))
+
+        def first():
+            shutil.rmtree(Path(scratch, "first"), ignore_errors=True)
+            return seconds_in("first")
+
+        seconds_in("again")
+        work = f"A repeated run of {FILES:,} files that have not changed"
+        yield Pair(work, "the first run", lambda: seconds_in("again"), first, target_ratio=0.1)
 
 
 @contextmanager

@@ -115,3 +115,17 @@ def test_a_stream_on_pods_feeds_another_run_on_pods(pods, cli, cluster, tmp_path
     cli(f"{first} --items - --stream --input item:file", *sh(script), input="a\nb\n")
     second = f"{pods.with_copilot} --output-prefix {cluster.prefix}/second --items-from first"
     assert cli(second, "cat", "{{upper}}").stdout == "A\nB\n"
+
+
+def test_a_repeated_run_uploads_and_runs_only_what_has_changed(pods, cli, cluster, tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(f"{name}\n")
+    flags = f"{pods.with_copilot} --glob *.txt --output f:file --batch auto -j 1"
+    script = "cp {{item}} {{outputs.f}}; cat {{item}}"
+    pods.ended(pods.start(flags, script))
+    (tmp_path / "a.txt").unlink()
+    (tmp_path / "c.txt").write_text("C\n")
+    stdout, stderr = pods.ended(pods.start(flags, script))
+    assert (stdout, "kept 1 result; 1 input changed: c.txt" in stderr) == ("b\nC\n", True)
+    assert [cluster.s3.cat_file(each["outputs"]["f"]) for each in cli.results()] == [b"b\n", b"C\n"]
+    assert sum(name.endswith(".txt") for name in cluster.s3.find(f"{cluster.prefix}/inputs")) == 2

@@ -91,3 +91,17 @@ def test_a_folder_keeps_its_cluster_whatever_a_later_shell_says(cli, slurm, tmp_
         shell.setenv("SLURM_CLUSTERS", "absent")
         assert "on the Slurm cluster of the login node" in cli.refused(f"{ON_SLURM} --range 1", *command)
         cli("retry run")
+
+
+def test_a_repeated_run_makes_again_only_what_is_stale(cli, slurm, tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(f"{name}\n")
+    (tmp_path / "tool.sh").write_text("cat $1; echo $1 >> ran")
+    run = f"{ON_SLURM} --glob *.txt --batch auto -j 1", "sh", "tool.sh", "{{item}}"
+    cli(*run)
+    (tmp_path / "a.txt").unlink()
+    (tmp_path / "c.txt").write_text("C\n")
+    assert cli(*run).stdout == "b\nC\n"
+    assert (tmp_path / "ran").read_text().split()[3:] == ["c.txt"]
+    (tmp_path / "tool.sh").write_text("echo edited")
+    assert cli(*run).stdout == "edited\n" * 2

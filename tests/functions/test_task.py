@@ -287,12 +287,12 @@ def test_only_the_stored_spec_and_the_functions_folder_hold_its_bytes():
     spec = spec_of(Task.from_function(annotated(int)), {"x": [1]})
     assert ArraySpec.from_dict(spec.to_dict()).task.function.files == spec.task.function.files
     with Host(SimulatedPods()) as host:
-        outputs_of(host.submit(spec))
+        outputs_of(run := host.submit(spec))
         submitted = host._loop.store.read("m").submitted
     texts = repr(spec), json.dumps(submitted), Path("m/final-status.json").read_text()
     assert max(map(len, texts)) < 10_000
     assert {each.name for each in Path("m/.function").glob("*/*")} == spec.task.function.files.keys()
-    remove_data(spec, 1)
+    remove_data(spec, run.status)
     assert list(Path("m").iterdir()) == []
 
 

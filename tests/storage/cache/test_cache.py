@@ -181,7 +181,9 @@ def test_a_result_is_not_stored_if_its_input_changed_and_changed_back(maps, capl
 
 
 def too_new(path):
-    body = json.dumps(json.loads(path.read_bytes().splitlines()[0]) | {"version": 2}).encode()
+    body = json.dumps(
+        json.loads(path.read_bytes().splitlines()[0]) | {"version": entries.VERSION + 1}
+    ).encode()
     path.write_bytes(body + b"\n" + entries._checksum(bytes.fromhex(path.name), body))
 
 
