@@ -22,6 +22,7 @@ from arraynode.functions import folder_v1
 from arraynode.functions.calls import STARTED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.folder import FunctionFolder
+from arraynode.functions.freshness import Freshness
 from arraynode.functions.inline import InlineCalls
 from arraynode.functions.items import ArrivingItems, Described, Encoder, ListedItems, Unsendable
 from arraynode.functions.ledger import CallLedger, Venue
@@ -31,13 +32,16 @@ from arraynode.functions.remote import jobs
 from arraynode.functions.remote.inherited import noted_keys
 from arraynode.functions.remote.parcels import RemoteCalls
 from arraynode.functions.retrying import retry_test
+from arraynode.functions.worker.named_files import full_path
+from arraynode.functions.worker.own_code import package_of
 from arraynode.functions.worker.pool import WorkerPool
-from arraynode.functions.worker.settings import Packed
+from arraynode.functions.worker.settings import Packed, Watching
 from arraynode.hosting.places.folder import FUNCTIONS_JOBS, STORE, UNNAMED_RUNS
 from arraynode.hosting.settings.record import Function
 from arraynode.hosting.stores.folder import FolderStore
 from arraynode.hosting.stores.store import MemoryStore, SavedMap, Store
 from arraynode.report.progress import ProgressLine
+from copilot.sources.observer import Observer
 
 _TURN_SECONDS = 0.05
 _REST_PER_ROUND = 10
@@ -74,6 +78,7 @@ class MapCall:
         stack.callback(self.packer.close, self.calls.drawn)
         self._package = (b"", []) if self.is_inline else self.packer.package(function, options.get("setup"))
         digest = None
+        self._watching = self._open_sources(folder) if folder else None
         if folder and (function or options.get("dir")):  # No later pool could find a folder that has no name.
             digest = partial(folder.code.of_item, hash_buffer=self.packer.files.digest)
         self.encoder = Encoder(
@@ -150,6 +155,22 @@ class MapCall:
             removal.callback(_remove_unnamed, folder.home)
         return folder
 
+    def _open_sources(self, folder: FunctionFolder) -> Watching | None:
+        """Give the folder the workers' view of files and variables, and say how workers are to watch."""
+        options, ours = self._options, (os.fspath(folder.home),)
+        traits = traits_of(self._cluster.executor if self._cluster else None)
+        given = {} if self.is_inline else dict(options.get("env", {}))
+        env = given if traits.needs_uploads else {**os.environ, **(traits.env or {}), **given}
+        observer = Observer(traits.cwd or os.getcwd(), env, ours)
+        labels = [
+            observer.label_of(full_path(os.fspath(each)), "tree") for each in options.get("depends_on", ())
+        ]
+        folder.check_with(freshness := Freshness(observer, labels))
+        if not (self._function or options.get("dir")):
+            return None
+        names = tuple(given) if traits.needs_uploads else None
+        return Watching(ours, package_of(self._function), tuple(freshness.given.items()), names)
+
     def _open_store(self, spec: ArraySpec, listed: ListedItems | None) -> Store:
         status = Status.initial(spec)
         if (folder := self._folder) is None:
@@ -163,12 +184,13 @@ class MapCall:
         else:
             folder.begin_map()
             folder.add_items(0, described)
-            folder.say_what_is_unused(has_all_items=listed is not None)
         is_of_v1 = not (self._options.get("setup") or self.encoder.spreads)
         folder_v1.take_results(folder, self._function, listed if is_of_v1 else None)
+        folder.say_what_is_kept(has_all_items=listed is not None)
+        self._stack.callback(folder.say_what_is_kept, has_all_items=True)
         settings = evolve(self._settings, function=Function(name=spec.name, journal=folder.journal_name))
         FolderStore.create(folder.path / STORE, SavedMap(spec=spec, status=status, settings=settings))
-        self._stack.callback(folder.remove_copied_journals)
+        self._stack.callback(folder.remove_old_journals)
         return self._stack.enter_context(closing(FolderStore(folder.path / STORE)))
 
     def _open_venue(self, size: int | None) -> Venue:
@@ -177,19 +199,29 @@ class MapCall:
             "spreads": self.encoder.spreads,
             "passes_setup": not self._hides_setup,
             "is_kept": bool(folder),
+            "watching": self._watching,
         }
         settings = worker_settings(options, package, size, **kinds)
         if folder:
             self._settle_earlier_jobs(folder, has_all_items=size is not None)
         if self.is_inline:
             setup, generators_of = options.get("setup"), self.packer.generators_of
-            return InlineCalls(self._function, setup, settings, self._pack, self.calls, generators_of)
-        if cluster is None:
+            reached = folder.code.installed if folder else set()
+            return InlineCalls(
+                self._function, setup, settings, self._pack, self.calls, generators_of, reached
+            )
+        if cluster is None or folder is None:
             return WorkerPool(settings, self._pack)
         first = self.packer.files.share(memoryview(pickle.dumps(settings)), must=True)
         assert first is not None
         return RemoteCalls(
-            cluster, [first, *files], settings.concurrency, self._pack, self._keys, self._stack
+            cluster,
+            [first, *files],
+            settings.concurrency,
+            self._pack,
+            self._keys,
+            folder.freshness,
+            self._stack,
         )
 
     def _settle_earlier_jobs(self, folder: FunctionFolder, *, has_all_items: bool) -> None:
@@ -202,7 +234,7 @@ class MapCall:
             :16
         ]
         sent = {key for keys in noted_keys(folder.home).values() for key in keys.values()}
-        is_wanted = folder.has_same_code and not (has_all_items and sent.isdisjoint(self._keys))
+        is_wanted = folder.has_same_sources and not (has_all_items and sent.isdisjoint(self._keys))
         if cluster and is_wanted and cluster.take_over(name):
             return
         if not jobs.end_jobs(folder.home, cluster.executor if cluster else None):
@@ -218,6 +250,8 @@ class MapCall:
         if self._folder and indexes:
             nameless = Described([""] * len(indexes), [b"null"] * len(indexes))
             self._folder.add_items(indexes.start, described if described.keys else nameless)
+        if self._folder:
+            self._folder.say_what_is_kept(has_all_items=arriving.intake.ended)
         self._ledger.start(indexes, 0)
 
     def _end(self) -> None:

@@ -69,10 +69,12 @@ class Fingerprint:
         self._classes: dict[_Global, str] = {}
         self.parts: dict[str, str] = {}
         """Digests, by names that a person would know."""
+        self.installed: set[str] = set()
+        """The installed modules that the function, `setup` and the items so far reach."""
         reached: set[_Global] = set()
         for name, value in {"the function": function, "the setup": setup}.items():
             if value is not None:
-                self.parts[name] = _Walk(self._home, reached).digest(value)
+                self.parts[name] = _Walk(self._home, reached, self.installed).digest(value)
         self.parts |= self._parts_from(reached)
 
     def of_item(self, item: object, hash_buffer: Callable[[memoryview], str] | None = None) -> str:
@@ -81,7 +83,7 @@ class Fingerprint:
         If the item carries the user's code, a line end and that code's digest follow its own.
         """
         reached: set[_Global] = set()
-        walk = _Walk(self._home, reached, is_item=True)
+        walk = _Walk(self._home, reached, self.installed, is_item=True)
         walk.hash_buffer = hash_buffer or walk.hash_buffer
         digest = walk.digest(item)
         return f"{digest}\n{_hash(map(self._of_carried, sorted(reached)))}" if reached else digest
@@ -108,14 +110,17 @@ class Fingerprint:
                     parts[f"the file of {module}"] = file_digest(Path(scope["__file__"]))
                 else:
                     label = name if module == "__main__" else f"{module}.{name}"
-                    parts[label] = _Walk(self._home, reached).digest(scope.get(name))
+                    parts[label] = _Walk(self._home, reached, self.installed).digest(scope.get(name))
         return dict(sorted(parts.items()))
 
 
 class _Walk:
     """Digests one value. Globals that it refers to are only named, and added to `reached`."""
 
-    def __init__(self, home: str, reached: set[_Global], *, is_item: bool = False) -> None:
+    def __init__(
+        self, home: str, reached: set[_Global], installed: set[str], *, is_item: bool = False
+    ) -> None:
+        self._installed = installed
         self._home, self._reached, self._is_item = home, reached, is_item
         self._root: object = None
         self._is_sorting = False
@@ -176,7 +181,7 @@ class _Walk:
         """Any order is safe, so the start of each member's tokens will do, and a cycle does no harm."""
         if self._is_sorting:
             return sorted((each for each in members if type(each) in _SCALARS or type(each) is int), key=repr)
-        walk = _Walk(self._home, set(), is_item=self._is_item)
+        walk = _Walk(self._home, set(), set(), is_item=self._is_item)
         walk._is_sorting = True
         return sorted(members, key=lambda member: list(islice(walk._tokens(member), 200)))
 
@@ -330,13 +335,20 @@ class _Walk:
         return [
             each
             for each in modules
-            if self._is_own(each) and _is_loaded(each) and each.__name__ != "__main__"
+            if self._counts_as_own(each) and _is_loaded(each) and each.__name__ != "__main__"
         ]
 
     def _is_own_class(self, kind: type) -> bool:
         return kind.__module__ not in sys.modules or self._is_own(sys.modules[kind.__module__])
 
     def _is_own(self, module: ModuleType) -> bool:
+        """For a module that the walk has reached."""
+        name = object.__getattribute__(module, "__dict__").get("__name__", "")
+        if not (is_own := self._counts_as_own(module)) or name == self._home:
+            self._installed.add(name)
+        return is_own
+
+    def _counts_as_own(self, module: ModuleType) -> bool:
         """The function's module counts even if it is installed, as does a module with no file."""
         scope = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
         name = scope.get("__name__", "")

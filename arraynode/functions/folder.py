@@ -5,12 +5,13 @@
     data/<n>.calls    the journal of each map
     jobs.db, parcels/ while an executor has jobs of it: see `remote/`
 
-A new map's journal gets copies of the results that the folder has for its items. A journal whose results
-have all been copied under the same code is then removed.
+A new map's journal gets copies of the fresh results that the folder has for its items. A journal whose
+results have all been copied under the same code is then removed, and so is one that has grown old.
 """
 
 import os
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
@@ -23,6 +24,7 @@ from attrs import define
 from arraynode.core.phases import SubtaskPhase
 from arraynode.functions.calls import RETURNED, Calls
 from arraynode.functions.fingerprint import Fingerprint
+from arraynode.functions.freshness import Freshness, SourceChanges
 from arraynode.functions.items import Described, without_code
 from arraynode.hosting.places.folder import PYTHON_MAP, STORE, RunFolder
 from arraynode.hosting.stores import lock
@@ -31,15 +33,18 @@ from arraynode.report.progress import write_text
 from arraynode.storage.results.calls import VERSION as JOURNAL_VERSION
 from arraynode.storage.results.calls import CallJournal
 from copilot import storage
-from copilot.formats.calls import Kind, Message, append_block
+from copilot.formats.calls import UNCHECKED, Kind, Message, append_block
 from copilot.formats.documents import compact_json, parse_document
 from copilot.formats.shown import show
+from copilot.sources.tally import Tally
 
 FORMAT_VERSION = 2
 _UNFINISHED_MARKERS = (f"{PYTHON_MAP}.new", storage.PARTIAL_PREFIX)
 _ITEMS_A_BLOCK = 8192
 _BLOCK_BYTES = 8 << 20
-_CHANGES_SHOWN = 5
+_EARLIER_MAPS_KEPT = 2
+_PATIENCE_SECONDS = 5.0
+"""How long a stream or a pool that reruns items waits for its last item, before it says why."""
 
 
 @define(eq=False)
@@ -50,7 +55,6 @@ class _Earlier:
     may_lend: bool = False
     """Whether results that other code made are taken from it."""
     used: int = 0
-    has_other_items_code: bool = False
 
     @cached_property
     def keys(self) -> list[str]:
@@ -63,15 +67,15 @@ class _Earlier:
             indexes[without_code(key)].append(index)
         return indexes
 
-    def result(self, index: int, key: str, new_index: int) -> Message | None:
-        """The result at `index`, if it is good for the item that has that key and place now."""
-        message = self.journal.result(index)
-        if self.journal.drawn and new_index != index:
-            return None  # Its random numbers belong to its place, where another item would repeat them.
-        if message and (self.changes or message.kind == Kind.BORROWED or key != self.keys[index]):
-            self.has_other_items_code |= key != self.keys[index]
-            return message._replace(kind=Kind.BORROWED) if self.may_lend else None
-        return message
+    def changes_of(self, stored: Message, key: str, freshness: Freshness) -> SourceChanges:
+        """What has changed since a result was made, for the item that has that key now."""
+        changes = freshness.changes(self.journal.made_from(stored.index))
+        changes.shared.extend(self.changes)
+        if key != self.keys[stored.index]:
+            changes.shared.append("code that the items carry")
+        if stored.kind == Kind.BORROWED and not (changes.shared or changes.own):
+            changes.shared.append("the code or the random numbers")
+        return changes
 
 
 class FunctionFolder:
@@ -105,22 +109,34 @@ class FunctionFolder:
         calls.drawn.update(*(each.journal.drawn for each in self._usable))
         self._occurrences: Counter[str] = Counter()
         self._file: BinaryIO | None = None
+        self._reuses_any, self._tally = reuses_any, Tally()
+        self._has_spoken, self._opened_at = False, time.monotonic()
+
+    def check_with(self, freshness: Freshness) -> None:
+        """Comes before any result is looked for."""
+        self.freshness = freshness
+        for each in reversed(self._earlier):  # A later journal has later marks.
+            freshness.learn(each.journal.states())
 
     def go_on_with_latest(self, keys: list[str]) -> bool:
-        """Take its results and add to its journal, if it is this very map and has lost nothing."""
+        """Take its results and add to its journal, if it is this very map, with nothing lost or stale."""
         newest, calls = self._newest, self._calls
         if not (self.latest and newest and self._is_latest(newest.journal)) or newest.changes:
             return False
-        if newest.keys != keys:
+        journal, freshness = newest.journal, self.freshness
+        if newest.keys != keys or journal.has_borrowed or journal.version != JOURNAL_VERSION:
             return False
-        for message in newest.journal.all_results():
-            if message.kind != Kind.BORROWED or newest.may_lend:
-                self._restore(message)
+        for each in journal.all_made_from():
+            if not (each and each.body != UNCHECKED and freshness.holds(each)) or freshness.has_new_marks:
+                return False
+        for message in journal.all_results():
+            self._restore(message)
         succeeded = self.latest.status.columns.phase.find(SubtaskPhase.SUCCEEDED.value)
         has_lost = any(calls.states[index] != RETURNED for index in succeeded)
         if has_lost or calls.returned < newest.journal.count_results():
             return False
         self.journal_name = os.path.basename(newest.journal.prefix)
+        freshness.stored.update(each.shown for each in journal.states())
         self._begin_writing().truncate(newest.journal.end)
         return True
 
@@ -139,75 +155,103 @@ class FunctionFolder:
             keys, shown = items.keys[part], b"[%b]" % b",".join(items.shown[part])
             body = compact_json(keys).encode()
             self._calls.keep([Message(Kind.ITEMS, first + start, len(keys), body=body, shown=shown)])
-        if self._usable:
+        if self._earlier:
+            self.freshness.look_again()
             self._keep_in_blocks(self._results_for(first, items.keys))
 
     @property
-    def has_same_code(self) -> bool:
-        """Whether the folder's latest map ran this call's code."""
-        return bool(self._newest and not self._newest.changes)
+    def has_same_sources(self) -> bool:
+        """Whether the folder's latest map ran this call's code, in workers that have read nothing stale."""
+        if not self._newest or self._newest.changes or self._newest.journal.version != JOURNAL_VERSION:
+            return False
+        return not any(self.freshness.changed_in(each.shown) for each in self._newest.journal.states())
 
     @property
     def is_first_map(self) -> bool:
         return not self._earlier
 
-    def add_results(self, pickles: Iterable[tuple[int, bytes]]) -> int:
-        """Give these to the items that have none. Returns how many were used, once they are durable."""
-        before = self._calls.returned
+    def add_results(self, pickles: Iterable[tuple[int, bytes]]) -> None:
+        """Give these results of an earlier release to the items that have none, and make them durable."""
         self._keep_in_blocks(self._usable_among(pickles))
         self._sync()
-        return self._calls.returned - before
 
-    def say_what_is_unused(self, *, has_all_items: bool) -> None:
-        newest = self._newest
-        if not (newest and newest.journal.count_results()) or newest.may_lend:
-            return
-        if has_all_items and self._calls.returned == len(self._calls.states):
-            return
-        if names := newest.changes:
-            more = f" and {len(names) - _CHANGES_SHOWN} more" if len(names) > _CHANGES_SHOWN else ""
-            why = f"{', '.join(names[:_CHANGES_SHOWN])}{more} changed"
-        elif newest.journal.has_borrowed:
-            why = "other code made them, or they drew random numbers inline"
-        elif newest.has_other_items_code:
-            why = "code that the items carry changed"
-        elif has_all_items and not self._calls.returned:
-            why = "the items changed"
-        else:
-            return
-        self.say(f'stored results are not used: {why}. To keep them after an edit, give reuse="always"')
+    def say_what_is_kept(self, *, has_all_items: bool) -> None:
+        """Speaks at most once."""
+        is_late = self._tally.stale and time.monotonic() > self._opened_at + _PATIENCE_SECONDS
+        if self._tally.has_news and (has_all_items or is_late) and not self._has_spoken:
+            self._has_spoken = True
+            self.say("so far, " * (not has_all_items) + self._tally.line())
 
-    def remove_copied_journals(self) -> None:
-        copied = [
-            each for each in self._earlier if not each.changes and each.used == each.journal.count_results()
+    def remove_old_journals(self) -> None:
+        """Keep the latest few that have results of their own, and the one that has the most results.
+
+        That last one lets a long run outlast any number of trials on a few items.
+        """
+        others = [
+            each for each in self._earlier if os.path.basename(each.journal.prefix) != self.journal_name
         ]
-        if copied:
+        counts = {each: each.journal.count_results() for each in others}
+        useful = [each for each in others if counts[each] > (0 if each.changes else each.used)]
+        kept = useful[:_EARLIER_MAPS_KEPT]
+        largest = max(useful, key=counts.__getitem__, default=None)
+        if largest and counts[largest] > self._calls.returned:
+            kept.append(largest)
+        if len(kept) < len(others):
             self._sync()
-        for each in copied:
-            if os.path.basename(each.journal.prefix) != self.journal_name:
-                Path(each.journal.prefix).unlink(missing_ok=True)
+        for each in set(others).difference(kept):
+            Path(each.journal.prefix).unlink(missing_ok=True)
 
     def _results_for(self, first: int, keys: list[str]) -> Iterator[Message]:
+        # The latest map is asked even if its code differs, to tell a stale result from a new item.
+        asked = [each for each in self._earlier if each in self._usable or each is self._newest]
         for index, key in enumerate(keys, first):
-            item, found = without_code(key), None
+            item, found, stale = without_code(key), None, None
             occurrence = self._occurrences[item]
-            for earlier in self._usable:
+            for earlier in asked:
                 if occurrence >= len(theirs := earlier.indexes.get(item, ())):
                     continue
                 self._occurrences[item] = occurrence + 1
-                if (message := earlier.result(theirs[occurrence], key, index)) is None:
+                if (stored := earlier.journal.result(theirs[occurrence])) is None:
                     continue
-                copy = Message(message.kind, index, body=message.body, shown=message.shown)
+                shared, own, made_from = earlier.changes_of(stored, key, self.freshness)
+                may_lend = earlier.may_lend or (self._reuses_any and not earlier.changes)
+                if earlier.journal.drawn and stored.index != index:
+                    # Its random numbers belong to its place, where another item would repeat them.
+                    shared, may_lend = [*shared, "the order of the items"], False
+                if (shared or own) and not may_lend:
+                    stale = stale or (shared, own)
+                    continue
+                kind = Kind.BORROWED if shared or own else Kind.RETURNED
+                copy = Message(kind, index, body=stored.body, shown=stored.shown)
                 if found is None and self._restore(copy):
+                    self._count_kept(shared, own, made_from)
+                    yield Message(Kind.MADE_FROM, index, 1, body=made_from.body, shown=made_from.shown)
                     yield (found := copy)
-                earlier.used += bool(found and message.kind == found.kind == Kind.RETURNED)
+                earlier.used += bool(found and stored.kind == kind == found.kind)
+            if stale and not found:
+                self._tally.note_stale(*stale)
+            self._tally.new += self._occurrences[item] == occurrence
+
+    def _count_kept(self, shared: list[str], own: list[str], made_from: Message) -> None:
+        self._tally.unchecked += made_from.body == UNCHECKED
+        if shared or own:
+            self._tally.note_stale(shared, own, kept=True)
+        else:
+            self._tally.kept += 1
 
     def _usable_among(self, pickles: Iterable[tuple[int, bytes]]) -> Iterator[Message]:
         calls = self._calls
+        shared, own, made_from = self.freshness.changes(Message(Kind.MADE_FROM, 0, 1, body=UNCHECKED))
         for index, body in pickles:
-            message = Message(Kind.RETURNED, index, body=body)
-            if index < len(calls.states) and calls.states[index] != RETURNED and self._restore(message):
-                yield message._replace(shown=show(calls.results[index]))
+            message = Message(Kind.BORROWED if shared else Kind.RETURNED, index, body=body)
+            if shared and not self._reuses_any:
+                self._tally.note_stale(shared)
+            elif index < len(calls.states) and calls.states[index] != RETURNED and self._restore(message):
+                self._count_kept(shared, own, made_from)
+                yield from (
+                    made_from._replace(index=index),
+                    message._replace(shown=show(calls.results[index])),
+                )
 
     def _restore(self, message: Message) -> bool:
         """A stored result that can no longer be unpickled is as good as missing."""
@@ -246,7 +290,7 @@ class FunctionFolder:
             (self.home / DEFAULT_PREFIX / self.journal_name).open("ab")
         )
         self._stack.callback(self._sync)
-        self._calls.keep = lambda messages: append_block(file, messages)
+        self._calls.keep = lambda messages: append_block(file, self.freshness.with_states(messages))
         return file
 
     def _sync(self) -> None:

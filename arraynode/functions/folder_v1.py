@@ -29,9 +29,8 @@ def take_results(
         and listed
         and (file := folder.home / (fingerprint(function, listed.values) + SUFFIX)) in files
     ):
-        count = folder.add_results(read_results(file))
+        folder.add_results(read_results(file))
         file.unlink()
-        folder.say(f"resuming with {count:,} results of an older release, matched by their old fingerprint")
     elif folder.is_first_map:
         folder.say("the results of an older release are not used, since the code or the items have changed")
 

@@ -3,10 +3,12 @@
 import asyncio
 import bdb
 import inspect
+import json
 import pickle
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -15,13 +17,18 @@ from arraynode.functions.calls import Calls
 from arraynode.functions.worker.call_queue import CallQueue
 from arraynode.functions.worker.failures import trace_of
 from arraynode.functions.worker.generators import state_of
+from arraynode.functions.worker.imports import ImportWatcher
 from arraynode.functions.worker.settings import Packed, Settings
+from arraynode.functions.worker.watcher import SourceWatcher
 from copilot.formats.calls import Kind, Message
 from copilot.formats.shown import show
 
 
 class InlineCalls:
-    """With no `function`, each item is a `Submitted` that holds the very function and arguments."""
+    """With no `function`, each item is a `Submitted` that holds the very function and arguments.
+
+    The caller has loaded more packages than the function uses, so `reached` names those that count.
+    """
 
     waiting = ""
 
@@ -33,7 +40,10 @@ class InlineCalls:
         pack: Callable[[range, int], list[Packed]],
         calls: Calls,
         generators_of: Callable[[object], list[Any]],
+        reached: set[str],
     ) -> None:
+        self._watcher = SourceWatcher(settings.watching, is_inline=True) if settings.watching else None
+        self._imports, self._reached = ImportWatcher(), reached
         self._generators_of = generators_of
         self._traced: tuple[object, list[Any]] = None, []
         self._function, self._setup, self._settings = function, setup, settings
@@ -53,16 +63,32 @@ class InlineCalls:
         self.queue.drop(1)
         if not (items := self._pack(run[:1], attempt)):
             return []
+        if not (watcher := self._watcher):
+            return [self._call(items, run.start, attempt)]
+        watcher.on_load, messages = self._imports.note, list[Message]()
+        answer = self._call(items, run.start, attempt)
+        watcher.note_packages(self._reached.copy())
+        watcher.report(run.start, messages.append)
+        if files := self._imports.take():
+            messages.append(Message(Kind.IMPORTED, body=json.dumps(files).encode()))
+        return [*messages, answer]
+
+    def _call(self, items: list[Packed], index: int, attempt: int) -> Message:
         if setup := self._setup:
-            self._setup, self._made = None, [self._awaited(setup())][: self._settings.passes_setup]
+            self._setup, self._made = None, [self._watched(setup)][: self._settings.passes_setup]
         function: Any = self._function
         arguments, keywords = items[0] if self._settings.spreads else items, ()
         if function is None:
             function, (arguments, keywords) = items[0]
         states = self._states_of_generators(function)
-        index, started_at = run.start, time.time()
+        if self._watcher:
+            self._watcher.begin_call((arguments, keywords))
+        started_at = time.time()
         try:
-            kind, value = Kind.RETURNED, self._awaited(function(*self._made, *arguments, **dict(keywords)))
+            kind, value = (
+                Kind.RETURNED,
+                self._watched(partial(function, *self._made, *arguments, **dict(keywords))),
+            )
         except bdb.BdbQuit:
             raise
         except Exception as error:
@@ -72,13 +98,11 @@ class InlineCalls:
             Message(kind, index, attempt, started_at, time.time() - started_at),
         )
         if kind == Kind.RAISED:
-            return [message._replace(shown=trace_of(value))]
+            return message._replace(shown=trace_of(value))
         if states != self._states_of_generators(function):
             # Its numbers follow from the calls before it, so a resumed map must make them all again.
             message = message._replace(kind=Kind.BORROWED)
-        return [
-            message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message
-        ]
+        return message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message
 
     def close(self) -> list[Message]:
         self._runner.close()
@@ -90,8 +114,15 @@ class InlineCalls:
             self._traced = function, self._generators_of(function)
         return list(map(state_of, self._traced[1]))
 
-    def _awaited(self, value: Any) -> Any:
-        return self._runner.run(value) if inspect.iscoroutine(value) else value
+    def _watched(self, call: Callable[[], Any]) -> Any:
+        """What the caller reads between two calls is no source."""
+        if self._watcher:
+            self._watcher.start()
+        try:
+            return self._runner.run(value) if inspect.iscoroutine(value := call()) else value
+        finally:
+            if self._watcher:
+                self._watcher.stop()
 
 
 def _stored(value: object) -> bytes:

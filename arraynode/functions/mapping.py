@@ -67,8 +67,10 @@ def map(
     - `batch`: how many items go to a worker at once. `"auto"`, the default, hands out more while they are
       quick, and takes back the rest after 50 ms.
     - `progress`: whether to draw a bar on stderr. By default, on a terminal or in a notebook.
-    - `dir`: a folder that keeps results. Without it, local workers write nothing to disk.
-    - `reuse`: `"same-code"`, or `"always"` to keep the results of the folder's latest map after an edit.
+    - `dir`: a folder that keeps results. Without it, local workers write nothing to disk. An item runs again
+      if the code, or a file, variable or package that its call used, has changed.
+    - `depends_on`: more files or folders that results are made from, such as those that only C code reads.
+    - `reuse`: `"same-code"`, or `"always"` to keep results although their code or sources have changed.
     - `executor`: `"local"`, `"slurm"`, `"kubernetes"` or an executor, with keywords such as `image`.
       `"inline"` makes the calls in this thread, one at a time, for a debugger.
     """

@@ -45,6 +45,7 @@ class CallOptions(JobOptions, total=False):
     retry_on: RetryOn | None
     gpus: Sequence[int | str] | None
     reuse: Literal["same-code", "always"]
+    depends_on: Sequence[str | os.PathLike[str]]
     executor: Literal["local", "inline", "kubernetes", "slurm"] | Executor
 
 
@@ -78,6 +79,11 @@ def _is_list_of(*kinds: type) -> Callable[[object], bool]:
     )
 
 
+def _are_paths(value: object) -> bool:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return is_list and all(isinstance(each, str | os.PathLike) and each for each in value)  # type: ignore[attr-defined]
+
+
 def _is_executor(value: object) -> bool:
     return value in _EXECUTORS or (hasattr(value, "launch") and not isinstance(value, type))
 
@@ -95,6 +101,7 @@ _CHECKS: dict[str, tuple[str, Callable[[Any], bool]]] = {
         "a list of device ids",
         lambda ids: ids is None or (_is_list_of(int, str)(ids) and len(ids) > 0),
     ),
+    "depends_on": ("a list of paths", _are_paths),
     "output_prefix": ("a path", lambda value: isinstance(value, str | os.PathLike | None)),
     "pod_template": ("a path", lambda value: isinstance(value, str | os.PathLike | Mapping | None)),
     "partition": ("text", lambda value: isinstance(value, str | None)),

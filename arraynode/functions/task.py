@@ -22,6 +22,7 @@ import cloudpickle
 from arraynode.core.task import PackedFunction, Task
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.packing.packer import Packer
+from arraynode.functions.worker.own_code import package_of
 from arraynode.functions.worker.typed_call import CallShape, TypedCall
 from copilot.formats.layout import PROGRAM_FILE
 
@@ -37,7 +38,7 @@ versions = {version} + sys.version_info[:2]
 if versions[:2] != versions[2:]:
     sys.exit("it was packed by Python %d.%d, and its jobs have Python %d.%d" % versions)
 from arraynode.functions.worker.resident import CallShape, serve
-serve({shape!r}, {packed_file!r})
+serve({shape!r}, {packed_file!r}, {home!r})
 """
 # A user's module may import a part of arraynode that the program lacks, and that is installed.
 _JOIN_INSTALLED = b"\n__path__ = __import__('pkgutil').extend_path(__path__, __name__)\n"
@@ -62,7 +63,7 @@ def task_of(f: Callable[..., Any], setup: Callable[[], Any] | None, constants: M
         raise ValueError(f"{name}() carries {size >> 20:,} MB, and the limit is {MAX_BYTES >> 20}: {advice}")
     digest = hashlib.sha256(ascii((shape, sorted(Fingerprint(f, setup).parts.items()))).encode()).hexdigest()
     files = {str(each): Path(each.path).read_bytes() for each in shared}
-    files |= {_PACKED_FILE: package, PROGRAM_FILE: _program(shape)}
+    files |= {_PACKED_FILE: package, PROGRAM_FILE: _program(shape, package_of(f))}
     function = PackedFunction(name, digest, defaults, files, partial(TypedCall, shape, f, setup))
     return Task(inputs=shape.inputs, outputs=shape.outputs, constants=dict(constants), function=function)
 
@@ -131,8 +132,8 @@ def _type_of(hint: Any, place: str) -> str:
     raise ValueError(f"{place} has the type {inspect.formatannotation(hint)}: {_ADVICE}")
 
 
-def _program(shape: CallShape) -> bytes:
-    main = _MAIN.format(version=sys.version_info[:2], shape=shape, packed_file=_PACKED_FILE)
+def _program(shape: CallShape, home: str) -> bytes:
+    main = _MAIN.format(version=sys.version_info[:2], shape=shape, packed_file=_PACKED_FILE, home=home)
     with zipfile.ZipFile(data := io.BytesIO(_library()), "a") as archive:
         archive.writestr("__main__.py", main)
     return data.getvalue()

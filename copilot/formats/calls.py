@@ -60,7 +60,21 @@ class Kind(enum.IntEnum):
     """A call has drawn from the captured generator whose number is `index`. A journal keeps this."""
     HELD = 21
     """As RETURNED_MANY, but the list is marshalled, which is quicker. This is never stored."""
+    SOURCES = 22
+    """A *state* of one worker's shared sources, with its id shown.
 
+    The body is JSON: the id of the state before it, and by label each stamp that is new, or null for a source
+    that is taken back. The empty id stands for no sources.
+    """
+    MADE_FROM = 23
+    """Comes before the results from `index` on, as many as `attempt` says. The body is their state's id.
+
+    What is shown, if anything, is JSON: the stamps of the files that the item names.
+    """
+
+
+UNCHECKED = b"unchecked"
+"""In place of a state's id, for a result that was stored before sources were observed."""
 
 FAILURES = frozenset({Kind.RAISED, Kind.UNSENDABLE, Kind.DIED})
 RESULTS = frozenset({Kind.RETURNED, Kind.RETURNED_MANY, Kind.HELD})

@@ -22,6 +22,7 @@ class AttemptRun:
     def __init__(self, control: JobControl, place: Workplace, steps: Steps, index: int, number: int) -> None:
         self._control, self._place, self._steps = control, place, steps
         self._index, self._number = index, number
+        self._call: FunctionCall | None = None
 
     def run(self, *, may_have_begun: bool, read_up_to: int) -> Record | None:
         """Return how the attempt ended, or None if it was stopped before its task began.
@@ -74,7 +75,9 @@ class AttemptRun:
                 self._place.wipe(self._index, self._number)
         execution.clear_folders()
         if self._steps.function:
-            call = FunctionCall(self._place, execution, self._control, self._steps, self._index, self._number)
+            self._call = call = FunctionCall(
+                self._place, execution, self._control, self._steps, self._index, self._number
+            )
             call.prepare(self._steps.row(self._index, read_up_to))
             execution.checkpoint.restore()
             return call.run
@@ -108,7 +111,10 @@ class AttemptRun:
         if isinstance(record, Commit):
             # The result of a task that declares no output is its stdout.
             printed = {} if self._steps.outputs else {STDOUT_FILE: execution.stdout.checksum}
-            record = evolve(record, span=execution.span, files={**record.files, **printed})
+            made_from = self._call.made_from if self._call else None
+            record = evolve(
+                record, span=execution.span, files={**record.files, **printed}, made_from=made_from
+            )
         elif not is_stopped:
             record = evolve(record, span=execution.span)
         try:

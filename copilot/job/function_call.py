@@ -23,6 +23,7 @@ from copilot.job.process import follow_in_time
 from copilot.job.resident import Resident
 from copilot.job.steps import Steps
 from copilot.job.workplace import Execution, Workplace
+from copilot.sources.observer import MadeFrom
 
 _CAUSE_LENGTH = 200
 _KILLED = {code for each in (signal.SIGKILL, signal.SIGTERM) for code in (-each, 128 + each)}
@@ -45,6 +46,8 @@ class FunctionCall:
         self._place, self._execution, self._control, self._steps = place, execution, control, steps
         self._function, self._index, self._number = steps.function, index, number
         self._request = f"{execution.inputs}/call.json"
+        self.made_from: MadeFrom | None = None
+        """What the resident saw the call use, once the call has returned."""
 
     def prepare(self, row: Mapping[str, Any]) -> None:
         """Fetch the function and the item's files, and write down the call."""
@@ -79,6 +82,7 @@ class FunctionCall:
                 resident.ask(self._request)
                 follow, is_over = partial(resident.follow, control), partial(_is_over, resident)
                 follow_in_time(follow, is_over, control, resident.logs, execution.show)
+                self.made_from = resident.made_from() if resident.answer == "" else None
             if is_late := not _is_over(resident):
                 resident.process.terminate()
         finally:

@@ -6,9 +6,12 @@ Its program is `arraynode/functions/worker/resident.py`. The two talk in lines, 
               If the pipe ends before that line, the copilot has died, and the resident kills itself
     answers   from it, once it is set up and after each call: an empty line, or the cause of a failure
 
+Before it answers a call, it brings the file `made-from` beside the pipes up to date with that call's sources.
+
 Its stdout and stderr last as long as it does, and go to the logs of whichever attempt it serves.
 """
 
+import json
 import os
 import select
 import tempfile
@@ -20,6 +23,7 @@ from typing import Protocol
 from copilot.job import scratch
 from copilot.job.control import JobControl
 from copilot.job.logs import Log
+from copilot.sources.observer import MadeFrom
 
 Sinks = Sequence[Callable[[bytes], None]]
 """They take a process's stdout and its stderr."""
@@ -58,6 +62,7 @@ class Resident:
         with ExitStack() as stack:
             folder = tempfile.mkdtemp(prefix="resident-", dir=root)
             stack.callback(scratch.remove, folder)
+            self._made_from = f"{folder}/made-from"
             os.chmod(folder, os.stat(root).st_mode)  # In a pod, the resident is another user.
             self._calls, self._answers = (
                 _new_pipe(f"{folder}/{name}", stack) for name in ("calls", "answers")
@@ -71,6 +76,14 @@ class Resident:
     def ask(self, line: str) -> None:
         self.answer = None
         os.write(self._calls, os.fsencode(line) + b"\n")
+
+    def made_from(self) -> MadeFrom | None:
+        """The sources of the latest call. None from a pod's resident, or from an earlier release's."""
+        try:
+            with open(self._made_from, "rb") as file:
+                return MadeFrom.from_json(json.load(file))
+        except FileNotFoundError:
+            return None
 
     def follow(self, control: JobControl, seconds: float = _LOOK_SECONDS) -> None:
         """Wait at most that long for output, an answer, the exit or the control's wake-up, and take it in."""

@@ -135,7 +135,7 @@ class Observer:
         return None
 
     def confirmed_label(self, label: str, stamp: Stamp) -> Stamp | None:
-        """As `confirmed`, for any kind of source. Each answer stands for as long as this observer does."""
+        """As `confirmed`, for any kind of source. Each answer stands until `forget_verdicts`."""
         if (label, stamp) not in self._verdicts:
             if label.startswith(("variable:", "package:")):
                 verdict = stamp if stamp.content and self.stamp(label, stamp) == stamp else None
@@ -143,6 +143,10 @@ class Observer:
                 verdict = self.confirmed(stamp, self.look(label))
             self._verdicts[label, stamp] = verdict
         return self._verdicts[label, stamp]
+
+    def forget_verdicts(self) -> None:
+        """Make `confirmed_label` look at each source again."""
+        self._verdicts.clear()
 
     def changed(self, stamps: Stamps) -> list[str]:
         """The labels of those that no longer hold."""

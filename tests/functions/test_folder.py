@@ -57,8 +57,7 @@ def test_only_what_failed_runs_again(tmp_path):
     paths[0].write_text("first")
     with pytest.raises(FileNotFoundError):
         arraynode.map(Path.read_text, paths, parallelism=1, **options)
-    for path in paths:
-        path.write_text("second")
+    paths[1].write_text("second")
     assert arraynode.map(Path.read_text, paths, **options) == ["first", "second"]
     assert [result.attempts for result in arraynode.Run.open(options["dir"]).results()] == [1, 2]
 
@@ -70,7 +69,8 @@ def test_other_items_run_only_what_is_new(ledger, capsys):
     assert ledger.map([4, 3, 2, 1]) == ([8, 6, 4, 2], [4])
     assert list(islice(arraynode.imap(ledger.function(), [1, 5], dir=ledger.dir), 2)) == [2, 10]
     assert ledger.path.read_text().split() == ["4", "5"]
-    assert capsys.readouterr().err == ""
+    said = [line.rpartition(": ")[2] for line in capsys.readouterr().err.splitlines()]
+    assert said == [f"kept {each}; 1 item is new" for each in ("1 result", "3 results", "1 result")]
     assert len(list(ledger.dir.glob("data/*"))) == 2
 
 
@@ -95,14 +95,13 @@ def test_items_that_only_look_alike_are_not_confused(tmp_path):
 def test_an_edit_is_named_and_reuse_always_keeps_results_only_while_it_is_given(ledger, capsys):
     ledger.map([1, 2])
     assert ledger.map([1, 2, 3], factor=10, reuse="always") == ([2, 4, 30], [3])
-    assert capsys.readouterr().err == ""
+    assert "kept 2 results, 2 of them stale; the function changed" in capsys.readouterr().err
     assert ledger.map([1, 2, 3], factor=10) == ([10, 20, 30], [1, 2])
-    assert "other code made them" in capsys.readouterr().err
+    assert "kept 1 result; the code or the random numbers changed" in capsys.readouterr().err
     assert ledger.map([1], factor=5) == ([5], [1])
     [line] = capsys.readouterr().err.splitlines()
     assert "the function changed" in line
-    assert 'reuse="always"' in line
-    assert ledger.map([1, 2]) == ([2, 4], [])
+    assert ledger.map([1, 2], factor=10) == ([10, 20], [])
 
 
 def test_whatever_is_damaged_runs_again_and_is_never_wrong(ledger):
@@ -182,9 +181,9 @@ def test_the_sample_of_version_1_resumes_once_and_says_so(tmp_path, capsys):
     (folder / "sample.results").rename(folder / name)
     assert arraynode.map(str.upper, "xyz", dir=folder) == ["a", "Y", "c"]
     [line] = capsys.readouterr().err.splitlines()
-    assert "2 results of an older release, matched by their old fingerprint" in line
+    assert line.endswith("kept 2 results; 2 results of an earlier release cannot be checked")
     assert arraynode.map(str.upper, "xyz", dir=folder) == ["a", "Y", "c"]
-    assert capsys.readouterr().err == ""
+    assert "kept 3 results; 2 results of an earlier release" in capsys.readouterr().err
 
 
 def test_a_torn_or_damaged_record_of_version_1_is_missing(tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from copilot.formats.calls import Kind, Message, single
 from copilot.formats.documents import compact_json, parse_document
 
 VERSION = 1
+_OF_NO_CALL = (Kind.IMPORTED, Kind.SOURCES, Kind.DREW, Kind.LOGGED, Kind.WARNED)
 
 
 def note_keys(home: Path, parcel: int, keys: dict[int, str]) -> None:
@@ -43,26 +44,40 @@ class InheritedCalls:
                 del self.unclaimed[key]
         return is_there
 
-    def take(self, parcel: int, messages: list[Message]) -> list[Message]:
-        """Keep the results and prints of a parcel that has ended, and return what is of no one call."""
-        of_call = defaultdict(list)
+    def take(
+        self, parcel: int, messages: list[Message], holds: Callable[[Message | None], bool]
+    ) -> list[Message]:
+        """Keep the results and prints of a parcel that has ended, and return what is of no one call.
+
+        `holds` tells whether the sources of a result are unchanged. A stale result is dropped.
+        """
+        of_call, made_from = defaultdict(list), dict[int, Message]()
         for message in messages:
             if message.kind == Kind.RETURNED_MANY:
                 for index, value in enumerate(json.loads(message.body), message.index):
                     of_call[index].append(single(message, index, value))
+            elif message.kind == Kind.MADE_FROM:
+                made_from |= dict.fromkeys(range(message.index, message.index + message.attempt), message)
             elif message.kind in (Kind.RETURNED, Kind.STDOUT, Kind.STDERR):
                 of_call[message.index].append(message)
         for index, key in self.parcels.pop(parcel).items():
             has_result = any(each.kind == Kind.RETURNED for each in of_call[index])
-            self._answers[key].append(of_call[index] if has_result else [])
-        return [
-            each for each in messages if each.kind in (Kind.IMPORTED, Kind.DREW, Kind.LOGGED, Kind.WARNED)
-        ]
+            is_good = has_result and holds(made_from.get(index))
+            self._answers[key].append([made_from[index], *of_call[index]] if is_good else [])
+        return [each for each in messages if each.kind in _OF_NO_CALL]
 
     def settled(self) -> Iterator[tuple[int, int, list[Message]]]:
         """Each claim whose call has ended, with its messages. It has none if the call gave no result."""
         for key in self._claims.keys() & self._answers.keys():
             while self._claims[key] and self._answers[key]:
                 (index, attempt), messages = self._claims[key].pop(0), self._answers[key].pop(0)
-                yield index, attempt, [each._replace(index=index, attempt=attempt) for each in messages]
+                # The `attempt` of a record of sources counts its results.
+                yield (
+                    index,
+                    attempt,
+                    [
+                        each._replace(index=index, attempt=1 if each.kind == Kind.MADE_FROM else attempt)
+                        for each in messages
+                    ],
+                )
             del (self._answers if self._claims[key] else self._claims)[key]

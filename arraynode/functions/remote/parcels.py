@@ -18,6 +18,7 @@ from typing import Any
 from arraynode.background import overlapped
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
+from arraynode.functions.freshness import Freshness
 from arraynode.functions.packing.buffers import SharedFile, files_of
 from arraynode.functions.remote import jobs
 from arraynode.functions.remote.inherited import InheritedCalls, note_keys, noted_keys
@@ -53,10 +54,11 @@ class RemoteCalls:
         concurrency: int,
         pack: Callable[[range, int], list[Packed]],
         keys: Sequence[str],
+        freshness: Freshness,
         stack: ExitStack,
     ) -> None:
         self._home, self._files, self._concurrency = cluster.home, files, concurrency
-        self._pack, self._keys = pack, keys
+        self._pack, self._keys, self._freshness = pack, keys, freshness
         self._run, self._loop = stack.enter_context(jobs.hosted(cluster.home, cluster.executor))
         self._spec, self._news = self._run.spec, threading.Event()
         self._task, self._prefix = task_and_prefix(self._spec)
@@ -177,7 +179,8 @@ class RemoteCalls:
             if parcel.index in self._parcels:
                 messages += self._take(*self._parcels.pop(parcel.index), answers, cause)
             else:
-                messages += self._inherited.take(parcel.index, answers)
+                self._freshness.learn(answers)
+                messages += self._inherited.take(parcel.index, answers, self._freshness.holds)
         for index, attempt, answers in self._inherited.settled():
             messages += answers
             if not answers:

@@ -16,20 +16,11 @@ _OURS = tuple(f"{Path(__file__).parent.parent.parent.with_name(name)}/" for name
 
 
 class ImportWatcher:
-    """Listens to audit events, since `runpy` and `exec_module` leave no trace in `sys.modules`."""
+    """Is told of audit events, since `runpy` and `exec_module` leave no trace in `sys.modules`."""
 
     def __init__(self) -> None:
         self._loaded: deque[tuple[str, str]] = deque()
         self._seen: set[tuple[str, object]] = set()
-        note = self._note
-
-        def hook(event: str, arguments: tuple[Any, ...]) -> None:
-            if event == "exec" and isinstance(arguments[0], CodeType):
-                note(arguments[0].co_filename, arguments[0])
-            elif event in ("import", "ctypes.dlopen"):  # An import names a file only for a C extension.
-                note(str(arguments[event == "import"] or "<"), None)
-
-        sys.addaudithook(hook)
 
     def take(self) -> dict[str, str]:
         """The files loaded since the last call, named from `sys.path` so that a project can be moved."""
@@ -42,7 +33,8 @@ class ImportWatcher:
             pass
         return taken
 
-    def _note(self, file: str, code: CodeType | None) -> None:
+    def note(self, event: str, arguments: tuple[Any, ...]) -> None:
+        file, code = loaded_file(event, arguments)
         if file.startswith("<") or (file, code) in self._seen or not os.path.isfile(file):
             return
         self._seen.add((file, code))
@@ -52,6 +44,13 @@ class ImportWatcher:
             # The code that runs may be older than the file, when it comes from __pycache__.
             digest = code_digest(code) if code and path.suffix == ".py" else file_digest(path)
             self._loaded.append((str(name), digest))
+
+
+def loaded_file(event: str, arguments: tuple[Any, ...]) -> tuple[str, CodeType | None]:
+    """For one of `hooks.LOADS`. An import names a file only for a C extension, and "<" stands for none."""
+    if event != "exec":
+        return str(arguments[event == "import"] or "<"), None
+    return (arguments[0].co_filename, arguments[0]) if isinstance(arguments[0], CodeType) else ("<", None)
 
 
 def is_unchanged(name: str, digest: str) -> bool:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
-_OURS = ("arraynode", "copilot", "cloudpickle")
+OURS = ("arraynode", "copilot", "cloudpickle")
 
 
 def is_own_file(path: str) -> bool:
@@ -18,7 +18,13 @@ def is_own_file(path: str) -> bool:
 def is_own(module: ModuleType) -> bool:
     scope = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
     name, file = scope.get("__name__", ""), scope.get("__file__")
-    return name == "__main__" or (bool(file) and is_own_file(str(file)) and name.split(".")[0] not in _OURS)
+    return name == "__main__" or (bool(file) and is_own_file(str(file)) and name.split(".")[0] not in OURS)
+
+
+def package_of(function: object) -> str:
+    """The package that defines a function, which counts as the user's even if it is installed."""
+    package = str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0]
+    return "" if package in sys.stdlib_module_names else package
 
 
 def own_modules() -> dict[str, ModuleType]:

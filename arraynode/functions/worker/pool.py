@@ -59,6 +59,8 @@ class _PoolMember:
     has_suspect: bool = False
     chunk_size: int = 1
     chunk_began: float = 0.0
+    state: bytes = b""
+    """The id of the shared sources that its latest answer had. The results that it holds have the same."""
 
     @property
     def in_hand(self) -> Collection[int]:
@@ -234,6 +236,7 @@ class WorkerPool:
             elif kind in (Kind.AWAITS, Kind.EXITING):
                 worker.is_async, worker.is_exiting = kind == Kind.AWAITS, kind == Kind.EXITING
             else:
+                worker.state = message.body if kind == Kind.MADE_FROM else worker.state
                 keep(message)
         if had_some and not worker.in_hand:
             self._capacity.recover()
@@ -243,12 +246,19 @@ class WorkerPool:
             )
 
     def _take_many(self, worker: _PoolMember, message: Message) -> None:
-        """The first of these results may have been read from the worker's memory already."""
+        """The first of these results may have been read from the worker's memory already.
+
+        Results that were read there ahead of an earlier answer are left, and are read again later.
+        """
         chunk, stop = worker.chunk, message.index + message.attempt
-        if stop - 1 in chunk:
+        if message.index <= chunk.start and stop - 1 in chunk:
             known, worker.chunk = chunk.start - message.index, range(stop, chunk.stop)
             if known or self._settings.is_kept:
                 message = many(chunk.start, marshal.loads(message.body)[known:], message.started_at)
+            if self._settings.watching:
+                self._messages.append(
+                    Message(Kind.MADE_FROM, message.index, message.attempt, body=worker.state)
+                )
             self._messages.append(message)
 
     def _check(self, worker: _PoolMember) -> None:

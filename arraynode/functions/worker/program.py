@@ -28,10 +28,12 @@ from arraynode.functions.worker.forwarding import all_handlers, forward_to_calle
 from arraynode.functions.worker.generators import CapturedGenerator, Loaded, begin_call, call_on_trial
 from arraynode.functions.worker.held_results import MARSHAL_VERSION, PLAIN, HeldResults
 from arraynode.functions.worker.imports import ImportWatcher
+from arraynode.functions.worker.named_files import names_a_file
 from arraynode.functions.worker.outbox import NO_CALL, Outbox, current_call
 from arraynode.functions.worker.settings import SCALARS, Packed, Pickled, Settings, Submitted
 from arraynode.functions.worker.surroundings import after_import
 from arraynode.functions.worker.unpacking import Unpacker
+from arraynode.functions.worker.watcher import SourceWatcher
 from copilot.formats.calls import Kind
 from copilot.formats.shown import show
 from copilot.limits.capacity import threads_within_limit
@@ -58,6 +60,7 @@ class _Call(NamedTuple):
     generators: Sequence[CapturedGenerator] = ()
     reads_state: bool = False
     is_async: bool = False
+    item: object = None
 
 
 class _CallServer:
@@ -74,10 +77,15 @@ class _CallServer:
         self._on_threads: set[Future[None]] = set()
         self._loop_thread: LoopThread | None = None
         self._starting_loop = threading.Lock()
+        # An audit hook slows down quick calls.
+        self._watcher = SourceWatcher(settings.watching) if settings.watching else None
+        self._imports = ImportWatcher()
 
     def load(self) -> bool:
         if key := self._settings.authkey:
             after_import("multiprocessing", lambda module: setattr(module.current_process(), "authkey", key))
+        if self._watcher:
+            self._watcher.start()
         try:
             with warnings.catch_warnings(record=True) as warned:
                 unpacker = self._unpacker = Unpacker(self._settings.function, self._settings.folder)
@@ -87,8 +95,8 @@ class _CallServer:
             error = pickle.UnpicklingError(f"the function cannot be unpickled: {describe(cause)}")
             self._send(Kind.REFUSED, body=pickle.dumps(error), shown=trace_of(cause))
             return False
-        # The caller's fingerprint covers what is loaded until now. The watcher slows down quick calls.
-        self._imports = ImportWatcher() if self._settings.is_kept else None
+        if self._watcher:  # The caller's fingerprint covers the code that is loaded until now.
+            self._watcher.on_load = self._imports.note
         self._follow_listeners()
         for each in warned:
             if each.category is RuntimeWarning:  # The caller's own imports have given the other warnings.
@@ -134,6 +142,7 @@ class _CallServer:
         settings, done = self._settings, 0
         is_watched = attempt or self._limiter or settings.timeout_seconds or self._unpacker.generators()
         is_plain = not is_watched and set(map(type, items)).isdisjoint((Pickled, Submitted))
+        is_plain = is_plain and not (self._watcher and names_a_file(items))
         while done < len(items):
             if done and time.time() > deadline:
                 self._send(Kind.PAUSED)
@@ -146,11 +155,12 @@ class _CallServer:
                 done += 1
 
     def _call_quickly(self, first: int, items: Iterable[Any]) -> int:
-        """Go on until a call is slow, fails, or has a result that cannot be held. Returns their number."""
+        """Go on until a call is slow, fails, meets a new source or cannot be held. Returns their number."""
         function, made, held = self._unpacker.function, self._unpacker.made, self._held
         function = partial(function, *made) if made else function
         write, header, dumps, clock = held.memory.write, held.header, marshal.dumps, time.time
         spreads, is_kept, count = self._settings.spreads, self._settings.is_kept, 0
+        news = self._watcher.news if self._watcher else None
         held.begin(first)
         began = started_at = clock()
         try:
@@ -158,7 +168,7 @@ class _CallServer:
                 if is_kept:
                     current_call.set((first + count, 0))
                 result = function(*item) if spreads else function(item)
-                if (now := clock()) - started_at > _TRIVIAL_SECONDS or type(result) not in PLAIN:
+                if (now := clock()) - started_at > _TRIVIAL_SECONDS or type(result) not in PLAIN or news:
                     break
                 try:
                     write(dumps(result, MARSHAL_VERSION))
@@ -198,9 +208,8 @@ class _CallServer:
             return None
         make = partial(call, *unpacker.made, *arguments, **dict(keywords))
         is_async = self._settings.concurrency > 1 and _is_async(call)
-        return _Call(
-            index, attempt, make, unpacker.generators(function, given), function.reads_state, is_async
-        )
+        generators = unpacker.generators(function, given)
+        return _Call(index, attempt, make, generators, function.reads_state, is_async, given.value)
 
     def _value_of(self, packed: Packed) -> Loaded:
         return self._unpacker.load(packed) if type(packed) is Pickled else Loaded(packed, [], False)
@@ -279,6 +288,8 @@ class _CallServer:
         self._mark(call.index, call.attempt)
         if self._settings.concurrency > 1:
             self._note_draws(call)  # Those of the calls that run beside it.
+        if self._watcher:
+            self._watcher.begin_call(call.item)
         begin_call(call.generators, key)
         if self._settings.timeout_seconds:
             self._send(Kind.STARTED, call.index)
@@ -302,6 +313,7 @@ class _CallServer:
             return
         shown = show(result, abridged=len(body) > _MAX_SHOWN_BYTES) if self._settings.is_kept else b""
         self._end_call(seconds)
+        self._report_sources(index)
         self._send(Kind.RETURNED, index, attempt, started_at, seconds, body, shown)
 
     def _fail(self, kind: Kind, index: int, attempt: int, started_at: float, error: BaseException) -> None:
@@ -314,7 +326,13 @@ class _CallServer:
             error = RuntimeError(f"the function raised {error!r}")
         body = self._unpacker.dump_error(error)
         self._end_call(seconds)
+        if kind != Kind.REFUSED:
+            self._report_sources(index)
         self._send(kind, index, attempt, started_at, seconds, body, shown)
+
+    def _report_sources(self, index: int) -> None:
+        if self._watcher:
+            self._watcher.report(index, lambda message: self._send(*message))
 
     def _send_held(self, started_at: float) -> None:
         self._end_call()
@@ -325,7 +343,7 @@ class _CallServer:
         """Send all that comes before an answer: what was printed, and which files were imported."""
         self._outbox.end_call()
         self._was_trivial = seconds <= _TRIVIAL_SECONDS
-        if self._imports and (files := self._imports.take()):
+        if files := self._imports.take():
             self._send(Kind.IMPORTED, body=json.dumps(files).encode())
 
     @property

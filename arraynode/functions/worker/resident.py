@@ -10,13 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from arraynode.functions.worker.generators import begin_call, call_on_trial
+from arraynode.functions.worker.task_sources import TaskSources
 from arraynode.functions.worker.typed_call import CallShape, TypedCall
 from arraynode.functions.worker.unpacking import Unpacker
 from copilot.formats.output_files import UnwritableOutput, open_to_all, write_outputs
 from copilot.formats.types import Signature
 
 
-def serve(shape: CallShape, packed_file: str) -> None:
+def serve(shape: CallShape, packed_file: str, home: str = "") -> None:
     program, folder = sys.argv
     # The interpreters that the function starts must find this same code.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (program, os.environ.get("PYTHONPATH"))))
@@ -25,9 +26,11 @@ def serve(shape: CallShape, packed_file: str) -> None:
     answers, calls = os.open(f"{folder}/answers", os.O_RDWR), os.open(f"{folder}/calls", os.O_NONBLOCK)
     os.set_blocking(calls, True)
     failure, types = "the function cannot be loaded", Signature.parse({}, shape.outputs).outputs
+    sources = TaskSources(shape, program, folder, home, is_on_pod=kills_file is not None)
     try:
         unpacker = Unpacker(Path(program).with_name(packed_file).read_bytes(), os.path.dirname(program))
         failure = "the function's setup failed"
+        sources.note_loaded()
         call = TypedCall(shape, unpacker.function, unpacker.setup)
         unpacker.keep([call])
     except Exception as error:
@@ -44,6 +47,7 @@ def serve(shape: CallShape, packed_file: str) -> None:
         key = int(variables["ARRAYNODE_INDEX"]), int(variables["ARRAYNODE_ATTEMPT"])
         generators, make = unpacker.generators(), partial(call, request["arguments"])
         is_on_trial = is_on_trial and not any(each.has_drawn for each in generators)
+        sources.begin_call(request["arguments"], variables)
         try:
             begin_call(generators, None if is_on_trial else key)
             outputs = call_on_trial(generators, key, make) if is_on_trial else make()
@@ -60,6 +64,7 @@ def serve(shape: CallShape, packed_file: str) -> None:
             open_to_all(variables["ARRAYNODE_CHECKPOINT"])
         if _count(kills_file) != kills:
             os._exit(128 + signal.SIGKILL)
+        sources.end_call()
         _answer(answers, cause)
 
 

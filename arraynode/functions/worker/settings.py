@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from copilot.sources.stamps import Stamp
+
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 """Plain pickle is right for these, and several times as fast."""
 
@@ -28,6 +30,19 @@ Packed = Any
 """An item for a worker: a small scalar or a tuple of them, a `Pickled`, or a `Submitted`."""
 
 
+class Watching(NamedTuple):
+    """How a worker observes the sources of its results."""
+
+    ours: tuple[str, ...] = ()
+    """Folders that hold no source."""
+    home: str = ""
+    """The function's own package, whose reads of variables count even if it is installed."""
+    given: tuple[tuple[str, Stamp], ...] = ()
+    """The caller's stamps of `depends_on`."""
+    only_variables: tuple[str, ...] | None = None
+    """Set where the caller cannot see the worker's files or packages: the variables that it gave."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     function: bytes
@@ -40,6 +55,8 @@ class Settings:
     """The result of `setup` is each call's first argument."""
     is_kept: bool = False
     """Answers go into a folder, so results are shown and prints are told apart by item."""
+    watching: Watching | None = None
+    """Set if a later call may use the results."""
     processes: int = 1
     concurrency: int = 1
     chunk_size: int | None = None

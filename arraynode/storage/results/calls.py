@@ -13,18 +13,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.storage.records.archive import Archive, LostResult, Stream
 from arraynode.storage.results.reading import Result, error_of
-from copilot.formats.calls import FAILURES, HEADER, Kind, Message, decode, read_blocks, single
+from copilot.formats.calls import FAILURES, HEADER, UNCHECKED, Kind, Message, decode, read_blocks, single
 from copilot.formats.documents import parse_document
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no sources."""
 _STREAMS: dict[Stream, int] = {"stdout": Kind.STDOUT, "stderr": Kind.STDERR}
 
 
@@ -58,7 +59,9 @@ class CallJournal(Archive):
         self.size = self.end = 0
         """How many items it holds, and where its last sound block ends."""
         self.has_borrowed = False
-        self._results = array("Q")
+        self.version = VERSION
+        self._results, self._made_from, self._states = array("Q"), array("Q"), array("Q")
+        self._sources_at = lru_cache(1)(self._message)
         self._items: list[tuple[int, int]] = []
         self._failures: dict[tuple[int, int], int] = {}
         self._prints: defaultdict[tuple[int, int, int], list[int]] = defaultdict(list)
@@ -103,6 +106,21 @@ class CallJournal(Archive):
     def all_results(self) -> Iterator[Message]:
         """As they were stored, some of them many to a message."""
         return map(self._message, filter(None, dict.fromkeys(self._results)))
+
+    def made_from(self, index: int) -> Message | None:
+        """The sources of a result, or None if they are lost."""
+        return self._sources(self._made_from[index])
+
+    def all_made_from(self) -> Iterator[Message | None]:
+        return map(self._sources, dict.fromkeys(compress(self._made_from, self._results)))
+
+    def states(self) -> Iterator[Message]:
+        return map(self._message, self._states)
+
+    def _sources(self, place: int) -> Message | None:
+        if self.version == 1:
+            return Message(Kind.MADE_FROM, body=UNCHECKED)
+        return self._sources_at(place) if place else None
 
     def row(self, index: int) -> dict[str, Any]:
         if index >= self.size:
@@ -158,18 +176,28 @@ class CallJournal(Archive):
             self._prints[index, attempt, kind].append(place)
         elif kind == Kind.RETURNED_MANY:
             self._results[index : index + attempt] = array("Q", [place]) * attempt
+        elif kind == Kind.MADE_FROM:
+            self._made_from[index : index + attempt] = array("Q", [place]) * attempt
+        elif kind == Kind.SOURCES:
+            self._states.append(place)
         elif kind == Kind.ITEMS:
             self._items.append((index, place))
             self._results.extend(repeat(0, attempt))
+            self._made_from.frombytes(bytes(self._made_from.itemsize * attempt))
             self.size += attempt
-        elif kind == Kind.IMPORTED:
+        else:
+            self._note_of_code(kind, index, place)
+
+    def _note_of_code(self, kind: int, index: int, place: int) -> None:
+        if kind == Kind.IMPORTED:
             for file, digest in json.loads(self._message(place).body).items():
                 # A file that changed between two workers' imports matches no version of itself.
                 self.imports[file] = digest if self.imports.get(file, digest) == digest else ""
         elif kind == Kind.DREW:
             self.drawn.add(index)
         elif kind == Kind.CODE:
-            self.code = parse_document(self._message(place).body, self.prefix, VERSION)["parts"]
+            document = parse_document(self._message(place).body, self.prefix, VERSION, 1)
+            self.code, self.version = document["parts"], document["version"]
 
     def _with_values(self, place: int) -> tuple[Message, list[Any]]:
         message = self._message(place)
