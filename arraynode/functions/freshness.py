@@ -13,7 +13,7 @@ from copilot.sources.stamps import Stamp
 _DAMAGED = ("the record of sources",)
 _ENOUGH_CHANGES = 8
 """A state with this many changes is stale whatever follows it, and a line names fewer."""
-_QUICK_CHECK_SECONDS = 0.01
+_MANY_STATES = 1000
 _REST_PER_CHECK = 10
 
 
@@ -55,8 +55,8 @@ class Freshness:
                     self._states[message.shown] = _SharedState(parent.encode(), stamps)
 
     def look_again(self) -> None:
-        """Sources may change while a stream or a pool is open. A slow check is repeated less often."""
-        rest = _REST_PER_CHECK * self._check_seconds * (self._check_seconds > _QUICK_CHECK_SECONDS)
+        """Sources may change while a stream or a pool is open. A very long chain is checked less often."""
+        rest = _REST_PER_CHECK * self._check_seconds * (len(self._changed) > _MANY_STATES)
         if time.monotonic() >= self._checked_at + rest:
             self._observer.forget_verdicts()
             self._changed, self._check_seconds = {}, 0.0

@@ -195,13 +195,22 @@ def test_items_that_differ_or_cannot_be_read_get_other_keys():
     assert keys[-1] == keys[0]
 
 
+WATCH_IMPORTS = """
+from arraynode.functions.worker.imports import ImportWatcher
+from arraynode.functions.worker.watcher import SourceWatcher, Watching
+watcher, sources = ImportWatcher(), SourceWatcher(Watching())
+sources.on_load = watcher.note
+sources.start()
+"""
+
+
 def test_files_that_a_worker_loads_are_checked_on_disk(tmp_path, monkeypatch):
     files = ["by_name.py", "by_path.py", "by_spec.py"]
     for file in files:
         (tmp_path / file).write_text("class A: n = 1")
     imports = run(
-        "import importlib.util as u, json, runpy\nfrom arraynode.functions.worker.imports import *\n"
-        "watcher = ImportWatcher()\nimport by_name, csv, cloudpickle\nrunpy.run_path('by_path.py')\n"
+        f"import importlib.util as u, json, runpy\n{WATCH_IMPORTS}"
+        "import by_name, csv, cloudpickle\nrunpy.run_path('by_path.py')\n"
         "s = u.spec_from_file_location('m', 'by_spec.py')\ns.loader.exec_module(u.module_from_spec(s))\n"
         "print(json.dumps(watcher.take()))",
         cwd=tmp_path,
@@ -221,7 +230,7 @@ def test_an_own_extension_counts_by_its_file(tmp_path):
     if not built:
         pytest.skip("this Python has no extension to copy")
     script = (
-        "import json\nfrom arraynode.functions.worker.imports import *\nwatcher = ImportWatcher()\n"
+        f"import json\n{WATCH_IMPORTS}"
         "from _statistics import _normal_dist_inv_cdf as g\nloaded = watcher.take()\n"
         "from arraynode.functions.fingerprint import *\n"
         "print(json.dumps([Fingerprint(lambda x: g(x), None).parts, loaded]))"

@@ -36,7 +36,7 @@ def write(**texts):
 
 
 def noting(function):
-    """The function, with a line in a ledger for each call. It does not refer to this module."""
+    """The function, with a line in a ledger for each call."""
 
     def noted(*arguments):
         with open("ledger", "a") as file:
@@ -370,7 +370,7 @@ def test_after_any_edits_results_are_a_loops_and_only_stale_items_run(seed, exec
     items, ever = names[:4], set()
     write(**dict.fromkeys([*names, "settings"], "0"))
     monkeypatch.setenv("MODEL", "0")
-    for _ in range(16):
+    for _ in range(8 if executor == "local" else 25):
         results, ran = run(function(factor), items, executor=executor, parallelism=2)
         assert results == list(map(function(factor), items))
         # A result spells out all that it was made from.

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from arraynode.functions.worker.own_code import is_own_file
+from arraynode.functions.worker.own_code import OURS, is_own_file
 
 _OURS = tuple(f"{Path(__file__).parent.parent.parent.with_name(name)}/" for name in ("arraynode", "copilot"))
 
@@ -41,6 +41,8 @@ class ImportWatcher:
         path = Path(os.path.abspath(file))
         if is_own_file(str(path)) and not str(path).startswith(_OURS):
             name = next((path.relative_to(root) for root in _roots() if path.is_relative_to(root)), path)
+            if name.parts[0] in OURS:  # A job runs our code from an archive, beside an editable install.
+                return
             # The code that runs may be older than the file, when it comes from __pycache__.
             digest = code_digest(code) if code and path.suffix == ".py" else file_digest(path)
             self._loaded.append((str(name), digest))
