@@ -1,5 +1,6 @@
 """`submit(refresh=True)`, and the retry of a map whose upstream has changed."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -151,3 +152,35 @@ def test_an_edited_function_is_a_changed_source():
             [3],
             [2],
         ]
+
+
+@pytest.mark.parametrize("cache", [None, "cache"])
+def test_a_function_runs_again_after_a_file_or_a_variable_that_it_read_has_changed(monkeypatch, cache):
+    def read(name: str) -> str:
+        with open("ran", "a") as ran:
+            ran.write(name)
+        return Path(name).read_text() + Path("c").read_text() + os.environ["MODEL"]
+
+    def request():
+        Path("ran").write_text("")
+        name = f"m{len(host.runs())}" if cache else "m"
+        spec = ArraySpec(
+            name=name,
+            task=Task.from_function(read),
+            items={"name": ["a", "b"]},
+            output_prefix=name,
+            cache=cache,
+        )
+        (run := host.submit(spec, refresh=True)).wait()
+        return list(run.outputs("result")), sorted(Path("ran").read_text())
+
+    monkeypatch.setenv("MODEL", "1")
+    with LocalExecutor() as executor, Host(executor) as host:
+        assert request() == (["ac1", "bc1"], ["a", "b"])
+        assert request() == (["ac1", "bc1"], [])
+        Path("a").write_text("A")
+        assert request() == (["Ac1", "bc1"], ["a"])
+        Path("c").write_text("C")
+        assert request() == (["AC1", "bC1"], ["a", "b"])
+        monkeypatch.setenv("MODEL", "2")
+        assert request() == (["AC2", "bC2"], ["a", "b"])
