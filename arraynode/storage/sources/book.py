@@ -17,7 +17,7 @@ from arraynode.core.status import Status, Subtask
 from arraynode.storage.inputs.staging import given_table, outdated_copies, task_and_prefix
 from arraynode.storage.records.archive import Archive, LostResult
 from arraynode.storage.scan import FailureLimit, Scan
-from arraynode.storage.sources.named import FUNCTION, INDEX, UNCHECKED, HostObserver, NamedPath, TaskSources
+from arraynode.storage.sources.named import FUNCTION, INDEX, UNCHECKED, HostObserver, NamedPath, NamedSources
 from arraynode.storage.sources.pages import (
     PAGE_LENGTH,
     Opening,
@@ -48,7 +48,7 @@ class SourceBook:
     def __init__(
         self, spec: ArraySpec, status: Status, surroundings: Surroundings, *, is_read_only: bool = False
     ) -> None:
-        self.named, self.surroundings = TaskSources(spec, surroundings), surroundings
+        self.named, self.surroundings = NamedSources(spec, surroundings), surroundings
         self._spec, self._inherited = spec, status
         self._task, self._prefix = task_and_prefix(spec)
         folder = layout.sources_folder(self._prefix, status.renewal)

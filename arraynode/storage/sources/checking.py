@@ -12,8 +12,8 @@ from arraynode.storage.sources.named import (
     UNCHECKED,
     HostObserver,
     NamedPath,
+    NamedSources,
     Row,
-    TaskSources,
 )
 from arraynode.storage.surroundings import Surroundings
 from copilot import storage
@@ -56,7 +56,7 @@ class Checker:
         written: Container[str] = (),
         facts: Mapping[str, str] | None = None,
     ) -> None:
-        self._named, self._observer = TaskSources(spec, surroundings), HostObserver(spec, surroundings)
+        self._named, self._observer = NamedSources(spec, surroundings), HostObserver(spec, surroundings)
         self._paths, self._written = self._named.shared(constants), written
         self._facts = {FUNCTION: task_and_prefix(spec)[0].digest, **(facts or {})}
         owned = surroundings.added_variables(spec) if surroundings.owns_variables else ()

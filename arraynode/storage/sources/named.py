@@ -62,7 +62,7 @@ class HostObserver(Observer):
         return super().look_at(storage.local_path(named.path), named.kind == "dir")
 
 
-class TaskSources:
+class NamedSources:
     """Elsewhere than on the host's own machine, only the inputs with types and `depends_on` can be seen."""
 
     def __init__(self, spec: ArraySpec, surroundings: Surroundings) -> None:
