@@ -52,7 +52,8 @@ class LookUp:
     def open(self, spec: ArraySpec, scan: Scan) -> None:
         """Stamp the shared sources, and say if the successes that the map has already are stale."""
         status = self._inherited
-        self.book.open(scan, () if status.has_begun else self._shelf.written)
+        shelf = Shelf() if status.has_begun else self._shelf
+        self.book.open(scan, shelf.written, shelf.changed_under_attempts())
         if status.counts()[SubtaskPhase.SUCCEEDED] and not self._has_looked:
             self._has_looked = True
             tally = tally_of_successes(self.book, spec, status, scan, keeps_stale=True)

@@ -20,6 +20,7 @@ _BUILT_IN = re.compile(
 _WRITES_ITS_OPERANDS = ("tee", "touch")
 _VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)|(?<![\w./-])([A-Z][A-Z0-9_]+)(?![\w=./-])")
 _QUOTED = re.compile(r"""["']([^"'\s\0]+)["']""")
+_LISTED = re.compile(r"([^=,]+(?=,)|(?<=,)[^=,]+)")
 
 _Marked = tuple[str, Sequence[Placeholder]]
 """A word with a MARK for each placeholder, and those placeholders."""
@@ -70,56 +71,75 @@ class Naming:
     programs: list[str] = Factory(list)
     words: list[CommandWord] = Factory(list)
     """Those that are written to are left out."""
+    written: list[CommandWord] = Factory(list)
     targets: set[str] = Factory(set)
     """The inputs that are only written to."""
     variables: list[str] = Factory(list)
 
 
 def named_by(argv: Sequence[str], signature: Signature) -> Naming:
-    parsed, naming = [parse(word, signature) for word in argv], Naming()
+    parsed, found = [parse(word, signature) for word in argv], Naming()
     scripts = dict(shell_scripts([text for text, _ in parsed]))
-    read, written = list[CommandWord](), list[CommandWord]()
-
-    def add_command(words: Sequence[_Marked], *, in_script: bool) -> None:
-        texts = [text for text, _ in words]
-        start = command_start(texts) if in_script else 0
-        places = [start + at for at in command_places(texts[start:])]
-        for text in (texts[at] for at in places):
-            if (
-                text
-                and not re.search(r"[\0$=]|^[-~]", text)
-                and not (in_script and _BUILT_IN.fullmatch(text))
-            ):
-                naming.programs.append(text)
-        writes_from = next(
-            (at for at in places if program_name(texts[at]) in _WRITES_ITS_OPERANDS), len(words)
-        )
-        for at, word in enumerate(words):
-            (written if at > writes_from else read).extend(_candidates(word, in_script))
-
-    add_command([("", []) if at in scripts else word for at, word in enumerate(parsed)], in_script=False)
+    _add_command(
+        found, [("", []) if at in scripts else word for at, word in enumerate(parsed)], in_script=False
+    )
     for at, shell in scripts.items():
-        script, placeholders = parsed[at]
-        by_place = dict(
-            zip((at for at, char in enumerate(script) if char == MARK), placeholders, strict=True)
+        _add_script(found, parsed[at], shell)
+    written = {word.spelling for word in found.written}
+    names = (each[1] or each[2] for text, _ in parsed for each in _VARIABLE.finditer(text))
+    return Naming(
+        programs=list(dict.fromkeys(found.programs)),
+        words=list({word.spelling: word for word in found.words if word.spelling not in written}.values()),
+        written=found.written,
+        targets=_path_inputs(found.written) - _path_inputs(found.words),
+        variables=list(dict.fromkeys(names)),
+    )
+
+
+def _add_command(found: Naming, words: Sequence[_Marked], *, in_script: bool) -> None:
+    texts = [text for text, _ in words]
+    start = command_start(texts) if in_script else 0
+    places = [start + at for at in command_places(texts[start:])]
+    for text in (texts[at] for at in places):
+        if text and not re.search(r"[\0$=]|^[-~]", text) and not (in_script and _BUILT_IN.fullmatch(text)):
+            found.programs.append(text)
+    writes_from = next((at for at in places if program_name(texts[at]) in _WRITES_ITS_OPERANDS), len(words))
+    for at, (text, placeholders) in enumerate(words):
+        (found.written if at > writes_from else found.words).extend(
+            _candidates((text, placeholders), in_script)
         )
-        for words, redirections in simple_commands(script, shell):
-            add_command([(text, _within(by_place, span)) for text, span in words], in_script=True)
-            for operator, (text, span) in redirections:
-                if operator[:2] not in ("<<", "<&"):
-                    (read if operator == "<" else written).extend(
-                        _candidates((text, _within(by_place, span)), True)
-                    )
-    spellings = {word.spelling for word in written}
-    naming.words = list({word.spelling: word for word in read if word.spelling not in spellings}.values())
-    naming.targets = _path_inputs(written) - _path_inputs(read)
-    names = (found[1] or found[2] for text, _ in parsed for found in _VARIABLE.finditer(text))
-    naming.programs, naming.variables = list(dict.fromkeys(naming.programs)), list(dict.fromkeys(names))
-    return naming
+        if at > 1 and texts[at - 1] == "-m" and "python" in texts[at - 2]:
+            found.words += _candidates((text.replace(".", "/") + ".py", placeholders), in_script)
+
+
+def _add_script(found: Naming, script: _Marked, shell: str) -> None:
+    marks = (at for at, char in enumerate(script[0]) if char == MARK)
+    by_place = dict(zip(marks, script[1], strict=True))
+    folder: _Marked | None = None
+    for command, redirections in simple_commands(script[0], shell):
+        _add_command(
+            found, words := [(text, _within(by_place, span)) for text, span in command], in_script=True
+        )
+        if len(words) == 2 and words[0][0] == "cd":
+            folder = words[1]
+        for operator, (text, span) in redirections:
+            target = text, _within(by_place, span)
+            if operator == "<":
+                words.append(target)
+                found.words += _candidates(target, True)
+            elif operator[:2] not in ("<<", "<&"):
+                found.written += _candidates(target, True)
+        found.words += _inside(folder, words) if folder else ()
 
 
 def _within(by_place: Mapping[int, Placeholder], span: range) -> list[Placeholder]:
     return [placeholder for at, placeholder in by_place.items() if at in span]
+
+
+def _inside(folder: _Marked, words: Sequence[_Marked]) -> Iterator[CommandWord]:
+    """After a `cd`, a word may name a file in that folder."""
+    for text, placeholders in words:
+        yield from _candidates((f"{folder[0]}/{text}", [*folder[1], *placeholders]), True)
 
 
 def _path_inputs(words: Sequence[CommandWord]) -> set[str]:
@@ -127,11 +147,13 @@ def _path_inputs(words: Sequence[CommandWord]) -> set[str]:
 
 
 def _candidates(word: _Marked, is_expanded: bool) -> Iterator[CommandWord]:
-    """The word, what follows its `=` as in `--config=a.txt`, and what it quotes as in `open('a.txt')`."""
+    """The word, and its parts as in `--config=a.txt`, `a.fq,b.fq` and `open('a.txt')`."""
     text, placeholders = word
     if text.count(MARK) != len(placeholders):  # A command was substituted, and is read by itself.
         return
-    for part in text, text.partition("=")[2], *_QUOTED.findall(text):
-        used = placeholders[len(placeholders) - part.count(MARK) :]
+    parts = [(0, text), (text.find("=") + 1, text.partition("=")[2])]
+    parts += ((found.start(1), found[1]) for each in (_QUOTED, _LISTED) for found in each.finditer(text))
+    for start, part in dict.fromkeys(parts):
+        used = placeholders[text.count(MARK, 0, start) :][: part.count(MARK)]
         if part and not part.startswith("-") and all(each.source in ("inputs", "index") for each in used):
             yield CommandWord(tuple(filter(None, interleave(part, used))), is_expanded)

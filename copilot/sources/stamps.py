@@ -87,17 +87,17 @@ def content_of(sighting: Sighting) -> str:
     return digests[0][1] if [name for name, _ in digests] == [""] else _digest(ascii(digests).encode())
 
 
-def has_only_grown(before: Stamp, now: Sighting) -> bool:
-    """Whether a file is what it was, with whole lines added."""
+def lines_added(before: Stamp, now: Sighting) -> int:
+    """How many whole lines a file has gained at its end. 0 if it has changed in any other way."""
     size = before.mark.partition(" ")[0]
-    if not (size.isdecimal() and len(now.files) == 1 and int(size) < min(now.files[0][2], HASHED_BYTES)):
-        return False
+    if not (size.isdecimal() and len(now.files) == 1 and int(size) < now.files[0][2] <= HASHED_BYTES):
+        return 0
     try:
         with open(now.files[0][1], "rb") as file:
             start = file.read(int(size))
+            return file.read().count(b"\n") if _digest(start) == before.content else 0
     except OSError:
-        return False
-    return start[-1:] in (b"", b"\n") and _digest(start) == before.content
+        return 0
 
 
 def _walk(

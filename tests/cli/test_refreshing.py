@@ -303,3 +303,30 @@ def test_an_unchanged_run_reads_no_input(run, monkeypatch):
         lambda path, *rest, **options: real(path if "/in/" not in str(path) else "", *rest, **options),
     )
     assert "nothing is run" in run("cat {{item}}").stderr
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_line_that_is_added_under_every_attempt_makes_no_log_of_a_file(cli, count):
+    script = "cat settings; echo >> started; until [ -e go ]; do sleep 0.02; done"
+    child = cli.start(flags := f"run --dir run --range {count} -j 2", "sh", "-c", script)
+    until(lambda: Path("started").exists() and len(Path("started").read_text()) == count)
+    with Path("settings").open("a") as file:
+        file.write("2\n")
+    cli.go()
+    child.wait()
+    assert cli(flags, "sh", "-c", script).stdout == "1\n2\n" * count
+
+
+def test_a_file_that_one_task_overwrites_costs_one_more_run_and_is_named(run):
+    Path("note.sh").write_text('date +%N > "$1"')
+    Path("last").write_text("none")
+    said = "".join(run("sh note.sh last", "--range 1").stderr for _ in range(4))
+    assert (ran(), said.count("the tasks seem to write last")) == (["0", "0"], 1)
+
+
+@pytest.mark.parametrize("script", ["cat {{item}} > out-{{item.name}}", "cp {{item}} out-{{item.name}}"])
+def test_an_undone_edit_does_not_bring_back_a_result_whose_file_was_overwritten(run, script):
+    for text in "a\n", "edited\n", "a\n":
+        Path("in/a").write_text(text)
+        run(script)
+    assert Path("out-a").read_text() == "a\n"

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from types import FunctionType, ModuleType
 
 from copilot.sources.observer import Observer
-from copilot.sources.stamps import ABSENT, Stamp, has_only_grown
+from copilot.sources.stamps import ABSENT, Stamp, lines_added
 
 _NUMBERS = frozenset({type(None), bool, int, float, bytes})
 _SEARCH_DEPTH, _SEARCH_WIDTH = 8, 20_000
@@ -95,6 +95,6 @@ class NamedFiles:
             # An edit that the call cannot have made is someone else's, and leaves the result stale.
             if now.mark == before.mark or not (may_have_edited or now.mark == ABSENT.mark):
                 stamps[label] = before
-            elif path in self.read or path in self.written or not has_only_grown(before, now):
+            elif path in self.read or path in self.written or not lines_added(before, now):
                 stamps[label] = observer.with_content(now)
         return stamps

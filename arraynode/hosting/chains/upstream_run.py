@@ -32,7 +32,7 @@ def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
     while True:
         if path.is_dir() and not is_vacant(os.fspath(path)):
             has_runner = lock.is_locked(path)
-            if not has_runner or ((path / STORE).is_file() and RunFolder(path).store.is_set_up()):
+            if not has_runner or ((path / STORE).is_file() and _has_its_items(RunFolder(path), deadline)):
                 break
         elif path.is_file() or (deadline and time.monotonic() > deadline):
             break
@@ -41,6 +41,12 @@ def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
             say(f"waiting: {path} is not set up yet")
         time.sleep(LOOK_SECONDS)
     return RunFolder.open(path)
+
+
+def _has_its_items(folder: RunFolder, deadline: float | None) -> bool:
+    """The runner of a map that is done may be about to bring that map up to date."""
+    is_overdue = deadline is not None and time.monotonic() > deadline
+    return folder.store.is_set_up() and (is_overdue or not folder.status.done)
 
 
 def outputs_of(place: Place, wanted: Collection[str]) -> dict[str, Outputs]:

@@ -32,12 +32,13 @@ from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.records import Commit, Span
-from copilot.sources.observer import MadeFrom, Stamps
+from copilot.sources.observer import MadeFrom, Stamps, described
 from copilot.sources.stamps import ABSENT, UNKNOWN, Sighting, Stamp
 
 log = logging.getLogger(__name__)
 
 LOST = MadeFrom({"record:the record of their sources": UNKNOWN}, {})
+_TAKEN_FOR_A_LOG = "%s: the tasks seem to write %s, so it is no source. If it is one, give --depends-on"
 _SCRIPT_BYTES = 1 << 20
 _BEGUN = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING, SubtaskPhase.SUCCEEDED)
 
@@ -81,7 +82,7 @@ class SourceBook:
                 stored = self._adopt(scan) if self._inherited.has_begun else Opening(-1, "", {})
             self._stored, self._writes = stored, Writes(set(stored.written))
 
-    def open(self, scan: Scan, written: Iterable[str] = ()) -> None:
+    def open(self, scan: Scan, written: Iterable[str] = (), suspects: Iterable[str] = ()) -> None:
         """Stamp the shared sources for the attempts that are to come."""
         with self._lock:
             self.load(scan)
@@ -98,6 +99,7 @@ class SourceBook:
                 for page in by_page(status.columns.phase.find(SubtaskPhase.SUCCEEDED.value)):
                     self.settled(status, page, scan)
             self.written.update(written)
+            self._writes.suspects.update(suspects)
             self.pages.write_opening(
                 opening := Opening(status.generation, observer.cwd, stamps, self.written)
             )
@@ -145,6 +147,8 @@ class SourceBook:
             written = set(self.written)
             found = dict(self._settle(status, unsettled, before, scan))
             if written != self.written:
+                for label in self.written - written:
+                    log.warning(_TAKEN_FOR_A_LOG, self._spec.name, described(label))
                 self._stored.written = self.written
                 self.pages.write_opening(self._stored)
             with self.pages.editing(number) as page:

@@ -1,5 +1,6 @@
 """Compares what a result was made from with what is there now."""
 
+import os
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
@@ -86,6 +87,14 @@ class Checker:
                 own[label] = now
         return Finding(
             MadeFrom(finding.made_from.shared, own), finding.shared, changed, finding.is_of_another
+        )
+
+    def has_written_files(self, made_from: MadeFrom, index: int, row: Row) -> bool:
+        """Whether the command names a file of the item's own that exists, and that is no source."""
+        paths = self._named.own(index, row, with_targets=True)
+        others = (named for label, named in paths.items() if label not in made_from.own and not named.kind)
+        return any(
+            os.path.exists(os.path.join(self._observer.cwd, named.path)) for named in others if named.path
         )
 
     def _check_shared(self, stamps: Stamps) -> Finding:

@@ -81,6 +81,7 @@ class NamedSources:
         self._mapped = {name: kind for name, kind in types.items() if name not in task.constants}
         words = [word for word in named.words if not word.is_path_input]
         self._own_words = [word for word in words if not word.names <= task.constants.keys()]
+        self._own_targets = [word for word in named.written if not word.names <= task.constants.keys()]
         self._shared_words = [word for word in words if word.names <= task.constants.keys()]
         self.is_reported = bool(task.function) and surroundings.shares_machine
         """Whether each commit brings more sources, which its resident saw."""
@@ -103,9 +104,10 @@ class NamedSources:
             or has_function
         )
 
-    def own(self, index: int, row: Row) -> dict[str, NamedPath]:
+    def own(self, index: int, row: Row, *, with_targets: bool = False) -> dict[str, NamedPath]:
         """The paths that an item names, by label. There need be no file at them."""
-        return self._paths(self._mapped, self._own_words, index, row)
+        words = self._own_words + self._own_targets if with_targets else self._own_words
+        return self._paths(self._mapped, words, index, row)
 
     def shared(self, constants: Row) -> dict[str, NamedPath]:
         """The same for the paths that all items name through their constants."""

@@ -15,12 +15,12 @@ from arraynode.storage.sources.pages import OwnMarks
 from arraynode.storage.surroundings import Surroundings
 from copilot.formats.records import Span
 from copilot.sources.observer import Stamps
-from copilot.sources.stamps import ABSENT, UNKNOWN, Sighting, Stamp, has_only_grown
+from copilot.sources.stamps import ABSENT, UNKNOWN, Sighting, Stamp, lines_added
 
 _TICK_SECONDS = 0.02
 _SKEW_SECONDS = 2.0
 """How far the clocks of a cluster's nodes and of their file server are taken to differ."""
-_SCRIPT = re.compile(r"program:|.*\.(awk|bash|jl|js|lua|m|pl|py|[rR]|rb|sed|sh|sql|zsh)$")
+_NEVER_WRITTEN = re.compile(r"program:|tree:|.*\.(awk|bash|jl|js|lua|m|pl|py|[rR]|rb|sed|sh|sql|zsh)$")
 
 SpanOf = Callable[[], Span | None]
 """Reads the attempt's record, which is needed only if something has changed."""
@@ -29,24 +29,29 @@ SpanOf = Callable[[], Span | None]
 class Writes:
     """Tells a file that every task writes, such as a log or a database, from one that the user has edited.
 
-    No attempt may have run from start to end without a change of the file. It must also have been only added
-    to, or have changed again after the first change that was seen.
+    No attempt may have run from start to end without a change of the file. And one change is no proof: the
+    file must have gained a line for each of several attempts, or have changed again, or be among the
+    `suspects`, which changed under attempts of the generation before too.
     """
 
     def __init__(self, written: set[str]) -> None:
-        self.written = written
+        self.written, self.suspects = written, set[str]()
         self._steady: set[str] = set()
-        self._marks: defaultdict[str, set[str]] = defaultdict(set)
+        self._lines: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        """By label and by mark, the lines that the file had gained."""
+        self._attempts: Counter[str] = Counter()
 
     def note_steady(self, label: str) -> None:
         self._steady.add(label)
         self.written.discard(label)
 
     def note_change(self, label: str, before: Stamp, now: Sighting) -> None:
-        if label in self._steady or label in self.written or now.mark in self._marks[label]:
+        if label in self._steady or label in self.written or _NEVER_WRITTEN.match(label):
             return
-        self._marks[label].add(now.mark)
-        if not _SCRIPT.match(label) and (len(self._marks[label]) > 1 or has_only_grown(before, now)):
+        if now.mark not in (lines := self._lines[label]):
+            lines[now.mark] = lines_added(before, now)
+        self._attempts[label] += 1
+        if len(lines) > 1 or lines[now.mark] >= self._attempts[label] > 1 or label in self.suspects:
             self.written.add(label)
 
 

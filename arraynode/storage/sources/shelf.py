@@ -28,6 +28,7 @@ from copilot.formats import layout
 from copilot.formats.types import ValueType
 from copilot.formats.values import map_files
 from copilot.sources.observer import MadeFrom, stamps_from_json
+from copilot.sources.stamps import UNKNOWN
 from copilot.sources.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class Shelved(NamedTuple):
     """Where the last table that had it did."""
     age: int
     """How many tables have come and gone since that one."""
+    is_superseded: bool
+    """Whether its item has run again since."""
     generation: int
     is_cached: bool
     made_from: MadeFrom
@@ -125,6 +128,11 @@ class Shelf:
         write_sealed(_url(prefix, renewal), document | {"keeps_stale": self.keeps_stale})
         return renewal
 
+    def changed_under_attempts(self) -> set[str]:
+        """The labels of the shared sources that did so in the table before this one."""
+        sets = {id(each.made_from.shared): each.made_from.shared for each in self.results if not each.age}
+        return {label for shared in sets.values() for label, stamp in shared.items() if stamp == UNKNOWN}
+
     def first_attempt(self, index: int) -> int:
         return self.first_attempts[index] if index < len(self.first_attempts) else self.first_attempt_beyond
 
@@ -144,6 +152,9 @@ class Matching:
     def take(self, item: str, index: int, row: Row, checker: Checker, tally: Tally) -> Shelved | None:
         stale: list[tuple[Shelved, Finding]] = []
         for each in self._candidates(item, index):
+            # A later attempt has overwritten what this one left outside the prefix.
+            if each.is_superseded and checker.has_written_files(each.made_from, index, row):
+                continue
             if not (finding := checker.check(each.made_from, index, row)).is_stale:
                 return self._give(each, index, finding, tally)
             stale.append((each, finding))

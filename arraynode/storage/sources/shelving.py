@@ -49,17 +49,19 @@ def _with_present_table(old: Shelf, book: SourceBook, spec: ArraySpec, status: S
             generation, is_cached = (
                 getattr(status.columns, name).take([index])[0] for name in ("generation", "cached")
             )
-            shelf.results.append(Shelved(item, home, index, 0, generation, bool(is_cached), made_from))
+            shelf.results.append(Shelved(item, home, index, 0, False, generation, bool(is_cached), made_from))
         else:
             unfinished.add(item)
-    present = {each.home for each in shelf.results}
+    present, items = {each.home for each in shelf.results}, {each.item for each in shelf.results} | unfinished
     for each in old.results:
         # A result stays until its item has a new one, and an aborted request ages none.
         age = max(each.age + (each.item not in unfinished and status.phase is not MapPhase.ABORTED), 1)
         if each.home in present:
             continue
         if age <= _OLDEST:
-            shelf.results.append(each._replace(age=age))
+            shelf.results.append(
+                each._replace(age=age, is_superseded=each.is_superseded or each.item in items)
+            )
         else:
             shelf.garbage.append(each.home)
     return shelf

@@ -29,6 +29,9 @@ def test_the_programs_are_those_of_the_command_its_wrappers_and_its_script():
         ("tool < data/{{n}}.txt", "data/{{n}}.txt"),
         ("x=$(cat {{item.stem}}.bai)", "{{item.stem}}.bai"),
         ("python -c 'open(\"a.json\")'", "a.json"),
+        ("cd scripts/{{n}} && sh tool.sh", "scripts/{{n}}/tool.sh"),
+        ("python3 -m lab.tool", "lab/tool.py"),
+        ("align --reads={{n}}.fq,{{item}}.fq", "{{item}}.fq"),
         ('. "$REF/env.sh"', "$REF/env.sh"),
     ],
 )
