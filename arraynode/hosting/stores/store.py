@@ -60,6 +60,24 @@ def read_existing(store: Store, uid: str) -> SavedMap:
     return saved
 
 
+def read_status(store: Store, uid: str) -> Status:
+    """A store may have `status(uid)`, which spares the reading of the map's items."""
+    status = store.status(uid) if hasattr(store, "status") else None
+    return status or read_existing(store, uid).status
+
+
+def unfinished_uids(store: Store) -> Iterable[str]:
+    """A store may have `unfinished()`, which leaves out the maps that are done. Otherwise this gives all."""
+    return store.unfinished() if hasattr(store, "unfinished") else store.uids()
+
+
+def delete_map(store: Store, saved: SavedMap) -> None:
+    """A store may have `delete(saved)`, which raises Conflict as a write does."""
+    if not hasattr(store, "delete"):
+        raise ValueError(f"the store {type(store).__name__} has no method delete")
+    store.delete(saved)
+
+
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
     """Change a map in the store, whatever its rounds save meanwhile."""
     while True:
