@@ -13,12 +13,14 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from copilot.limits.capacity import start_thread
+from copilot.storage import fence
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,17 @@ class Background:
         if self._is_started:
             self._find_thread()
 
+    @contextmanager
+    def one_more_thread(self) -> Iterator[None]:
+        """For a call of this pool that is about to wait, and must not hold up the others."""
+        self._change_limit(1)
+        try:
+            if self._is_started and self._calls:
+                self._find_thread(may_wait=False)
+            yield
+        finally:
+            self._change_limit(-1)
+
     @property
     def next_due(self) -> float:
         return self._calls[0][0] if self._calls else math.inf
@@ -82,9 +95,13 @@ class Background:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
 
+    def _change_limit(self, change: int) -> None:
+        with self._lock:
+            self._limit = self._limit and self._limit + change
+
     def _find_thread(self, *, may_wait: bool = True) -> None:
         with self._lock:
-            if self._idle or len(self._threads) == self._limit:
+            if self._idle or len(self._threads) >= (self._limit or math.inf):
                 self._changed.notify()
                 return
             is_needed = may_wait and (self._limit is None or not self._threads)
@@ -112,20 +129,20 @@ class Background:
     def _take(self) -> Callable[[], object] | None:
         with self._lock:
             leave_at = self.clock() + _IDLE_SECONDS
-            while not self._is_closed:
+            while not self._is_closed and len(self._threads) <= (self._limit or math.inf):
                 now = self.clock()
                 if self.next_due <= now:
                     return heapq.heappop(self._calls)[2]
                 # One thread watches the timers, and a pool with a limit keeps its last thread.
                 stays = (self._calls and not self._idle) or (self._limit and len(self._threads) == 1)
                 if not stays and now >= leave_at:
-                    self._changed.notify()  # A thread that stays may not know of the earliest timer.
                     break
                 until = min(self.next_due, math.inf if stays else leave_at)
                 self._idle += 1
                 self._changed.wait(min(until - now, _LONGEST_WAIT_SECONDS))
                 self._idle -= 1
             self._threads.discard(threading.current_thread())
+            self._changed.notify()  # A thread that stays may not know of the earliest timer.
             return None
 
 
@@ -183,14 +200,19 @@ os.register_at_fork(after_in_child=partial(Background.__init__, shared, "backgro
 
 
 def in_background(call: Callable[[], _T]) -> "Future[_T]":
+    """The call runs behind the fence that its caller is behind."""
     future: Future[_T] = Future()
+    applied = fence.current().applied
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            future.set_result(call())
+            with applied():
+                result = call()
         except Exception as error:
             future.set_exception(error)
+        else:
+            future.set_result(result)
 
     shared.submit(run)
     return future

@@ -9,8 +9,10 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from attrs import field, frozen
 
@@ -117,6 +119,11 @@ class ArrayNode:
     def results(self, status: Status) -> Iterator[Result]:
         """Stream one result for each item, in order. One that is lost or another's raises ValueError."""
         return self._transfers.results(self.spec, status)
+
+    @property
+    def _writes(self) -> "list[Future[Any]]":
+        """The work on storage that may be under way."""
+        return self._transfers.writes
 
     def _round(
         self, given: Status, slots: int | None = None, ahead: int = 0, abort_reason: str | None = None

@@ -19,7 +19,8 @@ from arraynode.executors import BackendExecutor, Executor
 from arraynode.executors.agents.executor import AgentExecutor
 from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.kubernetes import KubernetesExecutor
-from arraynode.hosting.loop.loop import Hooks, Loop
+from arraynode.hosting.loop.hooks import Hooks
+from arraynode.hosting.loop.loop import Loop
 from arraynode.hosting.stores.store import Conflict, NotYet, SavedMap
 from arraynode.kube.client import ApiError, Client, Object, Unreachable, api_path
 from arraynode.kube.watch import Watch

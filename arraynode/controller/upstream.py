@@ -15,7 +15,7 @@ from arraynode.document.mapping import spec_of, upstream_items
 from arraynode.hosting.chains.upstream_run import inputs_from
 from arraynode.hosting.stores.store import SavedMap
 from arraynode.items.sources import wanted_by
-from arraynode.storage.prefix.final_status import read_final_status
+from arraynode.storage.prefix.statuses import read_final_status
 from copilot.formats.types import ValueType
 
 
@@ -80,7 +80,7 @@ def _reader(resource: Resource, name: str, link: UpstreamLink) -> Callable[[], S
         found = resource.neighbour(name)
         try:
             status = read_state(found) if found and found["metadata"]["uid"] == link.uid else None
-            return SavedMap(spec=spec, status=status or final_status()[1])
+            return SavedMap(spec=spec, status=status or final_status())
         except (ValueError, PermissionError) as error:
             raise ValueError(f"upstream {name} is gone or unreadable: {error}") from None
 

@@ -226,6 +226,9 @@ class Backend(ABC):
         """Stop listing jobs that have ended. Only a backend that lists such jobs is asked."""
         self.cancel(jobs)
 
+    def let_go(self, jobs: Sequence[Submission]) -> None:  # noqa: B027 - optional
+        """Stop working on jobs whose map another host may drive now. It must return at once."""
+
     def log(self, job: Submission) -> Iterable[bytes] | None:
         """What a listed job has printed, if the backend keeps that."""
         return None

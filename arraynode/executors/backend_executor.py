@@ -52,6 +52,10 @@ class BackendExecutor(JobTable):
     def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
         return self._pools.assign(spec, assignment)
 
+    def let_go(self, spec: ArraySpec) -> None:
+        self._pools.let_go(spec)
+        super().let_go(spec)
+
     def close(self) -> None:
         """Jobs that outlive their host run on, for the next executor to adopt."""
         self._is_closed = True

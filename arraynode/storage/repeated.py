@@ -35,6 +35,10 @@ class RepeatedWork:
         """Whether a piece has started whose end `result` has not seen."""
         return self._future is not None
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._future is not None and not self._future.done()
+
     def begin(self, purpose: object) -> bool:
         """Return whether the purpose is new. A piece that serves the old one is waited for, and ignored."""
         if is_new := purpose != self._purpose:

@@ -29,10 +29,10 @@ from arraynode.storage.inputs.staging import (
 )
 from arraynode.storage.keeping import Keeper
 from arraynode.storage.lookup import Found, LookUp
-from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.leftovers import clear_leftovers
 from arraynode.storage.prefix.owner import REFUSED, claim_and_stage, claim_on, own_table
 from arraynode.storage.prefix.renewal import left_items, make_way, remove_left_items
+from arraynode.storage.prefix.statuses import FINAL_STATUS
 from arraynode.storage.records import recent
 from arraynode.storage.repeated import RepeatedWork
 from arraynode.storage.results.reading import Result, gather, read_results
@@ -42,9 +42,13 @@ from arraynode.storage.surroundings import Surroundings
 from copilot import storage
 from copilot.formats import layout
 from copilot.formats.task import TaskFile
+from copilot.storage import fence
+from copilot.storage.fence import Fence
 
 log = logging.getLogger(__name__)
 
+_STOP_SECONDS = 5.0
+"""How long a map that has ended waits for a transfer that hangs."""
 _OUTDATED_COPY = (
     "item %d runs on the copy of a file that has changed since it was uploaded: "
     "to use changed files, bring the map up to date"
@@ -67,12 +71,18 @@ class Transfers:
     _look_up: LookUp | None = field(init=False, default=None)
     _keeper: Keeper | None = field(init=False, default=None)
     _arrivals: Arrivals | None = field(init=False, default=None)
+    _staging_fence: Fence = field(init=False, factory=Fence)
+    _stopping_since: float | None = field(init=False, default=None)
     _in_flight: "set[Future[Any]]" = field(init=False, factory=set)
 
     @property
     def is_busy(self) -> bool:
         """Whether some work on storage had not ended when this round looked."""
         return bool(self._in_flight)
+
+    @property
+    def writes(self) -> "list[Future[Any]]":
+        return list(self._in_flight.copy())
 
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Transfer:
         """Start the transfers that the saved status calls for, and say how they are going."""
@@ -83,7 +93,7 @@ class Transfers:
             self._scan.stopped |= status.phase is not MapPhase.RUNNING
             is_stored = self._keep_successes(spec, status, now, aborting)
             if status.phase.final:
-                return Transfer(finished=is_stored, claim=self._claim)
+                return Transfer(finished=self._has_stopped(status, now) and is_stored, claim=self._claim)
         elif aborting and not status.has_begun:
             # A map that is aborted before it has begun leaves the prefix as it is.
             return Transfer(claim=self._claim)
@@ -91,7 +101,10 @@ class Transfers:
         work = self._work = self._work or RepeatedWork(self._waking(spec.uid))
         if work.begin((status.generation, status.phase, spec.task, spec.timeout_seconds)):
             self._scan.stopped, self._scan = True, Scan()
-        if (found := work.once(partial(self._transfer, spec, status, self._scan), now)) is None:
+            self._staging_fence = Fence(within=fence.current())
+        with self._staging_fence.applied():
+            found = work.once(partial(self._transfer, spec, status, self._scan), now)
+        if found is None:
             return Transfer(error=work.error, waiting=work.waiting, claim=self._claim)
         return Transfer(finished=True, placed=found.placed, hits=found.hits, claim=self._claim)
 
@@ -112,6 +125,17 @@ class Transfers:
 
     def results(self, spec: ArraySpec, status: Status) -> Iterator[Result]:
         return read_results(spec, status, items_digest=self._items_digest)
+
+    def _has_stopped(self, status: Status, now: float) -> bool:
+        """Whether the work of the phase before the final one is over. A first staging is broken off."""
+        if not (self._work and self._work.is_under_way):
+            self._stopping_since = None
+            return True
+        if not (status.has_begun or status.renewal):
+            self._staging_fence.close()
+        if self._stopping_since is None:
+            self._stopping_since = now
+        return not 0 <= now - self._stopping_since < _STOP_SECONDS
 
     def _look_up_for(self, spec: ArraySpec, status: Status) -> LookUp:
         if self._look_up is None or self._look_up.generation != status.generation:

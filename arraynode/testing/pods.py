@@ -5,6 +5,8 @@ import math
 import threading
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from arraynode.background import Background
 from arraynode.core.jobs import VANISHED, Attempt, Job, Observation
@@ -13,6 +15,7 @@ from arraynode.executors import Backend, Traits
 from arraynode.executors.backend import job_name, map_id
 from arraynode.executors.table.records import MapRecords
 from arraynode.executors.table.table import JobTable, Lanes
+from arraynode.executors.traits import OnChange
 from arraynode.testing.cluster import SimulatedCluster
 from arraynode.testing.packed_records import PackedRecords
 from arraynode.testing.pod import EVICTED, FATES, Pod
@@ -58,7 +61,9 @@ class SimulatedPods:
             clock=self.clock,
             advance=self._advance,
             check=lambda spec: self._table.check(spec),
+            subscribe=self._subscribe,
         )
+        self._callbacks: list[OnChange] = []
         self._outcome: Callable[..., str] = outcome
         self._outcome_takes_spec = _needs_three_arguments(outcome)
         self._mistake: Exception | None = None
@@ -79,6 +84,7 @@ class SimulatedPods:
     @quota.setter
     def quota(self, pods: int | None) -> None:
         self._cluster.quota = pods
+        self._wake_hosts()
 
     @property
     def stop_seconds(self) -> float:
@@ -93,10 +99,8 @@ class SimulatedPods:
         return self._cluster.now
 
     def tick(self, seconds: float = 1.0) -> None:
-        with self._lock:
-            self._cluster.tick(seconds)
-        if self._mistake:
-            raise self._mistake
+        with self._changing():
+            self._tick(seconds)
 
     @property
     def launched(self) -> list[Attempt]:
@@ -126,13 +130,13 @@ class SimulatedPods:
 
     def evict(self, index: int, *, uid: str | None = None) -> None:
         """Evict the pod that is at this subtask, in one map or in all. It takes `stop_seconds` to die."""
-        with self._lock:
+        with self._changing():
             for name, _, _ in self._pods_at(index, uid):
                 self._cluster.disrupt(name, EVICTED, self.stop_seconds)
 
     def delete(self, index: int, *, uid: str | None = None) -> None:
         """Make the pod that is at this subtask vanish at once, whether or not it has ended."""
-        with self._lock:
+        with self._changing():
             for name, pod, _ in self._pods_at(index, uid):
                 if not pod.state.lost:
                     self._cluster.disrupt(name, VANISHED, 0)
@@ -140,14 +144,14 @@ class SimulatedPods:
 
     def lose_node(self, index: int, *, uid: str | None = None) -> None:
         """The pod that is at this subtask is abandoned in time. Once released, it commits all the same."""
-        with self._lock:
+        with self._changing():
             for _, pod, spec in self._pods_at(index, uid):
                 pod.lose(self.clock(), abandoned_at=self.clock() + spec.lost_timeout_seconds)
             self._cluster.wake()
 
     def restart(self) -> None:
         """Forget what a real executor keeps only in memory. Pods and records stay."""
-        with self._lock:
+        with self._changing():
             self._table.forget_maps()
             self._cluster.drop_held()
             self._start_table(self._cluster)
@@ -177,6 +181,31 @@ class SimulatedPods:
                 self._cluster.released.add(name)
             self._table.release(spec, key)
 
+    def let_go(self, spec: ArraySpec) -> None:
+        with self._lock:
+            self._table.let_go(spec)
+
+    def _subscribe(self, callback: OnChange) -> Callable[[], None]:
+        self._callbacks.append(callback)
+        return partial(self._callbacks.remove, callback)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """For what a test does to the cluster. A host knows of the changes that it makes itself."""
+        with self._lock:
+            yield
+        self._wake_hosts()
+
+    def _wake_hosts(self) -> None:
+        for callback in self._callbacks.copy():
+            for spec in list(self._cluster.specs.values()):
+                callback(spec.uid)
+
+    def _tick(self, seconds: float) -> None:
+        self._cluster.tick(seconds)
+        if self._mistake:
+            raise self._mistake
+
     def _start_table(self, backend: Backend) -> None:
         self._work = Background("simulated", 1, self.clock)
         self._table = JobTable(
@@ -196,7 +225,7 @@ class SimulatedPods:
         with self._lock:
             step = min([seconds, *(pod.next_at - self.clock() for pod in self._cluster.pods.values())])
             # Even with no event ahead, a tick tries the refused creates again.
-            self.tick(max(step, 0) if step < math.inf else 0)
+            self._tick(max(step, 0) if step < math.inf else 0)
 
     def _alive(self, uid: str | None) -> Iterator[Pod]:
         return (pod for _, pod, _ in self._cluster.pods_of(uid) if pod.is_alive)

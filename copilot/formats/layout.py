@@ -32,6 +32,11 @@ def function_folder(prefix: str, name: str) -> str:
     return f"{join(prefix, '.function')}/{name}"
 
 
+def host_folder(prefix: str) -> str:
+    """The lease and the latest status of a map that has not ended."""
+    return join(prefix, ".host")
+
+
 def sources_folder(prefix: str, renewal: str) -> str:
     """What the results of one of the map's tables were made from. The first table has no `renewal`."""
     return join(prefix, SOURCES_FOLDER, renewal or "first")

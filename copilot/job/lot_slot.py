@@ -127,6 +127,12 @@ class LotRun(JobControl):
         else:
             self.stop(abandon=verb == lots.ABANDON)
 
+    def stop_if_lapsed(self) -> bool:
+        """A host that is paused cannot say that it has lost its lease. Returns whether the lot is stopped."""
+        if time.monotonic() >= self.place.rules.until and not self.is_abandoned:
+            self.stop(abandon=True)
+        return self.is_stopped
+
     def report_if_long(self, now: float) -> None:
         if now < self._began + LONG_LOT_SECONDS:
             return
@@ -171,6 +177,7 @@ class LotRun(JobControl):
 
     def note_not_running(self, waiting: str = "") -> None:
         self._doing = None, waiting
+        self.stop_if_lapsed()
 
     def _run_attempts(self) -> None:
         lot, place = self.lot, self.place
@@ -179,7 +186,7 @@ class LotRun(JobControl):
         steps = place.steps_for(lot.task)
         if lot.follows_success:
             steps.note_success()
-        while self._left and place.rules.may_start and not self.is_stopped:
+        while self._left and place.rules.may_start and not self.stop_if_lapsed():
             index, number = self._left[0]
             last = self._left[-1][0] if len(lot.attempts) > 1 else index + _ROWS_AT_ONCE
             record = AttemptRun(self, place, steps, index, number).run(

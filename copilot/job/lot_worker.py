@@ -86,6 +86,7 @@ class _LotWorker:
             if (now := time.monotonic()) >= next_look:
                 next_look = now + LONG_LOT_SECONDS / 4
                 for run in list(self._runs.values()):
+                    run.stop_if_lapsed()
                     run.report_if_long(now)
             if now >= next_reaping:
                 next_reaping = now + reaper.REAP_SECONDS

@@ -44,6 +44,8 @@ class SiteRules(NamedTuple):
     is_paced: bool
     """Each start must be allowed by the host."""
     may_start: bool
+    until: float
+    """When the host's lease ends, on the machine's monotonic clock. No task of the map may run after it."""
 
 
 class SiteClosed(NamedTuple):

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
 from copilot.errors import Error
-from copilot.storage import remote
+from copilot.storage import fence, remote
 from copilot.storage.errors import MissingDriver as MissingDriver
 from copilot.storage.errors import NoSuchBucket as NoSuchBucket
 from copilot.storage.errors import StorageRefused as StorageRefused
@@ -137,8 +137,37 @@ def write_bytes(url: str, data: bytes) -> None:
         with writing(url) as file:
             file.write(data)
     else:
+        fence.check()
         with remote.file_system(url) as (fs, target):
             fs.pipe_file(target, data)
+
+
+def create(url: str, data: bytes) -> bool:
+    """Write a small file unless it is there, in one step. Returns whether the file holds this data now."""
+    fence.check()
+    if is_local(url):
+        _link_new(local_path(url), data)
+    else:
+        remote.create_file(url, data)
+    # The answer to a write that landed may have been lost, and then its repeat is refused.
+    with suppress(FileNotFoundError):
+        return read_bytes(url, 0, len(data) + 1) == data
+    return False
+
+
+def _link_new(path: str, data: bytes) -> None:
+    folder = os.path.dirname(path) or "."
+    write_bytes(draft := os.path.join(folder, PARTIAL_PREFIX + os.urandom(8).hex()), data)
+    try:
+        os.link(draft, path)
+    except OSError:
+        # A file system with no links can still create a file only once, though a reader may find it empty.
+        with suppress(FileExistsError), open(path, "xb") as file:
+            file.write(data)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+    sync(folder)
 
 
 @contextmanager
@@ -150,6 +179,7 @@ def writing(url: str) -> Iterator[BinaryIO]:
             spool.flush()
             put(spool.name, url)
         return
+    fence.check()
     path = local_path(url)
     folder = os.path.dirname(path) or "."
     make_folder(folder)
@@ -159,6 +189,7 @@ def writing(url: str) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        fence.check()
         os.replace(partial, path)
     except BaseException as error:
         with suppress(OSError):
@@ -171,6 +202,7 @@ def writing(url: str) -> Iterator[BinaryIO]:
 
 def put(path: str, url: str, *, move: bool = False) -> None:
     """Store a local file. With `move` it may be taken away, which spares a copy on the same disk."""
+    fence.check()
     if not is_local(url):
         remote.put_file(path, url)
     elif not (move and _renamed(path, local_path(url))):
@@ -219,6 +251,7 @@ def make_folder(url: str) -> None:
 
 def remove(url: str) -> None:
     """Remove a folder and all it holds, if it is there."""
+    fence.check()
     if is_local(url):
         with suppress(FileNotFoundError):
             shutil.rmtree(local_path(url))
@@ -229,12 +262,18 @@ def remove(url: str) -> None:
 
 def remove_file(url: str) -> None:
     """Remove a file, if it is there."""
+    fence.check()
     with suppress(FileNotFoundError):
         if is_local(url):
             os.unlink(local_path(url))
         else:
             with remote.file_system(url) as (fs, target):
                 fs.rm_file(target)
+
+
+def remove_if_empty(folder: str | os.PathLike[str]) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)
 
 
 def _renamed(source: str, target: str) -> bool:

@@ -38,6 +38,7 @@ _S3_OPTIONS = {
         "user_agent": "arraynode",
     },
 }
+_TAKEN = ("PreconditionFailed", "ConditionalRequestConflict", "BlobAlreadyExists", "409", "412")
 _EXTRAS = {"gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 BORROWED: dict[str, Any] = {}
 """By protocol: the file systems that a local worker reaches through its host, and not through fsspec."""
@@ -116,6 +117,19 @@ def read_range(url: str, start: int, end: int | None) -> bytes:
             if store_code(error) != "InvalidRange":
                 raise
             return b""
+
+
+def create_file(url: str, data: bytes) -> None:
+    """Does nothing if the file is there."""
+    with file_system(url) as (fs, path):
+        try:
+            fs.pipe_file(path, data, mode="create")
+        except Exception as error:
+            if store_code(error) == "NotImplemented":  # Some stores that speak S3 lack conditional writes.
+                if not fs.exists(path):
+                    fs.pipe_file(path, data)
+            elif not (isinstance(error, FileExistsError) or store_code(error) in _TAKEN):
+                raise
 
 
 def put_file(source: str, url: str) -> None:

@@ -74,12 +74,14 @@ class Bucket:
         stream.size = len(data)
         return stream
 
-    def pipe_file(self, url, data):
+    def pipe_file(self, url, data, mode="overwrite"):
         if Bucket.writes_left is not None and url.startswith(PREFIX):
             Bucket.writes_left -= 1
             if Bucket.writes_left < 0:
                 raise ConnectionError("injected fault")
         folder, name = self._place(url)
+        if mode == "create" and name in folder:
+            raise FileExistsError(url)
         folder[name] = bytes(data)
         Bucket.writes += 1
         self._meet()

@@ -63,6 +63,11 @@ class AgentBackend(Backend):
             self._jobs.pop(job.name, None)
         self.wake()
 
+    def let_go(self, jobs: Sequence[Submission]) -> None:
+        for known in filter(None, (self._jobs.pop(job.name, None) for job in jobs)):
+            known.is_closed = True
+            self._loop.call_soon_threadsafe(known.woken.set)
+
     def close(self) -> None:
         if not self._thread.is_alive():
             return

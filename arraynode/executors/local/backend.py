@@ -110,6 +110,13 @@ class LocalBackend(Backend):
             local.raise_fault()
             return seen
 
+    def leave(self, spec: ArraySpec) -> None:
+        with self.lock:
+            if local := self._maps.get((spec.uid, spec.output_prefix)):
+                self._let_go_of(local)
+        if local and local.has_turn:
+            local.has_left.wait(_CLOSE_SECONDS)
+
     def resize(self, processes: int) -> None:
         self._processes = processes
         self._wake_thread()
@@ -133,7 +140,7 @@ class LocalBackend(Backend):
             with contextlib.ExitStack() as stack:
                 stack.callback(os.close, self._wake_reader)
                 stack.callback(self._wake_writer.close)
-                for local in list(self._maps.values()):
+                for local in {*self._maps.values(), *self._with_turn}:
                     stack.callback(local.close)
                 stack.callback(self.transfers.close, _CLOSE_SECONDS)
                 self._workers.close()
@@ -157,8 +164,16 @@ class LocalBackend(Backend):
 
     def _map(self, spec: ArraySpec) -> LocalMap:
         key = spec.uid, spec.output_prefix
+        if key in self._maps and not self._maps[key].fence.is_open:
+            self._let_go_of(self._maps[key])
         local = self._maps[key] = self._maps.get(key) or LocalMap(self, spec)
         return local
+
+    def _let_go_of(self, local: LocalMap) -> None:
+        if self._maps.get(local.key) is local:
+            del self._maps[local.key]
+        self._awaiting_turn.pop(local, None)
+        local.let_go()
 
     def _note_change(self, local: LocalMap) -> None:
         if local.wants_turn:
@@ -185,6 +200,8 @@ class LocalBackend(Backend):
             with self.lock:
                 for worker in self._workers.live[:]:
                     self._hear(worker, ready)
+                for local in [each for each in self._with_turn if not (each.fence.is_open or each.is_let_go)]:
+                    self._let_go_of(local)
                 if self._deadline == math.inf:
                     self._give_turns()
                     self._start_lots()

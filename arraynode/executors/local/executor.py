@@ -54,6 +54,12 @@ class LocalExecutor(BackendExecutor):
         self._refuse_if_closed()
         return self._local.assign(spec, assignment)
 
+    def let_go(self, spec: ArraySpec) -> None:
+        """End the map's tasks, record nothing for them, and return when they are gone."""
+        super().let_go(spec)
+        if not self._is_closed:
+            self._local.leave(spec)
+
     def resize(self, processes: int) -> None:
         """Run that many at once from now on. Tasks that are too many are left to finish."""
         self._local.resize(_checked(processes))

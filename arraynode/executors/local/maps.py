@@ -8,7 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from threading import Lock
+from threading import Event, Lock
 from typing import Protocol
 
 from attrs import define, evolve
@@ -29,7 +29,7 @@ from copilot.job.lots import Lot, LotNews, LotOrder, LotTask, SiteRules
 from copilot.limits.backoff import Backoff
 from copilot.limits.capacity import is_shortage
 from copilot.limits.rate import RateLimiter
-from copilot.storage import StorageUnavailable
+from copilot.storage import StorageUnavailable, fence
 
 _GROUP_SECONDS = 0.1
 """News waits this long for more: a group shares one fsync and one round of the node."""
@@ -90,6 +90,7 @@ class LocalMap:
         self.jobs = JobLine()
         self.ranges: RangeLine | None = None
         self.lots: dict[int, HeldLot] = {}
+        self.fence, self.is_let_go, self.has_left = fence.current(), False, Event()
         self.has_turn = False
         self.place: JournalWorkplace | None = None
         self.start_requests: deque[HeldLot] = deque()
@@ -114,7 +115,9 @@ class LocalMap:
 
     @property
     def wants_turn(self) -> bool:
-        return not (self.has_turn or self._fault) and any(line.has_work for line in self.lines)
+        return not (self.has_turn or self._fault or self.is_let_go) and any(
+            line.has_work for line in self.lines
+        )
 
     @property
     def is_wanted(self) -> bool:
@@ -133,6 +136,13 @@ class LocalMap:
             blocked = JobState(Stage.QUEUED, waiting=self._trouble(), blocks_map=True)
             states |= {name: blocked for name, state in states.items() if state.stage is not Stage.ENDED}
         return states
+
+    def let_go(self) -> None:
+        """End the tasks, and give up the workplace. What has finished is stored while the fence is open."""
+        self.is_let_go = True
+        for lot in self.lots.values():
+            lot.tell(lots.ABANDON)
+        self.chore.wake(urgent=True)
 
     def remove_job(self, name: str) -> None:
         if (state := self.jobs.remove(name)) and self.has_turn and not self.jobs.states:
@@ -163,7 +173,7 @@ class LocalMap:
 
     def next_in_line(self) -> tuple[int, JobLine | RangeLine] | None:
         spec = self.latest_spec()
-        if self.place and not self._fault and len(self.lots) < spec.parallelism:
+        if self.place and not (self._fault or self.is_let_go) and len(self.lots) < spec.parallelism:
             for line in self.lines:
                 if (place := line.place_in_line(spec)) is not None:
                     return place, line
@@ -249,7 +259,8 @@ class LocalMap:
                     return self._limiter.seconds_to_next()
                 lot.worker.wire.send(LotOrder(lot.number, lots.START))
             self.start_requests.popleft()
-        return math.inf
+        # The workers must hear of a renewed lease before the end of the one that they know.
+        return max((self.fence.until - time.monotonic()) / 8, _GROUP_SECONDS) if self.lots else math.inf
 
     def hear(self, lot: HeldLot, news: LotNews) -> None:
         ended = [lot.left.popleft() for _ in range(news.ended)]
@@ -275,7 +286,9 @@ class LocalMap:
         """Save what had finished. No worker is left, and nothing else works on the map any more."""
         if place := self.place:
             try:
-                self._store(place)
+                with self.fence.applied():
+                    fence.check()
+                    self._store(place)
             except (OSError, ValueError):
                 place.close(keeps_logs=True)
             else:
@@ -293,7 +306,7 @@ class LocalMap:
         may_start = (
             self.ranges.ledger.assignment.may_start if self.ranges and is_by_ranges else not spec.suspend
         )
-        rules = SiteRules(key, spec.timeout_seconds, bool(spec.rate), may_start)
+        rules = SiteRules(key, spec.timeout_seconds, bool(spec.rate), may_start, self.fence.until)
         if worker.sites.get(key) != rules:
             worker.sites[key] = rules
             worker.wire.send(rules)
@@ -305,7 +318,8 @@ class LocalMap:
         for work in (self._use_workplace, self._leave_if_idle):
             try:
                 if self.has_turn:
-                    work()
+                    with self.fence.applied():
+                        work()
             except Exception as error:
                 with self._lock:
                     self.fail(error)
@@ -315,6 +329,12 @@ class LocalMap:
         return Again(IDLE_SECONDS if self.has_turn else math.inf, _GROUP_SECONDS)
 
     def _use_workplace(self) -> None:
+        if not self.fence.is_open:
+            return
+        if self.is_let_go:
+            if self.place:
+                self._store(self.place)
+            return
         with self._lock:
             unread = [(line, attempts) for line in self.lines if (attempts := line.unread())]
             lost = [lot for lot in self.lots.values() if lot.loss]
@@ -369,7 +389,10 @@ class LocalMap:
             rest_seconds = _RESIDENTS_IDLE_SECONDS if is_patient else IDLE_SECONDS
             is_resting = time.monotonic() < self._busy_at + rest_seconds
             has_use = any(line.has_work for line in self.lines) or (self.is_wanted and is_resting)
-            if self.lots or self._unstored or (has_use and not self._fault):
+            if self.is_let_go:
+                if any(not lot.loss for lot in self.lots.values()):
+                    return
+            elif self.lots or self._unstored or (has_use and not self._fault):
                 return
             if self._homes:
                 self._is_dismissing = True
@@ -377,8 +400,11 @@ class LocalMap:
             place, self.place = self.place, None
         try:
             if place:
-                place.close()
+                # Another host may have the scratch folder by now, or has yet to take in the logs there.
+                place.close(keeps_logs=not self.fence.is_open or bool(self._unstored or self.lots))
         finally:
             with self._lock:
                 self.has_turn = False
                 self._last_removed.clear()
+                if self.is_let_go:
+                    self.has_left.set()

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from attrs import evolve
 
@@ -16,6 +17,8 @@ from arraynode.executors.table.actions import wait_for
 from arraynode.executors.table.records import storage_failure
 from arraynode.executors.table.table import JobTable
 from copilot.limits.backoff import Backoff
+from copilot.storage import fence
+from copilot.storage.fence import Fenced
 
 _LONGEST_LOOK_SECONDS = 1.0
 _QUIET_SECONDS = 10.0
@@ -35,6 +38,8 @@ class WorkerPools:
     def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
         key = spec.uid, spec.output_prefix
         with self._lock:
+            if key in self._turns and not self._turns[key].fence.is_open:
+                del self._turns[key]
             # Until a status admits something, the prefix may be another map's.
             if key not in self._turns and (assignment.attempts or assignment.workers):
                 pool = MapPool(self._table, spec, assignment)
@@ -48,6 +53,11 @@ class WorkerPools:
         for job in seen.jobs:
             self._table.release(spec, job)
         return evolve(seen, jobs={}, progress=Progress(is_clear=not seen.jobs, window=first_window(spec)))
+
+    def let_go(self, spec: ArraySpec) -> None:
+        with self._lock:
+            if turns := self._turns.pop((spec.uid, spec.output_prefix), None):
+                turns.is_dropped = True
 
     def close(self) -> None:
         for turns in self._turns.values():
@@ -63,7 +73,7 @@ class _PoolTurns:
         self._seen = Observation(ready=False, progress=Progress(is_clear=False))
         self._chore, self._backoff = Chore(lane, self._take_turn), Backoff()
         self._read_due, self._news_at = -math.inf, self._clock()
-        self.is_dropped = False
+        self.fence, self.is_dropped = fence.current(), False
         """A pool that went on taking turns would remove the workers of the map's next generation."""
 
     def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
@@ -72,8 +82,14 @@ class _PoolTurns:
         return seen
 
     def _take_turn(self) -> Again:
-        if self.is_dropped:
+        if self.is_dropped or not self.fence.is_open:
+            self.pool.mailbox.close()
             return Again()
+        with self.fence.applied(), suppress(Fenced):
+            return self._turn()
+        return Again(0)
+
+    def _turn(self) -> Again:
         pool, now, trouble = self.pool, self._clock(), ""
         pool.spec, assignment = self._latest
         pool.ledger.follow(assignment)

@@ -23,6 +23,8 @@ from arraynode.executors.table.states import (
     Presence,
     Wish,
 )
+from copilot.storage import fence
+from copilot.storage.fence import Fence
 
 STOPPED = Ending(Verdict.STOPPED, jobs.STOPPED.cause)
 VANISHED = Ending(Verdict.SYSTEM, jobs.VANISHED.cause, "Its job was gone, and had left no record.")
@@ -246,6 +248,7 @@ class TrackedMap:
     key: MapKey
     records: MapRecords
     pace: SubmitPace
+    fence: Fence = Factory(fence.current)
     jobs: dict[Attempt, TrackedJob] = Factory(dict)
     reports: dict[Attempt, JobReport] = Factory(dict)
     troubles: dict[Attempt, str] = Factory(dict)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from attrs import evolve
 
@@ -28,6 +29,8 @@ from arraynode.executors.table.records import MapRecords
 from arraynode.executors.table.states import EXPECTED, GIVEN_UP, LISTED, Happening, Judgement, Presence, Wish
 from arraynode.executors.traits import OnChange
 from copilot.limits.backoff import Backoff, backoff_seconds
+from copilot.storage import fence
+from copilot.storage.fence import NO_FENCE, Fence
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,7 @@ class JobTable:
         self._to_wake: set[str] = set()
         self._awaiting_poll: set[str] = set()
         self._polls, self._poll_backoff, self._polls_begun = Chore(lanes.timers, self._poll), Backoff(), 0
+        self._polls_ended, self._first_polls = 0, WeakKeyDictionary[Fence, int]()
         self._has_polled = self._was_asked = self._will_dispatch = False
         self._poll_trouble, self._is_refused = "", False
         backend.wake = self._poll_now
@@ -94,11 +98,12 @@ class JobTable:
             self._was_asked = True
             tracked = self._map(spec)
             self._dispatch()
-            if self._poll_trouble or not self._has_polled:
+            is_ready = self._has_polled and self._polls_ended >= self._first_poll_of(fence.current())
+            if self._poll_trouble or not is_ready:
                 self._awaiting_poll.add(spec.uid)
             return Observation(
                 dict(tracked.reports),
-                self._has_polled,
+                is_ready,
                 self._poll_trouble or tracked.blocked,
                 self._is_refused,
                 waiting=min(tracked.lost.values(), default=""),
@@ -118,6 +123,12 @@ class JobTable:
             if (job := self._map(spec).jobs.get(key)) and job.wish is not Wish.RELEASE:
                 self._asked_for(job, Happening.RELEASED)
 
+    def let_go(self, spec: ArraySpec) -> None:
+        """Forget a map, and leave its jobs to the host that drives it next."""
+        with self._lock:
+            if tracked := self._maps.get(self._key_of(spec)):
+                self._drop(tracked)
+
     def wake_host(self, uid: str) -> None:
         for callback in list(self._callbacks):
             try:
@@ -132,9 +143,28 @@ class JobTable:
     def _runs_workers(self, spec: ArraySpec) -> bool:
         return spec.batch == "auto" and spec.task is not None and self._backend.runs_workers
 
+    def _key_of(self, spec: ArraySpec) -> MapKey:
+        return MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
+
+    def _first_poll_of(self, lease: Fence) -> int:
+        """The host before may have started jobs since the last poll, so a new lease waits for the next."""
+        if lease is not NO_FENCE and lease not in self._first_polls:
+            self._first_polls[lease] = self._polls_begun + 1
+            self._poll_now()
+        return self._first_polls.get(lease, 0)
+
+    def _drop(self, tracked: TrackedMap) -> None:
+        self._backend.let_go([job.submission for job in tracked.jobs.values()])
+        for each in (tracked.jobs, tracked.due, tracked.to_submit):
+            each.clear()
+        del self._maps[tracked.key]
+        self._lanes.storage.submit(tracked.records.close)
+
     def _map(self, spec: ArraySpec) -> TrackedMap:
-        key = MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
-        tracked = self._maps.get(key)
+        fence.check()
+        if (tracked := self._maps.get(key := self._key_of(spec))) and not tracked.fence.is_open:
+            self._drop(tracked)
+            tracked = None
         if tracked is None:
             pace = SubmitPace(self._lanes.timers.clock, min(MAX_SUBMITS_AT_ONCE, self._backend.calls_at_once))
             tracked = TrackedMap(spec, key, self._open_records(spec), pace)
@@ -174,7 +204,7 @@ class JobTable:
         return job
 
     def _adopt(self, tracked: TrackedMap) -> None:
-        for map_id in tracked.key.ids:
+        for map_id in tracked.key.ids if self._polls_ended >= self._first_poll_of(tracked.fence) else ():
             is_older = map_id != tracked.key.ids[0]
             wish = Wish.UNCLAIMED if is_older or tracked.spec.batch != 1 else Wish.RUN
             for key, state in self._found.pop(map_id, {}).items():
@@ -268,7 +298,9 @@ class JobTable:
     def _perform(self, action: Action, jobs: list[TrackedJob]) -> None:
         again_seconds, error = None, None
         try:
-            again_seconds = self._actions.perform(action, jobs)
+            with jobs[0].map.fence.applied():
+                fence.check()
+                again_seconds = self._actions.perform(action, jobs)
         except Exception as raised:
             error = raised
         with self._changing():
@@ -344,6 +376,8 @@ class JobTable:
     def _poll(self) -> Again:
         seconds, cpu_before = self._backend.poll_seconds, time.thread_time()
         with self._lock:
+            for tracked in [each for each in self._maps.values() if not each.fence.is_open]:
+                self._drop(tracked)
             if not (self._maps or self._was_asked):
                 return Again(seconds)
             self._polls_begun += 1
@@ -351,8 +385,11 @@ class JobTable:
         try:
             began, states = self._lanes.timers.clock(), self._actions.poll()
             with self._changing():
+                self._polls_ended = self._polls_begun
                 self._take_in(states, began)
                 self._note_poll("", has_polled=True)
+                self._to_wake |= self._awaiting_poll
+                self._awaiting_poll.clear()
             self._poll_backoff.reset()
         except Exception as error:
             wait = wait_for(error)

@@ -14,7 +14,8 @@ from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.executors import Executor, traits_of
 from arraynode.functions.worker.parcels import ParcelDesk, answer_parcel
-from arraynode.hosting.loop.loop import Hooks, Loop
+from arraynode.hosting.loop.hooks import Hooks
+from arraynode.hosting.loop.loop import Loop
 from arraynode.hosting.places.folder import FUNCTIONS_JOBS
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.run import Run
@@ -91,7 +92,8 @@ def _saved_jobs(home: Path) -> SavedMap | None:
 @contextmanager
 def hosted(home: Path, executor: Executor) -> Iterator[tuple[Run, Loop]]:
     hooks = Hooks()
-    hooks.serves_requests = False  # The caller's folder has the sources of the calls.
+    # The caller's folder has the status and the sources of the calls.
+    hooks.serves_requests = hooks.shows_status = False
     with (
         closing(FolderStore(home / FUNCTIONS_JOBS)) as store,
         closing(Loop(executor, store, hooks=hooks)) as loop,

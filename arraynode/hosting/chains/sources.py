@@ -13,10 +13,8 @@ from arraynode.hosting.chains.reducing import reduced
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import open_address
 from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.hosting.stores.submitted import ELSEWHERE
 from arraynode.items.source import RowSource
-
-ELSEWHERE = "elsewhere"
-"""In `SavedMap.submitted`: the upstream's prefix for each input that refers to another host's map."""
 
 
 def references(spec: ArraySpec) -> dict[str, Outputs]:
@@ -64,6 +62,15 @@ class Sources:
             if is_awaited := not (stream.reading or stream.is_given_up):
                 stream.give_up()
             return is_awaited
+
+    def needs_some(self, saved: SavedMap) -> bool:
+        """Whether the map reads what only a host that it was submitted to has."""
+        return bool(saved.submitted.get(ELSEWHERE)) or (saved.spec.items is None and saved.status.open)
+
+    def lacks(self, saved: SavedMap) -> bool:
+        stream = self._streams.get(saved.spec.uid)
+        has_no_stream = saved.spec.items is None and saved.status.open and not (stream and stream.reading)
+        return has_no_stream or bool(self.missing(saved))
 
     def missing(self, saved: SavedMap) -> str:
         """Why the map cannot reach its upstream, if so."""

@@ -17,7 +17,8 @@ from arraynode.core.status import Status
 from arraynode.executors import Traits
 from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.driver import Driver
-from arraynode.hosting.loop.loop import Hooks, Loop
+from arraynode.hosting.loop.hooks import Hooks
+from arraynode.hosting.loop.loop import Loop
 from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.stores.lock import Busy
 from arraynode.hosting.stores.store import LOOK_SECONDS, Conflict, SavedMap
@@ -64,7 +65,7 @@ def _statuses(folder: RunFolder, rows: Rows | None) -> Generator[Status, None, N
         closing(Loop(executor, weakref.proxy(folder.store), sink=sink, hooks=generation)) as loop,
     ):
         folder.is_driven_here = True
-        loop.poll_seconds = min(loop.poll_seconds, LOOK_SECONDS)  # Another process's write wakes nobody.
+        loop.poll_seconds = LOOK_SECONDS  # Another process's write wakes nobody.
         loop.give_source(generation.status.uid, rows)
         loop.start()
         is_over = False

@@ -1,6 +1,5 @@
 """Moves the clock of an executor whose time is simulated, whenever every map waits for nothing but time."""
 
-import math
 import time
 from collections.abc import Callable, Collection
 
@@ -25,9 +24,15 @@ class SimulatedTime:
 
     def move(self, uids: Collection[str]) -> bool:
         """Go to the next event or deadline if all these maps are idle. Returns whether they need a round."""
-        if self.error or not uids or len(self._idle_until) < len(uids):
+        idle_until = self._idle_until.copy()
+        if (
+            self.error
+            or not uids
+            or len(idle_until) < len(uids)
+            or not all(map(idle_until.__contains__, uids))
+        ):
             return False
-        before, deadline = self._clock(), min(self._idle_until.copy().values(), default=math.inf)
+        before, deadline = self._clock(), min(idle_until[uid] for uid in uids)
         real_seconds, self._moved_at = time.monotonic() - self._moved_at, time.monotonic()
         try:
             self._advance(max(deadline - before, _SHORTEST_STEP_SECONDS))

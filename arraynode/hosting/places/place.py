@@ -1,6 +1,8 @@
 """Where a map is kept, as its readers see it: a host's store, a run folder, a resource or a prefix."""
 
+import math
 import shlex
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
@@ -12,10 +14,10 @@ from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.record import Launch, RunSettings
-from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.hosting.stores.store import LOOK_SECONDS, SavedMap, Store, read_existing
 from arraynode.storage.inputs.staging import task_and_prefix
-from arraynode.storage.prefix.final_status import read_final_status
 from arraynode.storage.prefix.owner import own_table
+from arraynode.storage.prefix.statuses import read_latest_status
 from arraynode.storage.records.archive import Archive
 from arraynode.storage.results.reading import Result, read_results, results_at
 
@@ -138,20 +140,18 @@ def _read_under_prefix(spec: ArraySpec, status: Status, indexes: Sequence[int] |
     return read_results(spec, status) if indexes is None else results_at(spec, status, indexes)
 
 
-class EndedPrefix(Place):
-    """A prefix with a final status, which is a store of one map that cannot be written."""
+class PrefixPlace(Place):
+    """A prefix with a status, which is a store of one map that cannot be written."""
 
     def __init__(self, prefix: str) -> None:
-        spec, status, executor = read_final_status(prefix)
-        settings = NAMED.get(executor, RunSettings)()
-        self.address, self._saved = prefix, SavedMap(spec=spec, status=status, settings=settings)
-        super().__init__(self, spec.uid)
+        self.address, self._read_at = prefix, -math.inf
+        super().__init__(self, self._latest().spec.uid)
 
     def uids(self) -> list[str]:
         return [self.uid]
 
     def read(self, uid: str) -> SavedMap | None:
-        return self._saved if uid == self.uid else None
+        return saved if (saved := self._latest()).spec.uid == uid else None
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
         self.check_steerable()
@@ -160,3 +160,12 @@ class EndedPrefix(Place):
         raise ValueError(
             f"{self.address} is a prefix, which is read-only: name a run folder or arraynode/NAME"
         )
+
+    def _latest(self) -> SavedMap:
+        if time.monotonic() >= self._read_at + LOOK_SECONDS:
+            found = read_latest_status(self.address)
+            settings = NAMED.get(found.executor, RunSettings)()
+            self._saved = SavedMap(spec=found.spec, status=found.status, settings=settings)
+            # An ended map stays as it was read, so that its results and its status belong together.
+            self._read_at = math.inf if found.status.done else time.monotonic()
+        return self._saved

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl
 
 from arraynode.hosting.places.folder import STORE, RunFolder
-from arraynode.hosting.places.place import EndedPrefix, Place
+from arraynode.hosting.places.place import Place, PrefixPlace
 from arraynode.storage.prefix.owner import OWNER
 from copilot import storage
+from copilot.formats.layout import host_folder
 
 _RESOURCE = re.compile(r"arraynodes?(?:\.arraynode\.dev)?/([^/]+)")
 
@@ -29,7 +30,8 @@ class Ref(NamedTuple):
         """The run folder that it names, which may be missing or damaged."""
         path = Path(storage.local_path(self.text))
         is_prefix = not storage.is_local(self.text) or (
-            (path / OWNER).exists() and not (path / STORE).exists()
+            ((path / OWNER).exists() or os.path.exists(host_folder(os.fspath(path))))
+            and not (path / STORE).exists()
         )
         return None if is_prefix or self.resource_name else path
 
@@ -44,7 +46,7 @@ class Ref(NamedTuple):
             from arraynode.hosting.places.resource import ResourcePlace
 
             return ResourcePlace.open(name, self.namespace, self.context)
-        return EndedPrefix(storage.absolute(self.text).rstrip("/") or "/")
+        return PrefixPlace(storage.absolute(self.text).rstrip("/") or "/")
 
 
 def open_address(address: str) -> Place:

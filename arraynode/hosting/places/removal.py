@@ -10,9 +10,9 @@ from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.stores import lock
 from arraynode.storage.inputs.staging import OtherRun
 from arraynode.storage.prefix.owner import check_owner
-from arraynode.storage.prefix.removal import SQLITE_SUFFIX, remove_data, remove_if_empty, remove_own
+from arraynode.storage.prefix.removal import SQLITE_SUFFIX, remove_data, remove_own
 from copilot import storage
-from copilot.storage import DRAFT
+from copilot.storage import DRAFT, remove_if_empty
 
 _OF_A_RUN = rf"{DRAFT}|{re.escape(EVENTS)}{SQLITE_SUFFIX}|work/(arraynode-[0-9a-f]{{24}}(-checkpoints)?/.*)?"
 _OF_A_RUN += f"|{re.escape(RUNNER_LOG)}"

@@ -25,7 +25,7 @@ from arraynode.document.schema import json_name
 from arraynode.executors.kubernetes.log_marks import without_marks
 from arraynode.executors.kubernetes.manifest import task_container
 from arraynode.executors.kubernetes.names import pod_name
-from arraynode.hosting.places.place import EndedPrefix, Place
+from arraynode.hosting.places.place import Place, PrefixPlace
 from arraynode.hosting.settings.agents import AgentSettings
 from arraynode.hosting.settings.kubernetes import PodSettings
 from arraynode.hosting.stores.store import Conflict, SavedMap
@@ -248,7 +248,8 @@ class ResourcePlace(Place):
 
     def _left_behind(self) -> SavedMap:
         with suppress(ValueError):
-            if (prefix := self._saved.spec.output_prefix) and (saved := EndedPrefix(prefix).read(self.uid)):
+            prefix = self._saved.spec.output_prefix
+            if prefix and (saved := PrefixPlace(prefix).read(self.uid)) and saved.status.done:
                 return saved
         raise ValueError(f"arraynode/{self.name} was deleted, and left no final status")
 

@@ -32,9 +32,9 @@ from arraynode.items.sources import Items
 from arraynode.storage.arrivals.stream import check_replay
 from arraynode.storage.inputs.staging import OtherRun, given_table
 from arraynode.storage.prefix import owner
-from arraynode.storage.prefix.removal import remove_if_empty
 from copilot import storage
 from copilot.formats.layout import SOURCES_FOLDER
+from copilot.storage import remove_if_empty
 
 _RETRY_ARGUMENTS = {
     OTHER_COMMAND: "-- NEW COMMAND",

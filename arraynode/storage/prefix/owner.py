@@ -146,6 +146,11 @@ def claim_on(prefix: str) -> str:
     return owner.digest if owner else ""
 
 
+def uid_of_owner(prefix: str) -> str | None:
+    owner = _read_owner(prefix)
+    return owner.uid if owner else None
+
+
 def replace_claim(prefix: str, uid: str, claim: str) -> None:
     storage.write_bytes(storage.join(prefix, OWNER), _encoded(_Owner(uid, claim)))
 
@@ -212,16 +217,8 @@ def _owner_for(spec: ArraySpec, items_digest: str) -> _Owner:
 
 
 def _create_owner(prefix: str, ours: _Owner) -> None:
-    """Of two maps that come at once, a disk lets only one in. In a bucket the later write wins."""
-    url = storage.join(prefix, OWNER)
-    if storage.is_local(prefix):
-        draft = storage.join(storage.local_path(prefix), storage.PARTIAL_PREFIX + os.urandom(8).hex())
-        storage.write_bytes(draft, _encoded(ours))
-        with suppress(OSError):
-            os.link(draft, storage.local_path(url))
-        os.unlink(draft)
-    if not storage.exists(url):
-        storage.write_bytes(url, _encoded(ours))
+    """Of two maps that come at once, only one gets in."""
+    storage.create(storage.join(prefix, OWNER), _encoded(ours))
     if _read_owner(prefix) != ours:
         raise _taken_over(prefix)
 

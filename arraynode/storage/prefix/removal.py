@@ -11,13 +11,13 @@ from arraynode.background import overlapped
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.storage.inputs.staging import task_and_prefix
-from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.owner import OWNER
+from arraynode.storage.prefix.statuses import FINAL_STATUS
 from arraynode.storage.records import pieces
 from arraynode.storage.sources.shelf import Shelf
 from copilot import storage
 from copilot.formats.records import Commit, read_record
-from copilot.storage import DRAFT, remote
+from copilot.storage import DRAFT, remote, remove_if_empty
 
 SQLITE_SUFFIX = "(-journal|-wal|-shm)?"
 
@@ -25,7 +25,7 @@ _TABLE = rf"items\.(json|rows|index)|{DRAFT}|items/([0-9a-f]{{16}}\.rows|\d+\.in
 _OF_THE_MAP = (
     rf"(inputs/(mended/)?)?({_TABLE})|inputs/([0-9a-f]{{32}}/.*)?|task\.json|task-digest\.v\d+|results\.jsonl"
     rf"|outputs\.pb|journal\.sqlite{SQLITE_SUFFIX}|cache-used|(items/\d+\.\d+\.)?cache-keys\.v\d+"
-    r"|\.(checkpoints(-[0-9a-f]{16})?|function|scratch|sources|workers)/.*"
+    r"|\.(checkpoints(-[0-9a-f]{16})?|function|host|scratch|sources|workers)/.*"
     rf"|journal/{pieces.PATH}"
 )
 _NUMBER = "(?:0|[1-9][0-9]*)"
@@ -81,11 +81,6 @@ def remove_own(folder: Path, is_own: IsOwn, above: str = "") -> None:
                 path.chmod(0o700)
             remove_own(path, is_own, below)
             remove_if_empty(path)
-
-
-def remove_if_empty(folder: str | Path) -> None:
-    with suppress(OSError):
-        os.rmdir(folder)
 
 
 def _remove_keys(prefix: str, is_own: IsOwn) -> None:

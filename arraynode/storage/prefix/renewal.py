@@ -7,8 +7,8 @@ from arraynode.core.status import Status
 from arraynode.items.sources import Items
 from arraynode.storage.cache.keys import notes_url
 from arraynode.storage.inputs.staging import remove_tables, task_and_prefix
-from arraynode.storage.prefix.final_status import FINAL_STATUS
 from arraynode.storage.prefix.owner import check_owner, claim_on, replace_claim
+from arraynode.storage.prefix.statuses import FINAL_STATUS
 from arraynode.storage.records.archive import Archive
 from arraynode.storage.scan import Scan
 from arraynode.storage.sources.shelf import Shelf

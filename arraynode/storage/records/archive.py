@@ -23,7 +23,7 @@ from copilot.formats.checksums import Checksum, check
 from copilot.formats.entries import Entry
 from copilot.formats.orders import listed_reports, read_report
 from copilot.formats.records import Commit, Origin, Record, origin_of
-from copilot.storage import names_in
+from copilot.storage import fence, names_in
 
 Stream = Literal["stdout", "stderr"]
 
@@ -88,6 +88,8 @@ class Archive:
         self, prefix: str, uid: str | None = None, *, writable: bool = False, uses_recent: bool = False
     ) -> None:
         self.prefix, self._uid, self._uses_recent = prefix, uid, uses_recent
+        if writable:
+            fence.check()
         self.is_local, self._is_writable = storage.is_local(prefix), writable
         self._journal_url = storage.join(prefix, FILE_NAME) if self.is_local else layout.pieces_folder(prefix)
         self._pieces = Pieces(prefix)
@@ -266,6 +268,7 @@ class Archive:
 
         They are durable after the next `sync`.
         """
+        fence.check()
         if self._journal and record and not has_outputs:
             encoded = records.encode(record, origin_of(self._uid, index, attempt))
             self._journal.put(index, attempt, encoded, stdout, stderr)
@@ -282,6 +285,7 @@ class Archive:
 
     def save_entries(self, entries: Sequence[Entry]) -> None:
         """Store what workers have logged. It is durable after the next `sync`, and may be stored twice."""
+        fence.check()
         if self._journal:
             self._journal.put_entries(entries)
         else:
@@ -289,6 +293,7 @@ class Archive:
 
     def wipe(self, index: int, attempt: int | None = None) -> None:
         """Remove what an attempt left, or all attempts of the item, so that the item can run again."""
+        fence.check()
         if self._journal:
             self._journal.delete(index, attempt)
         for number in self._attempts_with_folders(index) if attempt is None else [attempt]:

@@ -5,7 +5,8 @@ import time
 from contextlib import closing, contextmanager
 
 from arraynode import ArraySpec, MemoryStore, Run, Status
-from arraynode.hosting.loop.loop import Hooks, Loop
+from arraynode.hosting.loop.hooks import Hooks
+from arraynode.hosting.loop.loop import Loop
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.stores.store import NotYet, SavedMap
 from arraynode.testing import SimulatedPods

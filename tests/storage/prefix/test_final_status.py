@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from arraynode import ArraySpec, Host, Run, Task
-from arraynode.hosting.loop import loop
+from arraynode.hosting.loop import rounds
 from arraynode.report.html.facts import gather_facts
 from arraynode.report.html.page import render
 from arraynode.testing import SimulatedPods
@@ -100,7 +100,7 @@ def test_storage_that_is_down_holds_up_the_end_but_not_an_abort(host, tmp_path, 
         raise StorageUnavailable("storage is down")
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "write_final_status", down)
+        patch.setattr(rounds, "write_final_status", down)
         run = host.submit(doubling(tmp_path))
         until(lambda: "storage is down" in run.status.waiting)
         assert not run.status.done

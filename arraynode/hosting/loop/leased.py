@@ -1,0 +1,216 @@
+"""The loop of a `Host`, which drives a map only while it holds that map's lease."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+
+from attrs import evolve
+
+from arraynode.background import Again, Background, Chore, overlapped, shared
+from arraynode.core.errors import storable
+from arraynode.core.phases import MapPhase
+from arraynode.core.status import Status
+from arraynode.executors import Executor
+from arraynode.hosting.chains.reducing import Unresolved
+from arraynode.hosting.loop.loop import CLOSE_SECONDS, Loop
+from arraynode.hosting.loop.ownership import RENEWALS_A_LEASE, Ownership
+from arraynode.hosting.loop.rounds import held_up
+from arraynode.hosting.stores.store import SavedMap, Store, unfinished_uids
+from arraynode.node import BUSY_SECONDS
+from arraynode.sinks import Sink
+from arraynode.storage.prefix.owner import OWNER
+from copilot import storage
+from copilot.storage import StorageUnavailable, fence
+from copilot.storage.fence import Fenced
+
+log = logging.getLogger(__name__)
+
+_WATCHED_SECONDS = 0.5
+"""How often the prefix of another host's map is read while someone here waits for that map."""
+
+
+class LeasedLoop(Loop):
+    """A map with no prefix has no lease. `timers` renew leases, and search the store for others' maps."""
+
+    def __init__(
+        self,
+        executors: Executor | Mapping[str, Executor],
+        store: Store,
+        *,
+        sink: Sink | None,
+        lease_seconds: float,
+        turns: Background | None = None,
+        timers: Background = shared,
+    ) -> None:
+        super().__init__(executors, store, sink=sink, turns=turns)
+        self._lease_seconds, self._timers = lease_seconds, timers
+        self._ownerships: dict[str, Ownership] = {}
+        self._strangers: set[str] = set()
+        """The maps that have turned up in the store, and that nobody has asked this host for."""
+        self._search = Chore(timers, self._look_for_maps)
+
+    def start(self) -> None:
+        super().start()
+        self._search.wake(self._lease_seconds / RENEWALS_A_LEASE)
+
+    def close(self, timeout_seconds: float = CLOSE_SECONDS) -> None:
+        """Local tasks end, and are left to the next host. From then on, nothing is written."""
+        if not self._is_closed:
+            super().close(timeout_seconds)
+            list(overlapped(partial(self._end_term, uid, timeout_seconds) for uid in list(self._ownerships)))
+
+    def wake(self, uid: str) -> None:
+        self._strangers.discard(uid)
+        if ownership := self._ownerships.get(uid):
+            ownership.is_steered = True
+        super().wake(uid)
+
+    def _drive(self, saved: SavedMap) -> float | None:
+        uid = saved.spec.uid
+        if not saved.spec.output_prefix:
+            return None if uid in self._strangers else super()._drive(saved)
+        if saved.status.done:
+            return None
+        ownership = self._ownership_of(saved)
+        try:
+            if not ownership.drives and (seconds := self._catch_up(saved, ownership)) is not None:
+                return seconds
+            if not ownership.drives:
+                return super()._drive(saved)
+            return self._drive_behind_fence(saved, ownership)
+        except Fenced:
+            return 0
+        except StorageUnavailable as error:
+            return self._wait_for_storage(saved, error)
+
+    def _drive_behind_fence(self, saved: SavedMap, ownership: Ownership) -> float | None:
+        asked, asker_has_sources = ownership.take_request(saved)
+        if asked is not saved:
+            self._write(asked, replacing=saved)
+            return 0
+        if asker_has_sources and self.sources.lacks(saved):
+            with self._waiting():
+                self._end_term(saved.spec.uid, CLOSE_SECONDS)
+            ownership.rests_until = self._timers.clock() + self._lease_seconds
+            return 0
+        with ownership.fence.applied():
+            self._store_under_prefix(saved, ownership)
+            seconds = super()._drive(saved)
+        # Another host's write to the store wakes nobody here.
+        return None if seconds is None else min(seconds, BUSY_SECONDS)
+
+    def _catch_up(self, saved: SavedMap, ownership: Ownership) -> float | None:
+        """Return the seconds to the next turn, or None if the map is to have a round now."""
+        uid, may_drive = saved.spec.uid, self.executors.has_that_of(saved)
+        if (rounds := self._active.get(uid)) and not rounds.fence.is_open:
+            log.warning("this host has lost the lease of the map %s", uid)
+            with self._waiting():
+                self._end_term(uid, CLOSE_SECONDS)
+        has_sources = may_drive and self.sources.needs_some(saved) and not self.sources.lacks(saved)
+        try:
+            with self._waiting_for(saved):
+                merged = ownership.catch_up(saved, may_drive=may_drive, has_sources=has_sources)
+                if not (may_drive or merged.status.done) and ownership.is_vacant():
+                    self.executors.of(saved)
+        except StorageUnavailable:
+            raise
+        except (OSError, ValueError) as error:
+            # The node of a new map says why its prefix cannot be used. No other host can have used that.
+            if may_drive and not saved.status.has_begun and not self._is_about_a_status(saved):
+                return None
+            self._errors[uid] = error
+            raise
+        if merged is not saved:
+            self._write(merged, replacing=saved)
+            return 0
+        if ownership.drives or ownership.is_anothers:
+            return None
+        return min(
+            self._lease_seconds / RENEWALS_A_LEASE,
+            _WATCHED_SECONDS if uid in self._watchers else CLOSE_SECONDS,
+        )
+
+    def _is_about_a_status(self, saved: SavedMap) -> bool:
+        """Whether the prefix has an owner, so that a status there which cannot be read must stop the map."""
+        with suppress(OSError, ValueError):
+            return storage.exists(storage.join(str(saved.spec.output_prefix), OWNER))
+        return False
+
+    def _wait_for_storage(self, saved: SavedMap, error: Exception) -> float:
+        """A map that has started nothing can be aborted without its lease."""
+        if saved.abort_reason is not None and not saved.status.has_begun:
+            reason, revision = storable(saved.abort_reason), saved.status.revision + 1
+            status = evolve(saved.status, phase=MapPhase.ABORTED, reason=reason, done=True, revision=revision)
+        else:
+            status = held_up(saved.status, Unresolved(str(error)), is_reading=True).status
+        if status is not saved.status:
+            self._write(evolve(saved, status=status), replacing=saved)
+        self._note_idle(saved.spec.uid, float("inf"))
+        return BUSY_SECONDS
+
+    def _save(self, saved: SavedMap, status: Status) -> None:
+        ownership = self._ownerships.get(saved.spec.uid)
+        if ownership and ownership.fence is fence.current():
+            ownership.fence.check()
+            if status.done and saved.spec.task:
+                with self._waiting_for(saved):
+                    ownership.clear()
+                del self._active[saved.spec.uid]
+            else:
+                self._store_under_prefix(evolve(saved, status=status), ownership)
+        super()._save(saved, status)
+
+    def _show(self, saved: SavedMap) -> None:
+        """Each status is under the prefix already."""
+
+    def _forget(self, uid: str) -> None:
+        if uid in self._ownerships:
+            with self._waiting():
+                self._end_term(uid, CLOSE_SECONDS)
+            del self._ownerships[uid]
+        super()._forget(uid)
+
+    def _store_under_prefix(self, saved: SavedMap, ownership: Ownership) -> None:
+        try:
+            with self._waiting_for(saved):
+                ownership.store(saved, self.executors.of(saved).traits.name)
+        except StorageUnavailable:
+            # An abort starts nothing, so it need not wait for storage while the lease lasts.
+            if saved.abort_reason is None or not ownership.fence.is_open:
+                raise
+        except OSError as error:
+            self._errors[saved.spec.uid] = error
+            raise
+
+    def _end_term(self, uid: str, timeout_seconds: float) -> None:
+        ownership, rounds = self._ownerships[uid], self._active.pop(uid, None)
+        self._note_idle(uid, None)
+        if rounds and rounds.fence is ownership.fence:
+            rounds.let_go()
+        ownership.give_up(lambda: rounds.await_writes(timeout_seconds) if rounds else None)
+
+    def _ownership_of(self, saved: SavedMap) -> Ownership:
+        uid = saved.spec.uid
+        if (ownership := self._ownerships.get(uid)) is None:
+            wake = partial(self.wake_soon, uid)
+            ownership = self._ownerships[uid] = Ownership(saved, self._lease_seconds, self._timers, wake)
+            ownership.is_steered = uid not in self._strangers
+            if uid in self._strangers and self.sources.lacks(saved):
+                ownership.rests_until = self._timers.clock() + self._lease_seconds
+        return ownership
+
+    def _waiting_for(self, saved: SavedMap) -> AbstractContextManager[None]:
+        """A disk answers sooner than another thread could take over."""
+        return nullcontext() if storage.is_local(str(saved.spec.output_prefix)) else self._waiting()
+
+    def _look_for_maps(self) -> Again:
+        if self._is_closed:
+            return Again()
+        try:
+            for uid in set(unfinished_uids(self.store)) - self._known_as_done - set(self._turns):
+                self._strangers.add(uid)
+                self._turns_of(uid).wake()
+        except Exception as error:
+            log.warning("the store cannot be searched for other hosts' maps: %s", error)
+        return Again(self._lease_seconds / RENEWALS_A_LEASE)

@@ -1,0 +1,238 @@
+"""One host's standing with one map: it drives the map under a lease, or follows the host that does.
+
+The host that drives stores each status under the prefix before it saves it, and so before it acts on it. Any
+other host can therefore go on from the prefix, whether or not it has the same store.
+"""
+
+import json
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from attrs import evolve, fields_dict
+
+from arraynode.background import Again, Background, Chore
+from arraynode.core.phases import MapPhase
+from arraynode.core.spec import Policy
+from arraynode.core.status import Status
+from arraynode.document.changes import overridden
+from arraynode.hosting.stores.store import SavedMap
+from arraynode.hosting.stores.submitted import (
+    OTHER_ITEMS,
+    as_found,
+    other_map,
+    submitted_as_found,
+    summary_of,
+)
+from arraynode.storage.prefix.lease import VERSION, Lease
+from arraynode.storage.prefix.owner import REFUSED, uid_of_owner
+from arraynode.storage.prefix.statuses import (
+    PrefixStatus,
+    latest_status,
+    remove_host_folder_if_empty,
+    write_recent_status,
+)
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.documents import parse_document
+from copilot.storage.fence import Fence
+
+log = logging.getLogger(__name__)
+
+RENEWALS_A_LEASE = 4
+_REQUEST = "request.json"
+"""What a host that follows asks of the one that drives. They may have no store in common."""
+_STEERED = [
+    name for name in fields_dict(Policy) if name not in ("batch", "min_success_ratio", "min_successes")
+]
+
+
+class Ownership:
+    """The map's turns call this, one at a time. `timers` renew the lease, whatever a turn waits for."""
+
+    def __init__(self, saved: SavedMap, seconds: float, timers: Background, wake: Callable[[], None]) -> None:
+        self._uid, self._prefix = saved.spec.uid, str(saved.spec.output_prefix)
+        self._folder, self._seconds, self._clock = layout.host_folder(self._prefix), seconds, timers.clock
+        self._lease, self._wake = Lease(self._prefix, seconds, timers.clock), wake
+        self._renewals, self._renewing = Chore(timers, self._renew), threading.Lock()
+        self._has_read_the_last_term = False
+        self._stored: SavedMap | None = None
+        """What this term has last stored under the prefix."""
+        self._request: dict[str, Any] | None = None
+        self.rests_until = -math.inf
+        """Until then the lease is left to others."""
+        self.is_steered = False
+        """Whether a user of this host has changed the map, which the host that drives may not know."""
+        self.is_anothers = False
+        """Whether a map of another uid has the prefix. This one then needs no lease to be refused."""
+
+    @property
+    def fence(self) -> Fence:
+        return self._lease.fence
+
+    @property
+    def drives(self) -> bool:
+        return self.fence.is_open and self._has_read_the_last_term
+
+    def is_vacant(self) -> bool:
+        return self._lease.is_vacant()
+
+    def catch_up(self, saved: SavedMap, *, may_drive: bool, has_sources: bool) -> SavedMap:
+        """Take the lease if it can be had. Return the map as the prefix has it, to be saved if that is new."""
+        self._has_read_the_last_term &= self.fence.is_open
+        if not self.fence.is_open:
+            self.is_anothers = uid_of_owner(self._prefix) not in (None, self._uid)
+            if self.is_anothers:
+                return saved
+            found = self._found()
+            if (merged := _merged(saved, found, is_takeover=False)).status.done:
+                return merged
+            if not (may_drive and self._clock() >= self.rests_until and self._take()):
+                self._ask(saved, found, has_sources)
+                return merged
+        if (merged := _merged(saved, self._found(), is_takeover=True)) is saved:
+            self._has_read_the_last_term = True
+        return merged
+
+    def store(self, saved: SavedMap, executor_name: str) -> None:
+        """Put the map under its prefix, unless that is how it is there."""
+        before = self._stored
+        is_alike = before and (before.status, before.abort_reason) == (saved.status, saved.abort_reason)
+        if before and is_alike and (before.spec is saved.spec or before.spec == saved.spec):
+            return
+        self._stored, number = None, self._lease.number
+        with self.fence.applied():
+            recent = PrefixStatus(
+                saved.spec, saved.status, executor_name, saved.submitted, saved.abort_reason
+            )
+            write_recent_status(recent, number)
+            if before is None:
+                self._remove_files(lambda term: term.isdecimal() and int(term) < number)
+        self._stored = saved
+
+    def take_request(self, saved: SavedMap) -> tuple[SavedMap, bool]:
+        """Return the map with what another host has asked for, and whether that host has its sources."""
+        request = self._request
+        if not request or request["generation"] != saved.status.generation:
+            return saved, False
+        # A change counts only while the field is as the asker saw it, so a request can be applied twice.
+        policy = {
+            name: new for name, (old, new) in request["policy"].items() if getattr(saved.spec, name) == old
+        }
+        if policy:
+            return evolve(saved, spec=overridden(saved.spec, **policy)), False
+        if request["abort_reason"] is not None and saved.abort_reason is None:
+            return evolve(saved, abort_reason=request["abort_reason"]), False
+        self._request = None
+        return saved, request["has_sources"]
+
+    def give_up(self, await_writes: Callable[[], None]) -> None:
+        """Close the fence, wait for what had passed it, and let the next host start at once."""
+        with self._renewing, self._lapsing_on_error():
+            was_open = self.fence.is_open
+            self.fence.close()
+            await_writes()
+            if was_open:
+                self._lease.vacate()
+
+    def clear(self) -> None:
+        """For a map that has its final status, so that nothing of the lease need stay."""
+        with self._renewing, self._lapsing_on_error(), self.fence.applied():
+            self._remove_files(lambda _: True)
+            remove_host_folder_if_empty(self._prefix)
+
+    @contextmanager
+    def _lapsing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            log.warning("the lease of the map %s is left to lapse: %s", self._uid, error)
+        finally:
+            self.fence.close()
+
+    def _take(self) -> bool:
+        with self._renewing:
+            if is_taken := self._lease.try_to_take():
+                self._stored = self._request = None
+                self.is_steered = False
+                self._renewals.wake(self._seconds / RENEWALS_A_LEASE)
+        return is_taken
+
+    def _found(self) -> PrefixStatus | None:
+        found = latest_status(self._prefix)
+        return found if found and found.spec.uid == self._uid else None
+
+    def _ask(self, saved: SavedMap, found: PrefixStatus | None, has_sources: bool) -> None:
+        if found is None or found.status.generation != saved.status.generation:
+            return
+        values = ((name, getattr(found.spec, name), getattr(saved.spec, name)) for name in _STEERED)
+        policy = {name: (old, new) for name, old, new in values if old != new and self.is_steered}
+        abort_reason = saved.abort_reason if found.abort_reason is None else None
+        wants_lease = has_sources and bool(found.status.waiting)
+        self.is_steered = bool(policy)
+        if policy or abort_reason is not None or wants_lease:
+            request = {"version": VERSION, "generation": saved.status.generation, "policy": policy}
+            request |= {"abort_reason": abort_reason, "has_sources": has_sources}
+            storage.write_bytes(
+                storage.join(self._folder, _REQUEST), json.dumps(request, default=float).encode()
+            )
+
+    def _renew(self) -> Again:
+        seconds = self._seconds / RENEWALS_A_LEASE
+        with self._renewing:
+            if not self.fence.is_open:
+                self._wake()
+                return Again()
+            try:
+                if _REQUEST in self._lease.renew():
+                    self._read_request()
+            except OSError as error:
+                log.warning("the lease of the map %s is not renewed: %s", self._uid, error)
+                seconds /= RENEWALS_A_LEASE
+        return Again(seconds if self.fence.is_open else 0)
+
+    def _read_request(self) -> None:
+        with self.fence.applied(), suppress(FileNotFoundError, ValueError):
+            data = storage.read_bytes(url := storage.join(self._folder, _REQUEST))
+            storage.remove_file(url)
+            self._request = parse_document(data, url, VERSION)
+            self._wake()
+
+    def _remove_files(self, is_meant: Callable[[str], bool]) -> None:
+        """This term's own lease goes last, since the next term can begin from then on."""
+        names = [name for name in storage.names_in(self._folder) if is_meant(name.partition(".")[0])]
+        for name in sorted(names, key=lambda name: name == f"{self._lease.number}.lease"):
+            storage.remove_file(storage.join(self._folder, name))
+
+
+def _merged(saved: SavedMap, found: PrefixStatus | None, *, is_takeover: bool) -> SavedMap:
+    """The last host may have acted on the status under the prefix, so that one counts over the store's."""
+    ours = saved.status
+    if found is None or (found.status.generation < ours.generation and ours.claim != REFUSED):
+        return saved
+    theirs, summary = found.status, saved.submitted or summary_of(saved.spec.to_dict())
+    difference = other_map(summary, submitted_as_found(saved, found))
+    if difference or (saved.spec.size, saved.spec.open) != (found.spec.size, found.spec.open):
+        return evolve(saved, status=_refused(saved, difference or OTHER_ITEMS))
+    if theirs.generation != ours.generation:
+        return as_found(saved, found)
+    is_news = theirs.done or is_takeover or theirs.revision > ours.revision
+    if not is_news or (ours.phase.final and not theirs.phase.final):
+        return saved
+    abort_reason = found.abort_reason if saved.abort_reason is None else saved.abort_reason
+    if evolve(theirs, revision=ours.revision) == ours and abort_reason == saved.abort_reason:
+        return saved
+    status = evolve(theirs, revision=max(theirs.revision, ours.revision + 1))
+    return evolve(saved, status=status, abort_reason=abort_reason)
+
+
+def _refused(saved: SavedMap, difference: str) -> Status:
+    """The map gets no round, which would take the other map's jobs for its own."""
+    advice = "submit it with refresh=True, or choose" if difference == OTHER_ITEMS else "choose"
+    reason = f"the output prefix {saved.spec.output_prefix} holds a map with {difference}: {advice} a new one"
+    blank = evolve(Status.initial(saved.spec), generation=saved.status.generation)
+    blank = evolve(blank, revision=saved.status.revision + 1)
+    return evolve(blank, phase=MapPhase.FAILED, reason=reason, done=True, claim=REFUSED)

@@ -1,0 +1,248 @@
+"""One call of `Host.submit`: a new map, the adoption of one from the store or the prefix, or a refresh."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from attrs import evolve
+
+from arraynode.core.generations import next_generation
+from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.spec import ArraySpec, Rows
+from arraynode.core.status import Status
+from arraynode.core.upstream import Outputs
+from arraynode.document.changes import overridden
+from arraynode.hosting.chains.reducing import check_reduced, reduced, upstream_of
+from arraynode.hosting.chains.replaced import has_replaced_upstream
+from arraynode.hosting.chains.sources import references
+from arraynode.hosting.loop.loop import Loop
+from arraynode.hosting.places.place import Place
+from arraynode.hosting.refresh import ENDED_FOR_REFRESH, Refresh
+from arraynode.hosting.run import Run
+from arraynode.hosting.stores import submitted
+from arraynode.hosting.stores.store import Conflict, SavedMap, read_existing, update
+from arraynode.hosting.stores.submitted import ELSEWHERE, EXECUTOR, FIXED, OTHER_ITEMS
+from arraynode.storage.arrivals.stream import check_replay
+from arraynode.storage.inputs.staging import given_table, task_and_prefix
+from arraynode.storage.prefix.owner import REFUSED
+from arraynode.storage.prefix.statuses import PrefixStatus, latest_status
+from copilot import storage
+from copilot.sources.ignored import is_ignored_variable
+from copilot.sources.stamps import UNKNOWN
+
+log = logging.getLogger(__name__)
+
+
+class Submit:
+    """Making one checks the spec. `begin` needs only the store, and `finish` may take long."""
+
+    def __init__(self, loop: Loop, spec: ArraySpec, executor: str | None, *, refresh: bool) -> None:
+        self._loop, self._store, self.uid, self._is_refresh = loop, loop.store, spec.uid, refresh
+        self._rows = None if isinstance(spec.items, Mapping) else spec.items
+        before = self._store.read(spec.uid)
+        name = executor or (before and before.submitted.get(EXECUTOR)) or loop.executors.default.name
+        loop.executors.named(name).traits.check(spec)
+        if spec.task:
+            check_reduced(spec.task)
+        # A copy, as the caller may go on to change its lists.
+        stored = spec.to_dict()
+        places = {each: _absolute(getattr(spec, each)) for each in ("output_prefix", "cache")}
+        self.spec = ArraySpec.from_dict(stored | places)
+        self._elsewhere = {key: each for key, each in references(spec).items() if self._is_elsewhere(each)}
+        prefixes = {key: upstream_of(each).spec.output_prefix for key, each in self._elsewhere.items()}
+        self._summary = (
+            submitted.summary_of(stored) | {ELSEWHERE: prefixes} | ({EXECUTOR: name} if name else {})
+        )
+        self.as_new = SavedMap(spec=self.spec, status=Status.initial(self.spec), submitted=self._summary)
+        self.is_new = before is None
+        if before:
+            self._differing(before)
+
+    def begin(self) -> None:
+        """Store a new map, so that it outlasts this process."""
+        self._loop.sources.give_references(self.uid, self._elsewhere)
+        if self.is_new and self._rows is not None:
+            self._loop.sources.give_stream(self.uid, self._rows)
+        if self.is_new:
+            update(self._store, self.uid, lambda before: before or self.as_new)
+
+    def take_from_prefix(self) -> None:
+        """Raises StorageUnavailable. Any other trouble with the prefix is left to the map's rounds."""
+        try:
+            found = latest_status(self.spec.output_prefix) if self.spec.output_prefix else None
+        except storage.StorageUnavailable:
+            raise
+        except (OSError, ValueError):
+            return
+        if found and found.spec.uid == self.uid:
+            update(self._store, self.uid, lambda before: self._with_found(before or self.as_new, found))
+
+    def finish(self, await_upstreams: Callable[[], None]) -> None:
+        before = read_existing(self._store, self.uid)
+        is_request = self._is_refresh or (self.is_new and before.status.done)
+        is_ours = self.is_new and before.submitted == self._summary and not before.status.has_begun
+        if is_request and self.spec.task and not (is_ours and not before.status.done):
+            await_upstreams()
+            if self._has_refreshed(before):
+                return
+        update(self._store, self.uid, lambda saved: self._adopted(saved or self.as_new))
+        if self._is_refresh and _has_ended_with_failures((run := self._run).status):
+            run.wait()
+            run.retry()
+
+    @property
+    def _run(self) -> Run:
+        return Run(Place(self._store, self.uid), self._loop)
+
+    def _with_found(self, before: SavedMap, found: PrefixStatus) -> SavedMap:
+        ours, theirs = before.status, found.status
+        is_behind = (ours.generation, ours.done) < (theirs.generation, theirs.done)
+        if not (is_behind or self.is_new or ours.claim == REFUSED) or (ours.has_begun and not is_behind):
+            return before
+        saved = submitted.as_found(self.as_new, found)
+        if submitted.other_map(self._summary, saved.submitted, self._allowed(saved)):
+            if ours.done and is_behind:
+                self._differing(saved)
+            return before
+        # The store may have got that far meanwhile, if it is the other host's too.
+        return before if ours == theirs else saved
+
+    def _allowed(self, saved: SavedMap) -> set[str]:
+        return (
+            submitted.may_differ_in_a_refresh(self._summary, saved.submitted) if self._is_refresh else set()
+        )
+
+    def _differing(self, saved: SavedMap) -> list[str]:
+        """The fields that differ from the last submit. Raises ValueError if that was of another map."""
+        before = dict(saved.submitted)
+        if self.spec.output_prefix == saved.spec.output_prefix:
+            before.pop("output_prefix", None)  # One folder may be spelled as relative or absolute.
+        if fixed := submitted.other_map(self._summary, before, self._allowed(saved)):
+            advice = "submit it with refresh=True, or give" if fixed == OTHER_ITEMS else "give"
+            raise ValueError(
+                f"the map {self.uid!r:.60} was first submitted with {fixed}: {advice} this one its own uid"
+            )
+        return submitted.differing(self._summary, before)
+
+    def _adopted(self, saved: SavedMap) -> SavedMap:
+        """A policy counts where it differs from the last one submitted, so what a retry changed stays."""
+        policy = {name: getattr(self.spec, name) for name in self._differing(saved)}
+        if policy or (EXECUTOR in self._summary and EXECUTOR not in saved.submitted):
+            saved = evolve(saved, spec=overridden(saved.spec, **policy), submitted=self._summary)
+        return saved if self._rows is None else self._with_stream(self._rows, saved)
+
+    def _has_refreshed(self, before: SavedMap) -> bool:
+        """Start the generation that brings the map up to date, if anything is new or stale."""
+        loop, rows, differing = self._loop, self._rows, self._differing(before)
+        wanted, (bound, surroundings) = self._wanted(before, differing), loop.reach(before)
+        is_elsewise = _setting(before.spec) != _setting(wanted)
+        changed = {"setting:the image or the environment": UNKNOWN} if is_elsewise else {}
+        refresh = Refresh(wanted, surroundings, wanted.reuse == "always", changed)
+        is_used = rows is not None and (
+            _is_spent(rows) or (not self.is_new and loop.sources.is_reading(self.uid, rows))
+        )
+        is_outdated = not FIXED.keys().isdisjoint(differing) or (
+            self._is_refresh and rows is not None and not is_used
+        )
+        if not (is_outdated or has_replaced_upstream(bound, before.status, surroundings.cwd)):
+            is_outdated, tally = refresh.survey(before)
+            if not is_outdated:
+                if tally.has_news:
+                    log.warning("%s: %s", wanted.name, tally.line())
+                return False
+        self._run.abort(ENDED_FOR_REFRESH)
+        ended = self._run.wait()
+        if rows is not None:
+            loop.sources.give_stream(self.uid, _stored_rows(before.spec, ended) if is_used else rows)
+        update(self._store, self.uid, lambda saved: self._renewed(refresh, saved or before))
+        return True
+
+    def _renewed(self, refresh: Refresh, saved: SavedMap) -> SavedMap:
+        if saved.status.done:
+            return evolve(refresh.applied_to(saved), submitted=self._summary)
+        if submitted.other_map(self._summary, saved.submitted):
+            raise ValueError(f"another host has just brought the map {self.uid} up to date with other items")
+        return saved
+
+    def _wanted(self, saved: SavedMap, differing: list[str]) -> ArraySpec:
+        """The spec of the next generation."""
+        task, kept = task_and_prefix(self.spec)[0], task_and_prefix(saved.spec)[0]
+        names = {*differing, "items", "size", "open", "depends_on", "reuse"} - {ELSEWHERE}
+        fields = {name: getattr(self.spec, name) for name in names}
+        fields.setdefault("task", evolve(kept, constants={**kept.constants, **reduced(task)}))
+        return overridden(saved.spec, **fields)
+
+    def _is_elsewhere(self, outputs: Outputs) -> bool:
+        """Whether the upstream is another host's, so that nothing in the store leads to it."""
+        if outputs.folder:
+            return False
+        ours = self._loop.shown.read(outputs.uid)
+        if ours is None or outputs.read is None:
+            return ours is None
+        theirs = upstream_of(outputs)
+        return (ours.spec.output_prefix, ours.submitted) != (theirs.spec.output_prefix, theirs.submitted)
+
+    def _with_stream(self, rows: Rows, saved: SavedMap) -> SavedMap:
+        status = saved.status
+        if not status.open:
+            if not (_is_spent(rows) or (self._loop.sources.is_reading(self.uid, rows) and not self.is_new)):
+                check_replay(saved.spec, status, rows, self._loop.executors.of(saved).traits.cwd)
+            return saved
+        self._loop.sources.give_stream(self.uid, rows)
+        if not _has_lost_its_source(saved):
+            # A round that has seen the old source must lose its save.
+            return (
+                saved if self.is_new else evolve(saved, status=evolve(status, revision=status.revision + 1))
+            )
+        if not status.done:
+            self._run.wait()
+            raise Conflict(f"the map {self.uid} has changed since it was read")
+        return evolve(saved, status=next_generation(status), abort_reason=None)
+
+
+def _setting(spec: ArraySpec) -> object:
+    """What a submit can change of where tasks run, and that may change their results."""
+    options: Any = spec.pod or spec.agent
+    env = {
+        name: value
+        for name, value in ((options and options.env) or {}).items()
+        if not is_ignored_variable(name)
+    }
+    if spec.pod:
+        return spec.pod.image, env, (spec.pod.template or {}).get("spec")
+    return spec.agent and evolve(spec.agent, env=env, route_timeout_seconds=None)
+
+
+def _has_ended_with_failures(status: Status) -> bool:
+    has_all = status.phase is MapPhase.SUCCEEDED and status.counts()[SubtaskPhase.SUCCEEDED] == status.size
+    return status.phase.final and not has_all
+
+
+def _is_spent(rows: Rows) -> bool:
+    """The generator of a spec that is submitted twice has nothing left to compare."""
+    return inspect.isgenerator(rows) and inspect.getgeneratorstate(rows) == inspect.GEN_CLOSED
+
+
+def _stored_rows(spec: ArraySpec, status: Status) -> Rows:
+    """Raises ValueError unless they are all of the source."""
+    if status.open:
+        raise ValueError(f"the map {spec.uid} has read a part of this source: give a new one to refresh it")
+    task, prefix = task_and_prefix(spec)
+    mapped = task.inputs.keys() - task.constants.keys()
+    return iter([{name: row[name] for name in mapped} for row in given_table(prefix, task).rows()])
+
+
+def _absolute(place: str | None) -> str | None:
+    """A map stays in one folder, wherever this process or the next one works."""
+    if place and storage.is_local(place) and not os.path.isabs(path := storage.local_path(place)):
+        return os.path.abspath(path)
+    return place
+
+
+def _has_lost_its_source(saved: SavedMap) -> bool:
+    """Whether an open map has failed, and not because one of its items did."""
+    spec, status = saved.spec, saved.status
+    is_tolerant = spec.keep_going or status.partial or spec.has_threshold
+    return status.phase is MapPhase.FAILED and (is_tolerant or not status.counts()[SubtaskPhase.FAILED])

@@ -1,0 +1,133 @@
+"""One host at a time drives a map: the one that holds the lease under its prefix.
+
+Each term is a file `<n>.lease`, which only one host can create. Its holder rewrites that file from time to
+time. Another host starts the next term once it has seen the file stay the same for the lease's length, by its
+own clock, so no two clocks are ever compared. The holder's own fence closes a little before that.
+"""
+
+import functools
+import json
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from copilot import storage
+from copilot.formats import layout
+from copilot.formats.documents import parse_document
+from copilot.storage.fence import NO_FENCE, Fence
+
+VERSION = 1
+LEASE = "lease"
+_TRUSTED_SHARE = 0.8
+"""The holder acts for this much of the lease. The rest is for what is under way, and for clocks' drift."""
+
+
+class Lease:
+    """One host's side of one map's lease. `renew` may be called on another thread than the rest."""
+
+    def __init__(self, prefix: str, seconds: float, clock: Callable[[], float]) -> None:
+        self._folder, self._seconds, self._clock = layout.host_folder(prefix), seconds, clock
+        self.number = 0
+        """That of this host's latest term."""
+        self.fence = Fence(-1)
+        self._written = b""
+        self._seen, self._seen_at = (0, b""), clock()
+
+    def try_to_take(self) -> bool:
+        """Start a term, unless another host's may still last."""
+        number, data, length = self._look()
+        if length and self._clock() - self._seen_at < length:
+            return False
+        began, ours = self._clock(), self._encoded(max(self._seconds, length))
+        if not storage.create(self._url(number + 1), ours):
+            return False
+        # The holder may have come back just before. It then sees this file, and both wait for that to lapse.
+        if (length and self._read(number) != data) or self._latest() != number + 1:
+            return False
+        self.number, self._written = number + 1, ours
+        self.fence = Fence(began + self._seconds * _TRUSTED_SHARE, clock=self._clock)
+        return True
+
+    def is_vacant(self) -> bool:
+        _, _, length = self._look()
+        return self._clock() - self._seen_at >= length
+
+    def renew(self) -> list[str]:
+        """Return the names in the lease's folder. The fence closes if another term has begun."""
+        fence, began = self.fence, self._clock()
+        with fence.applied():
+            self._written = self._encoded(self._seconds)
+            storage.write_bytes(self._url(self.number), self._written)
+        if max(numbers_among(names := storage.names_in(self._folder), LEASE), default=0) != self.number:
+            fence.close()
+        elif fence.is_open:
+            fence.until = began + self._seconds * _TRUSTED_SHARE
+        return names
+
+    def vacate(self) -> None:
+        """Let the next host start at once. Nothing that this one has started may still write."""
+        with NO_FENCE.applied():
+            storage.write_bytes(self._url(self.number), self._encoded(0))
+
+    def _look(self) -> tuple[int, bytes, float]:
+        """The latest term's number and file, and the seconds of silence that end it. 0 if it has ended."""
+        data = self._read(number := self._latest())
+        if (number, data) != self._seen:
+            self._seen, self._seen_at = (number, data), self._clock()
+        if not number or (data and data == self._written):
+            return number, data, 0
+        try:
+            holder = parse_document(data, self._url(number), VERSION)
+            return number, data, 0 if _has_died(holder["process"]) else float(holder["seconds"])
+        except (ValueError, KeyError, TypeError):
+            return number, data, self._seconds
+
+    def _latest(self) -> int:
+        storage.refresh(self._folder)
+        return max(numbers_among(storage.names_in(self._folder), LEASE), default=0)
+
+    def _read(self, number: int) -> bytes:
+        with suppress(FileNotFoundError):
+            return storage.read_bytes(self._url(number), 0, 1 << 16) if number else b""
+        return b""
+
+    def _url(self, number: int) -> str:
+        return storage.join(self._folder, f"{number}.{LEASE}")
+
+    def _encoded(self, seconds: float) -> bytes:
+        document = {"version": VERSION, "seconds": seconds, "process": [_machine(), os.getpid()]}
+        return json.dumps(document | {"beat": os.urandom(8).hex()}).encode()
+
+
+def numbers_among(names: list[str], kind: str) -> list[int]:
+    """The terms that have a file of that kind."""
+    parts = (name.partition(".") for name in names)
+    return [int(number) for number, _, suffix in parts if suffix == kind and number.isdecimal()]
+
+
+@functools.cache
+def _machine() -> str:
+    """Names this table of processes. Empty where the system cannot tell."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return ""
+
+
+def _has_died(process: list[Any]) -> bool:
+    """A host that was killed on this very machine need not be waited for."""
+    machine, pid = process
+    if not machine or machine != _machine():
+        return False
+    try:
+        os.kill(pid, 0)
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except ProcessLookupError:
+        return True
+    except (OSError, psutil.Error):
+        return False
