@@ -54,7 +54,7 @@ class Draft:
 
     def grow(self, size: int) -> None:
         self.size, self.columns = size, self.columns.grown(size)
-        self.moved = [subtasks.grown(size) for subtasks in self.moved]
+        self.moved = [subtasks.resized(size) for subtasks in self.moved]
 
     def select(self, indexes: Iterable[int]) -> Selection:
         return Selection.of(self.size, indexes)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from attrs import frozen
+from attrs import Factory, frozen
 
 from arraynode.core.generations import Placed
+from arraynode.core.selection import Selection
 
 
 @frozen(kw_only=True)
@@ -18,7 +19,9 @@ class Intake:
     error: str = ""
     """Why no more will come, though the source has not ended. What was taken finishes, and the map fails."""
     ready: int | None = None
-    """In a chained map, the items from this index on wait for their upstream."""
+    """The items from this index on cannot start yet."""
+    awaited: Selection = Factory(Selection)
+    """The due items below `ready` that cannot start either: they wait for their upstream, or a look-up."""
     failed: Sequence[tuple[int, str]] = ()
     """The index and cause of each item, ascending, whose upstream has no result."""
     placed: Sequence[Placed] = ()

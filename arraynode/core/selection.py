@@ -47,10 +47,15 @@ class Selection:
     def of(cls, size: int, indexes: Iterable[int]) -> Self:
         return cls.of_runs(size, (range(index, index + 1) for index in indexes))
 
-    def grown(self, size: int) -> Self:
-        """The same subtasks, in a map that has grown to `size`."""
-        lengths = {number: min(PAGE_LENGTH, size - number * PAGE_LENGTH) for number in self.masks}
-        return type(self)({n: mask + zeros(lengths[n] - len(mask), "big") for n, mask in self.masks.items()})
+    def resized(self, size: int) -> Self:
+        """The same subtasks, in a map of `size`. What lies beyond that is left out."""
+        masks = {}
+        for number, mask in self.masks.items():
+            if (length := min(PAGE_LENGTH, size - number * PAGE_LENGTH)) == len(mask):
+                masks[number] = mask
+            elif length > 0:
+                masks[number] = (mask + zeros(length, "big"))[:length]
+        return type(self)(masks)
 
     def __bool__(self) -> bool:
         return bool(self.masks)

@@ -17,6 +17,7 @@ from arraynode.core.follow import Follower
 from arraynode.core.generations import Placed, place
 from arraynode.core.intake import Intake
 from arraynode.core.jobs import Observation
+from arraynode.core.packed import PackedArray
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS
 from arraynode.core.selection import Selection
@@ -159,11 +160,18 @@ def _take_in(draft: Draft, intake: Intake) -> None:
     draft.flush()
 
 
+def _startable(draft: Draft, intake: Intake) -> PackedArray:
+    """Flags for the due subtasks, without those that the intake still awaits."""
+    due = draft.columns.due
+    return due.fill(intake.awaited.resized(draft.size), False) if intake.awaited else due
+
+
 def _judge(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
     """End the RUNNING phase if no work is left, or if the rest can make no difference."""
     columns, failed = draft.columns, draft.count(SubtaskPhase.FAILED)
     is_open, threshold = draft.source == "open", spec.threshold_for(draft.size)
-    is_busy = columns.held.count(1) or next(columns.due.nonzero(stop=intake.ready), None) is not None
+    first_startable = next(_startable(draft, intake).nonzero(stop=intake.ready), None)
+    is_busy = columns.held.count(1) or first_startable is not None
     expects_more = is_open or (not is_busy and columns.due.count(1))
     if intake.error and expects_more and not is_busy:
         draft.move_map(MapPhase.FAILED, intake.error)
@@ -206,13 +214,14 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
         )
     room = min(limit for limit in limits if limit is not None)
     stop = draft.size if facts.intake.ready is None else facts.intake.ready
+    startable = _startable(draft, facts.intake)
     ready = (
-        first
-        for first in columns.due.firsts(spec.batch_size, stop)
-        if first // spec.batch_size not in waiting
+        first for first in startable.firsts(spec.batch_size, stop) if first // spec.batch_size not in waiting
     )
     if firsts := list(islice(ready, max(0, room))):
-        _begin_attempts(draft, _members(draft, firsts, spec.batch_size, stop), held=True)
+        _begin_attempts(
+            draft, startable.where_nonzero(_members(draft, firsts, spec.batch_size, stop)), held=True
+        )
     return frozenset(first // spec.batch_size for first in firsts)
 
 
@@ -231,7 +240,7 @@ def _admit_workers(spec: ArraySpec, draft: Draft, facts: Facts) -> None:
 
 
 def _members(draft: Draft, firsts: list[int], batch: int, stop: int) -> Selection:
-    """The due subtasks that ask for the same pod as their batch's first. The rest wait for another job."""
+    """The subtasks that ask for the same pod as their batch's first. The rest wait for another job."""
     doublings, off_spot = draft.columns.memory_doublings, draft.columns.off_spot
     spans_by_pod = defaultdict(list)
     for first, pod in zip(
@@ -241,7 +250,7 @@ def _members(draft: Draft, firsts: list[int], batch: int, stop: int) -> Selectio
     members = Selection()
     for (doubled, is_off_spot), spans in spans_by_pod.items():
         members |= off_spot.where(doublings.where(draft.select_runs(spans), doubled), is_off_spot)
-    return draft.columns.due.where_nonzero(members)
+    return members
 
 
 def _begin_attempts(draft: Draft, subtasks: Selection, *, held: bool = False) -> None:

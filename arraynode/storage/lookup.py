@@ -113,7 +113,7 @@ class LookUp:
         placed = {each.index: each for each in self._numbered(status, due)}
         with Archive(self._prefix, spec.uid, writable=True) as archive:
             for page in by_page(due):
-                rows = dict(enumerate(table.rows_between(page[0], page[-1] + 1), page[0]))
+                rows = dict(table.rows_at(page))
                 taken = []
                 for index, phase, attempt, _ in status.subtasks_at(page):
                     here = Attempt(index, self._shelf.first_attempt(index))

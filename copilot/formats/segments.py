@@ -9,7 +9,7 @@ two reads away, and there is no list of segments to keep.
 import bisect
 import hashlib
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 from zlib import crc32
@@ -50,25 +50,27 @@ class Segments:
         """The lines from `start` up to `stop`, one read's worth at a time. None is an absent row."""
         while start < stop:
             end = min(stop, start - start % BLOCK + BLOCK)
-            places = self._places(start, end)
-            places += [None] * (end - start - len(places))
-            for _, group in groupby(places, lambda at: at and (at.segment, at.offset // RUN_BYTES)):
-                run = list(group)
-                yield self._read(start, [place for place in run if place]) or [None] * len(run)
-                start += len(run)
+            yield from self._runs(start, end, range(start, end))
+            start = end
+
+    def lines_at(self, indexes: Iterable[int]) -> Iterator[tuple[int, bytes | None]]:
+        """Each ascending index with its line. The segments of the rows in between are not read."""
+        for _, group in groupby(indexes, lambda index: index // BLOCK):
+            first = min(wanted := set(group))
+            lines = (line for run in self._runs(first, max(wanted) + 1, wanted) for line in run)
+            yield from ((index, line) for index, line in enumerate(lines, first) if index in wanted)
 
     def add(self, lines: Mapping[int, bytes]) -> None:
         """Store the lines, by ascending index. One that is stored already must be the same."""
         for block, group in groupby(lines, lambda index: index // BLOCK):
             base, indexes = block * BLOCK, list(group)
             entries = bytearray(self._entries(base, base + BLOCK))
-            stored = (line for run in self.runs(indexes[0], indexes[-1] + 1) for line in run)
             new = {}
-            for index, line in enumerate(stored, indexes[0]):
-                if index in lines and line is None:
+            for index, line in self.lines_at(indexes):
+                if line is None:
                     new[index] = lines[index]
-                elif index in lines and line != lines[index]:
-                    given, kept = (each.decode().strip() for each in (lines[index], line or b""))
+                elif line != lines[index]:
+                    given, kept = (each.decode().strip() for each in (lines[index], line))
                     raise ValueError(f"item {index} differs from the stored one: {given:.60}, not {kept:.60}")
             if not new:
                 continue
@@ -82,6 +84,17 @@ class Segments:
                 offset += len(line)
             storage.write_bytes(self._segment(name), data)
             storage.write_bytes(self._index(block), bytes(entries))
+
+    def _runs(self, start: int, stop: int, wanted: Container[int]) -> Iterator[list[bytes | None]]:
+        """For part of one block. A row that is not wanted counts as absent."""
+        places = [
+            at if index in wanted else None for index, at in enumerate(self._places(start, stop), start)
+        ]
+        places += [None] * (stop - start - len(places))
+        for _, group in groupby(places, lambda at: at and (at.segment, at.offset // RUN_BYTES)):
+            run = list(group)
+            yield self._read(start, [place for place in run if place]) or [None] * len(run)
+            start += len(run)
 
     def _entries(self, start: int, stop: int) -> bytes:
         offset = start % BLOCK * _ENTRY.size
@@ -112,9 +125,10 @@ class Segments:
     def _read(self, first: int, places: list[_RowPlace]) -> list[bytes | None]:
         if not places:
             return []
-        start, url = places[0].offset, self._segment(places[0].segment)
+        # Equal rows that were stored twice share one segment, so the offsets need not ascend.
+        start, url = min(place.offset for place in places), self._segment(places[0].segment)
         try:
-            data = storage.read_bytes(url, start, places[-1].offset + places[-1].length)
+            data = storage.read_bytes(url, start, max(place.offset + place.length for place in places))
         except FileNotFoundError:
             raise self.damaged(f"{url}, which holds item {first}, is missing") from None
         lines: list[bytes | None] = []

@@ -14,7 +14,7 @@ import itertools
 import json
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 from zlib import crc32
@@ -104,6 +104,15 @@ class ItemTable:
             while start < stop:
                 yield from (rows := self.run_of_rows(start, min(stop, start + BLOCK) - 1))
                 start += len(rows)
+
+    def rows_at(self, indexes: Sequence[int]) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        """Each ascending index with its row, or with None as in `rows_between`."""
+        if self.grows:
+            for index, line in self._segments.lines_at(indexes):
+                yield index, None if line is None else self._values(line)
+        elif wanted := set(indexes):
+            rows = enumerate(self.rows_between(indexes[0], indexes[-1] + 1), indexes[0])
+            yield from ((index, row) for index, row in rows if index in wanted)
 
     def add(self, rows: Mapping[int, Mapping[str, Any]]) -> None:
         """For a table that grows: store checked rows, by ascending index. A stored one must not differ."""

@@ -219,6 +219,14 @@ class Chained(Listed):
     def may_lack_input(self, subtask):
         return subtask.phase.label != "succeeded"
 
+    def left_waiting(self, status):
+        """The items of a live map that have not begun, though their upstream's success is saved."""
+        if status.phase.final or status.partial:
+            return []
+        begun = {each.index for each in status.subtasks() if each.phase.label != "pending"}
+        above = self.upstream.status.subtasks()
+        return [each.index for each in above if each.phase.label == "succeeded" and each.index not in begun]
+
     def launching(self, index):
         require(self.value(index), "a chained item waits for its upstream's success", index)
 

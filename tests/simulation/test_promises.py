@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from itertools import takewhile
 
 import pytest
 from attrs import evolve
@@ -13,6 +14,7 @@ from arraynode import ArrayNode, SubtaskPhase
 from arraynode.core import follow, retries, step
 from arraynode.core.jobs import Observation, Stage
 from arraynode.core.packed import PackedArray
+from arraynode.core.selection import Selection
 from arraynode.executors.table import actions, jobs
 from arraynode.executors.table.states import Presence
 from arraynode.sinks import AlreadyExists
@@ -254,11 +256,26 @@ def give_the_neighbours_value(real):
 
 
 def ignore_the_upstream(real):
-    return lambda *arguments: evolve(real(*arguments), ready=None)
+    return lambda *arguments: evolve(real(*arguments), ready=None, awaited=Selection())
 
 
 def fail_what_only_waits(real):
-    return lambda upstream, subtask: "failed" if (cause := real(upstream, subtask)) is None else cause
+    class Impatient(real):
+        def in_phase(self, items, size, phase):
+            return items if phase.label == "failed" else super().in_phase(items, size, phase)
+
+        def failure(self, subtask):
+            return "" if subtask.phase.label == "succeeded" else "failed"
+
+    return Impatient
+
+
+def keep_to_index_order(real):
+    def decided(upstreams, items):
+        known = set(real(upstreams, items))
+        return takewhile(known.__contains__, items)
+
+    return decided
 
 
 def never_look_up(real):
@@ -283,6 +300,7 @@ NARROWED = {
     give_the_neighbours_value: CHAIN,
     ignore_the_upstream: CHAIN,
     fail_what_only_waits: CHAIN,
+    keep_to_index_order: CHAIN | {"size": 8},
     retry_system_failures_for_ever: {
         "prefix": "no task",
         "troubles": ("evict",),
@@ -339,7 +357,8 @@ NARROWED = {
         (stream, "_store", overwrite_with_a_replay, "a stored row never changes"),
         (chain._SavedUpstream, "outputs", give_the_neighbours_value, "an item runs on its own value"),
         (intake.Arrivals, "advance", ignore_the_upstream, "a chained item waits for its upstream's success"),
-        (chain._SavedUpstream, "failure", fail_what_only_waits, "a failure has spent its budget"),
+        (chain, "_SavedUpstream", fail_what_only_waits, "a failure has spent its budget"),
+        (chain.Chain, "decided", keep_to_index_order, "a chained item waits for no other item"),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )

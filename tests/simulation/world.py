@@ -268,6 +268,8 @@ class World:
     def run_to_end(self):
         self.faults.stop()
         if self.upstream:
+            if self.random.random() < 0.7:
+                self.catch_up()
             self.upstream.run_to_end()
         if self.stream and not (self.stream.current or self.stream.items.is_given_up):
             self.give_source(self.random.choice(["same", "absent"]))
@@ -289,6 +291,17 @@ class World:
         require(self.round().status == self.status, "an idle round changes nothing")
         if self.spec.cache and not (self.stream and self.storage.is_anothers):
             self.storage.check_cache(self.results_from_the_cache(), is_complete=not self.is_hurried)
+
+    def catch_up(self):
+        """While the upstream stands still, every item whose own upstream item has succeeded must begin."""
+        self.troubles, self.skew, self.slots, self.pods.quota = (), 0, None, None
+        for _ in range(400):
+            if not (waiting := self.source.left_waiting(self.status)):
+                break
+            if wait := self.round().requeue_after:
+                self.pods.tick(max(3, wait))
+                self.evict_what_no_timeout_ends()
+        require(not waiting, "a chained item waits for no other item", waiting, self.status)
 
     def results_from_the_cache(self):
         """What a later map over the same task and items has before it runs anything."""

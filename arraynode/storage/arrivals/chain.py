@@ -7,6 +7,7 @@ from attrs import frozen
 
 from arraynode.core.intake import Intake
 from arraynode.core.phases import SubtaskPhase
+from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
@@ -35,15 +36,17 @@ class _SavedUpstream:
             )
         return cls(saved.spec, saved.status)
 
-    def failure(self, subtask: Subtask) -> str | None:
-        """Return why the subtask gives no result: "" if it has succeeded, and None while it still may."""
-        if subtask.phase is SubtaskPhase.SUCCEEDED:
-            return ""
+    def in_phase(self, items: Selection, size: int, phase: SubtaskPhase) -> Selection:
+        """Select among the items of a downstream map, whose `size` may differ while either map is open."""
+        return self.status.columns.phase.where(items.resized(self.status.size), phase.value).resized(size)
+
+    def failure(self, subtask: Subtask) -> str:
+        """Return why the subtask will give no result, or "" if it has one or still may."""
         if subtask.phase is SubtaskPhase.FAILED:
             return f"upstream {self.spec.name} failed: {subtask.cause}"
-        if self.status.done:
+        if self.status.done and subtask.phase is not SubtaskPhase.SUCCEEDED:
             return f"upstream {self.spec.name} ended with no result: {self.status.reason or subtask.cause}"
-        return None
+        return ""
 
     def outputs(self, indexes: Sequence[int]) -> Iterator[Mapping[str, Any]]:
         try:
@@ -57,7 +60,7 @@ class Chain:
     """The upstream maps as they are saved now. Raises ValueError if one of them is gone or replaced."""
 
     def __init__(self, spec: ArraySpec, size: int) -> None:
-        self._spec = spec
+        self._spec, self._size = spec, size
         references = {(each.uid, each.folder): each for each in spec.upstreams.values()}
         self._maps = {key: _SavedUpstream.read(each, size) for key, each in references.items()}
 
@@ -74,16 +77,27 @@ class Chain:
                 return Intake(size=size, error=cause)
         return Intake(size=size, ended=not any(each.status.open for each in maps))
 
-    def failures(self, indexes: Sequence[int]) -> dict[int, str]:
-        """Return why each item cannot run, or "" if it can, up to the first item that must wait."""
-        known = [index for index in indexes if all(index < each.status.size for each in self._maps.values())]
-        columns = [map(each.failure, each.status.subtasks_at(known)) for each in self._maps.values()]
-        decided = {}
-        for index, *causes in zip(known, *columns, strict=True):
-            if not (cause := next(filter(None, causes), "")) and None in causes:
-                break
-            decided[index] = cause
-        return decided
+    def decided(self, items: Selection) -> Selection:
+        """Select the items that have all their upstream results, or that will never have one of them."""
+        shortest = min(each.status.size for each in self._maps.values())
+        complete = known = items.resized(shortest).resized(self._size)
+        lacking = Selection()
+        for each in self._maps.values():
+            succeeded = each.in_phase(known, self._size, SubtaskPhase.SUCCEEDED)
+            complete &= succeeded
+            lacking |= (
+                known - succeeded
+                if each.status.done
+                else each.in_phase(known, self._size, SubtaskPhase.FAILED)
+            )
+        return complete | lacking
+
+    def failures(self, decided: Sequence[int]) -> dict[int, str]:
+        """Return why each item cannot run, or "" if it can."""
+        columns = [map(each.failure, each.status.subtasks_at(decided)) for each in self._maps.values()]
+        return {
+            index: next(filter(None, causes), "") for index, *causes in zip(decided, *columns, strict=True)
+        }
 
     def rows(self, indexes: Sequence[int], cwd: str) -> Iterator[dict[str, Any] | str]:
         """Yield each item's row, or why it has none. All their upstream items must have succeeded."""

@@ -1,7 +1,8 @@
 """Brings a running map the items that were not known when it began, and tells each round of them.
 
 First the map grows: by the rows of a stream once they are stored, or with its upstream. Then the due items of
-a saved status are made ready in index order: a chained item gets its row, and each is looked up.
+a saved status are made ready: a chained item gets its row once its own upstream item has succeeded, and each
+item is looked up.
 """
 
 from functools import partial
@@ -11,6 +12,7 @@ from attrs import evolve
 
 from arraynode.background import InBackground
 from arraynode.core.intake import Intake
+from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.storage.arrivals.chain import Chain
@@ -33,12 +35,14 @@ class Arrivals:
         self._stream, self._surroundings = stream, surroundings
         self._work, self._scan = RepeatedWork(submit), Scan()
         self._made_ready = Intake(ready=0)
+        self._chain: Chain | None = None
+        """Holds the upstream specs between rounds, so that their store need not read their items again."""
         self._looked_up = 0
         """Below this index, a look-up may have left a hit that no status shows."""
 
     def pause(self) -> None:
         self._stream.pause()
-        self._scan.stopped = True
+        self._scan.stopped, self._chain = True, None
         self._work.begin(None)
 
     def advance(self, spec: ArraySpec, status: Status, look_up: LookUp, now: float) -> Intake:
@@ -51,7 +55,7 @@ class Arrivals:
         self._take_result(status)
         if spec.upstreams:
             try:
-                chain = Chain(spec, status.size)
+                chain = self._chain = Chain(spec, status.size)
             except ValueError as refusal:
                 return evolve(self._made_ready, error=str(refusal))
             growth = chain.growth()
@@ -61,30 +65,39 @@ class Arrivals:
             return growth
 
         made = self._made_ready
-        first = next(status.columns.due.nonzero(made.ready or 0), status.size)
         if not (work.is_running or made.error):
-            made = self._made_ready = evolve(made, ready=first)
-            if first < status.size and (chain is None or chain.failures([first])):
+            decided = chain.decided(made.awaited) if chain else made.awaited
+            if due := list(islice(decided, _ITEMS_AT_ONCE)):
                 work.start(
-                    partial(self._make_ready, spec, status, writer, chain, first, look_up, self._scan), now
+                    partial(self._make_ready, spec, status, writer, chain, due, look_up, self._scan), now
                 )
         # The rows that were taken must finish, so the source's error is told only once all are ready.
-        has_all = (made.ready or 0) >= max(status.size, growth.size)
+        has_all = not made.awaited and status.size >= growth.size
         error = work.error or made.error or (growth.error if has_all else "")
         waiting = work.waiting or growth.waiting
         return evolve(made, size=growth.size, ended=growth.ended, error=error, waiting=waiting)
 
     def _take_result(self, status: Status) -> None:
-        """Add what the last piece of work made ready. Failures and hits stay until a status shows them."""
-        made = self._made_ready
-        if result := self._work.result():
-            failed, placed = [*made.failed, *result.failed], [*made.placed, *result.placed]
-            made = evolve(result, failed=failed, placed=placed, hits=[*made.hits, *result.hits])
-        is_due = status.columns.due.take
-        failed = list(compress(made.failed, is_due([index for index, _ in made.failed])))
-        placed = list(compress(made.placed, is_due([each.index for each in made.placed])))
-        hits = list(compress(made.hits, is_due(made.hits)))
-        self._made_ready = evolve(made, failed=failed, placed=placed, hits=hits)
+        """Await the status's new items, and no longer those that the last piece of work made ready.
+
+        Failures and hits stay until a status shows them.
+        """
+        made, size = self._made_ready, status.size
+        awaited = made.awaited.resized(size) | Selection.of_runs(size, [range(made.ready or 0, size)])
+        if piece := self._work.result():
+            indexes, found = piece
+            awaited -= Selection.of(size, indexes)
+            failed, placed = sorted([*made.failed, *found.failed]), sorted([*made.placed, *found.placed])
+            made = evolve(found, failed=failed, placed=placed, hits=sorted([*made.hits, *found.hits]))
+        due = status.columns.due
+        self._made_ready = evolve(
+            made,
+            ready=size,
+            awaited=due.where_nonzero(awaited),
+            failed=list(compress(made.failed, due.take([index for index, _ in made.failed]))),
+            placed=list(compress(made.placed, due.take([each.index for each in made.placed]))),
+            hits=list(compress(made.hits, due.take(made.hits))),
+        )
 
     def _open(self, spec: ArraySpec, status: Status, look_up: LookUp) -> RowWriter:
         own_table(spec, status)
@@ -99,23 +112,24 @@ class Arrivals:
         status: Status,
         writer: RowWriter,
         chain: Chain | None,
-        first: int,
+        due: list[int],
         look_up: LookUp,
         scan: Scan,
-    ) -> Intake:
+    ) -> tuple[list[int], Intake]:
+        """Return the items that are ready now, and what was found for them. An error leaves the rest out."""
         check_owner(writer.prefix, spec.uid)
-        due = list(islice(status.columns.due.nonzero(first), _ITEMS_AT_ONCE))
         causes = chain.failures(due) if chain else dict.fromkeys(due, "")
-        ready, error = max(causes) + 1, ""
-        if chain:
-            ready, error = self._resolve(chain, causes, writer)
-        runnable = [index for index, cause in causes.items() if not cause and index < ready]
-        failed = [(index, cause) for index, cause in causes.items() if cause and index < ready]
+        stop, error = self._resolve(chain, causes, writer) if chain else (due[-1] + 1, "")
+        ready = [index for index in due if index < stop]
+        runnable = [index for index in ready if not causes[index]]
+        failed = [(index, causes[index]) for index in ready if causes[index]]
         looked_up = self._looked_up
         if spec.cache:
-            self._looked_up = max(looked_up, ready)
+            self._looked_up = max(looked_up, stop)
         placed, hits = look_up.find(spec, status, scan, runnable, [index for index, _ in failed], looked_up)
-        return Intake(ready=ready, failed=failed, placed=placed, hits=hits, error=error)
+        # Only a look-up that broke off leaves hits that no round is told of.
+        self._looked_up = looked_up
+        return ready, Intake(failed=failed, placed=placed, hits=hits, error=error)
 
     def _resolve(self, chain: Chain, causes: dict[int, str], writer: RowWriter) -> tuple[int, str]:
         """Give each item with no cause a stored row, or a cause. Returns the index reached, and any error."""

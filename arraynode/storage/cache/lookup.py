@@ -82,7 +82,7 @@ class CacheLookUp:
         """For some items of an open or chained map. Those below `looked_up` are wiped first."""
         (_, prefix), status = task_and_prefix(self.spec), self.status
         notes: dict[int, bytes | None] = {}
-        wanted, repeated = set(due), [index for index in due if index < looked_up]
+        repeated = [index for index in due if index < looked_up]
         if not (repeated or self.spec.cache):
             return ()
         with Archive(prefix, self.spec.uid, writable=True) as archive:
@@ -90,10 +90,8 @@ class CacheLookUp:
             if self.spec.cache:
                 generations = [status.generation, status.generation - 1]
                 finder = _HitFinder(self, archive, partial(_has_checkpoint, prefix), generations)
-                rows = enumerate(finder.table.rows_between(due[0], due[-1] + 1), due[0])
-                found = (
-                    (at, finder.table.row(at) if row is None else row) for at, row in rows if at in wanted
-                )
+                rows = finder.table.rows_at(due)
+                found = ((at, finder.table.row(at) if row is None else row) for at, row in rows)
                 notes = dict(finder.find_all(_with_rows(_next_attempts(status, due), found)))
             archive.sync()
         add_notes(prefix, status.generation, {index: note or NO_NOTE for index, note in notes.items()})

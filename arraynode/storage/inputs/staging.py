@@ -180,16 +180,14 @@ class RowWriter:
             yield len(rows)
 
     def _add_with_copies(self, rows: Mapping[int, Mapping[str, Any]]) -> None:
-        first, last = min(rows), max(rows)
-        stored = enumerate(self._table.rows_between(first, last + 1), first)
-        missing = [index for index, row in stored if row is None and index in rows]
+        missing = [index for index, row in self._table.rows_at(list(rows)) if row is None]
         try:
             with Uploads(self._given.prefix, resuming=True, cwd=self._cwd) as copies:
                 copied = with_copies(self._given.inputs, copies)
                 with_urls = {index: copied(rows[index]) for index in missing}
                 copies.finish()
         except (ValueError, FileNotFoundError, PermissionError) as error:
-            raise ValueError(f"item {first}: {error}") from error
+            raise ValueError(f"item {min(rows)}: {error}") from error
         self._given.add(rows)
         self._table.add(with_urls)
 
@@ -210,15 +208,11 @@ def outdated_copies(spec: ArraySpec, indexes: Sequence[int], cwd: str = "") -> I
         or (given := given_table(prefix, task)).prefix == prefix
     ):
         return
-    url_of, wanted = cache(Uploads(given.prefix, resuming=True, cwd=cwd).url_of), set(indexes)
-    tables = (table.rows_between(indexes[0], indexes[-1] + 1) for table in (given, ItemTable(prefix)))
-    for index, (paths, urls) in enumerate(zip(*tables, strict=True), indexes[0]):
-        if (
-            paths
-            and urls
-            and index in wanted
-            and _with_copies_or_old(given.inputs, url_of, paths, urls) != urls
-        ):
+    url_of = cache(Uploads(given.prefix, resuming=True, cwd=cwd).url_of)
+    for (index, paths), (_, urls) in zip(
+        given.rows_at(indexes), ItemTable(prefix).rows_at(indexes), strict=True
+    ):
+        if paths and urls and _with_copies_or_old(given.inputs, url_of, paths, urls) != urls:
             yield index
 
 

@@ -112,8 +112,7 @@ class SourceBook:
             return
         table, observer = given_table(self._prefix, self._task), self._observer()
         for page in by_page(indexes):
-            wanted, rows = set(page), enumerate(table.rows_between(page[0], page[-1] + 1), page[0])
-            paths = [(index, self.named.own(index, row)) for index, row in rows if row and index in wanted]
+            paths = [(index, self.named.own(index, row)) for index, row in table.rows_at(page) if row]
             is_quick = all(storage.is_local(each.path) for _, own in paths for each in own.values())
             found = scan.each(partial(self._marks_of, observer), paths, is_quick=is_quick)
             marks = dict(found)

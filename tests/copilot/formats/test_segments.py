@@ -31,6 +31,22 @@ def test_any_row_is_two_reads_however_the_rows_came(prefix, monkeypatch):
     )
 
 
+def test_equal_rows_that_were_stored_twice_read_from_any_place(prefix):
+    table, pair = start_table(prefix, INPUTS, {"k": 1}), list(words([0, 1]).values())
+    for first in (0, 2):
+        table.add(dict(enumerate(pair, first)))
+    assert list(table.rows_between(1, 3)) == pair[::-1]
+
+
+def test_scattered_rows_cost_no_read_of_the_segments_between_them(prefix, monkeypatch):
+    table = start_table(prefix, INPUTS, {"k": 1}, "upstream")
+    for index in (0, 1, 2, 3, 5):
+        table.add(words([index]))
+    reads, read = [], storage.read_bytes
+    monkeypatch.setattr(storage, "read_bytes", lambda *given: reads.append(given) or read(*given))
+    assert (dict(table.rows_at([0, 4, 5])), len(reads)) == (words([0, 5]) | {4: None}, 3)
+
+
 def test_a_hole_is_filled_late_and_a_row_never_changes(prefix):
     table = start_table(prefix, INPUTS, {"k": 1}, "upstream")
     table.add(words([0, 2]))

@@ -28,6 +28,26 @@ def test_items_run_while_a_later_upstream_item_still_does(tmp_path, batch):
     assert (b.restart().finish().end, b.values) == (SUCCESS, [3, 4, 7, 8])
 
 
+@pytest.mark.parametrize("batch", [1, 3, "auto"])
+def test_a_slow_upstream_item_holds_back_only_its_own_item(tmp_path, batch):
+    a = Map(tmp_path, {"x": [1, 2, 3, 4, 5]}, fates={0: "hang", 2: "hang"}, timeout_seconds=20, retries=1)
+    b = Map(tmp_path, {"x": a.outputs()}, "b", batch=batch, cache=str(tmp_path / "cache"))
+    a.until(succeeded(3))
+    assert b.until(succeeded(3)).values == [None, 8, None, 16, 20]
+    b.restart().round()
+    a.fates.clear()
+    a.finish()
+    assert (b.finish().end, b.values) == (SUCCESS, [4, 8, 12, 16, 20])
+    assert [each.attempts for each in b.results] == [1] * 5
+
+
+def test_an_item_of_two_upstreams_needs_both_results_or_one_failure(tmp_path):
+    a = Map(tmp_path, {"x": [1, 2, 3]}, fates={0: "hang", 1: "hang"}).until(succeeded(1))
+    z = Map(tmp_path, {"x": [1, 2, 3]}, "z", fates={1: "fail"}, keep_going=True).finish()
+    c = Map(tmp_path, {"x": a.outputs(), "z": z.outputs()}, "c", task=ADD, run=add, keep_going=True)
+    assert [each.phase.label for each in c.until(succeeded(1)).results] == ["pending", "failed", "succeeded"]
+
+
 def test_an_item_fails_with_its_upstream_and_runs_after_both_are_retried(tmp_path):
     a = Map(tmp_path, {"x": [1, 2, 3]}, fates={1: "fail"}, keep_going=True).finish()
     b = Map(tmp_path, {"x": a.outputs()}, "b", keep_going=True).finish()
