@@ -1,15 +1,9 @@
 """The one handle on a map: read it, wait for it, steer it."""
 
-import asyncio
-import math
 import os
-import threading
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import islice
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
 from attrs import evolve
 
@@ -21,18 +15,20 @@ from arraynode.core.upstream import Outputs
 from arraynode.document.changes import Changes
 from arraynode.hosting.chains.reducing import output_values
 from arraynode.hosting.chains.replaced import has_replaced_upstream, with_present_sizes
+from arraynode.hosting.following import Following
 from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.runner import Runner
+from arraynode.hosting.places.deleting import delete
 from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.refresh import Refresh
-from arraynode.hosting.stores.store import LOOK_SECONDS, SavedMap, update
+from arraynode.hosting.stores.store import SavedMap, update
+from arraynode.hosting.waiting import OUT_OF_REACH, Wait
 from arraynode.storage.records.archive import Stream
-from arraynode.storage.results.following import Cursor
 from arraynode.storage.results.reading import Result, lost_among
 
-_RESULTS_AT_ONCE = 4096
+_T = TypeVar("_T")
 
 
 class Run:
@@ -72,13 +68,13 @@ class Run:
     def wait(self, timeout: float | None = None) -> Status:
         """Return the status once the map is done, whatever its phase, or raise TimeoutError.
 
-        It also raises what stops the host's rounds, such as a full disk. The host keeps trying.
+        A store that is out of reach is waited for. Whatever else stops the host's rounds, such as a full
+        disk, is raised. The host keeps trying.
         """
-        (status,) = filter(None, self._until_done(timeout))
-        return status
+        return Wait(self._driver, self._uid, self._status_if_over).blocking(timeout)
 
     def __await__(self) -> Generator[Any, None, Status]:
-        return self._wait_async().__await__()
+        return Wait(self._driver, self._uid, self._status_if_over).awaiting().__await__()
 
     def results(self, *, failed: bool = False) -> Iterator[Result]:
         """One result for each item, or each `failed` one, in order. One that is lost raises LostResult."""
@@ -92,26 +88,20 @@ class Run:
 
         return results()
 
-    def follow(self, ordered: bool = True) -> Iterator[Result]:
-        """Yield each result once, as its item ends, until the map is done. Raises what `wait` does.
+    def follow(self, ordered: bool = True) -> Following:
+        """Give each result once, as its item ends, to `for` or `async for`. Raises what `wait` does.
 
         In order, a result waits for those before it. Items that never started come once the map is done.
+        After the last result it raises ValueError if the map stopped short: it was aborted, it failed fast,
+        or its source broke off. So it does if a retry or a refresh replaces a result that it has given.
         """
-        cursor = Cursor(ordered)
-        with self._place.open_results() as read:
-            for last_status in self._until_done():
-                saved = self._place.saved
-                ended = cursor.take(status := last_status or saved.status)
-                if saved.spec.task is None and (status.size or status.done):
-                    saved = self._place.saved_with_task()
-                while indexes := [subtask.index for subtask in islice(ended, _RESULTS_AT_ONCE)]:
-                    yield from read(saved.spec, status, indexes)
+        return Following(self._place, self._driver, ordered)
 
     def outputs(self, name: str) -> Outputs:
         """That output of every item, as items or as a constant of another map. It can be iterated too."""
-        if self._place.settings.function:
+        if self._when_readable(lambda: self._place.settings).function:
             raise ValueError(f"{self._place.ref} holds the map of a Python function: read its `results()`")
-        spec = self._place.saved_with_task().spec
+        spec = self._when_readable(self._place.saved_with_task).spec
         types = (spec.task.outputs or {"stdout": "str"}) if spec.task else {}
         if name not in types:
             known = ", ".join(types) or "none"
@@ -125,7 +115,11 @@ class Run:
             folder=self._place.address,
             read=lambda: self._place.saved,
         )
-        return evolve(outputs, values=lambda: output_values(outputs, self.follow(), lambda: self.status))
+
+        def reason() -> str:
+            return self._when_readable(lambda: self.status).reason
+
+        return evolve(outputs, values=lambda: output_values(outputs, self.follow(), reason))
 
     def log(
         self, index: int, *, attempt: int | None = None, stream: Literal["stdout", "stderr"] | None = None
@@ -196,33 +190,26 @@ class Run:
         """Lift a suspension."""
         amend(self, suspend=False)
 
-    def _until_done(self, timeout: float | None = None) -> Iterator[Status | None]:
-        """Yields None whenever the map may have changed, and at last the status with which it is done."""
-        deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), threading.Event()
-        with self._driver.watching(self._uid, news.set):
-            yield None
-            while (status := self._status_at_end()) is None:
-                if (seconds_left := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(f"the map {self._uid} is not done after {timeout:g} s")
-                news.wait(min(seconds_left, LOOK_SECONDS))
-                news.clear()
-                yield None
-        yield status
+    def delete(self, data: bool = False) -> None:
+        """Forget a map that is done, or raise ValueError. With `data`, remove what it wrote under its prefix.
 
-    async def _wait_async(self) -> Status:
-        news = asyncio.Event()
-        with self._driver.watching(
-            self._uid, partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
-        ):
-            while (status := self._status_at_end()) is None:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), LOOK_SECONDS)
-                news.clear()
-        return status
+        A run folder is removed as `arraynode rm` does, with a prefix that lies inside it.
+        """
+        delete(self._place, data=data)
+        self._driver.wake(self._uid)
 
-    def _status_at_end(self) -> Status | None:
+    def _when_readable(self, read: Callable[[], _T]) -> _T:
+        return Wait(self._driver, self._uid, read).blocking()
+
+    def _status_if_over(self) -> Status | None:
         """None while there is more to wait for. Raises what keeps the map from going on."""
         return saved.status if self._driver.is_over(saved := self._place.saved) else None
+
+    def _status_at_end(self) -> Status | None:
+        """One look of `wait`, which is also None while the store is out of reach."""
+        with suppress(*OUT_OF_REACH):
+            return self._status_if_over()
+        return None
 
     def _change(self, change: Callable[[SavedMap], SavedMap]) -> None:
         self._place.check_steerable()

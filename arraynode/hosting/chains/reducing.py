@@ -93,21 +93,25 @@ def upstream_lists(task: Task) -> Callable[[], Mapping[str, Any]]:
         if not (upstream := upstream_of(outputs)).status.done:
             raise Unresolved(f"the constant {name!r} needs the map {outputs.uid} to end")
         is_optional = task.signature.inputs[name].element.kind == "optional"
+        if upstream.status.open:
+            raise ValueError(f"the map {outputs.uid} ended before its source did: {upstream.status.reason}")
         results = read_results(upstream.spec, upstream.status)
-        values[name] = output_values(outputs, results, partial(getattr, upstream, "status"), is_optional)
+        values[name] = output_values(
+            outputs, results, partial(getattr, upstream.status, "reason"), is_optional
+        )
     return lambda: {name: list(each) for name, each in values.items()}
 
 
 def output_values(
-    outputs: Outputs, results: Iterable[Result], last_status: Callable[[], Status], is_optional: bool = False
+    outputs: Outputs, results: Iterable[Result], reason: Callable[[], str], is_optional: bool = False
 ) -> Iterator[Any]:
-    """Raises ValueError for an item with no result, unless `is_optional`, and if items may be missing."""
+    """Raises ValueError for an item with no result, unless `is_optional`. `reason` is its map's."""
     kind = parse_type(outputs.type)
     for result in results:
         place = f"item {result.index} of the map {outputs.uid}"
         if (values := result.outputs) is None:
             if not is_optional:
-                cause = result.error or last_status().reason or result.phase.label
+                cause = result.error or reason() or result.phase.label
                 raise ValueError(f"{place} has no result: {cause}")
             yield None
         elif isinstance(values, Printed) and "omitted" in values:
@@ -116,5 +120,3 @@ def output_values(
             raise ValueError(f"{place} has no output {outputs.name!r}")
         else:
             yield map_files(passed_on(values)[outputs.name], kind, full_path)
-    if (status := last_status()).open:
-        raise ValueError(f"the map {outputs.uid} ended before its source did: {status.reason}")

@@ -12,7 +12,7 @@ from arraynode.core.status import Status
 from arraynode.core.task import Task
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.record import Launch, RunSettings
-from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.hosting.stores.store import SavedMap, Store, read_existing, read_status
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.prefix.final_status import read_final_status
 from arraynode.storage.prefix.owner import own_table
@@ -39,8 +39,9 @@ class Place:
 
     @property
     def saved(self) -> SavedMap:
-        # The last read is held, so that a store need not read the spec's items again.
-        saved = self._last_read = read_existing(self.store, self.uid)
+        saved = read_existing(self.store, self.uid)
+        # While the map runs, the last read is held, so that a store need not read the spec's items again.
+        self._last_read = None if saved.status.done else saved
         return saved
 
     @property
@@ -49,7 +50,11 @@ class Place:
 
     @property
     def status(self) -> Status:
-        return self.saved.status
+        if self.address:  # Such a place may show more than its store holds.
+            return self.saved.status
+        if (status := read_status(self.store, self.uid)).done:
+            self._last_read = None
+        return status
 
     @property
     def settings(self) -> RunSettings:

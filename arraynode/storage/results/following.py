@@ -52,6 +52,9 @@ class Cursor:
                 elif self._ordered:
                     return
 
+    def has_passed(self, index: int) -> bool:
+        return index < len(self._passed) and bool(self._passed[index])
+
     def mark_passed(self, index: int) -> None:
         self._passed[index] = True
         self.count += 1

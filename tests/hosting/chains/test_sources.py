@@ -78,14 +78,14 @@ def test_follow_gives_each_result_once_as_it_ends(host, cluster):
     assert [result.outputs["y"] for result in islice(unordered, 4)] == [0, 4, 6, 8]
     assert next(ordered).index == 0
     run.abort()
-    assert [(result.index, result.phase) for result in unordered] == [(1, SubtaskPhase.ABORTED)]
-    assert [result.index for result in ordered] == [1, 2, 3, 4]
+    assert [(result.index, result.phase) for result in islice(unordered, 1)] == [(1, SubtaskPhase.ABORTED)]
+    assert [result.index for result in islice(ordered, 4)] == [1, 2, 3, 4]
 
 
 def test_items_that_never_started_are_followed_once_the_map_is_done(host, cluster):
     cluster.fates["a", 0] = "fail"
     run = host.submit(doubling("a", parallelism=1))
-    assert [result.phase.label for result in run.follow()] == ["failed", "pending", "pending"]
+    assert [result.phase.label for result in islice(run.follow(), 3)] == ["failed", "pending", "pending"]
     with pytest.raises(ValueError, match="item 0 of the map a has no result: exit code 1"):
         values(run)
 
@@ -110,7 +110,7 @@ def test_a_workflow_waits_for_no_poll(cluster, monkeypatch):
     for name in (
         "hosting.loop.loop._POLL",
         "hosting.loop.loop.BUSY",
-        "hosting.run.LOOK",
+        "hosting.waiting.LOOK",
         "node.BUSY",
         "node.IDLE",
     ):

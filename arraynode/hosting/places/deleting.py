@@ -1,0 +1,58 @@
+"""Deletes the map that a `Run` stands for, wherever that map is kept."""
+
+import logging
+
+from arraynode.hosting.places.folder import RunFolder
+from arraynode.hosting.places.place import EndedPrefix, Place
+from arraynode.hosting.places.refs import open_address
+from arraynode.hosting.places.removal import remove_run
+from arraynode.hosting.stores.store import SavedMap, delete_map
+from arraynode.storage.inputs.staging import OtherRun
+from arraynode.storage.prefix.owner import check_owner, claim_on
+from arraynode.storage.prefix.removal import remove_data, remove_if_empty
+from copilot import storage
+
+log = logging.getLogger(__name__)
+
+
+def delete(place: Place, *, data: bool) -> None:
+    """The data goes first, so that a deletion that was stopped can be repeated."""
+    if isinstance(place, RunFolder | EndedPrefix):
+        # Another map may have come to the address since the place was opened.
+        uid, place = (
+            place.uid,
+            RunFolder(place.home) if isinstance(place, RunFolder) else open_address(place.address),
+        )
+        if place.uid != uid:
+            raise ValueError(f"{place.address} now holds another map than {uid}")
+    if not (saved := place.saved).status.done:
+        raise ValueError(f"the map {place.uid} has not ended: abort it, and wait for it")
+    if isinstance(place, RunFolder):
+        place.store.close()
+        for note in remove_run(place.home, data=data):
+            log.info("%s", note)
+        return
+    if isinstance(place, EndedPrefix) and not data:
+        raise ValueError(f"{place.address} is a prefix, which holds nothing but data: give data=True")
+    # A store that cannot delete must refuse before any data is lost.
+    if data and (place.address or hasattr(place.store, "delete")) and _owns_prefix(saved):
+        remove_data(place.saved_with_task().spec, saved.status)
+        if storage.is_local(prefix := str(saved.spec.output_prefix)):
+            remove_if_empty(storage.local_path(prefix))
+    if place.address:
+        place.delete()
+    else:
+        delete_map(place.store, saved)
+
+
+def _owns_prefix(saved: SavedMap) -> bool:
+    """A map that was refused or taken over has nothing under its prefix, even if the owner has its uid."""
+    status, prefix = saved.status, saved.spec.output_prefix
+    if not (prefix and (status.claim or status.has_begun) and (claim := claim_on(prefix))):
+        return False
+    try:
+        check_owner(prefix, status.uid)
+    except OtherRun:
+        return False
+    # A renewal may have ended before it wrote its claim, and the first release kept no claim in a status.
+    return claim == status.claim or bool(status.renewal) or not status.claim
