@@ -42,6 +42,7 @@ nav:
       - guides/pools.md
       - guides/changes.md
       - guides/chaining.md
+      - guides/reshaping.md
       - guides/kubernetes.md
       - guides/slurm.md
       - guides/failures.md
