@@ -7,20 +7,21 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.hosting.stores import lock
-from arraynode.hosting.stores.store import Conflict, SavedMap
+from arraynode.hosting.stores import columns, lock
+from arraynode.hosting.stores.store import SavedMap, conflict_over
 from arraynode.storage.sqlite.errors import plain_errors
 from arraynode.storage.sqlite.files import PatientConnection, connect
 from copilot.formats.documents import refuse_newer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = 0x41524E44
 # Each text is JSON. A spec holds all the items. It has a table of its own, so that a save leaves it alone.
-_SCHEMA = f"""
+_VERSION_1 = f"""
 BEGIN EXCLUSIVE;
 CREATE TABLE specs (id INTEGER PRIMARY KEY AUTOINCREMENT, spec TEXT NOT NULL);
 CREATE TABLE maps (
@@ -31,7 +32,16 @@ CREATE TABLE maps (
     submitted TEXT NOT NULL
 );
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
+COMMIT;
+"""
+# A status that is damaged counts as unfinished, so that a host reads it and reports the damage.
+_TO_VERSION_2 = """
+BEGIN EXCLUSIVE;
+ALTER TABLE maps ADD COLUMN done INTEGER NOT NULL DEFAULT 0;
+UPDATE maps SET done = 1 WHERE CASE WHEN json_valid(status) THEN json_extract(status, '$.done') END;
+CREATE INDEX unfinished ON maps (done) WHERE done = 0;
+PRAGMA user_version = 2;
 COMMIT;
 """
 
@@ -61,40 +71,58 @@ class SqliteStore:
         with self._connected() as db:
             return [json.loads(uid) for (uid,) in db.execute("SELECT uid FROM maps ORDER BY rowid")]
 
-    def read(self, uid: str) -> SavedMap | None:
+    def unfinished(self) -> list[str]:
         with self._connected() as db:
+            query = "SELECT uid FROM maps WHERE done = 0 ORDER BY rowid"
+            return [json.loads(uid) for (uid,) in db.execute(query)]
+
+    def status(self, uid: str) -> Status | None:
+        with self._connected() as db, columns.decoding(self._path, uid):
+            row = db.execute("SELECT status FROM maps WHERE uid = ?", [json.dumps(uid)]).fetchone()
+            return Status.from_dict(json.loads(row[0])) if row else None
+
+    def read(self, uid: str) -> SavedMap | None:
+        with self._connected() as db, columns.decoding(self._path, uid):
             query = "SELECT spec_id, status, abort_reason, submitted FROM maps WHERE uid = ?"
-            if not (row := db.execute(query, [json.dumps(uid)]).fetchone()):
-                return None
-            try:
-                status, abort_reason, submitted = map(json.loads, row[1:])
-                spec, status = self._spec(db, row[0]), Status.from_dict(status)
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"{self._path}: the map {uid!r:.60} cannot be read: {error}") from error
-            return SavedMap(spec=spec, status=status, abort_reason=abort_reason, submitted=submitted)
+            row = db.execute(query, [json.dumps(uid)]).fetchone()
+            return columns.decode(self._spec(db, row[0]), row[1:]) if row else None
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
-        uid = json.dumps(saved.spec.uid)
-        with self._connected() as db:
-            if self._db is None:
-                raise ValueError(f"{self._path} is closed: change the map through a host that has it open")
-            if self.read(saved.spec.uid) != replacing:
-                raise Conflict(f"the map {saved.spec.uid} has changed since it was read")
-            (spec_id,) = db.execute("SELECT spec_id FROM maps WHERE uid = ?", [uid]).fetchone() or [None]
-            with db:
-                db.execute("BEGIN EXCLUSIVE")
+        with self._lock:
+            with self._swapping(saved, replacing) as (db, spec_id):
                 if replacing is None or saved.spec is not replacing.spec:
                     db.execute("DELETE FROM specs WHERE id = ?", [spec_id])
                     text = json.dumps(saved.spec.to_dict())
                     spec_id = db.execute("INSERT INTO specs (spec) VALUES (?)", [text]).lastrowid
-                parts = saved.status.to_dict(), saved.abort_reason, saved.submitted
                 db.execute(
-                    "INSERT INTO maps VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid) DO UPDATE SET"
-                    " (spec_id, status, abort_reason, submitted) ="
-                    " (excluded.spec_id, excluded.status, excluded.abort_reason, excluded.submitted)",
-                    [uid, spec_id, *map(json.dumps, parts)],
+                    "INSERT INTO maps VALUES (:uid, :spec_id, :status, :abort_reason, :submitted, :done)"
+                    " ON CONFLICT (uid) DO UPDATE SET (spec_id, status, abort_reason, submitted, done) ="
+                    " (:spec_id, :status, :abort_reason, :submitted, :done)",
+                    columns.encode(saved) | {"spec_id": spec_id},
                 )
             self._specs[spec_id] = saved.spec
+
+    def delete(self, saved: SavedMap) -> None:
+        with self._swapping(saved, saved) as (db, spec_id):
+            db.execute("DELETE FROM specs WHERE id = ?", [spec_id])
+            db.execute("DELETE FROM maps WHERE uid = ?", [json.dumps(saved.spec.uid)])
+
+    @contextmanager
+    def _swapping(
+        self, saved: SavedMap, expected: SavedMap | None
+    ) -> Iterator[tuple[sqlite3.Connection, Any]]:
+        """Begin a transaction if the map is as expected, and give the id of its spec, if it has one."""
+        with self._connected() as db:
+            if self._db is None:
+                raise ValueError(f"{self._path} is closed: change the map through a host that has it open")
+            if self.read(saved.spec.uid) != expected:
+                raise conflict_over(saved)
+            row = db.execute(
+                "SELECT spec_id FROM maps WHERE uid = ?", [json.dumps(saved.spec.uid)]
+            ).fetchone()
+            with db:
+                db.execute("BEGIN EXCLUSIVE")
+                yield db, row and row[0]
 
     def _spec(self, db: sqlite3.Connection, spec_id: int) -> ArraySpec:
         if (spec := self._specs.get(spec_id)) is None:
@@ -116,7 +144,9 @@ class SqliteStore:
         refuse_newer(self._path, version, FORMAT_VERSION)
         if not tables:
             db.prefer_write_ahead_log()
-            db.executescript(_SCHEMA)
+            db.executescript(_VERSION_1)
+        if not tables or version < 2:
+            db.executescript(_TO_VERSION_2)
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:

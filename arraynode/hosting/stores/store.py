@@ -1,8 +1,8 @@
 """Where a host keeps its maps."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, Protocol
 
 from attrs import field, frozen
@@ -11,9 +11,15 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.hosting.settings.record import RunSettings
 from copilot.errors import Error
+from copilot.limits.backoff import Backoff
+from copilot.storage import StorageUnavailable
 
 LOOK_SECONDS = 0.2
 """How often a store is read again, as another process's save wakes nobody."""
+PASSING_ERRORS = (ConnectionError, TimeoutError, StorageUnavailable)
+"""What a store raises while it is out of reach."""
+OUTAGE_SECONDS = 30.0
+"""How long `update` waits for a store that is out of reach. A database's failover usually takes less."""
 
 
 @frozen(kw_only=True)
@@ -42,7 +48,15 @@ class NotYet(Error):
 
 
 class Store(Protocol):
-    """Called from several threads. A call that raises is made again, after a fresh read."""
+    """Called from several threads. A call that raises is made again, after a fresh read.
+
+    A store that is out of reach raises `ConnectionError` or `TimeoutError`. It may have three more methods,
+    which a host uses if they are there:
+
+    - `unfinished() -> Iterable[str]` gives the uids of the maps whose status is not `done`, the oldest first.
+    - `status(uid) -> Status | None` gives a map's status without reading its items, or None for no such map.
+    - `delete(saved) -> None` forgets a map. It raises Conflict unless `saved` is what a read would give.
+    """
 
     def uids(self) -> Iterable[str]:
         """Every map that it holds, the oldest first."""
@@ -52,6 +66,10 @@ class Store(Protocol):
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
         """Compare and swap: raise Conflict unless `replacing` is what a read would give."""
+
+
+def conflict_over(saved: SavedMap) -> Conflict:
+    return Conflict(f"the map {saved.spec.uid} has changed since it was read")
 
 
 def read_existing(store: Store, uid: str) -> SavedMap:
@@ -79,13 +97,47 @@ def delete_map(store: Store, saved: SavedMap) -> None:
 
 
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
-    """Change a map in the store, whatever its rounds save meanwhile."""
+    """Change a map in the store, whatever its rounds save meanwhile, and wait out a short outage."""
+    backoff, deadline = Backoff(first=0.05, longest=2.0), None
+    # A write whose answer was lost may have landed, or may yet land after the next read.
+    unanswered: list[tuple[SavedMap | None, SavedMap]] = []
+
+    def wait_or_raise(error: Exception) -> None:
+        nonlocal deadline
+        deadline = deadline or time.monotonic() + OUTAGE_SECONDS
+        if time.monotonic() >= deadline:
+            raise error
+        time.sleep(backoff.next())
+
     while True:
-        before = store.read(uid)
-        with suppress(Conflict):
-            if (after := change(before)) is not before:
-                store.write(after, replacing=before)
-            return
+        try:
+            before = store.read(uid)
+        except PASSING_ERRORS as error:
+            wait_or_raise(error)
+            continue
+        if before and any(_shows_change(before, *write) for write in unanswered):
+            return None
+        if (after := change(before)) is before:
+            return None
+        try:
+            return store.write(after, replacing=before)
+        except Conflict:
+            continue
+        except PASSING_ERRORS as error:
+            unanswered.append((before, after))
+            wait_or_raise(error)
+
+
+def _shows_change(now: SavedMap, before: SavedMap | None, after: SavedMap) -> bool:
+    """Whether `now` has all that was changed from `before` to `after`, though rounds may have saved since."""
+    for name in ("spec", "abort_reason", "submitted", "settings"):
+        written = getattr(after, name)
+        if getattr(now, name) != written and (before is None or getattr(before, name) != written):
+            return False
+    if before is None or after.status in (before.status, now.status):
+        return True
+    # A round replaces the status, but never begins a generation.
+    return before.status.generation < after.status.generation <= now.status.generation
 
 
 class MemoryStore:
@@ -101,8 +153,20 @@ class MemoryStore:
     def read(self, uid: str) -> SavedMap | None:
         return self._maps.get(uid)
 
+    def unfinished(self) -> list[str]:
+        return [uid for uid in self.uids() if (status := self.status(uid)) and not status.done]
+
+    def status(self, uid: str) -> Status | None:
+        return saved.status if (saved := self.read(uid)) else None
+
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
         with self._lock:
             if self._maps.get(saved.spec.uid) is not replacing:
-                raise Conflict(f"the map {saved.spec.uid} has changed since it was read")
+                raise conflict_over(saved)
             self._maps[saved.spec.uid] = saved
+
+    def delete(self, saved: SavedMap) -> None:
+        with self._lock:
+            if self._maps.get(saved.spec.uid) is not saved:
+                raise conflict_over(saved)
+            del self._maps[saved.spec.uid]
