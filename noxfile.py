@@ -20,7 +20,7 @@ SHELLS = {"busybox": "busybox-static", "ksh93": "ksh93u+m", "mksh": "mksh", "zsh
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 ON_EVERY_CORE = ("--numprocesses=auto", "--dist=worksteal")
 OLDEST, *BETWEEN, NEWEST = nox.project.python_versions(PROJECT)
-EXTRAS = ("azure", "flyte", "gcs", "joblib", "tables")
+EXTRAS = ("azure", "flyte", "gcs", "joblib", "postgres", "tables")
 # flytekit stops at Python 3.12, so later versions leave these tests out.
 NEED_FLYTEKIT = [
     "tests/cli/test_agent_runs.py",
@@ -130,6 +130,8 @@ def run_tests(session: nox.Session) -> None:
     provide(session, SHELLS)
     if not any(map(shutil.which, BROWSERS)):
         install_on_machine(session, "chromium")
+    if not shutil.which("initdb") and not any(Path("/usr/lib/postgresql").glob("*/bin/initdb")):
+        install_on_machine(session, "postgresql")
     pytest = pytest_command(session)
     if session.posargs:
         session.run(*pytest, *session.posargs)
@@ -182,7 +184,11 @@ def quick(session: nox.Session) -> None:
     install(session, "test")
     provide(session, SHELLS)
     session.run(
-        *pytest_command(session), "-m", "not (cluster or slurm or slow)", *ON_EVERY_CORE, *session.posargs
+        *pytest_command(session),
+        "-m",
+        "not (cluster or postgres or slurm or slow)",
+        *ON_EVERY_CORE,
+        *session.posargs,
     )
 
 

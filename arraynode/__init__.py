@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from arraynode.hosting.run import Run
     from arraynode.hosting.stores.folder import Damaged
     from arraynode.hosting.stores.lock import Busy
+    from arraynode.hosting.stores.postgres import PostgresStore
     from arraynode.hosting.stores.sqlite import SqliteStore
     from arraynode.hosting.stores.store import Conflict, MemoryStore, SavedMap, Store
     from arraynode.node import ArrayNode, Round
@@ -54,6 +55,7 @@ __all__ = [
     "Outputs",
     "PodOptions",
     "Pool",
+    "PostgresStore",
     "Result",
     "Round",
     "Run",
@@ -88,6 +90,7 @@ _HOMES = {
     "arraynode.hosting.host": ["Host"],
     "arraynode.hosting.stores.lock": ["Busy"],
     "arraynode.hosting.run": ["Run"],
+    "arraynode.hosting.stores.postgres": ["PostgresStore"],
     "arraynode.hosting.stores.sqlite": ["SqliteStore"],
     "arraynode.hosting.stores.store": ["Conflict", "MemoryStore", "SavedMap", "Store"],
     "arraynode.node": ["ArrayNode", "Round"],

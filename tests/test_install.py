@@ -72,7 +72,9 @@ def test_the_readmes_example_runs_from_the_wheel(unpacked, tmp_path):
 def test_the_declared_dependencies_are_those_that_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = project["dependencies"] + extras["flyte"] + extras["tables"]
+    declared = (
+        project["dependencies"] + extras["flyte"] + extras["joblib"] + extras["postgres"] + extras["tables"]
+    )
     modules = {
         re.match(r"(google\.)?\w+", module)[0] for path in sources("*.py") for module in imports(path)
     } - {*sys.stdlib_module_names, *PACKAGES}

@@ -1,1 +1,1 @@
-"""Where maps are saved: in memory, in a host's SQLite file, or in a run folder's."""
+"""Where maps are saved: in memory, in a host's SQLite file, in PostgreSQL, or in a run folder."""
