@@ -1,9 +1,10 @@
-"""Simulated pods, fault injection and contract suites, for testing a host, an executor or a sink."""
+"""Simulated pods, fault injection and contract suites, for testing a host, an executor, a sink or a store."""
 
 from arraynode.testing.contracts import ExecutorContract, SinkContract
 from arraynode.testing.faults import Crash, Fault, Faults, FaultyExecutor, FaultySink, FaultyStore
 from arraynode.testing.memory_sink import MemorySink
 from arraynode.testing.pods import SimulatedPods
+from arraynode.testing.store_contract import StoreContract
 from arraynode.testing.task_contract import TaskContract
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "MemorySink",
     "SimulatedPods",
     "SinkContract",
+    "StoreContract",
     "TaskContract",
 ]
