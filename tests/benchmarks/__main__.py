@@ -9,6 +9,7 @@ import click
 from tests.benchmarks.batches import batches, pod_result_delay, pods_in_use
 from tests.benchmarks.commands import gnu_parallel, hyperqueue, start_up, unchanged_run, xargs
 from tests.benchmarks.engine import round_cost, subtask_cost
+from tests.benchmarks.finished_maps import finished_maps
 from tests.benchmarks.harness import compare
 from tests.benchmarks.indexed_job import indexed_job
 from tests.benchmarks.many_workers import many_workers
@@ -32,6 +33,8 @@ PAIRS = {
     "many-workers": partial(many_workers, 5),
     "many-quick-workers": partial(many_workers, 0.25),
     "stream": stream_memory,
+    "finished-maps": partial(finished_maps, "ms"),
+    "finished-maps-memory": partial(finished_maps, "MB"),
     "parallel": gnu_parallel,
     "xargs": xargs,
     "unchanged": unchanged_run,
