@@ -23,8 +23,8 @@ from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.refresh import Refresh
-from arraynode.hosting.stores.store import SavedMap, update
-from arraynode.hosting.waiting import OUT_OF_REACH, Wait
+from arraynode.hosting.stores.store import PASSING_ERRORS, SavedMap, update
+from arraynode.hosting.waiting import Wait
 from arraynode.storage.records.archive import Stream
 from arraynode.storage.results.reading import Result, lost_among
 
@@ -207,7 +207,7 @@ class Run:
 
     def _status_at_end(self) -> Status | None:
         """One look of `wait`, which is also None while the store is out of reach."""
-        with suppress(*OUT_OF_REACH):
+        with suppress(*PASSING_ERRORS):
             return self._status_if_over()
         return None
 

@@ -12,15 +12,11 @@ from weakref import WeakValueDictionary
 
 from arraynode.background import in_background
 from arraynode.hosting.loop.driver import Driver
-from arraynode.hosting.stores.store import LOOK_SECONDS
-from copilot.storage import StorageUnavailable
+from arraynode.hosting.stores.store import LOOK_SECONDS, PASSING_ERRORS
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-
-OUT_OF_REACH = (ConnectionError, TimeoutError, StorageUnavailable)
-"""The errors of a store or a bucket that are waited out."""
 
 _LOOKS_AT_ONCE = 16
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
@@ -68,7 +64,7 @@ class Wait(Generic[_T]):
     def _look_once(self) -> _T | None:
         try:
             found = self._look()
-        except OUT_OF_REACH as error:
+        except PASSING_ERRORS as error:
             if self._outage is None:
                 log.warning("waiting for the map %s, which cannot be read now: %s", self._uid, error)
             self._outage = error
