@@ -14,7 +14,7 @@ from arraynode.core.status import Status
 from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.places.place import Place, ReadResults
 from arraynode.hosting.stores.store import SavedMap
-from arraynode.hosting.waiting import Wait
+from arraynode.hosting.waiting import Lookout
 from arraynode.storage.results.following import Cursor
 from arraynode.storage.results.reading import Result
 
@@ -46,12 +46,12 @@ class Following:
         return self
 
     def __next__(self) -> Result:
-        if not (self._unread or Wait(self._driver, self._place.uid, self._look).blocking()):
+        if not (self._unread or Lookout(self._driver, self._place.uid, self._look).blocking()):
             raise StopIteration
         return self._unread.popleft()
 
     async def __anext__(self) -> Result:
-        if not (self._unread or await Wait(self._driver, self._place.uid, self._look).awaiting()):
+        if not (self._unread or await Lookout(self._driver, self._place.uid, self._look).awaiting()):
             raise StopAsyncIteration
         return self._unread.popleft()
 

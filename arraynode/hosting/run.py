@@ -24,7 +24,7 @@ from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.refresh import Refresh
 from arraynode.hosting.stores.store import PASSING_ERRORS, SavedMap, update
-from arraynode.hosting.waiting import Wait
+from arraynode.hosting.waiting import Lookout
 from arraynode.storage.records.archive import Stream
 from arraynode.storage.results.reading import Result, lost_among
 
@@ -71,10 +71,10 @@ class Run:
         A store that is out of reach is waited for. Whatever else stops the host's rounds, such as a full
         disk, is raised. The host keeps trying.
         """
-        return Wait(self._driver, self._uid, self._status_if_over).blocking(timeout)
+        return Lookout(self._driver, self._uid, self._status_if_over).blocking(timeout)
 
     def __await__(self) -> Generator[Any, None, Status]:
-        return Wait(self._driver, self._uid, self._status_if_over).awaiting().__await__()
+        return Lookout(self._driver, self._uid, self._status_if_over).awaiting().__await__()
 
     def results(self, *, failed: bool = False) -> Iterator[Result]:
         """One result for each item, or each `failed` one, in order. One that is lost raises LostResult."""
@@ -199,7 +199,7 @@ class Run:
         self._driver.wake(self._uid)
 
     def _when_readable(self, read: Callable[[], _T]) -> _T:
-        return Wait(self._driver, self._uid, read).blocking()
+        return Lookout(self._driver, self._uid, read).blocking()
 
     def _status_if_over(self) -> Status | None:
         """None while there is more to wait for. Raises what keeps the map from going on."""

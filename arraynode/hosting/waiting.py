@@ -23,8 +23,8 @@ _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = Weak
 """Bounds the threads of each event loop. An entry lasts for as long as some coroutine waits."""
 
 
-class Wait(Generic[_T]):
-    """One wait for `look` to give anything but None."""
+class Lookout(Generic[_T]):
+    """Calls `look` until it gives anything but None."""
 
     def __init__(self, driver: Driver, uid: str, look: Callable[[], _T | None]) -> None:
         self._driver, self._uid, self._look = driver, uid, look
