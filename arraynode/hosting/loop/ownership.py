@@ -81,7 +81,7 @@ class Ownership:
         return self._lease.is_vacant()
 
     def catch_up(self, saved: SavedMap, *, may_drive: bool, has_sources: bool) -> SavedMap:
-        """Take the lease if it can be had. Return the map as the prefix has it, to be saved if that is new."""
+        """Take the lease if it can be had. Return the map as the prefix has it, to be saved if it is new."""
         self._has_read_the_last_term &= self.fence.is_open
         if not self.fence.is_open:
             self.is_anothers = uid_of_owner(self._prefix) not in (None, self._uid)
