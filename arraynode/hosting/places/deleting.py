@@ -3,13 +3,13 @@
 import logging
 
 from arraynode.hosting.places.folder import RunFolder
-from arraynode.hosting.places.place import PrefixPlace, Place
+from arraynode.hosting.places.place import Place, PrefixPlace
 from arraynode.hosting.places.refs import open_address
 from arraynode.hosting.places.removal import remove_run
 from arraynode.hosting.stores.store import SavedMap, delete_map
 from arraynode.storage.inputs.staging import OtherRun
 from arraynode.storage.prefix.owner import check_owner, claim_on
-from arraynode.storage.prefix.removal import remove_data, remove_if_empty
+from arraynode.storage.prefix.removal import remove_data
 from copilot import storage
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def delete(place: Place, *, data: bool) -> None:
     if data and (place.address or hasattr(place.store, "delete")) and _owns_prefix(saved):
         remove_data(place.saved_with_task().spec, saved.status)
         if storage.is_local(prefix := str(saved.spec.output_prefix)):
-            remove_if_empty(storage.local_path(prefix))
+            storage.remove_if_empty(storage.local_path(prefix))
     if place.address:
         place.delete()
     else:
