@@ -3,13 +3,12 @@
 import logging
 
 from arraynode.hosting.places.folder import RunFolder
-from arraynode.hosting.places.place import EndedPrefix, Place
+from arraynode.hosting.places.place import Place, PrefixPlace
 from arraynode.hosting.places.refs import open_address
 from arraynode.hosting.places.removal import remove_run
 from arraynode.hosting.stores.store import SavedMap, delete_map
-from arraynode.storage.inputs.staging import OtherRun
-from arraynode.storage.prefix.owner import check_owner, claim_on
-from arraynode.storage.prefix.removal import remove_data, remove_if_empty
+from arraynode.storage.prefix.owner import claim_on, uid_of_owner
+from arraynode.storage.prefix.removal import remove_data
 from copilot import storage
 
 log = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def delete(place: Place, *, data: bool) -> None:
     """The data goes first, so that a deletion that was stopped can be repeated."""
-    if isinstance(place, RunFolder | EndedPrefix):
+    if isinstance(place, RunFolder | PrefixPlace):
         # Another map may have come to the address since the place was opened.
         uid, place = (
             place.uid,
@@ -32,13 +31,13 @@ def delete(place: Place, *, data: bool) -> None:
         for note in remove_run(place.home, data=data):
             log.info("%s", note)
         return
-    if isinstance(place, EndedPrefix) and not data:
+    if isinstance(place, PrefixPlace) and not data:
         raise ValueError(f"{place.address} is a prefix, which holds nothing but data: give data=True")
     # A store that cannot delete must refuse before any data is lost.
     if data and (place.address or hasattr(place.store, "delete")) and _owns_prefix(saved):
         remove_data(place.saved_with_task().spec, saved.status)
         if storage.is_local(prefix := str(saved.spec.output_prefix)):
-            remove_if_empty(storage.local_path(prefix))
+            storage.remove_if_empty(storage.local_path(prefix))
     if place.address:
         place.delete()
     else:
@@ -48,11 +47,7 @@ def delete(place: Place, *, data: bool) -> None:
 def _owns_prefix(saved: SavedMap) -> bool:
     """A map that was refused or taken over has nothing under its prefix, even if the owner has its uid."""
     status, prefix = saved.status, saved.spec.output_prefix
-    if not (prefix and (status.claim or status.has_begun) and (claim := claim_on(prefix))):
-        return False
-    try:
-        check_owner(prefix, status.uid)
-    except OtherRun:
+    if not (prefix and (status.claim or status.has_begun) and uid_of_owner(prefix) == status.uid):
         return False
     # A renewal may have ended before it wrote its claim, and the first release kept no claim in a status.
-    return claim == status.claim or bool(status.renewal) or not status.claim
+    return claim_on(prefix) == status.claim or bool(status.renewal) or not status.claim
