@@ -73,6 +73,10 @@ class Following:
             saved = self._place.saved
             if saved.spec.task is None and (saved.status.size or saved.status.done):
                 saved = self._place.saved_with_task()
+            if self._cursor.count and not saved.status.revision:
+                # While a repeated submit is settled, the host shows the map as new. It may change nothing.
+                self._driver.is_over(saved)
+                return None
             self._check_sequel(saved)
             self._saved = saved
             if indexes := [each.index for each in islice(self._cursor.peek(saved.status), _RESULTS_AT_ONCE)]:

@@ -124,6 +124,26 @@ def test_a_follower_never_gets_the_results_of_two_tables(host, monkeypatch):
         next(results)
 
 
+def test_a_repeated_submit_does_not_disturb_a_follower(host, fates, monkeypatch):
+    fates["a", 2] = "hang"
+    results = (run := host.submit(doubling())).follow()
+    assert ys(islice(results, 2)) == [2, 4]
+    may_settle = threading.Event()
+    monkeypatch.setattr("arraynode.hosting.submitting.Submit.take_from_prefix", lambda _: may_settle.wait())
+
+    async def main():
+        host.submit(doubling())
+        try:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(results), 0.1)
+        finally:
+            may_settle.set()
+
+    asyncio.run(main())
+    run.abort()
+    assert next(results).index == 2
+
+
 def test_a_read_that_a_refresh_overtakes_is_dropped(host, monkeypatch):
     (run := host.submit(doubling())).wait()
     read = place._read_under_prefix
@@ -279,6 +299,15 @@ def test_a_map_that_was_refused_its_prefix_removes_nothing_there(host, name):
         refused.delete(data=True)
         assert second.runs() == []
     assert ys(run.results()) == [2, 4, 6]
+
+
+def test_data_that_another_host_has_renewed_is_not_removed(host):
+    (run := host.submit(doubling())).wait()
+    with Host(SimulatedPods(run=lambda *_: {"y": 0})) as second:
+        (newer := second.submit(doubling())).wait()
+        second.submit(doubling(xs=(7,)), refresh=True).wait()
+        run.delete(data=True)
+        assert (host.runs(), ys(newer.results())) == ([], [0])
 
 
 def test_a_store_that_cannot_delete_loses_no_data(pods):

@@ -9,19 +9,17 @@ from arraynode.hosting.places.removal import remove_run
 from arraynode.hosting.stores.store import SavedMap, delete_map
 from arraynode.storage.prefix.owner import claim_on, uid_of_owner
 from arraynode.storage.prefix.removal import remove_data
+from arraynode.storage.prefix.statuses import latest_status
 from copilot import storage
 
 log = logging.getLogger(__name__)
 
 
 def delete(place: Place, *, data: bool) -> None:
-    """The data goes first, so that a deletion that was stopped can be repeated."""
     if isinstance(place, RunFolder | PrefixPlace):
         # Another map may have come to the address since the place was opened.
-        uid, place = (
-            place.uid,
-            RunFolder(place.home) if isinstance(place, RunFolder) else open_address(place.address),
-        )
+        uid = place.uid
+        place = RunFolder(place.home) if isinstance(place, RunFolder) else open_address(place.address)
         if place.uid != uid:
             raise ValueError(f"{place.address} now holds another map than {uid}")
     if not (saved := place.saved).status.done:
@@ -33,15 +31,16 @@ def delete(place: Place, *, data: bool) -> None:
         return
     if isinstance(place, PrefixPlace) and not data:
         raise ValueError(f"{place.address} is a prefix, which holds nothing but data: give data=True")
-    # A store that cannot delete must refuse before any data is lost.
-    if data and (place.address or hasattr(place.store, "delete")) and _owns_prefix(saved):
-        remove_data(place.saved_with_task().spec, saved.status)
-        if storage.is_local(prefix := str(saved.spec.output_prefix)):
-            storage.remove_if_empty(storage.local_path(prefix))
-    if place.address:
-        place.delete()
-    else:
+    prefix, removes_data = str(saved.spec.output_prefix), data and _owns_prefix(saved)
+    spec = place.saved_with_task().spec if removes_data else saved.spec
+    if not place.address:
+        # The store goes first: it refuses if it cannot delete, or if the map has just been retried.
         delete_map(place.store, saved)
+    if removes_data:
+        remove_data(spec, saved.status)
+        if storage.is_local(prefix):
+            storage.remove_if_empty(storage.local_path(prefix))
+    place.delete()
 
 
 def _owns_prefix(saved: SavedMap) -> bool:
@@ -49,5 +48,7 @@ def _owns_prefix(saved: SavedMap) -> bool:
     status, prefix = saved.status, saved.spec.output_prefix
     if not (prefix and (status.claim or status.has_begun) and uid_of_owner(prefix) == status.uid):
         return False
+    if (found := latest_status(prefix)) and found.status.generation > status.generation:
+        return False  # A host with another store has run the map again.
     # A renewal may have ended before it wrote its claim, and the first release kept no claim in a status.
     return claim_on(prefix) == status.claim or bool(status.renewal) or not status.claim
