@@ -12,7 +12,7 @@ from arraynode.core.upstream import Outputs
 from arraynode.hosting.chains.reducing import reduced
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import open_address
-from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.hosting.stores.store import SavedMap, Store, read_existing, read_status
 from arraynode.hosting.stores.submitted import ELSEWHERE
 from arraynode.items.source import RowSource
 
@@ -113,7 +113,8 @@ class Sources:
             for name, each in references(downstream.spec).items():
                 if each.folder or name in downstream.submitted.get(ELSEWHERE, ()) or each.uid in found:
                     continue
-                if (upstream := self._store.read(each.uid)) and not upstream.status.done:
+                status = read_status(self._store, each.uid)
+                if status and not status.done and (upstream := self._store.read(each.uid)):
                     found[each.uid] = upstream
                     left.append(upstream)
         return list(found.values())
@@ -127,7 +128,8 @@ class Sources:
         """Of a map that is done, keep only what a retry can use."""
         uid, status = saved.spec.uid, saved.status
         with self._lock:
-            if stream := self._streams.get(uid):
+            # A submit may have given the stream of the next generation since the map was read.
+            if (stream := self._streams.get(uid)) and read_status(self._store, uid) in (status, None):
                 stream.pause()
                 if not (status.open and stream.reading):
                     # An executor may keep the spec that holds the stream.

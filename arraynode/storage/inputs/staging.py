@@ -70,7 +70,7 @@ def items_of(spec: ArraySpec, cwd: str | None = "") -> Items | None:
 def rows_of_constants(spec: ArraySpec) -> Items | None:
     """Empty rows, for a map that needs no items and has no table: each of its inputs is a constant."""
     task, prefix = task_and_prefix(spec)
-    if spec.open or not task.constants or task.inputs.keys() - task.constants.keys():
+    if spec.open or task.inputs.keys() - task.constants.keys():
         return None
     return None if storage.exists(layout.table_urls(prefix)[0]) else Items({}, lambda: repeat({}, spec.size))
 

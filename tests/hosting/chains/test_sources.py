@@ -108,8 +108,9 @@ def test_a_downstream_map_does_not_wait_for_a_slow_last_item(host, cluster):
 
 def test_a_workflow_waits_for_no_poll(cluster, monkeypatch):
     for name in (
-        "hosting.loop.loop._POLL",
-        "hosting.loop.loop.BUSY",
+        "hosting.loop.named_executors._POLL",
+        "hosting.loop.leased.BUSY",
+        "hosting.loop.rounds.BUSY",
         "hosting.waiting.LOOK",
         "node.BUSY",
         "node.IDLE",

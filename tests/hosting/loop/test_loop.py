@@ -30,6 +30,9 @@ def test_a_store_that_says_not_yet_is_asked_again_and_has_not_failed(caplog):
     class SlowStore(MemoryStore):
         refusals = 3
 
+        def unfinished(self):
+            return list(self.uids())
+
         def read(self, uid):
             if self.refusals:
                 self.refusals -= 1

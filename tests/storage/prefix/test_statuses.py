@@ -57,10 +57,10 @@ def test_a_prefix_cannot_be_steered(cli, ended):
         Run.open(cli.cwd / "out").abort()
 
 
-def test_a_later_generation_takes_the_final_status_away_until_it_ends(cli, ended):
+def test_a_prefix_shows_a_later_generation_while_that_runs(cli, ended):
     retry = cli.start("retry run", "sh", "-c", WAIT)
     cli.started(1)
-    assert "has no final status" in cli.refused("status out")
+    until(lambda: cli.status("out")["phase"] == "running")
 
     cli.go()
     assert retry.wait() == 0
