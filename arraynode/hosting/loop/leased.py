@@ -74,11 +74,10 @@ class LeasedLoop(Loop):
             return None
         ownership = self._ownership_of(saved)
         try:
-            if not ownership.drives and (seconds := self._catch_up(saved, ownership)) is not None:
-                return seconds
-            if not ownership.drives:
-                return super()._drive(saved)
-            return self._drive_behind_fence(saved, ownership)
+            if ownership.drives:
+                return self._drive_behind_fence(saved, ownership)
+            seconds = self._catch_up(saved, ownership)
+            return super()._drive(saved) if seconds is None else seconds
         except Fenced:
             return 0
         except StorageUnavailable as error:
@@ -101,7 +100,7 @@ class LeasedLoop(Loop):
         return None if seconds is None else min(seconds, BUSY_SECONDS)
 
     def _catch_up(self, saved: SavedMap, ownership: Ownership) -> float | None:
-        """Return the seconds to the next turn, or None if the map is to have a round now."""
+        """Return the seconds to the next turn, or None if the map needs no lease since it is to be refused."""
         uid, may_drive = saved.spec.uid, self.executors.has_that_of(saved)
         if (rounds := self._active.get(uid)) and not rounds.fence.is_open:
             log.warning("this host has lost the lease of the map %s", uid)
@@ -124,8 +123,10 @@ class LeasedLoop(Loop):
         if merged is not saved:
             self._write(merged, replacing=saved)
             return 0
-        if ownership.drives or ownership.is_anothers:
+        if ownership.is_anothers:
             return None
+        if ownership.drives:
+            return 0
         return min(
             self._lease_seconds / RENEWALS_A_LEASE,
             _WATCHED_SECONDS if uid in self._watchers else CLOSE_SECONDS,
