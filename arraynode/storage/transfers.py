@@ -188,7 +188,7 @@ class Transfers:
         self._claim = claim_on(prefix)
         self._renew_inputs(spec, status)
         if not scan.stopped:  # A generation that has ended meanwhile may have left its own final status.
-            storage.remove_file(storage.join(prefix, FINAL_STATUS))
+            storage.remove_if_there(storage.join(prefix, FINAL_STATUS))
         has_no_checkpoints = clear_leftovers(spec, status, self._surroundings, scan)
         recent.forget(prefix)
         stage_function(spec, replace=True)

@@ -271,6 +271,12 @@ def remove_file(url: str) -> None:
                 fs.rm_file(target)
 
 
+def remove_if_there(url: str) -> None:
+    """Look first, for a name that may be written later. A removal that is held up would take that file."""
+    if exists(url):
+        remove_file(url)
+
+
 def remove_if_empty(folder: str | os.PathLike[str]) -> None:
     with suppress(OSError):
         os.rmdir(folder)

@@ -24,7 +24,7 @@ _TASK_DIGEST = "task-digest.v1"
 def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan) -> bool:
     """For a PENDING map. Returns whether the checkpoints were discarded."""
     task, prefix = task_and_prefix(spec)
-    storage.remove_file(layout.results_url(prefix))
+    storage.remove_if_there(layout.results_url(prefix))
     url, before = storage.join(prefix, _TASK_DIGEST), None
     digest = hashlib.sha256(setting_of(spec, task, surroundings).encode()).hexdigest().encode()
     with suppress(FileNotFoundError):
