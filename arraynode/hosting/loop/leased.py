@@ -20,6 +20,7 @@ from arraynode.hosting.stores.store import SavedMap, Store, unfinished_uids
 from arraynode.node import BUSY_SECONDS
 from arraynode.sinks import Sink
 from arraynode.storage.prefix.owner import OWNER
+from arraynode.storage.prefix.statuses import FINAL_STATUS
 from copilot import storage
 from copilot.storage import StorageUnavailable, fence
 from copilot.storage.fence import Fenced
@@ -81,7 +82,7 @@ class LeasedLoop(Loop):
         except Fenced:
             return 0
         except StorageUnavailable as error:
-            return self._wait_for_storage(saved, error)
+            return self._wait_for_storage(saved, ownership, error)
 
     def _drive_behind_fence(self, saved: SavedMap, ownership: Ownership) -> float | None:
         asked, asker_has_sources = ownership.take_request(saved)
@@ -100,7 +101,7 @@ class LeasedLoop(Loop):
         return None if seconds is None else min(seconds, BUSY_SECONDS)
 
     def _catch_up(self, saved: SavedMap, ownership: Ownership) -> float | None:
-        """Return the seconds to the next turn, or None if the map needs no lease since it is to be refused."""
+        """Return the seconds to the next turn, or None for a map that needs no lease to be refused."""
         uid, may_drive = saved.spec.uid, self.executors.has_that_of(saved)
         if (rounds := self._active.get(uid)) and not rounds.fence.is_open:
             log.warning("this host has lost the lease of the map %s", uid)
@@ -138,11 +139,12 @@ class LeasedLoop(Loop):
             return storage.exists(storage.join(str(saved.spec.output_prefix), OWNER))
         return False
 
-    def _wait_for_storage(self, saved: SavedMap, error: Exception) -> float:
-        """A map that has started nothing can be aborted without its lease."""
-        if saved.abort_reason is not None and not saved.status.has_begun:
-            reason, revision = storable(saved.abort_reason), saved.status.revision + 1
-            status = evolve(saved.status, phase=MapPhase.ABORTED, reason=reason, done=True, revision=revision)
+    def _wait_for_storage(self, saved: SavedMap, ownership: Ownership, error: Exception) -> float:
+        """A map that has started nothing can be aborted without its prefix, unless another host has it."""
+        if saved.abort_reason is not None and not (saved.status.has_begun or ownership.has_followed):
+            status = evolve(saved.status, done=True, waiting="", revision=saved.status.revision + 1)
+            if not status.phase.final:
+                status = evolve(status, phase=MapPhase.ABORTED, reason=storable(saved.abort_reason))
         else:
             status = held_up(saved.status, Unresolved(str(error)), is_reading=True).status
         if status is not saved.status:
@@ -154,13 +156,20 @@ class LeasedLoop(Loop):
         ownership = self._ownerships.get(saved.spec.uid)
         if ownership and ownership.fence is fence.current():
             ownership.fence.check()
-            if status.done and saved.spec.task:
+            if status.done and saved.spec.task and self._needs_no_recent_status(saved, status):
                 with self._waiting_for(saved):
                     ownership.clear()
                 del self._active[saved.spec.uid]
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
         super()._save(saved, status)
+
+    def _needs_no_recent_status(self, saved: SavedMap, status: Status) -> bool:
+        """An abort may leave no final status, and no other host must then go on with the map."""
+        if status.phase is MapPhase.FAILED and not status.has_begun:
+            return True
+        with self._waiting_for(saved):
+            return storage.exists(storage.join(str(saved.spec.output_prefix), FINAL_STATUS))
 
     def _show(self, saved: SavedMap) -> None:
         """Each status is under the prefix already."""
@@ -177,9 +186,7 @@ class LeasedLoop(Loop):
             with self._waiting_for(saved):
                 ownership.store(saved, self.executors.of(saved).traits.name)
         except StorageUnavailable:
-            # An abort starts nothing, so it need not wait for storage while the lease lasts.
-            if saved.abort_reason is None or not ownership.fence.is_open:
-                raise
+            raise
         except OSError as error:
             self._errors[saved.spec.uid] = error
             raise

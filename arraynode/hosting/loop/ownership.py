@@ -66,6 +66,8 @@ class Ownership:
         """Until then the lease is left to others."""
         self.is_steered = False
         """Whether a user of this host has changed the map, which the host that drives may not know."""
+        self.has_followed = False
+        """Whether another host has been seen to drive the map, and so may have started its jobs."""
         self.is_anothers = False
         """Whether a map of another uid has the prefix. This one then needs no lease to be refused."""
 
@@ -88,12 +90,13 @@ class Ownership:
             if self.is_anothers:
                 return saved
             found = self._found()
-            if (merged := _merged(saved, found, is_takeover=False)).status.done:
+            if (merged := _merged(saved, found)).status.done:
                 return merged
             if not (may_drive and self._clock() >= self.rests_until and self._take()):
+                self.has_followed |= found is not None
                 self._ask(saved, found, has_sources)
                 return merged
-        if (merged := _merged(saved, self._found(), is_takeover=True)) is saved:
+        if (merged := _merged(saved, self._found())) is saved:
             self._has_read_the_last_term = True
         return merged
 
@@ -208,8 +211,11 @@ class Ownership:
             storage.remove_file(storage.join(self._folder, name))
 
 
-def _merged(saved: SavedMap, found: PrefixStatus | None, *, is_takeover: bool) -> SavedMap:
-    """The last host may have acted on the status under the prefix, so that one counts over the store's."""
+def _merged(saved: SavedMap, found: PrefixStatus | None) -> SavedMap:
+    """A host may have acted on the status under the prefix, so that one counts over the store's.
+
+    Revisions cannot tell which is later, since a host that is cut off raises its own to say so.
+    """
     ours = saved.status
     if found is None or (found.status.generation < ours.generation and ours.claim != REFUSED):
         return saved
@@ -219,8 +225,7 @@ def _merged(saved: SavedMap, found: PrefixStatus | None, *, is_takeover: bool) -
         return evolve(saved, status=_refused(saved, difference or OTHER_ITEMS))
     if theirs.generation != ours.generation:
         return as_found(saved, found)
-    is_news = theirs.done or is_takeover or theirs.revision > ours.revision
-    if not is_news or (ours.phase.final and not theirs.phase.final):
+    if ours.phase.final and not theirs.phase.final:
         return saved
     abort_reason = found.abort_reason if saved.abort_reason is None else saved.abort_reason
     if evolve(theirs, revision=ours.revision) == ours and abort_reason == saved.abort_reason:
