@@ -357,5 +357,5 @@ def soak(session: nox.Session) -> None:
 @nox.session
 def simulate(session: nox.Session) -> None:
     """Run 100,000 fault schedules of each kind. After `--`: COUNT [--first SEED] [--on KIND] [--verbose]."""
-    install(session)
+    install(session, "simulation")
     session.run("python", "-m", "tests.simulation.schedules", *(session.posargs or ["100000"]))

@@ -1,6 +1,6 @@
 """Runs fault schedules drawn from plain seeds, which is several times quicker than drawing with Hypothesis.
 
-python -m tests.simulation.schedules COUNT [--first SEED] [--on jobs|workers] [--verbose]
+python -m tests.simulation.schedules COUNT [--first SEED] [--on jobs|workers|hosts] [--verbose]
 """
 
 import argparse
@@ -8,9 +8,11 @@ import gc
 import logging
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from random import Random
 
 from tests.simulation import bucket
+from tests.simulation.hosts import world as hosts
 from tests.simulation.workers import world as workers
 from tests.simulation.world import ACTIONS, SETTINGS, new_world
 
@@ -36,6 +38,15 @@ def run_schedule(seed, say=None, **fixed_settings):
 def run_on_workers(seed, say=None, **fixed_settings):
     tables = workers.SETTINGS, workers.ACTIONS, [workers.WEIGHTS.get(name, 2) for name in workers.ACTIONS]
     return _run("workers", workers.WorkerWorld, *tables, seed, say, fixed_settings)
+
+
+@hosts.in_miniature()
+def run_on_hosts(seed, say=None, **fixed_settings):
+    tables = hosts.SETTINGS, hosts.ACTIONS, [hosts.WEIGHTS.get(name, 1) for name in hosts.ACTIONS]
+    return _run("hosts", partial(hosts.HostsWorld, say=say), *tables, seed, say, fixed_settings)
+
+
+KINDS = {"jobs": run_schedule, "workers": run_on_workers, "hosts": run_on_hosts}
 
 
 def _run(kind, make_world, choices, actions, weights, seed, say, fixed_settings):
@@ -67,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--on", choices=["jobs", "workers"], help="By default, COUNT of each.")
+    parser.add_argument("--on", choices=list(KINDS), help="By default, COUNT of each.")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.count)
@@ -75,7 +86,7 @@ def main():
     # The collector would walk every imported module again and again.
     gc.freeze()
     gc.set_threshold(20_000)
-    for kind, run in {"jobs": run_schedule, "workers": run_on_workers}.items():
+    for kind, run in KINDS.items():
         if options.on not in (None, kind):
             continue
         if options.verbose:
