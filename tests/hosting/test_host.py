@@ -3,14 +3,17 @@ import errno
 import random
 import shutil
 import sqlite3
+import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 from attrs import evolve
 
-from arraynode import ArraySpec, Busy, Host, LocalExecutor, MapPhase, MemoryStore, SubtaskPhase, Task
-from arraynode.testing import MemorySink
+from arraynode import ArraySpec, Busy, Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase, Task
+from arraynode.hosting import submitting
+from arraynode.testing import MemorySink, SimulatedPods
 from tests.waiting import until
 
 SAMPLE = Path(__file__).parents[1] / "samples/host-store/v1.db"
@@ -220,3 +223,96 @@ def test_the_sample_store_opens_and_goes_on(executor):
         run = host.submit(spec_of())
         assert len(host.runs()) == 1
         assert (run.wait().phase, values(run)) == (MapPhase.SUCCEEDED, [2, 4, 6])
+
+
+def test_a_map_runs_on_the_executor_that_it_names_and_remembers_it(executor):
+    pods = SimulatedPods(run=lambda spec, index, inputs: {"y": -inputs["n"]})
+    executors = {"here": executor, "pods": pods}
+    with Host(executors, "maps.db") as host:
+        here, there = host.submit(spec_of("a")), host.submit(spec_of("b", suspend=True), executor="pods")
+        with pytest.raises(ValueError, match="no executor 'moon'; it has: here, pods"):
+            host.submit(spec_of("c"), executor="moon")
+        with pytest.raises(ValueError, match="another executor"):
+            host.submit(spec_of("b"), executor="here")
+        here.wait()
+    with Host(executors, "maps.db") as host:
+        (there := host.runs()[1]).resume()
+        there.wait()
+    assert (values(here), values(there)) == ([2, 4, 6], [-1, -2, -3])
+
+
+def test_a_slow_sink_holds_up_only_its_own_map(executor):
+    class SlowSink:
+        def send(self, event):
+            if event.uid == "slow":
+                entered.set()
+                released.wait()
+
+    entered, released = threading.Event(), threading.Event()
+    with Host(executor, sink=SlowSink()) as host:
+        slow = host.submit(spec_of("slow"))
+        entered.wait()
+        try:
+            assert host.submit(spec_of("quick")).wait(30).phase is MapPhase.SUCCEEDED
+        finally:
+            released.set()
+        assert slow.wait().phase is MapPhase.SUCCEEDED
+
+
+def test_as_completed_raises_the_error_of_a_map_upstream(executor):
+    class FullDisk(SimulatedPods):
+        def observe(self, spec):
+            if spec.uid == "a":
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().observe(spec)
+
+    with Host(FullDisk(run=lambda *_: {"y": 0})) as host:
+        upstream = host.submit(gated("a"))
+        chained = host.submit(evolve(spec_of("b"), items={"n": upstream.outputs("y")}))
+        with pytest.raises(OSError, match="No space"):
+            list(host.as_completed([chained]))
+
+
+def test_a_submit_in_an_event_loop_does_not_wait_for_storage(host, monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(submitting, "latest_status", lambda prefix: answered.wait() and None)
+    monkeypatch.setattr("arraynode.hosting.host._PREFIX_SECONDS", 1000)
+
+    async def main():
+        run = host.submit(spec_of())
+        answered.set()
+        return [result.outputs["y"] async for result in run.follow()]
+
+    assert asyncio.run(main()) == [2, 4, 6]
+
+
+def test_a_map_that_is_aborted_while_it_is_staged_writes_nothing_after_close(host):
+    run = host.submit(spec_of(numbers=range(50_000)))
+    until(Path("m/owner.json").exists, pause_seconds=0.001)
+    run.abort()
+    assert run.wait().phase is MapPhase.ABORTED
+    host.close()
+    at_close = sorted(Path("m").rglob("*"))
+    time.sleep(0.5)
+    assert sorted(Path("m").rglob("*")) == at_close
+    Run.open("m").delete(data=True)
+    assert not Path("m").exists()
+
+
+def test_a_task_with_no_inputs_needs_only_a_size(host):
+    run = host.submit(
+        ArraySpec(name="m", task=Task(command=["echo", "{{index}}"]), size=2, output_prefix="m")
+    )
+    run.wait()
+    assert list(run.outputs("stdout")) == ["0", "1"]
+
+
+def test_a_host_with_only_hanging_pods_makes_few_rounds(executor, monkeypatch):
+    pods, looks = SimulatedPods(lambda index, attempt: "hang"), []
+    with Host(pods) as host:
+        run = host.submit(ArraySpec(name="m", size=3))
+        until(lambda: running(run) == 3)
+        observe = pods.observe
+        monkeypatch.setattr(pods, "observe", lambda spec: looks.append(spec) or observe(spec))
+        time.sleep(0.5)
+    assert len(looks) < 5

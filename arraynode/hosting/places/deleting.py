@@ -46,9 +46,12 @@ def delete(place: Place, *, data: bool) -> None:
 def _owns_prefix(saved: SavedMap) -> bool:
     """A map that was refused or taken over has nothing under its prefix, even if the owner has its uid."""
     status, prefix = saved.status, saved.spec.output_prefix
-    if not (prefix and (status.claim or status.has_begun) and uid_of_owner(prefix) == status.uid):
+    if not (prefix and uid_of_owner(prefix) == status.uid):
         return False
-    if (found := latest_status(prefix)) and found.status.generation > status.generation:
+    found = latest_status(prefix)
+    if not (status.claim or status.has_begun):
+        return bool(found and found.status == status)  # The map was aborted while its items were staged.
+    if found and found.status.generation > status.generation:
         return False  # A host with another store has run the map again.
     # A renewal may have ended before it wrote its claim, and the first release kept no claim in a status.
     return claim_on(prefix) == status.claim or bool(status.renewal) or not status.claim

@@ -150,7 +150,15 @@ def test_a_finished_map_does_not_serve_what_took_its_place(other):
             list(reader.results(status))
 
 
-def test_of_maps_that_come_at_once_one_gets_the_prefix():
+def test_of_maps_that_come_at_once_one_gets_a_folder():
+    claim_at_once("p")
+
+
+def test_of_maps_that_come_at_once_one_gets_a_buckets_prefix(cluster):
+    claim_at_once(cluster.prefix)
+
+
+def claim_at_once(prefix):
     def claim(spec):
         try:
             return claim_and_stage(spec, listed_items(spec.items, spec.task), Status.initial(spec)).row(0)
@@ -158,8 +166,8 @@ def test_of_maps_that_come_at_once_one_gets_the_prefix():
             return None
 
     with ThreadPoolExecutor(8) as pool:
-        (row,) = filter(None, pool.map(claim, [times(2, (number,)) for number in range(8)]))
-    assert ItemTable("p").row(0) == row
+        (row,) = filter(None, pool.map(claim, [times(2, (n,), output_prefix=prefix) for n in range(8)]))
+    assert ItemTable(prefix).row(0) == row
 
 
 @pytest.mark.parametrize("found", ["nothing", "other files", "the table", "the table, for no items"])
