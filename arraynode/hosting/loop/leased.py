@@ -58,12 +58,11 @@ class LeasedLoop(Loop):
         """Local tasks end, and are left to the next host. From then on, nothing is written."""
         if not self._is_closed:
             super().close(timeout_seconds)
+            self._search.wake()
             list(overlapped(partial(self._end_term, uid, timeout_seconds) for uid in list(self._ownerships)))
 
     def wake(self, uid: str) -> None:
         self._strangers.discard(uid)
-        if ownership := self._ownerships.get(uid):
-            ownership.is_steered = True
         super().wake(uid)
 
     def _drive(self, saved: SavedMap) -> float | None:
@@ -195,7 +194,7 @@ class LeasedLoop(Loop):
         if (ownership := self._ownerships.get(uid)) is None:
             wake = partial(self.wake_soon, uid)
             ownership = self._ownerships[uid] = Ownership(saved, self._lease_seconds, self._timers, wake)
-            ownership.is_steered = uid not in self._strangers
+            ownership.agreed = saved.spec if uid in self._strangers else None
             if uid in self._strangers and self.sources.lacks(saved):
                 ownership.rests_until = self._timers.clock() + self._lease_seconds
         return ownership

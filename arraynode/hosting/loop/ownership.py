@@ -16,7 +16,7 @@ from attrs import evolve, fields_dict
 
 from arraynode.background import Again, Background, Chore
 from arraynode.core.phases import MapPhase
-from arraynode.core.spec import Policy
+from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
 from arraynode.document.changes import overridden
 from arraynode.hosting.stores.store import SavedMap
@@ -64,8 +64,8 @@ class Ownership:
         self._request: dict[str, Any] | None = None
         self.rests_until = -math.inf
         """Until then the lease is left to others."""
-        self.is_steered = False
-        """Whether a user of this host has changed the map, which the host that drives may not know."""
+        self.agreed: ArraySpec | None = None
+        """What differs from this, a user of this host has changed. The host that drives may not know that."""
         self.is_anothers = False
         """Whether a map of another uid has the prefix. This one then needs no lease to be refused."""
 
@@ -111,7 +111,7 @@ class Ownership:
             write_recent_status(recent, number)
             if before is None:
                 self._remove_files(lambda term: term.isdecimal() and int(term) < number)
-        self._stored = saved
+        self._stored, self.agreed = saved, saved.spec
 
     def take_request(self, saved: SavedMap) -> tuple[SavedMap, bool]:
         """Return the map with what another host has asked for, and whether that host has its sources."""
@@ -157,7 +157,6 @@ class Ownership:
         with self._renewing:
             if is_taken := self._lease.try_to_take():
                 self._stored = self._request = None
-                self.is_steered = False
                 self._renewals.wake(self._seconds / RENEWALS_A_LEASE)
         return is_taken
 
@@ -168,11 +167,13 @@ class Ownership:
     def _ask(self, saved: SavedMap, found: PrefixStatus | None, has_sources: bool) -> None:
         if found is None or found.status.generation != saved.status.generation:
             return
+        agreed = self.agreed or found.spec
         values = ((name, getattr(found.spec, name), getattr(saved.spec, name)) for name in _STEERED)
-        policy = {name: (old, new) for name, old, new in values if old != new and self.is_steered}
+        policy = {name: (old, new) for name, old, new in values if new not in (old, getattr(agreed, name))}
         abort_reason = saved.abort_reason if found.abort_reason is None else None
         wants_lease = has_sources and bool(found.status.waiting)
-        self.is_steered = bool(policy)
+        if not policy:
+            self.agreed = saved.spec
         if policy or abort_reason is not None or wants_lease:
             request = {"version": VERSION, "generation": saved.status.generation, "policy": policy}
             request |= {"abort_reason": abort_reason, "has_sources": has_sources}
