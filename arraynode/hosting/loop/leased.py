@@ -202,7 +202,6 @@ class LeasedLoop(Loop):
         if (ownership := self._ownerships.get(uid)) is None:
             wake = partial(self.wake_soon, uid)
             ownership = self._ownerships[uid] = Ownership(saved, self._lease_seconds, self._timers, wake)
-            ownership.agreed = saved.spec if uid in self._strangers else None
             if uid in self._strangers and self.sources.lacks(saved):
                 ownership.rests_until = self._timers.clock() + self._lease_seconds
         return ownership

@@ -16,7 +16,7 @@ from attrs import evolve, fields_dict
 
 from arraynode.background import Again, Background, Chore
 from arraynode.core.phases import MapPhase
-from arraynode.core.spec import ArraySpec, Policy
+from arraynode.core.spec import Policy
 from arraynode.core.status import Status
 from arraynode.document.changes import overridden
 from arraynode.hosting.stores.store import SavedMap
@@ -62,12 +62,12 @@ class Ownership:
         self._stored: SavedMap | None = None
         """What this term has last stored under the prefix."""
         self._request: dict[str, Any] | None = None
+        self._agreed: dict[str, Any] = {}
+        """The policy that the store and the prefix last had in common, which tells who has changed it."""
         self.rests_until = -math.inf
         """Until then the lease is left to others."""
         self.has_followed = False
         """Whether another host has been seen to drive the map, and so may have started its jobs."""
-        self.agreed: ArraySpec | None = None
-        """What differs from this, a user of this host has changed. The host that drives may not know that."""
         self.is_anothers = False
         """Whether a map of another uid has the prefix. This one then needs no lease to be refused."""
 
@@ -90,13 +90,13 @@ class Ownership:
             if self.is_anothers:
                 return saved
             found = self._found()
-            if (merged := _merged(saved, found)).status.done:
+            if (merged := self._caught_up(saved, found)).status.done:
                 return merged
             if not (may_drive and self._clock() >= self.rests_until and self._take()):
                 self.has_followed |= found is not None
-                self._ask(saved, found, has_sources)
+                self._ask(merged, found, has_sources)
                 return merged
-        if (merged := _merged(saved, self._found())) is saved:
+        if (merged := self._caught_up(saved, self._found())) is saved:
             self._has_read_the_last_term = True
         return merged
 
@@ -114,7 +114,9 @@ class Ownership:
             write_recent_status(recent, number)
             if before is None:
                 self._remove_files(lambda term: term.isdecimal() and int(term) < number)
-        self._stored, self.agreed = saved, saved.spec
+        self._stored = saved
+        if self.fence.is_open:  # If not, the write may have come too late for the next host.
+            self._agreed = {name: getattr(saved.spec, name) for name in _STEERED}
 
     def take_request(self, saved: SavedMap) -> tuple[SavedMap, bool]:
         """Return the map with what another host has asked for, and whether that host has its sources."""
@@ -167,16 +169,30 @@ class Ownership:
         found = latest_status(self._prefix)
         return found if found and found.spec.uid == self._uid else None
 
+    def _caught_up(self, saved: SavedMap, found: PrefixStatus | None) -> SavedMap:
+        """Take the prefix's status, and each field of its policy that no user of this host has changed."""
+        merged, news = _merged(saved, found), {}
+        if found is None or merged.status.done or found.status.generation != saved.status.generation:
+            return merged
+        for name in _STEERED:
+            ours, theirs = getattr(saved.spec, name), getattr(found.spec, name)
+            # Until the map begins, its store may have seen nothing but the submit.
+            self._agreed.setdefault(
+                name, theirs if saved.status.has_begun else found.submitted.get(name, theirs)
+            )
+            if ours == theirs:
+                self._agreed[name] = ours
+            elif ours == self._agreed[name]:
+                news[name] = theirs
+        return evolve(merged, spec=overridden(saved.spec, **news)) if news else merged
+
     def _ask(self, saved: SavedMap, found: PrefixStatus | None, has_sources: bool) -> None:
         if found is None or found.status.generation != saved.status.generation:
             return
-        agreed = self.agreed or found.spec
         values = ((name, getattr(found.spec, name), getattr(saved.spec, name)) for name in _STEERED)
-        policy = {name: (old, new) for name, old, new in values if new not in (old, getattr(agreed, name))}
+        policy = {name: (old, new) for name, old, new in values if old != new}
         abort_reason = saved.abort_reason if found.abort_reason is None else None
         wants_lease = has_sources and bool(found.status.waiting)
-        if not policy:
-            self.agreed = saved.spec
         if policy or abort_reason is not None or wants_lease:
             request = {"version": VERSION, "generation": saved.status.generation, "policy": policy}
             request |= {"abort_reason": abort_reason, "has_sources": has_sources}

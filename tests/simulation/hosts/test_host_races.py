@@ -111,6 +111,16 @@ def test_a_follower_stops_saying_that_storage_is_out_of_reach_once_it_is_back():
 
 
 @in_miniature()
+def test_a_scale_on_the_host_that_drives_outlasts_that_host():
+    world = two_hosts(hangs=True)
+    world.scale(0)
+    world.wait(2)
+    world.crash(0)
+    world.finish()
+    assert [host.saved.spec.parallelism for host in world.hosts] == [3] * 3
+
+
+@in_miniature()
 def test_a_launch_that_lands_after_the_maps_end_repeats_its_attempt_and_leaves_its_job():
     """This is a known limit. The status and the results stay right."""
     world = two_hosts("pause", lambda verb, target: verb == "launch")

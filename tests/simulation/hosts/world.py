@@ -310,7 +310,8 @@ class HostsWorld:
             def has_room():
                 statuses = [host.saved.status for host in self.hosts]
                 is_waiting = any(each.phase.label == "pending" for each in self.status.subtasks())
-                return any(each.phase.final for each in statuses) or not is_waiting
+                is_known = all(host.saved.spec.parallelism == 3 for host in self.hosts)
+                return any(each.phase.final for each in statuses) or (is_known and not is_waiting)
 
             self.wait(_SETTLING_SECONDS, until=has_room)
             require(has_room(), "a scale reaches the host that drives")
