@@ -35,34 +35,34 @@ class Lease:
         self.number = 0
         """That of this host's latest term."""
         self.fence = Fence(-1)
-        self._written = b""
+        self._mark = os.urandom(8).hex()
+        """Is in each file that this host writes."""
         self._seen, self._seen_at = (0, b""), clock()
 
     def try_to_take(self) -> bool:
         """Start a term, unless another host's may still last."""
-        number, data, length = self._look()
-        if length and self._clock() - self._seen_at < length:
+        number, data, length, has_lapsed = self._look()
+        if not has_lapsed:
             return False
         began, ours = self._clock(), self._encoded(max(self._seconds, length))
         if not storage.create(self._url(number + 1), ours):
             return False
-        # The holder may have come back just before. It then sees this file, and both wait for that to lapse.
-        if (length and self._read(number) != data) or self._latest() != number + 1:
+        # Other terms may have come and gone since the look, and their files with them.
+        if self._read(number) != data or self._latest() != number + 1:
             return False
-        self.number, self._written = number + 1, ours
+        self.number = number + 1
         self.fence = Fence(began + self._seconds * _TRUSTED_SHARE, clock=self._clock)
         return True
 
     def is_vacant(self) -> bool:
-        _, _, length = self._look()
-        return self._clock() - self._seen_at >= length
+        *_, has_lapsed = self._look()
+        return has_lapsed
 
     def renew(self) -> list[str]:
         """Return the names in the lease's folder. The fence closes if another term has begun."""
         fence, began = self.fence, self._clock()
         with fence.applied():
-            self._written = self._encoded(self._seconds)
-            storage.write_bytes(self._url(self.number), self._written)
+            storage.write_bytes(self._url(self.number), self._encoded(self._seconds))
         if max(numbers_among(names := storage.names_in(self._folder), LEASE), default=0) != self.number:
             fence.close()
         elif fence.is_open:
@@ -74,18 +74,25 @@ class Lease:
         with NO_FENCE.applied():
             storage.write_bytes(self._url(self.number), self._encoded(0))
 
-    def _look(self) -> tuple[int, bytes, float]:
-        """The latest term's number and file, and the seconds of silence that end it. 0 if it has ended."""
+    def _look(self) -> tuple[int, bytes, float, bool]:
+        """The latest term's number, file and length, and whether the term is over."""
+        # The clock is read first, or a pause of this host's would count as the holder's silence.
+        asked_at = self._clock()
         data = self._read(number := self._latest())
         if (number, data) != self._seen:
             self._seen, self._seen_at = (number, data), self._clock()
-        if not number or (data and data == self._written):
-            return number, data, 0
+        length = self._length_of(number, data)
+        return number, data, length, not length or asked_at - self._seen_at >= length
+
+    def _length_of(self, number: int, data: bytes) -> float:
+        """The seconds of silence that end a term. 0 if it has ended, or is this host's own."""
+        if not number or (number == self.number and self._mark.encode() in data):
+            return 0
         try:
             holder = parse_document(data, self._url(number), VERSION)
-            return number, data, 0 if _has_died(holder["process"]) else float(holder["seconds"])
+            return 0 if _has_died(holder["process"]) else float(holder["seconds"])
         except (ValueError, KeyError, TypeError):
-            return number, data, self._seconds
+            return self._seconds
 
     def _latest(self) -> int:
         storage.refresh(self._folder)
@@ -101,7 +108,7 @@ class Lease:
 
     def _encoded(self, seconds: float) -> bytes:
         document = {"version": VERSION, "seconds": seconds, "process": [_machine(), os.getpid()]}
-        return json.dumps(document | {"beat": os.urandom(8).hex()}).encode()
+        return json.dumps(document | {"beat": self._mark + os.urandom(8).hex()}).encode()
 
 
 def numbers_among(names: list[str], kind: str) -> list[int]:

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.simulation.hosts.world import HostsWorld, in_miniature
+from tests.simulation.hosts.world import LEASE_SECONDS, HostsWorld, in_miniature
 
 CALM = {
     "size": 2,
@@ -27,12 +27,12 @@ CALM = {
 LONGER_THAN_THE_MAP = 30
 
 
-def two_hosts(mishap=None, at=lambda *place: False, **settings):
-    """The first host drives. It meets the mishap once, before the first request for which `at` holds."""
+def two_hosts(mishap=None, at=lambda *place: False, struck=0, **settings):
+    """The first host drives. One host meets the mishap, before the first request for which `at` holds."""
     world = HostsWorld(**CALM | settings)
 
     def draw_mishap(kind, host, verb=None, target=None, among=None):
-        if world.mishaps_left and host is world.hosts[0] and at(verb or kind, target):
+        if world.mishaps_left and host is world.hosts[struck] and at(verb or kind, target):
             world.mishaps_left = 0
             return mishap
         return None
@@ -118,6 +118,24 @@ def test_a_scale_on_the_host_that_drives_outlasts_that_host():
     world.crash(0)
     world.finish()
     assert [host.saved.spec.parallelism for host in world.hosts] == [3] * 3
+
+
+def test_a_follower_that_is_paused_while_it_looks_does_not_take_a_lease_that_is_renewed():
+    for number in range(24):
+        with in_miniature():
+            world = two_hosts("pause", nth(number, ["read"]), struck=1, hangs=True)
+            world.wait(LONGER_THAN_THE_MAP + 10)
+            assert not world.mishaps_left
+            assert [name for name in world.checker.files if name.endswith(".lease")] == [".host/1.lease"]
+
+
+@in_miniature()
+def test_a_host_takes_its_own_lease_back_as_soon_as_storage_is_back():
+    world = two_hosts(hangs=True)
+    world.crash(1)
+    world.cut_off(0, leases=2)
+    world.wait(2 * LEASE_SECONDS + 1.5)
+    assert ".host/2.lease" in world.checker.files
 
 
 @in_miniature()
