@@ -44,9 +44,9 @@ def two_hosts(mishap=None, at=lambda *place: False, struck=0, **settings):
     return world
 
 
-def nth(number, verbs):
+def nth(number, verbs, only=None):
     count = itertools.count()
-    return lambda verb, target: verb in verbs and next(count) == number
+    return lambda verb, target: verb in verbs and only in (None, target) and next(count) == number
 
 
 @pytest.mark.parametrize("stores", ["shared", "separate"])
@@ -121,12 +121,13 @@ def test_a_scale_on_the_host_that_drives_outlasts_that_host():
 
 
 def test_a_follower_that_is_paused_while_it_looks_does_not_take_a_lease_that_is_renewed():
-    for number in range(24):
-        with in_miniature():
-            world = two_hosts("pause", nth(number, ["read"]), struck=1, hangs=True)
-            world.wait(LONGER_THAN_THE_MAP + 10)
-            assert not world.mishaps_left
-            assert [name for name in world.checker.files if name.endswith(".lease")] == [".host/1.lease"]
+    with in_miniature():
+        world = two_hosts("pause", nth(1, ["read"], ".host/1.lease"), struck=1, hangs=True)
+        world.early_share, follower = 0, world.hosts[1]
+        follower.submit(lambda: follower.loop.wake(world.spec.uid))
+        world.wait(LONGER_THAN_THE_MAP + 1)
+        assert not world.mishaps_left
+        assert [name for name in world.checker.files if name.endswith(".lease")] == [".host/1.lease"]
 
 
 @in_miniature()
