@@ -23,7 +23,7 @@ from arraynode.hosting.places.place import Place
 from arraynode.hosting.run import Run
 from arraynode.hosting.stores.opening import opened_store
 from arraynode.hosting.stores.pending import PendingSubmit
-from arraynode.hosting.stores.store import LOOK_SECONDS, Store
+from arraynode.hosting.stores.store import LOOK_SECONDS, Store, read_patiently
 from arraynode.hosting.submitting import Submit
 from arraynode.sinks import Sink
 from copilot.limits.backoff import Backoff
@@ -106,6 +106,12 @@ class Host:
                 submits.pop(spec.uid, None)
                 raise pending.error
         return self._run(spec.uid)
+
+    def run(self, uid: str) -> Run:
+        """The map in the store that has this uid. Raises KeyError if there is none."""
+        if read_patiently(self._loop.shown, uid) is None:
+            raise KeyError(uid)
+        return self._run(uid)
 
     def runs(self) -> list[Run]:
         """Every map in the store, the oldest first."""

@@ -22,13 +22,14 @@ from arraynode.hosting.places.place import Place
 from arraynode.hosting.refresh import ENDED_FOR_REFRESH, Refresh
 from arraynode.hosting.run import Run
 from arraynode.hosting.stores import submitted
-from arraynode.hosting.stores.store import Conflict, SavedMap, read_existing, update
+from arraynode.hosting.stores.store import Conflict, SavedMap, read_patiently, update
 from arraynode.hosting.stores.submitted import ELSEWHERE, EXECUTOR, FIXED, OTHER_ITEMS
 from arraynode.storage.arrivals.stream import check_replay
 from arraynode.storage.inputs.staging import given_table, task_and_prefix
-from arraynode.storage.prefix.owner import REFUSED
+from arraynode.storage.prefix.owner import OWNER, REFUSED
 from arraynode.storage.prefix.statuses import PrefixStatus, latest_status
 from copilot import storage
+from copilot.formats import layout
 from copilot.sources.ignored import is_ignored_variable
 from copilot.sources.stamps import UNKNOWN
 
@@ -41,7 +42,7 @@ class Submit:
     def __init__(self, loop: Loop, spec: ArraySpec, executor: str | None, *, refresh: bool) -> None:
         self._loop, self._store, self.uid, self._is_refresh = loop, loop.store, spec.uid, refresh
         self._rows = None if isinstance(spec.items, Mapping) else spec.items
-        before = self._store.read(spec.uid)
+        before = read_patiently(self._store, spec.uid)
         name = executor or (before and before.submitted.get(EXECUTOR)) or loop.executors.default.name
         loop.executors.named(name).traits.check(spec)
         if spec.task:
@@ -80,17 +81,33 @@ class Submit:
             update(self._store, self.uid, lambda before: self._with_found(before or self.as_new, found))
 
     def finish(self, await_upstreams: Callable[[], None]) -> None:
-        before = read_existing(self._store, self.uid)
+        before = read_patiently(self._store, self.uid) or self.as_new
+        if self._is_refresh and _has_been_removed(before):
+            return self._start_again()
         is_request = self._is_refresh or (self.is_new and before.status.done)
         is_ours = self.is_new and before.submitted == self._summary and not before.status.has_begun
         if is_request and self.spec.task and not (is_ours and not before.status.done):
             await_upstreams()
             if self._has_refreshed(before):
-                return
+                return None
         update(self._store, self.uid, lambda saved: self._adopted(saved or self.as_new))
         if self._is_refresh and _has_ended_with_failures((run := self._run).status):
             run.wait()
             run.retry()
+        return None
+
+    def _start_again(self) -> None:
+        def anew(saved: SavedMap | None) -> SavedMap:
+            if not (saved and saved.status.done):
+                return saved or self.as_new
+            generation, revision = saved.status.generation + 1, saved.status.revision + 1
+            return evolve(
+                self.as_new, status=evolve(self.as_new.status, generation=generation, revision=revision)
+            )
+
+        if self._rows is not None:
+            self._loop.sources.give_stream(self.uid, self._rows)
+        update(self._store, self.uid, anew)
 
     @property
     def _run(self) -> Run:
@@ -178,7 +195,7 @@ class Submit:
         """Whether the upstream is another host's, so that nothing in the store leads to it."""
         if outputs.folder:
             return False
-        ours = self._loop.shown.read(outputs.uid)
+        ours = read_patiently(self._loop.shown, outputs.uid)
         if ours is None or outputs.read is None:
             return ours is None
         theirs = upstream_of(outputs)
@@ -213,6 +230,14 @@ def _setting(spec: ArraySpec) -> object:
     if spec.pod:
         return spec.pod.image, env, (spec.pod.template or {}).get("spec")
     return spec.agent and evolve(spec.agent, env=env, route_timeout_seconds=None)
+
+
+def _has_been_removed(saved: SavedMap) -> bool:
+    """Whether the map has ended, and its data is gone. A host with another store may have deleted it."""
+    status, prefix = saved.status, str(saved.spec.output_prefix)
+    if not (saved.spec.task and status.done and status.claim and status.has_begun):
+        return False
+    return not any(map(storage.exists, (storage.join(prefix, OWNER), layout.table_urls(prefix)[0])))
 
 
 def _has_ended_with_failures(status: Status) -> bool:

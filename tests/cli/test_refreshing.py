@@ -321,7 +321,7 @@ def test_a_file_that_one_task_overwrites_costs_one_more_run_and_is_named(run):
     Path("note.sh").write_text('date +%N > "$1"')
     Path("last").write_text("none")
     said = "".join(run("sh note.sh last", "--range 1").stderr for _ in range(4))
-    assert (ran(), said.count("the tasks seem to write last")) == (["0", "0"], 1)
+    assert (ran(), said.count("the tasks seem to write 'last'")) == (["0", "0"], 1)
 
 
 @pytest.mark.parametrize("script", ["cat {{item}} > out-{{item.name}}", "cp {{item}} out-{{item.name}}"])

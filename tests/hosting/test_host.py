@@ -299,6 +299,20 @@ def test_a_map_that_is_aborted_while_it_is_staged_writes_nothing_after_close(hos
     assert not Path("m").exists()
 
 
+def test_a_submit_waits_out_a_short_outage_of_the_store(executor):
+    class Restarting(MemoryStore):
+        refusals = 2
+
+        def read(self, uid):
+            if self.refusals:
+                self.refusals -= 1
+                raise ConnectionError("the store is restarting")
+            return super().read(uid)
+
+    with Host(executor, Restarting()) as host:
+        assert host.submit(spec_of()).wait().phase is MapPhase.SUCCEEDED
+
+
 def test_a_task_with_no_inputs_needs_only_a_size(host):
     run = host.submit(
         ArraySpec(name="m", task=Task(command=["echo", "{{index}}"]), size=2, output_prefix="m")

@@ -5,12 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from arraynode import Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase
+from arraynode import ArraySpec, Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase
 from arraynode.testing import SimulatedPods
 from tests.hosting.test_host import DOUBLE, running, spec_of, values
 from tests.waiting import is_gone, until
@@ -164,6 +165,48 @@ def test_the_tasks_of_a_paused_host_end_and_it_learns_the_verdict_of_the_next(ne
     assert first_process.stdout.read() == "SUCCEEDED\n"
     assert files() == at_end
     assert (values(run), ran()) == ([2, 4, 6], [1, 2, 2, 3, 3])
+
+
+def test_a_host_that_comes_back_leaves_the_next_hosts_folders_alone(new_host, first_process):
+    pause_between_writes(first_process)
+    run = new_host(lease_seconds=2).submit(spec_of(script=HELD))
+    until(lambda: len(ran()) == 5)
+    folders = sorted(Path("m/.checkpoints").iterdir())
+    first_process.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    assert sorted(Path("m/.checkpoints").iterdir()) == folders
+    Path("open").touch()
+    assert run.wait().phase is MapPhase.SUCCEEDED
+
+
+def test_a_refresh_runs_a_map_again_that_another_host_has_deleted(new_host):
+    host, spec = new_host(), spec_of(script=COUNTED + DOUBLE)
+    host.submit(spec).wait()
+    Run.open("m").delete(data=True)
+    assert host.submit(spec, refresh=True).wait().phase is MapPhase.SUCCEEDED
+    assert (values(host.run("m")), ran()) == ([2, 4, 6], [1, 1, 2, 2, 3, 3])
+    with pytest.raises(KeyError):
+        host.run("other")
+
+
+@pytest.mark.parametrize("store", [None, MemoryStore])
+def test_a_stream_does_not_feed_the_generation_that_another_host_has_started(new_host, store):
+    def old_rows():
+        yield {"n": 1}
+        released.wait()
+        yield {"n": 100}
+
+    def streaming(rows):
+        return ArraySpec(name="m", task=spec_of().task, items=rows, output_prefix="m")
+
+    store, released = store and store(), threading.Event()
+    first = new_host(store, lease_seconds=2).submit(streaming(old_rows()))
+    until(lambda: first.status.counts()[SubtaskPhase.SUCCEEDED])
+    second = new_host(store, lease_seconds=2).submit(streaming({"n": n} for n in (1, 2)), refresh=True)
+    released.set()
+    assert first.wait().done
+    assert second.wait().phase is MapPhase.SUCCEEDED
+    assert values(second) == [2, 4]
 
 
 def test_a_paused_host_goes_on_if_no_other_has_come(first_process):

@@ -400,8 +400,7 @@ class LocalMap:
             place, self.place = self.place, None
         try:
             if place:
-                # Another host may have the scratch folder by now, or has yet to take in the logs there.
-                place.close(keeps_logs=not self.fence.is_open or bool(self._unstored or self.lots))
+                place.close(keeps_logs=bool(self._unstored or self.lots))
         finally:
             with self._lock:
                 self.has_turn = False

@@ -21,6 +21,7 @@ from copilot.formats.records import ErrorRecord
 from copilot.job import orphans, scratch
 from copilot.job.checkpoints import CheckpointFolders
 from copilot.job.lots import SiteOpened, lot_log
+from copilot.storage import fence
 
 _SITE_KEYS = itertools.count()
 
@@ -69,7 +70,7 @@ class JournalWorkplace:
                 each.mkdir(mode=0o700, parents=True)
             if logs:
                 os.mkdir(logs)
-            self._checkpoints = stack.enter_context(contextlib.closing(CheckpointFolders(kept, owner)))
+            self._checkpoints, self._fence = CheckpointFolders(kept, owner), fence.current()
             self._clean_up = stack.pop_all()
         where = storage.absolute(prefix), uid, str(root), logs, (kept, owner), cwd
         self.site = SiteOpened(next(_SITE_KEYS), *where, env, dict(os.environ), name)
@@ -106,6 +107,9 @@ class JournalWorkplace:
     def close(self, *, keeps_logs: bool = False) -> None:
         """`keeps_logs` leaves the scratch folder to a resume, since the journal lacks some records."""
         with self._clean_up:
+            if not self._fence.is_open:
+                return  # Another host's tasks may be working in the folders by now.
+            self._checkpoints.close()
             if not keeps_logs:
                 self._remove_roots()
 

@@ -30,6 +30,8 @@ class Sources:
         self._lock = threading.Lock()
         self._streams: dict[str, RowSource] = {}
         self._given: dict[str, Rows] = {}
+        self._tables: dict[str, str] = {}
+        """The renewal of its map that each stream was given for, once that is known."""
         self._elsewhere: dict[str, dict[str, Outputs]] = {}
         self._downstream: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -41,9 +43,21 @@ class Sources:
             if is_iterator and readers and uid not in readers:
                 raise ValueError(f"the map {readers[0]} reads the same iterator: give each map its own")
             stream = self._streams.setdefault(uid, RowSource())
+            self._tables.pop(uid, None)
             if not (uid in readers and stream.reading and (is_iterator or not stream.reading.error)):
                 self._given[uid] = rows
                 stream.give(rows)
+
+    def drop_replaced_stream(self, uid: str) -> bool:
+        """Forget the map's stream if another host has since given the map a new one, and say whether so."""
+        with self._lock:
+            if uid not in self._given:
+                return False
+            renewal = read_status(self._store, uid).renewal
+            if is_replaced := self._tables.setdefault(uid, renewal) != renewal:
+                self._streams[uid].pause()
+                self._forget_stream(uid)
+            return is_replaced
 
     def is_reading(self, uid: str, rows: Rows) -> bool:
         """Whether the map has begun to take from this very iterator, which cannot start again."""
@@ -113,8 +127,7 @@ class Sources:
             for name, each in references(downstream.spec).items():
                 if each.folder or name in downstream.submitted.get(ELSEWHERE, ()) or each.uid in found:
                     continue
-                status = read_status(self._store, each.uid)
-                if status and not status.done and (upstream := self._store.read(each.uid)):
+                if not self._is_done(each.uid) and (upstream := self._store.read(each.uid)):
                     found[each.uid] = upstream
                     left.append(upstream)
         return list(found.values())
@@ -129,12 +142,10 @@ class Sources:
         uid, status = saved.spec.uid, saved.status
         with self._lock:
             # A submit may have given the stream of the next generation since the map was read.
-            if (stream := self._streams.get(uid)) and read_status(self._store, uid) in (status, None):
+            if (stream := self._streams.get(uid)) and self._is_done(uid):
                 stream.pause()
                 if not (status.open and stream.reading):
-                    # An executor may keep the spec that holds the stream.
-                    self._streams.pop(uid).reading = None
-                    self._given.pop(uid, None)
+                    self._forget_stream(uid)
             for each in references(saved.spec).values():
                 self._downstream[each.uid].discard(uid)
 
@@ -142,6 +153,18 @@ class Sources:
         with self._lock:
             for stream in self._streams.values():
                 stream.pause()
+
+    def _is_done(self, uid: str) -> bool:
+        """This spares the reading of a finished map's items. A map that has been deleted is done."""
+        try:
+            return read_status(self._store, uid).done
+        except ValueError:
+            return True
+
+    def _forget_stream(self, uid: str) -> None:
+        self._streams.pop(uid).reading = None  # An executor may keep the spec that holds the stream.
+        self._given.pop(uid, None)
+        self._tables.pop(uid, None)
 
     def _reader(self, uid: str, name: str, outputs: Outputs) -> Callable[[], object] | None:
         if outputs.folder:

@@ -73,6 +73,8 @@ class LeasedLoop(Loop):
         if saved.status.done:
             return None
         ownership = self._ownership_of(saved)
+        if not self.shown.is_pending(uid) and self.sources.drop_replaced_stream(uid):
+            ownership.rests_until = self._timers.clock() + self._lease_seconds
         try:
             if ownership.drives:
                 return self._drive_behind_fence(saved, ownership)

@@ -98,23 +98,11 @@ def delete_map(store: Store, saved: SavedMap) -> None:
 
 def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]) -> None:
     """Change a map in the store, whatever its rounds save meanwhile, and wait out a short outage."""
-    backoff, deadline = Backoff(first=0.05, longest=2.0), None
+    patience = _Patience()
     # A write whose answer was lost may have landed, or may yet land after the next read.
     unanswered: list[tuple[SavedMap | None, SavedMap]] = []
-
-    def wait_or_raise(error: Exception) -> None:
-        nonlocal deadline
-        deadline = deadline or time.monotonic() + OUTAGE_SECONDS
-        if time.monotonic() >= deadline:
-            raise error
-        time.sleep(backoff.next())
-
     while True:
-        try:
-            before = store.read(uid)
-        except PASSING_ERRORS as error:
-            wait_or_raise(error)
-            continue
+        before = read_patiently(store, uid, patience)
         if before and any(_shows_change(before, *write) for write in unanswered):
             return None
         if (after := change(before)) is before:
@@ -125,7 +113,28 @@ def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]
             continue
         except PASSING_ERRORS as error:
             unanswered.append((before, after))
-            wait_or_raise(error)
+            patience.wait_or_raise(error)
+
+
+def read_patiently(store: Store, uid: str, patience: "_Patience | None" = None) -> SavedMap | None:
+    """Wait out a short outage."""
+    patience = patience or _Patience()
+    while True:
+        try:
+            return store.read(uid)
+        except PASSING_ERRORS as error:
+            patience.wait_or_raise(error)
+
+
+class _Patience:
+    def __init__(self) -> None:
+        self._backoff, self._deadline = Backoff(first=0.05, longest=2.0), 0.0
+
+    def wait_or_raise(self, error: Exception) -> None:
+        self._deadline = self._deadline or time.monotonic() + OUTAGE_SECONDS
+        if time.monotonic() >= self._deadline:
+            raise error
+        time.sleep(self._backoff.next())
 
 
 def _shows_change(now: SavedMap, before: SavedMap | None, after: SavedMap) -> bool:

@@ -38,7 +38,10 @@ from copilot.sources.stamps import ABSENT, UNKNOWN, Sighting, Stamp
 log = logging.getLogger(__name__)
 
 LOST = MadeFrom({"record:the record of their sources": UNKNOWN}, {})
-_TAKEN_FOR_A_LOG = "%s: the tasks seem to write %s, so it is no source. If it is one, give --depends-on"
+_TAKEN_FOR_A_LOG = (
+    "%s: the tasks seem to write %r, so a change to that file reruns nothing. "
+    "If they read it, name it with --depends-on or depends_on"
+)
 _SCRIPT_BYTES = 1 << 20
 _BEGUN = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING, SubtaskPhase.SUCCEEDED)
 
