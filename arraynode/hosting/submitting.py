@@ -17,7 +17,7 @@ from arraynode.document.changes import overridden
 from arraynode.hosting.chains.reducing import check_reduced, reduced, upstream_of
 from arraynode.hosting.chains.replaced import has_replaced_upstream
 from arraynode.hosting.chains.sources import references
-from arraynode.hosting.loop.loop import Loop
+from arraynode.hosting.loop.leased import LeasedLoop
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.refresh import ENDED_FOR_REFRESH, Refresh
 from arraynode.hosting.run import Run
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 class Submit:
     """Making one checks the spec. `begin` needs only the store, and `finish` may take long."""
 
-    def __init__(self, loop: Loop, spec: ArraySpec, executor: str | None, *, refresh: bool) -> None:
+    def __init__(self, loop: LeasedLoop, spec: ArraySpec, executor: str | None, *, refresh: bool) -> None:
         self._loop, self._store, self.uid, self._is_refresh = loop, loop.store, spec.uid, refresh
         self._rows = None if isinstance(spec.items, Mapping) else spec.items
         before = read_patiently(self._store, spec.uid)
@@ -78,6 +78,8 @@ class Submit:
         except (OSError, ValueError):
             return
         if found and found.spec.uid == self.uid:
+            if self.is_new:
+                self._loop.note_adoption(found.spec)
             update(self._store, self.uid, lambda before: self._with_found(before or self.as_new, found))
 
     def finish(self, await_upstreams: Callable[[], None]) -> None:

@@ -10,6 +10,7 @@ from attrs import evolve
 from arraynode.background import Again, Background, Chore, overlapped, shared
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase
+from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.executors import Executor
 from arraynode.hosting.chains.reducing import Unresolved
@@ -49,6 +50,7 @@ class LeasedLoop(Loop):
         self._ownerships: dict[str, Ownership] = {}
         self._strangers: set[str] = set()
         """The maps that have turned up in the store, and that nobody has asked this host for."""
+        self._adopted: dict[str, ArraySpec] = {}
         self._search = Chore(timers, self._look_for_maps)
 
     def start(self) -> None:
@@ -65,6 +67,10 @@ class LeasedLoop(Loop):
     def wake(self, uid: str) -> None:
         self._strangers.discard(uid)
         super().wake(uid)
+
+    def note_adoption(self, spec: ArraySpec) -> None:
+        """A submit has found this under the prefix, so its policy is no wish of this host's users."""
+        self._adopted[spec.uid] = spec
 
     def _drive(self, saved: SavedMap) -> float | None:
         uid = saved.spec.uid
@@ -180,6 +186,7 @@ class LeasedLoop(Loop):
             with self._waiting():
                 self._end_term(uid, CLOSE_SECONDS)
             del self._ownerships[uid]
+        self._adopted.pop(uid, None)
         super()._forget(uid)
 
     def _store_under_prefix(self, saved: SavedMap, ownership: Ownership) -> None:
@@ -204,6 +211,8 @@ class LeasedLoop(Loop):
         if (ownership := self._ownerships.get(uid)) is None:
             wake = partial(self.wake_soon, uid)
             ownership = self._ownerships[uid] = Ownership(saved, self._lease_seconds, self._timers, wake)
+            if adopted := self._adopted.pop(uid, None):
+                ownership.agree_on(adopted)
             if uid in self._strangers and self.sources.lacks(saved):
                 ownership.rests_until = self._timers.clock() + self._lease_seconds
         return ownership

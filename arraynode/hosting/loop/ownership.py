@@ -16,7 +16,7 @@ from attrs import evolve, fields_dict
 
 from arraynode.background import Again, Background, Chore
 from arraynode.core.phases import MapPhase
-from arraynode.core.spec import Policy
+from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
 from arraynode.document.changes import overridden
 from arraynode.hosting.stores.store import SavedMap
@@ -116,7 +116,10 @@ class Ownership:
                 self._remove_files(lambda term: term.isdecimal() and int(term) < number)
         self._stored = saved
         if self.fence.is_open:  # If not, the write may have come too late for the next host.
-            self._agreed = {name: getattr(saved.spec, name) for name in _STEERED}
+            self.agree_on(saved.spec)
+
+    def agree_on(self, spec: ArraySpec) -> None:
+        self._agreed = {name: getattr(spec, name) for name in _STEERED}
 
     def take_request(self, saved: SavedMap) -> tuple[SavedMap, bool]:
         """Return the map with what another host has asked for, and whether that host has its sources."""

@@ -140,6 +140,15 @@ def test_a_host_takes_its_own_lease_back_as_soon_as_storage_is_back():
 
 
 @in_miniature()
+def test_a_follower_does_not_undo_a_scale_that_came_between_its_submit_and_its_first_turn():
+    world = two_hosts("pause", nth(0, ["read"], "owner.json"), struck=1, hangs=True)
+    assert not world.mishaps_left
+    world.scale(0)
+    world.wait(LONGER_THAN_THE_MAP + 5)
+    assert [host.saved.spec.parallelism for host in world.hosts] == [3, 3]
+
+
+@in_miniature()
 def test_a_launch_that_lands_after_the_maps_end_repeats_its_attempt_and_leaves_its_job():
     """This is a known limit. The status and the results stay right."""
     world = two_hosts("pause", lambda verb, target: verb == "launch")
