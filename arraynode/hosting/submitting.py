@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from attrs import evolve
+from attrs import evolve, fields_dict
 
 from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.spec import ArraySpec, Rows
+from arraynode.core.spec import ArraySpec, Policy, Rows
 from arraynode.core.status import Status
 from arraynode.core.upstream import Outputs
 from arraynode.document.changes import overridden
@@ -118,7 +118,7 @@ class Submit:
     def _with_found(self, before: SavedMap, found: PrefixStatus) -> SavedMap:
         ours, theirs = before.status, found.status
         is_behind = (ours.generation, ours.done) < (theirs.generation, theirs.done)
-        if not (is_behind or self.is_new or ours.claim == REFUSED) or (ours.has_begun and not is_behind):
+        if not (is_behind or self._is_as_new(before) or (ours.claim == REFUSED and not ours.has_begun)):
             return before
         saved = submitted.as_found(self.as_new, found)
         if submitted.other_map(self._summary, saved.submitted, self._allowed(saved)):
@@ -127,6 +127,11 @@ class Submit:
             return before
         # The store may have got that far meanwhile, if it is the other host's too.
         return before if ours == theirs else saved
+
+    def _is_as_new(self, saved: SavedMap) -> bool:
+        """Another host of this store may have submitted the map meanwhile, and run or steered it."""
+        is_alike = all(getattr(saved.spec, name) == getattr(self.spec, name) for name in fields_dict(Policy))
+        return self.is_new and is_alike and not saved.status.revision and saved.abort_reason is None
 
     def _allowed(self, saved: SavedMap) -> set[str]:
         return (

@@ -15,6 +15,10 @@ def test_the_promises_hold_under_seeded_schedules(seeds):
     assert set(map(run_on_hosts, seeds)) == {"succeeded", "failed", "aborted"}
 
 
+def test_a_slow_submit_does_not_undo_what_the_other_host_has_saved_in_their_store():
+    assert run_on_hosts(10803) in {"succeeded", "failed"}
+
+
 def test_a_seed_decides_every_request():
     def story(seed):
         lines = []
