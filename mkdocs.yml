@@ -48,6 +48,7 @@ nav:
       - guides/failures.md
       - guides/embedding.md
       - guides/function-tasks.md
+      - guides/orchestrators.md
       - guides/runbook.md
       - guides/other-tools.md
   - Reference:

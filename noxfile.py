@@ -18,6 +18,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 # The shells that placeholders are tested in, each with its Debian package.
 SHELLS = {"busybox": "busybox-static", "ksh93": "ksh93u+m", "mksh": "mksh", "zsh": "zsh"}
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+CONDA_CREATE = ("micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge")
 ON_EVERY_CORE = ("--numprocesses=auto", "--dist=worksteal")
 OLDEST, *BETWEEN, NEWEST = nox.project.python_versions(PROJECT)
 EXTRAS = ("azure", "flyte", "gcs", "joblib", "postgres", "tables")
@@ -81,6 +82,20 @@ def provide(session: nox.Session, packages: dict[str, str]) -> None:
         (programs / name).symlink_to(next(unpacked.glob(f"**/bin/{name}")))
 
 
+def provide_from_conda(session: nox.Session, program: str, package: str) -> None:
+    """Put a missing program from conda-forge into the session's environment."""
+    link = Path(session.bin, program).absolute()
+    if shutil.which(program) or link.exists():
+        return
+    if not shutil.which("micromamba"):
+        tell = session.error if os.environ.get("CI") == "true" else session.warn
+        tell(f"Not installed, so not tested: {program}")
+        return
+    prefix = link.parents[1] / package
+    session.run(*CONDA_CREATE, f"--prefix={prefix}", package, external=True)
+    link.symlink_to(prefix / "bin" / program)
+
+
 def unpack(session: nox.Session, folder: Path, *packages: str) -> None:
     folder.mkdir(exist_ok=True)
     apt = ["apt-get", "-qq", "-o", "APT::Sandbox::User=root"]
@@ -128,6 +143,7 @@ def pytest_command(session: nox.Session) -> list[str]:
 
 def run_tests(session: nox.Session) -> None:
     provide(session, SHELLS)
+    provide_from_conda(session, "temporal", "temporalio-cli")
     if not any(map(shutil.which, BROWSERS)):
         install_on_machine(session, "chromium")
     if not shutil.which("initdb") and not any(Path("/usr/lib/postgresql").glob("*/bin/initdb")):
@@ -241,8 +257,7 @@ def provide_python(session: nox.Session, build: str, scratch: str) -> str:
         return "/usr/bin"
     if not shutil.which("micromamba"):
         (session.error if os.environ.get("CI") == "true" else session.skip)("micromamba is not installed")
-    create = "micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"
-    session.run(*create, f"--prefix={scratch}/conda", f"python={build}", external=True)
+    session.run(*CONDA_CREATE, f"--prefix={scratch}/conda", f"python={build}", external=True)
     return f"{scratch}/conda/bin"
 
 
@@ -278,10 +293,18 @@ def hosts(session: nox.Session) -> None:
 
 
 @nox.session
+def airflow(session: nox.Session) -> None:
+    """Run the example of an operator on the newest Airflow. Arguments after `--` go to pytest."""
+    uv_pip(session, "install", "--upgrade", "--editable=.", "--group=airflow")
+    session.run("pytest", "tests/orchestrators/on_airflow.py", *session.posargs)
+
+
+@nox.session
 @nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
 def release(session: nox.Session, source: str) -> None:
     """Run the README's example in a fresh environment, without the extra and then with it."""
     session.notify("hosts")
+    session.notify("airflow")
     session.notify("image")
     with tempfile.TemporaryDirectory() as scratch:
         # Older pips refuse a URL with no host.

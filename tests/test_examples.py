@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from arraynode import Host, LocalExecutor
 from arraynode.executors import BackendExecutor
 from tests.executors.on_this_machine import JobsOnThisMachine, TasksOnThisMachine
@@ -32,6 +34,11 @@ class TestDetachedTasks(WithDetached, TasksOnThisMachine):
 
 def test_the_example_backend_is_under_80_lines():
     assert len((EXAMPLES / "detached.py").read_text().splitlines()) < 80
+
+
+@pytest.mark.parametrize("name", ["airflow_operator.py", "temporal_activity.py"])
+def test_an_orchestrators_example_is_under_50_lines(name):
+    assert len((EXAMPLES / name).read_text().splitlines()) < 50
 
 
 def test_the_workflow_is_right_after_kills_at_random_moments(tmp_path):
