@@ -35,6 +35,11 @@ class Ledger:
         (path := self.folder / f"hold-{n}").touch()
         return path
 
+    def slow_down(self, n):
+        """The item takes a second until the file that this returns is removed."""
+        (path := self.folder / f"slow-{n}").touch()
+        return path
+
     def break_(self, n):
         """The item fails until the file that this returns is removed."""
         (path := self.folder / f"break-{n}").touch()

@@ -25,6 +25,7 @@ from tests.waiting import until
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 GUIDE = EXAMPLES.parent / "guides/orchestrators.md"
 LEASE_SECONDS = 4
+SLOW_ITEMS = 150
 
 
 @pytest.fixture
@@ -103,23 +104,24 @@ def on_pods(cluster, ledger):
     )
 
 
-# Local processes make three or four requests to S3 for each item, so 10,000 of them would take minutes.
-@pytest.mark.parametrize(("executor", "size"), [("KubernetesExecutor", 10_000), ("LocalExecutor", 300)])
+# Local processes make three requests to S3 for each item, so 10,000 of them would take minutes.
+@pytest.mark.parametrize(("executor", "size"), [("KubernetesExecutor", 10_000), ("LocalExecutor", 250)])
 def test_no_committed_item_runs_again_after_a_killed_and_a_paused_worker(
     executor, size, temporal, cluster, tmp_path
 ):
     ledger = Ledger(tmp_path / "ledger", cluster.prefix, size)
     pod = on_pods(cluster, ledger) if executor == "KubernetesExecutor" else None
-    # The rate spreads the items over both faults, and the map cannot end before the test lets it.
-    spec, last = ledger.spec(pod=pod, rate=f"{size // 5}/s"), ledger.hold(size - 1)
+    # Both faults fall among the slow items, where most of the map is committed and the rest is in flight.
+    brakes = [*map(ledger.slow_down, range(size - SLOW_ITEMS, size)), ledger.hold(size - 1)]
     for name in ("a", "b"):
         temporal.start_worker(name, executor)
-    temporal.start(spec)
+    temporal.start(ledger.spec(pod=pod))
     executions_at_commit = {}
 
     def strike(signal_number):
         """Signal the worker that has the activity, and return it once another worker drives the map."""
-        at_least = len(executions_at_commit) + size // 10
+        at_least = max(len(executions_at_commit) + 1, size - SLOW_ITEMS)
+        until(lambda: ledger.executions().total() >= at_least, 240, pause_seconds=0.5)
         until(lambda: len(ledger.committed()) >= at_least, pause_seconds=0.2)
         worker = temporal.busy_worker()
         committed, executions = ledger.committed(), ledger.executions()
@@ -137,7 +139,8 @@ def test_no_committed_item_runs_again_after_a_killed_and_a_paused_worker(
     paused = strike(signal.SIGSTOP)
     paused.send_signal(signal.SIGCONT)
     until(lambda: not paused.children())
-    last.unlink()
+    for brake in brakes:
+        brake.unlink()
     temporal.wait()
 
     ledger.check_results()
