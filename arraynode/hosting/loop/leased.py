@@ -20,6 +20,7 @@ from arraynode.hosting.stores.store import SavedMap, Store, unfinished_uids
 from arraynode.node import BUSY_SECONDS
 from arraynode.sinks import Sink
 from arraynode.storage.prefix.owner import OWNER
+from arraynode.storage.prefix.statuses import FINAL_STATUS
 from copilot import storage
 from copilot.storage import StorageUnavailable, fence
 from copilot.storage.fence import Fenced
@@ -72,16 +73,17 @@ class LeasedLoop(Loop):
         if saved.status.done:
             return None
         ownership = self._ownership_of(saved)
+        if not self.shown.is_pending(uid) and self.sources.drop_replaced_stream(uid):
+            ownership.rests_until = self._timers.clock() + self._lease_seconds
         try:
-            if not ownership.drives and (seconds := self._catch_up(saved, ownership)) is not None:
-                return seconds
-            if not ownership.drives:
-                return super()._drive(saved)
-            return self._drive_behind_fence(saved, ownership)
+            if ownership.drives:
+                return self._drive_behind_fence(saved, ownership)
+            seconds = self._catch_up(saved, ownership)
+            return super()._drive(saved) if seconds is None else seconds
         except Fenced:
             return 0
         except StorageUnavailable as error:
-            return self._wait_for_storage(saved, error)
+            return self._wait_for_storage(saved, ownership, error)
 
     def _drive_behind_fence(self, saved: SavedMap, ownership: Ownership) -> float | None:
         asked, asker_has_sources = ownership.take_request(saved)
@@ -100,7 +102,7 @@ class LeasedLoop(Loop):
         return None if seconds is None else min(seconds, BUSY_SECONDS)
 
     def _catch_up(self, saved: SavedMap, ownership: Ownership) -> float | None:
-        """Return the seconds to the next turn, or None if the map is to have a round now."""
+        """Return the seconds to the next turn, or None for a map that needs no lease to be refused."""
         uid, may_drive = saved.spec.uid, self.executors.has_that_of(saved)
         if (rounds := self._active.get(uid)) and not rounds.fence.is_open:
             log.warning("this host has lost the lease of the map %s", uid)
@@ -123,8 +125,10 @@ class LeasedLoop(Loop):
         if merged is not saved:
             self._write(merged, replacing=saved)
             return 0
-        if ownership.drives or ownership.is_anothers:
+        if ownership.is_anothers:
             return None
+        if ownership.drives:
+            return 0
         return min(
             self._lease_seconds / RENEWALS_A_LEASE,
             _WATCHED_SECONDS if uid in self._watchers else CLOSE_SECONDS,
@@ -136,11 +140,12 @@ class LeasedLoop(Loop):
             return storage.exists(storage.join(str(saved.spec.output_prefix), OWNER))
         return False
 
-    def _wait_for_storage(self, saved: SavedMap, error: Exception) -> float:
-        """A map that has started nothing can be aborted without its lease."""
-        if saved.abort_reason is not None and not saved.status.has_begun:
-            reason, revision = storable(saved.abort_reason), saved.status.revision + 1
-            status = evolve(saved.status, phase=MapPhase.ABORTED, reason=reason, done=True, revision=revision)
+    def _wait_for_storage(self, saved: SavedMap, ownership: Ownership, error: Exception) -> float:
+        """A map that has started nothing can be aborted without its prefix, unless another host has it."""
+        if saved.abort_reason is not None and not (saved.status.has_begun or ownership.has_followed):
+            status = evolve(saved.status, done=True, waiting="", revision=saved.status.revision + 1)
+            if not status.phase.final:
+                status = evolve(status, phase=MapPhase.ABORTED, reason=storable(saved.abort_reason))
         else:
             status = held_up(saved.status, Unresolved(str(error)), is_reading=True).status
         if status is not saved.status:
@@ -152,13 +157,20 @@ class LeasedLoop(Loop):
         ownership = self._ownerships.get(saved.spec.uid)
         if ownership and ownership.fence is fence.current():
             ownership.fence.check()
-            if status.done and saved.spec.task:
+            if status.done and saved.spec.task and self._needs_no_recent_status(saved, status):
                 with self._waiting_for(saved):
                     ownership.clear()
                 del self._active[saved.spec.uid]
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
         super()._save(saved, status)
+
+    def _needs_no_recent_status(self, saved: SavedMap, status: Status) -> bool:
+        """An abort may leave no final status, and no other host must then go on with the map."""
+        if status.phase is MapPhase.FAILED and not status.has_begun:
+            return True
+        with self._waiting_for(saved):
+            return storage.exists(storage.join(str(saved.spec.output_prefix), FINAL_STATUS))
 
     def _show(self, saved: SavedMap) -> None:
         """Each status is under the prefix already."""
@@ -175,9 +187,7 @@ class LeasedLoop(Loop):
             with self._waiting_for(saved):
                 ownership.store(saved, self.executors.of(saved).traits.name)
         except StorageUnavailable:
-            # An abort starts nothing, so it need not wait for storage while the lease lasts.
-            if saved.abort_reason is None or not ownership.fence.is_open:
-                raise
+            raise
         except OSError as error:
             self._errors[saved.spec.uid] = error
             raise
@@ -194,7 +204,6 @@ class LeasedLoop(Loop):
         if (ownership := self._ownerships.get(uid)) is None:
             wake = partial(self.wake_soon, uid)
             ownership = self._ownerships[uid] = Ownership(saved, self._lease_seconds, self._timers, wake)
-            ownership.agreed = saved.spec if uid in self._strangers else None
             if uid in self._strangers and self.sources.lacks(saved):
                 ownership.rests_until = self._timers.clock() + self._lease_seconds
         return ownership
