@@ -78,8 +78,6 @@ class Submit:
         except (OSError, ValueError):
             return
         if found and found.spec.uid == self.uid:
-            if self.is_new:
-                self._loop.note_adoption(found.spec)
             update(self._store, self.uid, lambda before: self._with_found(before or self.as_new, found))
 
     def finish(self, await_upstreams: Callable[[], None]) -> None:
@@ -126,7 +124,10 @@ class Submit:
                 self._differing(saved)
             return before
         # The store may have got that far meanwhile, if it is the other host's too.
-        return before if ours == theirs else saved
+        if ours == theirs:
+            return before
+        self._loop.note_adoption(found.spec)
+        return saved
 
     def _is_as_new(self, saved: SavedMap) -> bool:
         """Another host of this store may have submitted the map meanwhile, and run or steered it."""

@@ -19,6 +19,10 @@ def test_a_slow_submit_does_not_undo_what_the_other_host_has_saved_in_their_stor
     assert run_on_hosts(10803) in {"succeeded", "failed"}
 
 
+def test_a_submit_that_takes_nothing_from_the_prefix_does_not_undo_a_scale():
+    assert run_on_hosts(200813) in {"succeeded", "failed"}
+
+
 def test_a_seed_decides_every_request():
     def story(seed):
         lines = []
