@@ -129,7 +129,7 @@ class Background:
     def _take(self) -> Callable[[], object] | None:
         with self._lock:
             leave_at = self.clock() + _IDLE_SECONDS
-            while not self._is_closed and len(self._threads) <= (self._limit or math.inf):
+            while not self._is_closed:
                 now = self.clock()
                 if self.next_due <= now:
                     return heapq.heappop(self._calls)[2]
