@@ -43,7 +43,7 @@ def arraynode() -> None:
     arraynode run --glob '*.csv' --dir sizes -- wc -l {{item}}
     arraynode results sizes
 
-    REF is a run folder, a resource as arraynode/NAME, or the output prefix of a map that has ended.
+    REF is a run folder, a resource as arraynode/NAME, or the output prefix of a map.
     """
 
 

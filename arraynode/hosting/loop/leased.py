@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _WATCHED_SECONDS = 0.5
 """How often the prefix of another host's map is read while someone here waits for that map."""
+_LASTING_OUTAGE = 3
+"""After this many turns without the prefix, more than a single answer has been lost."""
 
 
 class LeasedLoop(Loop):
@@ -128,6 +130,7 @@ class LeasedLoop(Loop):
                 return None
             self._errors[uid] = error
             raise
+        ownership.outages = 0
         if merged is not saved:
             self._write(merged, replacing=saved)
             return 0
@@ -148,7 +151,9 @@ class LeasedLoop(Loop):
 
     def _wait_for_storage(self, saved: SavedMap, ownership: Ownership, error: Exception) -> float:
         """A map that has started nothing can be aborted without its prefix, unless another host has it."""
-        if saved.abort_reason is not None and not (saved.status.has_begun or ownership.has_followed):
+        ownership.outages += 1
+        may_have_jobs = saved.status.has_begun or ownership.has_followed
+        if saved.abort_reason is not None and not may_have_jobs and ownership.outages >= _LASTING_OUTAGE:
             status = evolve(saved.status, done=True, waiting="", revision=saved.status.revision + 1)
             if not status.phase.final:
                 status = evolve(status, phase=MapPhase.ABORTED, reason=storable(saved.abort_reason))
@@ -166,7 +171,7 @@ class LeasedLoop(Loop):
             if status.done and saved.spec.task and self._needs_no_recent_status(saved, status):
                 with self._waiting_for(saved):
                     ownership.clear()
-                del self._active[saved.spec.uid]
+                self._active.pop(saved.spec.uid, None)
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
         super()._save(saved, status)
@@ -210,7 +215,9 @@ class LeasedLoop(Loop):
         uid = saved.spec.uid
         if (ownership := self._ownerships.get(uid)) is None:
             wake = partial(self.wake_soon, uid)
-            ownership = self._ownerships[uid] = Ownership(saved, self._lease_seconds, self._timers, wake)
+            ownership = self._ownerships[uid] = Ownership(
+                saved, self.store, self._lease_seconds, self._timers, wake
+            )
             if adopted := self._adopted.pop(uid, None):
                 ownership.agree_on(adopted)
             if uid in self._strangers and self.sources.lacks(saved):

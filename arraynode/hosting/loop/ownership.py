@@ -19,7 +19,7 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
 from arraynode.document.changes import overridden
-from arraynode.hosting.stores.store import SavedMap
+from arraynode.hosting.stores.store import SavedMap, Store, read_existing
 from arraynode.hosting.stores.submitted import (
     OTHER_ITEMS,
     as_found,
@@ -53,7 +53,10 @@ _STEERED = [
 class Ownership:
     """The map's turns call this, one at a time. `timers` renew the lease, whatever a turn waits for."""
 
-    def __init__(self, saved: SavedMap, seconds: float, timers: Background, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, saved: SavedMap, store: Store, seconds: float, timers: Background, wake: Callable[[], None]
+    ) -> None:
+        self._store = store
         self._uid, self._prefix = saved.spec.uid, str(saved.spec.output_prefix)
         self._folder, self._seconds, self._clock = layout.host_folder(self._prefix), seconds, timers.clock
         self._lease, self._wake = Lease(self._prefix, seconds, timers.clock), wake
@@ -66,6 +69,8 @@ class Ownership:
         """The policy that the store and the prefix last had in common, which tells who has changed it."""
         self.rests_until = -math.inf
         """Until then the lease is left to others."""
+        self.outages = 0
+        """How many turns in a row have found the prefix out of reach."""
         self.has_followed = False
         """Whether another host has been seen to drive the map, and so may have started its jobs."""
         self.is_anothers = False
@@ -111,7 +116,10 @@ class Ownership:
             recent = PrefixStatus(
                 saved.spec, saved.status, executor_name, saved.submitted, saved.abort_reason
             )
+            # A write that raises may have landed, and a follower may have shown it. So it is read back.
+            self._has_read_the_last_term = False
             write_recent_status(recent, number)
+            self._has_read_the_last_term = True
             if before is None:
                 self._remove_files(lambda term: term.isdecimal() and int(term) < number)
         self._stored = saved
@@ -194,6 +202,8 @@ class Ownership:
             return
         values = ((name, getattr(found.spec, name), getattr(saved.spec, name)) for name in _STEERED)
         policy = {name: (old, new) for name, old, new in values if old != new}
+        if policy and read_existing(self._store, self._uid).spec != saved.spec:
+            return  # The store is also the other host's, and was changed while the prefix was being read.
         abort_reason = saved.abort_reason if found.abort_reason is None else None
         wants_lease = has_sources and bool(found.status.waiting)
         if policy or abort_reason is not None or wants_lease:

@@ -31,8 +31,8 @@ def test_a_damaged_record_is_refused(data):
 
 
 def test_a_newer_record_is_refused():
-    with pytest.raises(ValueError, match="has version 2"):
-        decode(b'{"version":2,"outputs":{}}')
+    with pytest.raises(ValueError, match="has version 3"):
+        decode(b'{"version":3,"outputs":{}}')
 
 
 @pytest.mark.parametrize("outputs", [{}, {"gz": 1}, {"gz": "../1/a"}, {"gz": "/a"}, {"gz": "memory://a"}])

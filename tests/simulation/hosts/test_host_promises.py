@@ -23,6 +23,19 @@ def test_a_submit_that_takes_nothing_from_the_prefix_does_not_undo_a_scale():
     assert run_on_hosts(200813) in {"succeeded", "failed"}
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(21059, id="one lost answer is no reason to abort without the prefix"),
+        pytest.param(25558, id="a status whose answer was lost is not taken back"),
+        pytest.param(28070, id="a host closes while its last round is held up"),
+        pytest.param(38280, id="a follower asks for no policy that it read long ago"),
+    ],
+)
+def test_a_schedule_that_once_broke_a_promise_keeps_them_all(seed):
+    assert run_on_hosts(seed) in {"succeeded", "failed", "aborted"}
+
+
 def test_a_seed_decides_every_request():
     def story(seed):
         lines = []
