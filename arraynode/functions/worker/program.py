@@ -402,11 +402,13 @@ def main() -> None:
     signal.signal(signal.SIGHUP, _dismiss)
     try:
         worker = None
-        with suppress(_Dismissed), suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-            reader = open(requests, "rb", closefd=False)  # noqa: SIM115 - it goes with the process
-            if (worker := _CallServer(pickle.load(reader), answers, memory)).load():
-                worker.serve(reader)
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        # The signal follows the closing of the pipe, so it may come at any moment until it is ignored.
+        with suppress(_Dismissed):
+            with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+                reader = open(requests, "rb", closefd=False)  # noqa: SIM115 - it goes with the process
+                if (worker := _CallServer(pickle.load(reader), answers, memory)).load():
+                    worker.serve(reader)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if worker:
             worker.leave()
     except BaseException:
