@@ -174,6 +174,7 @@ class LeasedLoop(Loop):
                 self._active.pop(saved.spec.uid, None)
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
+                ownership.fence.check()  # A write that has outlasted the term may be unknown to the next host.
         super()._save(saved, status)
 
     def _needs_no_recent_status(self, saved: SavedMap, status: Status) -> bool:

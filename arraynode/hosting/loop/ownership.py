@@ -100,7 +100,9 @@ class Ownership:
             if not (may_drive and self._clock() >= self.rests_until and self._take()):
                 self.has_followed |= found is not None
                 self._ask(merged, found, has_sources)
-                return merged
+                # A status that was stored after its term is one that the next term may not go on from.
+                may_be_late = found and merged is not saved and found.term < self._lease.latest_term()
+                return saved if may_be_late else merged
         if (merged := self._caught_up(saved, self._found())) is saved:
             self._has_read_the_last_term = True
         return merged

@@ -48,7 +48,7 @@ class Lease:
         if not storage.create(self._url(number + 1), ours):
             return False
         # Other terms may have come and gone since the look, and their files with them.
-        if self._read(number) != data or self._latest() != number + 1:
+        if self._read(number) != data or self.latest_term() != number + 1:
             return False
         self.number = number + 1
         self.fence = Fence(began + self._seconds * _TRUSTED_SHARE, clock=self._clock)
@@ -78,7 +78,7 @@ class Lease:
         """The latest term's number, file and length, and whether the term is over."""
         # The clock is read first, or a pause of this host's would count as the holder's silence.
         asked_at = self._clock()
-        data = self._read(number := self._latest())
+        data = self._read(number := self.latest_term())
         if (number, data) != self._seen:
             self._seen, self._seen_at = (number, data), self._clock()
         length = self._length_of(number, data)
@@ -94,7 +94,7 @@ class Lease:
         except (ValueError, KeyError, TypeError):
             return self._seconds
 
-    def _latest(self) -> int:
+    def latest_term(self) -> int:
         storage.refresh(self._folder)
         return max(numbers_among(storage.names_in(self._folder), LEASE), default=0)
 

@@ -39,6 +39,8 @@ class PrefixStatus(NamedTuple):
     submitted: Mapping[str, Any]
     """Empty unless a `Host` has the map."""
     abort_reason: str | None = None
+    term: int = 0
+    """The number of the lease under which a recent status was stored."""
 
 
 def write_final_status(final: PrefixStatus) -> None:
@@ -66,7 +68,7 @@ def latest_status(prefix: str) -> PrefixStatus | None:
     while True:
         numbers = numbers_among(storage.names_in(layout.host_folder(prefix)), _STATUS)
         with suppress(FileNotFoundError):
-            found = {number: _read(_recent_url(prefix, number), prefix) for number in numbers}
+            found = {term: _read(_recent_url(prefix, term), prefix)._replace(term=term) for term in numbers}
             break
     with suppress(FileNotFoundError, NotADirectoryError):
         found[-1] = _read(storage.join(prefix, FINAL_STATUS), prefix)
