@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 from arraynode import ArraySpec, Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase
+from arraynode.hosting.loop import ownership
 from arraynode.testing import SimulatedPods
+from copilot.storage import fence
 from tests.hosting.test_host import DOUBLE, running, spec_of, values
 from tests.waiting import is_gone, until
 
@@ -255,3 +257,24 @@ def test_the_commands_read_a_prefix_while_its_map_runs(cli, first_process):
     assert '"y": 2' in cli("results m").stdout
     cli("report m -o report.html")
     assert "has not ended" in cli.refused("rm m --data")
+
+
+def test_a_status_whose_write_outlasts_the_term_is_not_saved(new_host, monkeypatch):
+    """The write is dropped here, as the next term would not have read it."""
+    real_write, successes, dropped = ownership.write_recent_status, [], []
+
+    def write(recent, number):
+        if dropped or not recent.status.counts()[SubtaskPhase.SUCCEEDED]:
+            return real_write(recent, number)
+        dropped.append(recent)
+        return fence.current().close()
+
+    class CountingStore(MemoryStore):
+        def write(self, saved, *, replacing):
+            super().write(saved, replacing=replacing)
+            successes.append(saved.status.counts()[SubtaskPhase.SUCCEEDED])
+
+    monkeypatch.setattr(ownership, "write_recent_status", write)
+    assert new_host(CountingStore()).submit(spec_of()).wait().phase is MapPhase.SUCCEEDED
+    assert dropped
+    assert successes == sorted(successes)

@@ -174,7 +174,7 @@ class LeasedLoop(Loop):
                 self._active.pop(saved.spec.uid, None)
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
-                ownership.fence.check()  # A write that has outlasted the term may be unknown to the next host.
+                ownership.fence.check()  # The next host may not know of a write that outlasted the term.
         super()._save(saved, status)
 
     def _needs_no_recent_status(self, saved: SavedMap, status: Status) -> bool:

@@ -29,7 +29,6 @@ def test_a_submit_that_takes_nothing_from_the_prefix_does_not_undo_a_scale():
         pytest.param(21059, id="one lost answer is no reason to abort without the prefix"),
         pytest.param(25558, id="a status whose answer was lost is not taken back"),
         pytest.param(28070, id="a host closes while its last round is held up"),
-        pytest.param(77345, id="a status that is stored after its term is not saved"),
         pytest.param(38280, id="a follower asks for no policy that it read long ago"),
     ],
 )
