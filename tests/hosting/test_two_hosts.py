@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from arraynode import ArraySpec, Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase
+from arraynode import ArraySpec, Conflict, Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase
 from arraynode.hosting.loop import ownership
 from arraynode.testing import SimulatedPods
 from copilot.storage import fence
@@ -277,4 +277,24 @@ def test_a_status_whose_write_outlasts_the_term_is_not_saved(new_host, monkeypat
     monkeypatch.setattr(ownership, "write_recent_status", write)
     assert new_host(CountingStore()).submit(spec_of()).wait().phase is MapPhase.SUCCEEDED
     assert dropped
+    assert successes == sorted(successes)
+
+
+def test_a_status_whose_save_is_lost_is_not_taken_back_from_the_prefix(new_host, monkeypatch):
+    real_write, successes, lost = ownership.write_recent_status, [], []
+
+    def write(recent, number):
+        successes.append(recent.status.counts()[SubtaskPhase.SUCCEEDED])
+        real_write(recent, number)
+
+    class LosingStore(MemoryStore):
+        def write(self, saved, *, replacing):
+            if not lost and saved.status.counts()[SubtaskPhase.SUCCEEDED]:
+                lost.append(saved)
+                raise Conflict("a user has steered the map meanwhile")
+            super().write(saved, replacing=replacing)
+
+    monkeypatch.setattr(ownership, "write_recent_status", write)
+    assert new_host(LosingStore()).submit(spec_of()).wait().phase is MapPhase.SUCCEEDED
+    assert lost
     assert successes == sorted(successes)

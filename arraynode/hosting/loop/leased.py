@@ -175,7 +175,12 @@ class LeasedLoop(Loop):
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
                 ownership.fence.check()  # The next host may not know of a write that outlasted the term.
-        super()._save(saved, status)
+        try:
+            super()._save(saved, status)
+        except Exception:
+            if ownership:
+                ownership.read_back()
+            raise
 
     def _needs_no_recent_status(self, saved: SavedMap, status: Status) -> bool:
         """An abort may leave no final status, and no other host must then go on with the map."""

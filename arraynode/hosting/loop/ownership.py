@@ -118,8 +118,7 @@ class Ownership:
             recent = PrefixStatus(
                 saved.spec, saved.status, executor_name, saved.submitted, saved.abort_reason
             )
-            # A write that raises may have landed, and a follower may have shown it. So it is read back.
-            self._has_read_the_last_term = False
+            self.read_back()  # A write that raises may have landed.
             write_recent_status(recent, number)
             self._has_read_the_last_term = True
             if before is None:
@@ -127,6 +126,10 @@ class Ownership:
         self._stored = saved
         if self.fence.is_open:  # If not, the write may have come too late for the next host.
             self.agree_on(saved.spec)
+
+    def read_back(self) -> None:
+        """Catch up before the next round. A follower may have shown a status that only the prefix has."""
+        self._has_read_the_last_term = False
 
     def agree_on(self, spec: ArraySpec) -> None:
         self._agreed = {name: getattr(spec, name) for name in _STEERED}
