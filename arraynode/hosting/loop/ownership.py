@@ -19,7 +19,7 @@ from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
 from arraynode.document.changes import overridden
-from arraynode.hosting.stores.store import SavedMap, Store, read_existing
+from arraynode.hosting.stores.store import PASSING_ERRORS, SavedMap, Store, read_existing
 from arraynode.hosting.stores.submitted import (
     OTHER_ITEMS,
     as_found,
@@ -207,8 +207,8 @@ class Ownership:
             return
         values = ((name, getattr(found.spec, name), getattr(saved.spec, name)) for name in _STEERED)
         policy = {name: (old, new) for name, old, new in values if old != new}
-        if policy and read_existing(self._store, self._uid).spec != saved.spec:
-            return  # The store is also the other host's, and was changed while the prefix was being read.
+        if policy and not self._is_as_stored(saved.spec):
+            return
         abort_reason = saved.abort_reason if found.abort_reason is None else None
         wants_lease = has_sources and bool(found.status.waiting)
         if policy or abort_reason is not None or wants_lease:
@@ -217,6 +217,12 @@ class Ownership:
             storage.write_bytes(
                 storage.join(self._folder, _REQUEST), json.dumps(request, default=float).encode()
             )
+
+    def _is_as_stored(self, spec: ArraySpec) -> bool:
+        """The store may be the other host's too, and have changed while the prefix was being read."""
+        with suppress(*PASSING_ERRORS):
+            return read_existing(self._store, self._uid).spec == spec
+        return False
 
     def _renew(self) -> Again:
         seconds = self._seconds / RENEWALS_A_LEASE

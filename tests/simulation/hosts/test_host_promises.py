@@ -26,6 +26,7 @@ def test_a_submit_that_takes_nothing_from_the_prefix_does_not_undo_a_scale():
 @pytest.mark.parametrize(
     "seed",
     [
+        pytest.param(701, id="a follower waits out a store that does not answer"),
         pytest.param(21059, id="one lost answer is no reason to abort without the prefix"),
         pytest.param(25558, id="a status whose answer was lost is not taken back"),
         pytest.param(28070, id="a host closes while its last round is held up"),
