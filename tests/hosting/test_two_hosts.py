@@ -11,7 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from arraynode import ArraySpec, Conflict, Host, LocalExecutor, MapPhase, MemoryStore, Run, SubtaskPhase
+from arraynode import (
+    ArraySpec,
+    Conflict,
+    Host,
+    LocalExecutor,
+    MapPhase,
+    MemoryStore,
+    Run,
+    SavedMap,
+    Status,
+    SubtaskPhase,
+)
 from arraynode.hosting.loop import ownership
 from arraynode.testing import SimulatedPods
 from copilot.storage import fence
@@ -298,3 +309,17 @@ def test_a_status_whose_save_is_lost_is_not_taken_back_from_the_prefix(new_host,
     assert new_host(LosingStore()).submit(spec_of()).wait().phase is MapPhase.SUCCEEDED
     assert lost
     assert successes == sorted(successes)
+
+
+@pytest.mark.parametrize("by_command", [True, False])
+def test_a_map_that_was_aborted_before_it_took_its_prefix_can_be_removed(new_host, by_command):
+    store, spec = MemoryStore(), spec_of()
+    store.write(SavedMap(spec=spec, status=Status.initial(spec), abort_reason="too soon"), replacing=None)
+    [run] = new_host(store).runs()
+    assert run.wait().phase is MapPhase.ABORTED
+    assert os.listdir("m") == [".host"]
+    if by_command:
+        subprocess.run([sys.executable, "-m", "arraynode", "rm", "m", "--data"], check=True)
+    else:
+        run.delete(data=True)
+    assert not Path("m").exists()

@@ -8,7 +8,7 @@ from arraynode.hosting.places.refs import open_address
 from arraynode.hosting.places.removal import remove_run
 from arraynode.hosting.stores.store import SavedMap, delete_map
 from arraynode.storage.prefix.owner import claim_on, uid_of_owner
-from arraynode.storage.prefix.removal import remove_data
+from arraynode.storage.prefix.removal import remove_data, remove_unclaimed
 from arraynode.storage.prefix.statuses import latest_status
 from copilot import storage
 
@@ -17,11 +17,7 @@ log = logging.getLogger(__name__)
 
 def delete(place: Place, *, data: bool) -> None:
     if isinstance(place, RunFolder | PrefixPlace):
-        # Another map may have come to the address since the place was opened.
-        uid = place.uid
-        place = RunFolder(place.home) if isinstance(place, RunFolder) else open_address(place.address)
-        if place.uid != uid:
-            raise ValueError(f"{place.address} now holds another map than {uid}")
+        place = _reopened(place)
     if not (saved := place.saved).status.done:
         raise ValueError(f"the map {place.uid} has not ended: abort it, and wait for it")
     if isinstance(place, RunFolder):
@@ -40,7 +36,17 @@ def delete(place: Place, *, data: bool) -> None:
         remove_data(spec, saved.status)
         if storage.is_local(prefix):
             storage.remove_if_empty(storage.local_path(prefix))
+    elif data and saved.spec.output_prefix:
+        remove_unclaimed(prefix, saved.status)
     place.delete()
+
+
+def _reopened(place: RunFolder | PrefixPlace) -> Place:
+    """Another map may have come to the address since the place was opened."""
+    reopened = RunFolder(place.home) if isinstance(place, RunFolder) else open_address(place.address)
+    if reopened.uid != place.uid:
+        raise ValueError(f"{place.address} now holds another map than {place.uid}")
+    return reopened
 
 
 def _owns_prefix(saved: SavedMap) -> bool:

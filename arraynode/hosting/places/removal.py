@@ -10,7 +10,7 @@ from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.stores import lock
 from arraynode.storage.inputs.staging import OtherRun
 from arraynode.storage.prefix.owner import check_owner
-from arraynode.storage.prefix.removal import SQLITE_SUFFIX, remove_data, remove_own
+from arraynode.storage.prefix.removal import SQLITE_SUFFIX, remove_data, remove_own, remove_unclaimed
 from copilot import storage
 from copilot.storage import DRAFT, remove_if_empty
 
@@ -31,7 +31,7 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
         not data or storage.names_in(place.prefix)
     )
     notes = [f"its data stays in {place.prefix}"] if has_data and not data else []
-    if has_data and data:
+    if has_data and data and not remove_unclaimed(place.prefix, status):
         place.check_data()
         check_owner(place.prefix, place.uid)
         remove_data(place.spec, status)

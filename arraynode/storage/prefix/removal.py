@@ -12,10 +12,11 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.prefix.owner import OWNER
-from arraynode.storage.prefix.statuses import FINAL_STATUS
+from arraynode.storage.prefix.statuses import FINAL_STATUS, latest_status
 from arraynode.storage.records import pieces
 from arraynode.storage.sources.shelf import Shelf
 from copilot import storage
+from copilot.formats import layout
 from copilot.formats.records import Commit, read_record
 from copilot.storage import DRAFT, remote, remove_if_empty
 
@@ -67,6 +68,18 @@ def remove_data(spec: ArraySpec, status: Status) -> None:
         _remove_keys(prefix, is_own)
     for name in (FINAL_STATUS, OWNER):
         storage.remove_file(storage.join(prefix, name))
+
+
+def remove_unclaimed(prefix: str, status: Status) -> bool:
+    """Remove the lease and status of a map that ended before it took its prefix. False for any other map."""
+    if status.has_begun or storage.exists(storage.join(prefix, OWNER)):
+        return False
+    if not ((found := latest_status(prefix)) and found.status.uid == status.uid and found.status.done):
+        return False
+    storage.remove(layout.host_folder(prefix))
+    if storage.is_local(prefix):
+        remove_if_empty(storage.local_path(prefix))
+    return True
 
 
 def remove_own(folder: Path, is_own: IsOwn, above: str = "") -> None:
