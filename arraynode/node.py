@@ -18,9 +18,11 @@ from attrs import field, frozen
 
 from arraynode.core.generations import next_generation, without_successes
 from arraynode.core.intake import Intake
+from arraynode.core.jobs import Observation
 from arraynode.core.phases import MapPhase
 from arraynode.core.plan import assignment, plan
 from arraynode.core.rate import per_second
+from arraynode.core.sizes import NO_SIZES, ItemSizes
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
@@ -133,13 +135,20 @@ class ArrayNode:
             note_login_has_worked(spec.output_prefix)
 
         launching, new = abort_reason is None, self._take_new_batches(status)
-        seen = None
-        if self._workers:
-            admitted = assignment(spec, status, launching=launching, fewer_workers=-min(slots or 0, 0))
+        seen, put_off, sizes = None, frozenset[int](), NO_SIZES
+        if launching and spec.size_placeholders:
+            read = self._transfers.sizes(spec, status, self._clock(), self._traits.worker_seconds)
+            if isinstance(read, ItemSizes):
+                sizes = read
+            else:  # No job can be launched or judged until its items' sizes have been read.
+                seen, put_off = Observation(ready=False, blocked=read), new
+        if self._workers and not seen:
+            fewer = -min(slots or 0, 0)
+            admitted = assignment(spec, status, launching=launching, fewer_workers=fewer, sizes=sizes)
             seen = self._workers.assign(spec, admitted)
-        if seen and self._limiter:
-            self._limiter.spend(len(new))
-        acted = bool(seen) or self._act(status, ahead, new, launching=launching)
+            if self._limiter:
+                self._limiter.spend(len(new))
+        acted = bool(seen) or self._act(status, ahead, new, sizes, launching=launching)
         delivery = self._reporter.deliver(status, self._clock())
         transfer = self._transfers.advance(spec, status, self._clock(), aborting=abort_reason is not None)
         if self._intake:
@@ -156,13 +165,14 @@ class ArrayNode:
             delivery=delivery,
             transfer=transfer,
             intake=intake,
+            sizes=sizes,
             slots=slots,
             allowance=allowance,
             ahead=ahead,
             abort_reason=abort_reason,
         )
         result = step(spec, status, facts)
-        self._just_admitted = result.status.revision, result.admitted
+        self._just_admitted = result.status.revision, result.admitted | put_off
         deadline = min(result.next_deadline, now + paced_seconds)
 
         if result.status.revision != given.revision:
@@ -206,10 +216,12 @@ class ArrayNode:
         (revision, admitted), self._just_admitted = self._just_admitted, (0, frozenset())
         return admitted if revision == status.revision else frozenset()
 
-    def _act(self, status: Status, ahead: int, new: frozenset[int], *, launching: bool) -> bool:
+    def _act(
+        self, status: Status, ahead: int, new: frozenset[int], sizes: ItemSizes, *, launching: bool
+    ) -> bool:
         """Returns False if a call failed. One job's error does not discard the round."""
         spec, executor = self.spec, self._executor
-        actions = plan(spec, status, executor.observe(spec), ahead)
+        actions = plan(spec, status, executor.observe(spec), ahead, sizes)
         launches = actions.launch if launching else []
         calls = chain(
             (partial(executor.stop, spec, job) for job in actions.stop),

@@ -15,11 +15,13 @@ from click.core import ParameterSource
 from arraynode.cli.spellings import (
     batch,
     character,
+    devices,
     json_object,
     once,
     pairs,
     task_type,
     time_limit,
+    timeout,
     tolerations,
 )
 
@@ -95,8 +97,11 @@ POLICY = (
     _flag("--rate", "N/s", "Start at most so many attempts, such as 50/s, 600/m or 10/h."),
     _flag("--retries", "N", "Try a failed item N more times.  [default: 0]", type=COUNT),
     _flag("--system-retries", "N", "The same, if it was not at fault.  [default: 3]", type=COUNT),
-    _time(
-        "--timeout timeout_seconds", "TIME", "End an attempt that runs longer, such as 1h30m.  [default: off]"
+    _flag(
+        "--timeout timeout_seconds",
+        "TIME",
+        "End an attempt after 1h30m, say, or {{INPUT}}.  [default: off]",
+        timeout,
     ),
     _flag("--min-success-ratio", "R", "The share of items that must succeed.  [default: 1]", type=float),
     _flag(
@@ -114,10 +119,10 @@ AGENTS = (
     _time("--route-timeout route_timeout_seconds", "TIME", "Agents: wait for one, or off.  [default: 5m]"),
 )
 RESOURCES = (
-    _flag("--cpu", "AMOUNT", "Pods, Slurm: CPUs for each, such as 2 or 500m."),
-    _flag("--memory", "AMOUNT", "Pods, Slurm: memory for each, such as 256Mi."),
+    _flag("--cpu", "AMOUNT", "Pods, Slurm: CPUs for each, such as 2, 500m or {{INPUT}}."),
+    _flag("--memory", "AMOUNT", "Pods, Slurm: memory for each: 4Gi, {{INPUT}} or {{INPUT}}Gi."),
     _flag("--max-memory", "AMOUNT", "Pods, Slurm: double memory up to this, if killed."),
-    _flag("--gpu", "N", "Pods, Slurm: GPUs for each.", type=COUNT),
+    _flag("--gpu", "N", "Pods, Slurm: GPUs for each, such as 1 or {{INPUT}}.", devices),
 )
 SLURM = (
     _flag("--partition", "NAME", "Slurm: where the jobs run."),
@@ -166,10 +171,10 @@ RUN = (
 CHANGES = (
     _repeated("--env", "NAME=VALUE", "Add or replace an environment variable.", pairs),
     _flag("--image", "IMAGE", "A new image for the pods."),
-    _flag("--cpu", "AMOUNT", "New CPUs for each pod or job."),
-    _flag("--gpu", "N", "A new number of GPUs for each pod or job.", type=COUNT),
-    _flag("--memory", "AMOUNT", "New memory for each pod or job."),
-    _time("--timeout timeout_seconds", "TIME", "A new limit on an attempt, or off."),
+    _flag("--cpu", "AMOUNT", "New CPUs for each pod or job, or {{INPUT}}."),
+    _flag("--gpu", "N", "New GPUs for each pod or job, or {{INPUT}}.", devices),
+    _flag("--memory", "AMOUNT", "New memory for each pod or job, or {{INPUT}}."),
+    _flag("--timeout timeout_seconds", "TIME", "A new limit on an attempt, {{INPUT}}, or off.", timeout),
     _flag("--retries", "N", "A new number of retries.", type=COUNT),
 )
 RETRY = (_flag("--only", "INDEXES", "Just these items, such as 3,7-9."), *CHANGES, DETACH)

@@ -16,7 +16,18 @@ import click
 from attrs import evolve, fields_dict, frozen
 
 from arraynode.cli.detaching import check_stream
-from arraynode.cli.flags import AGENTS, ARGUMENTS, IS_DOCUMENT, PODS, POLICY, SLURM, TASK, given, spelled
+from arraynode.cli.flags import (
+    AGENTS,
+    ARGUMENTS,
+    IS_DOCUMENT,
+    PODS,
+    POLICY,
+    RESOURCES,
+    SLURM,
+    TASK,
+    given,
+    spelled,
+)
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.core.task import Task
 from arraynode.document.changes import overridden
@@ -36,6 +47,7 @@ from arraynode.hosting.settings.record import Description, RunSettings
 from arraynode.items.columns import Column
 from arraynode.items.sources import Items, outside, read_constants, wanted_by
 from arraynode.report.streams import say
+from arraynode.storage.inputs.sizes import sizes_in
 from arraynode.storage.results.publish_guard import check_existing
 from arraynode.storage.results.publish_names import Publication, check_names
 from copilot import storage
@@ -85,7 +97,7 @@ class RunFlags:
 
 def plan_run(flags: RunFlags, folder: Path) -> tuple[ArraySpec, RunSettings, Items]:
     _check_arriving(flags)
-    upstream = None
+    upstream, given_resources = None, [flags.options.get(each.name or "") for each in RESOURCES]
     with (_document_in_file if flags.is_document else _document_in_flags)(flags) as document:
         doc = document.spec
         if "items_from" in flags.task:
@@ -107,6 +119,7 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[ArraySpec, RunSettings, Ite
                 stream="stream" in flags.task,
                 tells_title=not flags.dry_run,
                 templates=list(flags.policy.get("publish", {}).values()),
+                sizes=[flags.policy.get("timeout_seconds"), *given_resources],
                 retried=partial(when_storage_answers, say=say),
             )
         if doc.items.all_globs:
@@ -155,6 +168,7 @@ def under_flags(
     else:
         size, digest = measure(items, task)
         spec = evolve(spec, size=size)
+        sizes_in(spec, items.rows())
     if publication := Publication(names, settings.cwd) if names else None:
         reserved = [
             *own_places(folder),

@@ -1,6 +1,7 @@
 """How the values of flags are spelled. `flag` is the name that a refusal gives."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -38,17 +39,26 @@ def character(flag: str, texts: Sequence[str]) -> str:
 
 def time_limit(flag: str, text: str) -> float | None:
     """Seconds, or None for no limit."""
-    from copilot.formats.values import parse_duration
+    from copilot.formats.sizes import seconds_in
 
-    if text.strip().lower() == "off":
-        return None
     try:
-        seconds = parse_duration(text)
-    except ValueError:
-        seconds = 0
-    if seconds <= 0:
-        raise ValueError(f"{flag} takes a time above 0, such as 30s or 1h30m, or off, not {text!r:.60}")
-    return seconds
+        return seconds if (seconds := seconds_in(text)) < math.inf else None
+    except ValueError as error:
+        raise ValueError(f"{flag} {error}") from None
+
+
+def timeout(flag: str, text: str) -> float | str | None:
+    """As `time_limit`, or a placeholder, which the spec checks."""
+    return text if "{{" in text else time_limit(flag, text)
+
+
+def devices(flag: str, text: str) -> int | str:
+    if "{{" in text:
+        return text
+    with suppress(ValueError):
+        if (number := int(text)) >= 0:
+            return number
+    raise ValueError(f"{flag} takes a whole number from 0, or {{{{INPUT}}}}, not {text!r:.60}")
 
 
 def batch(flag: str, text: str) -> int | str:

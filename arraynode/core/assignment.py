@@ -4,11 +4,12 @@ There are no jobs here for the engine to follow. Each round says afresh all that
 and the executor says what has become of that. Each attempt carries its number, so a late report is harmless.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from attrs import field, frozen
 
+from arraynode.core.sizes import NO_SIZE, Size
 from copilot.formats.attempts import NO_ATTEMPTS, Attempt, Attempts
 
 
@@ -17,6 +18,7 @@ class Shape(NamedTuple):
 
     spot: bool
     memory_doublings: int
+    size: Size = NO_SIZE
 
 
 @frozen(kw_only=True)
@@ -24,7 +26,11 @@ class Assignment:
     attempts: Attempts = NO_ATTEMPTS
     """All that are in flight. One that is left out later has its end saved, and can be forgotten."""
     shapes: Mapping[Attempt, Shape] = field(factory=dict)
-    """Of the attempts that need more memory than the others, or must keep off spot nodes."""
+    """Of the attempts that need more than a worker has, or must keep off spot nodes."""
+    slot_size: Size = field(factory=dict)
+    """What a worker must have for each of its slots."""
+    size_of: Callable[[Sequence[int]], Size] = field(default=lambda indexes: {}, eq=False)
+    """As `ItemSizes.of`, for any attempt in flight that turns out to need a job of its own."""
     workers: int = 0
     """How many jobs may be workers. Any beyond these are to finish what they run, and end."""
     expects_more: bool = False

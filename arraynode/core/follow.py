@@ -27,6 +27,7 @@ from arraynode.core.jobs import (
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS, charge
 from arraynode.core.selection import Selection
+from arraynode.core.sizes import NO_SIZES, TIMEOUT, ItemSizes
 from arraynode.core.spec import ArraySpec
 from copilot.formats.attempts import Attempts
 
@@ -74,6 +75,7 @@ class Follower:
     spec: ArraySpec
     draft: Draft
     now: float
+    sizes: ItemSizes = NO_SIZES
     next_deadline: float = math.inf
 
     def follow_all(self, seen: Observation) -> None:
@@ -153,7 +155,7 @@ class Follower:
 
     def _settle(self, row: Row, outcome: Outcome) -> None:
         draft = self.draft
-        wait_seconds = charge(self.spec, row, outcome)
+        wait_seconds = charge(self.spec, row, outcome, self.sizes.of([row.index]))
         if wait_seconds is not None and draft.phase.final:
             self._finish(row, SubtaskPhase.ABORTED)
             return
@@ -201,7 +203,9 @@ class Follower:
         spec = self.spec
         if report.stage is Stage.RUNNING:
             if row.index == report.current:
-                self._limit(row, report, spec.timeout_seconds, Overdue.RUNNING)
+                limit = spec.timeout_seconds
+                seconds = self.sizes.of([row.index]).get(TIMEOUT) if isinstance(limit, str) else limit
+                self._limit(row, report, seconds, Overdue.RUNNING)
         elif is_first and row.phase is SubtaskPhase.QUEUED:
             self.draft.waiting = self.draft.waiting or report.waiting
             if report.stage is Stage.STARTING:

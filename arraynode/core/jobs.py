@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from attrs import field, frozen
 
+from arraynode.core.sizes import Size
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
 from copilot.formats.attempts import Attempt as Attempt
 
@@ -42,6 +43,10 @@ class Job:
     """Whether an item of its map has run and succeeded. If so, storage's refusal of a login is waited for."""
     is_worker: bool = False
     """The job takes its attempts from its orders. Its one attempt only names it: the index is its number."""
+    is_for_one: bool = False
+    """The job is a worker that was made for one attempt."""
+    size: Size = field(factory=dict, hash=False)
+    """What it needs of the resources, and of the timeout, that go by item."""
 
     def __repr__(self) -> str:
         rest = f"spot={self.spot}, memory_doublings={self.memory_doublings}, started={self.started}"

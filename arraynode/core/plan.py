@@ -1,10 +1,12 @@
 """The first half of a round: what to ask of the executor so that the world agrees with a saved status."""
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from arraynode.core.assignment import Assignment, Shape
 from arraynode.core.jobs import Attempt, Job, Observation, Stage
 from arraynode.core.phases import SubtaskPhase
+from arraynode.core.selection import Selection
+from arraynode.core.sizes import NO_SIZES, ItemSizes
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 
@@ -16,7 +18,9 @@ class JobActions:
     launch: list[Job] = Factory(list)
 
 
-def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> JobActions:
+def plan(
+    spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0, sizes: ItemSizes = NO_SIZES
+) -> JobActions:
     if not seen.ready:
         return JobActions()
     columns, batch = status.columns, spec.batch_size
@@ -37,10 +41,11 @@ def plan(spec: ArraySpec, status: Status, seen: Observation, ahead: int = 0) -> 
         elif seen.jobs[key].unclaimed:
             to_claim.append(key)
     room = max(0, spec.parallelism + ahead - len(alive))
+    launch = _jobs(spec, status, sorted(to_claim + to_launch[:room]))
     return JobActions(
         stop=_jobs(spec, status, to_stop),
         release=sorted(seen.jobs.keys() - wanted),
-        launch=_jobs(spec, status, sorted(to_claim + to_launch[:room])),
+        launch=[evolve(job, size=sizes.of(job.indexes)) for job in launch] if sizes.count else launch,
     )
 
 
@@ -64,18 +69,24 @@ def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
     ]
 
 
-def assignment(spec: ArraySpec, status: Status, *, launching: bool, fewer_workers: int = 0) -> Assignment:
+def assignment(
+    spec: ArraySpec, status: Status, *, launching: bool, fewer_workers: int = 0, sizes: ItemSizes = NO_SIZES
+) -> Assignment:
     """In place of `plan`, for an executor whose workers take ranges."""
     columns = status.columns
     odd = columns.held.where_nonzero(columns.off_spot.selected() | columns.memory_doublings.selected())
+    if larger := sizes.too_large(columns.held.nonzero()):
+        odd |= Selection.of(status.size, larger)
     return Assignment(
         attempts=status.in_flight,
         shapes={
             Attempt(row.index, row.attempt): Shape(
-                spec.interruptible and not row.off_spot, row.memory_doublings
+                spec.interruptible and not row.off_spot, row.memory_doublings, sizes.of([row.index])
             )
             for row in columns.rows(list(odd))
         },
+        slot_size=sizes.of_slot,
+        size_of=sizes.of,
         workers=max(status.workers - fewer_workers, min(status.workers, 1)),
         expects_more=status.open or bool(columns.due.count(1)),
         may_start=launching and not (spec.suspend or status.phase.final),

@@ -3,24 +3,20 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from attrs import field, frozen
 
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?\d{1,2})?")
+from arraynode.core.quantities import MAX_AMOUNT, QUANTITY, number_in, quantity_of
+from arraynode.core.sizes import NO_SIZE, Size
+from copilot.formats.sizes import is_by_item
+
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
-_SCALES = {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)} | {
-    prefix: Decimal(1000) ** power for power, prefix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)
-}
-_MAX_MEMORY_BYTES = 1 << 60
 
 
 def _bytes_in(quantity: str) -> int:
-    match = _QUANTITY.fullmatch(quantity)
-    scale = _SCALES.get(match[2] or "") if match else None
-    return math.ceil(Decimal(match[1]) * scale if match and scale else Decimal(quantity))
+    return math.ceil(number_in(quantity))
 
 
 def check_variables(env: Mapping[str, str]) -> None:
@@ -35,10 +31,15 @@ def _secrets(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _check_quantity(name: str, amount: object) -> None:
+    if not QUANTITY.fullmatch(str(amount)):
+        raise ValueError(f"{name} must be a quantity, such as 2, 500m or 256Mi, not {amount!r:.60}")
+
+
 def _quantities(resources: Mapping[str, object]) -> dict[str, str]:
     for name, amount in resources.items():
-        if not _QUANTITY.fullmatch(str(amount)):
-            raise ValueError(f"{name} must be a quantity, such as 2, 500m or 256Mi, not {amount!r:.60}")
+        if not is_by_item(amount):
+            _check_quantity(name, amount)
     return {name: str(amount) for name, amount in resources.items()}
 
 
@@ -51,7 +52,10 @@ class PodOptions:
     owner: Mapping[str, Any] | None = None
     """An owner reference for every pod, so that Kubernetes removes them with their owner."""
     resources: Mapping[str, str] = field(factory=dict, converter=_quantities)
-    """By Kubernetes' names, such as `cpu`, `memory` and `nvidia.com/gpu`."""
+    """By Kubernetes' names, such as `cpu`, `memory` and `nvidia.com/gpu`.
+
+    A placeholder, such as `{{mem}}` or `{{mem}}Gi`, gives each item the amount in that input.
+    """
     max_memory: str | None = None
     """A subtask that is killed for memory is retried with double, up to this, and spends no retry."""
     env: Mapping[str, str] = field(factory=dict, repr=False)
@@ -67,28 +71,38 @@ class PodOptions:
     def __attrs_post_init__(self) -> None:
         check_variables(self.env)
         if self.max_memory is not None:
-            _quantities({"max_memory": self.max_memory})
-            if not _bytes_in(self.resources.get("memory", "0")):
+            _check_quantity("max_memory", self.max_memory)
+            least = "1M" if "memory" in self.placeholders else self.resources.get("memory", "0")
+            if not _bytes_in(least):
                 raise ValueError("a cap on memory needs a memory to start from")
-            if not _bytes_in(self.resources["memory"]) <= _bytes_in(self.max_memory) <= _MAX_MEMORY_BYTES:
-                raise ValueError(f"the cap on memory must be from {self.resources['memory']} to 1Ei")
+            if not _bytes_in(least) <= _bytes_in(self.max_memory) <= MAX_AMOUNT:
+                raise ValueError(f"the cap on memory must be from {least} to 1Ei")
 
     @cached_property
-    def memory_steps(self) -> tuple[str, ...]:
+    def placeholders(self) -> dict[str, str]:
+        """The resources that go by item."""
+        return {name: amount for name, amount in self.resources.items() if is_by_item(amount)}
+
+    def memory_steps(self, size: Size = NO_SIZE) -> tuple[str, ...]:
         """The memory after each doubling, the last of which is cut to the cap."""
-        if self.max_memory is None:
+        if self.max_memory is None or not (memory := self._resources_of(size).get("memory")):
             return ()
-        steps, amount, cap = [], _bytes_in(self.resources["memory"]), _bytes_in(self.max_memory)
+        steps, amount, cap = [], _bytes_in(memory), _bytes_in(self.max_memory)
         while amount < cap:
             amount = min(amount * 2, cap)
-            steps.append(str(amount) if amount % (1 << 20) else f"{amount >> 20}Mi")
+            steps.append(quantity_of(amount))
         return tuple(steps)
 
-    def resources_after(self, doublings: int) -> Mapping[str, str]:
-        """What a job asks for, given its `memory_doublings`."""
-        steps = self.memory_steps[:doublings]
-        return {**self.resources, "memory": steps[-1]} if steps else self.resources
+    def resources_after(self, doublings: int, size: Size = NO_SIZE) -> Mapping[str, str]:
+        """What a job asks for, given its `memory_doublings` and its `size`."""
+        steps = self.memory_steps(size)[:doublings] if doublings else ()
+        return {**self._resources_of(size), "memory": steps[-1]} if steps else self._resources_of(size)
 
-    def amounts_after(self, doublings: int) -> dict[str, int]:
+    def amounts_after(self, doublings: int, size: Size = NO_SIZE) -> dict[str, int]:
         """The same in bytes, CPUs or devices, rounded up."""
-        return {name: _bytes_in(amount) for name, amount in self.resources_after(doublings).items()}
+        return {name: _bytes_in(amount) for name, amount in self.resources_after(doublings, size).items()}
+
+    def _resources_of(self, size: Size) -> Mapping[str, str]:
+        """A resource that goes by item is left out if the size has none of it."""
+        fixed = {name: amount for name, amount in self.resources.items() if name not in self.placeholders}
+        return fixed | {name: quantity_of(size[name]) for name in self.placeholders if size.get(name)}

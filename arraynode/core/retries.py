@@ -2,6 +2,7 @@
 
 from arraynode.core.columns import Row
 from arraynode.core.jobs import OUT_OF_MEMORY, Outcome, Verdict
+from arraynode.core.sizes import NO_SIZE, Size
 from arraynode.core.spec import ArraySpec
 from copilot.limits.backoff import backoff_seconds
 
@@ -14,9 +15,9 @@ def retry_seconds(failures: int) -> float:
     return backoff_seconds(failures, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS)
 
 
-def charge(spec: ArraySpec, row: Row, outcome: Outcome) -> float | None:
+def charge(spec: ArraySpec, row: Row, outcome: Outcome, size: Size = NO_SIZE) -> float | None:
     """Charge a failed attempt to its budget. Returns the seconds until a retry, or None if there is none."""
-    if outcome == OUT_OF_MEMORY and spec.pod and row.memory_doublings < len(spec.pod.memory_steps):
+    if outcome == OUT_OF_MEMORY and spec.pod and row.memory_doublings < len(spec.pod.memory_steps(size)):
         row.memory_doublings += 1
         return 0
     match outcome.verdict:

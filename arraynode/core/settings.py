@@ -11,6 +11,8 @@ from typing import Any, get_args
 
 from attrs import Attribute, field
 
+from copilot.formats.sizes import is_by_item
+
 Check = Callable[[object, "Attribute[Any]", Any], None]
 
 ABOVE_ZERO = {"minimum": 0, "exclusiveMinimum": True}
@@ -52,7 +54,10 @@ def _check_for(attribute: "Attribute[Any]") -> Check:
     noun, is_number = ("a whole number", _is_whole) if kind is int else ("a number", _is_number)
     low = attribute.metadata["minimum"]
     if attribute.metadata.get("exclusiveMinimum"):
-        return must_be(f"{noun} above {low}", lambda value: is_number(value) and low < value < math.inf)
+        return must_be(
+            f"{noun} above {low}",
+            lambda value: low < value < math.inf if is_number(value) else str in others and is_by_item(value),
+        )
     high = attribute.metadata["maximum"]
     words = [word for other in others for word in get_args(other)]
     wanted = ", or ".join([f"{noun} from {low} to {high:,}", *words])

@@ -13,9 +13,11 @@ from arraynode.core.agent import NO_FUNCTIONS, AgentOptions
 from arraynode.core.pod import PodOptions
 from arraynode.core.rate import PATTERN, per_second
 from arraynode.core.settings import ABOVE_ZERO, Check, check_setting, must_be, setting
+from arraynode.core.sizes import TIMEOUT, check_inputs
 from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
 from copilot.command.placeholders import NO_SLOTS, uses_slot
+from copilot.formats.sizes import input_of, is_by_item
 
 MAX_ITEMS = 10_000_000
 MAX_SLOTS = 1024
@@ -52,7 +54,9 @@ class Policy:
         None, "The share that must succeed, in place of minSuccesses.", minimum=0, maximum=1
     )
     keep_going: bool = setting(False, "Run the other items even when the map can no longer succeed.")
-    timeout_seconds: float | None = setting(None, "End an attempt that runs longer.", **ABOVE_ZERO)
+    timeout_seconds: float | str | None = setting(
+        None, "End an attempt that runs longer. With {{NAME}}, that input gives each item's.", **ABOVE_ZERO
+    )
     interruptible: bool = setting(False, "The pods may run on spot nodes.")
     unschedulable_timeout_seconds: float | None = setting(
         SYSTEM_TIMEOUT_SECONDS, "How long to wait for a spot node; 0 is for ever.", **ABOVE_ZERO
@@ -179,6 +183,7 @@ class ArraySpec(Policy):
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         self._fit_function()
+        check_inputs(self.size_placeholders, self.task.inputs if self.task else ())
         if self.open and (self.size or (self.task is None and self.items is not None)):
             raise ValueError("a map whose items have no length needs a task, and takes no size")
         if not self.open and self.threshold > self.size:
@@ -203,7 +208,10 @@ class ArraySpec(Policy):
             if self.agent:
                 raise ValueError(NO_FUNCTIONS)
             is_stream = self.open and self.lists is None
-            object.__setattr__(self, "task", self.task.fitted_to(None if is_stream else self.lists or ()))
+            task = self.task.fitted_to(None if is_stream else self.lists or ())
+            named = map(input_of, self.size_placeholders.values())
+            given = (name for name in named if (is_stream and self.items) or name in (self.lists or ()))
+            object.__setattr__(self, "task", task.carrying(given))
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
@@ -221,6 +229,12 @@ class ArraySpec(Policy):
     def lost_timeout_seconds(self) -> float:
         """How long a lost job, or a log that is out of reach, is waited for. The wait always ends."""
         return min(self.start_timeout_seconds or SYSTEM_TIMEOUT_SECONDS, SYSTEM_TIMEOUT_SECONDS)
+
+    @property
+    def size_placeholders(self) -> Mapping[str, str]:
+        """The resources, and the timeout, that each item takes from one of its inputs."""
+        resources = self.pod.placeholders if self.pod else {}
+        return {**resources, TIMEOUT: self.timeout_seconds} if is_by_item(self.timeout_seconds) else resources
 
     @property
     def lists(self) -> Lists | None:

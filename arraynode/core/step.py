@@ -21,6 +21,7 @@ from arraynode.core.packed import PackedArray
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS
 from arraynode.core.selection import Selection
+from arraynode.core.sizes import NO_SIZES, ItemSizes
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 
@@ -55,6 +56,7 @@ class Facts:
     delivery: Delivery
     transfer: Transfer
     intake: Intake = Factory(Intake)
+    sizes: ItemSizes = NO_SIZES
     slots: int | None = None
     allowance: int | None = None
     """How many batches the map's rate lets begin."""
@@ -125,7 +127,7 @@ def _follow_jobs(spec: ArraySpec, draft: Draft, facts: Facts) -> float:
     if facts.seen.abandoned and not draft.base.done:
         names = dict.fromkeys((*draft.abandoned, *map(storable, facts.seen.abandoned)))
         draft.abandoned = tuple(islice(names, MAX_ABANDONED))
-    follower = Follower(spec, draft, facts.now)
+    follower = Follower(spec, draft, facts.now, facts.sizes)
     if facts.seen.ready and facts.seen.progress:
         follower.follow_items(facts.seen.progress)
     elif facts.seen.ready and facts.seen.jobs:

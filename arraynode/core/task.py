@@ -1,6 +1,6 @@
 """What a map runs for each item."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -85,6 +85,11 @@ class Task:
     def identity(self) -> tuple[str, ...] | str:
         """What runs, for the digests that must change with it."""
         return self.digest or self.command
+
+    def carrying(self, names: Iterable[str]) -> "Task":
+        """Add inputs that only give an item's size, and that the function is not passed."""
+        added = {name: "json" for name in names if name not in self.inputs}
+        return evolve(self, inputs={**self.inputs, **added}) if added else self
 
     def fitted_to(self, mapped: Collection[str] | None) -> "Task":
         """Settle a function's inputs that have defaults, for items that give `mapped`, or for a stream.

@@ -11,8 +11,10 @@ from typing import Any, TypedDict
 from attrs import evolve, fields_dict
 
 from arraynode.core.pod import PodOptions
+from arraynode.core.quantities import amount_in
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
+from copilot.formats.sizes import input_of, is_by_item
 
 _RESOURCES = {"cpu": "cpu", "memory": "memory", "gpu": "nvidia.com/gpu"}
 FOR_PODS = (*_RESOURCES, *fields_dict(PodOptions))
@@ -51,7 +53,7 @@ class JobOptions(TypedDict, total=False):
     cpu: str | float
     memory: str | int
     max_memory: str | None
-    gpu: int
+    gpu: int | str
     secrets: Sequence[str]
     template: Mapping[str, Any] | None
     copilot_image: str | None
@@ -64,7 +66,7 @@ class Changes(JobOptions, total=False):
     command: list[str] | tuple[str, ...]
     task: Task
     cache: str | None
-    timeout_seconds: float | None
+    timeout_seconds: float | str | None
     min_successes: int | None
     min_success_ratio: float | None
     keep_going: bool
@@ -98,7 +100,8 @@ def changed(spec: ArraySpec, **changes: Any) -> ArraySpec:
     task = changes.get("task", spec.task)
     if isinstance(task, Task) and task.function and spec.task:
         is_stream = spec.open and spec.lists is None
-        changes["task"] = task = task.fitted_to(None if is_stream else spec.task.inputs)
+        task = task.fitted_to(None if is_stream else spec.task.inputs)
+        changes["task"] = task = task.carrying(map(input_of, spec.size_placeholders.values()))
     if _stored_with_items(task) != _stored_with_items(spec.task):
         raise ValueError("a map's task may get another command, but no other types or constants")
     if "memory" in changes and "max_memory" not in changes:
@@ -115,6 +118,11 @@ def _stored_with_items(task: object) -> object:
 
 def _overridden_pod(pod: PodOptions, overrides: dict[str, Any]) -> PodOptions:
     amounts = {_RESOURCES[name]: overrides.pop(name) for name in _RESOURCES if name in overrides}
+    if (memory := amounts.get("memory")) not in (None, 0, "0") and not is_by_item(memory):
+        try:
+            amount_in("memory", str(memory))
+        except ValueError as error:
+            raise ValueError(f"memory {error}") from None
     resources = {**pod.resources, **overrides.pop("resources", {}), **amounts}
     added = PodOptions(env=overrides.pop("env", {}), secrets=overrides.pop("secrets", ()))
     return evolve(

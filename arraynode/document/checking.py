@@ -26,18 +26,25 @@ def checked(value: Any, schema: Schema, path: str) -> Any:
     if kind == "array" and isinstance(value, list | tuple):
         _check_bounds(len(value), schema, "minItems", "maxItems", f"the length of {path}")
         return [checked(each, schema["items"], f"{path}[{at}]") for at, each in enumerate(value)]
-    if schema.get(INT_OR_STRING):
-        if type(value) is int:
-            _check_bounds(value, schema, "minimum", "maximum", path)
-        elif not re.fullmatch(schema["pattern"], str(value)):
-            is_batch = schema["pattern"] == AUTO_PATTERN
-            wanted = "a whole number or auto" if is_batch else "a quantity, such as 2, 500m or 256Mi"
-            raise ValueError(f"{path} must be {wanted}, not {value!r:.60}")
+    if kind is None and "pattern" in schema:
+        _check_number_or_text(value, schema, path)
     elif kind is not None:
         if type(value) not in _CLASSES.get(kind, ()):
             raise ValueError(f"{path} must be {_NOUNS[kind]}, not {value!r:.60}")
         _check_scalar(value, schema, path)
     return value
+
+
+def _check_number_or_text(value: Any, schema: Schema, path: str) -> None:
+    if type(value) in _CLASSES["integer" if INT_OR_STRING in schema else "number"]:
+        _check_bounds(value, schema, "minimum", "maximum", path)
+    elif not re.fullmatch(schema["pattern"], str(value)):
+        wanted = "a quantity, such as 2, 500m or 256Mi" if INT_OR_STRING in schema else "a number"
+        if schema["pattern"] == AUTO_PATTERN:
+            wanted = "a whole number or auto"
+        # YAML reads a placeholder with no quotes as an object.
+        hint = "; a placeholder needs quotes" if isinstance(value, Mapping) else ""
+        raise ValueError(f"{path} must be {wanted}, not {value!r:.60}{hint}")
 
 
 def _object(given: Mapping[str, Any], schema: Schema, path: str) -> dict[str, Any]:

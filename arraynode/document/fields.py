@@ -10,7 +10,7 @@ from arraynode.core.settings import about
 from arraynode.core.spec import MAX_ITEMS, Policy
 from arraynode.core.status import Status
 from arraynode.document.checking import checked
-from arraynode.document.schema import JsonObject, Quantity, from_json, schema_of
+from arraynode.document.schema import ItemQuantity, JsonObject, Quantity, from_json, schema_of
 from arraynode.document.schema import to_json as to_json
 
 GROUP = "arraynode.dev"
@@ -125,8 +125,11 @@ class MapDocumentSpec(Policy):
     image: str | None = field(
         default=None, metadata=about("The image that has the command, unless podTemplate names it.")
     )
-    resources: Mapping[str, Quantity] = field(
-        factory=dict, metadata=about("What each pod asks for, such as cpu, memory or nvidia.com/gpu.")
+    resources: Mapping[str, ItemQuantity] = field(
+        factory=dict,
+        metadata=about(
+            "What each pod asks for, such as cpu or memory. With {{NAME}}, that input gives each item's."
+        ),
     )
     max_memory: Quantity | None = field(
         default=None, metadata=about("An item that is killed for memory gets double, up to this.")

@@ -34,6 +34,7 @@ from arraynode.items.sources import (
 from arraynode.items.streamed import from_stream
 from arraynode.items.structured import check_size, type_of
 from arraynode.items.text_file import ReadingOptions
+from arraynode.storage.inputs.sizes import sizes_in
 from copilot import storage
 from copilot.formats.table import table_digest
 from copilot.formats.types import ValueType, check_name, parse_type
@@ -83,7 +84,9 @@ def as_resource(doc: MapDocumentSpec, *, name: str, uid: str, folder: str | None
     items = items_of(doc, folder, limit=MAX_RESOURCE_ITEMS)
     size = _count(items)
     check_size(size, "spec.items", MAX_RESOURCE_ITEMS)
-    return spec_of(doc, name=name, uid=uid, size=size, input_types=items.inputs, folder=folder), items
+    spec = spec_of(doc, name=name, uid=uid, size=size, input_types=items.inputs, folder=folder)
+    sizes_in(spec, items.rows())
+    return spec, items
 
 
 def spec_of(
@@ -146,12 +149,13 @@ def items_of(
     stream: bool = False,
     tells_title: bool = True,
     templates: Sequence[str] = (),
+    sizes: Iterable[object] = (),
     retried: Callable[[Callable[[], Items]], Items] = operator.call,
 ) -> Items:
     """With `stream`, files are read as they are written, and their rows can be read only once.
 
     Each file or glob is read through `retried` by itself, as standard input cannot be read again.
-    `templates` are texts beside the command whose placeholders name inputs.
+    `templates` are texts beside the command whose placeholders name inputs. `sizes` are those of the flags.
     """
     source, types = doc.items, _item_types(doc)
     if source.from_:
@@ -172,7 +176,10 @@ def items_of(
     else:
         read = from_stream if stream else partial(from_file, limit=limit)
         wanted = wanted_by(doc.command or (), {*doc.constants, *factors})
-        used = [*wanted, *types, *wanted_by(templates, ())] if _names_its_inputs(doc, wanted) else None
+        names_its_inputs = _names_its_inputs(doc, wanted)
+        sizes = *sizes, *doc.resources.values(), doc.timeout_seconds
+        wanted += wanted_by(list(map(str, sizes)), {*doc.constants, *factors})
+        used = [*wanted, *types, *wanted_by(templates, ())] if names_its_inputs else None
         reading = ReadingOptions(**given, tells_title=tells_title, used=used)
         paths = [located(path, folder) for path in source.all_files]
 

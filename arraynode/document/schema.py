@@ -11,9 +11,12 @@ from cattrs import Converter
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
 from arraynode.core.settings import PYTHON_ONLY
+from copilot.formats.sizes import PLACEHOLDER
 
 Quantity = NewType("Quantity", str)
 """Such as `256Mi`. In JSON it may be a whole number too."""
+ItemQuantity = NewType("ItemQuantity", str)
+"""A quantity, or a placeholder that gives each item its own."""
 JsonObject = Mapping[str, Any]
 """An object whose fields the API server keeps without knowing them."""
 Schema = dict[str, Any]
@@ -24,6 +27,7 @@ AUTO_PATTERN = "^auto$"
 
 _T = TypeVar("_T")
 _NUMBER_OR_AUTO = int | Literal["auto"]
+_LIMIT = float | str | None
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _QUANTITY = r"^([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$"
 
@@ -64,6 +68,7 @@ def _converter() -> Converter:
     # A number stays as it was written: a float cannot hold every whole number.
     converter.register_structure_hook(float, lambda number, _kind: number)
     converter.register_structure_hook(_NUMBER_OR_AUTO, lambda value, _kind: value)
+    converter.register_structure_hook(_LIMIT, lambda value, _kind: value)
     return converter
 
 
@@ -105,6 +110,9 @@ def _field_schema(field: "attrs.Attribute[Any]") -> Schema:
 def _type_schema(kind: Any) -> Schema:
     if kind == _NUMBER_OR_AUTO:
         return {INT_OR_STRING: True, "pattern": AUTO_PATTERN}
+    if kind == _LIMIT:
+        # Kubernetes has a type for a whole number or text, and none for any number or text.
+        return {UNTYPED: True, "pattern": f"^{PLACEHOLDER}$"}
     kind = _required(kind)
     if attrs.has(kind):
         return schema_of(kind)
@@ -113,8 +121,9 @@ def _type_schema(kind: Any) -> Schema:
     if kind == JsonObject:
         # Were the object itself left open, CEL would take it for unchanged after a key was renamed.
         return {"type": "object", "additionalProperties": {UNTYPED: True, "nullable": True}}
-    if kind is Quantity:
-        return {INT_OR_STRING: True, "pattern": _QUANTITY, "minimum": 0}
+    if kind in (Quantity, ItemQuantity):
+        pattern = _QUANTITY if kind is Quantity else f"{_QUANTITY}|^{PLACEHOLDER}$"
+        return {INT_OR_STRING: True, "pattern": pattern, "minimum": 0}
     if get_origin(kind) is Literal:
         return {"type": "string", "enum": list(get_args(kind))}
     if get_origin(kind) is tuple:

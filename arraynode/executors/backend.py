@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import sys
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from attrs import field, frozen
 
 from arraynode.core.jobs import Attempt, Job, Outcome, Stage, Verdict
+from arraynode.core.sizes import TIMEOUT
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.traits import Traits
 from copilot import storage
@@ -155,7 +157,14 @@ class Submission:
     @property
     def resources(self) -> Mapping[str, int]:
         """What it asks for, in whole numbers: `cpu`, `memory` in bytes, and `nvidia.com/gpu`."""
-        return pod.amounts_after(self.job.memory_doublings) if (pod := self.spec.pod) else {}
+        return pod.amounts_after(self.job.memory_doublings, self.job.size) if (pod := self.spec.pod) else {}
+
+    @property
+    def timeout_seconds(self) -> float | None:
+        """The longest that one of its items may run."""
+        limit = self.spec.timeout_seconds
+        seconds = self.job.size.get(TIMEOUT) if isinstance(limit, str) else limit
+        return None if seconds == math.inf else seconds
 
     @property
     def env(self) -> Mapping[str, str]:

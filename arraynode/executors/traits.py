@@ -1,5 +1,6 @@
 """What an executor needs of its host, and offers it. Nothing above an executor asks which one it has."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 
@@ -24,6 +25,8 @@ class Traits:
     """Jobs go on when the host has gone."""
     has_slots: bool = False
     """The executor gives `{{slot}}` a value. If not, a command that has it is refused."""
+    worker_seconds: float = math.inf
+    """The longest timeout that every worker can serve. It is finite where jobs have time limits."""
     cwd: str = ""
     """Where the relative paths among the inputs start. Empty: in the host's own folder."""
     env: Mapping[str, str] | None = field(default=None, repr=False)

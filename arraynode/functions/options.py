@@ -20,6 +20,7 @@ from arraynode.hosting.places.folder import stored_location
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.kubernetes import PodSettings, default_copilot_image
 from arraynode.hosting.settings.record import Description, RunSettings
+from copilot.formats.sizes import is_by_item
 
 _BATCHES_A_WORKER = 8
 _MAX_BATCH = 32_768
@@ -118,6 +119,10 @@ def check_options(function: object, errors: str, options: MapOptions) -> None:
     for name, value in {"errors": errors, **options}.items():
         if name in _CHECKS and not _CHECKS[name][1](value):
             raise ValueError(f"{name} must be {_CHECKS[name][0]}, not {value!r:.60}")
+    sizes = {name: options.get(name) for name in ("timeout", "cpu", "memory", "gpu")}
+    for name, size in {**(options.get("resources") or {}), **sizes}.items():
+        if is_by_item(size):
+            raise ValueError(f"{name} cannot be a placeholder: these items have no named inputs")
     if options.get("gpus") and not is_local(options):
         raise ValueError("gpus names this machine's devices: give gpu=N to ask an executor for some")
     retry_test(options.get("retry_on"))

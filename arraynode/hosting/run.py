@@ -143,6 +143,7 @@ class Run:
         this map read, the items that read it run again too.
         `changes` are `command`, fields of the spec such as `retries` and `timeout_seconds`, or, for pods,
         `image`, `env`, `resources`, `cpu`, `memory` and `gpu`. A local run folder takes `env` too.
+        A size may be a placeholder, such as `memory="{{big}}"`.
         No type may change. A suspension is lifted.
         """
         self._place.check_commands()

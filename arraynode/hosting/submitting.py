@@ -25,6 +25,7 @@ from arraynode.hosting.stores import submitted
 from arraynode.hosting.stores.store import Conflict, SavedMap, read_patiently, update
 from arraynode.hosting.stores.submitted import ELSEWHERE, EXECUTOR, FIXED, OTHER_ITEMS
 from arraynode.storage.arrivals.stream import check_replay
+from arraynode.storage.inputs.sizes import sizes_in
 from arraynode.storage.inputs.staging import given_table, task_and_prefix
 from arraynode.storage.prefix.owner import OWNER, REFUSED
 from arraynode.storage.prefix.statuses import PrefixStatus, latest_status
@@ -47,6 +48,7 @@ class Submit:
         loop.executors.named(name).traits.check(spec)
         if spec.task:
             check_reduced(spec.task)
+            sizes_in(spec)
         # A copy, as the caller may go on to change its lists.
         stored = spec.to_dict()
         places = {each: _absolute(getattr(spec, each)) for each in ("output_prefix", "cache")}

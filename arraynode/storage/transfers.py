@@ -12,11 +12,13 @@ from attrs import define, evolve, field
 from arraynode.background import InBackground, in_background
 from arraynode.core.intake import Intake
 from arraynode.core.phases import MapPhase
+from arraynode.core.sizes import ItemSizes
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Transfer
 from arraynode.storage.arrivals.intake import Arrivals
 from arraynode.storage.arrivals.stream import RowStream
+from arraynode.storage.inputs.sizes import SizeReader
 from arraynode.storage.inputs.staging import (
     OtherRun,
     copy_mended_files,
@@ -71,6 +73,7 @@ class Transfers:
     _look_up: LookUp | None = field(init=False, default=None)
     _keeper: Keeper | None = field(init=False, default=None)
     _arrivals: Arrivals | None = field(init=False, default=None)
+    _sizes: SizeReader | None = field(init=False, default=None)
     _staging_fence: Fence = field(init=False, factory=Fence)
     _stopping_since: float | None = field(init=False, default=None)
     _in_flight: "set[Future[Any]]" = field(init=False, factory=set)
@@ -106,7 +109,14 @@ class Transfers:
             found = work.once(partial(self._transfer, spec, status, self._scan), now)
         if found is None:
             return Transfer(error=work.error, waiting=work.waiting, claim=self._claim)
+        if self._sizes and spec.size_placeholders and status.phase is MapPhase.RUNNING:
+            return Transfer(error=self._sizes.work.error, claim=self._claim)
         return Transfer(finished=True, placed=found.placed, hits=found.hits, claim=self._claim)
+
+    def sizes(self, spec: ArraySpec, status: Status, now: float, worker_seconds: float) -> ItemSizes | str:
+        """Return what the items ask for, or while that is being read, why storage is waited for."""
+        self._sizes = self._sizes or SizeReader(self._waking(spec.uid), worker_seconds)
+        return self._sizes.advance(spec, status, now) or self._sizes.work.waiting
 
     def intake(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool = False) -> Intake:
         """Start the work that brings an open or chained map its items, and say which have come."""

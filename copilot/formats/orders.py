@@ -6,10 +6,10 @@ report before. So a worker's orders and its latest report are enough to tell whi
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
-from attrs import asdict, fields, frozen
+from attrs import asdict, field, fields, frozen
 
 from copilot import storage
 from copilot.formats import layout
@@ -17,7 +17,8 @@ from copilot.formats.attempts import NO_ATTEMPTS, Attempts
 from copilot.formats.documents import compact_json, is_altered, parse_document, with_checksum
 from copilot.formats.entries import Entry, read_entries
 
-VERSION = 1
+VERSION = 2
+"""Only orders with sizes by item have this version, since an earlier release's workers may still run."""
 SHARED_A_KILL = "a program in its job was killed for memory"
 """The cause of an attempt that was stopped as a suspect. Its next attempt runs alone."""
 OUT_OF_TIME = "its job's time ran out"
@@ -43,7 +44,9 @@ class Orders:
     """The job was made for one attempt, which needs more memory or time than a worker can promise."""
     interval_seconds: float = 1.0
     """The time between the worker's looks at its orders, and between its reports."""
-    timeout_seconds: float | None = None
+    slot_size: Mapping[str, float] = field(factory=dict)
+    """What the job has for each slot, of the sizes that go by item. Only a later host reads this."""
+    timeout_seconds: float | str | None = None
     starts_per_second: float | None = None
 
     def encode(self) -> bytes:
@@ -87,11 +90,15 @@ def _encode(message: Orders | WorkerReport) -> bytes:
     values |= {name: value.runs() for name, value in values.items() if isinstance(value, Attempts)}
     if isinstance(message, WorkerReport):
         values["entries"] = len(message.entries)
-    return with_checksum(compact_json({"version": VERSION, **values})).encode() + b"\n"
+    version = VERSION if values.get("slot_size") or isinstance(values.get("timeout_seconds"), str) else 1
+    if version == 1:
+        values.pop("slot_size", None)
+    return with_checksum(compact_json({"version": version, **values})).encode() + b"\n"
 
 
 def _decode(cls: type[_T], data: bytes, what: str, **attached: tuple[Entry, ...]) -> _T:
-    document = parse_document(data, what, VERSION)
+    document = parse_document(data, what, VERSION, oldest=1)
+    document.setdefault("slot_size", {})
     is_whole = all(document.get(name) == len(each) for name, each in attached.items())
     if "checksum" not in document or is_altered(data, document) or not is_whole:
         raise ValueError(f"{what} is damaged: its checksum differs")

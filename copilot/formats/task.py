@@ -6,8 +6,10 @@ from typing import Self
 from attrs import asdict, frozen
 
 from copilot.formats.documents import compact_json, parse_document
+from copilot.formats.sizes import stored_limit
 
-VERSION = 2
+VERSION = 3
+"""Only a file whose timeout is a placeholder has this version, so that older copilots read the others."""
 
 
 @frozen
@@ -17,14 +19,15 @@ class TaskFile:
     uid: str
     command: Sequence[str]
     outputs: Mapping[str, str]
-    timeout_seconds: float | None = None
+    timeout_seconds: float | str | None = None
     function: str | None = None
     """The digest of the function that takes the place of `command`."""
 
     def encode(self) -> str:
-        limit = self.timeout_seconds and float(self.timeout_seconds)
+        limit = stored_limit(self.timeout_seconds)
+        version = VERSION if isinstance(limit, str) else 2
         return compact_json(
-            {"version": VERSION, **asdict(self), "outputs": dict(self.outputs), "timeout_seconds": limit}
+            {"version": version, **asdict(self), "outputs": dict(self.outputs), "timeout_seconds": limit}
         )
 
     @classmethod
@@ -34,7 +37,7 @@ class TaskFile:
                 "uid": str(uid),
                 "command": list(command),
                 "outputs": dict(outputs),
-                "timeout_seconds": int() | float() | None as timeout_seconds,
+                "timeout_seconds": int() | float() | str() | None as timeout_seconds,
                 "function": str() | None as function,
             } if all(isinstance(word, str) for word in command):
                 return cls(uid, tuple(command), outputs, timeout_seconds, function)

@@ -74,11 +74,12 @@ class AttemptRun:
             with blame(failures.of_upload):
                 self._place.wipe(self._index, self._number)
         execution.clear_folders()
+        self._control.row = self._steps.row(self._index, read_up_to)
         if self._steps.function:
             self._call = call = FunctionCall(
                 self._place, execution, self._control, self._steps, self._index, self._number
             )
-            call.prepare(self._steps.row(self._index, read_up_to))
+            call.prepare(self._control.row)
             execution.checkpoint.restore()
             return call.run
         argv = self._steps.prepare(

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import select
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from copilot import storage
+from copilot.formats.sizes import filled, seconds_in
 from copilot.limits.backoff import backoff_seconds
 from copilot.limits.capacity import is_shortage
 
@@ -30,6 +31,8 @@ class JobControl:
     def __init__(self) -> None:
         self.is_stopped = self.is_abandoned = False
         self.slot: int | None = None
+        self.row: Mapping[str, Any] = {}
+        """The inputs of the attempt that runs."""
         self.wake_reader, writer = os.pipe()
         """Can be read after `wake`. Whoever polls this descriptor then calls `clear_wake`."""
         os.set_blocking(writer, False)
@@ -60,7 +63,17 @@ class JobControl:
         self._wake_writer.close()
         os.close(self.wake_reader)
 
+    def timeout(self) -> float | str | None:
+        """The map's timeout, which may be a placeholder."""
+        return None
+
     def timeout_seconds(self) -> float | None:
+        """The limit of the attempt that runs."""
+        if not isinstance(limit := self.timeout(), str):
+            return limit
+        # The host has checked each row, unless the timeout changed under an attempt that was running.
+        with contextlib.suppress(ValueError):
+            return seconds_in(filled(limit, self.row))
         return None
 
     def await_start(self) -> None:

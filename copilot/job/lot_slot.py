@@ -155,7 +155,7 @@ class LotRun(JobControl):
         write_all(self._log, entry.encode())
         self.show(entry)
 
-    def timeout_seconds(self) -> float | None:
+    def timeout(self) -> float | str | None:
         return self.place.rules.timeout_seconds
 
     def await_start(self) -> None:

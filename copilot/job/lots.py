@@ -40,7 +40,7 @@ class SiteRules(NamedTuple):
     """What may change while a map's lots run."""
 
     key: int
-    timeout_seconds: float | None
+    timeout_seconds: float | str | None
     is_paced: bool
     """Each start must be allowed by the host."""
     may_start: bool

@@ -82,7 +82,7 @@ class _ScriptJob(JobControl):
             signal.alarm(round(_STOP_SECONDS))
         self.stop()
 
-    def timeout_seconds(self) -> float | None:
+    def timeout(self) -> float | str | None:
         return self._task.timeout_seconds if self._task else None
 
     def await_start(self) -> None:

@@ -53,7 +53,7 @@ class BatchControl(JobControl):
         self._pod, self._kills_at_start = pod, 0
         self._outage_began, self._furthest = 0.0, 0
 
-    def timeout_seconds(self) -> float | None:
+    def timeout(self) -> float | str | None:
         return self._pod.plan.timeout_seconds
 
     def await_start(self) -> None:

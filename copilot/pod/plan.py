@@ -7,7 +7,8 @@ from attrs import asdict, field, frozen
 from copilot.formats.documents import compact_json, parse_document
 from copilot.pod.plan_v1 import fields_in_environment
 
-VERSION = 4
+VERSION = 5
+"""Only a plan whose timeout is a placeholder has this version, so that older images read the others."""
 SHARED_FOLDER = "/arraynode"
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
@@ -34,7 +35,7 @@ class PodPlan:
     """The map's uid, with which the copilot signs its records."""
     follows_success: bool = False
     """Whether an item of the map has succeeded, so that a login that is refused is waited for."""
-    timeout_seconds: float | None = None
+    timeout_seconds: float | str | None = None
     """How long each attempt's command may run."""
     storage_seconds: float = 600
     """How long storage may stay out of reach."""
@@ -53,7 +54,8 @@ class PodPlan:
     """The version that this plan was read from."""
 
     def encode(self) -> str:
-        return compact_json(asdict(self, filter=lambda _, value: value is not None) | {"version": VERSION})
+        version = VERSION if isinstance(self.timeout_seconds, str) else 4
+        return compact_json(asdict(self, filter=lambda _, value: value is not None) | {"version": version})
 
 
 def decode_plan(text: str) -> PodPlan:

@@ -79,7 +79,7 @@ class Slot(JobControl):
                 if floor.shift.is_stopped:
                     floor.ask_for_report()
 
-    def timeout_seconds(self) -> float | None:
+    def timeout(self) -> float | str | None:
         return self._floor.shift.orders.timeout_seconds
 
     def await_start(self) -> None:

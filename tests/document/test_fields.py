@@ -188,7 +188,7 @@ def test_a_cache_must_be_under_an_allowed_prefix():
 
 def test_max_memory_caps_the_doublings():
     doc = parse_spec(BASE | {"resources": {"memory": "64Mi"}, "maxMemory": "200Mi"})
-    assert resolve(doc, name="m", uid="m")[0].pod.memory_steps == ("128Mi", "200Mi")
+    assert resolve(doc, name="m", uid="m")[0].pod.memory_steps() == ("128Mi", "200Mi")
 
 
 def test_a_controller_that_finds_the_state_too_new_is_named():

@@ -7,6 +7,7 @@ from attrs import field, frozen
 
 from arraynode.core.jobs import Job
 from arraynode.core.pod import PodOptions
+from arraynode.core.sizes import NO_SIZE, Size
 from arraynode.core.spec import ArraySpec
 from arraynode.core.task import Task
 from arraynode.executors.kubernetes.log_marks import add_marks
@@ -69,7 +70,11 @@ def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, A
 
     Raises ValueError as `check` does, or if this item's values cannot be given to the task.
     """
-    task, options, pod = _task(spec), spec.pod or PodOptions(), _users_pod(spec, job.memory_doublings)
+    task, options, pod = (
+        _task(spec),
+        spec.pod or PodOptions(),
+        _users_pod(spec, job.memory_doublings, job.size),
+    )
     index, number = map(str, job.key)
     variables = {"ARRAYNODE_INDEX": index, "ARRAYNODE_ATTEMPT": number, "FLYTE_K8S_ARRAY_INDEX": index}
     pod.annotations[_CONTAINERS_ANNOTATION] = " ".join(each["name"] for each in pod.users_containers)
@@ -132,7 +137,7 @@ def _task(spec: ArraySpec) -> Task:
     return spec.task
 
 
-def _users_pod(spec: ArraySpec, memory_doublings: int = 0) -> Template:
+def _users_pod(spec: ArraySpec, memory_doublings: int = 0, size: Size = NO_SIZE) -> Template:
     """Return the map's template with its options applied."""
     options = spec.pod or PodOptions()
     pod = read_template(options.template)
@@ -143,7 +148,7 @@ def _users_pod(spec: ArraySpec, memory_doublings: int = 0) -> Template:
     for secret in options.secrets:
         add_secret(pod.task, secret)
     set_variables(pod.task, options.env)
-    set_resources(pod.task, options.resources_after(memory_doublings))
+    set_resources(pod.task, options.resources_after(memory_doublings, size))
     return pod
 
 

@@ -17,6 +17,7 @@ from arraynode.executors.kubernetes.names import TIMEOUT_ANNOTATION, identify
 from arraynode.executors.kubernetes.template import COPILOT_CONTAINERS
 from arraynode.kube.client import Object, pods_path
 from copilot.formats.records import Span
+from copilot.formats.sizes import is_by_item
 from copilot.job.failures import STILL_WRITING
 from copilot.pod.plan import SHARED_CAUSE, TIMED_OUT, TRANSFER_FAILED, UNREADABLE_PLAN
 
@@ -185,11 +186,12 @@ class _View:
             signs.append(Lost(since, name, f"is on node {node}, which does not answer"))
         return min(signs, default=None)
 
-    def timeout_seconds(self) -> float:
+    def timeout_seconds(self) -> float | None:
         """How long the pod's copilot lets each command run. That is for ever if no copilot keeps the time."""
+        limit = (self.metadata.get("annotations") or {}).get(TIMEOUT_ANNOTATION, "")
         try:
-            return float((self.metadata.get("annotations") or {})[TIMEOUT_ANNOTATION])
-        except (KeyError, ValueError):
+            return None if is_by_item(limit) else float(limit)
+        except ValueError:
             return math.inf
 
     def log_container(self) -> str:

@@ -14,6 +14,7 @@ from arraynode.core.assignment import Assignment, Shape
 from arraynode.core.follow import NO_START
 from arraynode.core.jobs import Attempt, Job, JobReport, Observation, Outcome, Stage, Verdict
 from arraynode.core.rate import per_second
+from arraynode.core.sizes import for_slots
 from arraynode.core.spec import ArraySpec
 from arraynode.executors.pool import crew
 from arraynode.executors.pool.blame import DAMAGED_REPORT, Blame
@@ -23,6 +24,7 @@ from arraynode.executors.pool.mailbox import Mailbox
 from arraynode.executors.table.table import JobTable
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
 from copilot.formats.orders import Orders, WorkerReport
+from copilot.formats.sizes import stored_limit
 from copilot.limits.backoff import backoff_seconds
 
 _RESEND_INTERVALS = 50
@@ -189,7 +191,7 @@ class MapPool:
                     self._hires_from = now + backoff_seconds(self._failed_starts)
 
     def _dismiss(self) -> None:
-        """Send away the workers that are too many or have other slots, or whose place one item needs."""
+        """Send away the workers that are too many or of another size, or whose place one item needs."""
         ledger, assignment = self.ledger, self.ledger.assignment
         for worker in self.workers.values():
             if worker.sole and not worker.orders.number:
@@ -204,6 +206,7 @@ class MapPool:
         open_ones.sort(key=lambda worker: (len(worker.holds), bool(worker.report)), reverse=True)
         slots = self.spec.slots or 1
         outdated = [each for each in open_ones[:wanted] if each.report and each.report.slots != slots]
+        outdated += [each for each in open_ones[:wanted] if each.orders.slot_size != assignment.slot_size]
         for worker in open_ones[wanted:] + outdated:
             if not worker.orders.number:
                 # It was never handed anything, so nobody need wait for it.
@@ -229,7 +232,10 @@ class MapPool:
     def _shapes(self) -> dict[Attempt, Shape]:
         """Return the waiting attempts that need a job of their own."""
         waiting, shapes = self.ledger.waiting, self.ledger.assignment.shapes
-        found = dict.fromkeys(self._blame.long_items_among(waiting), Shape(self.spec.interruptible, 0))
+        spot, size_of = self.spec.interruptible, self.ledger.assignment.size_of
+        found = {
+            each: Shape(spot, 0, size_of([each.index])) for each in self._blame.long_items_among(waiting)
+        }
         return found | {each: shape for each, shape in shapes.items() if each in waiting}
 
     def _deal(self) -> None:
@@ -259,6 +265,7 @@ class MapPool:
             keep=keep,
             is_last=is_last,
             is_for_one=worker.orders.is_for_one,
+            slot_size=worker.orders.slot_size,
         )
         worker.orders, worker.alone = self._on_present_terms(orders), worker.alone | orders.alone
 
@@ -271,7 +278,7 @@ class MapPool:
             interval_seconds=crew.interval_seconds(
                 self.ledger.assignment.workers, is_on_disk=self.mailbox.is_on_disk
             ),
-            timeout_seconds=float(spec.timeout_seconds) if spec.timeout_seconds else None,
+            timeout_seconds=stored_limit(spec.timeout_seconds),
             starts_per_second=per_second(spec.rate) / workers if spec.rate else None,
         )
 
@@ -296,16 +303,19 @@ class MapPool:
         wanted += [None] * min(math.ceil(demand / (spec.slots or 1)) - len(open_ones), room)
         if not (wanted := wanted[: max(room, 0)]):
             return
-        hired = {}
+        hired, usual = {}, Shape(spec.interruptible, 0, for_slots(assignment.slot_size, spec.slots))
         for number, sole in zip(self.mailbox.new_numbers(len(wanted)), wanted, strict=True):
-            spot, doublings = shapes[sole] if sole else Shape(spec.interruptible, 0)
+            spot, doublings, size = shapes[sole] if sole else usual
             job = evolve(
                 _job_of(number),
                 spot=spot and not self._avoids_spot,
                 memory_doublings=doublings,
+                size=size,
+                is_for_one=bool(sole),
                 follows_success=assignment.follows_success,
             )
-            orders = self._on_present_terms(Orders(uid=spec.uid, is_for_one=bool(sole)))
+            slot_size = {} if sole else assignment.slot_size
+            orders = self._on_present_terms(Orders(uid=spec.uid, is_for_one=bool(sole), slot_size=slot_size))
             # If storage fails, the next turn withdraws whichever of these orders were stored.
             hired[number] = self.workers[number] = HiredWorker(job, orders, sole=sole, tenure=Tenure.CHARGED)
         self.mailbox.send({number: worker.orders for number, worker in hired.items()})

@@ -30,6 +30,7 @@ from arraynode.executors.slurm.options import Option
 from arraynode.executors.slurm.queue import ArrayTask
 from arraynode.executors.slurm.sbatch import Sbatch
 from arraynode.executors.slurm.site import Site
+from arraynode.executors.slurm.time_limit import WORKER_SECONDS
 
 MAX_BATCH = 10_000
 _MAX_ATTEMPTS_IN_SCRIPT = 50_000
@@ -43,7 +44,7 @@ class SlurmBackend(Backend):
     """Between two runs of squeue, a poll is answered from the last, with what was submitted since."""
 
     def __init__(self, options: Sequence[Option], cwd: str, interval_seconds: float) -> None:
-        self.traits = Traits(name="slurm", cwd=cwd, env={}, adds_pod_env=True)
+        self.traits = Traits(name="slurm", cwd=cwd, env={}, adds_pod_env=True, worker_seconds=WORKER_SECONDS)
         self.poll_seconds = min(interval_seconds, 0.5)
         self._options, self._interval_seconds = options, interval_seconds
         self._commands = Commands(dict(options).get("clusters") or "")
@@ -92,6 +93,8 @@ class SlurmBackend(Backend):
                     refusal, self._next_read = _fatal(unreadable), 0
             # Raising would also end the jobs that have been submitted.
             self._refused |= {job.name: refusal for job in left if refusal}
+            if refusal and refusal.verdict is not Verdict.FATAL:
+                refusal = None  # Slurm may well take jobs of another size.
 
     def _submit_array(self, jobs: Sequence[Submission]) -> int:
         """Submit the first few of the jobs, and return how many."""
@@ -198,7 +201,7 @@ class SlurmBackend(Backend):
     def _explain(self, job: Submission, task: ArrayTask) -> None:
         """Raise JobFailed for the endings that cannot be told from the queue alone."""
         has_one_item = len(job.job.indexes) == 1 and not job.job.is_worker
-        if task.state == "TIMEOUT" and has_one_item and not job.spec.timeout_seconds:
+        if task.state == "TIMEOUT" and has_one_item and not job.timeout_seconds:
             # No other item has used up its time, so another try would fare the same.
             raise JobFailed(Verdict.USER, queue.TIME_LIMIT.cause, f"Slurm ended job {task.id}.")
         unseen = {

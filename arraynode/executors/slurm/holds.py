@@ -48,7 +48,7 @@ class Holds:
             return Verdict.STOPPED if never_lifts or is_too_long or may_be_too_long else None
         job, minutes = self.submitted[name]
         # Where a wait might help too, the job keeps the time that one item may take.
-        least = 0 if is_too_long else time_limit.minutes_for(1, job.spec.timeout_seconds or 0)
+        least = 0 if is_too_long else time_limit.minutes_for(1, job.timeout_seconds or 0)
         if (is_too_long or may_be_too_long) and minutes > least:
             self.shorten(job, max(time_limit.shorter_than(minutes), least))
             return Verdict.STOPPED
@@ -56,8 +56,10 @@ class Holds:
 
 
 def verdict_of_refusal(job: Submission) -> Verdict:
-    """A job with doubled memory asks for more than the map's other jobs, so it fails alone."""
-    return Verdict.PERMANENT if job.job.memory_doublings else Verdict.FATAL
+    """A job with doubled memory or one item's own resources is unlike the others, so it fails alone."""
+    is_for_one = job.job.is_for_one if job.job.is_worker else len(job.job.indexes) == 1
+    has_own_size = is_for_one and job.spec.pod and job.spec.pod.placeholders
+    return Verdict.PERMANENT if job.job.memory_doublings or has_own_size else Verdict.FATAL
 
 
 def _map_id(job: Submission) -> str:

@@ -52,9 +52,10 @@ def task_number(first: Submission, job: Submission) -> int:
     return (job.job.key.index - first.job.key.index) // first.spec.batch_size
 
 
-def array_kind(job: Submission) -> tuple[int, int, int]:
+def array_kind(job: Submission) -> tuple[object, ...]:
     """Jobs that agree in this can share an array. Those that need more memory sort later."""
-    return job.job.memory_doublings, job.job.key.number, job.job.key.index % job.spec.batch_size
+    size = (resource_options(job), math.ceil((job.timeout_seconds or 0) / 60)) if job.job.size else ()
+    return job.job.memory_doublings, size, job.job.key.number, job.job.key.index % job.spec.batch_size
 
 
 def array_name(first: Submission) -> str:
@@ -68,7 +69,7 @@ def job_name(array: re.Match[str], task: int) -> str:
 
 def wanted_minutes(jobs: Sequence[Submission], options: Sequence[Option]) -> int:
     """The time limit that the map's timeout calls for, unless the user has given sbatch one."""
-    if not (timeout := jobs[0].spec.timeout_seconds) or "time" in dict(options):
+    if not (timeout := max(job.timeout_seconds or 0 for job in jobs)) or "time" in dict(options):
         return time_limit.NO_LIMIT_OF_OURS
     if jobs[0].job.is_worker:
         return time_limit.minutes_for_worker(timeout)

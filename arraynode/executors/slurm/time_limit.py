@@ -13,6 +13,8 @@ _ROUND_MINUTES = (
 )
 """Slurm names the limit that a job is over, but not its value. Sites choose round values."""
 
+WORKER_SECONDS = (60 * _HOUR - _SPARE_SECONDS) // _ITEMS_A_WORKER - _SPARE_SECONDS_AN_ITEM
+"""The longest timeout for which a worker asks for no more than its least time."""
 NO_LIMIT_OF_OURS = 0
 YEAR_MINUTES = 365 * _DAY
 

@@ -213,7 +213,7 @@ class TrackedJob:
             return JobReport(state.stage, self.since, outcomes=outcomes, waiting=state.waiting)
         current, since = self._current(state)
         # Only the job can tell its task's time from a transfer's, so the node's clock yields to it.
-        if (limit := self.map.spec.timeout_seconds) and (state.timeout_seconds or limit) <= limit:
+        if (limit := self.map.spec.timeout_seconds) and _keeps_time(state, limit):
             since = math.inf
         return JobReport(Stage.RUNNING, since, current, outcomes, state.waiting)
 
@@ -294,6 +294,12 @@ class TrackedMap:
         self.fatal.discard(key)
         job.drop_log()
         return self.reports.pop(key, None) is not None
+
+
+def _keeps_time(state: JobState, limit: float | str) -> bool:
+    """Whether the job ends its task in time. One that keeps any limit has read a placeholder's too."""
+    own = state.timeout_seconds or 0
+    return own < math.inf if isinstance(limit, str) else own <= limit
 
 
 def _put(texts: dict[Attempt, str], key: Attempt, text: str) -> bool:

@@ -34,10 +34,8 @@ class TaskSources:
     def begin_call(self, arguments: dict[str, Any], variables: Mapping[str, str]) -> None:
         """The host stamps the inputs whose type is a file or a folder, and text inputs that name a file."""
         if self._watcher:
-            types = self._shape.inputs
-            typed = [
-                each for name, each in arguments.items() if "file" in types[name] or "dir" in types[name]
-            ]
+            paths = [name for name, kind in self._shape.inputs.items() if "file" in kind or "dir" in kind]
+            typed = [each for name, each in arguments.items() if name in paths]
             texts = [each for each in arguments.values() if isinstance(each, str) and os.path.isfile(each)]
             ours = variables["ARRAYNODE_OUTPUTS"], variables["ARRAYNODE_CHECKPOINT"]
             self._watcher.begin_call(list(arguments.values()), [*ours, *map(str, paths_in(typed)), *texts])

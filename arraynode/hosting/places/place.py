@@ -15,6 +15,7 @@ from arraynode.core.task import Task
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.record import Launch, RunSettings
 from arraynode.hosting.stores.store import LOOK_SECONDS, SavedMap, Store, read_existing, read_status
+from arraynode.storage.inputs.sizes import check_stored_sizes
 from arraynode.storage.inputs.staging import task_and_prefix
 from arraynode.storage.prefix.owner import own_table
 from arraynode.storage.prefix.statuses import read_latest_status
@@ -131,6 +132,8 @@ class Place:
 
     def changed(self, saved: SavedMap, changes: dict[str, Any], *, is_retry: bool = False) -> SavedMap:
         spec, settings = saved.settings.changed(saved.spec, saved.status.generation, **changes)
+        if saved.status.has_begun and spec.size_placeholders.items() - saved.spec.size_placeholders.items():
+            check_stored_sizes(spec, saved.status.size)
         return evolve(saved, spec=spec, settings=settings)
 
     def recent_rate(self, status: Status) -> float | None:

@@ -52,7 +52,7 @@ class SlurmSettings(RunSettings):
     def preview(self, spec: ArraySpec, items: Items) -> Iterator[str]:
         with self.open(spec) as executor:
             if spec.size:
-                yield executor.script(spec)
+                yield executor.script(spec, rows=items.rows())
 
     def whereabouts(self, spec: ArraySpec) -> list[str]:
         return [

@@ -8,6 +8,7 @@ from attrs import frozen
 from arraynode.core.intake import Intake
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.selection import Selection
+from arraynode.core.sizes import size_of
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.core.upstream import Outputs
@@ -117,6 +118,8 @@ class Chain:
                     if each.name not in found:
                         raise ValueError(f"its upstream has no output {each.name!r}")
                     row[name] = map_files(checked(found[each.name], types[name]), types[name], full_path)
+                if placeholders := self._spec.size_placeholders:
+                    size_of(placeholders, {**task.constants, **row})
             except ValueError as error:
                 raise ValueError(f"item {index}: {error}") from None
             yield row

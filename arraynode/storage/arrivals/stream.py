@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 from arraynode.background import InBackground
 from arraynode.core.intake import Intake
+from arraynode.core.sizes import size_of
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
 from arraynode.items.source import Reading, RowSource, row_checker
@@ -40,6 +42,8 @@ class RowStream:
     ) -> None:
         self._background, self._wake = background, wake
         self._check = row_checker(task_and_prefix(spec)[0], cwd)
+        self._size_placeholders = spec.size_placeholders
+        self._constants = task_and_prefix(spec)[0].constants
         self._storing = RepeatedWork(submit)
         self._reader: Future[None] | None = None
         self._items: object = None
@@ -51,6 +55,7 @@ class RowStream:
 
     def advance(self, spec: ArraySpec, status: Status, writer: RowWriter, now: float) -> Intake:
         source, storing = self._source_of(spec), self._storing
+        self._size_placeholders = spec.size_placeholders
         reading, is_given_up = source.reading, source.is_given_up
         if storing.begin((status.generation, reading)):
             self._reader = None
@@ -77,6 +82,12 @@ class RowStream:
             return Intake(size=reading.stored, error=_ended_early(reading.stored, found))
         return Intake(size=max(reading.stored, found if error else 0), ended=ended, error=error)
 
+    def _checked(self, row: object) -> dict[str, Any]:
+        values = self._check(row)
+        if placeholders := self._size_placeholders:
+            size_of(placeholders, {**self._constants, **values})
+        return values
+
     def _source_of(self, spec: ArraySpec) -> RowSource:
         if spec.items is not None and spec.items is not self._items:
             self.pause()
@@ -91,7 +102,7 @@ class RowStream:
             reading.limit = limit
         reading.on_news = self._wake
         if reading.can_read and (self._reader is None or self._reader.done()):
-            self._reader = self._background(partial(reading.read, self._check))
+            self._reader = self._background(partial(reading.read, self._checked))
             self._reader.add_done_callback(lambda _: reading.on_news())
 
 

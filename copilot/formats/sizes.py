@@ -1,0 +1,52 @@
+"""A size that each item takes from one of its inputs, such as `{{mem}}` or `{{mem}}Gi`."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, TypeGuard
+
+from copilot.formats.values import parse_duration
+
+PLACEHOLDER = r"\{\{ *(?:inputs\.)?([^{}. ](?:[^{}.]*[^{}. ])?) *\}\}([A-Za-z]*)"
+"""The name of the input, and the unit that follows each value. The CRD has this pattern too."""
+
+_PLACEHOLDER = re.compile(PLACEHOLDER)
+
+
+def is_by_item(size: object) -> TypeGuard[str]:
+    """Whether the size is meant as a placeholder. `input_of` says whether it is a right one."""
+    return isinstance(size, str) and "{{" in size
+
+
+def input_of(placeholder: str) -> str:
+    return _parts(placeholder)[1]
+
+
+def filled(placeholder: str, row: Mapping[str, Any]) -> str:
+    """Return the item's size as it would be written in a flag."""
+    name, unit = _parts(placeholder).groups()
+    return ("" if row.get(name) is None else str(row[name]).strip()) + unit
+
+
+def seconds_in(text: str) -> float:
+    """Return the seconds of a time limit. Those of `off` are infinite."""
+    if text.strip().lower() == "off":
+        return math.inf
+    with suppress(ValueError):
+        if (seconds := parse_duration(text)) > 0:
+            return seconds
+    raise ValueError(f"takes a time above 0, such as 30s or 1h30m, or off, not {text!r:.60}")
+
+
+def stored_limit(limit: float | str | None) -> float | str | None:
+    """Return a spec's timeout as JSON can hold it, which a fraction is not."""
+    return float(limit) if limit and not isinstance(limit, str) else limit
+
+
+def _parts(placeholder: str) -> re.Match[str]:
+    if not (parts := _PLACEHOLDER.fullmatch(placeholder)):
+        raise ValueError(
+            f"{placeholder!r:.60} is no size: give one placeholder, and at most a unit, as in {{{{mem}}}}Gi"
+        )
+    return parts
