@@ -10,6 +10,7 @@ MAX_AMOUNT = 1 << 60
 _SCALES = {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)} | {
     prefix: Decimal(1000) ** power for power, prefix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)
 }
+_WHOLE = re.compile(r"[0-9]+(\.0*)?")
 _LEAST_MEMORY_BYTES = 1_000_000
 
 
@@ -21,12 +22,12 @@ def number_in(quantity: str) -> Decimal:
 
 def amount_in(resource: str, text: str) -> float:
     """Return the bytes, CPUs or devices. Raises ValueError with words that follow the resource's name."""
+    if resource.endswith("/gpu") and not _WHOLE.fullmatch(text):
+        raise ValueError(f"must be a whole number, not {text!r:.60}")
     if not (QUANTITY.fullmatch(text) and (amount := number_in(text)) <= MAX_AMOUNT):
         raise ValueError(f"must be a quantity, such as 2, 500m or 256Mi, not {text!r:.60}")
     if resource == "memory" and amount < _LEAST_MEMORY_BYTES:
         raise ValueError(f"of {text!r:.60} is under a megabyte: give a unit, such as M, Mi, G or Gi")
-    if "/" in resource and amount % 1:
-        raise ValueError(f"must be a whole number, not {text!r:.60}")
     return math.ceil(amount * 1000) / 1000 if resource == "cpu" else math.ceil(amount)
 
 

@@ -33,6 +33,12 @@ def test_it_is_there_before_the_map_runs_and_is_as_the_sample(tmp_path):
     assert TaskFile.decode(SAMPLE.read_bytes(), "") == TaskFile("sample", DOUBLE.command, DOUBLE.outputs, 30)
 
 
+def test_version_3_may_take_the_timeout_from_an_input():
+    data = (SAMPLE.parents[1] / "v3/task.json").read_bytes()
+    assert (task := TaskFile.decode(data, "")) == TaskFile("sample", DOUBLE.command, DOUBLE.outputs, "{{x}}m")
+    assert f"{task.encode()}\n".encode() == data
+
+
 def test_version_1_names_no_function():
     data = (SAMPLE.parents[1] / "v1/task.json").read_bytes()
     assert TaskFile.decode(data, "") == TaskFile("sample", DOUBLE.command, DOUBLE.outputs, 30, function=None)

@@ -2,15 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from arraynode.core.spec import Rows
 from arraynode.executors import ArraySpec, Attempt, BackendExecutor, Job, Submission
 from arraynode.executors.slurm.backend import SlurmBackend
 from arraynode.executors.slurm.options import users_options
 from arraynode.executors.slurm.script import script_of, wanted_minutes
-from arraynode.storage.inputs.sizes import with_size
 
 
 class SlurmExecutor(BackendExecutor):
@@ -41,17 +39,18 @@ class SlurmExecutor(BackendExecutor):
         self._slurm.record_lag_seconds = _seconds("record_lag_seconds", record_lag_seconds, 90)
         super().__init__(self._slurm, on_change=on_change)
 
-    def script(self, spec: ArraySpec, index: int = 0, rows: Rows | None = None) -> str:
+    def script(self, spec: ArraySpec, index: int = 0, size: Mapping[str, float] = {}) -> str:
         """The script of a first job that begins with that item, or of that worker. Slurm is not asked.
 
-        Sizes that go by item are read from `rows`, or else from the spec's lists.
+        `size` is as in a `Job`. A placeholder that it has no amount for asks for nothing.
         """
         self.check(spec)
         end = (
             index + spec.batch_size if spec.open else max(index + 1, min(index + spec.batch_size, spec.size))
         )
-        job = Job(tuple(Attempt(each, 0) for each in range(index, end)), is_worker=spec.batch == "auto")
-        job = with_size(job, spec, rows, self.traits.worker_seconds)
+        job = Job(
+            tuple(Attempt(each, 0) for each in range(index, end)), is_worker=spec.batch == "auto", size=size
+        )
         submission = Submission(f"{self._slurm.map_ids(spec)[0]}-{index}-0", job, False, lambda: spec)
         minutes = wanted_minutes([submission], self._options)
         return script_of([submission], self._options, self.traits.cwd, minutes)

@@ -14,7 +14,7 @@ from arraynode.document.pod_template import read_pod_template
 from arraynode.executors import Traits
 from arraynode.hosting.settings.record import Description, RunSettings
 from arraynode.items.sources import Items
-from arraynode.storage.inputs.sizes import with_size
+from arraynode.storage.inputs.sizes import size_of_first_job
 from arraynode.storage.inputs.staging import task_and_prefix
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class PodSettings(RunSettings):
         defaults = manifest.Defaults(spot_tolerations=tolerations, spot_node_selector=self.spot_node_selector)
         manifest.check(spec, defaults)
         attempts = tuple(Attempt(index, 0) for index in range(min(spec.batch_size, spec.size)))
-        job = with_size(Job(attempts, spec.interruptible, is_worker=spec.batch == "auto"), spec, items.rows())
+        size = size_of_first_job(spec, items.rows())
+        job = Job(attempts, spec.interruptible, is_worker=spec.batch == "auto", size=size)
         constants = task_and_prefix(spec)[0].constants
         row = None if manifest.needs_copilot(spec) else {**constants, **next(items.rows())}
         yield to_yaml([manifest.build_pod(spec, job, defaults, row)])

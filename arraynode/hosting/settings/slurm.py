@@ -14,6 +14,7 @@ from arraynode.executors import Traits
 from arraynode.executors.slurm import RunnerJob, SlurmExecutor, cluster_of, users_options
 from arraynode.hosting.settings.record import RunSettings
 from arraynode.items.sources import Items
+from arraynode.storage.inputs.sizes import size_of_first_job
 
 
 @frozen(kw_only=True)
@@ -52,7 +53,8 @@ class SlurmSettings(RunSettings):
     def preview(self, spec: ArraySpec, items: Items) -> Iterator[str]:
         with self.open(spec) as executor:
             if spec.size:
-                yield executor.script(spec, rows=items.rows())
+                size = size_of_first_job(spec, items.rows(), executor.traits.worker_seconds)
+                yield executor.script(spec, size=size)
 
     def whereabouts(self, spec: ArraySpec) -> list[str]:
         return [

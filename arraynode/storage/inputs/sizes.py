@@ -5,12 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from attrs import evolve
-
 from arraynode.background import InBackground
-from arraynode.core.jobs import Job
 from arraynode.core.phases import MapPhase
-from arraynode.core.sizes import NO_SIZES, ItemSizes, for_slots
+from arraynode.core.sizes import NO_SIZES, ItemSizes, Size, for_slots
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
 from arraynode.storage.inputs.staging import task_and_prefix
@@ -30,11 +27,12 @@ def sizes_in(spec: ArraySpec, rows: Rows | None = None, worker_seconds: float = 
     return sizes
 
 
-def with_size(job: Job, spec: ArraySpec, rows: Rows | None, worker_seconds: float = math.inf) -> Job:
-    """For a preview: return the job with the size that a run over these rows would give it."""
-    if not (sizes := sizes_in(spec, rows, worker_seconds)).count:
-        return job
-    return evolve(job, size=for_slots(sizes.of_slot, spec.slots) if job.is_worker else sizes.of(job.indexes))
+def size_of_first_job(spec: ArraySpec, rows: Rows, worker_seconds: float = math.inf) -> Size:
+    """For a preview of a map that has items: the size of its first batch, or of its workers."""
+    sizes = sizes_in(spec, rows, worker_seconds)
+    if spec.batch == "auto":
+        return for_slots(sizes.of_slot, spec.slots)
+    return sizes.of(range(min(spec.batch_size, spec.size)))
 
 
 def check_stored_sizes(spec: ArraySpec, size: int) -> None:

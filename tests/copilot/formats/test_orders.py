@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from copilot.formats.attempts import Attempts
 from copilot.formats.entries import Entry
@@ -36,6 +37,13 @@ BOTH = pytest.mark.parametrize(("message", "name"), [(ORDERS, "orders-v1"), (REP
 def test_the_sample_opens_whole(message, name):
     assert type(message).decode((SAMPLES / name).read_bytes(), name) == message
     assert type(message).decode(message.encode(), name) == message
+
+
+def test_only_orders_with_sizes_by_item_are_closed_to_the_workers_of_an_earlier_release():
+    sized = evolve(ORDERS, slot_size={"memory": 4e9, "cpu": 0.5}, timeout_seconds="{{limit}}")
+    assert Orders.decode((SAMPLES / "orders-v2").read_bytes(), "") == sized
+    assert sized.encode() == (SAMPLES / "orders-v2").read_bytes()
+    assert ORDERS.encode() == (SAMPLES / "orders-v1").read_bytes()
 
 
 @BOTH

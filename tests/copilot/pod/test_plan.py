@@ -43,6 +43,11 @@ def test_a_plan_of_version_4_may_name_a_function():
     assert (plan.function, plan.command) == ("5e1f", [])
 
 
+def test_a_plan_of_version_5_may_take_the_timeout_from_an_input():
+    plan = decode_plan(text := (SAMPLES / "v5.json").read_text())
+    assert (plan.timeout_seconds, plan.encode()) == ("{{limit}}", text)
+
+
 @pytest.mark.cluster
 @pytest.mark.parametrize("first", ["wrapper", "copilot"])
 def test_a_pod_of_version_2_runs_with_todays_copilot(rig, monkeypatch, first):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from attrs import evolve
 
-from arraynode import ArraySpec, Host, MapPhase, Task
+from arraynode import ArraySpec, Host, MapPhase, PodOptions, Task
 from arraynode.executors import BackendExecutor
 from tests.waiting import until
 
@@ -91,6 +91,22 @@ def test_a_new_host_adopts_the_workers():
         assert host.submit(spec).wait(90).phase is MapPhase.SUCCEEDED
     items, workers = zip(*map(str.split, lines("ran")), strict=True)
     assert (sorted(items), len(set(workers))) == (list("012345"), 2)
+    for child in first.children:
+        child.wait(60)
+
+
+@pytest.mark.parametrize(("memory", "workers"), [("{{x}}Gi", 1), ("9Gi", 2)])
+def test_a_new_host_keeps_only_a_worker_of_the_size_that_it_wants(memory, workers):
+    script = "echo $PPID >> ran; until [ -e open ]; do sleep 0.1; done"
+    spec = spec_of(script, {"x": [1] * 8}, parallelism=1, pod=PodOptions(resources={"memory": "{{x}}Gi"}))
+    with BackendExecutor(first := Detached("jobs")) as executor, Host(executor, store="maps.db") as host:
+        host.submit(spec)
+        until(lambda: lines("ran"))
+    Path("open").touch()
+    spec = evolve(spec, pod=PodOptions(resources={"memory": memory}))
+    with BackendExecutor(Detached("jobs")) as executor, Host(executor, store="maps.db") as host:
+        assert host.submit(spec).wait(90).phase is MapPhase.SUCCEEDED
+    assert (len(lines("ran")), len(set(lines("ran")))) == (8, workers)
     for child in first.children:
         child.wait(60)
 
