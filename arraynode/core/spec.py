@@ -54,9 +54,8 @@ class Policy:
         None, "The share that must succeed, in place of minSuccesses.", minimum=0, maximum=1
     )
     keep_going: bool = setting(False, "Run the other items even when the map can no longer succeed.")
-    timeout_seconds: float | str | None = setting(
-        None, "End an attempt that runs longer. With {{NAME}}, that input gives each item's.", **ABOVE_ZERO
-    )
+    timeout_seconds: float | str | None = setting(None, "End an attempt that runs longer.", **ABOVE_ZERO)
+    """A placeholder, such as `{{limit}}` or `{{minutes}}m`, gives each item the time in that input."""
     interruptible: bool = setting(False, "The pods may run on spot nodes.")
     unschedulable_timeout_seconds: float | None = setting(
         SYSTEM_TIMEOUT_SECONDS, "How long to wait for a spot node; 0 is for ever.", **ABOVE_ZERO

@@ -126,10 +126,7 @@ class MapDocumentSpec(Policy):
         default=None, metadata=about("The image that has the command, unless podTemplate names it.")
     )
     resources: Mapping[str, ItemQuantity] = field(
-        factory=dict,
-        metadata=about(
-            "What each pod asks for, such as cpu or memory. With {{NAME}}, that input gives each item's."
-        ),
+        factory=dict, metadata=about("What each pod asks for, such as cpu, memory or nvidia.com/gpu.")
     )
     max_memory: Quantity | None = field(
         default=None, metadata=about("An item that is killed for memory gets double, up to this.")

@@ -7,8 +7,8 @@ from attrs import asdict, field, frozen
 from copilot.formats.documents import compact_json, parse_document
 from copilot.pod.plan_v1 import fields_in_environment
 
-VERSION = 5
-"""Only a plan whose timeout is a placeholder has this version, so that older images read the others."""
+VERSION, USUAL_VERSION = 5, 4
+"""Only a plan whose timeout is a placeholder has the newest version, so that older images read the others."""
 SHARED_FOLDER = "/arraynode"
 MAX_ATTEMPTS = 5000
 """The plan is one argument, and Linux allows an argument 128 KiB."""
@@ -54,7 +54,7 @@ class PodPlan:
     """The version that this plan was read from."""
 
     def encode(self) -> str:
-        version = VERSION if isinstance(self.timeout_seconds, str) else 4
+        version = VERSION if isinstance(self.timeout_seconds, str) else USUAL_VERSION
         return compact_json(asdict(self, filter=lambda _, value: value is not None) | {"version": version})
 
 

@@ -60,9 +60,11 @@ class SizeReader:
             return None
         sizes = self._sizes
         unknown: Sequence[int] = range(sizes.count, status.size)
-        if spec.upstreams:
+        if spec.has_late_rows:
+            # Only admitted items are waited for, or a stream that keeps growing would hold up every round.
+            admitted = [index for index in status.columns.held.nonzero() if not sizes.has(index)]
             # A chained map's rows come in any order, and only an item that was admitted surely has one.
-            unknown = [index for index in status.columns.held.nonzero() if not sizes.has(index)]
+            unknown = unknown if admitted and not spec.upstreams else admitted
         if not unknown:
             return sizes
         work.start(partial(_read, sizes, task_and_prefix(spec)[1], unknown), now)

@@ -51,7 +51,7 @@ def test_a_plan_of_version_5_may_take_the_timeout_from_an_input():
 @pytest.mark.cluster
 @pytest.mark.parametrize("first", ["wrapper", "copilot"])
 def test_a_pod_of_version_2_runs_with_todays_copilot(rig, monkeypatch, first):
-    monkeypatch.setattr(plan_module, "VERSION", 2)
+    monkeypatch.setattr(plan_module, "USUAL_VERSION", 2)
     rig.set_up(["printenv", "log.level", "ARRAYNODE_INDEX"], "ab")
     shutil.rmtree(rig.folder / "shared/wrappers")
     shutil.copy(SAMPLES / "v2-wrapper.sh", rig.folder / "shared/wrapper.sh")

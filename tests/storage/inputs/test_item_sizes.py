@@ -54,7 +54,9 @@ def test_memory_doubles_from_the_items_own_value_and_one_above_the_cap_keeps_its
 def test_the_node_times_each_item_of_a_job_that_keeps_no_time():
     ends = {}
     pods = SimulatedPods(
-        lambda *_: "hang", trace=lambda _, attempt: ends.update({attempt.index: pods.clock()})
+        lambda *_: "hang",
+        run=lambda *_: None,
+        trace=lambda _, attempt: ends.update({attempt.index: pods.clock()}),
     )
     with Host(pods) as host:
         status = host.submit(spec_of(["1h", "90"], timeout_seconds="{{x}}")).wait(60)
@@ -92,7 +94,7 @@ def test_a_wrong_row_that_comes_late_fails_the_map_after_those_before_it(is_chai
         items = iter([{"x": value} for value in values])
         if is_chained:
             (first := host.submit(spec_of(values, name="first"))).wait(60)
-            items = {"x": first.outputs["stdout"]}
+            items = {"x": first.outputs("stdout")}
             pods.memory.clear()
         status = host.submit(spec_of(items, pod=MEMORY)).wait(60)
     assert (status.phase, pods.memory) == (MapPhase.FAILED, {(0, 0): "1Mi", (1, 0): "2Mi"})
@@ -123,9 +125,7 @@ def test_a_function_need_not_take_the_input_that_gives_its_timeout(wrap):
         assert run.wait(60).generation == 1
 
 
-@pytest.mark.parametrize(
-    "options", [{"timeout": "{{x}}"}, {"executor": "slurm", "resources": {"memory": "{{x}}"}}]
-)
+@pytest.mark.parametrize("options", [{"timeout": "{{x}}"}, {"executor": "slurm", "memory": "{{x}}"}])
 def test_mapped_calls_refuse_a_placeholder(options):
     with pytest.raises(ValueError, match="no named inputs"):
         arraynode.map(abs, [1], **options)
