@@ -217,7 +217,7 @@ class ArrayNode:
         return admitted if revision == status.revision else frozenset()
 
     def _act(
-        self, status: Status, ahead: int, new: frozenset[int], sizes: ItemSizes, *, launching: bool
+        self, status: Status, ahead: int, new: frozenset[int], sizes: ItemSizes = NO_SIZES, *, launching: bool
     ) -> bool:
         """Returns False if a call failed. One job's error does not discard the round."""
         spec, executor = self.spec, self._executor

@@ -42,9 +42,7 @@ def _check_number_or_text(value: Any, schema: Schema, path: str) -> None:
         wanted = "a quantity, such as 2, 500m or 256Mi" if INT_OR_STRING in schema else "a number"
         if schema["pattern"] == AUTO_PATTERN:
             wanted = "a whole number or auto"
-        # YAML reads a placeholder with no quotes as an object.
-        hint = "; a placeholder needs quotes" if isinstance(value, Mapping) else ""
-        raise ValueError(f"{path} must be {wanted}, not {value!r:.60}{hint}")
+        raise ValueError(f"{path} must be {wanted}, not {value!r:.60}")
 
 
 def _object(given: Mapping[str, Any], schema: Schema, path: str) -> dict[str, Any]:

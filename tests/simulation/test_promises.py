@@ -162,11 +162,11 @@ def skip_the_back_off(real):
 
 
 def retry_system_failures_for_ever(real):
-    return lambda spec, row, outcome: real(evolve(spec, system_retries=99), row, outcome)
+    return lambda spec, *rest: real(evolve(spec, system_retries=99), *rest)
 
 
 def stay_on_spot(real):
-    return lambda spec, row, outcome: real(evolve(spec, interruptible=False), row, outcome)
+    return lambda spec, *rest: real(evolve(spec, interruptible=False), *rest)
 
 
 def never_fail_fast(real):

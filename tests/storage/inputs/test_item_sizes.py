@@ -1,12 +1,16 @@
 """Sizes by item, from a map's rows to its jobs, on simulated pods and local processes."""
 
+import math
 import time
+from concurrent.futures import Future
 
 import pytest
 
 import arraynode
 from arraynode import ArrayNode, ArraySpec, Host, MapPhase, PodOptions, Status, Task
+from arraynode.core.draft import Draft
 from arraynode.executors.local import LocalExecutor
+from arraynode.storage.inputs.sizes import SizeReader
 from arraynode.testing import SimulatedPods
 from tests.waiting import until
 
@@ -99,6 +103,13 @@ def test_a_wrong_row_that_comes_late_fails_the_map_after_those_before_it(is_chai
         status = host.submit(spec_of(items, pod=MEMORY)).wait(60)
     assert (status.phase, pods.memory) == (MapPhase.FAILED, {(0, 0): "1Mi", (1, 0): "2Mi"})
     assert "item 2: input 'x'" in status.reason
+
+
+def test_a_round_does_not_wait_for_the_rows_of_a_stream_that_are_not_admitted():
+    draft = Draft(Status.initial(spec := spec_of(iter(()), pod=MEMORY)))
+    draft.move_map(MapPhase.RUNNING)
+    draft.grow(5)
+    assert SizeReader(lambda work: Future(), math.inf).advance(spec, draft.freeze(), 0) is not None
 
 
 def nap(seconds: int) -> int:
