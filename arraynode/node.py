@@ -24,6 +24,7 @@ from arraynode.core.rate import per_second
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.core.step import Facts, step
+from arraynode.core.stopwatch import Stopwatch
 from arraynode.executors import Executor, WorkerExecutor, traits_of
 from arraynode.executors.traits import surroundings_of
 from arraynode.sinks import Sink, SinkError
@@ -88,6 +89,7 @@ class ArrayNode:
         self._transfers = Transfers(on_change, _surroundings or surroundings_of(traits))
         self._intake = _intake
         """Says how many items have come, for a function's open map, whose caller holds the items itself."""
+        self._stopwatch = Stopwatch(jobs_outlive_host=traits.outlives_host)
         self._limiter: RateLimiter | None = None
         self._newest: Status | None = None
         self._just_admitted: tuple[int, frozenset[int]] = (0, frozenset())
@@ -110,11 +112,14 @@ class ArrayNode:
         """
         return self._round(status, abort_reason=str(reason) or "aborted")
 
-    def retry(self, status: Status, only: Iterable[int] | None = None) -> Round:
-        """Start the next generation of a map that is done, for all unsuccessful items or only some."""
+    def retry(self, status: Status, only: Iterable[int] | None = None, *, force: bool = False) -> Round:
+        """Start the next generation of a map that is done, for all unsuccessful items or only some.
+
+        With `force`, the successes among `only` run again too.
+        """
         status, indexes = self._newest_of(status), None if only is None else list(only)
-        status = without_successes(status, lost_among(self.spec, status, indexes or ()))
-        return Round(next_generation(status, indexes), requeue_after=0)
+        status = without_successes(status, () if force else lost_among(self.spec, status, indexes or ()))
+        return Round(next_generation(status, indexes, force=force), requeue_after=0)
 
     def results(self, status: Status) -> Iterator[Result]:
         """Stream one result for each item, in order. One that is lost or another's raises ValueError."""
@@ -162,10 +167,11 @@ class ArrayNode:
             abort_reason=abort_reason,
         )
         result = step(spec, status, facts)
-        self._just_admitted = result.status.revision, result.admitted
+        following = self._stopwatch.stamped(status, result.status, seen, now)
+        self._just_admitted = following.revision, result.admitted
         deadline = min(result.next_deadline, now + paced_seconds)
 
-        if result.status.revision != given.revision:
+        if following.revision != given.revision:
             wait: float | None = 0
         elif status.done and seen.is_clear:
             wait = None
@@ -175,7 +181,7 @@ class ArrayNode:
             calm = calm and not (intake.waiting or spec.upstreams)
             wait = max(0, min(IDLE_SECONDS if calm else BUSY_SECONDS, deadline - now))
         idle_until = None if self._transfers.is_busy else deadline
-        return Round(result.status, wait, self._reporter.error, idle_until)
+        return Round(following, wait, self._reporter.error, idle_until)
 
     def _within_rate(self) -> tuple[int | None, float]:
         """How many batches the rate lets this round admit, and if none, the seconds until it allows one."""

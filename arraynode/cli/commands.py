@@ -137,6 +137,7 @@ def retry(
     /,
     ref: "Ref",
     only: str | None,
+    force: bool,
     command: tuple[str, ...],
     detach: bool,
     **_changes: Any,
@@ -148,7 +149,9 @@ def retry(
     from arraynode.cli import driving
 
     changes = flags.given(ctx, flags.CHANGES) | ({"command": command} if command else {})
-    return driving.retry(ref, only, changes, detach=detach)
+    if force and only is None:
+        raise click.UsageError("--force needs --only, with the items to run again")
+    return driving.retry(ref, only, changes, force=force, detach=detach)
 
 
 @arraynode.command()
@@ -161,13 +164,16 @@ def scale(ref: "Ref", parallelism: int) -> None:
     driving.scale(ref, parallelism)
 
 
-@arraynode.command()
+@arraynode.command(params=[flags.ONLY])
 @_ref
-def abort(ref: "Ref") -> Exit:
-    """End a run, and wait until its tasks are gone."""
-    from arraynode.cli import driving
+def abort(ref: "Ref", only: str | None) -> Exit:
+    """End a run, and wait until its tasks are gone.
 
-    return driving.abort(ref)
+    With --only, just those items end, as failed and with no retry. The map goes on.
+    """
+    from arraynode.cli import aborting
+
+    return aborting.abort(ref) if only is None else aborting.abort_items(ref, only)
 
 
 @arraynode.command()

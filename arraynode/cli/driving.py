@@ -1,4 +1,4 @@
-"""The commands that drive a map: run, suspend, resume, retry, scale and abort."""
+"""The commands that drive a map: run, suspend, resume, retry and scale."""
 
 import logging
 import os
@@ -16,15 +16,15 @@ from arraynode.cli.exits import Exit
 from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.cli.refreshing import bring_up_to_date, would_run
 from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
-from arraynode.cli.spellings import indexes
 from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.ranges import indexes_in
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
 from arraynode.core.step import SUSPENDED
 from arraynode.document.command import item_hint, refuse_line_of_shell
 from arraynode.hosting.chains.upstream_run import UpstreamWatch, open_upstream
 from arraynode.hosting.loop.runner import drive, when_storage_answers
-from arraynode.hosting.places.folder import FUNCTIONS_JOBS, STORE, UNNAMED_RUNS, RunFolder
+from arraynode.hosting.places.folder import STORE, UNNAMED_RUNS, RunFolder
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.places.refs import Ref
 from arraynode.hosting.places.setup import earlier_description, replayed, start
@@ -112,14 +112,14 @@ def _can_go_on(folder: RunFolder) -> bool:
     return status.done and status.open and status.phase is MapPhase.FAILED and not has_failed_fast
 
 
-def _to_steer(ref: Ref) -> Place:
+def to_steer(ref: Ref) -> Place:
     interrupt_on_signals()
     (place := ref.open()).check_steerable()
     return place
 
 
 def suspend(ref: Ref) -> None:
-    if _has_ended(place := _to_steer(ref), "suspend"):
+    if has_ended(place := to_steer(ref), "suspend"):
         return
     Run(place).suspend()
     deadline = time.monotonic() + _NOTICE_SECONDS
@@ -132,7 +132,7 @@ def suspend(ref: Ref) -> None:
 
 
 def resume(ref: Ref, *, detach: bool) -> Exit:
-    if (place := _to_steer(ref)).spec.suspend:
+    if (place := to_steer(ref)).spec.suspend:
         has_runner = place.has_runner()
         Run(place).resume()
         if has_runner:
@@ -142,17 +142,19 @@ def resume(ref: Ref, *, detach: bool) -> Exit:
         return _go_on(place, held, detach=detach)
 
 
-def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, detach: bool) -> Exit:
-    had_runner = (place := _to_steer(ref)).has_runner()
+def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, force: bool, detach: bool) -> Exit:
+    had_runner = (place := to_steer(ref)).has_runner()
+    if force and not changes and isinstance(place, RunFolder) and place.settings.function:
+        return _discard_results(place, ranges)
     with _taken(place) as held:
         before, status = place.saved, place.status
         if "memory" in changes and before.spec.pod is None:
             executor = before.settings.traits.name
             raise ValueError(f"--memory is for pods, and this run has the {executor} executor")
-        only, asked = indexes(ranges, status.size), place.changed(before, changes, is_retry=True)
+        only, asked = indexes_in("--only", ranges, status.size), place.changed(before, changes, is_retry=True)
         is_new_task = asked.settings.replaced != before.settings.replaced
         if status.done:
-            Run(place).retry(only, **changes)
+            Run(place).retry(only, force=force, **changes)
             if status.phase is MapPhase.SUCCEEDED and place.status.generation == status.generation:
                 advice = ", so the task is not changed: use another --dir to run them all"
                 say(f"no item is left to retry{advice if is_new_task and ref.folder else ''}")
@@ -172,47 +174,19 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, detach: bool
         return _go_on(place, held, detach=detach)
 
 
-def scale(ref: Ref, parallelism: int) -> None:
-    Run(place := _to_steer(ref)).scale(parallelism)
-    when = "now" if place.has_runner() else "its next resume or retry"
-    each = f", each with {slots:,} slots," if (slots := place.spec.slots) else ""
-    say(f"the map runs {parallelism:,} at once{each} from {when}")
+def _discard_results(folder: RunFolder, ranges: str | None) -> Exit:
+    from arraynode.functions.discarding import discard_results
 
-
-def abort(ref: Ref) -> Exit:
-    if _has_ended(place := _to_steer(ref), "abort"):
-        return Exit.OK
-    if place.settings.function and not (place.has_runner() or place.settings.traits.outlives_host):
-        say("nothing to abort: its Python call has stopped")
-        return Exit.OK
-    status, say_once = place.status, _waiting_notes()
-    Run(place).abort("aborted by the user")
-    while not (now := place.status).done and now.generation == status.generation:
-        if place.has_runner():
-            say_once(now.waiting if now.phase.final or now.waiting != status.waiting else "")
-            time.sleep(LOOK_SECONDS / 2)
-        elif isinstance(place, RunFolder) and (place.home / FUNCTIONS_JOBS).exists():
-            from arraynode.functions.ledger import abort_without_caller
-
-            with suppress(Busy):
-                abort_without_caller(place)
-        elif isinstance(place, RunFolder):
-            when_storage_answers(partial(_finish_alone, place, say_once), say)
-    place.dismiss_runner()
-    say(summarize(place, has_runner=False))
+    discard_results(folder, indexes_in("--only", ranges, folder.status.size) or set())
+    say(f"those results are dropped. To make them again: {how_to_go_on(folder)}")
     return Exit.OK
 
 
-def _finish_alone(folder: RunFolder, on_waiting: Callable[[str], None]) -> None:
-    """A runner that comes first will see the request to abort."""
-    with (
-        suppress(Busy),
-        folder.taken(),
-        interruptions_deferred() as sleep,
-        closing(drive(folder, sleep)) as statuses,
-    ):
-        for status in statuses:
-            on_waiting(status.waiting)
+def scale(ref: Ref, parallelism: int) -> None:
+    Run(place := to_steer(ref)).scale(parallelism)
+    when = "now" if place.has_runner() else "its next resume or retry"
+    each = f", each with {slots:,} slots," if (slots := place.spec.slots) else ""
+    say(f"the map runs {parallelism:,} at once{each} from {when}")
 
 
 @contextmanager
@@ -285,7 +259,7 @@ def _warnings_said() -> Iterator[None]:
 
 
 def _watch(place: Place, sleep: Callable[[float], None]) -> Generator[Status, None, None]:
-    say_once = _waiting_notes()
+    say_once = waiting_notes()
     while not (status := place.status).done:
         yield status
         say_once(status.waiting)
@@ -299,7 +273,7 @@ def _what_now(place: Place) -> str:
     return "\n".join([f"No result is lost; to go on: {how_to_go_on(place)}", *jobs_left(place)])
 
 
-def _waiting_notes() -> Callable[[str], None]:
+def waiting_notes() -> Callable[[str], None]:
     said = {""}
 
     def say_once(reason: str) -> None:
@@ -310,7 +284,7 @@ def _waiting_notes() -> Callable[[str], None]:
     return say_once
 
 
-def _has_ended(place: Place, verb: str) -> bool:
+def has_ended(place: Place, verb: str) -> bool:
     if (status := place.status).done:
         say(f"nothing to {verb}: the map has {_ended(status.phase)} already")
     return status.done

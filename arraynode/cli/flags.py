@@ -15,6 +15,7 @@ from click.core import ParameterSource
 from arraynode.cli.spellings import (
     batch,
     character,
+    exit_codes,
     json_object,
     once,
     pairs,
@@ -94,7 +95,8 @@ POLICY = (
     _flag("--slots", "N", "Pods, Slurm: items at once in each. Implies --batch auto.", type=_POSITIVE),
     _flag("--rate", "N/s", "Start at most so many attempts, such as 50/s, 600/m or 10/h."),
     _flag("--retries", "N", "Try a failed item N more times.  [default: 0]", type=COUNT),
-    _flag("--system-retries", "N", "The same, if it was not at fault.  [default: 3]", type=COUNT),
+    _flag("--no-retry-on", "CODES", "These exit codes fail an item at once, such as 2,64-78.", exit_codes),
+    _flag("--system-retries", "N", "Retries of an item that was not at fault.  [default: 3]", type=COUNT),
     _time(
         "--timeout timeout_seconds", "TIME", "End an attempt that runs longer, such as 1h30m.  [default: off]"
     ),
@@ -171,5 +173,12 @@ CHANGES = (
     _flag("--memory", "AMOUNT", "New memory for each pod or job."),
     _time("--timeout timeout_seconds", "TIME", "A new limit on an attempt, or off."),
     _flag("--retries", "N", "A new number of retries.", type=COUNT),
+    _flag("--no-retry-on", "CODES", "New exit codes that fail an item at once.", exit_codes),
 )
-RETRY = (_flag("--only", "INDEXES", "Just these items, such as 3,7-9."), *CHANGES, DETACH)
+ONLY = _flag("--only", "ITEMS", "Just these items, such as 3,7-9.")
+RETRY = (
+    ONLY,
+    _flag("--force", None, "Run the items of --only again, though they succeeded.", is_flag=True),
+    *CHANGES,
+    DETACH,
+)

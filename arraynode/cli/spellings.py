@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-_RANGE = re.compile(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", re.ASCII)
+from arraynode.core.ranges import parse_ranges
+
 _TAINT = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", re.ASCII)
 _TASK_TYPE = re.compile(r"([^:]+)(?::([0-9]{1,10}))?")
 
@@ -96,15 +97,10 @@ def json_object(flag: str, text: str) -> dict[str, Any]:
     return found
 
 
-def indexes(text: str | None, size: int) -> set[int] | None:
-    """The items that `--only` names, in a map of that size."""
-    if text is None:
-        return None
-    found: set[int] = set()
-    for part in text.split(","):
-        if not (ends := _RANGE.fullmatch(part)) or (first := int(ends[1])) > int(ends[2] or first):
-            raise ValueError(f"--only takes indexes and ranges, such as 3,7-9, not {part!r:.60}")
-        if (last := int(ends[2] or first)) >= size:
-            raise ValueError(f"--only: there is no item {last}, as the map has {size:,}, counted from 0")
-        found.update(range(first, last + 1))
-    return found
+def exit_codes(flag: str, text: str) -> tuple[int, ...]:
+    """With no text there are none, which lets a retry lift the rule."""
+    with suppress(ValueError):
+        runs = parse_ranges(flag, text) if text.strip() else ()
+        if all(1 <= run[0] <= run[-1] <= 255 for run in runs):
+            return tuple(code for run in runs for code in run)
+    raise ValueError(f"{flag} takes exit codes from 1 to 255, such as 2,64-78, not {text!r:.60}")

@@ -13,7 +13,17 @@ from arraynode.document.fields import (
 )
 from arraynode.document.schema import UNTYPED, Schema, schema_of
 
-_STEERING = ("parallelism", "suspend", "abort", "retry", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+_STEERING = (
+    "parallelism",
+    "suspend",
+    "abort",
+    "abortItems",
+    "retry",
+    "retryOnly",
+    "retryForce",
+    "activeDeadlineSeconds",
+    "ttlSecondsAfterFinished",
+)
 MUTABLE = (*_STEERING, *TASK_FIELDS)
 
 _THRESHOLD_RULE = {

@@ -18,11 +18,10 @@ from arraynode.controller.sweep import Sweep
 from arraynode.controller.upstream import find_upstream
 from arraynode.controller.waits import is_outage
 from arraynode.core.errors import storable
-from arraynode.core.generations import next_generation
 from arraynode.core.phases import MapPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
-from arraynode.document.fields import to_json
+from arraynode.document.fields import retried, to_json
 from arraynode.executors.table.actions import wait_for
 from arraynode.kube.client import Object
 from arraynode.node import BUSY_SECONDS
@@ -154,7 +153,7 @@ class Lifecycle:
             self._preparation = Preparation(self._preparer, resource)
         else:
             try:
-                following = next_generation(status)
+                following = retried(status, resource.spec)
                 if status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                     raise ValueError("every item has succeeded")
                 if self._prepare(status, resource.body | {"status": resource.status | fields}) is None:

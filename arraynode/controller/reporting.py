@@ -1,6 +1,7 @@
 """Makes a resource's `status` from the engine's. Equal facts give an equal status, which is not written."""
 
-from datetime import datetime
+from datetime import UTC, datetime
+from itertools import starmap
 
 from attrs import evolve
 
@@ -8,7 +9,14 @@ from arraynode.controller.waits import reason_of
 from arraynode.core.errors import storable
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.status import Status
-from arraynode.document.fields import MAX_ERRORS, Condition, MapDocumentStatus, condition_in, to_json
+from arraynode.document.fields import (
+    MAX_ERRORS,
+    Condition,
+    MapDocumentStatus,
+    RunningAttempt,
+    condition_in,
+    to_json,
+)
 from arraynode.kube.client import Object
 
 _CONDITIONS = ("Succeeded", "Failed", "Complete", "Stalled", "Waiting")
@@ -66,8 +74,14 @@ def _summary(status: Status) -> MapDocumentStatus:
         reason=storable(status.reason),
         waiting=status.waiting,
         errors=tuple(map(str, errors)),
+        longest_running=tuple(starmap(_running, status.running_since)) or None,
         state=status.to_dict(),
     )
+
+
+def _running(index: int, attempt: int, since_ms: int) -> RunningAttempt:
+    start = datetime.fromtimestamp(since_ms // 1000, UTC)
+    return RunningAttempt(index=index, attempt=attempt, start_time=f"{start:%Y-%m-%dT%H:%M:%SZ}")
 
 
 def _waiting(shown: MapDocumentStatus, before: Object, generation: int, now: str) -> Object:

@@ -25,6 +25,8 @@ class Assignment:
     """All that are in flight. One that is left out later has its end saved, and can be forgotten."""
     shapes: Mapping[Attempt, Shape] = field(factory=dict)
     """Of the attempts that need more memory than the others, or must keep off spot nodes."""
+    to_stop: Attempts = NO_ATTEMPTS
+    """Those of `attempts` whose item a user has aborted. They are to be stopped, or never started."""
     workers: int = 0
     """How many jobs may be workers. Any beyond these are to finish what they run, and end."""
     expects_more: bool = False
@@ -35,3 +37,7 @@ class Assignment:
     """The map's phase is final. What runs is to be stopped."""
     follows_success: bool = False
     """As in a `Job`."""
+
+    def wants(self, attempt: Attempt) -> bool:
+        """Whether an attempt that has started may go on."""
+        return not self.is_over and attempt in self.attempts and attempt not in self.to_stop

@@ -20,12 +20,13 @@ _PHASES = tuple(SubtaskPhase)
 
 
 class Overdue(enum.IntEnum):
-    """The timeout for which an attempt is being stopped."""
+    """Why an attempt is being stopped: for one of three timeouts, or because a user has aborted its item."""
 
     NO = 0
     RUNNING = 1
     UNSCHEDULABLE = 2
     STARTING = 3
+    ABORTED = 4
 
 
 @define
@@ -60,7 +61,7 @@ class Columns:
     """The subtask wants a job, once its batch's back-off is over and there is a slot."""
     held: PackedArray = field(metadata={"bits": 1})
     """The subtask is part of a job that has not been seen to end."""
-    overdue: PackedArray = field(metadata={"bits": 2})
+    overdue: PackedArray = field(metadata={"bits": 3})
     unreported: PackedArray = field(metadata={"bits": 1})
     """The sink has not taken the subtask's present state."""
     generation: PackedArray = field(metadata={"bits": MAX_WIDTH})

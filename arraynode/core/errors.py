@@ -1,8 +1,11 @@
 """Failures grouped by cause, with their indexes as ranges."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from attrs import frozen
+
+from arraynode.core.ranges import ranges_of, spelled_ranges
 
 MAX_CAUSES = 64
 MAX_CAUSE_LENGTH = 200
@@ -22,7 +25,7 @@ class ErrorGroup:
 
     def __str__(self) -> str:
         shown = self.ranges[:RANGES_SHOWN]
-        items = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in shown)
+        items = spelled_ranges(shown, ", ")
         hidden = self.count - sum(map(len, shown))
         rest = f" and {hidden:,} more" if hidden else ""
         return f"{self.cause}: {'item' if self.count == 1 else 'items'} {items}{rest}"
@@ -30,12 +33,10 @@ class ErrorGroup:
 
 def group_by_cause(failures: Iterable[tuple[int, str]]) -> list[ErrorGroup]:
     """Group (index, cause) pairs, whose indexes ascend. The most common cause comes first."""
-    runs: dict[str, list[range]] = {}
+    indexes = defaultdict(list)
     for index, cause in failures:
-        ranges = runs.setdefault(cause, [])
-        start = ranges.pop().start if ranges and ranges[-1].stop == index else index
-        ranges.append(range(start, index + 1))
-    groups = (ErrorGroup(cause, tuple(ranges)) for cause, ranges in runs.items())
+        indexes[cause].append(index)
+    groups = (ErrorGroup(cause, tuple(ranges_of(each))) for cause, each in indexes.items())
     return sorted(groups, key=lambda group: -group.count)
 
 

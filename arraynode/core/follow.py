@@ -13,6 +13,7 @@ from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause
 from arraynode.core.jobs import (
     ABANDONED,
+    ABORTED_ALONE,
     STOPPED,
     VANISHED,
     Attempt,
@@ -147,12 +148,14 @@ class Follower:
                 outcome = VANISHED
         if outcome is None or outcome == ABANDONED:
             return outcome
-        if row.overdue and outcome.verdict in (Verdict.STOPPED, Verdict.SYSTEM):
+        if row.overdue in _TIMEOUTS and outcome.verdict in (Verdict.STOPPED, Verdict.SYSTEM):
             return _TIMEOUTS[row.overdue]
         return outcome
 
     def _settle(self, row: Row, outcome: Outcome) -> None:
         draft = self.draft
+        if row.overdue == Overdue.ABORTED and outcome.verdict is not Verdict.FATAL:
+            outcome = ABORTED_ALONE
         wait_seconds = charge(self.spec, row, outcome)
         if wait_seconds is not None and draft.phase.final:
             self._finish(row, SubtaskPhase.ABORTED)

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from attrs import evolve
 
 from arraynode.core.draft import Draft
-from arraynode.core.errors import intern_cause
+from arraynode.core.errors import OTHER_CAUSES, intern_cause
 from arraynode.core.packed import PackedArray
 from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.selection import Selection
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import RENEWED, Status
 
+_FORCED = "retried by force"
 _UNSUCCESSFUL = [phase.value for phase in SubtaskPhase if phase is not SubtaskPhase.SUCCEEDED]
 _STARTED = [phase.value for phase in SubtaskPhase if phase is not SubtaskPhase.PENDING]
 
@@ -69,10 +71,32 @@ def with_placed(status: Status, placed: Sequence[Placed]) -> Status:
     return draft.freeze()
 
 
-def next_generation(status: Status, only: Iterable[int] | None = None) -> Status:
+def next_generation(status: Status, only: Iterable[int] | None = None, *, force: bool = False) -> Status:
+    """With `force`, the successes among `only` run again too."""
     if not status.done:
         raise ValueError("only a map that is done can be retried")
-    return taken_over(status, only)
+    if not force:
+        return taken_over(status, only)
+    if only is None:
+        raise ValueError("a forced retry needs the items to run again")
+    asked = Selection.of(status.size, indexes := _checked(status, only))
+    successes = status.columns.phase.where(asked, SubtaskPhase.SUCCEEDED.value)
+    following = taken_over(without_successes(status, successes), indexes)
+    causes = list(following.causes)
+    columns = evolve(
+        following.columns, cause=following.columns.cause.fill(successes, intern_cause(causes, _FORCED))
+    )
+    return evolve(following, causes=tuple(causes), columns=columns)
+
+
+def forced_items(status: Status) -> list[int]:
+    """Return the items that wait to replace a success which a user has called wrong."""
+    # A full list of causes has no room for ours, and then each item with no cause of its own counts.
+    numbers = [number for number, cause in enumerate(status.causes) if cause in (_FORCED, OTHER_CAUSES)]
+    if not (numbers and status.generation):
+        return []
+    retrying = status.columns.phase.where(status.columns.due.selected(), SubtaskPhase.RETRYING.value)
+    return list(status.columns.cause.where(retrying, *numbers))
 
 
 def without_successes(status: Status, lost: Iterable[int]) -> Status:
@@ -85,7 +109,7 @@ def taken_over(status: Status, only: Iterable[int] | None = None) -> Status:
     """The next generation of a map that may have stopped midway. The jobs that it has go on."""
     columns, blank = status.columns, PackedArray.flags(status.size)
     unsuccessful = columns.phase.among(_UNSUCCESSFUL)
-    due = unsuccessful if only is None else blank.put(dict.fromkeys(_checked(status, only), True))
+    due = unsuccessful if only is None else blank.put(dict.fromkeys(_unsuccessful(status, only), True))
 
     # A final phase is left here and nowhere else, which is why this does not ask the table of moves.
     tried = [
@@ -126,13 +150,15 @@ def taken_over(status: Status, only: Iterable[int] | None = None) -> Status:
 
 
 def _checked(status: Status, only: Iterable[int]) -> list[int]:
-    indexes = sorted(set(only))
     try:
-        phases = status.columns.phases(indexes)
+        status.columns.phases(indexes := sorted(set(only)))
     except IndexError as error:
         raise ValueError(str(error)) from None
-    if SubtaskPhase.SUCCEEDED in phases:
-        raise ValueError(
-            f"item {indexes[phases.index(SubtaskPhase.SUCCEEDED)]} succeeded, so it is not retried"
-        )
+    return indexes
+
+
+def _unsuccessful(status: Status, only: Iterable[int]) -> list[int]:
+    if SubtaskPhase.SUCCEEDED in (phases := status.columns.phases(indexes := _checked(status, only))):
+        index = indexes[phases.index(SubtaskPhase.SUCCEEDED)]
+        raise ValueError(f"item {index} succeeded, so it is not retried without force")
     return indexes

@@ -105,6 +105,8 @@ COMMITTED = Outcome(Verdict.COMMITTED)
 STOPPED = Outcome(Verdict.STOPPED, "stopped")
 OUT_OF_MEMORY = Outcome(Verdict.USER, "out of memory")
 """The one outcome that can earn a subtask more memory."""
+ABORTED_ALONE = Outcome(Verdict.PERMANENT, "aborted")
+"""A user has ended this one item, and the map goes on."""
 VANISHED = Outcome(Verdict.SYSTEM, "vanished")
 ABANDONED = Outcome(Verdict.SYSTEM, "abandoned: it was never seen to end")
 

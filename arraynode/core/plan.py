@@ -7,6 +7,7 @@ from arraynode.core.jobs import Attempt, Job, Observation, Stage
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from copilot.formats.attempts import NO_ATTEMPTS
 
 
 @define
@@ -76,6 +77,7 @@ def assignment(spec: ArraySpec, status: Status, *, launching: bool, fewer_worker
             )
             for row in columns.rows(list(odd))
         },
+        to_stop=columns.attempts_at(columns.overdue.selected()) if columns.overdue.largest() else NO_ATTEMPTS,
         workers=max(status.workers - fewer_workers, min(status.workers, 1)),
         expects_more=status.open or bool(columns.due.count(1)),
         may_start=launching and not (spec.suspend or status.phase.final),

@@ -20,7 +20,7 @@ def charge(spec: ArraySpec, row: Row, outcome: Outcome) -> float | None:
         row.memory_doublings += 1
         return 0
     match outcome.verdict:
-        case Verdict.USER if row.user_failures < spec.retries:
+        case Verdict.USER if row.user_failures < spec.retries and not _is_ruled_out(spec, outcome.cause):
             row.user_failures += 1
             return retry_seconds(row.user_failures)
         case Verdict.SYSTEM if row.system_failures < spec.system_retries:
@@ -32,3 +32,8 @@ def charge(spec: ArraySpec, row: Row, outcome: Outcome) -> float | None:
             return 0
         case _:
             return None
+
+
+def _is_ruled_out(spec: ArraySpec, cause: str) -> bool:
+    """The exit code of a pod's other containers has their name after it, and is not the task's."""
+    return any(cause == f"exit code {code}" for code in spec.no_retry_on)

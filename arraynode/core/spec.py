@@ -11,8 +11,9 @@ from attrs import Factory, field, frozen
 from arraynode.core import stored_spec
 from arraynode.core.agent import NO_FUNCTIONS, AgentOptions
 from arraynode.core.pod import PodOptions
+from arraynode.core.ranges import RANGES, parse_ranges
 from arraynode.core.rate import PATTERN, per_second
-from arraynode.core.settings import ABOVE_ZERO, Check, check_setting, must_be, setting
+from arraynode.core.settings import ABOVE_ZERO, Check, about, check_setting, must_be, setting
 from arraynode.core.task import Task
 from arraynode.core.upstream import Outputs
 from copilot.command.placeholders import NO_SLOTS, uses_slot
@@ -25,6 +26,13 @@ SYSTEM_TIMEOUT_SECONDS = 300.0
 _COUNT = {"minimum": 1, "maximum": MAX_ITEMS}
 _SIZE = {"minimum": 0, "maximum": MAX_ITEMS}
 _BUDGET = {"minimum": 0, "maximum": MAX_RETRIES}
+
+
+def _exit_codes(codes: Iterable[int]) -> tuple[int, ...]:
+    listed = list(codes) if isinstance(codes, Iterable) else [None]
+    if not all(type(code) is int and 1 <= code <= 255 for code in listed):
+        raise ValueError(f"no_retry_on must be a list of exit codes from 1 to 255, not {codes!r:.60}")
+    return tuple(sorted(set(listed)))
 
 
 @frozen(kw_only=True)
@@ -46,7 +54,12 @@ class Policy:
     )
     rate: str | None = setting(None, "The most attempts that start, such as 50/s or 600/m.", pattern=PATTERN)
     retries: int = setting(0, "How many more times a failed item is tried.", **_BUDGET)
-    system_retries: int = setting(3, "The same, for an item that was not at fault.", **_BUDGET)
+    no_retry_on: tuple[int, ...] = field(
+        default=(),
+        converter=_exit_codes,
+        metadata=about("The exit codes that fail an item at once, whatever retries it has left."),
+    )
+    system_retries: int = setting(3, "How many more times an item is tried that was not at fault.", **_BUDGET)
     min_successes: int | None = setting(None, "How many items must succeed, if not all.", **_SIZE)
     min_success_ratio: float | None = setting(
         None, "The share that must succeed, in place of minSuccesses.", minimum=0, maximum=1
@@ -61,16 +74,25 @@ class Policy:
         SYSTEM_TIMEOUT_SECONDS, "How long a pod may take to start; 0 is for ever.", **ABOVE_ZERO
     )
     suspend: bool = setting(False, "While true nothing new starts. What runs may finish.")
+    abort_items: str | None = setting(
+        None, "Items such as 3,7-9 that end as failed, with no retry, while the rest go on.", **RANGES
+    )
 
     def __attrs_post_init__(self) -> None:
         if self.min_successes is not None and self.min_success_ratio is not None:
             raise ValueError("give min_successes or min_success_ratio, not both")
         if self.rate is not None:
             per_second(self.rate)
+        if self.abort_items is not None:
+            parse_ranges("abort_items", self.abort_items)
         if self.slots is not None:
             if self.batch not in (1, "auto"):
                 raise ValueError(f"slots are for workers, so batch must be auto, not {self.batch}")
             object.__setattr__(self, "batch", "auto")
+
+    @property
+    def items_to_abort(self) -> tuple[range, ...]:
+        return parse_ranges("abort_items", self.abort_items) if self.abort_items else ()
 
     @property
     def items_at_once(self) -> int:

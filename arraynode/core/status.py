@@ -71,6 +71,8 @@ class Status:
     causes: tuple[str, ...] = ()
     backoffs: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Each time, in milliseconds, with the batches whose back-off ends then."""
+    running_since: tuple[tuple[int, int, int], ...] = ()
+    """The index, attempt and start in milliseconds of the few attempts that have run the longest."""
     columns: Columns
 
     @classmethod

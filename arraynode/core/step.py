@@ -9,14 +9,14 @@ from operator import or_
 
 from attrs import Factory, evolve, frozen
 
-from arraynode.core.columns import rest_of_batch
+from arraynode.core.columns import Overdue, rest_of_batch
 from arraynode.core.draft import Draft
 from arraynode.core.errors import intern_cause, storable
 from arraynode.core.events import Delivery
 from arraynode.core.follow import Follower
 from arraynode.core.generations import Placed, place
 from arraynode.core.intake import Intake
-from arraynode.core.jobs import Observation
+from arraynode.core.jobs import ABORTED_ALONE, Observation
 from arraynode.core.packed import PackedArray
 from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.retries import MAX_BACKOFF_SECONDS
@@ -91,6 +91,7 @@ def step(spec: ArraySpec, status: Status, facts: Facts) -> Step:
     if draft.phase is MapPhase.RUNNING:
         next_deadline = min(next_deadline, _end_backoffs(draft, facts.now))
         _take_in(draft, facts.intake)
+        _abort_items(spec, draft, facts.intake)
         _judge(spec, draft, facts.intake)
     if draft.phase is MapPhase.RUNNING:
         admitted = _admit(spec, draft, facts)
@@ -166,6 +167,25 @@ def _startable(draft: Draft, intake: Intake) -> PackedArray:
     return due.fill(intake.awaited.resized(draft.size), False) if intake.awaited else due
 
 
+def _abort_items(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
+    """Fail the aborted items that wait for a job, and mark for stopping those that have one."""
+    if not (aborted := draft.select_runs(spec.items_to_abort)):
+        return
+    in_flight = draft.in_phase(draft.columns.held.selected(), SubtaskPhase.QUEUED, SubtaskPhase.RUNNING)
+    to_stop = draft.columns.overdue.where(aborted & in_flight, Overdue.NO)
+    if spec.batch_size > 1:
+        # A batch's job is stopped only at the item's turn, so that no other item loses its work.
+        firsts = PackedArray.flags(draft.size).fill(in_flight, True).firsts(spec.batch_size)
+        to_stop &= draft.select(firsts)
+    draft.fill(to_stop, overdue=Overdue.ABORTED)
+
+    ready = draft.select_runs([range(draft.size if intake.ready is None else intake.ready)])
+    if waiting := _startable(draft, intake).where_nonzero(aborted & ready):
+        draft.move_all(waiting, SubtaskPhase.QUEUED, due=False, memory_doublings=0, off_spot=False)
+        cause = intern_cause(draft.causes, ABORTED_ALONE.cause)
+        draft.move_all(waiting, SubtaskPhase.FAILED, cause=cause, user_failures=0, system_failures=0)
+
+
 def _judge(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
     """End the RUNNING phase if no work is left, or if the rest can make no difference."""
     columns, failed = draft.columns, draft.count(SubtaskPhase.FAILED)
@@ -178,7 +198,9 @@ def _judge(spec: ArraySpec, draft: Draft, intake: Intake) -> None:
         return
     if is_busy or expects_more:
         is_tolerant = spec.keep_going or draft.base.partial or (is_open and spec.has_threshold)
-        if is_tolerant or draft.size - failed >= threshold:
+        # An item that a user has aborted is no reason to stop the others.
+        aborted = draft.in_phase(draft.select_runs(spec.items_to_abort), SubtaskPhase.FAILED).count()
+        if is_tolerant or draft.size - (failed - aborted) >= threshold:
             return
     elif draft.count(SubtaskPhase.SUCCEEDED) >= threshold:
         draft.move_map(MapPhase.GATHERING)

@@ -16,7 +16,7 @@ from arraynode.core.phases import MapPhase, SubtaskPhase
 from arraynode.core.spec import MAX_ITEMS
 from copilot.formats.documents import refuse_newer
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 _SCALARS: dict[str, type] = {
     "uid": str,
@@ -35,6 +35,7 @@ _SCALARS: dict[str, type] = {
     "workers": int,
 }
 _TYPES = _SCALARS | {"phase": str, "abandoned": list, "causes": list, "backoffs": list, "columns": dict}
+_SINCE_V5 = "running_since"
 _PHASES = {phase.label: phase for phase in MapPhase}
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
@@ -48,6 +49,7 @@ def encode(status: Any) -> dict[str, Any]:
         "abandoned": list(status.abandoned),
         "causes": list(status.causes),
         "backoffs": [[until_ms, *batches] for until_ms, batches in status.backoffs],
+        _SINCE_V5: list(map(list, status.running_since)),
         "columns": status.columns.encode(),
     }
     return saved | {"checksum": checksum(saved)}
@@ -65,13 +67,13 @@ def decode(saved: object) -> dict[str, Any]:
 
 
 def checksum(saved: Mapping[str, Any]) -> str:
-    names = stored_v1_to_v3.CHECKED if saved["version"] in (1, 2) else ("version", *_TYPES)
+    names = stored_v1_to_v3.CHECKED if saved["version"] in (1, 2) else ("version", *_TYPES, _SINCE_V5)
     content = _SORTED_JSON.encode([saved[name] for name in names if name in saved])
     return f"{zlib.crc32(content.encode()):08x}"
 
 
 def _fields(written: Mapping[str, Any]) -> dict[str, Any]:
-    is_older = written["version"] < FORMAT_VERSION
+    is_older = written["version"] <= 3
     saved = {**stored_v1_to_v3.DEFAULTS, **written} if is_older else written
     for name, kind in _TYPES.items():
         value = saved.get(name)
@@ -94,6 +96,7 @@ def _fields(written: Mapping[str, Any]) -> dict[str, Any]:
         "abandoned": tuple(map(str, saved["abandoned"])),
         "causes": tuple(causes),
         "backoffs": tuple(_backoff(entry, size) for entry in saved["backoffs"]),
+        "running_since": tuple(_start(entry, size) for entry in saved.get(_SINCE_V5, ())),
         "columns": columns,
     }
 
@@ -102,6 +105,12 @@ def _backoff(entry: Any, size: int) -> tuple[int, tuple[int, ...]]:
     until_ms, *batches = entry
     _require(type(until_ms) is int and all(type(n) is int and 0 <= n < size for n in batches), "bad back-off")
     return until_ms, tuple(batches)
+
+
+def _start(entry: Any, size: int) -> tuple[int, int, int]:
+    index, attempt, since_ms = entry
+    _require(all(type(each) is int for each in entry) and 0 <= index < size, "bad start of an attempt")
+    return index, attempt, since_ms
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -16,7 +16,7 @@ from copilot.formats.documents import refuse_newer
 from copilot.formats.types import ValueType
 from copilot.formats.values import checked
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _ANY_JSON = ValueType("json")
 

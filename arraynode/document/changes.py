@@ -64,6 +64,7 @@ class Changes(JobOptions, total=False):
     command: list[str] | tuple[str, ...]
     task: Task
     cache: str | None
+    no_retry_on: Sequence[int]
     timeout_seconds: float | None
     min_successes: int | None
     min_success_ratio: float | None

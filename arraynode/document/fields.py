@@ -6,6 +6,8 @@ from typing import Any, Literal
 from attrs import field, frozen
 
 from arraynode.core.agent import AgentOptions
+from arraynode.core.generations import next_generation
+from arraynode.core.ranges import RANGES, indexes_in
 from arraynode.core.settings import about
 from arraynode.core.spec import MAX_ITEMS, Policy
 from arraynode.core.status import Status
@@ -18,7 +20,7 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 MAX_RESOURCE_ITEMS = 1_000_000
 MAX_ERRORS = 10
-TASK_FIELDS = ("command", "image", "env", "resources", "maxMemory", "retries", "timeoutSeconds")
+TASK_FIELDS = ("command", "image", "env", "resources", "maxMemory", "retries", "noRetryOn", "timeoutSeconds")
 """What a retry may change. A generation keeps the values that it began with, in `status.task`."""
 
 PhaseName = Literal["Pending", "Running", "Gathering", "Succeeded", "Failed", "Aborted"]
@@ -155,6 +157,12 @@ class MapDocumentSpec(Policy):
     retry: int = field(
         default=0, metadata=about("A counter. Raise it to run again what did not succeed.", **_INT32)
     )
+    retry_only: str | None = field(
+        default=None, metadata=about("Each retry runs just these items, such as 3,7-9.", **RANGES)
+    )
+    retry_force: bool = field(
+        default=False, metadata=about("Each retry runs the items of retryOnly even if they succeeded.")
+    )
     active_deadline_seconds: int | None = field(
         default=None,
         metadata=about("Fail the map this long after status.startTime.", **_INT32 | {"minimum": 1}),
@@ -190,6 +198,15 @@ class UpstreamLink:
     outputs: Mapping[str, str] = field(factory=dict, metadata=about("The type of each of its outputs."))
 
 
+@frozen(kw_only=True)
+class RunningAttempt:
+    """An attempt that runs now."""
+
+    index: int = field(metadata=about("Its item."))
+    attempt: int = field(metadata=about("Its number, from 0."))
+    start_time: str = field(metadata=about("When it began.", format="date-time"))
+
+
 _BY_TYPE = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
 
 
@@ -211,6 +228,9 @@ class MapDocumentStatus:
     errors: tuple[str, ...] = field(
         default=(),
         metadata=about("The most common causes of failure, with their items.", maxItems=MAX_ERRORS),
+    )
+    longest_running: tuple[RunningAttempt, ...] | None = field(
+        default=None, metadata=about("The ten attempts that have run the longest, the oldest first.")
     )
     log_command: str | None = field(
         default=None, metadata=about("The command that shows the log of the first failed item.")
@@ -284,6 +304,12 @@ def spec_in_force(resource: Mapping[str, Any]) -> MapDocumentSpec:
     if "task" in status:
         spec = spec | {name: status["task"].get(name) for name in TASK_FIELDS}
     return parse_spec(spec | {"outputPrefix": status.get("outputPrefix") or spec.get("outputPrefix")})
+
+
+def retried(status: Status, spec: Mapping[str, Any]) -> Status:
+    """Return the generation that raising this spec's `retry` asks for, or raise ValueError."""
+    only = indexes_in("spec.retryOnly", spec.get("retryOnly"), status.size)
+    return next_generation(status, only, force=spec.get("retryForce", False))
 
 
 def condition_in(status: Mapping[str, Any], kind: str) -> Mapping[str, Any]:

@@ -124,7 +124,12 @@ class FunctionFolder:
         if not (self.latest and newest and self._is_latest(newest.journal)) or newest.changes:
             return False
         journal, freshness = newest.journal, self.freshness
-        if newest.keys != keys or journal.has_borrowed or journal.version != JOURNAL_VERSION:
+        if (
+            newest.keys != keys
+            or journal.has_borrowed
+            or journal.has_discarded
+            or journal.version != JOURNAL_VERSION
+        ):
             return False
         for each in journal.all_made_from():
             if not (each and each.body != UNCHECKED and freshness.holds(each)) or freshness.has_new_marks:

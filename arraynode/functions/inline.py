@@ -54,6 +54,9 @@ class InlineCalls:
     def running(self) -> list[int]:
         return []
 
+    def interrupt(self, index: int) -> None:
+        """No call is under way while the caller's thread is here."""
+
     def turn(self, seconds: float) -> list[Message]:
         if not self.queue:
             self._news.wait(seconds)

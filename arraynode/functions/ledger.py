@@ -8,17 +8,18 @@ from attrs import evolve
 
 from arraynode.core.assignment import Assignment
 from arraynode.core.intake import Intake
-from arraynode.core.jobs import Observation, Progress
+from arraynode.core.jobs import Attempt, Observation, Progress
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.functions.calls import RETURNED, STARTED, UNSTARTED, Calls
 from arraynode.functions.remote.jobs import end_jobs
 from arraynode.functions.worker.call_queue import CallQueue
+from arraynode.functions.worker.failures import aborted, failure
 from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.stores.store import Conflict, Store, read_existing
 from arraynode.node import ArrayNode
 from arraynode.report.progress import ProgressLine
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
-from copilot.formats.calls import Message
+from copilot.formats.calls import Kind, Message
 
 
 class Venue(Protocol):
@@ -31,6 +32,8 @@ class Venue(Protocol):
     def wake(self) -> Callable[[], None]: ...
 
     def running(self) -> list[int]: ...
+
+    def interrupt(self, index: int) -> None: ...
 
     def turn(self, seconds: float) -> list[Message]: ...
 
@@ -56,7 +59,7 @@ class CallLedger:
     def make_round(self, abort_reason: str | None = None) -> bool:
         """Returns whether the status has changed."""
         saved, node = read_existing(self._store, self.status.uid), self._node
-        reason = saved.abort_reason or abort_reason
+        node.spec, reason = saved.spec, saved.abort_reason or abort_reason
         status = (node.abort(saved.status, reason) if reason else node.reconcile(saved.status)).status
         if has_changed := status.revision != saved.status.revision:
             with suppress(Conflict):
@@ -86,6 +89,15 @@ class CallLedger:
                     self._calls.mark(part, STARTED)
                     self.venue.queue.add(part, attempt, goes_first=attempt > 0)
 
+    def _stop(self, attempt: Attempt) -> None:
+        calls, index = self._calls, attempt.index
+        if self.venue and (calls.states[index] == UNSTARTED or index in self.venue.queue):
+            self.venue.queue.remove(index)
+            calls.states[index] = STARTED
+            calls.take([failure(Kind.DIED, *attempt, aborted())])
+        elif self.venue:
+            self.venue.interrupt(index)
+
     def takes_ranges(self, spec: ArraySpec) -> bool:
         return True
 
@@ -96,6 +108,8 @@ class CallLedger:
             calls.states[saved.index] = UNSTARTED
         if assignment.is_over:
             self._close_venue()
+        for attempt in assignment.to_stop:
+            self._stop(attempt)
         runs: list[tuple[int, int, int]] = []
         for start, stop, number in attempts.runs():
             if assignment.may_start:

@@ -9,8 +9,10 @@ from attrs import evolve
 
 from arraynode.core.generations import next_generation, without_successes
 from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.ranges import ranges_of, spelled_ranges
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
+from arraynode.core.stopwatch import RunningItem
 from arraynode.core.upstream import Outputs
 from arraynode.document.changes import Changes
 from arraynode.hosting.chains.reducing import output_values
@@ -136,10 +138,13 @@ class Run:
             data = b"".join(chunk for each in streams for chunk in archive.log(index, number, each))
         return data.decode(errors="replace")
 
-    def retry(self, only: Iterable[int] | None = None, **changes: Unpack[Changes]) -> None:
+    def retry(
+        self, only: Iterable[int] | None = None, *, force: bool = False, **changes: Unpack[Changes]
+    ) -> None:
         """Run again what did not succeed in a map that is done, or `only` some of it.
 
-        `only` may name a success whose stored result is lost. If an upstream map has replaced a result that
+        `only` may name a success whose stored result is lost. With `force` it may name any success, whose
+        result is then dropped, also from the cache. If an upstream map has replaced a result that
         this map read, the items that read it run again too.
         `changes` are `command`, fields of the spec such as `retries` and `timeout_seconds`, or, for pods,
         `image`, `env`, `resources`, `cpu`, `memory` and `gpu`. A local run folder takes `env` too.
@@ -149,17 +154,22 @@ class Run:
         indexes = None if only is None else list(only)
 
         def retried(saved: SavedMap) -> SavedMap:
-            status = without_successes(saved.status, lost_among(saved.spec, saved.status, indexes or ()))
-            after = self._place.changed(saved, {"suspend": False, **changes}, is_retry=True)
+            lost = () if force else lost_among(saved.spec, saved.status, indexes or ())
+            status = without_successes(saved.status, lost)
+            after = self._place.changed(
+                saved, {"suspend": False, "abort_items": None, **changes}, is_retry=True
+            )
             if status.done and (reach := self._driver.reach(after)) and after.spec.task:
                 spec, surroundings = reach
                 if has_replaced_upstream(
                     spec, status, surroundings.cwd, None if only is None else set(indexes or ())
                 ):
+                    if force:
+                        raise ValueError("an upstream map has replaced results: first retry without force")
                     self._driver.check_change(saved, after)
                     refresh = Refresh(with_present_sizes(spec), surroundings, keeps_stale=True)
                     return refresh.applied_to(evolve(after, spec=saved.spec, status=status))
-            following = next_generation(status, indexes)
+            following = next_generation(status, indexes, force=force)
             if saved.status.phase is MapPhase.SUCCEEDED and not following.columns.due.count(1):
                 return saved
             self._driver.check_change(saved, after)
@@ -167,14 +177,28 @@ class Run:
 
         self._change(retried)
 
-    def abort(self, reason: str = "aborted") -> None:
-        """End the map, unless it has ended. Its jobs are gone once `wait` returns."""
+    def abort(self, reason: str = "aborted", *, only: Iterable[int] | None = None) -> None:
+        """End the map, unless it has ended. Its jobs are gone once `wait` returns.
+
+        With `only`, just those items end, as failed and with no retry, and the map goes on.
+        """
+        indexes = None if only is None else set(only)
+        for index in (min(indexes), max(indexes)) if indexes else ():
+            subtask_of(self.status, index)
 
         def aborted(saved: SavedMap) -> SavedMap:
-            is_needless = saved.status.done or saved.abort_reason is not None
-            return saved if is_needless else evolve(saved, abort_reason=str(reason) or "aborted")
+            if saved.status.done or saved.abort_reason is not None or indexes == set():
+                return saved
+            if indexes is None:
+                return evolve(saved, abort_reason=str(reason) or "aborted")
+            items = spelled_ranges(ranges_of(sorted(indexes.union(*saved.spec.items_to_abort))))
+            return self._place.changed(saved, {"abort_items": items})
 
         self._change(aborted)
+
+    def longest_running(self) -> list[RunningItem]:
+        """The ten items that have been running the longest, the oldest first."""
+        return self._place.longest_running(self._driver.now(self._place.saved))
 
     def scale(self, parallelism: int) -> None:
         """Run that many at once from now on. Nothing that runs is stopped."""

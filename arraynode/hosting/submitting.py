@@ -194,7 +194,7 @@ class Submit:
     def _wanted(self, saved: SavedMap, differing: list[str]) -> ArraySpec:
         """The spec of the next generation."""
         task, kept = task_and_prefix(self.spec)[0], task_and_prefix(saved.spec)[0]
-        names = {*differing, "items", "size", "open", "depends_on", "reuse"} - {ELSEWHERE}
+        names = {*differing, "items", "size", "open", "depends_on", "reuse", "abort_items"} - {ELSEWHERE}
         fields = {name: getattr(self.spec, name) for name in names}
         fields.setdefault("task", evolve(kept, constants={**kept.constants, **reduced(task)}))
         return overridden(saved.spec, **fields)

@@ -49,14 +49,19 @@ class Estimate:
     per_second: float
     items_left: int | None
     """None while more items may come."""
+    oldest_seconds: float = 0
+    """The age of the item that has run the longest."""
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self.items_left is None else round(self.items_left / self.per_second, 1)
+        """The rate says nothing of an item that has already run for longer than all the rest should take."""
+        if self.items_left is None or (seconds := self.items_left / self.per_second) < self.oldest_seconds:
+            return None
+        return round(seconds, 1)
 
     def __str__(self) -> str:
         left = self.seconds_left
-        return _rate(self.per_second) + ("" if left is None else f", {_clock(left)} left")
+        return _rate(self.per_second) + ("" if left is None else f", {clock_time(left)} left")
 
 
 def _rate(per_second: float) -> str:
@@ -67,7 +72,7 @@ def _rate(per_second: float) -> str:
     return f"{per_second * 60:.1f}/min" if per_second * 60 >= 1 else f"{per_second * 3600:.1f}/h"
 
 
-def _clock(seconds: float) -> str:
+def clock_time(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

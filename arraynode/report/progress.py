@@ -85,13 +85,12 @@ class ProgressLine:
 
     def _show(self, status: Status) -> None:
         ended, counts = count_ended(status), visible_counts(status, tasks_live=True)
-        done, total = ended, status.size
+        done, total, size = ended, status.size, None if status.open else status.size
+        oldest_seconds = time.time() - status.running_since[0][2] / 1000 if status.running_since else 0
         parts = [
             f"{done:,}/{total:,} done{' so far' if status.open else ''}",
             describe_counts({label: counts[label] for label in ("failed", "retrying", "running")}),
-            self._meter.read(time.monotonic(), ended, None if status.open else status.size)
-            if self._meter
-            else "",
+            self._meter.read(time.monotonic(), ended, size, oldest_seconds) if self._meter else "",
             status.waiting and f"waiting: {status.waiting}",
         ]
         text = escaped(", ".join(filter(None, parts)), keep="")
@@ -107,7 +106,7 @@ class Meter:
     def __init__(self, now: float, ended: int) -> None:
         self._samples = deque([(now, ended)])
 
-    def read(self, now: float, ended: int, size: int | None) -> str:
+    def read(self, now: float, ended: int, size: int | None, oldest_seconds: float = 0) -> str:
         if ended != self._samples[-1][1]:
             self._samples.append((now, ended))
         # Slow items end less often than the window is long: keep a few of them whatever their age.
@@ -116,7 +115,11 @@ class Meter:
         since, ended_then = self._samples[0]
         if ended <= ended_then or now <= since:
             return ""
-        return str(Estimate((ended - ended_then) / (now - since), None if size is None else size - ended))
+        return str(
+            Estimate(
+                (ended - ended_then) / (now - since), None if size is None else size - ended, oldest_seconds
+            )
+        )
 
 
 class _Bar:

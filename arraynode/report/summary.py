@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,12 +16,21 @@ from arraynode.hosting.places.folder import CALL_AGAIN
 from arraynode.hosting.places.place import Place
 from arraynode.hosting.settings.kubernetes import PodSettings, namespace_of
 from arraynode.hosting.settings.record import Launch
-from arraynode.report.counts import Estimate, count_hits, describe_counts, describe_origins, visible_counts
+from arraynode.report.counts import (
+    Estimate,
+    clock_time,
+    count_hits,
+    describe_counts,
+    describe_origins,
+    visible_counts,
+)
 from arraynode.report.streams import describe, escaped
+from arraynode.report.waiting import backlog
 from arraynode.storage.records.archive import Archive
 from copilot.formats.records import ErrorRecord
 
 _MAX_CAUSES = 10
+_LONGEST_SHOWN = 3
 _TAIL_BYTES = 4096
 _TAIL_LINES = 5
 _LINE_LENGTH = 200
@@ -49,6 +59,7 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
         **({"commands": _commands(place)} if place.settings.replaced else {}),
         "items_per_second": estimate and estimate.per_second,
         "seconds_left": estimate and estimate.seconds_left,
+        "longest_running": [each._asdict() for each in place.longest_running(time.time())],
         "reason": status.reason or None,
         "waiting": (_waiting(place, status) if has_runner else awaited or status.waiting) or None,
         **({"abandoned": list(status.abandoned)} if status.abandoned else {}),
@@ -80,12 +91,13 @@ def summarize(place: Place, *, has_runner: bool) -> str:
     lines.extend(describe_launches(place))
     if has_runner and (estimate := _estimate(place, status)):
         lines.append(f"rate: {estimate}")
+    lines.extend(_longest_running(place))
     if status.reason:
         lines.append(f"reason: {status.reason}")
     if waiting := _waiting(place, status) if has_runner else awaited:
         lines.append(f"waiting: {waiting}")
-    if has_runner and (backlog := _backlog(place, status)):
-        lines.append(f"backlog: {backlog}")
+    if has_runner and (ordinary := _backlog(place, status)):
+        lines.append(f"backlog: {ordinary}")
     lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
     lines.extend(_errors(place, status))
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(place) and not has_runner):
@@ -162,22 +174,18 @@ def _estimate(place: Place, status: Status) -> Estimate | None:
         return None
     rate = place.recent_rate(status)
     left = sum(count for phase, count in status.counts().items() if not phase.final)
-    return Estimate(rate, None if status.open else left) if rate else None
+    oldest_seconds = max((each.seconds for each in place.longest_running(time.time())), default=0)
+    return Estimate(rate, None if status.open else left, oldest_seconds) if rate else None
 
 
 def _backlog(place: Place, status: Status) -> str:
-    """The ordinary reasons why work is not being done yet. Anything amiss is in `status.waiting`."""
-    if status.phase is MapPhase.PENDING:
-        return "the items are being prepared"
-    if status.phase is MapPhase.GATHERING:
-        return "the results are being gathered"
-    if status.phase.final or place.spec.suspend:
-        return ""
-    counts, spec = visible_counts(status, tasks_live=True), place.spec
-    need = f"a slot ({spec.items_at_once:,} at once)" if status.live >= spec.parallelism else "their start"
-    return describe_counts(
-        {f"waiting for {need}": counts["pending"], "waiting for a retry": counts["retrying"]}
-    )
+    return backlog(place.spec, status, place.settings.traits.name)
+
+
+def _longest_running(place: Place) -> Iterator[str]:
+    running = [each for each in place.longest_running(time.time()) if each.seconds >= 1][:_LONGEST_SHOWN]
+    if ages := [f"item {each.index} for {clock_time(each.seconds)}" for each in running]:
+        yield f"longest running: {', '.join(ages)}"
 
 
 def _errors(place: Place, status: Status) -> Iterator[str]:

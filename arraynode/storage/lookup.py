@@ -21,6 +21,7 @@ from arraynode.storage.records.archive import Archive, LostResult
 from arraynode.storage.scan import Scan
 from arraynode.storage.sources.book import SourceBook
 from arraynode.storage.sources.checking import Checker
+from arraynode.storage.sources.forced import note_forced
 from arraynode.storage.sources.pages import Success, by_page
 from arraynode.storage.sources.shelf import ItemNames, Matching, Shelf, Shelved
 from arraynode.storage.sources.survey import tally_of_successes
@@ -62,6 +63,7 @@ class LookUp:
 
     def find_all(self, spec: ArraySpec, status: Status, scan: Scan, *, may_have_checkpoints: bool) -> Found:
         """For a PENDING map. The items of an open or chained one are left to `find`."""
+        note_forced(self._prefix, status)
         due = list(status.columns.due.nonzero()) if status.renewal else []
         placed = [] if spec.has_late_rows else self._seed(spec, status, due, scan)
         status = with_placed(status, placed or list(self._numbered(status, due)))

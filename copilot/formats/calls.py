@@ -71,6 +71,8 @@ class Kind(enum.IntEnum):
 
     What is shown, if anything, is JSON: the stamps of the files that the item names.
     """
+    DISCARDED = 24
+    """A user has called the result of item `index` wrong, so its result so far does not count."""
 
 
 UNCHECKED = b"unchecked"

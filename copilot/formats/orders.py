@@ -35,6 +35,8 @@ class Orders:
     alone: Attempts = NO_ATTEMPTS
     """Those of `add` that must have the worker to themselves, and be reported before they start."""
     may_have_begun: Attempts = NO_ATTEMPTS
+    stop: Attempts = NO_ATTEMPTS
+    """The worker stops these attempts, or gives them back if they have not started."""
     keep: int | None = None
     """The worker gives back what has not started, beyond this many attempts in all."""
     is_last: bool = False
@@ -98,6 +100,7 @@ def _decode(cls: type[_T], data: bytes, what: str, **attached: tuple[Entry, ...]
     values: dict[str, Any] = {
         each.name: Attempts.of_runs(document[each.name]) if each.type is Attempts else document[each.name]
         for each in fields(cls)
+        if each.name in document
     }
     values |= attached
     return cls(**values)

@@ -155,6 +155,8 @@ class Worker(JobControl):
                 for slot in self._slots:
                     slot.wake()
             floor.shift.follow(orders)
+            for slot in self._slots:
+                slot.drop_if_among(orders.stop)
             floor.changed.notify_all()
 
     def _report(self, floor: Floor) -> None:

@@ -80,6 +80,7 @@ class Shift:
             self._queued |= orders.add
             self._alone = (self._alone | orders.alone) & self._queued
             self._may_have_begun = (self._may_have_begun | orders.may_have_begun) & self._queued
+        self._queued -= orders.stop
         if orders.keep is not None:
             self._queued = self._queued.first(orders.keep - len(self._turns))
 

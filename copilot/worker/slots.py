@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from copilot import storage
 from copilot.formats import layout, records
+from copilot.formats.attempts import Attempts
 from copilot.formats.entries import COMMITTED, Entry
 from copilot.formats.orders import OUT_OF_TIME, SHARED_A_KILL
 from copilot.formats.records import ErrorRecord, Record, origin_of
@@ -56,20 +57,31 @@ class Slot(JobControl):
     def __init__(self, floor: Floor, number: int) -> None:
         super().__init__()
         self._floor, self.slot = floor, number
-        self._turn: Turn
+        self._turn: Turn | None = None
+        self._is_dropping = self._is_stopped_for_good = False
         self._kills_at_start, self._is_suspect = 0, False
         self.is_out_of_time = False
+
+    def stop(self, *, abandon: bool = False) -> None:
+        self._is_stopped_for_good = True
+        super().stop(abandon=abandon)
+
+    def drop_if_among(self, attempts: Attempts) -> None:
+        """Stop the slot's present attempt, and then go on with the next. The caller holds `changed`."""
+        if self._turn and self._turn.attempt in attempts:
+            self._is_dropping = True
+            super().stop()
 
     def serve(self) -> None:
         floor = self._floor
         while turn := self._next_turn():
-            self._turn = turn
             try:
                 entry = None if self.is_stopped else self._run(turn)
             except Exception as error:
                 entry, floor.error = Entry(*turn.attempt, ""), error
             with floor.changed:
                 floor.shift.finish(turn, entry, time.monotonic())
+                self._end_turn()
                 if floor.error or floor.may_be_out_of_memory:
                     floor.shift.stop()
                 elif entry and entry.verdict == "fatal":
@@ -91,12 +103,13 @@ class Slot(JobControl):
         floor = self._floor
         if floor.kills.read() <= self._kills_at_start:
             return False
+        has_shared = bool(self._turn and self._turn.has_shared)
         with floor.changed:
             # A scheduler remembers the kill, and would give it as the cause of whatever later ends this job.
             floor.shift.leave()
-            if not self.is_stopped and (self._turn.has_shared or floor.kills.is_shared):
+            if not self.is_stopped and (has_shared or floor.kills.is_shared):
                 # The program may have been another's, so neither a commit nor a failure would be true.
-                self.is_stopped, self._is_suspect = True, self._turn.has_shared
+                self.is_stopped, self._is_suspect = True, has_shared
                 floor.may_be_out_of_memory |= not self._is_suspect
         return True
 
@@ -112,10 +125,19 @@ class Slot(JobControl):
             if self.is_stopped:
                 return None
             assert turn is not None
+            self._turn = turn
             if not shift.may_begin(turn):
                 floor.ask_for_report()
                 floor.changed.wait_for(lambda: self.is_stopped or shift.may_begin(turn))
             return turn
+
+    def _end_turn(self) -> None:
+        self._turn = None
+        if self._is_dropping:
+            self._is_dropping = self.is_stopped = False
+            # A signal handler may stop the slot at any moment, so that flag is read last.
+            if self._is_stopped_for_good:
+                self.is_stopped = True
 
     def _run(self, turn: Turn) -> Entry | None:
         place, steps, (index, number) = self._floor.place, self._floor.steps, turn.attempt
@@ -133,6 +155,7 @@ class Slot(JobControl):
             return None
         if record is STOPPED:
             cause = SHARED_A_KILL if self._is_suspect else OUT_OF_TIME if self.is_out_of_time else ""
+            cause = STOPPED.cause if self._is_dropping else cause
             return Entry(index, number, "stopped" if cause else "", cause, None, *logs)
         verdict, cause = (
             (record.verdict, record.cause) if isinstance(record, ErrorRecord) else (COMMITTED, "")

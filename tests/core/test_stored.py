@@ -14,11 +14,13 @@ from tests.host import Host, fates
 
 FOLDER = Path(__file__).parents[1] / "samples/status"
 SAMPLES = {path.stem: json.loads(path.read_text()) for path in FOLDER.iterdir()}
-SAMPLE = SAMPLES["v4"]
-FIELDS = st.sampled_from([(SAMPLES[name], key) for name in ("v1", "v4") for key in sorted(SAMPLES[name])])
+SAMPLE = SAMPLES["v5"]
+FIELDS = st.sampled_from(
+    [(SAMPLES[name], key) for name in ("v1", "v4", "v5") for key in sorted(SAMPLES[name])]
+)
 
 
-@pytest.mark.parametrize("name", ["v1", "v3", "v4"])
+@pytest.mark.parametrize("name", ["v1", "v3", "v4", "v5"])
 def test_a_sample_opens_and_runs_to_its_end(name):
     host = Host(size=8, parallelism=2, retries=1, keep_going=True)
     host.status = Status.from_dict(SAMPLES[name])
@@ -39,9 +41,13 @@ def test_a_status_on_workers_opens_whole():
     assert (status.batch, status.live, list(status.in_flight)) == ("auto", 1, [(3, 0), (4, 0)])
 
 
+def test_the_starts_of_the_oldest_attempts_are_stored():
+    assert Status.from_dict(SAMPLE).running_since == ((3, 0, 1_700_000_000_000),)
+
+
 def test_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="version 5"):
-        Status.from_dict(SAMPLE | {"version": 5})
+    with pytest.raises(ValueError, match="version 6"):
+        Status.from_dict(SAMPLE | {"version": 6})
 
 
 def test_no_key_comes_or_goes_and_none_is_null():
@@ -147,7 +153,7 @@ def test_the_checksum_covers_every_field(change):
 
 def test_an_older_status_keeps_the_fields_that_its_checksum_left_out():
     saved = SAMPLES["v1"] | {"claim": "abc", "abandoned": ["pod test-0"]}
-    assert Status.from_dict(saved).to_dict() == SAMPLE
+    assert Status.from_dict(saved) == Status.from_dict(SAMPLES["v4"])
 
 
 @pytest.mark.parametrize("name", ["v1", "v1-origins", "v2", "v3"])

@@ -95,7 +95,7 @@ def test_what_cannot_be_stored_is_refused(changes, message):
     ("damage", "message"),
     [
         ({"version": None}, "no format version"),
-        ({"version": 4}, "has version 4, and this release reads up to 3"),
+        ({"version": 5}, "has version 5, and this release reads up to 4"),
         ({"retrys": 1}, "damaged spec: .*retrys"),
         ({"retries": "1"}, "retries must be a whole number"),
         ({"task": "true"}, "damaged spec"),

@@ -23,8 +23,8 @@ def spec_of(**fields):
 
 def other_value(field):
     """One that is within the field's bounds, and is not its default."""
-    if field.name == "rate":
-        return "50/s"
+    if given := {"rate": "50/s", "no_retry_on": (2, 64), "abort_items": "3,7-9"}.get(field.name):
+        return given
     if field.type is bool:
         return not field.default
     return (field.default or 0) + 1 if "minimum" in field.metadata else "other"
@@ -39,13 +39,14 @@ def test_a_field_is_in_the_crd_the_document_the_overrides_and_the_stored_spec(fi
 
     spec = spec_of(**{name: value})
     assert getattr(spec, field.name) == value
-    assert to_json(parse_spec(BASE | {name: value}))[name] == value
+    assert to_json(parse_spec(BASE | {name: value}))[name] == json.loads(json.dumps(value))
     assert overridden(spec_of(), **{field.name: value}) == spec
     assert ArraySpec.from_dict(json.loads(json.dumps(spec.to_dict()))) == spec
 
 
-def test_every_field_but_two_has_a_flag():
-    assert fields_dict(Policy).keys() - {flag.name for flag in flags.RUN} == {"min_successes", "suspend"}
+def test_every_field_has_a_flag_or_a_command():
+    without_flag = fields_dict(Policy).keys() - {flag.name for flag in flags.RUN}
+    assert without_flag == {"min_successes", "suspend", "abort_items"}
 
 
 def test_a_document_lifts_a_default_limit_with_zero():

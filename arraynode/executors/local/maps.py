@@ -159,11 +159,7 @@ class LocalMap:
         ranges = self.ranges = self.ranges or RangeLine(assignment)
         ranges.follow(assignment)
         for lot in self.lots.values():
-            if (
-                lot.line is ranges
-                and lot.left
-                and (assignment.is_over or lot.left[0] not in assignment.attempts)
-            ):
+            if lot.line is ranges and lot.left and not assignment.wants(lot.left[0]):
                 lot.tell(lots.STOP)
         progress = ranges.progress()
         return Observation(

@@ -59,10 +59,16 @@ class HiredWorker:
         return self.tenure is Tenure.HIRED and not (is_leaving or self.sole)
 
     @property
+    def has_confirmed(self) -> bool:
+        """Whether the worker has followed its orders, so that those can be replaced."""
+        return bool(
+            self.tenure is Tenure.HIRED and self.report and self.report.confirms == self.orders.number
+        )
+
+    @property
     def is_listening(self) -> bool:
-        """Whether the worker has confirmed its orders, and can be given new ones."""
-        report, is_hired = self.report, self.tenure is Tenure.HIRED
-        return bool(is_hired and report and report.state == "open" and report.confirms == self.orders.number)
+        """Whether the worker can be given more attempts now."""
+        return bool(self.has_confirmed and self.report and self.report.state == "open")
 
     @property
     def has_worked(self) -> bool:

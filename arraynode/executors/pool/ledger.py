@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from arraynode.core.assignment import Assignment
-from arraynode.core.jobs import Attempt, Outcome, Progress, Verdict
+from arraynode.core.jobs import STOPPED, Attempt, Outcome, Progress, Verdict
 from arraynode.executors.table.records import recorded_outcome
 from arraynode.storage.records.archive import Archive
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
@@ -33,6 +33,7 @@ class Ledger:
             self._committed &= attempts
             self._failed_attempts &= attempts
             self._failed = {each: outcome for each, outcome in self._failed.items() if each in attempts}
+        self._end_unwanted()
 
     def look_up(self, archive: Archive) -> None:
         """Read the records of the unread attempts. If storage raises, they all stay unread."""
@@ -63,6 +64,7 @@ class Ledger:
 
     def give_back(self, attempts: Attempts) -> None:
         self.waiting |= (attempts & self.assignment.attempts) - self._committed - self._failed_attempts
+        self._end_unwanted()
 
     def end(self, outcomes: Iterable[tuple[Attempt, Outcome]]) -> None:
         """Take in how some attempts have ended, once their records are durable."""
@@ -93,6 +95,10 @@ class Ledger:
             unstarted=self.waiting if self.assignment.is_over else NO_ATTEMPTS,
             is_clear=not self.assignment.attempts,
         )
+
+    def _end_unwanted(self) -> None:
+        if self.assignment.to_stop:
+            self._end(NO_ATTEMPTS, dict.fromkeys(self.waiting & self.assignment.to_stop, STOPPED))
 
     def _end(self, committed: Attempts, failed: dict[Attempt, Outcome]) -> None:
         attempts, ended = self.assignment.attempts, committed | Attempts.of(failed)

@@ -62,6 +62,8 @@ class MapPool:
         self._retire()
         if self.ledger.unread:
             self.ledger.look_up(self.mailbox.archive)
+        if self.ledger.assignment.to_stop:
+            self._stop_unwanted()
         if self.ledger.assignment.may_start:
             self._deal()
         self._send_orders(now)
@@ -232,6 +234,12 @@ class MapPool:
         found = dict.fromkeys(self._blame.long_items_among(waiting), Shape(self.spec.interruptible, 0))
         return found | {each: shape for each, shape in shapes.items() if each in waiting}
 
+    def _stop_unwanted(self) -> None:
+        """A worker that is leaving is told too, since the attempt that is stuck may be its last."""
+        for worker in self.workers.values():
+            if worker.has_confirmed and (worker.holds & self.ledger.assignment.to_stop) - worker.orders.stop:
+                self._order(worker, is_last=worker.orders.is_last)
+
     def _deal(self) -> None:
         for worker in self.workers.values():
             if worker.sole and worker.is_listening and worker.sole in self.ledger.waiting:
@@ -256,6 +264,7 @@ class MapPool:
             add=add,
             alone=self._blame.suspects_among(add),
             may_have_begun=add & self.ledger.may_have_begun,
+            stop=worker.holds & self.ledger.assignment.to_stop,
             keep=keep,
             is_last=is_last,
             is_for_one=worker.orders.is_for_one,

@@ -81,6 +81,13 @@ class RemoteCalls:
         numbers = self._run.status.columns.phase.find(SubtaskPhase.RUNNING.value)
         return [self._parcels[number][0].start for number in numbers if number in self._parcels]
 
+    def interrupt(self, index: int) -> None:
+        """Abort the call's parcel. Its other calls then go again, each in a parcel of its own."""
+        size = self._run.status.size
+        self._run.abort(
+            only=[number for number, (run, _) in self._parcels.items() if index in run and number < size]
+        )
+
     def turn(self, seconds: float) -> list[Message]:
         while self._read:  # Their results are in the journal by now.
             (self._home / jobs.PARCELS / str(self._read.pop())).unlink(missing_ok=True)

@@ -31,3 +31,13 @@ class CallQueue:
         self._count -= count
         if run[count:]:
             self._runs.appendleft((run[count:], attempt))
+
+    def remove(self, index: int) -> None:
+        runs, self._runs, self._count = self._runs, deque(), 0
+        for run, attempt in runs:
+            parts = [range(run.start, index), range(index + 1, run.stop)] if index in run else [run]
+            for part in filter(None, parts):
+                self.add(part, attempt)
+
+    def __contains__(self, index: int) -> bool:
+        return any(index in run for run, _ in self._runs)

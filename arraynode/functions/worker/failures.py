@@ -3,6 +3,7 @@
 import os
 import pickle
 import traceback
+from concurrent.futures import CancelledError
 
 from copilot.formats.calls import Kind, Message
 
@@ -20,6 +21,10 @@ def trace_of(error: BaseException) -> bytes:
 
 def timed_out(limit_seconds: float | None) -> TimeoutError:
     return TimeoutError(f"timed out after {limit_seconds} s")
+
+
+def aborted() -> CancelledError:
+    return CancelledError("aborted")
 
 
 def failure(kind: Kind, index: int, attempt: int, error: Exception, cause: str = "") -> Message:

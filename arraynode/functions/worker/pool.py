@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from arraynode.functions.worker.call_queue import CallQueue
-from arraynode.functions.worker.failures import failure, timed_out
+from arraynode.functions.worker.failures import aborted, failure, timed_out
 from arraynode.functions.worker.held_results import LONGEST_CHUNK
 from arraynode.functions.worker.process import WorkerProcess
 from arraynode.functions.worker.settings import Packed, Settings
@@ -66,6 +66,10 @@ class _PoolMember:
     def in_hand(self) -> Collection[int]:
         return self.chunk or self.calls
 
+    @property
+    def under_way(self) -> list[int]:
+        return [*self.chunk[:1], *self.calls]
+
     def answer(self, index: int) -> int:
         """Returns the attempt."""
         self.chunk = self.chunk[1:]
@@ -102,6 +106,13 @@ class WorkerPool:
     def running(self) -> list[int]:
         """The oldest call of each busy worker."""
         return [next(iter(worker.in_hand)) for worker in self._workers.values() if worker.in_hand]
+
+    def interrupt(self, index: int) -> None:
+        """Kill the worker that is making this call, which then fails. Its other calls are made again."""
+        for worker in list(self._workers.values()):
+            if index in worker.under_way:
+                self._retire(worker)  # Its last messages may yet answer the call.
+                self._blame(worker, Kind.DIED, aborted(), [index] if index in worker.under_way else [])
 
     def wake(self) -> None:
         """End the wait of a turn, from any thread."""
@@ -296,7 +307,7 @@ class WorkerPool:
         if len(worker.calls) > 1:
             self._suspects.update(worker.calls)
             return []
-        return [*worker.chunk[:1], *worker.calls]
+        return worker.under_way
 
     def _blame(self, worker: _PoolMember, kind: Kind, error: Exception, culprits: list[int]) -> None:
         """The lost worker's other calls are made again for nothing."""

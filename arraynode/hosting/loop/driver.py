@@ -1,5 +1,6 @@
 """What a `Run` needs of whatever makes its map's rounds."""
 
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -17,6 +18,10 @@ class Driver:
     def reach(self, saved: SavedMap) -> tuple[ArraySpec, Surroundings] | None:
         """The spec with references that can be read, and where tasks run. None if only its host knows."""
         return None
+
+    def now(self, saved: SavedMap) -> float:
+        """The time on the clock of the map's rounds, which may be simulated."""
+        return time.time()
 
     def wake(self, uid: str) -> None:
         """Hear that the map has changed in its store."""

@@ -127,6 +127,9 @@ class Loop(Driver):
             self.executors.of(saved).traits
         )
 
+    def now(self, saved: SavedMap) -> float:
+        return self.executors.of(saved).traits.clock() if self.executors.has_that_of(saved) else time.time()
+
     def is_over(self, saved: SavedMap) -> bool:
         if saved.status.done:
             return True

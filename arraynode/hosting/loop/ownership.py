@@ -132,7 +132,7 @@ class Ownership:
         self._has_read_the_last_term = False
 
     def agree_on(self, spec: ArraySpec) -> None:
-        self._agreed = {name: getattr(spec, name) for name in _STEERED}
+        self._agreed = _policy_of(spec)
 
     def take_request(self, saved: SavedMap) -> tuple[SavedMap, bool]:
         """Return the map with what another host has asked for, and whether that host has its sources."""
@@ -140,9 +140,8 @@ class Ownership:
         if not request or request["generation"] != saved.status.generation:
             return saved, False
         # A change counts only while the field is as the asker saw it, so a request can be applied twice.
-        policy = {
-            name: new for name, (old, new) in request["policy"].items() if getattr(saved.spec, name) == old
-        }
+        present = _policy_of(saved.spec)
+        policy = {name: new for name, (old, new) in request["policy"].items() if present[name] == old}
         if policy:
             return evolve(saved, spec=overridden(saved.spec, **policy)), False
         if request["abort_reason"] is not None and saved.abort_reason is None:
@@ -190,8 +189,7 @@ class Ownership:
         merged, news = _merged(saved, found), {}
         if found is None or merged.status.done or found.status.generation != saved.status.generation:
             return merged
-        for name in _STEERED:
-            ours, theirs = getattr(saved.spec, name), getattr(found.spec, name)
+        for name, ours, theirs in _side_by_side(saved.spec, found.spec):
             # Until the map begins, its store may have seen nothing but the submit.
             self._agreed.setdefault(
                 name, theirs if saved.status.has_begun else found.submitted.get(name, theirs)
@@ -205,8 +203,7 @@ class Ownership:
     def _ask(self, saved: SavedMap, found: PrefixStatus | None, has_sources: bool) -> None:
         if found is None or found.status.generation != saved.status.generation:
             return
-        values = ((name, getattr(found.spec, name), getattr(saved.spec, name)) for name in _STEERED)
-        policy = {name: (old, new) for name, old, new in values if old != new}
+        policy = {name: (old, new) for name, old, new in _side_by_side(found.spec, saved.spec) if old != new}
         if policy and not self._is_as_stored(saved.spec):
             return
         abort_reason = saved.abort_reason if found.abort_reason is None else None
@@ -250,6 +247,16 @@ class Ownership:
         names = [name for name in storage.names_in(self._folder) if is_meant(name.partition(".")[0])]
         for name in sorted(names, key=lambda name: name == f"{self._lease.number}.lease"):
             storage.remove_file(storage.join(self._folder, name))
+
+
+def _policy_of(spec: ArraySpec) -> dict[str, Any]:
+    """Tuples become lists, so that a value equals its JSON in a request or a summary."""
+    values = {name: getattr(spec, name) for name in _STEERED}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _side_by_side(one: ArraySpec, other: ArraySpec) -> Iterator[tuple[str, Any, Any]]:
+    return zip(_STEERED, _policy_of(one).values(), _policy_of(other).values(), strict=True)
 
 
 def _merged(saved: SavedMap, found: PrefixStatus | None) -> SavedMap:

@@ -11,6 +11,7 @@ from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from arraynode.core.stopwatch import RunningItem, longest_running
 from arraynode.core.task import Task
 from arraynode.hosting.settings import NAMED
 from arraynode.hosting.settings.record import Launch, RunSettings
@@ -132,6 +133,11 @@ class Place:
     def changed(self, saved: SavedMap, changes: dict[str, Any], *, is_retry: bool = False) -> SavedMap:
         spec, settings = saved.settings.changed(saved.spec, saved.status.generation, **changes)
         return evolve(saved, spec=spec, settings=settings)
+
+    def longest_running(self, now: float) -> list[RunningItem]:
+        """Local tasks end with their runner, whatever the status last said."""
+        tasks_live = self.settings.traits.outlives_host or self.has_runner()
+        return longest_running(self.status, now) if tasks_live else []
 
     def recent_rate(self, status: Status) -> float | None:
         return None

@@ -13,13 +13,20 @@ from urllib.parse import urlencode
 from attrs import evolve, fields_dict
 
 from arraynode.core.agent import AgentOptions
-from arraynode.core.generations import next_generation
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.pod import PodOptions
+from arraynode.core.ranges import ranges_of, spelled_ranges
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
-from arraynode.document.fields import API_VERSION, TASK_FIELDS, check_controller, read_state, spec_in_force
+from arraynode.document.fields import (
+    API_VERSION,
+    TASK_FIELDS,
+    check_controller,
+    read_state,
+    retried,
+    spec_in_force,
+)
 from arraynode.document.mapping import spec_of
 from arraynode.document.schema import json_name
 from arraynode.executors.kubernetes.log_marks import without_marks
@@ -119,11 +126,12 @@ class ResourcePlace(Place):
         guard = {"uid": self.uid}
         patch: Object = {}
         if saved.status.generation != before.status.generation:
-            kept = [each.status.counts()[SubtaskPhase.SUCCEEDED] for each in (saved, before)]
-            if saved.status.partial or kept[0] != kept[1]:
-                raise ValueError("a resource retries all that did not succeed: --only is for run folders")
             guard["resourceVersion"] = body["metadata"]["resourceVersion"]
-            patch = {"retry": max(_retries(body)) + 1, "abort": None}
+            patch = {
+                "retry": max(_retries(body)) + 1,
+                "abort": None,
+                **_asked_of_retry(before.status, saved.status),
+            }
             before = evolve(before, spec=self._spec_to_retry(before.spec))
         elif saved.abort_reason != before.abort_reason:
             patch = {"abort": True}
@@ -134,7 +142,9 @@ class ResourcePlace(Place):
         self._read_at = -math.inf
         with _plain_errors():
             changes, merge = {"metadata": guard, "spec": patch}, "application/merge-patch+json"
-            self._keep(self._client.request("PATCH", self._path, changes, content_type=merge))
+            # An older CRD would drop the fields that it does not know, and then do something else.
+            strict = {"fieldValidation": "Strict"}
+            self._keep(self._client.request("PATCH", self._path, changes, query=strict, content_type=merge))
         if "retry" in patch:
             self._retry_spec = self.body["spec"]
 
@@ -237,7 +247,8 @@ class ResourcePlace(Place):
         asked, observed = _retries(body)
         is_ended_for_now = body["spec"].get("abort") or "deletionTimestamp" in body["metadata"]
         if status.done and asked > observed and not is_ended_for_now:
-            status = next_generation(status)
+            with suppress(ValueError):  # The controller will refuse it too, and say why.
+                status = retried(status, body["spec"])
         elif status.done and (refusal := shown.get("retryRefusal")):
             status = evolve(
                 status, reason="; ".join(filter(None, [status.reason, f"not retried: {refusal}"]))
@@ -271,9 +282,17 @@ def _retries(body: Object) -> tuple[int, int]:
     return body["spec"].get("retry", 0), (body.get("status") or {}).get("observedRetry", 0)
 
 
+def _asked_of_retry(before: Status, after: Status) -> Object:
+    """Return the fields with which the controller makes that generation. They are cleared for a plain one."""
+    is_forced = before.counts()[SubtaskPhase.SUCCEEDED] != after.counts()[SubtaskPhase.SUCCEEDED]
+    only = spelled_ranges(ranges_of(after.columns.due.nonzero())) if is_forced or after.partial else None
+    return {"retryOnly": only, "retryForce": is_forced or None}
+
+
 def _without_task(body: Object, prefix: str | None, size: int) -> ArraySpec:
     metadata, given = body["metadata"], body["spec"]
-    policy = {name: given[name] for name in ("parallelism", "suspend") if name in given}
+    steered = "parallelism", "suspend", "abort_items"
+    policy = {name: given[json_name(name)] for name in steered if json_name(name) in given}
     agent = AgentOptions(given["agent"]["taskType"]) if "agent" in given else None
     pod = None if agent else PodOptions(namespace=metadata["namespace"])
     names = {"name": metadata["name"], "uid": metadata["uid"]}

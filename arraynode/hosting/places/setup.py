@@ -187,6 +187,7 @@ def _with_policy(saved: SavedMap, spec: ArraySpec, settings: RunSettings) -> Sav
     if saved.status.done:
         spec = evolve(kept, items=spec.items)
     spec = evolve(spec, name=kept.name, uid=kept.uid, suspend=kept.suspend or spec.suspend)
+    spec = evolve(spec, abort_items=spec.abort_items or kept.abort_items)
     return (
         saved if (spec, settings) == (kept, saved.settings) else evolve(saved, spec=spec, settings=settings)
     )

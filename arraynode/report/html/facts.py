@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from attrs import Factory, define, frozen
 
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
+from arraynode.core.stopwatch import RunningItem
 from arraynode.hosting.places.place import Place
 from arraynode.report.counts import describe_origins
 from arraynode.report.html.census import Census, take_census
@@ -58,6 +60,7 @@ class PageFacts:
     untimed: int = 0
     """How many attempts of those ended and left no times."""
     inputs: dict[int, str] = Factory(dict)
+    running: list[RunningItem] = Factory(list)
     examples: dict[str, list[Example]] = Factory(dict)
     trouble: str = ""
     clock_note: str = ""
@@ -74,6 +77,7 @@ def gather_facts(place: Place) -> PageFacts:
     facts = PageFacts(
         spec.name, command, place.settings.traits.name, spec.items_at_once, status, has_runner, census
     )
+    facts.running = place.longest_running(time.time())
     facts.clock_note = place.settings.clock_note
     facts.origins = [*describe_origins(status), *describe_launches(place)]
     facts.started = facts.sampled = status.size - status.counts()[SubtaskPhase.PENDING]
@@ -148,6 +152,7 @@ def _read_examples(facts: PageFacts, archive: Archive) -> None:
 def _read_inputs(facts: PageFacts, place: Place, archive: Archive) -> None:
     table = archive if isinstance(archive, CallJournal) else given_table(place.prefix, place.task)
     items = {timed.item for timed in facts.timing.slowest()}
+    items.update(each.index for each in facts.running)
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):
         stored = next(table.rows_between(item, item + 1)) or {}  # An item whose upstream failed has no row.

@@ -35,7 +35,7 @@ def render(facts: PageFacts) -> str:
         tag("title", f"{facts.name}: {_phase(facts)}"),
         tag("style", style),
     )
-    main = tag("main", _header(facts), _map(facts), *_times(facts), _failures(facts))
+    main = tag("main", _header(facts), _map(facts), _running(facts), *_times(facts), _failures(facts))
     footer = tag("footer", f"Made by arraynode on {_moment(time.time())}.")
     page = tag("html", head, tag("body", main, footer, tag("script", script, type="module")), lang="en")
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
@@ -120,6 +120,20 @@ def _map(facts: PageFacts) -> Element:
         class_="controls",
     )
     return _section("items", "Items", tag("ul", *legend, class_="legend"), canvas, controls)
+
+
+def _running(facts: PageFacts) -> Element | None:
+    rows = [
+        tag(
+            "tr",
+            *(tag("td", text) for text in (str(index), duration(seconds), str(attempt))),
+            tag("td", tag("code", facts.inputs.get(index))),
+        )
+        for index, attempt, seconds in facts.running
+    ]
+    heads = tag("tr", *(tag("th", name) for name in ("Item", "So far", "Attempt", "Inputs")))
+    table = tag("table", tag("thead", heads), tag("tbody", *rows))
+    return _section("longest", "Longest running", table) if rows else None
 
 
 def _times(facts: PageFacts) -> Iterator[Element]:

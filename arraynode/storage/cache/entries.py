@@ -87,6 +87,12 @@ class Entries:
             url = self._place("entries", key.hex())
             storage.write_bytes(url + BEFORE, storage.read_bytes(url, *_whole(url)))
 
+    def discard(self, key: bytes) -> None:
+        """Remove the key's entries. A cache that cannot be written keeps them."""
+        for suffix in "", BEFORE:
+            with suppress(OSError):
+                storage.remove_file(self._place("entries", key.hex() + suffix))
+
     def holds(self, key: bytes, made_from: MadeFrom) -> bool:
         try:
             if (entry := self.read(key)).commit.made_from != made_from:

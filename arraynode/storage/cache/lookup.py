@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
+from arraynode.core.generations import forced_items
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -125,6 +126,7 @@ class _HitFinder:
         self._is_quick = archive.is_local and storage.is_local(cache) and not has_bulk
         self._hasher, self._tally, self._tally_lock = Hasher(), look_up.tally, threading.Lock()
         self._checker = Checker(spec, surroundings, given_table(prefix, task).constants)
+        self._forced = set(forced_items(look_up.status))
         self._keeps_stale = spec.reuse == "always"
         self._inputs = FailureLimit("items whose files cannot be read run without the cache")
         self._cache = FailureLimit("the cache cannot be read, so items run that it may hold")
@@ -136,7 +138,9 @@ class _HitFinder:
     def _find(self, item: tuple[Attempt, dict[str, Any]]) -> tuple[int, bytes | None]:
         attempt, row = item
         note = self._note(attempt.index, row)
-        if note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt, row):
+        if note != NO_NOTE and attempt.index in self._forced:
+            self._entries.discard(note[:KEY_BYTES])
+        elif note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt, row):
             return attempt.index, None
         # A retry may go on from a checkpoint that was made from the files as they were before.
         may_go_on = attempt.number and self._keys.has_files and self._may_have_checkpoint(attempt.index)

@@ -58,7 +58,7 @@ class CallJournal(Archive):
         """The numbers of the captured generators that its calls drew from."""
         self.size = self.end = 0
         """How many items it holds, and where its last sound block ends."""
-        self.has_borrowed = False
+        self.has_borrowed = self.has_discarded = False
         self.version = VERSION
         self._results, self._made_from, self._states = array("Q"), array("Q"), array("Q")
         self._sources_at = lru_cache(1)(self._message)
@@ -178,6 +178,8 @@ class CallJournal(Archive):
             self._results[index : index + attempt] = array("Q", [place]) * attempt
         elif kind == Kind.MADE_FROM:
             self._made_from[index : index + attempt] = array("Q", [place]) * attempt
+        elif kind == Kind.DISCARDED:
+            self._results[index], self.has_discarded = 0, True
         elif kind == Kind.SOURCES:
             self._states.append(place)
         elif kind == Kind.ITEMS:

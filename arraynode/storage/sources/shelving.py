@@ -11,6 +11,7 @@ from arraynode.storage.records.archive import Archive, LostResult
 from arraynode.storage.scan import Scan
 from arraynode.storage.sources.book import SourceBook
 from arraynode.storage.sources.checking import for_keeping
+from arraynode.storage.sources.forced import ever_forced
 from arraynode.storage.sources.named import Row
 from arraynode.storage.sources.pages import by_page
 from arraynode.storage.sources.shelf import ItemNames, Shelf, Shelved
@@ -38,13 +39,15 @@ def _with_present_table(old: Shelf, book: SourceBook, spec: ArraySpec, status: S
     book.load(scan := Scan())
     shelf = Shelf(first_attempt_beyond=old.first_attempt_beyond, written=sorted(book.written))
     shelf.first_attempts = list(map(old.first_attempt, range(max(status.size, len(old.first_attempts)))))
-    unfinished = set()
+    unfinished, wrong, forced = set(), set(), ever_forced(task_and_prefix(spec)[1], status)
     for subtask, item, made_from, home in _present(book, spec, status, old, scan):
         index, is_pointer = subtask.index, home and home.index != subtask.index
         unused = subtask.attempt if is_pointer else subtask.attempts
         tried = (Attempt(index, number) for number in range(old.first_attempt(index), subtask.attempts))
         shelf.garbage += [each for each in tried if each != home]
         shelf.first_attempts[index] = max(shelf.first_attempts[index], unused)
+        if index in forced:
+            wrong.add(item)
         if home and made_from is not None:
             generation, is_cached = (
                 getattr(status.columns, name).take([index])[0] for name in ("generation", "cached")
@@ -58,7 +61,7 @@ def _with_present_table(old: Shelf, book: SourceBook, spec: ArraySpec, status: S
         age = max(each.age + (each.item not in unfinished and status.phase is not MapPhase.ABORTED), 1)
         if each.home in present:
             continue
-        if age <= _OLDEST:
+        if age <= _OLDEST and each.item not in wrong:
             shelf.results.append(
                 each._replace(age=age, is_superseded=each.is_superseded or each.item in items)
             )

@@ -59,16 +59,21 @@ def test_a_user_reads_and_steers_resources_and_then_reads_their_prefixes(cluster
         cluster.kubectl("exec", pods.running("gated")[0], "--", "touch", "/go")
         assert (follower.stdout.read(), follower.wait()) == ("late\n", 0)
         assert "has not ended" in user("rm arraynode/gated", code=2).stderr
+        eventually(lambda: [each.index for each in run("gated").longest_running()] == [1])
+        shown = cluster.kubectl("get", "arraynode", "gated", "-o=jsonpath={.status.longestRunning[*].index}")
+        assert (shown, user("abort arraynode/gated --only 1").stderr) == ("1", "aborted: item 1\n")
+        run("gated").wait(60)
+        run("gated").retry()
+        eventually(lambda: [each[:2] for each in run("gated").longest_running()] == [(1, 1)])
         assert "aborted: 2 items, 1 succeeded, 1 aborted" in user("abort arraynode/gated").stderr
 
-        with pytest.raises(ValueError, match="--only is for run folders"):
-            some.retry([1])
         with pytest.raises(ValueError, match="the API server says"):
             some.retry(system_retries=9)
         printed = "out 0\nout 1\nout 2\nout 3\n"
         assert user("retry arraynode/some --memory 64Mi --env MENDED=1").stdout == printed
+        assert user("retry arraynode/some --only 2 --force").stdout == printed
         again = [key for key in sorted(pods.created.values()) if key[2]]
-        assert again == [("some", 1, 1), ("some", 3, 1)]
+        assert again == [("gated", 1, 1), ("some", 1, 1), ("some", 2, 1), ("some", 3, 1)]
         assert some.spec.pod.resources == {"memory": "64Mi"}
         assert user("run --items-from arraynode/some --dir next", "echo", "{{item}}").stdout == printed
 
