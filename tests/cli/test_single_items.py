@@ -51,7 +51,8 @@ def test_on_slurm_the_other_slot_of_the_worker_goes_on(cli, slurm):
 def test_on_pods_the_slot_of_an_aborted_item_takes_the_next(pods, cli):
     script = "test {{item}} != 1 || exec sleep 600"
     runner = pods.start(f"{pods.with_copilot} --range 4 -j 1 --batch auto --retries 3", script)
-    run = until(lambda: (cli.cwd / "run/events.db").exists() and Run.open(cli.cwd / "run"))
+    until(pods.names)
+    run = Run.open(cli.cwd / "run")
     until(lambda: [each.index for each in run.longest_running()] == [1])
     cli("abort run --only 1")
     pods.ended(runner, code=1)
