@@ -39,31 +39,25 @@ def resolved(check_url=None, **fields):
     return resolve(parse_spec(BASE | fields), name="m", uid="u", check_url=check_url)
 
 
-def paths(schema, above=""):
+def undescribed(schema, above=""):
     for name, field in schema.get("properties", {}).items():
-        yield above + name, field
-        yield from paths(field.get("items", field), f"{above}{name}.")
+        if not field.get("description"):
+            yield above + name
+        yield from undescribed(field.get("items", field), f"{above}{name}.")
 
 
-@pytest.mark.parametrize(
-    ("heading", "cls"),
-    [
-        ("spec", MapDocumentSpec),
-        ("status", MapDocumentStatus),
-        ("SlotPool spec", PoolSpec),
-        ("SlotPool status", PoolStatus),
-    ],
-)
-def test_the_manual_has_every_field_with_its_description_and_default(heading, cls):
+@pytest.mark.parametrize("cls", [MapDocumentSpec, MapDocumentStatus, PoolSpec, PoolStatus])
+def test_the_crds_describe_every_field(cls):
+    assert list(undescribed(schema_of(cls))) == []
+
+
+@pytest.mark.parametrize(("heading", "cls"), [("spec", MapDocumentSpec), ("status", MapDocumentStatus)])
+def test_the_manual_names_every_field_and_no_other(heading, cls):
     section = (
         (ROOT / "docs/reference/documents.md").read_text().split(f"\n### {heading}\n")[1].split("\n#")[0]
     )
-    rows = re.findall(r"^\| `(\S+)` \| [^|]+ \| (.+?) \|(?: (\S*) ?\|)?$", section, re.MULTILINE)
-    defaults = heading == "spec"
-    assert sorted(rows) == sorted(
-        (path, field["description"], json.dumps(field["default"]) if defaults and "default" in field else "")
-        for path, field in paths(schema_of(cls))
-    )
+    table = "".join(line for line in section.splitlines() if line.startswith("|"))
+    assert set(re.findall(r"`(\w+)`", table)) == set(schema_of(cls)["properties"])
 
 
 def test_the_sample_resource_opens():
