@@ -1,4 +1,4 @@
-"""Flyte's tasks as maps. Needs the extra `flyte`."""
+"""Runs Flyte's tasks as maps. This package needs the extra `flyte`."""
 
 try:
     from arraynode.flyte.maps import FlyteMap

@@ -1,4 +1,4 @@
-"""A Flyte task's inputs as the columns and constants of an item table.
+"""Turns a Flyte task's inputs into the columns and constants of an item table.
 
 item, bound     the two halves of the attempt's inputs.pb, in base64
 file-NAME       a raw container's input, laid out as files
@@ -18,7 +18,7 @@ from arraynode.storage.results.flyte_literals import value_type
 from copilot.formats.types import ValueType
 
 MARK = "@arraynode:"
-"""Starts each word that launch.sh replaces, as only it knows the attempt's number."""
+"""This mark starts each word that launch.sh replaces, as only that script knows the attempt's number."""
 
 
 class LiteralColumns:
@@ -35,7 +35,7 @@ class LiteralColumns:
         return "{{" + column + "}}"
 
     def add_argument(self, name: str) -> str:
-        """Return its placeholder."""
+        """Add the column that `{{.inputs.NAME}}` stands for, and return the column's placeholder."""
         if name not in self._slices.types:
             raise ValueError(f"the task's command names the input {name!r:.60}, which it does not have")
         self._add(f"arg-{name}", name, spelling.argument_type, _unmarked_argument)

@@ -1,4 +1,4 @@
-"""A Flyte task over its inputs: the spec that runs it, and the outputs that Flyte expects of it."""
+"""Makes the spec that maps a Flyte task over its inputs, and gathers the outputs as Flyte expects."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Self
@@ -27,7 +27,11 @@ _OUT_OF_REACH = {
 
 
 class FlyteMap:
-    """Lists in `inputs` are mapped over, but for those named in `bound`. Raises ValueError on a misfit."""
+    """Maps a task over each list in `inputs` that `bound` does not name.
+
+    Every item gets the other inputs whole. A `map_task` names its own bound lists. Raises ValueError if the
+    task cannot run, or if the inputs do not fit the task.
+    """
 
     def __init__(self, template: TaskTemplate, inputs: LiteralMap, *, bound: Collection[str] = ()) -> None:
         _check_runnable(template)
@@ -36,7 +40,7 @@ class FlyteMap:
 
     @classmethod
     def read(cls, template: Location, inputs: Location, *, bound: Collection[str] = ()) -> Self:
-        """From the paths or URLs of a serialised TaskTemplate or TaskSpec, and of an inputs.pb."""
+        """Read a serialised TaskTemplate or TaskSpec, and an inputs.pb, from their paths or URLs."""
         return cls(read_template(template), read_literals(inputs), bound=bound)
 
     def spec(
@@ -48,7 +52,7 @@ class FlyteMap:
         pod: PodOptions | None = None,
         **policy: Any,
     ) -> ArraySpec:
-        """A map for pods if `pod` is given, else for local processes.
+        """Return a spec that runs on pods if `pod` is given, and otherwise on local processes.
 
         `policy` takes other fields of an ArraySpec, and overrides the template's retries and timeout.
         """
@@ -77,7 +81,7 @@ class FlyteMap:
     def gather(self, spec: ArraySpec, status: Status) -> str:
         """Write outputs.pb for a map that succeeded, and return its URL.
 
-        It has a collection for each output, with None in the place of an item that failed.
+        The file has a collection for each output, with None in the place of an item that failed.
         """
         if status.phase is not MapPhase.SUCCEEDED or spec.output_prefix is None:
             raise ValueError("only a map that has succeeded has outputs")

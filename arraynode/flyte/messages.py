@@ -1,4 +1,4 @@
-"""Reads the files of protobuf that Flyte and flytekit write."""
+"""Reads the protobuf files that Flyte and flytekit write."""
 
 import os
 from contextlib import suppress
@@ -18,7 +18,7 @@ Location = str | os.PathLike[str]
 
 
 def read_template(url: Location) -> TaskTemplate:
-    """From a TaskTemplate, or the TaskSpec round one that `pyflyte package` writes."""
+    """Read a TaskTemplate, alone or inside the TaskSpec that `pyflyte package` writes."""
     data = _read(url)
     for kind in (TaskSpec, TaskTemplate):
         with suppress(DecodeError):
@@ -34,7 +34,7 @@ def read_literals(url: Location) -> LiteralMap:
 
 
 def inlined(literal: Literal) -> Literal:
-    """Flyte keeps a large literal in a file of its own."""
+    """Return the literal itself, or read it from the file in which Flyte keeps a large literal."""
     return (
         _parse(Literal, literal.offloaded_metadata.uri) if literal.HasField("offloaded_metadata") else literal
     )

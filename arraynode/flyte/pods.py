@@ -1,4 +1,4 @@
-"""What a task template asks of its pod."""
+"""Turns what a task template asks of its pod into `PodOptions`."""
 
 import copy
 from typing import Any
@@ -19,7 +19,7 @@ _RESOURCES = {
 
 
 def pod_options(template: TaskTemplate, given: PodOptions) -> PodOptions:
-    """The task's image, resources and folders, where `given` does not say otherwise."""
+    """Return `given` with the task's folders, and with its image and resources where `given` has none."""
     asked = template.container.resources
     # One amount is both our request and our limit, so memory must be the most that the task may take.
     memory_limits = [entry for entry in asked.limits if entry.name == Resources.MEMORY]

@@ -1,4 +1,4 @@
-"""Which of a task's inputs are mapped, and which every item gets whole."""
+"""Decides which of a task's inputs are mapped, and which inputs every item gets whole."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -15,14 +15,14 @@ from arraynode.storage.results.flyte_literals import none_literal
 @frozen
 class Slices:
     types: Mapping[str, LiteralType]
-    """Of one item's inputs."""
+    """The types of one item's inputs."""
     mapped: Mapping[str, Sequence[Literal]]
     bound: Mapping[str, Literal]
     size: int
     is_map_task: bool
 
     def item(self, index: int) -> LiteralMap:
-        """A map_task slices its lists itself, so it gets lists of one."""
+        """Return an item's mapped inputs. A map_task slices its own lists, so it gets lists of one value."""
         literals = {name: column[index] for name, column in self.mapped.items()}
         if self.is_map_task:
             literals = {name: Literal(collection={"literals": [each]}) for name, each in literals.items()}
@@ -63,7 +63,7 @@ def _given(name: str, type: LiteralType, inputs: LiteralMap) -> Literal:
 
 
 def _bound_by_map_task(template: TaskTemplate) -> set[str] | None:
-    """A map_task names them in its resolver's arguments. None for any other task."""
+    """Return the bound inputs that a map_task names in its resolver's arguments, or None for other tasks."""
     words = [*template.container.command, *template.container.args]
     for at, word in enumerate(words):
         if word.endswith(".ArrayNodeMapTaskResolver") and words[at + 1 : at + 3] == ["--", "vars"]:

@@ -1,4 +1,4 @@
-"""Literals as Flyte spells them for a container: in its command, and in its input files."""
+"""Spells literals as Flyte does in a container's command and in its input files."""
 
 import json
 import math
@@ -16,7 +16,10 @@ _NANOSECONDS = {"s": 10**9, "ms": 10**6, "µs": 10**3, "ns": 1}
 
 
 def argument_type(type: ValueType) -> ValueType:
-    """These keep their type, which lets them stand in code. The rest is text."""
+    """Return the type that an input has in a command.
+
+    Numbers, booleans and datetimes keep their type, so that they may stand in code. Other values become text.
+    """
     return type if type.kind in ("int", "float", "bool", "datetime") else _STR
 
 
@@ -26,7 +29,7 @@ def as_argument(literal: Literal, type: ValueType) -> Any:
 
 
 def file_type(type: ValueType) -> ValueType:
-    """A type that is laid out as the same files, with text in place of each value."""
+    """Return a type that is laid out as the same files, but has text in place of each value."""
     if type.has_files:
         return type
     if type.required.kind not in COLLECTIONS:
@@ -72,7 +75,7 @@ def _plain(number: Decimal) -> str:
 
 
 def _duration(nanoseconds: int) -> str:
-    """As Go prints one: 1h0m0s, 1m30s, 1.5ms."""
+    """Spell a duration as Go does: 1h0m0s, 1m30s, 1.5ms."""
     if nanoseconds < 0:
         return f"-{_duration(-nanoseconds)}"
     minutes, rest = divmod(nanoseconds, 60 * 10**9)

@@ -1,4 +1,4 @@
-"""A task template as an ordinary Task: launch.sh, followed by the container's command in our placeholders."""
+"""Turns a task template into a Task that runs launch.sh, with the container's command as arguments."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ from copilot.pod.launch import script
 from copilot.pod.plan import SHARED_FOLDER
 
 LITERALS = "outputs"
-"""The output that takes outputs.pb. Every task has it, so its place tells where the attempt's folders are."""
+"""The output that takes outputs.pb. Every task has this output, so its path locates the attempt's folders."""
 
 _OUTPUTS = "{{outputs." + LITERALS + ".parent}}"
 _INPUTS = "{{outputs." + LITERALS + ".parent.parent}}/inputs"
@@ -41,7 +41,7 @@ def is_raw(template: TaskTemplate) -> bool:
 
 
 def fixed_paths(template: TaskTemplate) -> tuple[str, str]:
-    """Where a raw container finds its inputs and leaves its outputs."""
+    """Return the folders in which a raw container finds its inputs and leaves its outputs."""
     config = template.container.data_config
     return (
         config.input_path.rstrip("/") or "/var/flyte/inputs",
@@ -61,7 +61,7 @@ def translate(template: TaskTemplate, slices: Slices, setting: Setting) -> tuple
         outputs=_outputs(template),
         constants=columns.constants,
     )
-    # Behind the launcher, a program that runs its arguments as code would go unnoticed.
+    # Check the command by itself: behind the launcher, a value that is read as code would go unnoticed.
     Command(words, task.signature)
     return task, columns
 
@@ -82,7 +82,7 @@ def _outputs(template: TaskTemplate) -> dict[str, str]:
 def _settings(
     template: TaskTemplate, slices: Slices, columns: LiteralColumns, setting: Setting
 ) -> Iterator[str]:
-    """The lines of shell that launch.sh starts with."""
+    """Yield the lines of shell that launch.sh starts with."""
     own = {
         "raw": setting.raw_prefix,
         "is_map_task": "yes" if slices.is_map_task else "",

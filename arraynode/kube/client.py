@@ -31,7 +31,10 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def api_path(api_version: str, plural: str, namespace: str | None = None, name: str = "") -> str:
-    """The path of one object, or with no `name` of a collection. With no `namespace`, the cluster's."""
+    """Return the path of an object, or of its collection if there is no `name`.
+
+    Without a `namespace`, the path covers the whole cluster.
+    """
     root = "apis" if "/" in api_version else "api"
     parts = (root, api_version, namespace and f"namespaces/{namespace}", plural, name)
     return "".join(f"/{part}" for part in parts if part)
@@ -47,7 +50,7 @@ def check_namespace(name: str) -> None:
 
 
 class ApiError(Error):
-    """The server's refusal, from its Status object."""
+    """The server refused a request. The fields come from its Status object."""
 
     def __init__(self, code: int, status: Mapping[str, Any], retry_after_seconds: float = 0) -> None:
         self.code = code
@@ -59,7 +62,10 @@ class ApiError(Error):
 
     @property
     def is_not_found(self) -> bool:
-        """Whether an object does not exist. A 404 that names none is a proxy's, or a starting server's."""
+        """Whether the object does not exist. A 404 that names no object proves nothing.
+
+        A proxy, or a server that is still starting, gives such a 404.
+        """
         return self.code == 404 and self.reason == "NotFound" and "name" in self.details
 
     @property
@@ -90,7 +96,7 @@ class ResponseStream:
             yield from self._response.stream(_CHUNK_BYTES)
 
     def lines(self) -> Iterator[bytes]:
-        """Whole lines only. Raises Unreachable if the answer ends in the middle of one."""
+        """Yield whole lines. Raises Unreachable if the answer ends in the middle of a line."""
         rest = b""
         for chunk in self.chunks():
             *lines, rest = (rest + chunk).split(b"\n")
@@ -105,9 +111,10 @@ class ResponseStream:
 
 
 class Client:
-    """Safe to share between threads. It repeats a request only to send new credentials for refused ones.
+    """Sends requests to the API server. Threads may share a client.
 
-    It uses `kubeconfig`, else $KUBECONFIG, else ~/.kube/config, else the pod's own service account.
+    The client logs in with `kubeconfig`, else $KUBECONFIG, else ~/.kube/config, else the pod's own service
+    account. It repeats a request only if the login was refused and there are new credentials.
     """
 
     def __init__(self, kubeconfig: str | os.PathLike[str] | None = None, context: str | None = None) -> None:
@@ -133,7 +140,7 @@ class Client:
         query: Mapping[str, object] | None = None,
         content_type: str = "application/json",
     ) -> Object:
-        """Raises ApiError or Unreachable."""
+        """Send a request, and return the object in the answer. Raises ApiError or Unreachable."""
         query = {"timeout": f"{REQUEST_SECONDS}s", **(query or {})}
         data = None if body is None else _encode(body)
         response = self._send(method, path, query, REQUEST_SECONDS + CONNECT_SECONDS, data, content_type)
@@ -145,7 +152,7 @@ class Client:
         return answer
 
     def get(self, path: str) -> Object | None:
-        """None if there is no such object."""
+        """Return the object at `path`, or None if it does not exist."""
         try:
             return self.request("GET", path)
         except ApiError as error:
@@ -154,7 +161,7 @@ class Client:
             return None
 
     def delete(self, path: str, uid: str) -> bool:
-        """Returns False if the object with that uid was gone already."""
+        """Delete the object if it has this uid. Returns False if that object was gone already."""
         try:
             self.request("DELETE", path, {"preconditions": {"uid": uid}})
         except ApiError as error:
@@ -164,7 +171,10 @@ class Client:
         return True
 
     def apply(self, path: str, body: Object, manager: str) -> Object:
-        """A server-side apply that takes over its fields. A resourceVersion makes it compare-and-swap."""
+        """Apply `body` on the server, take over its fields, and return the resulting object.
+
+        A resourceVersion in `body` makes the write a compare-and-swap.
+        """
         query = {"fieldManager": manager, "force": "true"}
         return self.request("PATCH", path, body, query=query, content_type="application/apply-patch+yaml")
 
@@ -234,7 +244,10 @@ class Client:
 
 
 def _encode(body: object) -> bytes:
-    """JSON that is YAML too, as the server reads an apply. YAML takes no surrogate, even in a pair."""
+    """Return JSON that is valid YAML too, because the server reads an apply as YAML.
+
+    YAML takes no surrogate, even in a pair.
+    """
     text = _NOT_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(body, ensure_ascii=False))
     return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):04x}", text).encode()
 
@@ -247,7 +260,7 @@ def parse(data: bytes) -> Object:
 
 
 def has_metadata(document: object) -> bool:
-    """Every object of the API has it, as has a list."""
+    """Whether the document has `metadata`, as every object and list of the API does."""
     return isinstance(document, dict) and isinstance(document.get("metadata"), dict)
 
 
@@ -275,7 +288,7 @@ def _translating() -> Iterator[None]:
 
 
 def items_of(page: Object) -> list[Object]:
-    """Raises Unreachable for an answer that is no list. Go writes an empty list as null."""
+    """Return a page's objects, or raise Unreachable if it is no list. Go writes an empty list as null."""
     items = [] if page.get("items", ()) is None else page.get("items")
     if not (isinstance(items, list) and all(map(has_metadata, items))):
         raise Unreachable("the answer is not a list of Kubernetes objects")
@@ -283,7 +296,7 @@ def items_of(page: Object) -> list[Object]:
 
 
 def list_pages(client: Client, path: str, query: Mapping[str, object]) -> Iterator[Object]:
-    """Each page of a list, asked for once the one before it has been used."""
+    """Yield the pages of a list. Each page is fetched only when the caller asks for it."""
     query = {**query, "limit": _PAGE_SIZE}
     while True:
         page = client.request("GET", path, query=query)

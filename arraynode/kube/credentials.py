@@ -1,4 +1,4 @@
-"""Where the API server is and how to log in to it, from a kubeconfig or the pod's service account.
+"""Finds the API server and the credentials for it, in a kubeconfig or the pod's service account.
 
 The `kubernetes` package reads the files. It never reads them again, drops impersonation, and answers a
 plugin's failure by logging its output and going on as nobody, so those parts are done here.
@@ -25,7 +25,7 @@ from copilot.errors import Error
 RELOAD_SECONDS = 60.0
 """How long credentials from files are used before the files are read again."""
 RETRY_SECONDS = 1.0
-"""The least time between two loads, so that many refused requests run a plugin once."""
+"""The least time between two loads, so that many refused requests run a plugin only once."""
 PLUGIN_SECONDS = 10.0
 """How long a request waits for a plugin, which may be waiting for a person."""
 SLOW_PLUGIN = "the kubeconfig's credential plugin has not answered"
@@ -44,11 +44,11 @@ class Login:
     headers: tuple[tuple[str, str], ...]
     pool: Any
     watch_pool: Any
-    """A watch would keep a shared pool, and all its idle connections, from being let go."""
+    """Watches have their own pool, since a watch would keep a shared pool's idle connections open."""
 
 
 class Credentials:
-    """Threads may share this object. Making it raises ValueError if the kubeconfig is of no use."""
+    """Keeps a login fresh, for any number of threads. Raises ValueError if the kubeconfig is unusable."""
 
     def __init__(self, kubeconfig: str | os.PathLike[str] | None, context: str | None) -> None:
         named = os.fspath(kubeconfig or os.environ.get("KUBECONFIG", ""))
@@ -71,7 +71,7 @@ class Credentials:
             self._failure, self._loaded_at = str(error), time.monotonic()
 
     def current(self) -> Login:
-        """Raises LoginFailed, or TimeoutError while a plugin has not answered."""
+        """Return the login, renewed if due. Raises LoginFailed, or TimeoutError if a plugin is slow."""
         with self._lock:
             is_due = time.time() >= self._expires_at and time.monotonic() >= self._loaded_at + RETRY_SECONDS
             if is_due and (self._reloading is None or self._reloading.done()):
@@ -91,7 +91,7 @@ class Credentials:
             self._load()
             self._failure = ""
         except Exception as error:
-            # Credentials that are not known to be bad serve on while their files are being rewritten.
+            # The files may be half rewritten, so keep the old credentials unless they were refused.
             if not (self.login and self._expires_at):
                 is_ours = isinstance(error, LoginFailed | ValueError)
                 self._failure = str(error) if is_ours else "the kubeconfig's credentials cannot be renewed"
@@ -154,7 +154,7 @@ class Credentials:
 
 
 def _run_plugin(user: Any, cluster: Any, folder: str) -> float:
-    """Put what the plugin gives into the user's entry, and return when it expires."""
+    """Put the plugin's credentials into the user's entry, and return the time at which they expire."""
     from kubernetes.config.exec_provider import ExecProvider
 
     try:

@@ -1,4 +1,4 @@
-"""What each error of the API server means: wait, or fail and say what to do."""
+"""Decides for each error of the API server whether to wait or to fail, and what to tell the user."""
 
 import re
 
@@ -13,7 +13,7 @@ _WEBHOOK_IS_DOWN = "failed calling webhook"
 
 
 def read_error(error: Exception) -> Refusal:
-    """What the failure of any request means. Only a missing permission is lasting."""
+    """Classify the failure of any request. Only a missing permission is a lasting refusal."""
     if isinstance(error, NoLogin):
         return Refusal(RefusalKind.LOGIN, f"{error}: log in again")
     if isinstance(error, Unreachable):
@@ -55,7 +55,7 @@ def may_take_effect(error: ApiError | Unreachable) -> bool:
 
 
 def read_create_error(error: ApiError | Unreachable, namespace: str) -> Refusal:
-    """What the failure to create a pod means. AlreadyExists is not a refusal."""
+    """Classify a failure to create a pod. The caller handles AlreadyExists, which is no refusal."""
     if isinstance(error, Unreachable) or error.is_login_refused or _NOT_READY in error.message:
         return read_error(error)
     message = error.message
@@ -65,7 +65,7 @@ def read_create_error(error: ApiError | Unreachable, namespace: str) -> Refusal:
         # The server gives 400 to any denial that has no code of its own, such as a webhook's own trouble.
         return Refusal(RefusalKind.DOUBTFUL, "an admission webhook refuses the pod")
     if not error.reason and "admission webhook" not in message:
-        # The API server names a reason, so this answer is a proxy's.
+        # The API server always names a reason, so this answer came from a proxy.
         return read_error(error)
     if error.is_not_found:
         return _lasting(f"there is no namespace {namespace}: create it, or name another")

@@ -28,15 +28,15 @@ _EVENT_TYPES = ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")
 
 
 class Listener(Protocol):
-    """Called from the watch's one thread, in order."""
+    """Hears what a watch sees. The watch calls these methods in order, from its single thread."""
 
     def listed(self, objects: Iterator[Object]) -> None:
-        """These are all the objects. They come a page at a time, so read to the end before acting."""
+        """Take the full list of objects. They come a page at a time, so read to the end before acting."""
 
     def changed(self, changed: Object, *, deleted: bool) -> None: ...
 
     def connection(self, error: Exception | None) -> None:
-        """The watch has failed and will be tried again, or with None, it is open."""
+        """Note that the watch has failed and will be tried again. An `error` of None means it is open."""
 
 
 class Watch:
@@ -54,7 +54,7 @@ class Watch:
         self._closed.set()
         if stream := self._stream:
             stream.interrupt()
-        # A request that has no answer yet cannot be interrupted. Its thread ends when it does.
+        # A request that has no answer yet cannot be interrupted, so the thread may outlive this wait.
         self._thread.join(timeout=1)
 
     def _run(self) -> None:
@@ -68,11 +68,11 @@ class Watch:
                 wait_seconds = self._recover(error)
             if time.monotonic() - began > _MAX_BACKOFF_SECONDS:
                 self._backoff.reset()
-            # Even a watch that ends cleanly is paced, in case it does so at once every time.
+            # Pause even after a clean end, in case the server ends every watch at once.
             self._closed.wait(max(wait_seconds, self._backoff.next() - (time.monotonic() - began)))
 
     def _recover(self, error: Exception) -> float:
-        """Returns how long the server asked us to wait."""
+        """Prepare the next try after an error, and return how long the server asked us to wait."""
         if self._closed.is_set():
             return 0
         if not isinstance(error, ApiError | Unreachable):

@@ -35,7 +35,10 @@ class SinkError(Error):
 
 
 def check_order(event: Event, phase: MapPhase, version: int) -> None:
-    """Apply flyteadmin's rules, given the phase and version last taken for the event's generation."""
+    """Raise AlreadyExists or AlreadyTerminal if flyteadmin's rules would refuse the event.
+
+    `phase` and `version` are those that the sink last took for the event's generation.
+    """
     if event.phase is phase and event.version <= version:
         raise AlreadyExists(f"version {event.version} of {phase.label} is not above {version}")
     if phase.final:

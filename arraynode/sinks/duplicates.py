@@ -9,7 +9,7 @@ from arraynode.sinks import AlreadyExists, Event, Sink
 class DuplicateFilter:
     """Remembers the keys of the last `capacity` events that `sink` took.
 
-    It answers a repeat with AlreadyExists, as the sink would. Keeping quiet would tell the node that
+    The filter answers a repeat with AlreadyExists, as the sink would. Keeping quiet would tell the node that
     the content was taken, and the content may differ.
     """
 

@@ -20,7 +20,7 @@ from arraynode.sinks import AlreadyExists, AlreadyTerminal, Event
 
 log = logging.getLogger(__name__)
 
-# flyteadmin takes 4 MiB. An entry is at most 18 bytes, and each of 10,000 subtasks may add a cause.
+# flyteadmin takes 4 MiB an event. An entry is at most 18 bytes, and each of 10,000 subtasks may add a cause.
 _MAX_ENTRIES = 150_000
 _MAX_CAUSE_BYTES = 100
 
@@ -33,12 +33,12 @@ _SUBTASK_PHASES = {
     SubtaskPhase.FAILED: TaskExecution.FAILED,
     SubtaskPhase.ABORTED: TaskExecution.ABORTED,
 }
-# The error's `current_phase` repeats the phase that was sent. Only its message has the one that is stored.
+# The error's `current_phase` repeats the phase that was sent. Only its message has the stored phase.
 _STORED_PHASE = re.compile(r"invalid phase change from (SUCCEEDED|FAILED|ABORTED) ")
 
 
 class FlyteAdminSink:
-    """Serves one map, which Flyte knows as `task_id` under `node_execution_id`.
+    """Reports one map, which Flyte knows as `task_id` under `node_execution_id`.
 
     The caller makes the channel, with the TLS and credentials that its flyteadmin wants, and closes it.
     """
@@ -79,7 +79,7 @@ class FlyteAdminSink:
         message.retry_attempt = event.generation
         message.phase = TaskExecution.Phase.Value(event.phase.name)
         message.phase_version = event.version
-        # There is no producer_id: flyteadmin reads it as the name of the execution's cluster.
+        # producer_id stays empty, because flyteadmin would read it as the name of the execution's cluster.
         message.task_type, message.event_version = "container_array", 1
         message.occurred_at.GetCurrentTime()
         message.reported_at.CopyFrom(message.occurred_at)
@@ -96,7 +96,10 @@ class FlyteAdminSink:
 
 
 def _entries(event: Event) -> Iterator[ExternalResourceInfo]:
-    """flyteadmin keeps an entry for each attempt, so the earlier ones must be closed by name."""
+    """Yield an entry for each subtask's attempt, and entries that close its earlier attempts.
+
+    flyteadmin keeps an entry for each attempt, so an attempt stays open until an event names it.
+    """
     most_closed = _MAX_ENTRIES // max(len(event.subtasks), 1) - 1
     for index, phase, attempt, cause in event.subtasks:
         for earlier in range(max(attempt - most_closed, 0), attempt):

@@ -1,4 +1,4 @@
-"""Gets the event that a saved status holds into a sink."""
+"""Sends a saved status's pending event to a sink."""
 
 import logging
 
@@ -18,7 +18,7 @@ UNKNOWN_PHASE = "unknown"
 
 
 class Reporter:
-    """Serves one map. What it remembers only saves calls: a new one reaches the same end."""
+    """Reports one map. What a reporter remembers only saves calls, so a new reporter can take over."""
 
     def __init__(self, sink: Sink | None) -> None:
         self._sink = sink
@@ -52,7 +52,7 @@ class Reporter:
                 )
         except Exception as cause:
             self._failures, self._failed_at = self._failures + 1, now
-            # The words of any error but our own may quote a secret.
+            # Any error but our own may quote a secret, so only its type is shown.
             why = (
                 f"{cause.filename}: {cause.strerror}"
                 if isinstance(cause, DiskError)
@@ -73,7 +73,7 @@ class Reporter:
                 log.debug("the sink had the final phase of map %s already", event.uid)
             return Delivery(taken=event, sink_phase=event.phase.label)
 
-        # AlreadyExists says that the sink has this version, not that it has this content.
+        # AlreadyExists means that the sink has this version, but perhaps with other content.
         self._next_version = max(self._next_version, event.version)
         for version_step in VERSION_STEPS:
             event = evolve(event, version=self._next_version)

@@ -1,4 +1,4 @@
-"""A sink in a SQLite file: the latest state of each subtask, and when each event came."""
+"""A sink that keeps each subtask's latest state, and the time of that state, in a SQLite file."""
 
 import os
 import sqlite3
@@ -37,9 +37,9 @@ ON CONFLICT (uid, generation)
 DO UPDATE SET phase = :phase, version = :version, reason = :reason, last_at = :now
 RETURNING id
 """
-# This table holds when each map's present host first spoke. A file of an earlier release lacks it.
+# This table holds when each map's present host sent its first event. Earlier releases' files lack the table.
 _HOSTS = "CREATE TABLE IF NOT EXISTS hosts (map INTEGER PRIMARY KEY REFERENCES maps, since REAL NOT NULL)"
-# A generation repeats what earlier ones did, which is no progress.
+# A new generation reports the attempts of earlier generations again. Those do not count as progress.
 _ENDS = """
 FROM subtasks AS new WHERE map = :map AND changed_at > :since AND phase IN ('succeeded', 'failed', 'aborted')
 AND NOT EXISTS (
@@ -87,7 +87,7 @@ class SqliteSink:
         self._greeted.add(map_id)
 
     def remove_generations(self, uid: str, *, before: int) -> None:
-        """Forget a map's generations below that one."""
+        """Forget the map's generations whose numbers are below `before`."""
         old = "SELECT id FROM maps WHERE uid = ? AND generation < ?"
         with self._lock, plain_errors(self._path), self._db:
             self._db.execute("BEGIN EXCLUSIVE")
@@ -141,7 +141,7 @@ def _rate(db: sqlite3.Connection, uid: str, map_id: int, began: float, now: floa
     count = f"SELECT count(*), count(DISTINCT changed_at) {_ENDS}"
     ended, events = db.execute(count, scope).fetchone()
     if events < _RATE_EVENTS and since > began:
-        # Slow items end less often than the window is long: take a few of them whatever their age.
+        # Few slow items end within the window, so count the last few events whatever their age.
         query = f"SELECT DISTINCT changed_at {_ENDS} ORDER BY 1 DESC LIMIT 1 OFFSET {_RATE_EVENTS}"
         (since,) = db.execute(query, scope | {"since": began}).fetchone() or (began,)
         ended, _ = db.execute(count, scope | {"since": since}).fetchone()

@@ -1,1 +1,1 @@
-"""Slot pools: a capacity that several maps share."""
+"""A slot pool is a capacity that several maps share."""

@@ -1,4 +1,4 @@
-"""Who holds the slots of one pool. No I/O, clock or lock."""
+"""Keeps the account of who holds one pool's slots. This module has no I/O, clock or lock."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ from arraynode.executors.backend import map_id
 from arraynode.kube.client import Object
 
 LivePods = Mapping[str, frozenset[Attempt]]
-"""What a list of a pool's pods finds alive, by the id of their map."""
+"""The jobs of a pool's live pods, by the id of their map."""
 
 
 @define(eq=False)
@@ -20,25 +20,28 @@ class Member:
 
     name: str
     place: int
-    """In the queue for slots: drawn when the map joined or was last served. The lowest has waited longest."""
+    """The map's place in the queue, drawn when it joined or was last served. Lower places go first."""
     revision: int = -1
     live: int = 0
-    """How many jobs its newest saved status has."""
+    """How many jobs the map's newest saved status has."""
     admitted: frozenset[Attempt] | None = frozenset()
-    """The keys of those jobs. None for workers, which a status only counts."""
+    """The keys of the saved status's jobs, or None for workers, which a status only counts."""
     alive: frozenset[Attempt] = frozenset()
     reserved: int = 0
     """The most jobs that a status made from this revision may hold.
 
-    A save that seems lost can still land, until a later revision shows which one did.
+    A save that seems lost can still land, until a later revision shows which save did.
     """
     wants: int = 0
     has_rounds: bool = False
-    """Whether the map's own rounds keep `alive` true. Until they do, lists of the pool's pods do."""
+    """Whether the map's own rounds keep `alive` up to date. Until then, listing the pool's pods does."""
     offered: int = 0
     """The free slots that are set aside for the map's next round."""
     next_place: int = 0
-    """Its place once it takes the offered slots. Drawn with the offer, so a quick round gains nothing."""
+    """The map's place after it takes the offered slots.
+
+    The place is drawn with the offer, so that a map gains nothing by making its round sooner.
+    """
 
     @property
     def unwanted(self) -> int:
@@ -64,13 +67,13 @@ class Member:
 @define(eq=False)
 class SlotPool:
     resource: Object | None = None
-    """None while maps name a SlotPool that does not exist."""
+    """The SlotPool resource, or None while maps name a pool that does not exist."""
     members: dict[str, Member] = Factory(dict)
-    """By uid."""
+    """The pool's maps, by uid."""
     left_behind: int = 0
     """The slots that the pods of deleted maps hold."""
     is_counted: bool = False
-    """Whether its pods have been listed. Until then it grants nothing."""
+    """Whether the pool's pods have been listed. Until then the pool grants nothing."""
     departures: int = 0
 
     @property
@@ -92,7 +95,7 @@ class SlotPool:
         return dict(zip(queue, share_out(free, demands), strict=True))
 
     def excess(self, member: Member) -> int:
-        """How many slots a member holds beyond any member's fair share of the whole pool."""
+        """Return how many slots a member holds beyond the largest fair share of the whole pool."""
         if self.resource is None or not self.is_counted:
             return 0
         demands = [Demand(0, max(each.wants, each.held)) for each in self.members.values()]
@@ -100,7 +103,7 @@ class SlotPool:
         return max(member.live - max(share_out(capacity, demands)), 0)
 
     def remove(self, uid: str) -> None:
-        """The map's slots stay taken until a list that begins after this finds its pods gone."""
+        """Remove a map. Its slots stay taken until a later list of the pool's pods finds its pods gone."""
         if (member := self.members.pop(uid, None)) and member.held:
             self.left_behind += member.held
             self.departures += 1

@@ -1,4 +1,4 @@
-"""The leader's accounts of all pools, and the slots that each round of a map is granted.
+"""Keeps the leader's accounts of all pools, and grants slots to each round of a map.
 
 Nothing here is stored. A new leader makes a new `Pools`, which counts the saved statuses and the live pods
 before it grants anything. A pool's key is `NAMESPACE/NAME`, and a map never changes its pool.
@@ -27,7 +27,10 @@ def is_pool_key(key: str) -> bool:
 
 
 def pod_labels(pool_name: str) -> dict[str, str]:
-    """By this a pool finds its pods, even those whose map is gone. A name may be too long for a label."""
+    """Return the label by which a pool finds its pods, even those whose map is gone.
+
+    The value is a hash, because a pool's name may be too long for a label.
+    """
     return {f"{GROUP}/pool": hashlib.sha256(pool_name.encode()).hexdigest()[:20]}
 
 
@@ -41,7 +44,10 @@ class Grant:
 
 
 class Pools:
-    """Safe to share between threads. `wake` is given a map's uid or a pool's key, with no lock held."""
+    """The accounts of all pools, which threads may share.
+
+    `wake` is called with a map's uid or a pool's key, and with no lock held.
+    """
 
     def __init__(self, wake: Callable[[str], None]) -> None:
         self._wake = wake
@@ -74,7 +80,7 @@ class Pools:
                 member.wants = 0
 
     def maps_listed(self) -> None:
-        """Every ArrayNode of the first list has been through `map_changed`."""
+        """Note that every ArrayNode of the first list has been through `map_changed`."""
         with self._lock:
             self._has_all_maps = True
             keys = list(self._pools)
@@ -85,7 +91,7 @@ class Pools:
     def grant(self, key: str, saved: SavedMap, seen: Observation) -> Iterator[Grant]:
         """Reserve slots for one round and its save. `seen` is what the executor observes of the map.
 
-        The save must be a compare-and-swap. Nobody has to say how it went: the next status tells.
+        The save must be a compare-and-swap. The next status tells whether the save landed.
         If the block raises, the map wants nothing more until its next round.
         """
         spec, status = saved.spec, saved.status
@@ -115,7 +121,7 @@ class Pools:
                     member.reserved = max(earlier, grant.proposed.live)
 
     def forget(self, key: str, uid: str) -> None:
-        """For a map for which the executor will create no more pods."""
+        """Remove a map from its pool. Call this only once the executor will create no more pods for it."""
         with self._changing(key) as pool:
             pool.remove(uid)
 
@@ -133,7 +139,7 @@ class Pools:
 
     @contextmanager
     def reading(self, key: str) -> Iterator[SlotPool]:
-        """The pool's account stands still during the block."""
+        """Yield the pool's account, which does not change during the block."""
         with self._lock:
             yield self._pools.get(key) or SlotPool()
 
@@ -148,7 +154,7 @@ class Pools:
 
     @contextmanager
     def _changing(self, key: str) -> Iterator[SlotPool]:
-        """Hold the lock. Then wake the pool, and each map that can have more than it was last offered."""
+        """Yield the pool's account under the lock, then wake the pool and each map whose offer has grown."""
         with self._lock:
             pool = self._pools.setdefault(key, SlotPool())
             yield pool

@@ -1,4 +1,4 @@
-"""Who gets a pool's free slots. Pure: no I/O, clock or threads."""
+"""Decides who gets a pool's free slots. This module has no I/O, clock or threads."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from arraynode.core.step import MAX_ADMISSIONS
 class Demand(NamedTuple):
     held: int
     wants: int
-    """How many it could use in all, with those that it holds."""
+    """How many slots the map could use in all, counting those that it holds."""
 
 
 def share_out(free: int, demands: Sequence[Demand]) -> list[int]:
-    """How many more slots each demand gets: max-min fair, and with nothing taken from anyone.
+    """Return how many more slots each demand gets. The shares are max-min fair, and no slot is taken away.
 
     Each free slot goes to whoever holds the fewest and can use another. Among equals the earliest wins, so
     a caller that lists the longest wait first starves nobody.
@@ -37,7 +37,7 @@ def share_out(free: int, demands: Sequence[Demand]) -> list[int]:
 
 
 def admissible(spec: ArraySpec, status: Status) -> int:
-    """How many more jobs the map's next round would admit, if it had the slots."""
+    """Return how many more jobs the map's next round would admit, if it had the slots."""
     if status.phase is not MapPhase.RUNNING:
         return 0
     backing_off = {batch for _, batches in status.backoffs for batch in batches}

@@ -1,4 +1,4 @@
-"""A SlotPool's own reconcile: check its account against the pods, and show who holds what."""
+"""Checks a SlotPool's account against its pods, and writes who holds what to the pool's status."""
 
 import math
 import time
@@ -22,7 +22,7 @@ GONE = "(deleted maps)"
 PACE_SECONDS = 1.0
 """The least time between two writes of a pool's status, or between two lists of its pods."""
 RECOUNT_SECONDS = 60.0
-"""How often a settled pool lists its pods, to find one that a dead leader's create brought late."""
+"""How often a settled pool lists its pods, to find any pod that a dead leader created late."""
 
 
 @define
@@ -32,14 +32,17 @@ class _Times:
 
 
 class PoolReconciler:
-    """Threads may share it, if no two work on one pool at once."""
+    """Reconciles pools. Threads may share a reconciler, if no two work on the same pool at once."""
 
     def __init__(self, client: Client, pools: Pools, clock: Callable[[], float] = time.monotonic) -> None:
         self._client, self._pools, self._clock = client, pools, clock
         self._times: dict[str, _Times] = {}
 
     def reconcile(self, key: str) -> float | None:
-        """Returns the seconds until the next call, if nothing wakes it. Raises ApiError or Unreachable."""
+        """Recount the pool and write its status, if either is due. Raises ApiError or Unreachable.
+
+        Returns the seconds until the next call is due, or None if the pool does not exist.
+        """
         times = self._times.setdefault(key, _Times())
         with self._pools.reading(key) as pool:
             is_due = pool.resource is not None and self._clock() >= _next_recount(pool, times)
@@ -76,13 +79,13 @@ class PoolReconciler:
         try:
             self._client.apply(f"{path}/status", body, FIELD_MANAGER)
         except ApiError as error:
-            # The pool was edited or deleted, which the watch is about to tell.
+            # The pool was edited or deleted, and the watch is about to report that.
             if not (error.is_not_found or error.code == 409):
                 raise
 
 
 def describe(pool: SlotPool, generation: int) -> PoolStatus:
-    """The largest holders come first, so that a long list loses only maps that hold little."""
+    """Return the pool's status. The largest holders come first, so a long list loses only small ones."""
     holders = [
         Holder(name=member.name, slots=member.held, wants=member.wants)
         for member in pool.members.values()

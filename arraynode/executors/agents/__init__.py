@@ -1,1 +1,1 @@
-"""Subtasks that run behind Flyte's agents, which are gRPC services."""
+"""Runs subtasks on Flyte's agents, which are gRPC services."""

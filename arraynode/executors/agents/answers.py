@@ -1,4 +1,4 @@
-"""What an agent's answers mean: a Resource becomes a record, and so does an error that is not waited out."""
+"""Turns an agent's Resource, or an error that is not waited out, into the attempt's record."""
 
 import json
 import re
@@ -63,7 +63,10 @@ _KIND_OF_CODE = {
 
 
 def refusal_of(error: grpc.RpcError) -> Refusal:
-    """flytekit answers INTERNAL for any exception, be it a bug or an outage of the service behind it."""
+    """Classify a call's error as one to wait out or not.
+
+    Most codes are doubtful, since flytekit answers INTERNAL for any exception, be that a bug or an outage.
+    """
     kind = (
         RefusalKind.LASTING if _is_too_large(error) else _KIND_OF_CODE.get(error.code(), RefusalKind.DOUBTFUL)
     )
@@ -71,12 +74,12 @@ def refusal_of(error: grpc.RpcError) -> Refusal:
 
 
 def is_unknown_job(error: grpc.RpcError) -> bool:
-    """flytekit's own NOT_FOUND says that it lacks the connector, and nothing of the job."""
+    """Whether the agent knows no such job. flytekit also answers NOT_FOUND if it lacks the connector."""
     return error.code() is _Code.NOT_FOUND and not _NO_CONNECTOR.match(error.details() or "")
 
 
 def _is_too_large(error: grpc.RpcError) -> bool:
-    """gRPC has one code for a quota, which passes, and for a message over its limit, which does not."""
+    """Whether a message was over gRPC's limit. A used-up quota, which passes, has the same code."""
     return error.code() is _Code.RESOURCE_EXHAUSTED and bool(_TOO_LARGE.search(error.details() or ""))
 
 
@@ -120,7 +123,7 @@ def record_of(spec: ArraySpec, attempt: Attempt, resource: agent_pb2.Resource) -
 
 
 def store(spec: ArraySpec, attempt: Attempt, record: Record) -> None:
-    """Outputs that were not declared are the attempt's stdout too, as one line of JSON."""
+    """Write the attempt's record. Undeclared outputs also become its stdout, as one line of JSON."""
     _, task, prefix = parts_of(spec)
     if isinstance(record, Commit) and record.outputs and not task.outputs:
         line = json.dumps(record.outputs, ensure_ascii=False) + "\n"
@@ -165,7 +168,10 @@ def _typed(literals: Mapping[str, Any], types: Mapping[str, ValueType], place: s
 
 
 def _inside(place: str, url: str) -> str:
-    """A record names only its own attempt's files, and nothing is fetched from where an agent points."""
+    """Return the URL's path within the attempt's prefix. Raises ValueError if it is outside or missing.
+
+    A record may name only its own attempt's files, so an agent cannot make the host fetch anything else.
+    """
     path = storage.absolute(url).rstrip("/").removeprefix(f"{place}/")
     if not storage.absolute(url).startswith(f"{place}/") or {"", ".", ".."} & set(path.split("/")):
         raise ValueError(f"{url!r:.200} is not under the attempt's output prefix, {place}")
@@ -175,7 +181,7 @@ def _inside(place: str, url: str) -> str:
 
 
 def _plain(literal: Any) -> Any:
-    """A literal of no declared type as JSON. One that fits none of our types keeps protobuf's JSON form."""
+    """Return an undeclared output as JSON. A literal of none of our types keeps protobuf's JSON form."""
     scalar = literal.scalar
     match literal.WhichOneof("value"), scalar.WhichOneof("value"):
         case "collection", _:

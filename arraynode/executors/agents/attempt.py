@@ -1,4 +1,4 @@
-"""The life of one attempt: find an agent, submit, store the handle, poll, and write the record."""
+"""Runs one attempt: find an agent, submit, store the handle, poll, and write the record."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ _NOT_TAKEN = (_Code.UNAVAILABLE, _Code.RESOURCE_EXHAUSTED, _Code.NOT_FOUND, _Cod
 
 
 async def run_attempts(job: AgentJob) -> None:
-    """One after another, until one is stopped or fails the map."""
+    """Run the job's attempts in order, until an attempt is stopped or fails the map."""
     outcomes: dict[int, Outcome] = {}
     for attempt in job.submission.job.attempts:
         job.report(stage=Stage.QUEUED, since=None, current=None, waiting="", outcomes=dict(outcomes))
@@ -43,7 +43,7 @@ async def run_attempts(job: AgentJob) -> None:
         except Closed:
             return
         except Exception as error:
-            # Were the coroutine to die, its job would hold a slot for ever.
+            # If the coroutine died, its job would hold a slot for ever.
             log.exception(
                 "item %d of map %s met an unexpected error", attempt.index, job.submission.spec.name
             )
@@ -64,7 +64,7 @@ class _AgentAttempt:
         self._started_at: float | None = None
 
     async def record(self) -> Record | None:
-        """How the attempt ended. None if it was stopped before it began."""
+        """Run or adopt the attempt, and return its record, or None if it was stopped before it began."""
         job, handle = self._job, None
         try:
             if job.submission.inherited:
@@ -112,7 +112,7 @@ class _AgentAttempt:
         try:
             async with self._calls.turn(agent, is_sync=target.is_sync):
                 self._job.check_open()
-                health = self._registry.health().get(agent)  # The turn may have been long in coming.
+                health = self._registry.health().get(agent)  # The agent may have gone down meanwhile.
                 if self._job.is_stopping or health is None or health.state is State.DOWN:
                     return Waiting("")
                 if not target.is_sync:
@@ -123,7 +123,7 @@ class _AgentAttempt:
             if error.code() in OUT_OF_REACH:
                 self._registry.note_failure(agent)
             refusal = answers.refusal_of(error)
-            # After a time-out the job may exist. That spends a retry, which bounds how many can be left.
+            # After a time-out the job may exist, so a time-out spends a retry, to bound such stray jobs.
             is_not_taken = error.code() in _NOT_TAKEN and refusal.kind is not RefusalKind.LASTING
             if is_not_taken or (refusal.kind is RefusalKind.LOGIN and not history.is_final(refusal)):
                 return Waiting(f"the agent {agent.id} answers {refusal.reason} for {options.task_type}")
@@ -138,7 +138,7 @@ class _AgentAttempt:
         return await self._judge(resource)
 
     async def _execute(self, agent: Agent, request: CreateTaskRequest) -> Resource | None:
-        """None if it was stopped."""
+        """Make a synchronous call, and return the answer, or None if the job was stopped first."""
         job = self._job
         answer, cancel = self._calls.execute(agent, request)
         answer.add_done_callback(lambda _: job.woken.set())
@@ -152,7 +152,10 @@ class _AgentAttempt:
             await asyncio.gather(answer, return_exceptions=True)
 
     async def _store_and_follow(self, handle: Handle) -> Record:
-        """A job whose handle cannot be stored is deleted, for no later host could find it."""
+        """Store the handle, and follow the remote job to its end.
+
+        If the handle cannot be stored, the job is deleted, since no later host could find the job.
+        """
         try:
             write = partial(write_handle, self._prefix, self._attempt, handle)
             await self._job.stored(write, unless_stopping=True)
@@ -165,7 +168,10 @@ class _AgentAttempt:
         return await self._follow(handle)
 
     async def _follow(self, handle: Handle) -> Record:
-        """An adopted job is reported as running only after a poll: it may have ended within its timeout."""
+        """Poll the remote job until it ends or is stopped, and return its record.
+
+        An adopted job is reported as running only after a poll, since it may have ended within its timeout.
+        """
         job = self._job
         self._calls.histories[handle.endpoint].note_success()
         get = partial(self._calls.get, handle=handle, place=place_of(self._prefix, self._attempt))
@@ -215,7 +221,7 @@ class _AgentAttempt:
                     if error.code() in OUT_OF_REACH:
                         self._registry.note_failure(agent)
                     refusal = answers.refusal_of(error)
-                    # Only a deletion goes on while stopping, and to it an unknown job is good news.
+                    # Only a deletion goes on while stopping, and an unknown job needs no deleting.
                     if history.is_final(refusal) or (answers.is_unknown_job(error) and not unless_stopping):
                         raise
                     if refusal.kind is RefusalKind.DOUBTFUL:
@@ -227,7 +233,7 @@ class _AgentAttempt:
         return None
 
     def _report_unreachable(self, reason: str, *, blocks_map: bool = False) -> None:
-        """No timeout runs for a job that cannot be seen."""
+        """Report the job as queued, so that no timeout runs while the job cannot be seen."""
         blocks_map = blocks_map or isinstance(self._pick(), Waiting)
         self._job.report(stage=Stage.QUEUED, current=None, waiting=reason, blocks_map=blocks_map)
 

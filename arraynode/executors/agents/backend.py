@@ -17,7 +17,7 @@ from arraynode.executors.agents.registry import AgentRegistry
 from arraynode.executors.agents.submission import check_spec
 
 CLOSE_SECONDS = 5.0
-"""How long `close` waits for the calls in flight, so that each job that they create gets a handle."""
+"""How long `close` waits for the calls in flight, so that the jobs that they create get their handles."""
 
 _WAKE_SECONDS = 0.25
 

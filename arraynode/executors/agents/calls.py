@@ -1,4 +1,4 @@
-"""Blocking calls, each on a thread. Every agent has its own limit, so one that hangs delays no other."""
+"""Makes blocking calls on threads. Each agent has its own limit, so a hung agent delays no other."""
 
 import asyncio
 from collections import defaultdict
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class NoResource(grpc.RpcError):
-    """An answer says nothing of the job. By protobuf's defaults it would read as a job that has failed."""
+    """An answer has no Resource. By protobuf's defaults, such an answer would read as a failed job."""
 
     def code(self) -> grpc.StatusCode:
         return grpc.StatusCode.INTERNAL
@@ -34,12 +34,12 @@ class NoResource(grpc.RpcError):
 
 
 class AgentCalls:
-    """Used from one event loop. A caller holds a `turn` for as long as its call to an agent lasts."""
+    """Calls agents and storage for one event loop. A caller holds a `turn` during its call to an agent."""
 
     def __init__(self, registry: AgentRegistry) -> None:
         self.registry = registry
         self.histories: dict[str, RefusalHistory] = defaultdict(RefusalHistory)
-        """How submissions have fared, by endpoint."""
+        """The refusals and successes of submissions to each endpoint."""
         self._storage = asyncio.Semaphore(STORAGE_CALLS)
         self._turns: dict[bool, dict[str, asyncio.Semaphore]] = {
             False: defaultdict(partial(asyncio.Semaphore, CALLS_PER_AGENT)),
@@ -92,7 +92,7 @@ class AgentCalls:
 
 def _naming(handle: Handle) -> dict[str, Any]:
     return {
-        "task_type": handle.task_type,  # Older agents read only this.
+        "task_type": handle.task_type,  # Older agents read only this field.
         "task_category": agent_pb2.TaskCategory(name=handle.task_type, version=handle.task_version),
         "resource_meta": handle.resource_meta,
     }

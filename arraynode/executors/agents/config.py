@@ -13,7 +13,7 @@ LIST_SECONDS = 5.0
 
 @frozen
 class Address:
-    """All that a connection depends on. Agents with equal addresses share one."""
+    """The settings that a connection depends on. Agents with equal addresses share a connection."""
 
     endpoint: str
     insecure: bool
@@ -22,7 +22,11 @@ class Address:
 
 @frozen
 class Agent:
-    """`timeouts` is keyed by the call's name in lower case. `is_sync` holds where the agent does not say."""
+    """One agent's settings.
+
+    `timeouts` is keyed by the call's name in lower case. `is_sync` applies to the task types that the agent
+    does not report.
+    """
 
     id: str
     endpoint: str
@@ -37,7 +41,7 @@ class Agent:
         return Address(self.endpoint, self.insecure, self.service_config)
 
     def timeout_seconds(self, call_name: str) -> float:
-        """The limit on a call such as `CreateTask`."""
+        """Return the time limit on a call such as `CreateTask`."""
         call = call_name.lower()
         if call in self.timeouts:
             return self.timeouts[call]
@@ -50,7 +54,7 @@ class Agent:
 
 @frozen
 class AgentConfig:
-    """`agents` does not include the default agent."""
+    """The settings of the agents' file. `agents` does not include the default agent."""
 
     default_agent: Agent | None = None
     agents: tuple[Agent, ...] = ()

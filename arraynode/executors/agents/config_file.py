@@ -25,7 +25,7 @@ _ENDPOINT = re.compile(r"(dns:///)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:(?P<port>\d{1,5
 
 
 def read_config(path: str | os.PathLike[str]) -> AgentConfig:
-    """Raises ValueError, which names the file and the line or key."""
+    """Read the agents' file. Raises a ValueError that names the file and the line or key at fault."""
     return _config(read_settings(path))
 
 
@@ -54,7 +54,10 @@ def _within(place: str) -> Iterator[None]:
 
 
 def _sections(value: Any, *, is_embedded: bool = False) -> Iterator[Any]:
-    """Helm's values nest the section at a depth that depends on the chart; a ConfigMap holds it as text."""
+    """Yield each `agent-service` section of a document.
+
+    Helm's values nest the section at a depth that depends on the chart, and a ConfigMap holds it as text.
+    """
     if isinstance(value, list):
         for child in value:
             yield from _sections(child, is_embedded=is_embedded)
@@ -79,7 +82,7 @@ def _embedded(name: str, text: str) -> Any:
 
 
 def _overlay(settings: dict[str, Any], later: dict[str, Any]) -> None:
-    """Flyte's settings are often split over several files, which it merges."""
+    """Merge `later` into `settings`, as Flyte does with settings that are split over several files."""
     for key, value in later.items():
         if isinstance(value, dict) and isinstance(settings.get(key), dict):
             _overlay(settings[key], value)
@@ -92,7 +95,7 @@ def _fold(key: str) -> str:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
-    """Flyte also takes a list of mappings, which is how its docs write them."""
+    """Return a mapping, or merge a list of mappings, which is the form that Flyte's docs use."""
     parts = value if isinstance(value, list) else [value]
     if not all(part is None or isinstance(part, dict) for part in parts):
         raise ValueError("expected lines of the form `key: value`")
@@ -100,7 +103,10 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _fields(value: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    """Return those of `names` that are set, in any spelling. Another key is Flyte's, or else a slip."""
+    """Return the values of those `names` that are set, in any spelling.
+
+    Any other key is taken for one of Flyte's and ignored, unless the key looks like a misspelt name.
+    """
     known = {_fold(name): name for name in names}
     fields: dict[str, Any] = {}
     for key, child in _mapping(value).items():
@@ -156,7 +162,7 @@ def _named(name: str, agents: dict[str, Agent]) -> Agent:
 
 
 def _agent(name: str, entry: Any) -> Agent | None:
-    """Returns None if there is no endpoint, which is how Flyte's defaults say that there is no agent."""
+    """Return the agent, or None if it has no endpoint, which is how Flyte's defaults say "no agent"."""
     readers: dict[str, tuple[str, Callable[[Any], Any]]] = {
         "endpoint": ("endpoint", _endpoint),
         "insecure": ("insecure", _boolean),
@@ -204,7 +210,7 @@ def _seconds(value: Any) -> float:
 
 
 def _timeout(value: Any) -> float:
-    """To Flyte, zero means no limit."""
+    """Return a time limit in seconds. Zero means no limit to Flyte, so zero becomes our longest limit."""
     return _seconds(value) or MAX_SECONDS
 
 

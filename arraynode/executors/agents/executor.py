@@ -6,9 +6,9 @@ from arraynode.executors.traits import OnChange
 
 
 class AgentExecutor(BackendExecutor):
-    """Serves many maps. `cwd` is what relative paths among their inputs start from.
+    """Runs any number of maps on the registry's agents. Relative paths among the inputs start from `cwd`.
 
-    Closing the executor leaves remote jobs running for the next to adopt, and leaves the registry open.
+    Closing the executor leaves remote jobs running for the next executor, and leaves the registry open.
     """
 
     def __init__(self, registry: AgentRegistry, *, on_change: OnChange | None = None, cwd: str = ".") -> None:

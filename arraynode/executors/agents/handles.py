@@ -1,4 +1,4 @@
-"""What is needed to find a remote job again, stored under its attempt's prefix."""
+"""Stores a remote job's handle under its attempt's prefix, so that a later host can find the job."""
 
 import base64
 import re
@@ -20,7 +20,7 @@ class Handle:
     task_type: str
     task_version: int
     resource_meta: bytes
-    """The agent's own name for the job. Opaque, and never shown: it may hold a secret."""
+    """The agent's own name for the job. It is never shown, because it may hold a secret."""
     created_at: float
 
 
@@ -31,7 +31,10 @@ def write_handle(prefix: str, attempt: Attempt, handle: Handle) -> None:
 
 
 def read_handle(prefix: str, attempt: Attempt) -> Handle | None:
-    """Raises ValueError if it is damaged or too new, for then the job may exist."""
+    """Return the attempt's handle, or None if it has none.
+
+    A handle that is damaged or too new raises ValueError, because its job may exist.
+    """
     url = _url(prefix, attempt)
     try:
         document = parse_document(storage.read_bytes(url), url, VERSION)
@@ -50,7 +53,7 @@ def read_handle(prefix: str, attempt: Attempt) -> Handle | None:
 
 
 def unfinished_attempts(prefix: str) -> list[Attempt]:
-    """Those under a remote prefix that have a handle and no record."""
+    """Return the attempts under a remote prefix that have a handle and no record."""
     urls = {storage.join(prefix, name) for name in remote.names_below(prefix)}
     numbers = (re.search(r"/([0-9]+)/([0-9]+)/handle\.json$", url) for url in urls)
     attempts = {Attempt(int(each[1]), int(each[2])) for each in numbers if each}

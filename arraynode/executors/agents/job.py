@@ -1,4 +1,4 @@
-"""What one job's coroutine shares with the backend: its state, and the flags that cut a pause short."""
+"""Holds what a job's coroutine shares with the backend: its state, and the flags that end a pause."""
 
 import asyncio
 import math
@@ -23,11 +23,11 @@ _T = TypeVar("_T")
 
 
 class Closed(Exception):
-    """The executor is closing. The job is left as it is, for the next one to adopt."""
+    """The executor is closing. The job is left as it is, for the next executor to adopt."""
 
 
 class MapInputs:
-    """Shared by the jobs of one map, and gone with the last of them."""
+    """A map's item table, which the map's jobs share. It is freed with the last of those jobs."""
 
     def __init__(self, prefix: str, cwd: str) -> None:
         self.prefix, self.cwd = prefix, cwd
@@ -36,7 +36,7 @@ class MapInputs:
 
 @define(eq=False)
 class AgentJob:
-    """Other threads only set its flags and read its state. The rest is the event loop's."""
+    """A job that the event loop owns. Other threads only set the job's flags and read its state."""
 
     submission: Submission
     inputs: MapInputs
@@ -65,7 +65,7 @@ class AgentJob:
         self.check_open()
 
     async def stored(self, call: Callable[[], _T], *, unless_stopping: bool = False) -> _T:
-        """Use storage, and wait for as long as it is out of reach."""
+        """Return the result of a call to storage, and repeat the call while storage is out of reach."""
         waits = pauses()
         while True:
             try:

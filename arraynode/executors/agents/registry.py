@@ -1,4 +1,4 @@
-"""The live answer to "which agent takes this task?". Every method answers from what is already known."""
+"""Keeps track of which agent takes which task. No method waits for an agent to answer."""
 
 import logging
 import os
@@ -43,7 +43,7 @@ class AgentRegistry:
         self._callbacks: list[Callable[[], object]] = []
         self._lock, self._is_closed = threading.RLock(), False
         self._turns: Counter[tuple[str | None, int | None]] = Counter()
-        # An agent that has left the file keeps its watcher, idle, for the sake of the jobs it still holds.
+        # An agent that has left the file keeps an idle watcher, because it may still hold jobs.
         self._watchers: dict[Address, Watcher] = {}
         self._grace_end = 0.0
         self._adopt(read_config(path))
@@ -64,7 +64,11 @@ class AgentRegistry:
 
     @property
     def ready(self) -> bool:
-        """Whether each agent's first poll has ended, or a short grace has passed."""
+        """Whether each agent's first poll has ended, or a short grace has passed.
+
+        Until then `pick` holds back configured routes, so that the first jobs do not go to the default
+        agent while the right agent is about to answer.
+        """
         with self._lock:
             return time.monotonic() >= self._grace_end or all(
                 health.state is not State.UNKNOWN for health in self._table.health.values()
@@ -95,7 +99,7 @@ class AgentRegistry:
         return next((agent for agent in known if agent.endpoint.removeprefix("dns:///") == bare), None)
 
     def channel(self, agent: Agent) -> "grpc.Channel":
-        """Return the agent's channel. Ask at each call, for an agent that comes back gets a new channel."""
+        """Return the agent's channel. Ask before each call, since a recovered agent gets a new one."""
         return self._watchers[agent.address].channel
 
     def note_failure(self, agent: Agent) -> None:
@@ -103,7 +107,10 @@ class AgentRegistry:
         self._watchers[agent.address].note_failure()
 
     def subscribe(self, callback: Callable[[], object]) -> Callable[[], None]:
-        """Call back, from any thread, whenever `pick` may answer differently. Returns what unsubscribes."""
+        """Have `callback` called, from any thread, whenever `pick` may answer differently.
+
+        Returns a function that ends the subscription.
+        """
         self._callbacks.append(callback)
         return partial(self._callbacks.remove, callback)
 
@@ -173,7 +180,10 @@ def _is_settled(route: Route) -> bool:
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
-    """A stamp changes when its file does, also behind a mounted ConfigMap's links. A pipe has none."""
+    """Return a stamp that changes when the file does, even behind a mounted ConfigMap's links.
+
+    A pipe or a missing file has no stamp, so a pipe is read only once.
+    """
     try:
         found = os.stat(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""Which agents serve a task type, given the configuration and what each agent last said. No I/O."""
+"""Works out, with no I/O, which agents serve a task type, from the configuration and their answers."""
 
 import enum
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ class State(enum.StrEnum):
 
 
 class Source(enum.StrEnum):
-    """Where a route came from, strongest first."""
+    """Where a route came from. The strongest source is listed first."""
 
     DISCOVERY = "discovery"
     AGENT_FOR_TASK_TYPES = "agentForTaskTypes"
@@ -45,7 +45,10 @@ class Waiting:
 
 @frozen
 class Route:
-    """A type or version of None stands for any other. `preferred` is who `agentForTaskTypes` names."""
+    """Leads from a task type and version to agents.
+
+    A type or version of None stands for any other. `preferred` is the agent that `agentForTaskTypes` names.
+    """
 
     task_type: str | None
     version: int | None
@@ -55,7 +58,7 @@ class Route:
 
 
 class RouteTable:
-    """A snapshot, which never changes."""
+    """A snapshot of all routes and of each agent's health. The snapshot never changes."""
 
     def __init__(self, config: AgentConfig, health: Mapping[Address, Health]) -> None:
         self.config = config
@@ -76,7 +79,7 @@ class RouteTable:
         return routes.get((task_type, version)) or routes.get((task_type, None)) or routes.get((None, None))
 
     def usable(self, route: Route) -> list[Target]:
-        """The targets that new work is spread over."""
+        """Return the targets that take new work: the preferred agent if it is up, else all that are up."""
         up = [target for target in route.targets if self.health[target.agent].state is State.UP]
         return [target for target in up if target.agent == route.preferred] or up
 

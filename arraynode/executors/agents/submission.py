@@ -1,4 +1,4 @@
-"""What an agent is told of one attempt."""
+"""Builds the request that gives one attempt to an agent."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ _COMMAND_TEMPLATE = re.compile(r"\{\{\s*[.$](\w+)\s*\}\}")
 
 
 def parts_of(spec: ArraySpec) -> tuple[AgentOptions, Task, str]:
-    """The options, the task and the prefix, which every map over agents has."""
+    """Return the map's agent options, task and prefix. Raises ValueError if agents cannot run the map."""
     if spec.task and spec.task.function:
         raise ValueError(NO_FUNCTIONS)
     if spec.agent is None or spec.task is None or spec.output_prefix is None:
@@ -50,7 +50,7 @@ def _given_template(data: bytes) -> TaskTemplate:
 
 
 def place_of(prefix: str, attempt: Attempt) -> str:
-    """The attempt's prefix, as a process in another folder would name it."""
+    """Return the attempt's prefix as a full path or URL, since the agent runs in another folder."""
     return storage.absolute(layout.attempt_prefix(prefix, *attempt))
 
 
@@ -59,7 +59,7 @@ def inputs_url(prefix: str, attempt: Attempt) -> str:
 
 
 def create_request(spec: ArraySpec, attempt: Attempt, row: Mapping[str, Any], cwd: str) -> CreateTaskRequest:
-    """Raises ValueError for a value that Flyte's literals cannot hold."""
+    """Build an attempt's request. Raises ValueError for a value that Flyte's literals cannot hold."""
     options, task, prefix = parts_of(spec)
     types, place = task.signature.inputs, place_of(prefix, attempt)
     row = {
@@ -83,7 +83,10 @@ def create_request(spec: ArraySpec, attempt: Attempt, row: Mapping[str, Any], cw
 
 
 def _fill_places(template: TaskTemplate, prefix: str, attempt: Attempt) -> None:
-    """A connector passes a Python task's arguments on to the service that runs it, and fills in none."""
+    """Replace Flyte's templates for paths with places under the attempt's prefix.
+
+    An agent passes a Python task's arguments on to the service that runs the task, and fills in nothing.
+    """
     place, previous = place_of(prefix, attempt), place_of(prefix, Attempt(attempt.index, attempt.number - 1))
     places = {
         "input": inputs_url(prefix, attempt),
@@ -144,5 +147,5 @@ def _metadata(spec: ArraySpec, attempt: Attempt, template: TaskTemplate) -> Task
 
 
 def _execution_name(spec: ArraySpec) -> str:
-    """A uid may be any text, and agents build the names of their jobs from this."""
+    """Return a hash that names the map. Agents build job names from it, and a uid may be any text."""
     return "a" + map_id(spec.uid, storage.absolute(parts_of(spec)[2]))[:19]

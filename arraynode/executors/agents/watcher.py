@@ -24,11 +24,11 @@ MIN_GAP_SECONDS = 0.25
 OUT_OF_REACH = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 _CALLS = ("CreateTask", "GetTask", "DeleteTask", "ExecuteTaskSync")
 _PLAIN_HTTP = "http2 header with status"
-"""gRPC turns a proxy's 404 page into UNIMPLEMENTED, with these words. That says nothing of what is served."""
+"""gRPC turns a proxy's 404 page into UNIMPLEMENTED, with these words. Such a page is not from an agent."""
 
 
 class Watcher:
-    """`on_change` is called, with no lock held, after `health` has changed."""
+    """Polls one agent, and calls `on_change`, with no lock held, after `health` has changed."""
 
     def __init__(self, agent: Agent, background: Background, on_change: Callable[[], None]) -> None:
         self.agent, self.health, self.channel = agent, Health(), _connect(agent.address)
@@ -65,7 +65,7 @@ class Watcher:
             channel = self.channel
             if self.health.state is State.DOWN:
                 # A channel that has failed backs off, from connecting and from DNS, for up to two minutes,
-                # and no option shortens the latter. A new channel tries at once.
+                # and no option shortens the wait for DNS. A new channel tries at once.
                 self._spare_channels[channel := _connect(self.agent.address)] = began
         try:
             health = _poll(channel, self.agent.timeout_seconds("ListAgents"), self.health)
@@ -79,7 +79,7 @@ class Watcher:
         return Again(gap - spent, pause_seconds=min(gap, MIN_GAP_SECONDS) - spent)
 
     def _record(self, health: Health, channel: grpc.Channel) -> bool:
-        """Keep what a poll on that channel found. Returns whether the health has changed."""
+        """Keep what a poll on `channel` found. Returns whether the health has changed."""
         now, spares = time.monotonic(), self._spare_channels
         with self._lock:
             if self._is_closed:
@@ -109,7 +109,10 @@ def _poll(channel: grpc.Channel, timeout_seconds: float, last: Health) -> Health
 
 
 def _categories(reported: Any) -> list[tuple[str, int]]:
-    """flytekit repeats every type in the older list, which has no versions: that is no claim to version 0."""
+    """Return the task types and versions that an agent reports.
+
+    flytekit repeats every type in the older list, which has no versions. Such a repeat is not version 0.
+    """
     versioned = [(category.name, category.version) for category in reported.supported_task_categories]
     names = {name for name, _ in versioned}
     return versioned + [(name, 0) for name in reported.supported_task_types if name not in names]
@@ -119,7 +122,7 @@ def _connect(address: Address) -> grpc.Channel:
     options: list[tuple[str, int | str]] = [
         ("grpc.use_local_subchannel_pool", 1),  # Else a new channel inherits the old one's back-off.
         ("grpc.max_reconnect_backoff_ms", 2000),
-        ("grpc.max_metadata_size", 4 << 20),  # flytekit puts a whole traceback there. The default is 8 KiB.
+        ("grpc.max_metadata_size", 4 << 20),  # flytekit sends tracebacks, which exceed the default 8 KiB.
     ]
     if address.service_config:
         options.append(("grpc.service_config", address.service_config))
