@@ -39,18 +39,23 @@ nav:
   - Guides:
       - guides/shell.md
       - guides/python.md
-      - guides/pools.md
+      - guides/other-tools.md
       - guides/changes.md
+      - guides/failures.md
+      - guides/debugging.md
+      - guides/logging-out.md
+      - guides/large-array.md
+      - guides/pools.md
+      - guides/slurm.md
+      - guides/whole-node.md
+      - guides/kubernetes.md
+      - guides/runbook.md
       - guides/chaining.md
       - guides/reshaping.md
-      - guides/kubernetes.md
-      - guides/slurm.md
-      - guides/failures.md
+      - guides/orchestrators.md
       - guides/embedding.md
       - guides/function-tasks.md
-      - guides/orchestrators.md
-      - guides/runbook.md
-      - guides/other-tools.md
+      - guides/events.md
   - Reference:
       - reference/commands.md
       - reference/cli.md

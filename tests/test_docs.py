@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUNBOOK = ROOT / "docs/guides/runbook.md"
 """Its commands need a cluster: see tests/controller/test_runbook.py."""
 KUBERNETES = ROOT / "docs/guides/kubernetes.md"
-SLURM = ROOT / "docs/guides/slurm.md"
+ON_SLURM = [ROOT / "docs/guides/slurm.md", ROOT / "docs/guides/whole-node.md"]
 
 
 def blocks(page, language):
@@ -38,7 +38,7 @@ def name_of(page):
 
 def pages_with(language):
     return [
-        pytest.param(page, id=name_of(page), marks=[pytest.mark.slurm] if page == SLURM else [])
+        pytest.param(page, id=name_of(page), marks=[pytest.mark.slurm] if page in ON_SLURM else [])
         for page in PAGES
         if blocks(page, language) and page not in (RUNBOOK, KUBERNETES)
     ]
@@ -46,7 +46,7 @@ def pages_with(language):
 
 @pytest.fixture
 def run(tmp_path, page, request, monkeypatch):
-    if page == SLURM:
+    if page in ON_SLURM:
         request.getfixturevalue("slurm")
     shutil.copytree(ROOT / "docs/examples", tmp_path / "examples")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
