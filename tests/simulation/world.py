@@ -1,4 +1,9 @@
-"""A real node in a simulated world, and the tables from which its spec and its faults are drawn."""
+"""A real node in a simulated world, and the tables from which its spec and its faults are drawn.
+
+The status passes through `to_dict` and `from_dict`. The job table, staging, the cache and gathering are the
+real ones, stepped with no threads. Work on storage runs in a round that the seed chooses, and a restart
+loses that work.
+"""
 
 import json
 from contextlib import suppress
