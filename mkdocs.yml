@@ -42,6 +42,7 @@ nav:
       - guides/other-tools.md
       - guides/changes.md
       - guides/failures.md
+      - guides/one-item.md
       - guides/debugging.md
       - guides/logging-out.md
       - guides/large-array.md

@@ -70,6 +70,7 @@ class Changes(JobOptions, total=False):
     min_success_ratio: float | None
     keep_going: bool
     suspend: bool
+    abort_items: str | None
 
 
 def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:

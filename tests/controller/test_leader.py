@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from arraynode import ArrayNode, ArraySpec, Status
 from arraynode.controller.leader import Leader
@@ -192,10 +193,12 @@ def test_nothing_is_done_while_the_lease_is_in_doubt(rig):
 def test_a_stall_ends_when_it_is_mended_though_the_state_does_not_change(rig):
     owner = storage.read_bytes(url := f"{rig.prefix}/owner.json")
     storage.remove_file(url)
+    # The sample has no ages, and a round that added them would change the state.
+    state = evolve(Status.from_dict(rig.status["state"]), running_since=((2, 0, 1), (3, 0, 1)))
+    rig.status["state"] = state.to_dict()
     rig.lead()
     until(lambda: rig.client.events == ["CannotResume"])
     assert rig.holds("Stalled")
-    state = Status.from_dict(rig.status["state"])
     storage.write_bytes(url, owner)
     rig.client.change(metadata={"labels": {"poke": "1"}})
     until(lambda: not rig.holds("Stalled"))

@@ -175,6 +175,9 @@ class LeasedLoop(Loop):
             else:
                 self._store_under_prefix(evolve(saved, status=status), ownership)
                 ownership.fence.check()  # The next host may not know of a write that outlasted the term.
+                if status.done:  # Whoever sees this status may remove the prefix.
+                    with self._waiting_for(saved):
+                        ownership.give_up(lambda: None)
         try:
             super()._save(saved, status)
         except Exception:
