@@ -25,6 +25,7 @@ from tests.benchmarks.slurm import (
     submitit_array,
 )
 from tests.benchmarks.stream import stream_memory
+from tests.benchmarks.uneven import compressing, parsing
 from tests.cluster.provider import NoCluster
 
 PAIRS = {
@@ -36,12 +37,14 @@ PAIRS = {
     "finished-maps": partial(finished_maps, "ms"),
     "finished-maps-memory": partial(finished_maps, "MB"),
     "parallel": gnu_parallel,
+    "xz": compressing,
     "xargs": xargs,
     "unchanged": unchanged_run,
     "hyperqueue": hyperqueue,
     "help": start_up,
     "results": printing_results,
     "process-pool": process_pool,
+    "parsing": parsing,
     "joblib": joblib_parallel,
     "joblib-dir": joblib_with_a_folder,
     "search-memory": search_memory,
