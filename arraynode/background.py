@@ -66,7 +66,7 @@ class Background:
 
     @contextmanager
     def one_more_thread(self) -> Iterator[None]:
-        """For a call of this pool that is about to wait, and must not hold up the others."""
+        """Raise the limit by one thread while a call of this pool waits, so that other calls go on."""
         self._change_limit(1)
         try:
             if self._is_started and self._calls:
@@ -80,12 +80,12 @@ class Background:
         return self._calls[0][0] if self._calls else math.inf
 
     def run_due(self) -> None:
-        """Make the calls that are due in the caller's thread, and those that they submit for now."""
+        """Make the calls that are due, in the caller's thread, including any that become due meanwhile."""
         while self._calls and self._calls[0][0] <= self.clock():
             heapq.heappop(self._calls)[2]()
 
     def close(self, wait_seconds: float = 1) -> None:
-        """Drop the calls that have not begun, and give the others that long to end."""
+        """Drop the calls that have not begun, and wait up to `wait_seconds` for the others to end."""
         with self._lock:
             self._is_closed, threads = True, list(self._threads)
             self._calls.clear()
@@ -110,7 +110,7 @@ class Background:
         try:
             start_thread(thread) if is_needed else thread.start()
         except RuntimeError:
-            # If the system has no thread to spare, the call waits for one of those that run.
+            # If the system has no thread to spare, the call waits for a thread that already runs.
             self._threads.discard(thread)
             if is_needed:
                 raise
@@ -151,7 +151,7 @@ class Again(NamedTuple):
 
     after_seconds: float = math.inf
     pause_seconds: float = 0
-    """For that long, requests pile up. Only an urgent one cuts the pause short."""
+    """How long requests pile up before the next call. Only an urgent request cuts the pause short."""
 
 
 class Chore:
@@ -163,7 +163,7 @@ class Chore:
         self._due, self._not_before, self._is_running = math.inf, -math.inf, False
 
     def wake(self, after_seconds: float = 0, *, urgent: bool = False) -> None:
-        """The earliest request wins. A request during the call brings another call after it."""
+        """Ask for a call. The earliest request wins, and a request during a call brings another call."""
         due = self._background.clock() + after_seconds
         with self._lock:
             due = due if urgent else max(due, self._not_before)
@@ -180,7 +180,7 @@ class Chore:
     def _run(self, due: float) -> None:
         with self._lock:
             if self._is_running or due != self._due:
-                return  # An earlier request has served for this one.
+                return  # An earlier call has already served this request.
             self._due, self._not_before, self._is_running = math.inf, -math.inf, True
         again = Again()
         try:
@@ -200,7 +200,7 @@ os.register_at_fork(after_in_child=partial(Background.__init__, shared, "backgro
 
 
 def in_background(call: Callable[[], _T]) -> "Future[_T]":
-    """The call runs behind the fence that its caller is behind."""
+    """Start the call on the shared pool, behind the caller's fence, and return its future."""
     future: Future[_T] = Future()
     applied = fence.current().applied
     future.set_running_or_notify_cancel()

@@ -1,4 +1,4 @@
-"""Importing this registers the joblib backend "arraynode". It takes the options of `Pool`."""
+"""Importing this module registers the joblib backend "arraynode". It takes the options of `Pool`."""
 
 import copy
 import os
@@ -17,14 +17,17 @@ import arraynode
 _JOBLIBS_OWN = {"context", "max_nbytes", "mmap_mode", "prefer", "require", "temp_folder", "verbose"}
 _FOR_EACH_TASK = ("dir", "rate", "retries", "timeout")
 _holders: "weakref.WeakValueDictionary[str, ArraynodeBackend]" = weakref.WeakValueDictionary()
-"""By `dir`. joblib tells a backend nothing when its `parallel_config` ends, so the next one takes over."""
+"""The backend whose pool holds each `dir`. joblib does not tell a backend when its `parallel_config` ends, so
+the next backend with the same `dir` closes the idle pool.
+"""
 
 
 class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     """One pool serves the `Parallel` calls of a `parallel_config`, and goes when the backend is dropped."""
 
     supports_retrieve_callback = supports_inner_max_num_threads = True
-    parallel = SimpleNamespace(verbose=0)  # The real one would form a cycle, which keeps the workers alive.
+    # The real `Parallel` would form a cycle that keeps the workers alive.
+    parallel = SimpleNamespace(verbose=0)
 
     def __init__(self, nesting_level: int | None = None, **options: Any) -> None:
         threads = options.pop("inner_max_num_threads", None)
@@ -33,7 +36,7 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
         self._pool: arraynode.Pool | None = None
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
-        """joblib makes the calls itself if this is 1, as it must inside a worker."""
+        """Return the number of workers. At 1, joblib makes the calls itself, as it must inside a worker."""
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if n_jobs is None or self.nesting_level:
@@ -71,12 +74,12 @@ class ArraynodeBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[
         try:
             function, batch = _function_and_argument(func)
             future = self._open_pool().submit(function, batch)
-        except Exception as error:  # Raised within a callback, it would leave joblib waiting for ever.
+        except Exception as error:  # If raised inside a callback, the error would make joblib hang.
             (future := Future()).set_exception(error)
         future.add_done_callback(callback)
         return future
 
-    apply_async = submit  # This is its name before joblib 1.5.
+    apply_async = submit  # joblib before 1.5 calls `submit` by this name.
 
     def retrieve_result_callback(self, out: "Future[Any]") -> Any:
         return out.result()
@@ -114,7 +117,9 @@ def _function_and_argument(batch: Any) -> tuple[Callable[[Any], Any], Any]:
 
 
 def _run_batch(functions: list[Any], batch: Any) -> Any:
-    """A worker imports this module to find this function, so a task can name the backend too."""
+    """Put a batch's functions back and run the batch. A worker imports this module to find this function, so
+    a task can name the backend too.
+    """
     tasks = zip(functions, batch.items, strict=True)
     batch.items = [(moved or own, *given) for moved, (own, *given) in tasks]
     return batch()
