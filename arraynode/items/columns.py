@@ -66,7 +66,7 @@ class Column:
         return self._finish(checked(value, self._type))
 
     def _watch_decimal_marks(self, text: str) -> None:
-        """`1.234` is an ordinary float, except in a column that has decimal commas."""
+        """Refuse a number such as `1.234` in a column that also has decimal commas, where it is ambiguous."""
         if spellings.THOUSANDS_OR_DECIMALS.fullmatch(text):
             self._doubtful = text
         elif spellings.has_decimal_comma(text):
@@ -84,7 +84,7 @@ class Column:
         if URL.match(self._folder):
             return path if os.path.isabs(path) else _below_url(self._folder, path)
         exists, noun = (os.path.isdir, "folder") if kind == "dir" else (_is_file, "file")
-        # A name is taken as written if it can be; else as typed by hand, or on Windows.
+        # A path is tried as written first, and then without stray spaces and with Windows separators turned.
         for spelling in (path, path.strip().replace("\\", "/")):
             if exists(found := os.path.join(self._folder, spelling)):
                 return found

@@ -13,13 +13,13 @@ log = logging.getLogger(__name__)
 
 
 def each_once(globs: Sequence[Items]) -> Items:
-    """A path that several patterns match keeps its first place."""
+    """Join the globs' matches. A path that several patterns match keeps its first place."""
     paths = dict.fromkeys(row[LONE_INPUT] for each in globs for row in each.rows())
     return Items(globs[0].inputs, lambda: ({LONE_INPUT: path} for path in paths))
 
 
 def in_turn(paths: Sequence[str], items_in: Callable[[str], Items]) -> Items:
-    """The items of each file, which needs the inputs of the first. A later one is opened in its turn."""
+    """Chain the items of the files, opening each in its turn. All need the inputs of the first file."""
     first = items_in(paths[0])
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -39,7 +39,7 @@ def in_turn(paths: Sequence[str], items_in: Callable[[str], Items]) -> Items:
 
 
 def agreeing(files: Mapping[str, Items], is_used: Callable[[str], bool]) -> dict[str, Items]:
-    """The items of each file, without the unused inputs that a file lacks or gives another type."""
+    """Return the items of each file, without the unused inputs that a file lacks or types differently."""
     filled = [items.inputs for items in files.values() if next(items.rows(), None)]
     names = dict.fromkeys(name for inputs in filled for name in inputs if not is_used(name))
     odd = [name for name in names if len({inputs.get(name) for inputs in filled}) > 1]
@@ -56,7 +56,7 @@ def agreeing(files: Mapping[str, Items], is_used: Callable[[str], bool]) -> dict
 
 
 def crossed(items: Items, product: Items) -> Items:
-    """Each item with each combination, which varies faster."""
+    """Pair each item with each combination of `product`. The combinations vary faster."""
     if both := sorted(items.inputs.keys() & product.inputs.keys()):
         raise ValueError(f"spec.items.product {both[0]}: the items have an input of that name already")
     return Items(

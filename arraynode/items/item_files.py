@@ -45,7 +45,7 @@ Reader = Lines | Sheet | Structured
 
 
 def open_reader(file: Text, types: Mapping[str, str], wanted: Collection[str]) -> Reader:
-    """`wanted` are the names that the task uses. They settle what the extension leaves open."""
+    """Return a reader for the file. If the extension does not settle the format, `wanted` names do."""
     if file.reading.null_separated:
         return Lines(file, types)
     if not any(piece.strip() for piece in _pieces(file)):
@@ -64,13 +64,13 @@ def open_reader(file: Text, types: Mapping[str, str], wanted: Collection[str]) -
 
 
 def _pieces(file: Text) -> Iterator[str]:
-    """The file's text, from a first piece that is short even if a JSON document is one long line."""
+    """Yield the file's text, beginning with a short piece in case a JSON document is one long line."""
     yield file.read(4096)
     yield from file.lines()
 
 
 def _refuse_too_many(file: Text, records: Iterator[object]) -> None:
-    """Counting is much quicker than checking values, so it comes first when the file has enough lines."""
+    """Refuse a file with too many records. Counting is much quicker than checking values, so it is first."""
     if file.line_breaks >= MAX_ITEMS:
         check_size(sum(1 for _ in islice(records, MAX_ITEMS + 1)), file.name)
 
@@ -108,7 +108,7 @@ def _document(file: Text, document: Any, types: Mapping[str, str], wanted: Colle
 
 
 def _starts_with_objects(file: Text, count: int) -> list[dict[str, Any]]:
-    """The first `count` lines, if each is a JSON object."""
+    """Return the first `count` lines, parsed, if each is a JSON object. Otherwise return an empty list."""
     try:
         first = [record for _, record in islice(line_records(file), count)]
     except ValueError:
@@ -130,7 +130,7 @@ def _unlabelled_json(file: Text, types: Mapping[str, str], wanted: Collection[st
     if first := _starts_with_objects(file, 1):
         return None if _lacks_item(first[0], wanted) else json_lines(file, types, wanted)
     if wanted and LONE_INPUT not in wanted and not _has_header(file, wanted):
-        # Lines cannot give these names, so say what is wrong with the JSON.
+        # Plain lines cannot give the wanted names, so the JSON reader is left to say what is wrong.
         return _json(file, types, wanted)
     return None
 
@@ -150,5 +150,5 @@ def _has_header(file: Text, wanted: Collection[str]) -> bool:
 
 
 def _lacks_item(names: Collection[str], wanted: Collection[str]) -> bool:
-    """Whether the task uses `item`, which only a reading as plain lines would give it."""
+    """Return whether the task uses `item` and `names` lack it, so that only plain lines could give it."""
     return LONE_INPUT in wanted and same_name(LONE_INPUT, names) is None

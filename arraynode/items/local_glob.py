@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def matches(pattern: str, *, folders: bool) -> Iterator[str]:
     pattern = os.path.expanduser(storage.local_path(pattern))
-    # A link that is broken may have led to a folder on the way, so each start of the pattern is tried.
+    # A broken link may have led to a folder on the way, so each leading part of the pattern is tried.
     for start in accumulate(pattern.rstrip("/").split("/"), "{}/{}".format):
         if link := min(filter(_is_broken, glob.iglob(start, recursive=True)), default=None):
             problem = f"{link!r} is a broken link to {os.readlink(link)!r}"

@@ -11,12 +11,12 @@ LONE_INPUT = "item"
 
 
 def plain(header: str) -> str:
-    """The header in lower case, with `_` for each run of spaces and punctuation."""
+    """Return the header in lower case, with `_` for each run of spaces and punctuation."""
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", header).lower()).strip("_")
 
 
 def usable_name(key: str) -> str:
-    """A key keeps its spelling if that can be an input's name."""
+    """Return the key as it is spelt if that is a valid name for an input, and otherwise its plain form."""
     try:
         check_name(key)
     except ValueError:
@@ -25,7 +25,7 @@ def usable_name(key: str) -> str:
 
 
 def same_name(header: str, names: Collection[str]) -> str | None:
-    """Which of `names` the header spells, apart from letter case, spaces and punctuation."""
+    """Return the one of `names` that the header spells, ignoring letter case, spaces and punctuation."""
     if header in names:
         return header
     letters = plain(header).replace("_", "")
@@ -41,7 +41,7 @@ def refuse_results(names: Iterable[str], source: str) -> None:
 
 
 def declared_types(names: Iterable[str], types: Mapping[str, str]) -> dict[str, ValueType]:
-    """The user's types under the inputs' own names. A type that fits no input is refused."""
+    """Return the user's types under the inputs' own names. A type that fits no input is refused."""
     names = list(names)
     found: dict[str, ValueType] = {}
     for given, text in types.items():

@@ -1,6 +1,6 @@
-"""Parquet as JSON Lines, so that the reader of those does the rest.
+"""Converts Parquet to JSON Lines, so that the reader of JSON Lines does the rest.
 
-Faults are raised as the library raises them.
+Errors of pyarrow are passed on unchanged.
 """
 
 import json
@@ -27,7 +27,7 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def parquet_lines(file: BinaryIO, used: Collection[str] | None, note: Callable[[str], None]) -> Iterator[str]:
-    """`used` are the names that the map uses, or None if it may use any."""
+    """Yield each row as a line of JSON. `used` are the names that the map uses, or None for any name."""
     table = _ParquetTable(file)
     unmatched = [name for name in used or () if name not in table.counts]
     needed = [name for name in table.counts if used is None or name in used or same_name(name, unmatched)]
@@ -39,7 +39,7 @@ def parquet_lines(file: BinaryIO, used: Collection[str] | None, note: Callable[[
 
 
 def _harmless(table: "_ParquetTable", needed: list[str], note: Callable[[str], None]) -> Iterator[str]:
-    """The unused columns that can go along, for the results' sake, without getting the file refused."""
+    """Yield the unused columns that can be kept for the results without getting the file refused."""
     unused = [name for name in table.counts if name not in needed]
     inputs = {usable_name(name) for name in needed}
     sizes = [_json_size(table, name) for name in needed] if unused else []
@@ -53,7 +53,7 @@ def _harmless(table: "_ParquetTable", needed: list[str], note: Callable[[str], N
             own_total, own_longest = _json_size(table, name, Column(parse_type("json")).value)
             check_unpacked(total + own_total, MAX_UNPACKED_BYTES, "bytes")
             check_unpacked(longest + own_longest, MAX_LINE_CHARS, "bytes in a row")
-        except Exception as error:  # The library meets a damaged column with errors of every class.
+        except Exception as error:  # pyarrow raises errors of every class for a damaged column.
             note(left_out(name, f"it cannot be read: {first_line(error)}"))
         else:
             total, longest = total + own_total, longest + own_longest
@@ -64,7 +64,7 @@ def _harmless(table: "_ParquetTable", needed: list[str], note: Callable[[str], N
 def _json_size(
     table: "_ParquetTable", name: str, check: Callable[[Any], Any] = lambda value: value
 ) -> tuple[int, int]:
-    """How many bytes a column adds to all lines together, and at most to one."""
+    """Return how many bytes a column adds to all lines together, and the most that it adds to one line."""
     key, total, longest = len(_to_json(name).encode()) + len(": ,{}\n"), 0, 0
     for value in table.values(name):
         size = key + len(_to_json(check(value)).encode())
@@ -74,7 +74,7 @@ def _json_size(
 
 
 class _ParquetTable:
-    """Reads each column by itself, so that a fault in one touches no other."""
+    """Reads each column separately, so that a fault in one column does not affect the others."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._about = about = parquet.read_metadata(file)
@@ -83,7 +83,7 @@ class _ParquetTable:
         check_unpacked(self.size, MAX_ITEMS, "items")
         check_unpacked(about.num_columns, MAX_COLUMNS, "columns")
         leaves = range(about.num_columns)
-        # As a dictionary, a long text that many rows share is held once. A delta encoding cannot be read so.
+        # Reading a column as a dictionary holds a repeated text once, but a delta encoding does not allow it.
         shared = [at for at in leaves if not _has_deltas(self._chunks([at]))]
         options = {"metadata": about, "read_dictionary": shared, "pre_buffer": False}
         self._file = parquet.ParquetFile(file, coerce_int96_timestamp_unit="us", **options)
@@ -119,7 +119,7 @@ class _ParquetTable:
             if isinstance(array, pa.DictionaryArray) and array.type.value_type in ("string", "binary"):
                 size += compute.binary_length(array.dictionary).take(array.indices).sum().as_py() or 0
                 check_unpacked(size, MAX_UNPACKED_BYTES, "bytes")
-            if array.type == "float":  # Through text, a 32-bit 0.1 stays 0.1.
+            if array.type == "float":  # By way of text, a 32-bit 0.1 stays 0.1 as a double.
                 array = array.cast("string").cast("double")
             if int96:
                 yield from map(partial(int96.value, field=field), array, next(in_nanoseconds)[0])

@@ -23,19 +23,19 @@ class Int96Column:
             self._may_have_nanoseconds = name not in written.names or "[ns" in str(written.field(name).type)
 
     def value(self, in_microseconds: Any, in_nanoseconds: Any, field: Any) -> Any:
-        """One row's value from its two readings. It may be a list or struct with several timestamps."""
+        """Return a row's value from its two readings. A list or struct may hold several timestamps."""
         found: list[Any] = []
         value_of(in_nanoseconds, field, found.append)
         wrapped = iter(found)
         return value_of(in_microseconds, field, lambda timestamp: self._text(timestamp, next(wrapped)))
 
     def _text(self, coarse: Any, wrapped: Any) -> str:
-        if coarse.type == wrapped.type:  # This part of a struct is stored in another way.
+        if coarse.type == wrapped.type:  # This part of a struct is not stored as INT96.
             return timestamp_text(coarse)
         extra = (wrapped.value - 1000 * coarse.value) % _WRAP
         exact = 1000 * coarse.value + extra
-        # Before 1970, older versions of Arrow wrote a negative time of day, which reads as 584 years later.
-        # That shows in nanoseconds which the writer cannot have had.
+        # For a date before 1970, older versions of Arrow wrote a negative time of day, which reads as 584
+        # years later. Such a value is recognised by nanoseconds that the writer cannot have had.
         could_be_written = not extra or (self._may_have_nanoseconds and exact == wrapped.value)
         if self._is_from_arrow and not could_be_written:
             exact -= _WRAP

@@ -1,4 +1,4 @@
-"""Parquet's values as JSON values. A value with no such form raises ValueError or OverflowError."""
+"""Converts Parquet's values to JSON values. A value with no such form raises ValueError or OverflowError."""
 
 import json
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def timestamp_text(timestamp: Any) -> str:
 
 
 def moment_text(nanoseconds: int, kind: Any) -> str:
-    """A timestamp or a time of day, with the three digits that Python's own types cannot hold."""
+    """Format a timestamp or a time of day, with the nanoseconds that Python's own types cannot hold."""
     microseconds, extra = divmod(nanoseconds, 1000)
     coarse = pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else pa.time64("us")
     moment: datetime | time = pa.scalar(microseconds, coarse).as_py()
@@ -31,7 +31,7 @@ def moment_text(nanoseconds: int, kind: Any) -> str:
 
 
 def value_of(scalar: Any, field: Any, read_timestamp: Callable[[Any], Any] = timestamp_text) -> Any:
-    """`field` is that of the scalar's column, or of its place in a list, map or struct."""
+    """Return the scalar as a JSON value. `field` describes its column, or its place in a nested value."""
     if not scalar.is_valid:
         return None
     if isinstance(scalar, pa.DictionaryScalar):
@@ -69,7 +69,7 @@ def _stored(scalar: Any, read_timestamp: Callable[[Any], Any]) -> Any:
 
 
 def _extension(field: Any) -> tuple[str, bytes]:
-    """The name and settings of a type that is built on another. Only a known one is a type to pyarrow."""
+    """Return the name and settings of an extension type. pyarrow leaves unknown types in the metadata."""
     if isinstance(field.type, pa.ExtensionType):
         return field.type.extension_name, field.type.__arrow_ext_serialize__()
     if isinstance(field.type, pa.BaseExtensionType):

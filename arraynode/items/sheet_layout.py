@@ -20,7 +20,7 @@ _SAMPLE_LINES = 200
 class Layout:
     separator: str
     line: int
-    """Where the header starts, counted from 1."""
+    """The line on which the header starts, counted from 1."""
     header: list[str]
     matches: int
     """How many of the wanted names the header has."""
@@ -37,7 +37,7 @@ class Layout:
 
 
 def find_layout(file: Text, wanted: Collection[str]) -> Layout | None:
-    """The reading under which the header has most of the `wanted` names. None for an empty file."""
+    """Return the layout whose header has the most `wanted` names, or None for an empty file."""
     if csv.field_size_limit() < MAX_LINE_CHARS:
         csv.field_size_limit(MAX_LINE_CHARS)
     lines, no_header = _first_lines(file), file.reading.no_header
@@ -70,7 +70,7 @@ def find_layout(file: Text, wanted: Collection[str]) -> Layout | None:
 
 
 def _first_lines(file: Text) -> list[str]:
-    """Blank lines, as comments are, do not count toward the sample."""
+    """Return a sample of the file's first lines. Blank lines and comments do not count toward its size."""
     lines, filled, size = [], 0, 0
     for line in file.lines():
         lines.append(line)
@@ -96,7 +96,7 @@ def _layout(lines: list[str], separator: str, wanted: Collection[str], no_header
         matches = len({same_name(cell, wanted) for cell in cells} - {None})
         most = max((layout.matches for layout in layouts if not layout.has_hash), default=0)
         is_named = matches > most and not any(cell.strip().isdigit() for cell in cells)
-        # Rows are passed over only for a header that is named better, or is wider and plainly apart.
+        # A later row can be the header only if it has more wanted names, or is wider and clearly set apart.
         wider, apart = filled > widest, after_gap or title_set_off
         stands_out = (matches and (wider or after_gap)) or (wider and apart and fitting and widest == 1)
         if not layouts or is_named or stands_out:

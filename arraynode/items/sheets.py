@@ -66,7 +66,7 @@ class Sheet:
             yield row
 
     def _unreadable_columns(self) -> set[int]:
-        """The unused columns of a workbook in which a cell has no value. A used one is refused."""
+        """Return the unused columns of a workbook that have an unreadable cell. A used column is refused."""
         positions = set()
         for _, cells in self._rows():
             for position, cell in enumerate(cells):
@@ -97,11 +97,11 @@ class Sheet:
             file.note("spaces after separators are dropped, as the header has them; quotes keep them", line)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """The header and the rows that are not empty, each with the line that it starts on."""
+        """Yield the header and the rows that are not empty, each with the line that it starts on."""
         line = first = self.layout.line
         lines: Iterator[str] = islice(self._file.written_lines(), first - 1, None)
         if comment := self._file.reading.comment:
-            # Only a line that begins a row can be a comment, and not one inside a quoted cell.
+            # Only a line that begins a row can be a comment. A line inside a quoted cell cannot.
             lines = (
                 "" if at == line and each.startswith(comment) else each
                 for at, each in enumerate(lines, first)
@@ -123,7 +123,7 @@ class Sheet:
             ) from None
 
     def _check_quotes(self, line: int, last: int, cells: list[str]) -> None:
-        """Many programs write TSV with no quoting, so a cell of several lines may really be rows."""
+        """Refuse a quoted TSV cell whose lines look like rows, since many programs write TSV unquoted."""
         lines = re.split(r"[\r\n]+", "\t".join(cells))
         if len(cells) > 1 and all(each.count("\t") == len(cells) - 1 for each in lines):
             raise ValueError(

@@ -15,15 +15,15 @@ from arraynode.items.columns import Column
 def row_checker(
     task: Task, cwd: str | None, names: Iterable[str] | None = None
 ) -> Callable[[object], dict[str, Any]]:
-    """A function that checks a row of the mapped inputs, or of `names`, as a list's values are checked.
+    """Return a function that checks a row of the mapped inputs, or of `names`, as a list is checked.
 
-    Local files must exist, seen from `cwd`, unless that is None.
+    Local files must exist, relative to `cwd`. If `cwd` is None, they are not looked for.
     """
     types = task.signature.inputs
     wanted = [name for name in types if name not in task.constants] if names is None else list(names)
     is_here = cwd is not None and os.path.abspath(cwd) == os.getcwd()
     columns = {name: Column(types[name], "" if is_here else None) for name in wanted}
-    # With a folder, a column joins the paths to it. The table keeps them as they were given.
+    # These columns only check that files exist: they join paths to `cwd`, and the table keeps paths as given.
     elsewhere = {name: Column(types[name], cwd) for name in wanted if types[name].has_files and not is_here}
 
     defaults = task.function.defaults if task.function else {}
@@ -58,12 +58,12 @@ class Reading:
         self._lock = threading.Lock()
         self.storing = threading.Lock()
         self.on_news: Callable[[], None] = lambda: None
-        """Called when a row comes and none was waiting."""
+        """The callback for a row that arrives while no other row waits to be stored."""
         self.unstored: deque[dict[str, Any]] = deque()
         """The rows from `stored` up to `taken`."""
         self.stored = self.taken = 0
         self.limit = 0
-        """No row is taken from this index on."""
+        """The index at which reading stops."""
         self.ended = False
         self.error = ""
         """Why the stream broke off. It is kept, since a generator that has raised seems to have ended."""
@@ -87,7 +87,7 @@ class Reading:
 
     def _take(self, check: Callable[[object], dict[str, Any]]) -> None:
         if not self.taken and _is_started_generator(self._rows):
-            # What is left of it could pass for the whole stream.
+            # The rest of a generator that has been read from could pass for the whole stream.
             self.error = "the source is a generator that has been read from: give a new one"
             return
         try:
@@ -111,7 +111,7 @@ class Reading:
 
 
 class RowSource:
-    """For a spec's `items`. With no rows yet, its map stays open and waits for them.
+    """A stream to use as a spec's `items`. Until it is given rows, its map stays open and waits.
 
     Whoever calls `give` or `give_up` then wakes the map.
     """
@@ -124,12 +124,12 @@ class RowSource:
         raise TypeError("only its map reads a RowSource")
 
     def give(self, rows: Rows) -> None:
-        """Start again with these rows, whose first must be the same as those that the map has stored."""
+        """Start again with these rows. They must begin with the rows that the map has already stored."""
         self.pause()
         self.reading, self.is_given_up = Reading(rows), False
 
     def give_up(self) -> None:
-        """No more rows will come. The stored ones finish, and the map fails as cut short."""
+        """Declare that no more rows will come. The stored rows finish, and the map fails as cut short."""
         self.pause()
         self.is_given_up = True
 

@@ -31,7 +31,7 @@ class Items:
     inputs: dict[str, str]
     """The type of each mapped input."""
     rows: Callable[[], Iterator[dict[str, Any]]]
-    """Streams the items in order, anew at each call."""
+    """A function that streams the items in order, from the start at each call."""
 
     @classmethod
     def of(cls, reader: Reader) -> Self:
@@ -39,7 +39,7 @@ class Items:
 
 
 def from_range(size: int, types: Mapping[str, str]) -> Items:
-    """The numbers from 0 to `size` - 1."""
+    """Return the numbers from 0 to `size` - 1 as items."""
     if size < 0:
         raise ValueError(f"a range cannot have {size} items")
     check_size(size, "the range")
@@ -49,7 +49,7 @@ def from_range(size: int, types: Mapping[str, str]) -> Items:
 
 
 def from_glob(pattern: str, types: Mapping[str, str]) -> Items:
-    """The files that match, sorted; or the folders, if `item` is typed dir."""
+    """Return the files that match, sorted. If `item` is typed dir, return the folders instead."""
     item_type = _lone_type(types, "file", ("file", "dir", "str"), "a glob")
     folders = item_type.kind == "dir"
     matches = (local_glob if storage.is_local(pattern) else url_glob).matches(pattern, folders=folders)
@@ -64,7 +64,7 @@ def from_glob(pattern: str, types: Mapping[str, str]) -> Items:
 
 
 def outside(folder: str | os.PathLike[str], matches: Items) -> Items:
-    """A glob's matches, without those that lie in `folder`."""
+    """Return a glob's matches without those that lie in `folder`."""
     inside = os.path.join(os.path.abspath(folder), "")
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -74,7 +74,7 @@ def outside(folder: str | os.PathLike[str], matches: Items) -> Items:
 
 
 def from_lists(lists: Mapping[str, Sequence[Any]], types: Mapping[str, str]) -> Items:
-    """Item i has value i of each list."""
+    """Return items in which item i has value i of each list."""
     for name in lists:
         check_name(name)
     return _checked(
@@ -83,7 +83,7 @@ def from_lists(lists: Mapping[str, Sequence[Any]], types: Mapping[str, str]) -> 
 
 
 def from_values(values: object, types: Mapping[str, str], *, source: str, folder: str | None) -> Items:
-    """A list of values or of objects, or an object of equally long lists."""
+    """Return the items in a list of values or of objects, or in an object of equally long lists."""
     if not (isinstance(values, list) or (isinstance(values, Mapping) and values)):
         raise ValueError(f"{source} must be a list, or an object of equally long lists, not {values!r:.60}")
     return _checked(listed(values, types, list(types), source=source, folder=folder), source)
@@ -97,7 +97,7 @@ def from_product(
     folder: str | None,
     limit: int | None = None,
 ) -> Items:
-    """Every combination of one value from each list. The last list varies fastest."""
+    """Return every combination of one value from each list. The last list varies fastest."""
     if not lists:
         raise ValueError(f"{source} needs a list for at least one name")
     declared = declared_types(lists, types)
@@ -122,10 +122,10 @@ def from_file(
     *,
     limit: int | None = None,
 ) -> Items:
-    """The items in a file, or on standard input for `-`.
+    """Return the items in a file, or on standard input for `-`.
 
     `wanted` are the inputs that the command's placeholders name, without the constants. A header that differs
-    from one only in letter case or spaces takes its spelling.
+    from such a name only in letter case or spaces takes its spelling.
     """
     names = list(dict.fromkeys([*wanted, *types]))
     file = TextFile(path, reading, names)
@@ -133,7 +133,7 @@ def from_file(
 
 
 def wanted_by(command: Sequence[str], constants: Container[str]) -> list[str]:
-    """The inputs that a command's placeholders name, and that the items must bring."""
+    """Return the inputs that a command's placeholders name and that are not constants."""
     named = _NAMED_INPUT.findall(" ".join(command).replace("{{{{", ""))
     return [name for name in named if name not in constants]
 
@@ -141,7 +141,7 @@ def wanted_by(command: Sequence[str], constants: Container[str]) -> list[str]:
 def read_constants(
     texts: Mapping[str, str], types: Mapping[str, str]
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """The types and values of constants given as text. Types of other names are ignored."""
+    """Return the types and values of constants given as text. Types of other names are ignored."""
     inputs, values = {}, {}
     for name, text in texts.items():
         try:

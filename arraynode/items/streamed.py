@@ -28,7 +28,7 @@ def from_stream(
     wanted: Iterable[str] = (),
     reading: ReadingOptions = USUAL,
 ) -> Items:
-    """As `from_file`, but it returns once the first line is there, and the rows can be read only once."""
+    """Return items as `from_file` does, but as soon as the first line is there. They can be read once."""
     file, names = TextStream(path, reading), list(dict.fromkeys([*wanted, *types]))
     if reading.null_separated:
         file.rest = file.arriving
@@ -61,7 +61,7 @@ def _is_enough(file: TextStream, *, has_names: bool) -> bool:
 def _reader(
     file: TextStream, types: Mapping[str, str], names: Collection[str]
 ) -> tuple[Reader, Iterator[str]]:
-    """The reader, and the lines after the head, checked against what was assumed."""
+    """Return the reader, and the lines after the head, which are checked against the assumed format."""
     text, first = file.read().strip(), None
     if file.suffix not in SHEETS and text.startswith(("[", "{")):
         try:
@@ -77,7 +77,7 @@ def _reader(
         if first and has_only_lists and (LONE_INPUT not in names or LONE_INPUT in first):
             return json_lines(file, types, names), _not_alone(file)
     untyped = open_reader(file, {}, names)
-    # {{slot}} has a value with no input of that name.
+    # The placeholder {{slot}} needs no input of that name.
     missing = [name for name in names if name != "slot" and not same_name(name, untyped.inputs)]
     if missing and isinstance(untyped, Lines | Sheet):
         raise ValueError(
@@ -89,7 +89,7 @@ def _reader(
 
 
 def _not_alone(file: TextStream) -> Iterator[str]:
-    """An object of lists is one item if more lines follow, and else a whole document of items."""
+    """Yield the later lines, and refuse the stream if none has text: a lone object of lists is a document."""
     is_alone = True
     for line in file.arriving:
         is_alone = is_alone and not file.plain(line).strip()
@@ -99,7 +99,7 @@ def _not_alone(file: TextStream) -> Iterator[str]:
 
 
 def _same_layout(file: TextStream, layout: Layout, names: Collection[str]) -> Iterator[str]:
-    """The rows below it may show that what passed for the header is a title."""
+    """Yield the later lines, and refuse the stream if they show that the assumed header is a title."""
     sample = TextStream(file.name, file.reading)
     sample.suffix, sample.head = file.suffix, list(file.head)
     for line in file.arriving:

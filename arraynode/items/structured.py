@@ -13,7 +13,7 @@ from arraynode.items.text_file import Text
 from copilot.formats.types import ValueType, check_name, parse_type
 
 Records = Callable[[], Iterable[tuple[int, Any]]]
-"""Gives each item, an object or a lone value, after the number by which messages know it."""
+"""A function that yields pairs: the number by which messages name an item, and its object or lone value."""
 
 
 class _RespeltNumber(float):
@@ -29,7 +29,7 @@ _KINDS[_RespeltNumber] = "float"
 class Structured:
     """Items whose inputs have the types of their values, unless `types` says otherwise.
 
-    If `file` is a stream, there are more records by the time that the rows are read. They must fit the first.
+    If `file` is a stream, more records arrive while the rows are read. They must fit the first record.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ def listed(
     folder: str | None,
     file: Text | None = None,
 ) -> Structured:
-    """A list of values or of objects, or an object of equally long lists."""
+    """Return a reader for a list of values or of objects, or for an object of equally long lists."""
     if isinstance(values, list):
         check_size(len(values), source)
         # With no items there is nothing to contradict the names that the task uses.

@@ -28,7 +28,7 @@ def check_unpacked(count: int, limit: int, unit: str) -> None:
 
 
 def left_out(column: str, problem: str) -> str:
-    """The note on a column that would get its file refused, were it in use."""
+    """Return the note on an unused column that is dropped, and that would get its file refused if used."""
     return f"the column {column!r:.60} is left out, as the map does not use it and {problem}"
 
 

@@ -52,12 +52,12 @@ class ReadingOptions:
 
     no_header: bool = False
     comment: str | None = None
-    """What a line to skip starts with. Empty if there is no such line, and None if the user has not said."""
+    """The start of a line to skip. It is empty if no line is skipped, and None if the user has not said."""
     null_separated: bool = False
     tells_title: bool = True
     """Whether a title gets a note even when the command confirms the header below it."""
     used: Collection[str] | None = None
-    """The names that the map uses, or None if it may use any. No other column gets a table refused."""
+    """The names that the map uses, or None for any name. A fault in another column refuses no table."""
 
     def uses(self, column: str) -> bool:
         return self.used is None or same_name(column, self.used) is not None
@@ -67,13 +67,13 @@ USUAL = ReadingOptions()
 
 
 class Text(ABC):
-    """`name` is for messages, `folder` is what paths inside are relative to, `size` is in bytes."""
+    """A user's text. `name` is for messages, paths inside are relative to `folder`, `size` is in bytes."""
 
     is_whole = True
     is_workbook = False
     size = line_breaks = 0
     separator: str | None = None
-    """Set if what separates cells is known."""
+    """The separator of cells, if it is known."""
 
     def __init__(self, path: str | os.PathLike[str], reading: ReadingOptions) -> None:
         self._path = path = storage.local_path(os.fspath(path))
@@ -85,22 +85,22 @@ class Text(ABC):
         nowhere = path == "-" or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
         self.folder = "" if nowhere else str(Path(path).parent)
         if not storage.is_local(path):
-            # A file beside it needs the same login, but no signature holds for another name.
+            # A neighbouring file needs the URL's login, but a signature in the query holds for one name only.
             self.folder = (self._path.partition("?")[0] if storage.is_http(path) else path).rpartition("/")[0]
 
     @abstractmethod
     def written_lines(self) -> Iterator[str]:
-        """Each line as it is in the file, with its ending."""
+        """Yield each line as it is in the file, with its ending."""
 
     @abstractmethod
     def _written(self, characters: int) -> str: ...
 
     def lines(self) -> Iterator[str]:
-        """Each line with its ending, which is always a line feed. A comment is a blank line."""
+        """Yield each line with its ending turned into a line feed. A comment becomes a blank line."""
         return map(self.plain, self.written_lines())
 
     def read(self, characters: int = -1) -> str:
-        """The text from its start, as `lines` gives it."""
+        """Return the text from its start, in the form that `lines` gives."""
         return self.plain(self._written(characters))
 
     def plain(self, text: str) -> str:
@@ -192,7 +192,7 @@ class TextFile(Text):
                 self._check_size(self.size, MAX_UNPACKED_BYTES if self._is_gzip else None, "unpacked")
                 self.line_breaks += self._count_breaks(chunk)
                 self._check_lines(self.line_breaks)
-                if self._is_gzip and not self.line_breaks:  # Only a JSON document may be so long a line.
+                if self._is_gzip and not self.line_breaks:  # Only JSON may have so long a line.
                     self._check_size(self.size, MAX_JSON_BYTES, "in one line")
         except GZIP_FAULTS as error:
             raise ValueError(f"cannot unpack {self.name}: {error}") from None
@@ -217,7 +217,7 @@ class TextFile(Text):
             return self._spool(_chunks(stream))
 
     def _convert_table(self, wanted: Collection[str]) -> None:
-        """If the file is a workbook or Parquet, hold its text in its place."""
+        """If the file is a workbook or Parquet, convert it to text and hold that text instead."""
         start, size = os.pread(self._descriptor, 4, 0), os.fstat(self._descriptor).st_size
         convert: Callable[[BinaryIO], Iterator[str]]
         if start == _ZIP:
@@ -237,7 +237,7 @@ class TextFile(Text):
                 raise ValueError(
                     f"{self.name} is {kind}, which needs: pip install 'arraynode[tables]'"
                 ) from None
-            except Exception as error:  # The libraries meet a damaged file with errors of every class.
+            except Exception as error:  # The libraries raise errors of every class for a damaged file.
                 raise ValueError(f"cannot read {self.name} as {kind}: {first_line(error)}") from None
 
         text = self._spool(converted(), "as text")
@@ -245,7 +245,7 @@ class TextFile(Text):
         os.close(text)
 
     def _parquet_lines(self, table: BinaryIO) -> Iterator[str]:
-        from arraynode.items.parquet import parquet_lines  # It imports pyarrow, which is optional.
+        from arraynode.items.parquet import parquet_lines  # The module imports the optional pyarrow.
 
         return parquet_lines(table, self.reading.used, self.note)
 
@@ -299,7 +299,7 @@ def _chunks(data: BinaryIO | io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def _null_separated(data: io.BufferedIOBase) -> Iterator[str]:
-    """These are mostly names of files, so any bytes are kept. It ends at a piece that is too long."""
+    """Yield the pieces between NULs, up to one that is too long. Any bytes are kept, as in file names."""
     rest = b""
     while len(rest) <= 4 * MAX_LINE_CHARS and (chunk := data.read1(_CHUNK_BYTES)):
         *whole, rest = (rest + chunk).split(b"\0")

@@ -15,7 +15,7 @@ from copilot import storage
 
 
 class TextStream(Text):
-    """To a reader it is a file of only its `head`, until `rest` is set to the lines that follow."""
+    """A stream that looks to a reader like a file of only its `head`, until `rest` is set."""
 
     is_whole = False
 
@@ -63,7 +63,7 @@ class TextStream(Text):
 
 
 class _Unbuffered(io.RawIOBase):
-    """Gives what has arrived. Python could not exit while a thread waited inside the buffer of stdin."""
+    """Reads whatever has arrived. Python could not exit while a thread waited inside the buffer of stdin."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = getattr(stream, "raw", stream)
@@ -72,7 +72,7 @@ class _Unbuffered(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while (data := self._stream.read(len(buffer))) is None:  # A non-blocking pipe is silent, not ended.
+        while (data := self._stream.read(len(buffer))) is None:  # A non-blocking pipe has no data yet.
             select.select([self._stream], [], [])
         buffer[: len(data)] = data
         return len(data)

@@ -11,7 +11,7 @@ _WILDCARD = re.compile(r"[*?[]")
 
 
 def root_of(pattern: str) -> str:
-    """The folder that must be listed to find the matches."""
+    """Return the folder that must be listed to find the matches."""
     root = _WILDCARD.split(pattern.rstrip("/"), maxsplit=1)[0].rpartition("/")[0]
     if "://" not in root:
         raise ValueError(f"the glob {pattern!r} must name its bucket in full, and something inside it")
@@ -28,7 +28,7 @@ def matches(pattern: str, *, folders: bool) -> list[str]:
 
 
 def _fits(path: Sequence[str], parts: Sequence[str]) -> bool:
-    # The numbers of names that the parts so far can account for. Backtracking over ** would be exponential.
+    # `reached` holds how many names the parts so far can match. Backtracking over ** would be exponential.
     reached = {0}
     for part in parts:
         if part == "**":

@@ -1,6 +1,6 @@
-"""A workbook as lines of CSV, so that the reader of sheets does the rest.
+"""Converts a workbook to lines of CSV, so that the reader of sheets does the rest.
 
-Faults are raised as the libraries raise them.
+Errors of the libraries are passed on unchanged.
 """
 
 import warnings
@@ -18,7 +18,7 @@ from arraynode.items.table_cells import cell_text, check_unpacked
 MAX_WORKBOOK_BYTES = 128 << 20
 MAX_WORKBOOK_ROWS = 1 << 20
 UNREADABLE = "\uffff"
-"""Starts the text of a cell that has no value, and the reason follows. XML cannot hold this character."""
+"""The first character of an unreadable cell's text, which the reason follows. XML cannot hold it."""
 
 _XLSXWRITER_CALC_ID = "124519"
 _ZEROS = (0, time(), timedelta())
@@ -119,9 +119,10 @@ class _Grid:
 
 
 def _was_never_computed(archive: zipfile.ZipFile) -> bool:
-    """Libraries store 0 for each formula and ask for a recalculation. A spreadsheet drops that request.
+    """Return whether the formulas' stored results are stand-ins. Libraries store 0 for each formula and ask
+    for a recalculation, and a spreadsheet drops that request when it saves.
 
-    openpyxl is not asked, as it reports the request for a workbook that lacks it too.
+    The XML is read directly, because openpyxl reports the request even for a workbook that lacks it.
     """
     for part in (name for name in archive.namelist() if name.endswith("workbook.xml")):
         with archive.open(part) as xml:
@@ -148,7 +149,7 @@ def _attributes_of(tag: str, xml: IO[bytes]) -> list[dict[str, str]]:
 def _sheets(file: BinaryIO, *, computed: bool) -> dict[str, Any]:
     import openpyxl
 
-    # Its warnings are about styles and other things that would be lost if the workbook were saved.
+    # openpyxl warns of styles and other things that would be lost only if the workbook were saved.
     warnings.filterwarnings("ignore", module="openpyxl")
     book: Any = openpyxl.load_workbook(file, read_only=True, data_only=computed, keep_links=False)
     for sheet in book.worksheets:
@@ -158,13 +159,13 @@ def _sheets(file: BinaryIO, *, computed: bool) -> dict[str, Any]:
 
 
 def _matches(sheet: Any, wanted: Collection[str]) -> int:
-    """How many of the wanted names stand where the sheet's header may be."""
+    """Count the wanted names that appear in the rows where the sheet's header may be."""
     rows = sheet.iter_rows(max_row=TITLE_ROWS + 1, values_only=True)
     texts = {cell for row in rows for cell in row if isinstance(cell, str) and len(cell) < 1000}
     return len({same_name(text, wanted) for text in texts} - {None})
 
 
 def _quoted(cell: str) -> str:
-    """A leading space is quoted too, as a sheet's reader may drop a bare one."""
+    """Quote a cell for CSV if need be. A leading space is quoted too, as the reader of sheets may drop it."""
     is_plain = cell[:1] != " " and not any(mark in cell for mark in ',"\r\n')
     return cell if is_plain else '"' + cell.replace('"', '""') + '"'

@@ -1,4 +1,4 @@
-"""One document from a user's YAML or JSON file, as plain JSON values and of bounded size; and back."""
+"""Reads one document of bounded size from a user's YAML or JSON file, as JSON values, and writes YAML."""
 
 import json
 import math
@@ -33,7 +33,7 @@ class _StrictLoader(yaml.SafeLoader):
         return {key.value: self.construct_object(value, deep) for key, value in node.value}
 
     def fetch_flow_collection_start(self, token_class: type) -> None:
-        # The scanner looks over every open bracket at each token, so this cannot wait for `_measure`.
+        # The scanner revisits every open bracket at each token, so the depth is checked before `_measure`.
         if self.flow_level > MAX_DEPTH:
             raise RecursionError
         super().fetch_flow_collection_start(token_class)
@@ -77,7 +77,7 @@ _SpellingLoader.add_implicit_resolver(f"{_TAG}float", _EXPONENT, list("-+0123456
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes more than PyYAML would: Kubernetes also takes `n`, `1e3` and `0o7` for other than text."""
+    """Quotes more than PyYAML would, because Kubernetes does not read `n`, `1e3` or `0o7` as text."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
@@ -91,12 +91,12 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def to_yaml(documents: Iterable[Any]) -> str:
-    """YAML that every reader types alike."""
+    """Return the documents as YAML in which every reader finds the same types."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1 << 30)
 
 
 def read_document(path: str | os.PathLike[str], what: str, *, spellings: bool = False) -> Any:
-    """`what` names the content in messages. Raises ValueError, with the line where there is one.
+    """Return the file's one document, or raise ValueError, with the line if known. `what` names the content.
 
     With `spellings`, a number or boolean that is not spelt as in JSON is given as a `Respelt`.
     """
@@ -117,7 +117,7 @@ def read_document(path: str | os.PathLike[str], what: str, *, spellings: bool = 
 
 
 def _as_yaml(text: str) -> str:
-    """JSON is YAML, but for tabs between its tokens and the way it escapes characters such as emoji."""
+    """Rewrite the two things in JSON that YAML lacks: tabs between tokens, and escaped surrogate pairs."""
     if not text.lstrip().startswith("{"):
         return text
     return _SURROGATE_PAIR.sub(
@@ -142,7 +142,7 @@ def _parse(loader: _StrictLoader) -> Any:
 
 
 def _measure(node: yaml.Node, known: dict[int, tuple[int, int]], depth: int) -> tuple[int, int]:
-    """About how many bytes the node has, and how many levels below it, were its aliases written out."""
+    """Return the node's rough size in bytes and the levels below it, with its aliases written out."""
     size, levels = known.get(id(node), (0, 0))
     if depth + levels > MAX_DEPTH:
         raise _fault(node, f"nested more than {MAX_DEPTH} deep, or inside itself")
