@@ -1,4 +1,4 @@
-"""What `Run.follow` returns. Another map may be built on it, so it gives all of one table or raises."""
+"""The iterator of `Run.follow`. Another map may be built on it, so it gives all of one table or raises."""
 
 import threading
 import time
@@ -33,7 +33,7 @@ class Following:
         self._place, self._driver, self._cursor = place, driver, Cursor(ordered)
         self._unread: deque[Result] = deque()
         self._lock = threading.Lock()
-        """The look of a cancelled coroutine may still run when the next one begins."""
+        """The lock for looks, since a cancelled coroutine's look may still run when the next begins."""
         self._saved: SavedMap | None = None
         self._read: ReadResults | None = None
         self._opened = ExitStack()
@@ -74,7 +74,8 @@ class Following:
             if saved.spec.task is None and (saved.status.size or saved.status.done):
                 saved = self._place.saved_with_task()
             if self._cursor.count and not saved.status.revision:
-                # While a repeated submit is settled, the host shows the map as new. It may change nothing.
+                # While a repeated submit is settled, the host shows the map as new, though nothing may
+                # change.
                 self._driver.is_over(saved)
                 return None
             self._check_sequel(saved)
@@ -97,10 +98,10 @@ class Following:
                 if time.monotonic() > deadline:
                     break
         except (OSError, ValueError):
-            # The results before a bad one are given first, and the next look meets the error again.
+            # The results before a bad result are given first, and the next look meets the error again.
             if not results and _has_same_table(saved.status, self._place.status):
                 raise
-        # A refresh saves its status before it touches the table, so this shows whether the read was sound.
+        # A refresh saves its status before it touches the table, so the same status proves the read sound.
         if not _has_same_table(saved.status, self._place.status):
             return
         for result in results:
@@ -128,7 +129,7 @@ def _has_same_table(before: Status, now: Status) -> bool:
 
 
 def _run_again(before: Status, now: Status) -> Iterator[int]:
-    """The items that a later generation runs. A success is among them if its stored result was lost."""
+    """Yield the items that a later generation runs, including any success whose stored result was lost."""
     for generation in range(before.generation + 1, now.generation + 1):
         yield from now.columns.generation.find(generation)
     yield from now.columns.due.nonzero()

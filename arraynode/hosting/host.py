@@ -1,4 +1,4 @@
-"""What a workflow controller holds: maps go in, and a handle on each comes out."""
+"""`Host`, which a workflow controller holds: it takes maps, and returns a handle on each."""
 
 import asyncio
 import math
@@ -31,7 +31,7 @@ from copilot.storage import StorageUnavailable
 from copilot.storage.fence import NO_FENCE, Fence
 
 _PREFIX_SECONDS = 2.0
-"""How long `submit` waits for a prefix to answer. After that, the map waits in its place."""
+"""How long `submit` waits for a prefix to answer. After that it returns, and the map waits instead."""
 _LOOK_AT_ALL_SECONDS = 1.0
 
 
@@ -79,8 +79,8 @@ class Host:
     def submit(self, spec: ArraySpec, *, executor: str | None = None, refresh: bool = False) -> Run:
         """Start a map, or adopt the one that has its uid in the store or under its prefix.
 
-        `executor` names one of the host's. With `refresh`, a map that exists is brought up to date: its items
-        may differ from before, and those that are new, stale or have failed are run.
+        `executor` names one of the host's executors. With `refresh`, a map that exists is brought up to date:
+        its items may differ from before, and those that are new, stale or have failed are run.
 
         Raises ValueError if the store has another map of that uid, an item is mistyped, or the executor
         cannot run it. In an event loop, the call waits for neither storage nor a source, and the `Run` raises
@@ -108,17 +108,17 @@ class Host:
         return self._run(spec.uid)
 
     def run(self, uid: str) -> Run:
-        """The map in the store that has this uid. Raises KeyError if there is none."""
+        """Return the map in the store that has this uid. Raises KeyError if there is none."""
         if read_patiently(self._loop.shown, uid) is None:
             raise KeyError(uid)
         return self._run(uid)
 
     def runs(self) -> list[Run]:
-        """Every map in the store, the oldest first."""
+        """Return every map in the store, the oldest first."""
         return [self._run(uid) for uid in self._loop.shown.uids()]
 
     def as_completed(self, runs: Iterable[Run]) -> Iterator[Run]:
-        """Yield each as soon as it is done. Raises what `wait` would for any of them."""
+        """Yield each run as soon as it is done. Raises what `wait` would raise for any of them."""
         waiting = dict.fromkeys(runs)
         news: queue.SimpleQueue[Run] = queue.SimpleQueue()
         with ExitStack() as watches:
@@ -127,7 +127,7 @@ class Host:
             looked_at = -math.inf
             while waiting:
                 to_look_at = [run for run in waiting if run._driver is not self._loop] if news.empty() else []
-                # Neither another host's save nor the error of a map far upstream is news here.
+                # Another host's save, or an error far upstream, sends no news, so all runs are polled too.
                 if time.monotonic() >= looked_at + _LOOK_AT_ALL_SECONDS:
                     to_look_at, looked_at = list(waiting), time.monotonic()
                 else:

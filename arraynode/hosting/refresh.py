@@ -33,7 +33,7 @@ ENDED_FOR_REFRESH = "it is being brought up to date"
 
 @frozen
 class Refresh:
-    """A request for the results of `spec`, of a map that may have other items so far."""
+    """A request for the results of `spec`, made to a map that may so far have had other items."""
 
     spec: ArraySpec
     surroundings: Surroundings
@@ -42,7 +42,7 @@ class Refresh:
     """The facts that the request itself changes, for every result."""
 
     def survey(self, saved: SavedMap, *, is_dry: bool = False) -> tuple[bool, Tally]:
-        """For the same items: whether a changed source makes some run, and a count of the successes."""
+        """Return whether a changed source makes any of the same items run, and a tally of the successes."""
         status = saved.status
         if not status.has_begun:
             return False, Tally()
@@ -68,7 +68,7 @@ class Refresh:
         return evolve(saved, spec=self.spec, status=following, abort_reason=None)
 
     def indexes_to_run(self, saved: SavedMap, items: Items, tally: Tally) -> Iterator[int]:
-        """Those of the items that the next generation would run. Nothing is written."""
+        """Yield the indexes of the items that the next generation would run. Nothing is written."""
         constants, matching = (
             task_and_prefix(self.spec)[0].constants,
             Matching(self._shelf(saved, is_dry=True)),
@@ -85,6 +85,6 @@ class Refresh:
         return evolve(shelf, keeps_stale=self.keeps_stale)
 
     def _book(self, saved: SavedMap, is_dry: bool) -> SourceBook:
-        """Until a map is done, its node is the one that writes its sources."""
+        """Open the map's sources, read-only until the map is done, since until then its node writes them."""
         is_read_only = is_dry or not saved.status.done
         return SourceBook(saved.spec, saved.status, self.surroundings, is_read_only=is_read_only)

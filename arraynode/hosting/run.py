@@ -34,9 +34,9 @@ _T = TypeVar("_T")
 
 
 class Run:
-    """One map. `Host.submit`, `Host.runs` and `Run.open` give one.
+    """The handle on one map, which `Host.submit`, `Host.runs` and `Run.open` return.
 
-    Any thread may use it, and it can be read after its host is closed. `await run` is `wait` for asyncio.
+    Any thread may use a run, and it can be read after its host is closed. `await run` is `wait` for asyncio.
     `abort`, `scale`, `suspend` and `resume` return at once.
     """
 
@@ -48,7 +48,7 @@ class Run:
     def open(
         cls, ref: str | os.PathLike[str], *, namespace: str | None = None, context: str | None = None
     ) -> "Run":
-        """The map in a run folder, in `arraynode/NAME`, or under a prefix, which is read-only.
+        """Open the map in a run folder, in `arraynode/NAME`, or under a prefix, which is read-only.
 
         A folder's `wait` drives the map, or follows the process that does.
         """
@@ -59,12 +59,12 @@ class Run:
 
     @property
     def spec(self) -> ArraySpec:
-        """With what a retry or a `scale` has changed."""
+        """The map's spec, with whatever a retry or a `scale` has changed."""
         return self._place.spec
 
     @property
     def status(self) -> Status:
-        """The latest that was saved."""
+        """The latest status that was saved."""
         return self._place.status
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -79,7 +79,7 @@ class Run:
         return Lookout(self._driver, self._uid, self._status_if_over).awaiting().__await__()
 
     def results(self, *, failed: bool = False) -> Iterator[Result]:
-        """One result for each item, or each `failed` one, in order. One that is lost raises LostResult."""
+        """Yield a result for each item, or each `failed` item, in order. A lost result raises LostResult."""
         self._place.check_data()
         saved = self._place.saved
         indexes = list(saved.status.columns.phase.find(SubtaskPhase.FAILED.value)) if failed else None
@@ -95,12 +95,13 @@ class Run:
 
         In order, a result waits for those before it. Items that never started come once the map is done.
         After the last result it raises ValueError if the map stopped short: it was aborted, it failed fast,
-        or its source broke off. So it does if a retry or a refresh replaces a result that it has given.
+        or its source broke off. It also raises ValueError if a retry or a refresh replaces a result already
+        given.
         """
         return Following(self._place, self._driver, ordered)
 
     def outputs(self, name: str) -> Outputs:
-        """That output of every item, as items or as a constant of another map. It can be iterated too."""
+        """Return every item's output `name`, to iterate or to use as another map's items or constant."""
         if self._when_readable(lambda: self._place.settings).function:
             raise ValueError(f"{self._place.ref} holds the map of a Python function: read its `results()`")
         spec = self._when_readable(self._place.saved_with_task).spec
@@ -126,7 +127,7 @@ class Run:
     def log(
         self, index: int, *, attempt: int | None = None, stream: Literal["stdout", "stderr"] | None = None
     ) -> str:
-        """What an item's latest attempt has printed: its stdout and then its stderr, or only one."""
+        """Return what an item's latest attempt printed: its stdout and then its stderr, or one `stream`."""
         if stream not in (None, "stdout", "stderr"):
             raise ValueError(f"stream must be 'stdout' or 'stderr', not {stream!r:.60}")
         subtask = subtask_of(self.status, index, attempt)
@@ -197,11 +198,11 @@ class Run:
         self._change(aborted)
 
     def longest_running(self) -> list[RunningItem]:
-        """The ten items that have been running the longest, the oldest first."""
+        """Return the ten items that have been running the longest, the oldest first."""
         return self._place.longest_running(self._driver.now(self._place.saved))
 
     def scale(self, parallelism: int) -> None:
-        """Run that many at once from now on. Nothing that runs is stopped."""
+        """Run up to `parallelism` at once from now on. Nothing that runs is stopped."""
         self._place.check_commands()
         amend(self, parallelism=parallelism)
 
@@ -226,11 +227,11 @@ class Run:
         return Lookout(self._driver, self._uid, read).blocking()
 
     def _status_if_over(self) -> Status | None:
-        """None while there is more to wait for. Raises what keeps the map from going on."""
+        """Return the status, or None while there is more to wait for. Raises whatever stops the map."""
         return saved.status if self._driver.is_over(saved := self._place.saved) else None
 
     def _status_at_end(self) -> Status | None:
-        """One look of `wait`, which is also None while the store is out of reach."""
+        """Return what `_status_if_over` does, or None while the store is out of reach."""
         with suppress(*PASSING_ERRORS):
             return self._status_if_over()
         return None
@@ -242,7 +243,7 @@ class Run:
 
 
 def subtask_of(status: Status, index: int, attempt: int | None = None) -> Subtask:
-    """Raises ValueError unless the map has that item, and the item has made that attempt."""
+    """Return an item's subtask. Raises ValueError unless the item exists and has made that attempt."""
     if not 0 <= index < status.size:
         raise ValueError(f"there is no item {index}: the map has {status.size:,}, counted from 0")
     subtask = status.subtask(index)

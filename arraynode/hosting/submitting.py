@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class Submit:
-    """Making one checks the spec. `begin` needs only the store, and `finish` may take long."""
+    """One submit. The constructor checks the spec, `begin` needs only the store, and `finish` may be slow."""
 
     def __init__(self, loop: LeasedLoop, spec: ArraySpec, executor: str | None, *, refresh: bool) -> None:
         self._loop, self._store, self.uid, self._is_refresh = loop, loop.store, spec.uid, refresh
@@ -47,7 +47,7 @@ class Submit:
         loop.executors.named(name).traits.check(spec)
         if spec.task:
             check_reduced(spec.task)
-        # A copy, as the caller may go on to change its lists.
+        # The spec is copied, as the caller may go on to change its lists.
         stored = spec.to_dict()
         places = {each: _absolute(getattr(spec, each)) for each in ("output_prefix", "cache")}
         self.spec = ArraySpec.from_dict(stored | places)
@@ -70,7 +70,7 @@ class Submit:
             update(self._store, self.uid, lambda before: before or self.as_new)
 
     def take_from_prefix(self) -> None:
-        """Raises StorageUnavailable. Any other trouble with the prefix is left to the map's rounds."""
+        """Adopt a later status from the prefix. Only StorageUnavailable is raised: rounds report the rest."""
         try:
             found = latest_status(self.spec.output_prefix) if self.spec.output_prefix else None
         except storage.StorageUnavailable:
@@ -123,14 +123,14 @@ class Submit:
             if ours.done and is_behind:
                 self._differing(saved)
             return before
-        # The store may have got that far meanwhile, if it is the other host's too.
+        # If the other host shares the store, the store may have caught up meanwhile.
         if ours == theirs:
             return before
         self._loop.note_adoption(found.spec)
         return saved
 
     def _is_as_new(self, saved: SavedMap) -> bool:
-        """Another host of this store may have submitted the map meanwhile, and run or steered it."""
+        """Return whether the map is as we submitted it. Another host may have run or steered it since."""
         is_alike = all(getattr(saved.spec, name) == getattr(self.spec, name) for name in fields_dict(Policy))
         return self.is_new and is_alike and not saved.status.revision and saved.abort_reason is None
 
@@ -140,10 +140,10 @@ class Submit:
         )
 
     def _differing(self, saved: SavedMap) -> list[str]:
-        """The fields that differ from the last submit. Raises ValueError if that was of another map."""
+        """Return the fields that differ from the last submit. Raises ValueError if that was another map."""
         before = dict(saved.submitted)
         if self.spec.output_prefix == saved.spec.output_prefix:
-            before.pop("output_prefix", None)  # One folder may be spelled as relative or absolute.
+            before.pop("output_prefix", None)  # The same folder may be relative or absolute.
         if fixed := submitted.other_map(self._summary, before, self._allowed(saved)):
             advice = "submit it with refresh=True, or give" if fixed == OTHER_ITEMS else "give"
             raise ValueError(
@@ -152,14 +152,14 @@ class Submit:
         return submitted.differing(self._summary, before)
 
     def _adopted(self, saved: SavedMap) -> SavedMap:
-        """A policy counts where it differs from the last one submitted, so what a retry changed stays."""
+        """Return the map with the policy fields that differ from the last submit. A retry's changes stay."""
         policy = {name: getattr(self.spec, name) for name in self._differing(saved)}
         if policy or (EXECUTOR in self._summary and EXECUTOR not in saved.submitted):
             saved = evolve(saved, spec=overridden(saved.spec, **policy), submitted=self._summary)
         return saved if self._rows is None else self._with_stream(self._rows, saved)
 
     def _has_refreshed(self, before: SavedMap) -> bool:
-        """Start the generation that brings the map up to date, if anything is new or stale."""
+        """If anything is new or stale, start a generation that runs it, and return True."""
         loop, rows, differing = self._loop, self._rows, self._differing(before)
         wanted, (bound, surroundings) = self._wanted(before, differing), loop.reach(before)
         is_elsewise = _setting(before.spec) != _setting(wanted)
@@ -192,7 +192,7 @@ class Submit:
         return saved
 
     def _wanted(self, saved: SavedMap, differing: list[str]) -> ArraySpec:
-        """The spec of the next generation."""
+        """Return the spec of the next generation."""
         task, kept = task_and_prefix(self.spec)[0], task_and_prefix(saved.spec)[0]
         names = {*differing, "items", "size", "open", "depends_on", "reuse", "abort_items"} - {ELSEWHERE}
         fields = {name: getattr(self.spec, name) for name in names}
@@ -217,7 +217,7 @@ class Submit:
             return saved
         self._loop.sources.give_stream(self.uid, rows)
         if not _has_lost_its_source(saved):
-            # A round that has seen the old source must lose its save.
+            # The revision is raised so that a round that has seen the old source loses its save.
             return (
                 saved if self.is_new else evolve(saved, status=evolve(status, revision=status.revision + 1))
             )
@@ -228,7 +228,7 @@ class Submit:
 
 
 def _setting(spec: ArraySpec) -> object:
-    """What a submit can change of where tasks run, and that may change their results."""
+    """Return the parts of the tasks' environment that a submit can change and that may affect results."""
     options: Any = spec.pod or spec.agent
     env = {
         name: value
@@ -254,12 +254,12 @@ def _has_ended_with_failures(status: Status) -> bool:
 
 
 def _is_spent(rows: Rows) -> bool:
-    """The generator of a spec that is submitted twice has nothing left to compare."""
+    """Return whether `rows` is an exhausted generator, as when a spec is submitted twice."""
     return inspect.isgenerator(rows) and inspect.getgeneratorstate(rows) == inspect.GEN_CLOSED
 
 
 def _stored_rows(spec: ArraySpec, status: Status) -> Rows:
-    """Raises ValueError unless they are all of the source."""
+    """Return the map's stored rows. Raises ValueError unless they are the whole source."""
     if status.open:
         raise ValueError(f"the map {spec.uid} has read a part of this source: give a new one to refresh it")
     task, prefix = task_and_prefix(spec)
@@ -268,7 +268,7 @@ def _stored_rows(spec: ArraySpec, status: Status) -> Rows:
 
 
 def _absolute(place: str | None) -> str | None:
-    """A map stays in one folder, wherever this process or the next one works."""
+    """Make a local path absolute, so that the map stays in one folder whatever the working folder is."""
     if place and storage.is_local(place) and not os.path.isabs(path := storage.local_path(place)):
         return os.path.abspath(path)
     return place

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 _LOOKS_AT_ONCE = 16
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakValueDictionary()
-"""Bounds the threads of each event loop. An entry lasts for as long as some coroutine waits."""
+"""A semaphore for each event loop, which bounds its threads. An entry lasts while some coroutine waits."""
 
 
 class Lookout(Generic[_T]):
@@ -42,7 +42,7 @@ class Lookout(Generic[_T]):
         return found
 
     async def awaiting(self) -> _T:
-        """Each look is made on a thread of ours, so the loop's default executor stays free."""
+        """Await the answer. Looks are made on our own threads, so the loop's default executor stays free."""
         loop, news = asyncio.get_running_loop(), asyncio.Event()
         turns = _turns.setdefault(loop, asyncio.Semaphore(_LOOKS_AT_ONCE))
 

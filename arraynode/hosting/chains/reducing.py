@@ -1,4 +1,4 @@
-"""An upstream map's whole output as one constant."""
+"""Turns an upstream map's whole output into one constant."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -23,7 +23,7 @@ from copilot.storage import StorageUnavailable
 
 
 class Unresolved(Exception):
-    """The spec cannot go to a node yet. The text says why."""
+    """The spec cannot be given to a node yet. The message says why."""
 
     def __init__(self, why: str, *, is_reading: bool = False) -> None:
         super().__init__(why)
@@ -53,14 +53,16 @@ def check_reduced(task: Task) -> None:
 
 
 class Reduction:
-    """Reads the lists of one generation of a map, in the background."""
+    """Reads, in the background, the upstream outputs that one generation of a map takes as constants."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self._lists: Future[Mapping[str, Any]] | None = None
 
     def resolved(self, spec: ArraySpec, status: Status) -> ArraySpec:
-        """Raises Unresolved, or ValueError if an upstream has ended without its whole output."""
+        """Return the spec with the lists in place of its references. Raises Unresolved until they are read,
+        or ValueError if an upstream has ended without its whole output.
+        """
         if not spec.task or not (names := reduced(spec.task)):
             return spec
         if self._lists is None:
@@ -87,7 +89,7 @@ def _reader_of_lists(spec: ArraySpec, status: Status) -> Callable[[], Mapping[st
 
 
 def upstream_lists(task: Task) -> Callable[[], Mapping[str, Any]]:
-    """Return what reads the lists as they are now. Raises Unresolved until their maps are done."""
+    """Return a function that reads the lists as they are now. Raises Unresolved until their maps are done."""
     values = {}
     for name, outputs in reduced(task).items():
         if not (upstream := upstream_of(outputs)).status.done:
@@ -105,7 +107,9 @@ def upstream_lists(task: Task) -> Callable[[], Mapping[str, Any]]:
 def output_values(
     outputs: Outputs, results: Iterable[Result], reason: Callable[[], str], is_optional: bool = False
 ) -> Iterator[Any]:
-    """Raises ValueError for an item with no result, unless `is_optional`. `reason` is its map's."""
+    """Yield the output of each result. An item with no result yields None if `is_optional`, and otherwise
+    raises ValueError. `reason` returns why the upstream map ended.
+    """
     kind = parse_type(outputs.type)
     for result in results:
         place = f"item {result.index} of the map {outputs.uid}"

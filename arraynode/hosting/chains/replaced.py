@@ -20,7 +20,9 @@ from arraynode.storage.sources.pages import by_page
 def has_replaced_upstream(
     spec: ArraySpec, status: Status, cwd: str, only: Container[int] | None = None
 ) -> bool:
-    """For a spec whose references can be read. An upstream that is gone has replaced nothing."""
+    """Return whether an upstream has replaced a result that the map read. The spec's references must be
+    readable. An upstream that is gone has replaced nothing.
+    """
     try:
         upstreams = [(each, upstream_of(each)) for each in references(spec).values()]
     except ValueError:
@@ -34,7 +36,7 @@ def has_replaced_upstream(
 
 
 def with_present_sizes(spec: ArraySpec) -> ArraySpec:
-    """The spec with as many items as its upstream maps have now. Raises ValueError if its lists have not."""
+    """Return the spec with its upstreams' present sizes. Raises ValueError if its lists do not match them."""
 
     def present(value: object) -> object:
         if not isinstance(value, Outputs):

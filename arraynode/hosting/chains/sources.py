@@ -18,12 +18,14 @@ from arraynode.items.source import RowSource
 
 
 def references(spec: ArraySpec) -> dict[str, Outputs]:
-    """By input, mapped or constant."""
+    """Return the spec's references to other maps' outputs, by the name of the mapped or constant input."""
     return spec.upstreams | reduced(spec.task)
 
 
 class Sources:
-    """Serves one loop, and any thread. An open map waits for its stream until that is given, or given up."""
+    """Holds the streams and references of one loop's maps. Any thread may call it. An open map waits until
+    its stream is given or given up.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -31,12 +33,14 @@ class Sources:
         self._streams: dict[str, RowSource] = {}
         self._given: dict[str, Rows] = {}
         self._tables: dict[str, str] = {}
-        """The renewal of its map that each stream was given for, once that is known."""
+        """For each map, the renewal that its stream was given for, once the renewal is known."""
         self._elsewhere: dict[str, dict[str, Outputs]] = {}
         self._downstream: defaultdict[str, set[str]] = defaultdict(set)
 
     def give_stream(self, uid: str, rows: Rows) -> None:
-        """The very same rows go on from where they are. An iterator cannot start again, even if it broke."""
+        """Give a map its stream. If the very same rows are given again, reading goes on where it was. Rows
+        that broke off start again, unless they are an iterator, which cannot.
+        """
         with self._lock:
             is_iterator = isinstance(rows, Iterator)
             readers = [each for each, given in self._given.items() if given is rows]
@@ -49,7 +53,7 @@ class Sources:
                 stream.give(rows)
 
     def drop_replaced_stream(self, uid: str) -> bool:
-        """Forget the map's stream if another host has since given the map a new one, and say whether so."""
+        """Forget the map's stream if another host has given the map a new one. Return whether it did."""
         with self._lock:
             if uid not in self._given:
                 return False
@@ -60,7 +64,7 @@ class Sources:
             return is_replaced
 
     def is_reading(self, uid: str, rows: Rows) -> bool:
-        """Whether the map has begun to take from this very iterator, which cannot start again."""
+        """Return whether the map was already given this very iterator, which cannot start again."""
         return isinstance(rows, Iterator) and self._given.get(uid) is rows
 
     def give_references(self, uid: str, elsewhere: dict[str, Outputs]) -> None:
@@ -68,7 +72,7 @@ class Sources:
             self._elsewhere[uid] = elsewhere
 
     def give_up(self, saved: SavedMap) -> bool:
-        """Stop waiting for a stream that was not given, and return whether that is news."""
+        """Stop waiting for a stream that was not given, and return whether the map was still waiting."""
         if saved.spec.items is not None or not saved.status.open:
             return False
         with self._lock:
@@ -78,7 +82,7 @@ class Sources:
             return is_awaited
 
     def needs_some(self, saved: SavedMap) -> bool:
-        """Whether the map reads what only a host that it was submitted to has."""
+        """Return whether the map needs a stream or a reference that only a submit can give a host."""
         return bool(saved.submitted.get(ELSEWHERE)) or (saved.spec.items is None and saved.status.open)
 
     def lacks(self, saved: SavedMap) -> bool:
@@ -87,13 +91,13 @@ class Sources:
         return has_no_stream or bool(self.missing(saved))
 
     def missing(self, saved: SavedMap) -> str:
-        """Why the map cannot reach its upstream, if so."""
+        """Return why the map cannot reach its upstream, or "" if it can."""
         if saved.submitted.get(ELSEWHERE) and saved.spec.uid not in self._elsewhere:
             return f"the map {saved.spec.uid} reads from a map of another host: submit it again"
         return ""
 
     def bound(self, saved: SavedMap) -> ArraySpec:
-        """The spec with its stream, and with references that can be read."""
+        """Return the spec with its stream, and with references that can be read."""
         spec = self.with_references(saved)
         if spec.items is None and saved.status.open and spec.task:
             with self._lock:
@@ -114,13 +118,13 @@ class Sources:
         return spec
 
     def is_polled(self, saved: SavedMap) -> bool:
-        """Whether it reads from a map in another store, whose saves wake nobody here."""
+        """Return whether the map reads from a map in another store, whose saves wake nobody here."""
         return saved.spec.uid in self._elsewhere or any(
             each.folder for each in references(saved.spec).values()
         )
 
     def with_upstreams(self, saved: SavedMap) -> list[SavedMap]:
-        """The map, and those in this store that it waits for, however far back."""
+        """Return the map and the unfinished maps in this store that it waits for, however far back."""
         found, left = {saved.spec.uid: saved}, [saved]
         while left:
             downstream = left.pop()
@@ -133,12 +137,12 @@ class Sources:
         return list(found.values())
 
     def downstream(self, uid: str) -> list[str]:
-        """The maps that have been bound to this one."""
+        """Return the uids of the maps that have been bound to read from the map `uid`."""
         with self._lock:
             return list(self._downstream.get(uid, ()))
 
     def let_go(self, saved: SavedMap) -> None:
-        """Of a map that is done, keep only what a retry can use."""
+        """Drop what is held for a map that is done, except what a retry can use."""
         uid, status = saved.spec.uid, saved.status
         with self._lock:
             # A submit may have given the stream of the next generation since the map was read.
@@ -155,7 +159,7 @@ class Sources:
                 stream.pause()
 
     def _is_done(self, uid: str) -> bool:
-        """This spares the reading of a finished map's items. A map that has been deleted is done."""
+        """Return whether the map is done or deleted. Only its status is read, and not its items."""
         try:
             return read_status(self._store, uid).done
         except ValueError:

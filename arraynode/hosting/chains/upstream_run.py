@@ -20,7 +20,7 @@ _WATCH_SECONDS = 1.0
 
 
 def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
-    """Two runs that are started together come up in either order."""
+    """Open the upstream run, after waiting for its set-up: runs started together come up in any order."""
     if (path := ref.folder) is None:
         if not ((status := (place := ref.open()).status).size or status.done):
             say(f"waiting: {ref.text} has not begun")
@@ -44,13 +44,15 @@ def open_when_set_up(ref: Ref, say: Callable[[str], None]) -> Place:
 
 
 def _has_its_items(folder: RunFolder, deadline: float | None) -> bool:
-    """The runner of a map that is done may be about to bring that map up to date."""
+    """Return whether the folder is set up. A map that is done counts only after the deadline, because its
+    runner may be about to bring it up to date.
+    """
     is_overdue = deadline is not None and time.monotonic() > deadline
     return folder.store.is_set_up() and (is_overdue or not folder.status.done)
 
 
 def outputs_of(place: Place, wanted: Collection[str]) -> dict[str, Outputs]:
-    """The items that the map gives another, by the name of each input."""
+    """Return references to the map's outputs, by the name of the input that each gives another map."""
     if place.settings.function:
         raise ValueError(
             f"--items-from: {place.ref} holds the results of a Python function, which have no types"
@@ -66,7 +68,7 @@ def outputs_of(place: Place, wanted: Collection[str]) -> dict[str, Outputs]:
 
 
 def inputs_from(outputs: Mapping[str, str], wanted: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The output that each input takes, and its type. A map that declares none passes on what it printed."""
+    """Return each input's output, and each input's type. A map with no outputs passes on its stdout."""
     if outputs:
         return {name: name for name in outputs}, dict(outputs)
     name = STDOUT if STDOUT in wanted else LONE_INPUT
@@ -74,7 +76,7 @@ def inputs_from(outputs: Mapping[str, str], wanted: Collection[str]) -> tuple[di
 
 
 def open_upstream(spec: ArraySpec) -> Place | None:
-    """The run that the map's items come from, if any. Raises ValueError if that run is gone."""
+    """Open the run that the map's items come from, if any. Raises ValueError if that run is gone."""
     if (upstream := next(iter(spec.upstreams.values()), None)) is None:
         return None
     try:
@@ -89,17 +91,17 @@ def open_upstream(spec: ArraySpec) -> Place | None:
 
 
 def why_waiting(spec: ArraySpec) -> str:
-    """Empty unless nobody drives the upstream map. Raises ValueError if it is gone."""
+    """Return advice if nobody drives the upstream map, or else "". Raises ValueError if that map is gone."""
     folder = open_upstream(spec)
     if folder is None or folder.has_runner() or folder.status.done:
         return ""
-    if folder.was_detached:  # Its runner may be in a cluster's queue, which must not be asked this often.
+    if folder.was_detached:  # The runner may be queued on a cluster, which must not be asked this often.
         return f"the upstream run has no runner now. To see why: arraynode status {folder.ref}"
     return f"the upstream run is stopped. To go on with it: arraynode resume {folder.ref}"
 
 
 class UpstreamWatch:
-    """Says once that the upstream has stopped. It looks anew, as an open store outlives its file."""
+    """Says once that the upstream has stopped. Each look reopens the store, whose file may be gone."""
 
     def __init__(self, spec: ArraySpec, say: Callable[[str], None]) -> None:
         self._spec, self._say = spec, say

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Hooks:
-    """As they stand, these hooks add nothing."""
+    """The default hooks, which add nothing. A host overrides those that it needs."""
 
     gather_seconds = 0.0
     """How long wake-ups pile up before a turn, so that jobs that end together share a write."""
@@ -25,15 +25,15 @@ class Hooks:
     """Whether a map's status can be read under its prefix while it runs."""
 
     def around_turn(self, uid: str, turn: Callable[[], float | None]) -> float | None:
-        """`turn` reads the map and makes its round. It returns the seconds to the next turn, if any."""
+        """Call `turn`, which makes the map's round and returns the seconds to the next turn, if any."""
         return turn()
 
     def around_round(self, saved: SavedMap, make_round: Callable[[int | None], Round]) -> Round:
-        """`make_round` admits at most that many more jobs, and saves the status."""
+        """Call `make_round` with the most jobs to admit, or None for no limit. It also saves the status."""
         return make_round(None)
 
     def executor_for(self, spec: ArraySpec, default: Executor) -> Executor:
-        """Any other than the loop's own must call `wake_soon` when it has news."""
+        """Choose the map's executor. Any but `default` must call the loop's `wake_soon` when it has news."""
         return default
 
     def surroundings_of(self, traits: Traits) -> Surroundings:

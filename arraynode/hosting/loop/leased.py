@@ -31,11 +31,11 @@ log = logging.getLogger(__name__)
 _WATCHED_SECONDS = 0.5
 """How often the prefix of another host's map is read while someone here waits for that map."""
 _LASTING_OUTAGE = 3
-"""After this many turns without the prefix, more than a single answer has been lost."""
+"""After this many turns without the prefix, the outage is taken to be more than a single lost answer."""
 
 
 class LeasedLoop(Loop):
-    """A map with no prefix has no lease. `timers` renew leases, and search the store for others' maps."""
+    """A loop that leases each map with a prefix. `timers` renew leases, and find other hosts' maps."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class LeasedLoop(Loop):
         self._search.wake(self._lease_seconds / RENEWALS_A_LEASE)
 
     def close(self, timeout_seconds: float = CLOSE_SECONDS) -> None:
-        """Local tasks end, and are left to the next host. From then on, nothing is written."""
+        """End local tasks, which are left to the next host, and give up the leases. No write follows."""
         if not self._is_closed:
             super().close(timeout_seconds)
             self._search.wake()
@@ -71,7 +71,7 @@ class LeasedLoop(Loop):
         super().wake(uid)
 
     def note_adoption(self, spec: ArraySpec) -> None:
-        """A submit has found this under the prefix, so its policy is no wish of this host's users."""
+        """Note a spec that a submit found under the prefix, so that its policy does not count as a change."""
         self._adopted[spec.uid] = spec
 
     def _drive(self, saved: SavedMap) -> float | None:
@@ -110,7 +110,9 @@ class LeasedLoop(Loop):
         return None if seconds is None else min(seconds, BUSY_SECONDS)
 
     def _catch_up(self, saved: SavedMap, ownership: Ownership) -> float | None:
-        """Return the seconds to the next turn, or None for a map that needs no lease to be refused."""
+        """Catch up with the prefix. Return the seconds to the next turn, or None if the map is to be refused,
+        which needs no lease.
+        """
         uid, may_drive = saved.spec.uid, self.executors.has_that_of(saved)
         if (rounds := self._active.get(uid)) and not rounds.fence.is_open:
             log.warning("this host has lost the lease of the map %s", uid)
@@ -125,7 +127,7 @@ class LeasedLoop(Loop):
         except StorageUnavailable:
             raise
         except (OSError, ValueError) as error:
-            # The node of a new map says why its prefix cannot be used. No other host can have used that.
+            # No other host can have used this prefix, so the new map's node is left to say what is wrong.
             if may_drive and not saved.status.has_begun and not self._is_about_a_status(saved):
                 return None
             self._errors[uid] = error
@@ -144,13 +146,15 @@ class LeasedLoop(Loop):
         )
 
     def _is_about_a_status(self, saved: SavedMap) -> bool:
-        """Whether the prefix has an owner, so that a status there which cannot be read must stop the map."""
+        """Return whether the prefix has an owner, in which case an unreadable status must stop the map."""
         with suppress(OSError, ValueError):
             return storage.exists(storage.join(str(saved.spec.output_prefix), OWNER))
         return False
 
     def _wait_for_storage(self, saved: SavedMap, ownership: Ownership, error: Exception) -> float:
-        """A map that has started nothing can be aborted without its prefix, unless another host has it."""
+        """Make the map wait for its prefix, and return the seconds to the next turn. An abort goes through
+        without the prefix if no host can have started the map's jobs.
+        """
         ownership.outages += 1
         may_have_jobs = saved.status.has_begun or ownership.has_followed
         if saved.abort_reason is not None and not may_have_jobs and ownership.outages >= _LASTING_OUTAGE:
@@ -183,14 +187,16 @@ class LeasedLoop(Loop):
             raise
 
     def _needs_no_recent_status(self, saved: SavedMap, status: Status) -> bool:
-        """An abort may leave no final status, and no other host must then go on with the map."""
+        """Return whether the recent status may go. If an abort left no final status, the recent status stays,
+        to keep other hosts from going on with the map.
+        """
         if status.phase is MapPhase.FAILED and not status.has_begun:
             return True
         with self._waiting_for(saved):
             return storage.exists(storage.join(str(saved.spec.output_prefix), FINAL_STATUS))
 
     def _show(self, saved: SavedMap) -> None:
-        """Each status is under the prefix already."""
+        """Do nothing, since each status is under the prefix already."""
 
     def _forget(self, uid: str) -> None:
         if uid in self._ownerships:
@@ -231,7 +237,7 @@ class LeasedLoop(Loop):
         return ownership
 
     def _waiting_for(self, saved: SavedMap) -> AbstractContextManager[None]:
-        """A disk answers sooner than another thread could take over."""
+        """Let other turns run while a bucket answers. A disk answers before a thread could take over."""
         return nullcontext() if storage.is_local(str(saved.spec.output_prefix)) else self._waiting()
 
     def _look_for_maps(self) -> Again:

@@ -44,7 +44,7 @@ _SLOW_SECONDS = 0.5
 
 
 class Loop(Driver):
-    """Runs on threads of its own from `start` to `close`.
+    """The loop that makes maps' rounds, on threads of its own, from `start` to `close`.
 
     At most `workers` turns are under way, so with one worker, one thread at a time calls the executors. A
     turn that waits for a sink or a bucket does not count meanwhile, so it holds up no other map.
@@ -69,13 +69,13 @@ class Loop(Driver):
         self._sink, self._hooks = sink, hooks or Hooks()
         self._background, self._floor = turns or Background("host", workers), threading.Semaphore(workers)
         self._turns: WeakValueDictionary[str, Chore] = WeakValueDictionary()
-        """A map's chore lasts for as long as a turn is due or under way."""
+        """Each map's chore, which lasts for as long as a turn is due or under way."""
         self._this_turn = threading.local()
         self._waiting_since: dict[str, float] = {}
         self._failures: dict[str, int] = {}
         self._active: dict[str, MapRounds] = {}
         self._known_as_done: set[str] = set()
-        """Only of a store that cannot list the others."""
+        """The maps that were seen to be done, kept only if the store cannot list its unfinished maps."""
         self._errors: dict[str, Exception] = {}
         self._watchers: defaultdict[str, list[Callable[[], object]]] = defaultdict(list)
         self._turns_lock, self._watchers_lock = threading.Lock(), threading.Lock()
@@ -90,7 +90,7 @@ class Loop(Driver):
         self._background.start()
 
     def close(self, timeout_seconds: float = CLOSE_SECONDS) -> None:
-        """Let the rounds that have begun end. A save that comes later still has to win its swap."""
+        """Stop, and let the rounds that have begun end. A later save must still win its compare-and-swap."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -112,7 +112,7 @@ class Loop(Driver):
         self._turns_of(uid).wake(self._hooks.gather_seconds)
 
     def give_source(self, uid: str, rows: Rows | None) -> None:
-        """Hand an open map its stream. With None, one that has been given none fails as cut short."""
+        """Hand an open map its stream. With None, a map that was never given a stream fails as cut short."""
         if rows is not None:
             self.sources.give_stream(uid, rows)
         if rows is not None or self.sources.give_up(read_existing(self.store, uid)):
@@ -194,7 +194,7 @@ class Loop(Driver):
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """Within a turn: let other maps have theirs meanwhile."""
+        """Let other maps take their turns while the present turn waits."""
         self._waiting_since[uid := self._this_turn.uid] = time.monotonic()
         self._floor.release()
         try:
@@ -303,7 +303,7 @@ class Loop(Driver):
         return rounds
 
     def _failed(self, uid: str, error: Exception, failures: int) -> Again:
-        """A store that is away comes back. One that is damaged or full needs a person."""
+        """Back off after a failed turn. An outage passes, but waiters are told of a damaged or full store."""
         if isinstance(error, ValueError) or is_full_or_failing(error):
             self._errors[uid] = error
         self._failures[uid] = failures

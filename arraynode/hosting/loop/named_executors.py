@@ -20,7 +20,7 @@ class NamedExecutor:
 
 
 class NamedExecutors:
-    """The first is the default. A lone executor has no name."""
+    """A host's executors by name. The first is the default, and a lone executor has no name."""
 
     def __init__(self, given: Executor | Mapping[str, Executor]) -> None:
         if isinstance(given, Mapping) and not (

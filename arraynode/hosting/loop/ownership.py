@@ -44,14 +44,14 @@ log = logging.getLogger(__name__)
 
 RENEWALS_A_LEASE = 4
 _REQUEST = "request.json"
-"""What a host that follows asks of the one that drives. They may have no store in common."""
+"""The file in which a following host asks things of the driving host. They may share no store."""
 _STEERED = [
     name for name in fields_dict(Policy) if name not in ("batch", "min_success_ratio", "min_successes")
 ]
 
 
 class Ownership:
-    """The map's turns call this, one at a time. `timers` renew the lease, whatever a turn waits for."""
+    """A map's lease as one host sees it. Turns call it one at a time, and `timers` renew the lease."""
 
     def __init__(
         self, saved: SavedMap, store: Store, seconds: float, timers: Background, wake: Callable[[], None]
@@ -68,13 +68,13 @@ class Ownership:
         self._agreed: dict[str, Any] = {}
         """The policy that the store and the prefix last had in common, which tells who has changed it."""
         self.rests_until = -math.inf
-        """Until then the lease is left to others."""
+        """The time until which this host leaves the lease to others."""
         self.outages = 0
         """How many turns in a row have found the prefix out of reach."""
         self.has_followed = False
         """Whether another host has been seen to drive the map, and so may have started its jobs."""
         self.is_anothers = False
-        """Whether a map of another uid has the prefix. This one then needs no lease to be refused."""
+        """Whether a map of another uid has the prefix. Our map is then refused, which needs no lease."""
 
     @property
     def fence(self) -> Fence:
@@ -100,7 +100,7 @@ class Ownership:
             if not (may_drive and self._clock() >= self.rests_until and self._take()):
                 self.has_followed |= found is not None
                 self._ask(merged, found, has_sources)
-                # A status that was stored after its term is one that the next term may not go on from.
+                # The next term may not go on from a status that was stored after its own term had ended.
                 may_be_late = found and merged is not saved and found.term < self._lease.latest_term()
                 return saved if may_be_late else merged
         if (merged := self._caught_up(saved, self._found())) is saved:
@@ -108,7 +108,7 @@ class Ownership:
         return merged
 
     def store(self, saved: SavedMap, executor_name: str) -> None:
-        """Put the map under its prefix, unless that is how it is there."""
+        """Write the map under its prefix, unless this term has already written the same."""
         before = self._stored
         is_alike = before and (before.status, before.abort_reason) == (saved.status, saved.abort_reason)
         if before and is_alike and (before.spec is saved.spec or before.spec == saved.spec):
@@ -124,11 +124,11 @@ class Ownership:
             if before is None:
                 self._remove_files(lambda term: term.isdecimal() and int(term) < number)
         self._stored = saved
-        if self.fence.is_open:  # If not, the write may have come too late for the next host.
+        if self.fence.is_open:  # If the fence has closed, the next host may have missed the write.
             self.agree_on(saved.spec)
 
     def read_back(self) -> None:
-        """Catch up before the next round. A follower may have shown a status that only the prefix has."""
+        """Force a catch-up before the next round: a follower may have shown a status not in the store."""
         self._has_read_the_last_term = False
 
     def agree_on(self, spec: ArraySpec) -> None:
@@ -159,7 +159,7 @@ class Ownership:
                 self._lease.vacate()
 
     def clear(self) -> None:
-        """For a map that has its final status, so that nothing of the lease need stay."""
+        """Remove all of the lease's files, once the map has its final status."""
         with self._renewing, self._lapsing_on_error(), self.fence.applied():
             self._remove_files(lambda _: True)
             remove_host_folder_if_empty(self._prefix)
@@ -216,7 +216,7 @@ class Ownership:
             )
 
     def _is_as_stored(self, spec: ArraySpec) -> bool:
-        """The store may be the other host's too, and have changed while the prefix was being read."""
+        """Return whether the store still has this spec. A host that shares the store may have changed it."""
         with suppress(*PASSING_ERRORS):
             return read_existing(self._store, self._uid).spec == spec
         return False
@@ -243,14 +243,16 @@ class Ownership:
             self._wake()
 
     def _remove_files(self, is_meant: Callable[[str], bool]) -> None:
-        """This term's own lease goes last, since the next term can begin from then on."""
+        """Remove the chosen terms' files. Our lease goes last, since the next term can begin once it has
+        gone.
+        """
         names = [name for name in storage.names_in(self._folder) if is_meant(name.partition(".")[0])]
         for name in sorted(names, key=lambda name: name == f"{self._lease.number}.lease"):
             storage.remove_file(storage.join(self._folder, name))
 
 
 def _policy_of(spec: ArraySpec) -> dict[str, Any]:
-    """Tuples become lists, so that a value equals its JSON in a request or a summary."""
+    """Return the spec's steerable fields. Tuples become lists, so that each value equals its JSON form."""
     values = {name: getattr(spec, name) for name in _STEERED}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
@@ -260,9 +262,9 @@ def _side_by_side(one: ArraySpec, other: ArraySpec) -> Iterator[tuple[str, Any, 
 
 
 def _merged(saved: SavedMap, found: PrefixStatus | None) -> SavedMap:
-    """A host may have acted on the status under the prefix, so that one counts over the store's.
+    """Return the map with the prefix's status, which wins over the store's: a host may have acted on it.
 
-    Revisions cannot tell which is later, since a host that is cut off raises its own to say so.
+    Revisions cannot tell which status is later, since a host that is cut off raises its own to record that.
     """
     ours = saved.status
     if found is None or (found.status.generation < ours.generation and ours.claim != REFUSED):
@@ -283,7 +285,7 @@ def _merged(saved: SavedMap, found: PrefixStatus | None) -> SavedMap:
 
 
 def _refused(saved: SavedMap, difference: str) -> Status:
-    """The map gets no round, which would take the other map's jobs for its own."""
+    """Return a failed status for a map whose prefix is another's. A round would adopt the other's jobs."""
     advice = "submit it with refresh=True, or choose" if difference == OTHER_ITEMS else "choose"
     reason = f"the output prefix {saved.spec.output_prefix} holds a map with {difference}: {advice} a new one"
     blank = evolve(Status.initial(saved.spec), generation=saved.status.generation)

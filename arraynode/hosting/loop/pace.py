@@ -9,7 +9,7 @@ import math
 from collections import deque
 
 MAX_AHEAD = 2000
-# An admitted attempt is launched one round later and seen to end one after that: cover a few pauses.
+# An attempt is launched a round after it is admitted, and seen to end a round later, so this spans pauses.
 _AHEAD_SECONDS = 0.5
 _MAX_PAUSE_SECONDS = 0.1
 _SHORTEST_TASK_SECONDS = 0.0006
@@ -23,7 +23,7 @@ class Pace:
         self._queued = 0
 
     def note(self, now: float, *, launched: int, ended: int) -> None:
-        """Take in a round: how many jobs the executor had, and how many attempts were seen to end."""
+        """Record how many jobs the executor had in a round, and how many attempts were seen to end."""
         self._queued = max(launched - self._jobs(ended) - self.processes, 0)
         self._ends.append((now, ended))
         while self._ends[0][0] < now - _AHEAD_SECONDS:

@@ -42,15 +42,15 @@ class MapRounds:
         self.renewal, self.fence = saved.status.renewal, fence.current()
         self._reduction, self._generation = Reduction(wake), saved.status.generation
         self._stored_spec: ArraySpec | None = None
-        """What the node's spec was made from, once that is whole."""
+        """The stored spec from which the node's spec was made, once its sources and constants are in."""
         self._ending: tuple[Round, Future[None]] | None = None
-        """The round that makes the map done, which is saved only after this write of its final status."""
+        """The round that makes the map done, and the write of the final status that precedes its save."""
         self._showing: list[Future[None]] = []
         self._shown = -1, -math.inf
         """The revision that was last shown under the prefix, and when."""
 
     def make(self, saved: SavedMap, slots: int | None) -> Round:
-        """Storage that is out of reach is waited for, except by an abort."""
+        """Make a round. The map waits for storage that is out of reach, unless it is being aborted."""
         status = saved.status
         if not (self._ending and self._ending[0].status.revision == status.revision + 1):
             result = self._round(saved, slots)
@@ -69,7 +69,7 @@ class MapRounds:
         return result
 
     def show(self, saved: SavedMap) -> None:
-        """Let readers of the prefix follow a map that has no lease. A write that fails is only missed."""
+        """Write the status under the prefix now and then, for a map with no lease. Failures are ignored."""
         status, (revision, shown_at), now = saved.status, self._shown, time.monotonic()
         is_due = status.revision != revision and now >= shown_at + _RECENT_SECONDS
         is_running = status.phase is MapPhase.RUNNING and status.claim not in ("", REFUSED)
@@ -116,7 +116,7 @@ class MapRounds:
             self._reduction, self._generation = Reduction(self._wake), saved.status.generation
             self._stored_spec = None
         if self._stored_spec is not saved.spec:
-            # Even a spec that is not whole serves to end the map.
+            # The stored spec is enough to end the map, should a step below raise.
             self._node.spec = saved.spec
             if missing := self._sources.missing(saved):
                 raise Unresolved(missing)
@@ -126,7 +126,7 @@ class MapRounds:
 
 
 def held_up(status: Status, why: Exception, *, is_reading: bool) -> Round:
-    """In place of the round of a map that cannot have one: it waits, or it fails."""
+    """Return a stand-in round for a map that cannot have a real one: the map waits, or it fails."""
     draft = Draft(status)
     if isinstance(why, Unresolved):
         draft.waiting = str(why)

@@ -39,8 +39,8 @@ def drive(
 ) -> Generator[Status, None, None]:
     """Drive the map until it is done and published, and yield its saved status several times a second.
 
-    The caller holds the folder's lock. `sleep(0)` is called often, and may raise to stop the run. That, or
-    closing the generator, ends local tasks, leaves others running and records nothing against either, so the
+    The caller holds the folder's lock. `sleep(0)` is called often, and may raise to stop the run. Such a
+    stop, or closing the generator, ends local tasks, leaves other jobs running and records no failure, so the
     map can be resumed. A stream with no `rows` is cut short.
     """
     settings = folder.settings
@@ -107,7 +107,7 @@ class _OneGeneration(Hooks):
             return Round(self.status, requeue_after=None)
         result = make_round(None)
         self.status = result.status
-        # A node waits for its sink to come back. A folder's is a file on a disk that is full or failing.
+        # A node would wait for its sink. A folder's sink is a file, so its disk is full or failing.
         if result.sink_error is not None:
             if isinstance(cause := result.sink_error.__cause__, DiskError):
                 raise cause
@@ -118,7 +118,7 @@ class _OneGeneration(Hooks):
 def when_storage_answers(
     call: Callable[[], _T], say: Callable[[str], None], sleep: Callable[[float], None] = time.sleep
 ) -> _T:
-    """Storage that is out of reach is waited for, and never ends a run."""
+    """Return the result of `call`, which is repeated for as long as storage is out of reach."""
     backoff = Backoff(first=0.5)
     while True:
         try:
@@ -159,7 +159,7 @@ class Runner(Driver):
             raise
 
     def is_over(self, saved: SavedMap) -> bool:
-        """When this is true, all is published and the folder is free."""
+        """Drive the folder if nobody does. Return True once all is published and the folder is free."""
         with self._lock:
             if self._work and self._work.done():
                 work, self._work = self._work, None
@@ -185,6 +185,6 @@ def _drive_alone(folder: RunFolder, stopping: threading.Event) -> None:
 
 
 def _stop(work: Future[None], stopping: threading.Event) -> None:
-    """Return once local tasks are gone. The map can be resumed."""
+    """Stop the background run, and return once local tasks are gone. The map can be resumed."""
     stopping.set()
     wait([work], _STOP_SECONDS)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 
 _SHORTEST_STEP_SECONDS = 0.001
-"""Rounding can leave the clock just short of a deadline."""
+"""The least that the clock moves, since rounding can leave it just short of a deadline."""
 
 
 class SimulatedTime:
@@ -16,7 +16,7 @@ class SimulatedTime:
         self._moved_at = time.monotonic()
 
     def note(self, uid: str, idle_until: float | None) -> None:
-        """None for a map that has more to do at the present time, or has ended."""
+        """Record until when a map is idle. None means that it has more to do now, or has ended."""
         if idle_until is None:
             self._idle_until.pop(uid, None)
         else:
@@ -39,7 +39,7 @@ class SimulatedTime:
             if self._clock() > before:
                 self._idle_until.clear()
                 return True
-            # Nothing is ahead. A sink or storage that is down is still tried again by this clock.
+            # No event is ahead. The clock follows real time, so that a sink or storage is still retried.
             self._advance(real_seconds)
         except Exception as error:
             self.error = error

@@ -42,7 +42,7 @@ def delete(place: Place, *, data: bool) -> None:
 
 
 def _reopened(place: RunFolder | PrefixPlace) -> Place:
-    """Another map may have come to the address since the place was opened."""
+    """Open the place again, since another map may have come to its address."""
     reopened = RunFolder(place.home) if isinstance(place, RunFolder) else open_address(place.address)
     if reopened.uid != place.uid:
         raise ValueError(f"{place.address} now holds another map than {place.uid}")
@@ -50,7 +50,7 @@ def _reopened(place: RunFolder | PrefixPlace) -> Place:
 
 
 def _owns_prefix(saved: SavedMap) -> bool:
-    """A map that was refused or taken over has nothing under its prefix, even if the owner has its uid."""
+    """Return whether the prefix's data is this map's. A refused or replaced map may share the owner's uid."""
     status, prefix = saved.status, saved.spec.output_prefix
     if not (prefix and uid_of_owner(prefix) == status.uid):
         return False

@@ -38,17 +38,17 @@ STORE = "run.db"
 EVENTS = "events.db"
 RUNNER_LOG = "runner.log"
 PYTHON_MAP = "python-map.json"
-"""Marks a folder in which `arraynode.map` keeps its results."""
+"""The file that marks a folder in which `arraynode.map` keeps its results."""
 FUNCTIONS_JOBS = "jobs.db"
-"""In such a folder, the store of the map that an executor runs for it, until that has ended."""
+"""In a folder of `arraynode.map`, the store of the map that an executor runs, until that map has ended."""
 UNNAMED_RUNS = ".arraynode"
-"""Holds the runs that were given no folder."""
+"""The folder that holds the runs that were given no `--dir`."""
 CALL_AGAIN = "repeat its arraynode.map, imap or Pool, which runs what has no result"
 _WORK = "work"
 
 
 def stored_prefix(given: str | None, folder: Path) -> str:
-    """The output prefix as the folder's store will give it back: a URL, or a full path with no link in it."""
+    """Return the output prefix as the folder's store will give it back: a URL, or a resolved full path."""
     if given is None:
         return os.fspath(folder.absolute() / DEFAULT_PREFIX)
     if not storage.is_local(given):
@@ -67,7 +67,7 @@ def stored_prefix(given: str | None, folder: Path) -> str:
 
 
 def stored_location(what: str, given: str) -> str:
-    """A path or URL in a form that names the same place from any folder."""
+    """Return a path or URL in a form that names the same place from any folder."""
     if not given:
         raise ValueError(f"{what} needs a folder or a URL")
     if not storage.is_local(given):
@@ -76,7 +76,7 @@ def stored_location(what: str, given: str) -> str:
 
 
 def own_places(folder: Path) -> list[str]:
-    """The full names of what a run keeps beside its prefix."""
+    """Return the full paths of the files and folders that a run keeps beside its prefix."""
     return [os.path.abspath(folder / name) for name in (STORE, EVENTS, RUNNER_LOG, _WORK)]
 
 
@@ -84,9 +84,9 @@ class RunFolder(Place):
     store: FolderStore
 
     def __init__(self, path: Path) -> None:
-        """Open the store and nothing else. All but set-up should use `open`."""
+        """Open the store and check nothing. Any caller but the set-up should use `open`."""
         self.path = path
-        """As it was given, for messages."""
+        """The folder's path as it was given, for messages."""
         self.home = path.absolute()
         self.address = os.path.abspath(path)
         store = FolderStore(path / STORE)
@@ -97,7 +97,7 @@ class RunFolder(Place):
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Check that the folder is whole, and take no lock. A remote prefix may be out of reach."""
+        """Open the folder with no lock, and check that it is whole. A remote prefix is not checked."""
         if not path.exists():
             raise ValueError(f"there is no run folder at {path}")
         if (path / PYTHON_MAP).exists() and not (path / STORE).exists():
@@ -133,7 +133,7 @@ class RunFolder(Place):
 
     def catch_up(self) -> None:
         saved = self.saved
-        # A bucket is left out, as a status must not hang on one that is out of reach.
+        # A bucket is not read, as showing a status must not hang while the bucket is out of reach.
         leaves_records = saved.settings.traits.outlives_host and storage.is_local(self.prefix)
         if leaves_records and saved.status.in_flight and not (saved.settings.function or self.has_runner()):
             self._caught_up = evolve(saved, status=with_records(saved.spec, saved.status))
@@ -153,7 +153,7 @@ class RunFolder(Place):
 
     @contextmanager
     def prefix_taken(self, *, to_remove: bool = False) -> Iterator[None]:
-        """A copy of a run folder shares an outside prefix with the original, so that is locked too."""
+        """Lock a local prefix too, because a copy of a run folder shares an outside prefix."""
         with ExitStack() as stack:
             if storage.is_local(self.prefix):
                 stack.enter_context(lock.locked(Path(self.prefix), to_remove=to_remove))
@@ -195,7 +195,7 @@ class RunFolder(Place):
             return  # A function's journal is checked as it is read.
         owner.check_owner(self.prefix, self.uid)
         if (status := self.status).renewal and not status.has_begun:
-            return  # Its runner has yet to stage the new table.
+            return  # The runner has yet to stage the new table.
         try:
             table = given_table(self.prefix, self.task)
         except FileNotFoundError as error:

@@ -23,21 +23,21 @@ from arraynode.storage.records.archive import Archive
 from arraynode.storage.results.reading import Result, read_results, results_at
 
 ReadResults = Callable[[ArraySpec, Status, Sequence[int] | None], Iterator[Result]]
-"""Gives the results of those items, or of all."""
+"""A function that yields the results at the given indexes, or all results for None."""
 
 
 class Place:
-    """This class stands for a map in a host's store."""
+    """Where a map is kept. The base class stands for a map in a host's store."""
 
     address = ""
-    """What `open_address` takes, in any process. Empty if only the host can reach the map."""
+    """The address that `open_address` takes in any process. It is empty if only the host has the map."""
 
     def __init__(self, store: Store, uid: str) -> None:
         self.store, self.uid = store, uid
 
     @property
     def ref(self) -> str:
-        """The words that name it in a shell command."""
+        """The words that name the map in a shell command."""
         return shlex.quote(self.address or self.uid)
 
     @property
@@ -53,7 +53,7 @@ class Place:
 
     @property
     def status(self) -> Status:
-        if self.address:  # Such a place may show more than its store holds.
+        if self.address:  # A place with an address may show more than its store holds.
             return self.saved.status
         if (status := read_status(self.store, self.uid)).done:
             self._last_read = None
@@ -65,7 +65,7 @@ class Place:
 
     @property
     def task(self) -> Task:
-        """For a function, this is the task that its readers are shown."""
+        """The map's task. The map of a Python function has a stand-in task, for its readers."""
         if self.settings.function:
             return Task(inputs={"item": "json"}, outputs={"result": "json"})
         return task_and_prefix(self.spec)[0]
@@ -86,7 +86,7 @@ class Place:
         return False
 
     def awaited_runner(self) -> str:
-        """For a map that has no runner now, words for one that is to come. It may ask a cluster."""
+        """Return why a detached runner has not started yet, or "". This may ask a cluster."""
         if self.status.done or not self.was_detached:
             return ""
         return self.settings.detached_runner(self.spec).why_not_started()
@@ -102,7 +102,7 @@ class Place:
         return Archive(self.prefix, self.uid)
 
     def open_logs(self) -> Archive | None:
-        """As `open_archive`, once the prefix is known to be the map's. A map with no task has no logs."""
+        """Open the archive after checking that the prefix is the map's. Return None if there is no task."""
         if (saved := self.saved_with_task()).spec.task is None:
             return None
         own_table(saved.spec, saved.status)
@@ -112,7 +112,7 @@ class Place:
         return nullcontext(_read_under_prefix)
 
     def saved_with_task(self) -> SavedMap:
-        """A resource's task needs its stored items, so this raises what keeps them from being read."""
+        """Return the map with its task. A resource needs its stored items for that, and raises without."""
         if (saved := self.saved).spec.task:
             return saved
         self.check_data()
@@ -128,14 +128,14 @@ class Place:
         """Raises ValueError if nothing would act on a change."""
 
     def delete(self) -> None:
-        """Remove what keeps the map apart from its files, if anything does."""
+        """Remove whatever keeps the map besides its files, such as its resource."""
 
     def changed(self, saved: SavedMap, changes: dict[str, Any], *, is_retry: bool = False) -> SavedMap:
         spec, settings = saved.settings.changed(saved.spec, saved.status.generation, **changes)
         return evolve(saved, spec=spec, settings=settings)
 
     def longest_running(self, now: float) -> list[RunningItem]:
-        """Local tasks end with their runner, whatever the status last said."""
+        """Return the items that have run longest. Local tasks end with their runner, whatever was saved."""
         tasks_live = self.settings.traits.outlives_host or self.has_runner()
         return longest_running(self.status, now) if tasks_live else []
 
@@ -143,7 +143,7 @@ class Place:
         return None
 
     def live_log(self, index: int, attempt: int, *, follow: bool) -> Iterator[bytes] | None:
-        """Both streams of an attempt that runs, if they can be had before they are stored."""
+        """Return both streams of a running attempt, or None if they cannot be had before they are stored."""
         return None
 
 
@@ -152,7 +152,7 @@ def _read_under_prefix(spec: ArraySpec, status: Status, indexes: Sequence[int] |
 
 
 class PrefixPlace(Place):
-    """A prefix with a status, which is a store of one map that cannot be written."""
+    """A prefix with a status, which serves as a read-only store of one map."""
 
     def __init__(self, prefix: str) -> None:
         self.address, self._read_at = prefix, -math.inf

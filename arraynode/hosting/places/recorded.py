@@ -15,7 +15,9 @@ from copilot.formats.orders import WorkerReport, listed_reports, read_report
 
 
 def with_records(spec: ArraySpec, status: Status) -> Status:
-    """The status is only for showing. A job that died and left no record still counts as running."""
+    """Return the status with the jobs' records applied, for display only. A job that died and left no record
+    still counts as running.
+    """
     follower = Follower(spec, draft := Draft(status), time.time())
     if spec.batch == "auto":
         reports = _latest_reports(spec)

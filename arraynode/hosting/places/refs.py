@@ -27,7 +27,7 @@ class Ref(NamedTuple):
 
     @property
     def folder(self) -> Path | None:
-        """The run folder that it names, which may be missing or damaged."""
+        """The run folder that the text names, if it names one. The folder may be missing or damaged."""
         path = Path(storage.local_path(self.text))
         is_prefix = not storage.is_local(self.text) or (
             ((path / OWNER).exists() or os.path.exists(host_folder(os.fspath(path))))
@@ -50,6 +50,6 @@ class Ref(NamedTuple):
 
 
 def open_address(address: str) -> Place:
-    """The place that has this `address`. That of a folder is a full path, so it is never a resource's."""
+    """Open the place at `address`. A folder's address is a full path, so it never looks like a resource."""
     text, _, query = address.partition("?") if address.startswith("arraynode/") else (address, "", "")
     return Ref(text, **dict(parse_qsl(query))).open()

@@ -20,7 +20,7 @@ _OF_A_FUNCTION = rf"{DRAFT}|[0-9a-f]{{32}}\.results|data/(\d+\.calls|[0-9a-f]{{3
 
 
 def remove(ref: Ref, *, data: bool) -> list[str]:
-    """Returns words for what stays. A resource goes after its data, so a refusal by storage loses nothing."""
+    """Remove a map, and return notes on what stays. Data goes first, so a refusal leaves the resource."""
     if folder := ref.folder:
         return remove_run(folder, data=data)
     if not (status := (place := ref.open()).status).done:
@@ -47,7 +47,7 @@ def remove(ref: Ref, *, data: bool) -> list[str]:
 
 
 def remove_run(path: Path, *, data: bool) -> list[str]:
-    """With `data`, also an output prefix that lies elsewhere. Returns words for what stays.
+    """Remove a run folder, and with `data` an output prefix that lies elsewhere. Return notes on what stays.
 
     The files that make the folder a run go last, so that a removal that was stopped can be repeated.
     """
@@ -78,7 +78,7 @@ def _refuse_jobs_left(folder: RunFolder) -> None:
 
 
 def _remove_jobs(folder: RunFolder, *, data: bool) -> str | None:
-    """The jobs of a function's map have a prefix that is named by its random uid."""
+    """Return the prefix of a function's jobs, which is the map's alone. With `data`, remove the prefix."""
     if not (root := folder.settings.function and folder.settings.function.jobs_root):
         return None
     prefix = storage.join(root, folder.spec.uid)
@@ -88,7 +88,7 @@ def _remove_jobs(folder: RunFolder, *, data: bool) -> str | None:
 
 
 def _remove_prefix(folder: RunFolder, *, data: bool) -> str | None:
-    """Returns the prefix if it lies elsewhere, as one behind a link does."""
+    """Remove the prefix if it is inside the folder or `data` is set. Return it if it lies elsewhere."""
     prefix, home = folder.prefix, folder.home.resolve()
     place = Path(storage.local_path(prefix)).resolve() if storage.is_local(prefix) else None
     is_inside = place is not None and place.is_relative_to(home)

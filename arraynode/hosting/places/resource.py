@@ -54,13 +54,13 @@ from copilot.formats.types import ValueType
 from copilot.limits.refusals import RefusalKind
 
 _FRESH_SECONDS = 0.2
-"""A read is reused for so long, as one summary makes many."""
+"""How long a read is reused, since one summary makes many reads."""
 _SILENT_LOG_SECONDS = 7 * 86400
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 
 
 class ResourcePlace(Place):
-    """Needs the rights of the `edit` role, or `view` to read, and never writes to storage."""
+    """A resource as a place. It needs the `edit` role, or `view` to read, and never writes to storage."""
 
     body: Object
     _saved: SavedMap
@@ -105,7 +105,7 @@ class ResourcePlace(Place):
         return [self.uid]
 
     def read(self, uid: str) -> SavedMap | None:
-        """During an outage, the last status that was read, which then waits for the API server."""
+        """Return the map. During an outage, return the last one read, marked as waiting for the server."""
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
             try:
                 self._refresh()
@@ -116,7 +116,7 @@ class ResourcePlace(Place):
         return self._saved if uid == self.uid else None
 
     def check_steerable(self) -> None:
-        """An old status could make a change look needless, so an outage is raised here."""
+        """Read the resource anew, and raise any outage: an old status could make a change look needless."""
         self._refresh()
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
@@ -168,7 +168,7 @@ class ResourcePlace(Place):
         )
 
     def _spec_to_retry(self, spec: ArraySpec) -> ArraySpec:
-        """The resource's spec as it is now, which an apply may have set apart from the task in force."""
+        """Return the resource's present spec, which after an apply may differ from the task in force."""
         if not (spec.task or spec.size):
             return spec
         if spec.task is None:
@@ -176,7 +176,7 @@ class ResourcePlace(Place):
         return self._spec_of(self.body | {"status": {"outputPrefix": spec.output_prefix}}, spec.size)
 
     def live_log(self, index: int, attempt: int, *, follow: bool) -> Iterator[bytes] | None:
-        """The pod of a batch has one log for all its items, so theirs come from storage."""
+        """Stream a running pod's log. Return None for a batch, whose pod has one log for all its items."""
         if (spec := self.spec).pod is None or spec.batch != 1:
             return None
         name = pod_name(spec, Attempt(index, attempt))
@@ -217,7 +217,7 @@ class ResourcePlace(Place):
     def _keep(self, body: Object) -> None:
         status, shown = self._status_in(body), body.get("status") or {}
         prefix = shown.get("outputPrefix") or body["spec"].get("outputPrefix")
-        # Only the item table knows the types of the inputs. Without them all but the results can be had.
+        # Only the item table knows the types of the inputs, and only reading the results needs those types.
         if self._wants_inputs and prefix and (status.size or status.claim):
             self._wants_inputs = False
             with suppress(ValueError, OSError):
@@ -247,7 +247,7 @@ class ResourcePlace(Place):
         asked, observed = _retries(body)
         is_ended_for_now = body["spec"].get("abort") or "deletionTimestamp" in body["metadata"]
         if status.done and asked > observed and not is_ended_for_now:
-            with suppress(ValueError):  # The controller will refuse it too, and say why.
+            with suppress(ValueError):  # The controller will refuse the retry too, and say why.
                 status = retried(status, body["spec"])
         elif status.done and (refusal := shown.get("retryRefusal")):
             status = evolve(
@@ -278,12 +278,12 @@ def list_resources(client: Client, namespace: str) -> Iterator[Object]:
 
 
 def _retries(body: Object) -> tuple[int, int]:
-    """The counter as it was asked for, and as it was acted on."""
+    """Return the retry counter that the spec asks for, and the one that the controller has acted on."""
     return body["spec"].get("retry", 0), (body.get("status") or {}).get("observedRetry", 0)
 
 
 def _asked_of_retry(before: Status, after: Status) -> Object:
-    """Return the fields with which the controller makes that generation. They are cleared for a plain one."""
+    """Return the fields with which the controller makes the generation `after`. A plain retry clears them."""
     is_forced = before.counts()[SubtaskPhase.SUCCEEDED] != after.counts()[SubtaskPhase.SUCCEEDED]
     only = spelled_ranges(ranges_of(after.columns.due.nonzero())) if is_forced or after.partial else None
     return {"retryOnly": only, "retryForce": is_forced or None}
@@ -300,7 +300,7 @@ def _without_task(body: Object, prefix: str | None, size: int) -> ArraySpec:
 
 
 def _as_fields(spec: ArraySpec) -> dict[str, Any]:
-    """By their names in a document. The API server refuses a change to those that are fixed."""
+    """Return the spec's fields by their names in a document. The API server guards the fixed fields."""
     pod = spec.pod or PodOptions(env=(spec.agent and spec.agent.env) or {})
     fields = {name: getattr(spec, name) for name in (*fields_dict(Policy), "cache")}
     fields |= {name: getattr(pod, name) for name in fields_dict(PodOptions)}

@@ -45,7 +45,7 @@ _RETRY_ARGUMENTS = {
 
 @contextmanager
 def start(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> Iterator[RunFolder]:
-    """Give the map's folder, locked and set up. If the map is refused, all is left as it was."""
+    """Yield the map's folder, locked and set up. If the map is refused, everything is left as it was."""
     with ExitStack() as held:
         with ExitStack() as undo:
             _make_folders(path, undo)
@@ -74,14 +74,14 @@ def start(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> I
 
 
 def earlier_description(path: Path) -> Description | None:
-    with suppress(ValueError):  # `start` names the damage.
+    with suppress(ValueError):  # `start` will report the damage.
         if (path / STORE).is_file():
             return (folder := RunFolder(path)).spec, folder.settings
     return None
 
 
 def replayed(folder: RunFolder, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Read a stream as far as the folder has it, and refuse one that differs. Returns it from its start."""
+    """Check a stream against the rows that the folder has stored, and return the stream from its start."""
     status, task = folder.status, folder.task
     try:
         check_replay(folder.spec, status, islice(rows, status.size if status.open else None))
@@ -101,7 +101,9 @@ def has_other_items(saved: SavedMap, spec: ArraySpec, settings: RunSettings) -> 
 
 
 def _difference(folder: RunFolder, spec: ArraySpec, settings: RunSettings) -> str | None:
-    """Other items make no other map, since a folder that is set up can be brought up to date."""
+    """Return how the map differs from the folder's. Other items count only until the folder is set up, since
+    from then on it can be brought up to date.
+    """
     kept = folder.settings
     if (difference := kept.difference(folder.spec, (spec, settings))) not in (None, OTHER_ITEMS):
         return difference
@@ -149,7 +151,7 @@ def _take_prefix(folder: RunFolder, held: ExitStack, undo: ExitStack) -> None:
 
 
 def _hold(taken: AbstractContextManager[None], held: ExitStack, undo: ExitStack) -> None:
-    """If the set-up is undone, the lock's file must go before the folder that it is in can."""
+    """Take a lock that an undo also releases, because the lock's file must go before its folder can."""
     own = held.enter_context(ExitStack())
     own.enter_context(taken)
     undo.callback(own.close)
@@ -167,20 +169,22 @@ def _fill(folder: RunFolder, items: Items, undo: ExitStack) -> None:
         if storage.is_local(folder.prefix) or isinstance(error, ValueError):
             undo.callback(_give_up, folder.prefix, folder.spec.uid)
         else:
-            # Only this folder can go on with what is uploaded, so it stays.
+            # Only this folder can go on with what has been uploaded, so the folder stays.
             undo.pop_all()
         raise
     folder.store.mark_set_up()
 
 
 def _give_up(place: str, uid: str) -> None:
-    """Storage that refused the set-up may refuse this too, and must not hide the first refusal."""
+    """Give up the prefix. Storage that refused the set-up may refuse again, which must not hide the cause."""
     with suppress(PermissionError, FileNotFoundError):
         owner.give_up(place, uid)
 
 
 def _with_policy(saved: SavedMap, spec: ArraySpec, settings: RunSettings) -> SavedMap:
-    """A map that is done keeps its policy. It takes the items all the same, as an upstream may have moved."""
+    """Return the map with the policy of `spec`. A map that is done keeps its policy, but still takes the
+    items, since an upstream's folder may have moved.
+    """
     kept = saved.spec
     if has_other_items(saved, spec, settings):
         return saved

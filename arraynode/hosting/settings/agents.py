@@ -52,7 +52,7 @@ class AgentSettings(RunSettings):
 
 
 def agent_options(base: AgentOptions | None, options: dict[str, Any]) -> AgentOptions:
-    """Takes its own out of the options. `task_type` is a pair of the type and its version."""
+    """Move the agent's options out of `options` and onto `base`. `task_type` is a type and its version."""
     asked = {name: options.pop(name) for name in _ASKED_OF_AGENT if name in options}
     if "task_type" in asked:
         asked["task_type"], asked["version"] = asked["task_type"]

@@ -8,13 +8,13 @@ from typing import Protocol
 
 class DetachedRunner(Protocol):
     start_seconds: float
-    """How long its start is worth waiting for."""
+    """How long to wait for the runner to start."""
 
     def start(self, command: Sequence[str], log: Path) -> str:
-        """Run the command in the current folder, with its stderr in `log`. Returns what people call it."""
+        """Run the command in the current folder, with its stderr in `log`. Return the runner's name."""
 
     def why_not_started(self) -> str:
-        """Say what a runner that lacks its folder's lock is doing. Empty if there is no such runner."""
+        """Say what a runner that has not yet locked its folder is doing, or "" if there is no runner."""
 
     def dismiss(self) -> None:
         """Withdraw a runner that is still to start, as its map has ended."""

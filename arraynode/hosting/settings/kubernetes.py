@@ -29,13 +29,13 @@ class PodSettings(RunSettings):
     clock_note = "A pod with no copilot is timed to the whole second."
 
     context: str | None = None
-    """None only where there is no kubeconfig, as in a pod."""
+    """The kubeconfig's context. It is None only where there is no kubeconfig, as in a pod."""
     spot_node_selector: Mapping[str, str] = field(factory=dict)
     spot_tolerations: tuple[Mapping[str, str], ...] = ()
 
     @classmethod
     def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:
-        """An empty name, as an unset shell variable gives, counts as none."""
+        """Fill in the pod's options. An empty name, as an unset shell variable gives, counts as none."""
         pod = spec.pod or PodOptions()
         if template := options.pop("pod_template", None):
             is_read = isinstance(template, Mapping)
@@ -62,7 +62,7 @@ class PodSettings(RunSettings):
         )
 
     def settled(self, spec: ArraySpec, earlier: Description | None) -> tuple[ArraySpec, Self]:
-        """The kubeconfig's current context and namespace may change while pods run, so both are stored."""
+        """Store the kubeconfig's current context and namespace, since both may change while pods run."""
         if earlier and isinstance(earlier[1], PodSettings):
             self = evolve(self, context=self.context or earlier[1].context)
             spec = overridden(spec, namespace=namespace_of(spec) or namespace_of(earlier[0]))

@@ -34,14 +34,14 @@ class LocalSettings(RunSettings):
 
     @classmethod
     def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:
-        """A document describes pods, and of that description local processes use only the variables."""
+        """Drop the spec's pod options, except for the variables, which local processes use too."""
         if "slots" in options:
             raise ValueError("--slots is for pods and Slurm. Here, -j says how many items run at once")
         options["env"] = {**(spec.pod.env if spec.pod else {}), **options.get("env", {})}
         return evolve(spec, pod=None, slots=None)
 
     def open(self, spec: ArraySpec, work_dir: str = "") -> LocalExecutor:
-        # The spec's parallelism is the only bound, so a change of it needs no word to the executor.
+        # The spec's parallelism is the only bound, so the executor need not be told when it changes.
         return LocalExecutor(processes=MAX_ITEMS, cwd=self.cwd, work_dir=work_dir, env=self.env)
 
     def check(self, spec: ArraySpec) -> None:

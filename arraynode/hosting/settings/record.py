@@ -33,7 +33,7 @@ class Function:
     journal: str = ""
     """The name of the map's file of calls, under the output prefix."""
     jobs_root: str | None = None
-    """Only in a folder of an earlier release: where an executor's jobs left their answers for good."""
+    """Where an executor's jobs left their answers. Only a folder of an earlier release has this."""
 
 
 @frozen
@@ -47,28 +47,28 @@ class Launch:
 
 @frozen(kw_only=True)
 class RunSettings:
-    """This class stands for an executor object that a program made itself. A subclass can open its own."""
+    """The settings of a map's executor. The base class stands for an executor that a program made itself."""
 
     traits: ClassVar = Traits(outlives_host=False)
-    """What is known of the executor without opening it, which may take a cluster or a file that is gone."""
+    """What is known of the executor without opening it, which may need a cluster or a missing file."""
     keywords: ClassVar[Collection[str]] = (
         *FOR_PODS,
         *("interruptible", "start_timeout_seconds", "unschedulable_timeout_seconds"),
     )
     """The options that only some executors take."""
     has_journal: ClassVar = False
-    """The records of a task with no outputs are in the journal of a local prefix."""
+    """Whether the records of a task with no outputs are in the journal of a local prefix."""
     jobs_left: ClassVar = ""
-    """Says where `{count}` jobs of `{spec}` are once their runner has gone."""
+    """A message that says where `{count}` jobs of `{spec}` are once their runner has gone."""
     live_log_note: ClassVar = ""
-    """Says why a running item's log is not in storage yet, if it is not."""
+    """A message that says why a running item's log is not in storage yet, where that is so."""
     clock_note: ClassVar = ""
-    """Says how far the times in the executor's records can be trusted."""
+    """A message that says how far the times in the executor's records can be trusted."""
 
     cwd: str = ""
     """The folder that tasks run in."""
     items_digest: str = ""
-    """Of a map whose rows come late, this names only their source."""
+    """A digest of the items. If the map's rows come late, the digest covers only their source."""
     publication: Publication | None = None
     function: Function | None = None
     replaced: Mapping[int, Launch] = field(factory=dict)
@@ -76,14 +76,14 @@ class RunSettings:
 
     @classmethod
     def of(cls, spec: ArraySpec, **options: Any) -> tuple[ArraySpec, Self]:
-        """Describe a new map. Each option goes to the field of its name here, or else over the spec."""
+        """Describe a new map. Each option sets the field of that name in the settings, or in the spec."""
         spec = cls._adapted(spec, options)
         own = {name: options.pop(name) for name in fields_dict(cls) if name in options}
         return overridden(spec, **options), cls(cwd=os.getcwd(), **own)
 
     @classmethod
     def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:
-        """Keep of the spec what this executor uses, and bring the options into their stored form."""
+        """Return what this executor uses of the spec, and bring the options into their stored form."""
         return spec if options.keys().isdisjoint(FOR_PODS) else evolve(spec, pod=spec.pod or PodOptions())
 
     def open(self, spec: ArraySpec, work_dir: str = "") -> AbstractContextManager[Executor]:
@@ -93,7 +93,7 @@ class RunSettings:
         return RunnerProcess()
 
     def check(self, spec: ArraySpec) -> None:
-        """Before each run, refuse once what would fail every item."""
+        """Refuse, before a run starts, whatever would fail every item."""
         refuse_line_of_shell(task_and_prefix(spec)[0].command)
         self.check_slot(spec)
 
@@ -133,11 +133,11 @@ class RunSettings:
             yield shlex.join(words) + "\n"
 
     def whereabouts(self, spec: ArraySpec) -> list[str]:
-        """Words for all that decides whether another run would find this map's jobs."""
+        """Return phrases for everything that decides whether another run would find this map's jobs."""
         return [f"the {self.traits.name} executor"]
 
     def surroundings(self) -> Surroundings:
-        """As the executor that `open` gives would describe them."""
+        """Return where tasks run, as the executor from `open` would describe it."""
         return evolve(surroundings_of(self.traits), cwd=self.cwd, serves_requests=True, owns_variables=True)
 
     def launch(self, spec: ArraySpec) -> Launch:
@@ -148,7 +148,7 @@ class RunSettings:
         return next((each for last, each in self.replaced.items() if generation <= last), self.launch(spec))
 
     def changed(self, spec: ArraySpec, generation: int, **changes: Any) -> tuple[ArraySpec, Self]:
-        """Lay the keywords of a retry over a map whose latest generation is that one."""
+        """Apply a retry's keywords to the spec and the settings. `generation` is the map's latest."""
         new_spec, new = self._changed(spec, changes)
         if new.launch(new_spec) != (before := self.launch(spec)):
             new = evolve(new, replaced={**self.replaced, generation: before})
@@ -158,7 +158,7 @@ class RunSettings:
         return changed(spec, **changes), self
 
     def with_retries_of(self, spec: ArraySpec, kept: "Description") -> "Description":
-        """For a repeated `run`. If that asks for a launch that a retry has replaced, the new launch stays."""
+        """Describe a repeated `run`. If a retry has replaced the launch that it asks for, the retry wins."""
         (kept_spec, kept_settings), task = kept, task_and_prefix(spec)[0]
         settings = evolve(self, replaced=kept_settings.replaced)
         is_alike = (

@@ -26,7 +26,9 @@ class SlurmSettings(RunSettings):
     account: str | None = None
     sbatch: Sequence[str] = ()
     cluster: str = ""
-    """Stored, so that a later shell's SLURM_CLUSTERS cannot hide the jobs. Empty: the login node's own."""
+    """The cluster's name, which is empty for the login node's own cluster. It is stored so that a later
+    shell's SLURM_CLUSTERS cannot hide the jobs.
+    """
 
     @classmethod
     def _adapted(cls, spec: ArraySpec, options: dict[str, Any]) -> ArraySpec:

@@ -13,7 +13,7 @@ from arraynode.hosting.stores.store import SavedMap
 
 
 def encode(saved: SavedMap) -> dict[str, object]:
-    """The columns that every write sets. The spec is left out, as it holds all the items."""
+    """Return the columns that every write sets. The spec is left out, as it holds all the items."""
     return {
         "uid": json.dumps(saved.spec.uid),
         "status": json.dumps(saved.status.to_dict()),

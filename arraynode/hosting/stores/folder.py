@@ -45,7 +45,7 @@ class Damaged(ValueError, Error):
 
 
 def _described(saved: SavedMap, home: Path) -> str:
-    """No stored path leads into the folder itself, so that the folder can be moved."""
+    """Return the spec and settings as JSON. A prefix in the folder is relative, so the folder can move."""
     spec, prefix = saved.spec, Path(saved.spec.output_prefix or home / DEFAULT_PREFIX)
     if prefix.is_relative_to(home):
         spec = evolve(spec, output_prefix=os.fspath(prefix.relative_to(home)))
@@ -54,17 +54,17 @@ def _described(saved: SavedMap, home: Path) -> str:
 
 
 class FolderStore:
-    """Any number of processes may have it open. It closes by itself when it is dropped.
+    """A run folder's store. Any number of processes may have it open, and it closes when dropped.
 
-    It keeps SQLite's rollback journal: unlike a write-ahead log, that leaves one file to copy, and
-    can be read on a network or read-only disk.
+    It keeps SQLite's rollback journal: unlike a write-ahead log, this mode leaves one file to copy, and can
+    be read on a network or read-only disk.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._home = path, path.absolute().parent
         self._lock = threading.RLock()
         self._last_read: tuple[int, SavedMap] | None = None
-        """With SQLite's `data_version` of that time, which only another connection's write changes."""
+        """The last map read, with SQLite's `data_version` then, which only others' writes change."""
         with plain_errors(path, Damaged):
             self._db = connect(path, "rw")
         self.close = weakref.finalize(self, self._db.close)
@@ -78,7 +78,7 @@ class FolderStore:
 
     @staticmethod
     def create(path: Path, saved: SavedMap) -> None:
-        """Write a new store in one step, so that it is whole or absent. A function's needs no set-up."""
+        """Write a new store in one step, so it is whole or absent. A function's map needs no set-up."""
         described, status = _described(saved, path.absolute().parent), saved.status
         with closing(sqlite3.connect(":memory:", isolation_level=None)) as db:
             db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
@@ -109,7 +109,7 @@ class FolderStore:
             self._last_read = version, saved
 
     def saved(self) -> SavedMap:
-        """The one map. Its output prefix is a full path or a URL."""
+        """Return the one map, whose output prefix is a full path or a URL."""
         with self._lock:
             (version,) = self._row("PRAGMA data_version")
             if self._last_read is None or self._last_read[0] != version:
@@ -122,7 +122,7 @@ class FolderStore:
             return self._last_read[1]
 
     def is_set_up(self) -> bool:
-        """Whether every other file of the run was written. From then on, a missing one is damage."""
+        """Return whether all the run's other files were written. From then on, a missing file is damage."""
         return bool(self._row("SELECT set_up FROM run")[0])
 
     def mark_set_up(self) -> None:

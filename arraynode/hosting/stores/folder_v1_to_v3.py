@@ -31,6 +31,6 @@ def upgraded(plan: dict[str, Any]) -> dict[str, Any]:
     }
     executor = next((name for name, settings in own.items() if settings), "local")
     if executor == "local" and (spec.pod or (plan.get("function") or {}).get("jobs_root")):
-        executor = "custom"  # Only a function's map on an executor object has either of these.
+        executor = "custom"  # Only a function's map on an executor object has a pod or a jobs root here.
     shared = {name: value for name, value in plan.items() if name != "cluster"}
     return {"spec": spec.to_dict(), "executor": executor, "settings": shared | (own.get(executor) or {})}

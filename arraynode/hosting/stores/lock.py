@@ -23,12 +23,13 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 class Busy(ValueError, Error):
-    """Another runner has the folder."""
+    """Another runner holds the folder's lock."""
 
 
 @contextmanager
 def locked(folder: Path, name: object = None, *, to_remove: bool = False) -> Iterator[None]:
-    """The folder itself is locked too, which holds on this machine even if a task deletes the lock's file.
+    """Hold the folder's lock, or raise Busy. The folder itself is locked too, which holds on this machine
+    even if a task deletes the lock's file.
 
     With `to_remove`, a disk that has no room for the file is no obstacle: nobody holds an absent file.
     """
@@ -87,14 +88,14 @@ def _remove(path: Path, descriptor: int) -> None:
 
 
 def _is_at(path: Path, descriptor: int) -> bool:
-    """NFS answers from its cache of names, unless the folder has just been opened."""
+    """Return whether the path still names the open file. Opening the folder refreshes NFS's name cache."""
     with _opened(path.parent, os.O_RDONLY):
         return os.path.samestat(os.fstat(descriptor), path.stat())
 
 
 @contextmanager
 def _unless_removed() -> Iterator[None]:
-    """On NFS, a file that another machine has removed is stale."""
+    """Suppress the error for a removed file. NFS calls a file stale if another machine has removed it."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The store that a host's argument names."""
+"""Opens the store that a host's argument names."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from arraynode.hosting.stores.store import MemoryStore, Store
 
 
 def opened_store(given: Store | str | os.PathLike[str] | None) -> AbstractContextManager[Store]:
-    """A store that is given as an object stays its owner's, and is not closed."""
+    """Open the store that `given` names. A store object stays its owner's, and is not closed."""
     if isinstance(given, str) and (scheme := re.match(r"[\w+.-]+://", given)):
         if scheme[0] not in SCHEMES:
             # The rest of the URL may hold a password.

@@ -17,9 +17,9 @@ from arraynode.hosting.stores.store import Conflict, SavedMap, Store, delete_map
 class PendingSubmit:
     shown: SavedMap
     is_held: bool = False
-    """The map gets no round, since its prefix may have a later status than the store."""
+    """Whether the map's rounds are held back, since its prefix may have a later status than the store."""
     is_hurried: threading.Event = Factory(threading.Event)
-    """Someone waits to change the map, so a prefix that is out of reach is no longer waited for."""
+    """Set when someone waits to change the map. The submit then stops waiting for an unreachable prefix."""
     has_ended: threading.Event = Factory(threading.Event)
     error: Exception | None = None
     """What the submit would have raised, had it not returned already."""

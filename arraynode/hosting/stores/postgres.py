@@ -42,7 +42,7 @@ _IF_UNCHANGED = "WHERE key = %(key)s AND version = %(expected)s RETURNING 1"
 
 
 class PostgresStore:
-    """Any number of maps, for any number of hosts. Once it is closed it can still be read.
+    """A store for any number of maps and any number of hosts. Once it is closed it can still be read.
 
     `url` is like `postgresql://user:password@host/database`. It needs the extra `postgres`. A call raises
     `ConnectionError` while the server is out of reach, and `ValueError` if the server refuses the login.
@@ -126,5 +126,5 @@ class PostgresStore:
 
 
 def _key(uid: str) -> str:
-    """A uid may be longer than an entry of an index can be."""
+    """Return a digest of the uid, which may itself be too long for an entry of an index."""
     return hashlib.sha256(json.dumps(uid).encode()).hexdigest()

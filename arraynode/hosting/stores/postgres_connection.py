@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import psycopg
 
 SCHEMES = ("postgresql://", "postgres://")
-# Without these, a server whose machine has vanished would hold up a call for many minutes.
+# Without these timeouts, a server whose machine has vanished would hold up a call for many minutes.
 _TIMEOUTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
 # libpq gives no code for a failed login, so the refusals that no wait will mend are told by their words.
 _REFUSAL = re.compile(
@@ -24,12 +24,13 @@ _REFUSAL = re.compile(
     "|invalid .*value|certificate|does not support SSL"
 )
 _DISK_FULL = "53100"
-# A lost connection, a server that a failover made read-only, a collision, a shortage, a lock, a shutdown.
+# These states pass: a lost connection, a read-only server after a failover, a collision, a shortage, a lock
+# and a shutdown.
 _PASSING_STATES = ("08", "25006", "40", "53", "55P03", "57")
 
 
 class PostgresConnection:
-    """Any thread may use it. Each statement commits by itself. Once closed, it connects for each call."""
+    """A connection for any thread. Each statement commits by itself. Once closed, it connects per call."""
 
     def __init__(self, url: str) -> None:
         given = _parameters(url)
@@ -46,7 +47,7 @@ class PostgresConnection:
             self._disconnect()
 
     def select(self, query: str, **values: object) -> list[Any]:
-        """A connection may have broken since the last call, so a query gets a second try on a new one."""
+        """Return a query's rows. If the connection has broken since the last call, try a new one once."""
         with self._lock:
             if self._db:
                 with suppress(ConnectionError):
@@ -54,7 +55,7 @@ class PostgresConnection:
             return self.execute(query, **values)
 
     def execute(self, statement: str, **values: object) -> list[Any]:
-        """Send the statement once, and give its rows. After a ConnectionError, it may have taken effect."""
+        """Send the statement once and return its rows. It may have taken effect despite a ConnectionError."""
         import psycopg
 
         with self._lock:

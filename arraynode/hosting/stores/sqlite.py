@@ -20,7 +20,7 @@ from copilot.formats.documents import refuse_newer
 
 FORMAT_VERSION = 2
 _APPLICATION_ID = 0x41524E44
-# Each text is JSON. A spec holds all the items. It has a table of its own, so that a save leaves it alone.
+# Each text is JSON. A spec holds all the items, so it has a table of its own, which a save leaves alone.
 _VERSION_1 = f"""
 BEGIN EXCLUSIVE;
 CREATE TABLE specs (id INTEGER PRIMARY KEY AUTOINCREMENT, spec TEXT NOT NULL);
@@ -47,7 +47,7 @@ COMMIT;
 
 
 class SqliteStore:
-    """Any number of maps, for one host at a time. Once it is closed it can still be read."""
+    """A store for any number of maps and one host at a time. Once it is closed it can still be read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).absolute()
@@ -56,7 +56,8 @@ class SqliteStore:
         self._lock = threading.RLock()
         self._specs: WeakValueDictionary[int, ArraySpec] = WeakValueDictionary()
         with ExitStack() as opened, plain_errors(self._path):
-            # Not the file itself: closing any descriptor of that would drop SQLite's own locks.
+            # The lock has a file of its own, since closing any descriptor of the database drops SQLite's
+            # locks.
             opened.enter_context(lock.locked_file(Path(f"{self._path}.lock"), self._path))
             self._db: PatientConnection | None = opened.enter_context(closing(connect(self._path, "rwc")))
             self._set_up(self._db)
@@ -111,7 +112,7 @@ class SqliteStore:
     def _swapping(
         self, saved: SavedMap, expected: SavedMap | None
     ) -> Iterator[tuple[sqlite3.Connection, Any]]:
-        """Begin a transaction if the map is as expected, and give the id of its spec, if it has one."""
+        """Begin a transaction if the map is as expected. Yield the connection and the spec's id, if any."""
         with self._connected() as db:
             if self._db is None:
                 raise ValueError(f"{self._path} is closed: change the map through a host that has it open")

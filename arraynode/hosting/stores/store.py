@@ -29,11 +29,11 @@ class SavedMap:
     spec: ArraySpec
     status: Status
     abort_reason: str | None = None
-    """Set once someone has asked for this generation to be aborted."""
+    """The reason, once someone has asked for this generation to be aborted."""
     submitted: Mapping[str, Any] = field(factory=dict, repr=False)
     """Plain JSON: the spec as it was last submitted, which a retry or a `scale` does not change."""
     settings: RunSettings = field(factory=RunSettings, repr=False)
-    """The engine's own: how a run folder or a resource runs the map. A host's store need not keep this."""
+    """How a run folder or a resource runs the map. Only the engine uses this, so a store need not keep it."""
 
 
 class Conflict(Error):
@@ -48,7 +48,7 @@ class NotYet(Error):
 
 
 class Store(Protocol):
-    """Called from several threads. A call that raises is made again, after a fresh read.
+    """Where a host keeps its maps. Several threads call it, and repeat a failed call after a fresh read.
 
     A store that is out of reach raises `ConnectionError` or `TimeoutError`. It may have three more methods,
     which a host uses if they are there:
@@ -59,10 +59,10 @@ class Store(Protocol):
     """
 
     def uids(self) -> Iterable[str]:
-        """Every map that it holds, the oldest first."""
+        """Return the uid of every map in the store, the oldest first."""
 
     def read(self, uid: str) -> SavedMap | None:
-        """The latest that was written."""
+        """Return the map as it was last written, or None if there is no such map."""
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
         """Compare and swap: raise Conflict unless `replacing` is what a read would give."""
@@ -79,18 +79,18 @@ def read_existing(store: Store, uid: str) -> SavedMap:
 
 
 def read_status(store: Store, uid: str) -> Status:
-    """A store may have `status(uid)`, which spares the reading of the map's items."""
+    """Return a map's status, without reading its items if the store has `status(uid)`."""
     status = store.status(uid) if hasattr(store, "status") else None
     return status or read_existing(store, uid).status
 
 
 def unfinished_uids(store: Store) -> Iterable[str]:
-    """A store may have `unfinished()`, which leaves out the maps that are done. Otherwise this gives all."""
+    """Return the uids of the unfinished maps, or of all maps if the store has no `unfinished()`."""
     return store.unfinished() if hasattr(store, "unfinished") else store.uids()
 
 
 def delete_map(store: Store, saved: SavedMap) -> None:
-    """A store may have `delete(saved)`, which raises Conflict as a write does."""
+    """Delete a map. Raises Conflict as a write does, or ValueError if the store has no `delete`."""
     if not hasattr(store, "delete"):
         raise ValueError(f"the store {type(store).__name__} has no method delete")
     store.delete(saved)
@@ -117,7 +117,7 @@ def update(store: Store, uid: str, change: Callable[[SavedMap | None], SavedMap]
 
 
 def read_patiently(store: Store, uid: str, patience: "_Patience | None" = None) -> SavedMap | None:
-    """Wait out a short outage."""
+    """Read a map, and wait out a short outage of the store."""
     patience = patience or _Patience()
     while True:
         try:
@@ -138,7 +138,7 @@ class _Patience:
 
 
 def _shows_change(now: SavedMap, before: SavedMap | None, after: SavedMap) -> bool:
-    """Whether `now` has all that was changed from `before` to `after`, though rounds may have saved since."""
+    """Return whether `now` has every change from `before` to `after`, though rounds may have saved since."""
     for name in ("spec", "abort_reason", "submitted", "settings"):
         written = getattr(after, name)
         if getattr(now, name) != written and (before is None or getattr(before, name) != written):
@@ -150,7 +150,7 @@ def _shows_change(now: SavedMap, before: SavedMap | None, after: SavedMap) -> bo
 
 
 class MemoryStore:
-    """Outlasts a host, and not its process."""
+    """A store in memory, which outlasts a host but not its process."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -13,9 +13,9 @@ from arraynode.storage.prefix.owner import own_table
 from arraynode.storage.prefix.statuses import PrefixStatus
 
 ELSEWHERE = "elsewhere"
-"""In a summary: the upstream's prefix for each input that refers to another host's map."""
+"""A summary's key for the upstream prefix of each input that refers to another host's map."""
 EXECUTOR = "executor"
-"""In a summary: the host's name for the map's executor, if it has one."""
+"""A summary's key for the host's name for the map's executor, if that has a name."""
 OTHER_ITEMS = "other items"
 FIXED = {
     "task": "another task",
@@ -28,13 +28,13 @@ FIXED = {
     EXECUTOR: "another executor",
 }
 _OF_THIS_HOST = (ELSEWHERE, EXECUTOR, "output_prefix", "pod", "cache")
-"""These may be spelled otherwise on another machine, or are not stored whole under the prefix."""
+"""The keys whose values may be spelled otherwise on another machine, or are not whole under the prefix."""
 
 Summary = Mapping[str, Any]
 
 
 def summary_of(stored: dict[str, Any]) -> dict[str, Any]:
-    """A spec's JSON, with a digest in place of its items and references, and without a function's files."""
+    """Return a spec's JSON with digests in place of its items, its references and its function."""
     task = stored["task"] and dict(stored["task"])
     if task and "function" in task:
         task["function"] = task["function"]["digest"]
@@ -50,7 +50,7 @@ def differing(summary: Summary, before: Summary) -> list[str]:
 
 
 def may_differ_in_a_refresh(summary: Summary, before: Summary) -> set[str]:
-    """The items may, and so may a task that is an edited function."""
+    """Return the keys that a refresh may change: the items, and the task if only its function was edited."""
     names = {name for name, words in FIXED.items() if words == OTHER_ITEMS}
     task, earlier = summary["task"] or {}, before.get("task") or {}
     is_edited = (
@@ -60,13 +60,13 @@ def may_differ_in_a_refresh(summary: Summary, before: Summary) -> set[str]:
 
 
 def other_map(summary: Summary, before: Summary, allowed: Container[str] = ()) -> str:
-    """Words for what makes it another map, if anything does."""
+    """Return words for what makes `summary` another map than `before`, or "" if nothing does."""
     names = (name for name in differing(summary, before) if name in FIXED and name not in allowed)
     return next((FIXED[name] for name in names), "")
 
 
 def submitted_as_found(ours: SavedMap, found: PrefixStatus) -> dict[str, Any]:
-    """The summary of the map under the prefix, in this host's terms."""
+    """Return the summary of the map under the prefix, in this host's terms."""
     summary = {name: value for name, value in found.submitted.items() if name not in _OF_THIS_HOST}
     if not (found.submitted and ours.submitted):
         summary = _summary_by_comparing(ours.spec, found)
@@ -76,7 +76,7 @@ def submitted_as_found(ours: SavedMap, found: PrefixStatus) -> dict[str, Any]:
 
 
 def as_found(ours: SavedMap, found: PrefixStatus) -> SavedMap:
-    """The map under the prefix, with what only its submitter has: items, variables, template, function."""
+    """Return the prefix's map, with what only its submitter has: items, variables, template and function."""
     spec, theirs, submitted = ours.spec, found.spec, submitted_as_found(ours, found)
     task = theirs.task
     if task and spec.task and task.digest == spec.task.digest:
@@ -92,7 +92,7 @@ def as_found(ours: SavedMap, found: PrefixStatus) -> SavedMap:
 
 
 def _summary_by_comparing(spec: ArraySpec, found: PrefixStatus) -> dict[str, Any]:
-    """For a status that no `Host` of this release wrote. It has only what differs."""
+    """Return a partial summary, enough to show a difference, of a map whose status has no summary."""
     theirs = found.spec
     summary = {name: getattr(theirs, name) for name in ("size", "open", "batch")}
     if theirs.task != spec.task:
