@@ -32,7 +32,7 @@ _PAUSE_SECONDS_PER_ITEM = 5e-6
 
 
 class Keeper:
-    """For one generation. Whatever goes wrong here is only a warning, since the next request settles too."""
+    """Keeps one generation's successes. A failure is only a warning, since the next request settles too."""
 
     def __init__(self, spec: ArraySpec, status: Status, book: SourceBook, background: InBackground) -> None:
         self.book, self._passes = book, RepeatedWork(background)
@@ -45,7 +45,7 @@ class Keeper:
         self._progress: tuple[object, float] = (None, 0.0)
 
     def advance(self, spec: ArraySpec, status: Status, now: float, *, aborting: bool) -> bool:
-        """Start a pass if one is due. Returns whether the map need wait no longer."""
+        """Start a pass if one is due. Return True once the map need not wait for any more passes."""
         self._settled.extend(zeros(status.size - len(self._settled)))
         # A job that is being stopped may yet turn out to have committed.
         is_over = status.phase.final and not status.columns.held.count(1)

@@ -38,7 +38,7 @@ class Found(NamedTuple):
 
 
 class LookUp:
-    """Serves one generation under one host. Each call can be repeated, and no two overlap."""
+    """Finds existing results for one generation under one host. Calls can be repeated, and never overlap."""
 
     def __init__(self, spec: ArraySpec, status: Status, book: SourceBook) -> None:
         self.generation = status.generation
@@ -62,7 +62,7 @@ class LookUp:
                 log.warning("%s: %s", self._name, tally.line())
 
     def find_all(self, spec: ArraySpec, status: Status, scan: Scan, *, may_have_checkpoints: bool) -> Found:
-        """For a PENDING map. The items of an open or chained one are left to `find`."""
+        """Look up all due items of a PENDING map. The items of an open or chained map are left to `find`."""
         note_forced(self._prefix, status)
         due = list(status.columns.due.nonzero()) if status.renewal else []
         placed = [] if spec.has_late_rows else self._seed(spec, status, due, scan)
@@ -77,7 +77,7 @@ class LookUp:
     def find(
         self, spec: ArraySpec, status: Status, scan: Scan, due: list[int], failed: list[int], looked_up: int
     ) -> Found:
-        """For some items of an open or chained map. Below `looked_up`, the cache may have left a hit."""
+        """Look up some items of an open or chained map. Below `looked_up`, the cache may have left a hit."""
         placed = sorted([*self._seed(spec, status, due, scan), *self._numbered(status, failed)])
         status, kept = with_placed(status, placed), {each.index for each in placed if each.is_kept}
         if not (due := [index for index in due if index not in kept]):
@@ -100,13 +100,13 @@ class LookUp:
         return Matching(self._shelf)
 
     def _numbered(self, status: Status, indexes: list[int]) -> Iterator[Placed]:
-        """The items whose next attempt would have a number that their index has had."""
+        """Give an unused attempt number to each item whose next number an earlier table has used."""
         for index, phase, attempt, _ in status.subtasks_at(indexes) if status.renewal else ():
             if attempt + (phase is SubtaskPhase.RETRYING) < (first := self._shelf.first_attempt(index)):
                 yield Placed(index, first)
 
     def _seed(self, spec: ArraySpec, status: Status, due: list[int], scan: Scan) -> list[Placed]:
-        """An item that has had an attempt in this table takes nothing from the shelf."""
+        """Give due items their results from the shelf, unless they have had an attempt in this table."""
         if not status.renewal:
             return []
         table, surroundings = given_table(self._prefix, task_and_prefix(spec)[0]), self.book.surroundings
@@ -154,7 +154,7 @@ def _place(archive: Archive, taken: tuple[Attempt, Shelved | None]) -> tuple[Pla
 
 
 def _without_constants(made_from: MadeFrom) -> MadeFrom:
-    """Within one table they cannot change."""
+    """Drop the constants from a result's sources, since they cannot change within one table."""
     if not any(label.startswith("constant:") for label in made_from.shared):
         return made_from
     shared = {label: each for label, each in made_from.shared.items() if not label.startswith("constant:")}

@@ -32,7 +32,7 @@ class RepeatedWork:
 
     @property
     def is_running(self) -> bool:
-        """Whether a piece has started whose end `result` has not seen."""
+        """Whether a piece has started, and `result` has not yet seen its end."""
         return self._future is not None
 
     @property
@@ -40,7 +40,7 @@ class RepeatedWork:
         return self._future is not None and not self._future.done()
 
     def begin(self, purpose: object) -> bool:
-        """Return whether the purpose is new. A piece that serves the old one is waited for, and ignored."""
+        """Return whether the purpose is new. A piece for the old purpose is waited for, and ignored."""
         if is_new := purpose != self._purpose:
             self._purpose, self._first_result, self._is_wanted = purpose, None, False
             self.error = self.waiting = ""
@@ -62,7 +62,7 @@ class RepeatedWork:
         self._future, self._started_at, self._is_wanted = self._background(work), now, True
 
     def result(self) -> Any:
-        """Return what a piece gave, once, and otherwise None.
+        """Return an ended piece's result, only once. At any other time, return None.
 
         An error such as a full disk is raised for the host to report, and the next round tries again.
         """

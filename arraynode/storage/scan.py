@@ -51,7 +51,7 @@ class Scan:
 
 
 class FailureLimit:
-    """Warns of the first failure. The limit is several failures in a row, since each may cost a timeout."""
+    """Warns of the first failure, and is reached after several in a row, since each may cost a timeout."""
 
     def __init__(self, warning: str) -> None:
         self._warnings = iter([warning])

@@ -10,7 +10,7 @@ from arraynode.core.spec import ArraySpec
 
 @frozen(kw_only=True)
 class Surroundings:
-    """Each field but the last two is the executor's trait of that name."""
+    """Where tasks run. Each field but the last two is the executor's trait of the same name."""
 
     cwd: str = ""
     env: Mapping[str, str] | None = None
@@ -28,7 +28,7 @@ class Surroundings:
         return self.env is not None and not self.needs_uploads
 
     def added_variables(self, spec: ArraySpec) -> dict[str, str]:
-        """Those that tasks get on top of the host's own."""
+        """Return the variables that tasks get on top of the host's own."""
         return {**(self.env or {}), **(spec.pod.env if spec.pod and self.adds_pod_env else {})}
 
     def variables(self, spec: ArraySpec) -> dict[str, str]:

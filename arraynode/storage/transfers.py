@@ -127,7 +127,7 @@ class Transfers:
         return read_results(spec, status, items_digest=self._items_digest)
 
     def _has_stopped(self, status: Status, now: float) -> bool:
-        """Whether the work of the phase before the final one is over. A first staging is broken off."""
+        """Return whether the last phase's work is over or given up on. A first staging is broken off."""
         if not (self._work and self._work.is_under_way):
             self._stopping_since = None
             return True
@@ -209,7 +209,7 @@ class Transfers:
             remove_unused_copies(spec)
 
     def _confirm(self, spec: ArraySpec, status: Status, scan: Scan) -> None:
-        """Check that a RUNNING map owns its prefix. The map does not wait, and fails only if it does not."""
+        """Check that a RUNNING map owns its prefix. The map runs meanwhile, and only a takeover fails it."""
         try:
             own_table(evolve(spec, items=None), status, adopt=True)
             self._claim = claim_on(task_and_prefix(spec)[1])

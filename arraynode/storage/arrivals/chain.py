@@ -41,7 +41,7 @@ class _SavedUpstream:
         return self.status.columns.phase.where(items.resized(self.status.size), phase.value).resized(size)
 
     def failure(self, subtask: Subtask) -> str:
-        """Return why the subtask will give no result, or "" if it has one or still may."""
+        """Return why the subtask will give no result, or "" if it has a result or still may."""
         if subtask.phase is SubtaskPhase.FAILED:
             return f"upstream {self.spec.name} failed: {subtask.cause}"
         if self.status.done and subtask.phase is not SubtaskPhase.SUCCEEDED:

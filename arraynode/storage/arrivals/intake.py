@@ -29,16 +29,16 @@ _ITEMS_AT_ONCE = 4096
 
 
 class Arrivals:
-    """The intake of one open or chained map. All its work can be repeated, so a new host starts again."""
+    """The intake of one open or chained map. All its work can be repeated, so a new host just starts over."""
 
     def __init__(self, stream: RowStream, surroundings: Surroundings, submit: InBackground) -> None:
         self._stream, self._surroundings = stream, surroundings
         self._work, self._scan = RepeatedWork(submit), Scan()
         self._made_ready = Intake(ready=0)
         self._chain: Chain | None = None
-        """Holds the upstream specs between rounds, so that their store need not read their items again."""
+        """The last chain, held so that the upstream maps' store need not read their items again."""
         self._looked_up = 0
-        """Below this index, a look-up may have left a hit that no status shows."""
+        """The index below which a look-up may have left a hit that no status shows."""
 
     def pause(self) -> None:
         self._stream.pause()
@@ -78,9 +78,9 @@ class Arrivals:
         return evolve(made, size=growth.size, ended=growth.ended, error=error, waiting=waiting)
 
     def _take_result(self, status: Status) -> None:
-        """Await the status's new items, and no longer those that the last piece of work made ready.
+        """Add the status's new items to those awaited, and drop those that the last piece of work made ready.
 
-        Failures and hits stay until a status shows them.
+        Failures and hits are kept until a status shows them.
         """
         made, size = self._made_ready, status.size
         awaited = made.awaited.resized(size) | Selection.of_runs(size, [range(made.ready or 0, size)])
@@ -132,7 +132,7 @@ class Arrivals:
         return ready, Intake(failed=failed, placed=placed, hits=hits, error=error)
 
     def _resolve(self, chain: Chain, causes: dict[int, str], writer: RowWriter) -> tuple[int, str]:
-        """Give each item with no cause a stored row, or a cause. Returns the index reached, and any error."""
+        """Store a row for each item, or note why it has none. Return the index reached, and any error."""
         indexes, end = [index for index in causes if not causes[index]], max(causes) + 1
         rows, stored, cause = {}, 0, ""
         try:

@@ -98,7 +98,7 @@ class RowStream:
 def check_replay(spec: ArraySpec, status: Status, rows: Rows, cwd: str = "") -> None:
     """Read a sealed map's source again, to its end. Raises ValueError if a stored row differs."""
     table, reading = own_table(spec, status), Reading(rows)
-    # With no row missing, `add` only compares.
+    # This checks that no row is missing, so that `add` below only compares.
     _count_rows(RowWriter(spec), status.size)
     check = row_checker(task_and_prefix(spec)[0], cwd)
     while not reading.ended:

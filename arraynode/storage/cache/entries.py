@@ -4,8 +4,8 @@
     entries/<2 digits>/<key>.before    the entry that a look-up last found stale, in case the edit is undone
     blobs/<2 digits>/<sha256>    an output file or a large log, named by its content
 
-An entry is written after its blobs, and each file appears whole. Two writers of one key therefore leave one
-or the other's entry, and never a mix. Whatever is not as it was written raises Miss.
+An entry is written after its blobs, and each file appears whole. Two writers of one key therefore leave the
+entry of one of them, and never a mix. Whatever is not as it was written raises Miss.
 """
 
 import base64
@@ -47,22 +47,22 @@ class Miss(Exception):
 
 
 class UnreadableEntry(Miss):
-    """The cache did not say whether it has the entry."""
+    """The cache could not be read, so it may or may not have the entry."""
 
 
 @frozen
 class StoredResult:
     commit: Commit
     logs: dict[str, bytes]
-    """The small ones."""
+    """The logs that are small enough to be kept in the entry."""
     files: list[tuple[str, str, bool]]
-    """Each one's path in the attempt's folder, its blob, and whether it is executable."""
+    """For each file: its path in the attempt's folder, its blob, and whether it is executable."""
     folders: list[str]
-    """The empty ones."""
+    """The paths of the empty folders."""
 
 
 class Entries:
-    """`tick` is called for each piece that is copied, and may raise to stop the copy."""
+    """Reads and writes the cache. `tick` is called for each piece copied, and may raise to stop the copy."""
 
     def __init__(self, url: str, task: Task, archive: Archive, tick: Callable[[], None]) -> None:
         self._url, self._archive, self._tick = url, archive, tick
@@ -82,7 +82,7 @@ class Entries:
         return entry
 
     def set_aside(self, key: bytes) -> None:
-        """Copy an entry that is about to be replaced. A cache that cannot be written does without."""
+        """Copy an entry that is about to be replaced. If the cache cannot be written, no copy is kept."""
         with suppress(OSError):
             url = self._place("entries", key.hex())
             storage.write_bytes(url + BEFORE, storage.read_bytes(url, *_whole(url)))
@@ -104,7 +104,7 @@ class Entries:
         return True
 
     def restore(self, entry: StoredResult, attempt: Attempt) -> None:
-        """Give the attempt its files, logs and, last, its commit. Durable after the archive's next sync."""
+        """Give the attempt its files, its logs and, last, its commit. The next sync makes them durable."""
         folder = layout.attempt_prefix(self._archive.prefix, *attempt)
         files = {storage.join(name, storage.EMPTY_FOLDER_MARK): Checksum() for name in entry.folders}
         for name in entry.folders:
@@ -117,7 +117,7 @@ class Entries:
         self._archive.save(*attempt, stdout, stderr, commit, has_outputs=bool(self._outputs))
 
     def store(self, key: bytes, attempt: Attempt, made_from: MadeFrom) -> None:
-        """Replaces what is there, which is how damage is repaired."""
+        """Store a success under the key. Any entry there is replaced, which is how damage is repaired."""
         commit = self._archive.commit(*attempt)
         logs, files, folders = {}, [], []
         for name, leaf in self._output_leaves(commit, attempt):
@@ -155,7 +155,7 @@ class Entries:
         return blob
 
     def _blob(self, blob: str) -> Iterator[bytes]:
-        # Only the reads are inside: an error of whoever takes the pieces is not the cache's.
+        # Only errors of the reads become a Miss. An error of whoever takes the pieces is not the cache's.
         with _reading():
             yield from _verified(self._ticking(storage.chunks_of(self._place("blobs", blob))), blob, Miss())
 
@@ -173,7 +173,7 @@ def _committed_file(url: str, committed: Checksum | None) -> Iterator[bytes]:
 
 
 def _whole(url: str) -> tuple[int, int | None]:
-    """A range makes it one request to a bucket."""
+    """Return the byte range for a whole entry. With a range, a read from a bucket is a single request."""
     return 0, None if storage.is_local(url) else _MAX_ENTRY_BYTES
 
 

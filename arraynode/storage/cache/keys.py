@@ -39,9 +39,10 @@ def notes_url(prefix: str) -> str:
 
 
 def read_notes(prefix: str, first: int, last: int, generation: int | None = None) -> Callable[[int], bytes]:
-    """Gives the note of any item from `first` to `last`. Raises FileNotFoundError before any look-up.
+    """Return a function that gives the note of any item from `first` to `last`.
 
-    An open or chained map has a file for each `generation` and page, and is asked within one page.
+    Raises FileNotFoundError before any look-up. An open or chained map has a file for each `generation` and
+    page, so its items must lie within one page.
     """
     url, start = (
         (notes_url(prefix), first)
@@ -53,7 +54,7 @@ def read_notes(prefix: str, first: int, last: int, generation: int | None = None
 
 
 def add_notes(prefix: str, generation: int, notes: Mapping[int, bytes]) -> None:
-    """For an open or chained map, by ascending index."""
+    """Store the notes of an open or chained map, which must be in ascending order of index."""
     for number, indexes in groupby(notes, lambda index: index // PAGE):
         url, page = _page_url(prefix, generation, number * PAGE), io.BytesIO()
         with suppress(FileNotFoundError):
@@ -69,7 +70,7 @@ def _page_url(prefix: str, generation: int, index: int) -> str:
 
 
 class Keys:
-    """Reads the table that tasks read, so a pod's files are the copies that were staged for it."""
+    """Computes items' keys from the table that tasks read, so a pod's files are the staged copies."""
 
     def __init__(self, spec: ArraySpec, task: Task, table: ItemTable, surroundings: Surroundings) -> None:
         self._cwd = surroundings.cwd
@@ -92,7 +93,7 @@ class Keys:
         return bool(self._with_files)
 
     def note(self, index: int, row: _Row, hasher: Hasher) -> bytes:
-        """The key, then its seal. Raises OSError or ValueError if an input cannot be read."""
+        """Return the item's key followed by its seal. An unreadable input raises OSError or ValueError."""
         stamps: dict[tuple[str, str], str] = {}
 
         def described(name: str) -> Callable[[str, str], list[str]]:
@@ -123,7 +124,7 @@ class Keys:
 
 
 def setting_of(spec: ArraySpec, task: Task, surroundings: Surroundings) -> str:
-    """The command, and all that the spec says about how it runs and could change its result."""
+    """Return as text the command, and all else in the spec that could change the task's result."""
     return _text([task.identity, _environment(spec, surroundings)])
 
 
@@ -146,5 +147,5 @@ def _text(settings: object) -> str:
 
 
 def _digest(values: object) -> bytes:
-    """The order of a mapping counts, since a task can see it."""
+    """Hash the values as JSON. Keys are not sorted, since a task can see the order of a mapping."""
     return hashlib.sha256(json.dumps(values).encode()).digest()

@@ -46,7 +46,7 @@ def has_used_cache(prefix: str) -> bool:
 
 @frozen
 class CacheLookUp:
-    """Its methods return the hits, ascending. Only trouble with the prefix raises. Any other is a miss.
+    """A look-up whose methods return the hits, ascending. Errors of the prefix raise, and others are misses.
 
     An earlier look-up may have left hits that no status recorded, and that are hits no longer. A commit
     among those would pass for the task's own, so they are wiped, even if the map has lost its cache since.
@@ -80,7 +80,7 @@ class CacheLookUp:
         return hits
 
     def find(self, due: list[int], looked_up: int) -> Sequence[int]:
-        """For some items of an open or chained map. Those below `looked_up` are wiped first."""
+        """Look up some items of an open or chained map. Those below `looked_up` are wiped first."""
         (_, prefix), status = task_and_prefix(self.spec), self.status
         notes: dict[int, bytes | None] = {}
         repeated = [index for index in due if index < looked_up]
@@ -105,7 +105,7 @@ def _has_checkpoint(prefix: str, index: int) -> bool:
 
 
 class _HitFinder:
-    """An item's earlier note is looked for in each of `generations`, as `read_notes` takes them."""
+    """Finds and restores hits. An item's earlier note is sought in each of `generations`, by `read_notes`."""
 
     def __init__(
         self,
@@ -185,7 +185,7 @@ class _HitFinder:
         return True
 
     def _usable(self, key: bytes, index: int, row: dict[str, Any]) -> StoredResult:
-        """Raises Miss unless the key's entry, or the one before that, may be served."""
+        """Return the key's entry or the entry before it, whichever may be served. Otherwise raise Miss."""
         entry, finding = self._checked(key, "", index, row)
         if finding.is_stale:
             with suppress(Miss):

@@ -20,7 +20,9 @@ from copilot.sources.observer import MadeFrom, described
 
 
 class CacheWriter:
-    """For one pass. `inherited` is the status that this host found, whose successes may be stored already."""
+    """Stores results during one pass. `inherited` is the status that this host found, whose successes may be
+    in the cache already.
+    """
 
     def __init__(
         self, spec: ArraySpec, inherited: Status, book: SourceBook, archive: Archive, scan: Scan
@@ -33,7 +35,7 @@ class CacheWriter:
     def store(
         self, status: Status, made: Mapping[int, MadeFrom], failures: FailureLimit
     ) -> Iterator[tuple[int, bool]]:
-        """Yield each index, and whether the item is dealt with. One that is not may be stored later."""
+        """Store the results. Yield each index and whether it is dealt with, or is left for a later pass."""
         page, grows = sorted(made), self._table.grows
         try:
             note_of = read_notes(self._table.prefix, page[0], page[-1], status.generation if grows else None)
@@ -52,7 +54,7 @@ class CacheWriter:
     def _store(
         self, failures: FailureLimit, stamps: Callable[[str, str], str], item: tuple[Attempt, bytes, MadeFrom]
     ) -> tuple[int, bool]:
-        """A hit has no note, nor has an item with no key."""
+        """Store one success, unless it has no note. A hit has no note, and nor has an item with no key."""
         (attempt, note, made_from), index = item, item[0].index
         if note == NO_NOTE:
             return index, True
@@ -75,7 +77,7 @@ class CacheWriter:
         return index, True
 
     def _beside_the_key(self, made_from: MadeFrom, index: int) -> MadeFrom:
-        """The key has the content of each input with a type, so that a copy under another path is a hit."""
+        """Return the sources without the typed inputs, whose content the key covers whatever their path."""
         shared, own = (
             {label: stamp for label, stamp in stamps.items() if not label.startswith("input:")}
             for stamps in for_keeping(made_from, index, self._book.written)

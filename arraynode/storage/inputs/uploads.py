@@ -26,7 +26,7 @@ _REMEMBERED = 100_000
 
 
 class Uploads:
-    """With `resuming`, each copy is looked for before it is made. Relative paths start in `cwd`."""
+    """Uploads inputs, whose paths start in `cwd`. With `resuming`, a copy that exists is not made again."""
 
     def __init__(self, place: str, *, resuming: bool, cwd: str = "") -> None:
         self._place, self._cwd = place, os.path.abspath(cwd)
@@ -39,7 +39,7 @@ class Uploads:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        # Whoever tries again or tidies up must not race with these. Ctrl-C does neither.
+        # Whoever tries again or tidies up must not race with the uploads. After Ctrl-C nobody does either.
         if isinstance(error, Exception):
             wait(self._pending)
 
@@ -55,7 +55,7 @@ class Uploads:
         return self._urls[key]
 
     def url_of(self, path: str, _kind: str) -> str:
-        """What `add` would return now, with nothing copied."""
+        """Return the URL that `add` would return now, but copy nothing."""
         return self._url(*self._source(path)) if storage.is_local(path) else path
 
     def finish(self) -> None:
@@ -64,7 +64,7 @@ class Uploads:
             self._pending.popleft().result()
 
     def _source(self, path: str) -> tuple[str, str]:
-        """Where it really is, and the name that it was given."""
+        """Return the file's real path, and the name under which it was given."""
         path = os.path.join(self._cwd, storage.local_path(path))
         return os.path.realpath(path), os.path.basename(os.path.abspath(path)) or "root"
 
@@ -93,7 +93,7 @@ class Uploads:
         if stat.S_ISDIR(facts.st_mode):
             storage.make_folder(url)
             return
-        # Storage would give its own URL as the place of a file that cannot be read.
+        # Opening the file first makes the error for an unreadable file name its path, and not the URL.
         open(path, "rb").close()
         with self._large if facts.st_size > _LARGE_BYTES else nullcontext():
             storage.put(path, url)
@@ -102,7 +102,7 @@ class Uploads:
 def leaves(
     root: str, names: tuple[str, ...] = (), above: tuple[os.stat_result, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], os.stat_result]]:
-    """Each file and empty folder at or below `root`. Links are followed, as a local task does."""
+    """Yield each file and empty folder at or below `root`. Links are followed, as a local task would."""
     path = os.path.join(root, *names)
     facts = os.stat(path)
     if stat.S_ISREG(facts.st_mode):

@@ -1,4 +1,4 @@
-"""One host at a time drives a map: the one that holds the lease under its prefix.
+"""One host at a time drives a map: the host that holds the lease under its prefix.
 
 Each term is a file `<n>.lease`, which only one host can create. Its holder rewrites that file from time to
 time. Another host starts the next term once it has seen the file stay the same for the lease's length, by its
@@ -24,7 +24,7 @@ from copilot.storage.fence import NO_FENCE, Fence
 VERSION = 1
 LEASE = "lease"
 _TRUSTED_SHARE = 0.8
-"""The holder acts for this much of the lease. The rest is for what is under way, and for clocks' drift."""
+"""The share of the lease for which the holder acts. The rest covers writes under way and clock drift."""
 
 
 class Lease:
@@ -33,14 +33,14 @@ class Lease:
     def __init__(self, prefix: str, seconds: float, clock: Callable[[], float]) -> None:
         self._folder, self._seconds, self._clock = layout.host_folder(prefix), seconds, clock
         self.number = 0
-        """That of this host's latest term."""
+        """The number of this host's latest term."""
         self.fence = Fence(-1)
         self._mark = os.urandom(8).hex()
-        """Is in each file that this host writes."""
+        """A random mark that is in each file that this host writes."""
         self._seen, self._seen_at = (0, b""), clock()
 
     def try_to_take(self) -> bool:
-        """Start a term, unless another host's may still last."""
+        """Start a term unless another host's term may still last, and return whether one was started."""
         number, data, length, has_lapsed = self._look()
         if not has_lapsed:
             return False
@@ -59,7 +59,7 @@ class Lease:
         return has_lapsed
 
     def renew(self) -> list[str]:
-        """Return the names in the lease's folder. The fence closes if another term has begun."""
+        """Renew the lease and return the names in its folder. The fence closes if another term has begun."""
         fence, began = self.fence, self._clock()
         with fence.applied():
             storage.write_bytes(self._url(self.number), self._encoded(self._seconds))
@@ -70,12 +70,12 @@ class Lease:
         return names
 
     def vacate(self) -> None:
-        """Let the next host start at once. Nothing that this one has started may still write."""
+        """Let the next host start at once. The caller ensures that none of this host's writes is pending."""
         with NO_FENCE.applied():
             storage.write_bytes(self._url(self.number), self._encoded(0))
 
     def _look(self) -> tuple[int, bytes, float, bool]:
-        """The latest term's number, file and length, and whether the term is over."""
+        """Return the latest term's number, file and length, and whether the term is over."""
         # The clock is read first, or a pause of this host's would count as the holder's silence.
         asked_at = self._clock()
         data = self._read(number := self.latest_term())
@@ -85,7 +85,7 @@ class Lease:
         return number, data, length, not length or asked_at - self._seen_at >= length
 
     def _length_of(self, number: int, data: bytes) -> float:
-        """The seconds of silence that end a term. 0 if it has ended, or is this host's own."""
+        """Return the seconds of silence that end a term, or 0 if the term has ended or is this host's."""
         if not number or (number == self.number and self._mark.encode() in data):
             return 0
         try:
@@ -112,14 +112,14 @@ class Lease:
 
 
 def numbers_among(names: list[str], kind: str) -> list[int]:
-    """The terms that have a file of that kind."""
+    """Return the numbers of the terms that have a file of that kind."""
     parts = (name.partition(".") for name in names)
     return [int(number) for number, _, suffix in parts if suffix == kind and number.isdecimal()]
 
 
 @functools.cache
 def _machine() -> str:
-    """Names this table of processes. Empty where the system cannot tell."""
+    """Return a name for this machine's table of processes, or "" where the system cannot tell."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -127,7 +127,7 @@ def _machine() -> str:
 
 
 def _has_died(process: list[Any]) -> bool:
-    """A host that was killed on this very machine need not be waited for."""
+    """Return whether the holder was a process on this machine that has died, and need not be waited for."""
     machine, pid = process
     if not machine or machine != _machine():
         return False

@@ -18,11 +18,11 @@ from copilot.formats import layout
 from copilot.job import scratch
 
 _TASK_DIGEST = "task-digest.v1"
-"""Holds a digest of the command, image and environment under which the checkpoints were made."""
+"""The file with a digest of the command, image and environment under which the checkpoints were made."""
 
 
 def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings, scan: Scan) -> bool:
-    """For a PENDING map. Returns whether the checkpoints were discarded."""
+    """Clear a PENDING map's prefix of leftovers, and return whether the checkpoints were discarded."""
     task, prefix = task_and_prefix(spec)
     storage.remove_if_there(layout.results_url(prefix))
     url, before = storage.join(prefix, _TASK_DIGEST), None
@@ -52,7 +52,9 @@ def clear_leftovers(spec: ArraySpec, status: Status, surroundings: Surroundings,
 
 
 def _discard_checkpoints(prefix: str, status: Status, size: int, scan: Scan) -> None:
-    """Also of the items that this retry leaves out, as a later one will find the task unchanged."""
+    """Remove the checkpoints of all unfinished items. Those that this retry leaves out are included, since a
+    later retry will find the task unchanged.
+    """
     indexes = sorted(indexes_in(prefix, size))
     phases = zip_longest(indexes, status.columns.phases([index for index in indexes if index < status.size]))
     unfinished = [index for index, phase in phases if phase is not SubtaskPhase.SUCCEEDED]

@@ -47,13 +47,13 @@ REFUSED = "refused"
 class _Owner:
     uid: str
     digest: str
-    """The first release's files have no digest, so it is empty for them."""
+    """The map's claim. It is empty in the first release's files, which have no digest."""
 
     def admits(self, claimant: Self, status: Status | None) -> bool:
         claim = status.claim if status else ""
         if status and status.renewal:
             return self == _Owner(claimant.uid, claim)
-        # A status with no claim, as the first release's, cannot show what its task was before a retry.
+        # A status with no claim, as the first release wrote, cannot show what the task was before a retry.
         is_retried = status is not None and not claim and status.generation > 0 and status.has_begun
         return self.uid == claimant.uid and (is_retried or self.digest in ("", claim, claimant.digest))
 
@@ -114,7 +114,7 @@ def _claim(spec: ArraySpec, status: Status | None, items_digest: str) -> None:
 def own_table(spec: ArraySpec, status: Status, items_digest: str = "", *, adopt: bool = False) -> ItemTable:
     """Return the map's items as given. Raises LostResult if they are gone, or OtherRun if replaced.
 
-    The first release's nodes wrote no owner. With `adopt`, such a prefix gets one.
+    The first release's nodes wrote no owner. With `adopt`, a prefix with no owner is given one.
     """
     task, prefix = task_and_prefix(spec)
     owner = _read_owner(prefix)
@@ -203,7 +203,7 @@ def _was_used(spec: ArraySpec) -> bool:
         return True
     with Archive(prefix, spec.uid) as archive:
         if spec.cache and has_used_cache(prefix):
-            # A hit has no time at which it ran.
+            # A hit's record has no span, since the hit never ran.
             records = (archive.record(index, 0) for index in archive.named_items(spec.max_size))
             return any(record and record.span for record in records)
         return archive.has_attempts(spec.max_size)
@@ -217,7 +217,7 @@ def _owner_for(spec: ArraySpec, items_digest: str) -> _Owner:
 
 
 def _create_owner(prefix: str, ours: _Owner) -> None:
-    """Of two maps that come at once, only one gets in."""
+    """Write the owner's file. If two maps come at once, only one gets in, and the other raises OtherRun."""
     storage.create(storage.join(prefix, OWNER), _encoded(ours))
     if _read_owner(prefix) != ours:
         raise _taken_over(prefix)

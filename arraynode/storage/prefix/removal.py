@@ -32,11 +32,13 @@ _OF_THE_MAP = (
 _NUMBER = "(?:0|[1-9][0-9]*)"
 
 IsOwn = Callable[[str], object]
-"""Takes a path below the folder. That of a folder ends with a slash, and means that it may hold own files."""
+"""A test of whether a relative path is the map's. A folder's path ends in "/", and passes if it may hold the
+map's files.
+"""
 
 
 def remove_data(spec: ArraySpec, status: Status) -> None:
-    """For a prefix that is known to be the map's. What names it goes last, so that this can be repeated."""
+    """Remove the map's files from a prefix that it owns. The owner goes last, so this can be repeated."""
     task, prefix = task_and_prefix(spec)
     # An earlier table may have been longer.
     size = max(status.size, len(Shelf.read(prefix, status).first_attempts))
@@ -58,7 +60,7 @@ def remove_data(spec: ArraySpec, status: Status) -> None:
         if not (found := names.fullmatch(name)) or (found["index"] and int(found["index"]) >= size):
             return False
         if (output := found.groupdict().get("output")) and not name.endswith("/"):
-            # With no record that lists the attempt's files, the name must do.
+            # If no record lists the attempt's files, a file is judged by its name alone.
             return not (files := committed(int(found["index"]), int(found["attempt"]))) or output in files
         return True
 
@@ -71,7 +73,7 @@ def remove_data(spec: ArraySpec, status: Status) -> None:
 
 
 def remove_unclaimed(prefix: str, status: Status) -> bool:
-    """Remove the lease and status of a map that ended before it took its prefix. False for any other map."""
+    """If the map ended before it took its prefix, remove its lease and status, and return True."""
     if status.has_begun or storage.exists(storage.join(prefix, OWNER)):
         return False
     if not ((found := latest_status(prefix)) and found.status.uid == status.uid and found.status.done):
@@ -83,7 +85,7 @@ def remove_unclaimed(prefix: str, status: Status) -> bool:
 
 
 def remove_own(folder: Path, is_own: IsOwn, above: str = "") -> None:
-    """Follows no link, and leaves out the prefix of another map. Own folders go once they are empty."""
+    """Remove our files, and our folders once empty. Links and other maps' prefixes are not entered."""
     for name in sorted(os.listdir(folder)):  # Outputs go before their record, `outputs.json`.
         path = folder / name
         if path.is_symlink() or not path.is_dir():

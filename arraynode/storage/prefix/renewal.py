@@ -18,7 +18,7 @@ from copilot.formats.table import ItemTable, write_table
 
 
 def leave_items(spec: ArraySpec, renewal: str, items: Items) -> None:
-    """A run folder's spec has no items, so its request leaves them beside the shelf."""
+    """Store a request's items beside the shelf, since a run folder's spec has no items."""
     task, prefix = task_and_prefix(spec)
     write_table(layout.sources_folder(prefix, renewal), task.signature.inputs, task.constants, items.rows())
 
@@ -53,14 +53,14 @@ def make_way(spec: ArraySpec, status: Status, scan: Scan) -> None:
 
 
 def remove_left_items(spec: ArraySpec, status: Status) -> None:
-    """For a map that has staged them."""
+    """Remove the items that a request left beside the shelf, once the map has staged them."""
     if status.renewal:
         for url in layout.table_urls(layout.sources_folder(task_and_prefix(spec)[1], status.renewal)):
             storage.remove_file(url)
 
 
 def _keep_only(folder: str) -> None:
-    """Remove the folders beside this one."""
+    """Remove the other folders that lie beside `folder`."""
     above, _, name = folder.rpartition("/")
     for other in set(storage.names_in(above)) - {name}:
         with suppress(NotADirectoryError):

@@ -3,7 +3,7 @@
     final-status.json       the status with which the map ended
     .host/<n>.status        until then, its latest one under the lease of that number. Without a lease, n is 0
 
-Neither holds a variable, a Secret or a template.
+Neither file holds a variable, a Secret or a template.
 """
 
 import json
@@ -35,16 +35,16 @@ class PrefixStatus(NamedTuple):
     spec: ArraySpec
     status: Status
     executor: str
-    """The name in its traits."""
+    """The name in the executor's traits."""
     submitted: Mapping[str, Any]
-    """Empty unless a `Host` has the map."""
+    """The summary of the map's last submit, which is empty unless a `Host` has the map."""
     abort_reason: str | None = None
     term: int = 0
     """The number of the lease under which a recent status was stored."""
 
 
 def write_final_status(final: PrefixStatus) -> None:
-    """Writes nothing under a prefix that is not the map's."""
+    """Write the status with which the map ended, unless the prefix is not the map's."""
     spec, status = evolve(final.spec, items=None), final.status
     url = storage.join(prefix := task_and_prefix(spec)[1], FINAL_STATUS)
     with suppress(ValueError, NotADirectoryError):
@@ -52,7 +52,7 @@ def write_final_status(final: PrefixStatus) -> None:
         # A map that was aborted while its items were staged has no table, and must still be removable.
         with suppress(*[LostResult] * (not status.has_begun)):
             own_table(spec, status)
-        # A map that never took the prefix may share its uid and task with the one that ran there.
+        # A map that never took the prefix may share its uid and task with the map that ran there.
         if status.claim != REFUSED and (status.claim or status.has_begun or not storage.exists(url)):
             storage.write_bytes(url, _encoded(final))
             storage.remove_file(_recent_url(prefix, 0))
@@ -64,7 +64,7 @@ def write_recent_status(recent: PrefixStatus, lease_number: int = 0) -> None:
 
 
 def latest_status(prefix: str) -> PrefixStatus | None:
-    """A status is replaced by one under another name, so a file that has gone is looked for again."""
+    """Return the prefix's latest status, if any. The listing is repeated if a file has been replaced."""
     while True:
         numbers = numbers_among(storage.names_in(layout.host_folder(prefix)), _STATUS)
         with suppress(FileNotFoundError):

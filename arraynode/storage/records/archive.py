@@ -1,8 +1,8 @@
 """The records and logs that attempts leave under a prefix.
 
-On a local disk, small logs and the records of a task with no outputs share the journal. All else is
-in the attempt's own folder. In a bucket only workers have a journal, which is made of pieces. Readers need
-not know which.
+On a local disk, small logs and the records of a task with no outputs share the journal. All else is in the
+attempt's own folder. In a bucket only workers have a journal, which is made of pieces. Readers need not know
+where a record is kept.
 """
 
 import math
@@ -60,7 +60,7 @@ def indexes_in(folder: str, size: float = math.inf) -> set[int]:
 
 
 def verified(chunks: Iterable[bytes], url: str, committed: Checksum | None) -> Iterator[bytes]:
-    """Pass a file on. Its last piece waits for the check, so nothing of a small damaged file gets out."""
+    """Yield a file's chunks. The last waits for the checksum, so nothing of a small damaged file gets out."""
     found, last = Checksum(), b""
     for chunk in chunks:
         yield from filter(None, [last])
@@ -78,9 +78,9 @@ def head_of(chunks: Iterable[bytes], size: int) -> bytes:
 
 
 class Archive:
-    """Any number of processes may read while one writes. A reader never creates the prefix.
+    """The records and logs under a prefix. Many processes may read while one writes. Reading creates nothing.
 
-    With the map's `uid`, records are written with their origin, and one from elsewhere reads as damaged.
+    With the map's `uid`, records are written with their origin, and a record from elsewhere reads as damaged.
     `uses_recent` is for the process that drives the map, which may reuse the commits that it has read.
     """
 
@@ -110,7 +110,7 @@ class Archive:
         return (read() for read in reads) if self.is_local else overlapped(reads)
 
     def reading_ahead(self, start: int, stop: int) -> Iterator[range]:
-        """Cut some items into stretches, and have each one's journal rows at hand until the next is taken."""
+        """Yield the indexes in stretches, with the journal's rows for each stretch read in advance."""
         for first in range(start, stop, ROWS_AHEAD):
             indexes = range(first, min(first + ROWS_AHEAD, stop))
             if self._journal:
@@ -137,7 +137,7 @@ class Archive:
         return record
 
     def named_items(self, size: int) -> set[int]:
-        """Return the items that may have left something. A user's folder can have an item's name too."""
+        """Return the items that may have left something. A user's folder named like an index counts too."""
         return indexes_in(self.prefix, size) | (self._journal.items() if self._journal else set())
 
     def has_attempts(self, size: int) -> bool:
@@ -156,7 +156,7 @@ class Archive:
 
     @cached_property
     def _unfolded(self) -> dict[tuple[int, int], Entry]:
-        """On a disk, a reader also sees what workers have reported since their host has gone."""
+        """The entries that workers have reported and no host has journaled. Only a local reader gets them."""
         entries: dict[tuple[int, int], Entry] = {}
         for name in listed_reports(self.prefix) if self.is_local and not self._is_writable else ():
             with suppress(FileNotFoundError, ValueError):
@@ -203,7 +203,7 @@ class Archive:
             return check(url, committed, Checksum(log.seek(0, os.SEEK_END), None))
 
     def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
-        """Yield in pieces what the attempt has printed so far, from byte `start` on. A result is checked."""
+        """Yield what the attempt has printed so far, from byte `start`. A success's stdout is verified."""
         if not (commit := self._commit_with(index, attempt, stream)):
             yield from self._stored_log(*self._home(index, attempt), stream, start)
             return
@@ -234,7 +234,7 @@ class Archive:
         return self._journaled(index, attempt, "stdout"), self._journaled(index, attempt, "stderr")
 
     def _home(self, index: int, attempt: int) -> tuple[int, int]:
-        """Return the attempt that has this one's logs."""
+        """Return the attempt that holds this attempt's logs, which differs if the result was moved."""
         with suppress(ValueError):
             if isinstance(record := self.record(index, attempt), Commit) and record.home:
                 return record.home
@@ -266,7 +266,7 @@ class Archive:
     ) -> None:
         """Store the attempt's small logs, then its record. None stands for a log that has its own file.
 
-        They are durable after the next `sync`.
+        Both are durable after the next `sync`.
         """
         fence.check()
         if self._journal and record and not has_outputs:
@@ -284,7 +284,7 @@ class Archive:
             records.write_record(self.prefix, index, attempt, record, self._uid)
 
     def save_entries(self, entries: Sequence[Entry]) -> None:
-        """Store what workers have logged. It is durable after the next `sync`, and may be stored twice."""
+        """Store workers' entries, which are durable after the next `sync`. Storing them twice is harmless."""
         fence.check()
         if self._journal:
             self._journal.put_entries(entries)

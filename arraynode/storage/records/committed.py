@@ -15,7 +15,7 @@ from copilot.formats.values import map_files
 from copilot.storage import remote
 
 _CHEAP_BYTES = 1 << 20
-"""On a disk, a file up to this size is read even by those who hand on only its path."""
+"""On a disk, a file up to this size has its checksum verified even if only its path is wanted."""
 
 
 def checked_outputs(
@@ -27,7 +27,7 @@ def checked_outputs(
     *,
     reads_all: bool = False,
 ) -> dict[str, Any]:
-    """The outputs with full paths or URLs, once each file is seen to have its size. Raises LostResult."""
+    """Return the outputs with full paths or URLs, after checking the files' sizes. Raises LostResult."""
     with reading_result(index):
         outputs = resolve_outputs(commit, types, archive.prefix, index, attempt)
         if not (roots := set(paths_in(commit.outputs, types))):
@@ -36,14 +36,14 @@ def checked_outputs(
         if commit.files:
             limit = math.inf if reads_all else _CHEAP_BYTES if archive.is_local else 0
             _compare(folder, _below(roots, commit.files), stored_files(folder, roots, limit))
-        elif archive.is_local:  # A record from before checksums.
+        elif archive.is_local:  # A record of an earlier release has no checksums.
             for path in paths_in(outputs, types):
                 check(path, Checksum(), Checksum() if storage.exists(path) else None)
         return outputs
 
 
 def check_copies(folder: str, commit: Commit, copies: Mapping[str, str]) -> None:
-    """Read local copies of an attempt's files and dirs, given by the URLs of those in its `folder`."""
+    """Check local copies against a commit. `copies` maps URLs in the attempt's `folder` to local paths."""
     if commit.files:
         copies = {url.removeprefix(f"{folder}/"): copy for url, copy in copies.items()}
         found = {
@@ -55,7 +55,7 @@ def check_copies(folder: str, commit: Commit, copies: Mapping[str, str]) -> None
 
 
 def stored_files(folder: str, roots: set[str], read_up_to: float) -> dict[str, Checksum]:
-    """The files in a folder that are at or below `roots`. Larger ones than `read_up_to` give only a size."""
+    """Return the checksums of the files at or below `roots`. A file over `read_up_to` gives only its size."""
     sizes = {name[1:]: Checksum(size, None) for name, size in _sizes(folder).items()}
     return {
         name: checksum_of_file(storage.join(folder, name)) if 0 < found.size <= read_up_to else found
@@ -85,7 +85,7 @@ def _below(roots: set[str], files: Mapping[str, Checksum]) -> dict[str, Checksum
 
 
 def _sizes(url: str) -> dict[str, int]:
-    """Of each file at or below a URL, by what its own URL adds to that. An empty folder is its mark."""
+    """Return the size of each file at or below a URL, by the rest of its URL. An empty folder has a mark."""
     if not storage.is_local(url):
         with remote.file_system(url) as (fs, path):
             root, found = fs._strip_protocol(path), fs.find(path, detail=True)

@@ -33,11 +33,11 @@ COMMIT;
 """
 _ROWS_AT_ONCE = 2000
 ROWS_AHEAD = 256
-"""With the longest stdout that a journal holds, this many rows take 16 MiB."""
+"""How many rows are read ahead. With the longest stdout that a journal holds, they take 16 MiB."""
 
 
 class Journal:
-    """Threads may share a journal. Damage raises ValueError, and a failing disk raises DiskError."""
+    """A journal that threads may share. Damage raises ValueError, and a failing disk raises DiskError."""
 
     def __init__(self, folder: str, *, writable: bool) -> None:
         self._path = Path(folder, FILE_NAME).absolute()
@@ -54,7 +54,7 @@ class Journal:
         """Fetch some items' records and stdout in one query, for a reader of attempts that have ended."""
         query = "SELECT item, attempt, record, stdout FROM attempts WHERE item >= ? AND item < ? LIMIT ?"
         rows = []
-        # `get` meets the damage again, and then at the item that it hurts.
+        # `get` will meet the damage again, and raise it for the item that it hurts.
         with suppress(ValueError):
             rows = self._execute(query, indexes.start, indexes.stop, ROWS_AHEAD)
         keys = [row[:2] for row in rows]
@@ -93,7 +93,7 @@ class Journal:
         self._execute("REPLACE INTO attempts VALUES (?, ?, ?, ?, ?)", index, attempt, record, stdout, stderr)
 
     def put_entries(self, entries: Iterable[Entry]) -> None:
-        """As `put`, for many attempts in one transaction."""
+        """Do what `put` does for many attempts, in one transaction."""
         if self._db is None:
             raise ValueError(f"{self._path} is not open for writing")
         rows = ((index, number, *parts) for index, number, _, _, *parts in entries)
@@ -137,7 +137,7 @@ class Journal:
         return db
 
     def _open_to_read(self) -> sqlite3.Connection | None:
-        """Return None until a writer has made the journal."""
+        """Open the journal to read, or return None if no writer has made it yet."""
         if not self._path.exists():
             return None
         try:

@@ -48,7 +48,7 @@ def remove_pieces(prefix: str) -> None:
 
 
 class Pieces:
-    """Threads may share a reader. A map whose jobs write files has no piece, and asks once a second."""
+    """A reader of pieces that threads may share. While a map has no pieces, it looks only once a second."""
 
     def __init__(self, prefix: str) -> None:
         self._folder = layout.pieces_folder(prefix)
@@ -69,7 +69,7 @@ class Pieces:
             return self._exists
 
     def _find(self, index: int, attempt: int, *, lists: bool) -> Entry | None:
-        """An attempt that was cut short may run again under its number, so a later end of it wins."""
+        """Find an attempt's entry. An attempt that was cut short may run again, so a real verdict wins."""
         damage = cut_short = None
         for piece in self._page(index // PAGE_LENGTH, lists=lists):
             try:
@@ -96,7 +96,7 @@ class Pieces:
             return list(page.values())
 
     def _list(self, folder: str) -> list[str]:
-        """Threads that miss at the same time share one listing, which began after each of them asked."""
+        """List a page. Threads that miss together share a listing, if it began after each of them asked."""
         asked_at = time.monotonic()
         with self._listing:
             listed, began_at, names = self._last_listing

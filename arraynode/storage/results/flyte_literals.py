@@ -1,4 +1,4 @@
-"""Our types and values as Flyte's literal types and literals, and back."""
+"""Converts our types and values to Flyte's literal types and literals, and back."""
 
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -50,7 +50,7 @@ def literal_type(type: ValueType) -> LiteralType:
 
 
 def value_type(type: LiteralType) -> ValueType:
-    """Raises ValueError if we have no such type."""
+    """Return our type for a Flyte type. Raises ValueError if we have no such type."""
     match which := type.WhichOneof("type"):
         case "simple" if type.simple in _KINDS:
             return ValueType(_KINDS[type.simple])
@@ -70,12 +70,12 @@ def value_type(type: LiteralType) -> ValueType:
 
 
 def to_literal(value: Any, type: ValueType) -> Literal:
-    """Raises ValueError if the value is not of this type, or if Flyte cannot hold it."""
+    """Return a value as a literal. Raises ValueError if it is not of this type, or Flyte cannot hold it."""
     return _literal(checked(value, type), type)
 
 
 def from_literal(literal: Literal, type: ValueType) -> Any:
-    """Raises ValueError if the literal is not of this type."""
+    """Return a literal's value. Raises ValueError if the literal is not of this type."""
     return checked(_value(literal, type), type)
 
 
@@ -134,7 +134,7 @@ def _primitive(value: Any, kind: str) -> Literal:
 
 
 def _json(value: Any) -> Literal:
-    """As flytekit writes a dict. A Struct would hold only objects, and turn their ints into floats."""
+    """Write JSON as flytekit writes a dict. A Struct holds only objects, and turns ints into floats."""
     return Literal(scalar={"binary": {"value": msgpack.packb(value), "tag": "msgpack"}})
 
 
@@ -163,7 +163,7 @@ def _value(literal: Literal, type: ValueType) -> Any:
 
 
 def _what(literal: Literal) -> str:
-    """The name of the innermost field that is set."""
+    """Return the name of the literal's innermost field that is set."""
     found = literal.scalar.primitive.WhichOneof("value") or literal.scalar.WhichOneof("value")
     return str(found or literal.WhichOneof("value") or "empty literal")
 

@@ -41,7 +41,8 @@ class Cursor:
     def peek(self, status: Status) -> Iterator[Subtask]:
         """Yield what `take` would. The reader calls `mark_passed` once it has dealt with an item."""
         self._passed += bitarray(max(status.size - len(self._passed), 0))
-        # The lowest items run first, so knowing how many to find ends the search among those in flight.
+        # The lowest items run first, so counting those left to find stops the search before the pending
+        # items.
         left = (status.size if status.done else count_ended(status)) - self.count
         indexes = self._passed.search(0, 0, status.size)
         while left > 0 and (some := list(islice(indexes, _SLICE_LENGTH))):
@@ -73,7 +74,7 @@ class StatusFollower(ABC):
         self._error: Exception | None = None
         self._is_leaving = False
         self._held = ExitStack()
-        """What a subclass keeps open. The last turn closes it, so closing never overlaps `_catch_up`."""
+        """The resources of a subclass. The last turn closes them, so closing never overlaps `_catch_up`."""
 
     def __enter__(self) -> Self:
         self._chore.wake()
@@ -93,7 +94,7 @@ class StatusFollower(ABC):
             raise self._error
 
     def finish(self, sleep: Callable[[float], None] = lambda seconds: None) -> None:
-        """Once the map is done, wait for the work. Between waits `sleep(0)` is called, and may raise."""
+        """Once the map is done, wait for the work to end. `sleep(0)` is called often, and may raise."""
         # A signal that lands on another thread is noticed only between waits.
         while not self._ended.wait(_LOOK_SECONDS):
             sleep(0)

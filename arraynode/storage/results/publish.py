@@ -93,7 +93,7 @@ class Publisher(StatusFollower):
         return index
 
     def _earlier_attempts(self, index: int, attempt: int, row: Row) -> Iterator[tuple[int, int]]:
-        """Those that may have been published under the item's name: at its index, or for an equal item."""
+        """Yield the attempts that may have been published under the item's name, by index or equal item."""
         yield from ((index, earlier) for earlier in range(attempt))
         yield from self._shelved[index]
         yield from self._shelved[self._names.of(index, row)]
@@ -109,7 +109,7 @@ class Publisher(StatusFollower):
 
 @contextmanager
 def _draft_folder(name: str) -> Iterator[Path]:
-    """Give a folder for the copy. Beside a local name it is always the same, so a repeat clears it up."""
+    """Yield a folder for the copy. A local name always has the same folder, so a repeat clears it up."""
     if storage.is_local(name):
         folder = Path(name).with_name(
             storage.PARTIAL_PREFIX + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]

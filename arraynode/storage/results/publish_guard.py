@@ -61,7 +61,7 @@ def _occupant(name: str, namer: Namer, *, is_new: bool) -> str | None:
 
 
 class _InputPlaces:
-    """Where a map's inputs are. A local one is known by its inode, whatever links or spelling lead to it."""
+    """The places of a map's inputs. A local input is known by its inode, whatever path leads to it."""
 
     def __init__(
         self, cwd: str, task: Task, rows: Iterable[Mapping[str, Any]], sources: Iterable[str]
@@ -86,7 +86,7 @@ class _InputPlaces:
                     self._named_by_text[identity] = text
 
     def harm(self, name: str, *, may_be_ours: bool) -> str | None:
-        """How publishing under this name would change an input, if it would."""
+        """Return how publishing under this name would change an input, or None if it would not."""
         identity = _identity(name)
         for places, relation in ((self._inputs, "is"), (self._holders, "holds")):
             if identity in places:
@@ -107,7 +107,7 @@ class _InputPlaces:
             self._holders.update(dict.fromkeys(self._folders_above(full), path))
 
     def _folders_above(self, name: str) -> Iterator[Hashable]:
-        """Both those that the name spells, and those that its links lead through."""
+        """Yield the folders above a name, both as it is spelled and after its links are resolved."""
         for spelling in {name, os.path.realpath(name)} if storage.is_local(name) else [name]:
             yield from filter(None, map(self._folder_identity, folders_of(spelling)))
 
@@ -116,7 +116,7 @@ class _InputPlaces:
 
 
 def _identity(name: str) -> Hashable:
-    """What is the same for all names of one file or folder. None if a local name has no file."""
+    """Return a value that all names of one file or folder share, or None if a local name has no file."""
     if not storage.is_local(name):
         return posixpath.normpath(name)
     try:
@@ -131,7 +131,7 @@ def _is_empty_folder(name: str) -> bool:
 
 
 def must_replace(name: str, copy: Path, written_before: Iterable[Contents]) -> bool:
-    """Whether the folder at `name` has to give way to `copy`. Raises FileExistsError if it may not.
+    """Return whether the folder at `name` must give way to `copy`. Raises FileExistsError if it may not.
 
     `written_before` has what the item's earlier attempts committed. A file is the run's own if one of
     those, or the copy, has the same bytes at the same path.

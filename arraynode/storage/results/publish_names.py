@@ -20,9 +20,9 @@ _MAX_NAME_BYTES = 255
 @frozen
 class Publication:
     templates: Mapping[str, str]
-    """By the output's name."""
+    """The template of each output, by the output's name."""
     cwd: str
-    """What a relative template starts from."""
+    """The folder that a relative template starts from."""
 
 
 class Namer:
@@ -88,7 +88,7 @@ def check_names(
 
 
 def _real(name: str) -> str:
-    """Through links, names that differ may be one place."""
+    """Resolve a local name's links, since names that differ may lead to one place."""
     return os.path.realpath(name) if storage.is_local(name) else name
 
 

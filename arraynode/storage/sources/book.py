@@ -1,7 +1,7 @@
 """Records what each success of a map was made from.
 
 Sources are marked before any attempt of an item, and *settled* soon after its success is saved. Both are
-stored, so the next host settles what this one has left.
+stored, so the next host settles what this host has left.
 """
 
 import logging
@@ -47,7 +47,7 @@ _BEGUN = (SubtaskPhase.QUEUED, SubtaskPhase.RUNNING, SubtaskPhase.SUCCEEDED)
 
 
 class SourceBook:
-    """For one generation under one host, or for one request. Threads may share it."""
+    """The record of sources, for one generation under one host or for one request. Threads may share it."""
 
     def __init__(
         self, spec: ArraySpec, status: Status, surroundings: Surroundings, *, is_read_only: bool = False
@@ -68,7 +68,7 @@ class SourceBook:
 
     @property
     def written(self) -> set[str]:
-        """The labels of the files that tasks write, which are no sources."""
+        """The labels of the files that tasks write, which do not count as sources."""
         return self._writes.written
 
     @property
@@ -77,7 +77,7 @@ class SourceBook:
         return (self._stored and self._stored.cwd) or self._observer().cwd
 
     def load(self, scan: Scan) -> None:
-        """Read the record. A map from before such records gets one, of the sources as they are now."""
+        """Read the record. A map that is older than such records gets a record of the present sources."""
         with self._lock:
             if self._stored or self.named.is_empty:
                 return
@@ -94,7 +94,7 @@ class SourceBook:
             status, observer = self._inherited, self._observer()
             stamps = now = self._shared_now()
             if status.has_begun and stored.generation == status.generation:
-                # A job keeps the environment of the host that started it, and no record says which that was.
+                # A job keeps the environment of the host that started it, and no record names that host.
                 unsure = filter(_is_from_environment, stored.stamps)
                 differing = observer.changed({label: stored.stamps[label] for label in unsure})
                 stamps = {**stored.stamps, **dict.fromkeys(differing, UNKNOWN)}
@@ -126,14 +126,14 @@ class SourceBook:
                 stored.is_changed = True
 
     def put(self, successes: dict[int, Success]) -> None:
-        """Record results that were made before, by ascending index."""
+        """Record the sources of results that were made earlier. They must be in ascending order of index."""
         for page in () if self.named.is_empty else by_page(successes):
             with self.pages.editing(page[0] // PAGE_LENGTH) as stored:
                 stored.successes |= {index: successes[index] for index in page}
                 stored.is_changed = True
 
     def settled(self, status: Status, successes: Sequence[int], scan: Scan) -> dict[int, MadeFrom]:
-        """Return what some successes of one page were made from. Those that have no record yet get one."""
+        """Return what some successes of one page were made from, and record those that have no record."""
         if self._stored is None:
             return dict.fromkeys(successes, MadeFrom({}, {}))
         number, subtasks = successes[0] // PAGE_LENGTH, status.subtasks_at(successes)
@@ -166,7 +166,7 @@ class SourceBook:
         return {label: stamp for label, stamp in stamps.items() if label not in self.written}
 
     def own_before_attempt(self, index: int) -> Stamps:
-        """For an item that has not succeeded."""
+        """Return the marks that an unfinished item's own files had before its attempt."""
         with self.pages.editing(index // PAGE_LENGTH) as page:
             return {label: Stamp(mark, "") for label, (_, mark) in page.marks.get(index, {}).items()}
 
@@ -244,7 +244,7 @@ class SourceBook:
         return index, {label: each for label, each in marks.items() if each[1] != ABSENT.mark}
 
     def _look(self, observer: HostObserver, named: NamedPath) -> Sighting:
-        """What the host cannot see, and what is no source, counts as absent."""
+        """Look at a path. A file that the host cannot see, or that is no source, counts as absent."""
         is_remote = named.kind and not storage.is_local(named.path)
         if not (is_remote and self._unreachable.is_reached):
             try:
@@ -262,7 +262,7 @@ class SourceBook:
         return HostObserver(self._spec, self.surroundings)
 
     def _constants(self) -> dict[str, object]:
-        """A reduced list is resolved only in the table."""
+        """Return the constants from the item table, since only the table has the value of a reduced list."""
         return dict(given_table(self._prefix, self._task).constants) if self._task.constants else {}
 
 
@@ -271,7 +271,7 @@ def _is_from_environment(label: str) -> bool:
 
 
 def _reads_index(sighting: Sighting) -> bool:
-    """Whether a small file, which may be a script, has the name of the variable that holds the index."""
+    """Return whether the file is small, as a script is, and mentions the variable with the item's index."""
     if len(sighting.files) == 1 and sighting.files[0][2] <= _SCRIPT_BYTES:
         with suppress(OSError):
             return b"ARRAYNODE_INDEX" in storage.read_bytes(sighting.files[0][1])

@@ -27,12 +27,12 @@ _OBSERVED = ("file:", "tree:", "word:", "program:", "variable:", "package:")
 
 class Finding(NamedTuple):
     made_from: MadeFrom
-    """The same sources with today's marks, so that a file that was only touched is read once."""
+    """The same sources with their present marks, so that a file that was only touched is read just once."""
     shared: list[str]
     inputs: list[str]
-    """These two say in a user's words what has changed."""
+    """The changed sources of the item's own, in a user's words. `shared` has those that all items share."""
     is_of_another: bool = False
-    """The result is that of another index or constant, so not even a request for stale ones may keep it."""
+    """Whether the result belongs to another index or constant, so that it is unusable even as a stale one."""
 
     @property
     def is_stale(self) -> bool:
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 
 
 class Checker:
-    """Looks at each shared source once, so it serves one request. `facts` are those that hold now."""
+    """Checks results for one request, and looks at each shared source once. `facts` are the present facts."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Checker:
         self._by_value: dict[tuple[str, Stamp], Stamp | None] = {}
 
     def check(self, made_from: MadeFrom, index: int, row: Row | None) -> Finding:
-        """`row` is needed only for a result that has sources of its own."""
+        """Compare a result's sources with the present. `row` is needed only if it has sources of its own."""
         if id(made_from.shared) not in self._shared:
             self._shared[id(made_from.shared)] = made_from.shared, self._check_shared(made_from.shared)
         finding = self._shared[id(made_from.shared)][1]
@@ -128,7 +128,7 @@ class Checker:
 
 
 def for_keeping(made_from: MadeFrom, index: int, written: Container[str]) -> MadeFrom:
-    """The sources as they stand apart from their map: with the index if that is one, and without any log."""
+    """Return the sources as kept apart from their map: with the index if it matters, and without logs."""
     shared = made_from.shared
     if shared.get(INDEX) == UNKNOWN:
         shared = {**shared, INDEX: Stamp("", str(index))}

@@ -25,14 +25,14 @@ class Leaf(NamedTuple):
     """A file or an empty folder."""
 
     name: str
-    """Its path from the root of the listing. Empty for the root itself."""
+    """The path from the root of the listing, which is empty for the root itself."""
     url: str
     is_folder: bool
     stamp: str = ""
-    """Differs after any write, even one that puts the old content back."""
+    """A text that differs after any write, even a write that puts the old content back."""
     executable: bool = False
     facts: os.stat_result | None = None
-    """Of a local one."""
+    """The result of `stat`, for a local leaf."""
     etag: str = ""
 
 
@@ -66,7 +66,8 @@ def _local_leaf(name: str, path: str, facts: os.stat_result) -> Leaf:
 
 
 def _remote_leaf(name: str, url: str, info: dict[str, Any]) -> Leaf:
-    # S3 gives whole seconds for one object, and finer times in a listing. Each is asked the same way twice.
+    # S3 gives whole seconds for one object and finer times in a listing. Stamps still match, since a URL is
+    # always asked about in the same way.
     revisions = [str(info[each]) for each in _REVISIONS if info.get(each)]
     if not revisions:
         raise ValueError(f"{storage.without_secrets(url)} has no ETag or time of change")
@@ -75,7 +76,7 @@ def _remote_leaf(name: str, url: str, info: dict[str, Any]) -> Leaf:
 
 
 def sighting_of(url: str, kind: str) -> Sighting:
-    """For a bucket or a web server. What it refuses, or gives no version of, counts as absent."""
+    """Look at a URL in a bucket or on a web server. What is refused, or has no version, counts as absent."""
     try:
         found = list(leaves(url, kind))
     except storage.StorageUnavailable:
@@ -110,7 +111,7 @@ class Hasher:
         self._answer = lru_cache(_REMEMBERED)(lambda _url, _kind: Future[tuple[str, str]]())
 
     def hash(self, url: str, kind: str) -> tuple[str, str]:
-        """The digest of the content, and its `stamp_of` from before it was read."""
+        """Return the digest of the content, and its `stamp_of` from before it was read."""
         with self._lock:
             answer = self._answer(url, kind)
             is_ours = not (answer.running() or answer.done()) and answer.set_running_or_notify_cancel()

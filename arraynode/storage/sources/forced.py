@@ -10,7 +10,7 @@ from copilot.formats import layout
 
 
 def note_forced(prefix: str, status: Status) -> None:
-    """Call this while the map is PENDING, since only then does its status show the forced items."""
+    """Record the forced items. Call this while the map is PENDING, as only then does its status show them."""
     if status.renewal and (forced := forced_items(status)):
         write_sealed(_url(prefix, status), {"indexes": sorted(ever_forced(prefix, status).union(forced))})
 

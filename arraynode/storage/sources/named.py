@@ -27,7 +27,7 @@ from copilot.sources.observer import Observer
 from copilot.sources.stamps import Sighting
 
 FUNCTION, INDEX, UNCHECKED = "function:the function", "index:the order of the items", "unchecked"
-"""The facts. `UNCHECKED` marks a result that is older than the record of its sources."""
+"""The labels of facts. `UNCHECKED` marks a result that is older than the record of its sources."""
 BY_VALUE = ("input:", "text:", "item:")
 
 Row = Mapping[str, Any]
@@ -40,7 +40,7 @@ class NamedPath(NamedTuple):
 
 
 class HostObserver(Observer):
-    """Also sees buckets and web servers. Raises StorageUnavailable while one is out of reach."""
+    """An observer that also sees buckets and web servers, and raises StorageUnavailable in an outage."""
 
     def __init__(self, spec: ArraySpec, surroundings: Surroundings) -> None:
         prefix = task_and_prefix(spec)[1]
@@ -48,7 +48,7 @@ class HostObserver(Observer):
         above = os.path.dirname(storage.absolute(prefix))
         is_in_run_folder = storage.is_local(prefix) and os.path.exists(os.path.join(above, "run.db"))
         super().__init__(surroundings.cwd, surroundings.variables(spec), [above] * is_in_run_folder)
-        # A prefix may share its folder with the user's files, so only a walk leaves it out.
+        # A prefix may share its folder with the user's files, so it is skipped only in the walk of a folder.
         self._skipped.update(places)
 
     def look_at(self, path: str, may_be_folder: bool) -> Sighting:
@@ -63,7 +63,7 @@ class HostObserver(Observer):
 
 
 class NamedSources:
-    """Elsewhere than on the host's own machine, only the inputs with types and `depends_on` can be seen."""
+    """The sources that a task names. If tasks run elsewhere, only typed inputs and `depends_on` count."""
 
     def __init__(self, spec: ArraySpec, surroundings: Surroundings) -> None:
         task, _ = task_and_prefix(spec)
@@ -88,12 +88,11 @@ class NamedSources:
 
     @property
     def has_own(self) -> bool:
-        """Whether an item may have sources of its own."""
         return bool(self._mapped or self._own_words)
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to record."""
+        """Whether the task names no source, so that there is nothing to record."""
         has_function = self._is_wanted and self._task.function
         return not (
             self.has_own
@@ -105,19 +104,19 @@ class NamedSources:
         )
 
     def own(self, index: int, row: Row, *, with_targets: bool = False) -> dict[str, NamedPath]:
-        """The paths that an item names, by label. There need be no file at them."""
+        """Return the paths that an item names, by label. The files need not exist."""
         words = self._own_words + self._own_targets if with_targets else self._own_words
         return self._paths(self._mapped, words, index, row)
 
     def shared(self, constants: Row) -> dict[str, NamedPath]:
-        """The same for the paths that all items name through their constants."""
+        """Return the paths that all items name through their constants, by label."""
         return self._paths(self._constants, [each for each in self._shared_words if each.names], 0, constants)
 
     def declared(self, observer: Observer) -> list[str]:
         return [observer.label_of(path, "tree") for path in self._depends_on]
 
     def literal(self, observer: Observer) -> Iterator[str]:
-        """The labels of all that the command spells out. Those of files may lead to none."""
+        """Yield labels for the programs, files and variables that the command names, present or not."""
         yield from (f"program:{name}" for name in self._named.programs)
         for word in self._shared_words:
             label = f"{'word' if word.is_expanded else 'file'}:{word.spelling}"

@@ -42,7 +42,7 @@ class SourcePage:
 
 @define
 class Opening:
-    """What shared.json holds."""
+    """The content of shared.json."""
 
     generation: int
     cwd: str
@@ -52,7 +52,7 @@ class Opening:
 
 
 class SourcePages:
-    """Threads may share it. As the only writer, it keeps its last page, and any that it may not write."""
+    """Stored pages, for any thread. As their only writer, it caches the last page and any unwritten page."""
 
     def __init__(self, folder: str, *, is_read_only: bool = False) -> None:
         self._folder, self._is_read_only, self._lock = folder, is_read_only, threading.Lock()
@@ -60,7 +60,7 @@ class SourcePages:
 
     @contextmanager
     def editing(self, number: int) -> Iterator[SourcePage]:
-        """Give a page, and store it afterwards if it `is_changed`."""
+        """Yield a page, and store it afterwards if it `is_changed`."""
         url = storage.join(self._folder, f"{number}.json")
         with self._lock:
             page = self._kept.pop(number, None) or _read_page(url)
@@ -71,7 +71,7 @@ class SourcePages:
             self._kept = {at: each for at, each in self._kept.items() if each.is_changed} | {number: page}
 
     def read_opening(self) -> Opening | None:
-        """None if no sources were ever recorded. A damaged one is of no generation."""
+        """Return shared.json, or None if it is absent. A damaged file gives an opening of no generation."""
         try:
             stored = read_sealed(storage.join(self._folder, "shared.json"))
             stamps = stamps_from_json(stored["stamps"])
@@ -98,7 +98,7 @@ class SharedStamps:
     def number_of(self, stamps: Stamps) -> int:
         if id(stamps) not in self._by_id:
             _, number = self._by_text.setdefault(compact_json(stamps), (stamps, len(self._by_text)))
-            self._by_id[id(stamps)] = stamps, number  # The set is held, so that its id stays its own.
+            self._by_id[id(stamps)] = stamps, number  # Holding the set keeps its id from being reused.
         return self._by_id[id(stamps)][1]
 
     @property

@@ -1,7 +1,8 @@
 """Decides, once an attempt has succeeded, which state of each source that attempt saw.
 
-A mark that is as it was before the attempt settles it. Otherwise the file's time of change is set against the
-time that the attempt ran. Where that leaves a doubt, the stamp is `UNKNOWN`, and the result counts as stale.
+A source whose mark is as it was before the attempt needs no more proof. Otherwise the file's time of change
+is set against the time that the attempt ran. Where that leaves a doubt, the stamp is `UNKNOWN`, and the
+result counts as stale.
 """
 
 import os
@@ -23,15 +24,15 @@ _SKEW_SECONDS = 2.0
 _NEVER_WRITTEN = re.compile(r"program:|tree:|.*\.(awk|bash|jl|js|lua|m|pl|py|[rR]|rb|sed|sh|sql|zsh)$")
 
 SpanOf = Callable[[], Span | None]
-"""Reads the attempt's record, which is needed only if something has changed."""
+"""A function that reads an attempt's span from its record, which is needed only if a source has changed."""
 
 
 class Writes:
     """Tells a file that every task writes, such as a log or a database, from one that the user has edited.
 
-    No attempt may have run from start to end without a change of the file. And one change is no proof: the
-    file must have gained a line for each of several attempts, or have changed again, or be among the
-    `suspects`, which changed under attempts of the generation before too.
+    A file counts as written only if it changed during every attempt. One change is no proof: the file must
+    have gained a line for each of several attempts, or have changed again, or be among the `suspects`, which
+    also changed during attempts of the previous generation.
     """
 
     def __init__(self, written: set[str]) -> None:
@@ -68,7 +69,7 @@ class Settling:
         self._changed: dict[int, tuple[Stamps, list[str]]] = {}
 
     def shared(self, before: Stamps, span_of: SpanOf) -> Stamps:
-        """`before` is how the sources were before the attempt. It is returned itself if none has changed."""
+        """Return the shared stamps that the attempt saw. If none has changed, return `before` itself."""
         if id(before) not in self._changed:
             self._changed[id(before)] = before, list(self._changed_among(before))
         if not (labels := self._changed[id(before)][1]):
@@ -85,7 +86,9 @@ class Settling:
         return stamps
 
     def own(self, marks: OwnMarks, span_of: SpanOf, count_marks: Callable[[], Counter[str]]) -> Stamps:
-        """A file that the attempt edited or removed is stamped as it was left, unless other items name it."""
+        """Return the stamps of an item's own files. A file that the attempt edited or removed is stamped as
+        it was left, unless other items name that file too.
+        """
         stamps = {}
         for label, (named, mark) in marks.items():
             now = self._observer.look_at_named(named)
@@ -96,7 +99,7 @@ class Settling:
 
     def _changed_among(self, before: Stamps) -> Iterable[str]:
         for label, stamp in before.items():
-            if not stamp.mark:  # Only a file has one.
+            if not stamp.mark:  # Only a file has a mark.
                 continue
             if label not in self._sightings:
                 named, observer = self._paths.get(label), self._observer

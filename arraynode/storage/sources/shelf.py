@@ -39,14 +39,14 @@ _VERSIONS = 16
 
 class Shelved(NamedTuple):
     item: str
-    """What `ItemNames` calls its item."""
+    """The name that `ItemNames` gives the result's item."""
     home: Attempt
     last_index: int
-    """Where the last table that had it did."""
+    """The result's index in the last table that had it."""
     age: int
-    """How many tables have come and gone since that one."""
+    """How many tables have come and gone since the last table that had the result."""
     is_superseded: bool
-    """Whether its item has run again since."""
+    """Whether the result's item has run again since."""
     generation: int
     is_cached: bool
     made_from: MadeFrom
@@ -65,7 +65,7 @@ class ItemNames:
         return self._digest(row, self._mapped, index if self._has_index else None)
 
     def facts_of(self, constants: Row) -> dict[str, str]:
-        """A constant differs from one table to the next only if it is an upstream map's output."""
+        """Return a fact for each constant. Only an upstream's output can differ from table to table."""
         return {
             f"constant:the constant {name}": self._digest(constants, {name: self._types[name]})
             for name in constants
@@ -82,7 +82,7 @@ class ItemNames:
 @define
 class Shelf:
     results: list[Shelved] = Factory(list)
-    """The newest come first."""
+    """The shelved results, the newest first."""
     first_attempts: list[int] = Factory(list)
     """By index, the first number that no attempt has had."""
     first_attempt_beyond: int = 0
@@ -94,7 +94,7 @@ class Shelf:
 
     @classmethod
     def read(cls, prefix: str, status: Status) -> Self:
-        """The shelf of the status's table. If that is lost, every item runs again under unused numbers."""
+        """Read the shelf of the status's table. If it is lost, all items run again under unused numbers."""
         if not status.renewal:
             return cls()
         try:
@@ -112,7 +112,9 @@ class Shelf:
             return cls(first_attempt_beyond=int(status.renewal.partition("-")[0]), is_lost=True)
 
     def write(self, prefix: str) -> str:
-        """Return the renewal's name. It begins with an unused attempt number, in case the shelf is lost."""
+        """Store the shelf and return the renewal's name. In case the shelf is lost, the name begins with an
+        unused attempt number.
+        """
         unused = max([self.first_attempt_beyond, *self.first_attempts])
         renewal, shared = f"{unused}-{os.urandom(6).hex()}", SharedStamps()
         results = [
@@ -129,7 +131,7 @@ class Shelf:
         return renewal
 
     def changed_under_attempts(self) -> set[str]:
-        """The labels of the shared sources that did so in the table before this one."""
+        """Return the labels of the shared sources that changed during attempts of the previous table."""
         sets = {id(each.made_from.shared): each.made_from.shared for each in self.results if not each.age}
         return {label for shared in sets.values() for label, stamp in shared.items() if stamp == UNKNOWN}
 
@@ -138,7 +140,7 @@ class Shelf:
 
 
 class Matching:
-    """Gives each item a result of an equal item, and no result twice. One from its own index comes first."""
+    """Gives each item a result of an equal item, and no result twice. Results of its own index come first."""
 
     def __init__(self, shelf: Shelf) -> None:
         self._keeps_stale = shelf.keeps_stale
@@ -152,7 +154,7 @@ class Matching:
     def take(self, item: str, index: int, row: Row, checker: Checker, tally: Tally) -> Shelved | None:
         stale: list[tuple[Shelved, Finding]] = []
         for each in self._candidates(item, index):
-            # A later attempt has overwritten what this one left outside the prefix.
+            # A later attempt has overwritten the files that this result left outside the prefix.
             if each.is_superseded and checker.has_written_files(each.made_from, index, row):
                 continue
             if not (finding := checker.check(each.made_from, index, row)).is_stale:
@@ -169,7 +171,7 @@ class Matching:
         return None
 
     def _candidates(self, item: str, index: int) -> Iterator[Shelved]:
-        """An item that is looked up again may take its own result again."""
+        """Yield the results that an item may take, including any that it took in an earlier look-up."""
         at_home, anywhere = self._at_home.get((item, index), []), self._anywhere.get(item, deque())
         yield from (each for each in at_home if self._taken.get(each.home, index) == index)
         while len(anywhere) > _VERSIONS and self._taken.get(anywhere[0].home, index) != index:

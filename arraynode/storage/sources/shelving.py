@@ -1,4 +1,4 @@
-"""Puts the results of a map's present table on the shelf for its next one."""
+"""Puts the results of a map's present table on the shelf, for the next table to use."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,11 +19,11 @@ from copilot.sources.observer import MadeFrom, Stamps
 from copilot.sources.stamps import Stamp
 
 _OLDEST = 1
-"""A request finds the results of the table that it replaces, whose age is 0, and of the one before that."""
+"""The greatest age that is kept. The table that a request replaces has age 0, and the table before it 1."""
 
 
 def next_shelf(book: SourceBook, spec: ArraySpec, status: Status, changed: Stamps) -> Shelf:
-    """The `changed` facts are added to each result."""
+    """Return the shelf for the map's next table, with the `changed` facts added to each result."""
     shelf = Shelf.read(task_and_prefix(spec)[1], status)
     if status.has_begun:
         shelf = _with_present_table(shelf, book, spec, status)
@@ -57,7 +57,7 @@ def _with_present_table(old: Shelf, book: SourceBook, spec: ArraySpec, status: S
             unfinished.add(item)
     present, items = {each.home for each in shelf.results}, {each.item for each in shelf.results} | unfinished
     for each in old.results:
-        # A result stays until its item has a new one, and an aborted request ages none.
+        # A result stays until its item has a newer result, and an aborted request makes no result older.
         age = max(each.age + (each.item not in unfinished and status.phase is not MapPhase.ABORTED), 1)
         if each.home in present:
             continue
@@ -99,7 +99,9 @@ def _present(
 def _homes(
     archive: Archive, successes: Sequence[Subtask], old: Shelf, scan: Scan
 ) -> Iterator[Attempt | None]:
-    """A commit that points elsewhere has the first unused number of its index. A lost one has no home."""
+    """Return each success's home, or None if its commit is lost. A commit can point elsewhere only if it has
+    the first unused number of its index, so no other commit is read.
+    """
 
     def home_of(subtask: Subtask) -> Attempt | None:
         here = Attempt(subtask.index, subtask.attempt)

@@ -46,7 +46,7 @@ def tally_of_successes(
 
 
 def mended_items(book: SourceBook, spec: ArraySpec, status: Status, scan: Scan) -> Iterator[int]:
-    """Yield each item that has failed, or waits with an uploaded copy, and whose sources have changed."""
+    """Yield the items whose sources have changed, among those that failed or wait with an uploaded copy."""
     waiting = [each.value for each in SubtaskPhase if each is not SubtaskPhase.SUCCEEDED]
     phases = waiting if book.surroundings.needs_uploads else [SubtaskPhase.FAILED.value]
     if book.named.is_empty or not (indexes := status.columns.phase.among(phases)).count(1):

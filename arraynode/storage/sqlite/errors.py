@@ -22,7 +22,7 @@ def plain_errors(
     try:
         yield
     except (sqlite3.Error, UnicodeDecodeError) as error:
-        # Text that cannot be decoded has no code. Nor has the use of a closed database, which is no damage.
+        # A decoding error has no code. Nor has the use of a closed database, which is not damage.
         is_misuse = isinstance(error, sqlite3.ProgrammingError)
         code = getattr(error, "sqlite_errorcode", 0 if is_misuse else sqlite3.SQLITE_CORRUPT) & 0xFF
         if code in _DAMAGE_CODES:
@@ -37,7 +37,7 @@ def plain_errors(
 
 
 def _lack_of_space(path: str | os.PathLike[str]) -> int | None:
-    """The errno of a disk that has no room beside the file, which is found by writing there.
+    """Try a write beside the file, and return the errno if the disk has no room.
 
     SQLite does not name a quota, a lack of inodes, or a full disk that NFS reports only at the sync.
     """

@@ -58,15 +58,16 @@ class PatientConnection(sqlite3.Connection):
         return _when_unlocked(self.path, super().executescript, script)
 
     def prefer_write_ahead_log(self) -> None:
-        """Switch a new file to the log. An older file may be open on another machine, and must stay."""
+        """Switch a new file to WAL if it is on a local disk. An older file may be open on another machine."""
         if is_on_own_disk(self.path):
             self.execute("PRAGMA journal_mode = WAL")
 
 
 def connect(path: Path, mode: Mode, *, is_immutable: bool = False) -> PatientConnection:
-    """Any thread may use the connection, and each statement outside a transaction commits by itself.
+    """Open a connection that any thread may use. A statement outside a transaction commits by itself.
 
-    For `ro`, it raises StorageUnavailable while the disk's own machine uses the file's write-ahead log.
+    In the mode `ro`, this raises StorageUnavailable while the disk's own machine uses the file's write-ahead
+    log.
     """
     path = path.absolute()
     is_shared = not is_immutable and path.exists() and not is_on_own_disk(path)
@@ -94,9 +95,9 @@ def connect(path: Path, mode: Mode, *, is_immutable: bool = False) -> PatientCon
 def opening(
     path: Path, mode: Mode, newest_version: int, *, is_immutable: bool = False
 ) -> Iterator[tuple[PatientConnection, int]]:
-    """Give a connection and the file's format version, which is 0 for a new file. A later one is refused.
+    """Yield a connection and the file's format version, which is 0 if new. A newer format is refused.
 
-    The connection stays open after the block, unless that raises.
+    The connection stays open after the block, unless the block raises.
     """
     db = connect(path, mode, is_immutable=is_immutable)
     try:
@@ -123,14 +124,16 @@ def _file_system_of(folder: str, _device: int) -> str:
 
 
 def _end_write_ahead_log(path: Path) -> None:
-    """In exclusive mode SQLite reads the log without shared memory, and only if nobody else has it open."""
+    """Turn the write-ahead log off. In exclusive mode SQLite reads the log without shared memory, and only if
+    nobody else has the file open.
+    """
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=_TRY_SECONDS)) as db:
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("PRAGMA journal_mode = DELETE")
 
 
 def _end_write_ahead_log_to_read(path: Path) -> None:
-    """A reader goes on if it may not change the file, or if a writer with a rollback journal is busy."""
+    """Turn WAL off for a reader, which goes on if the file is read-only or a writer without WAL is busy."""
     try:
         _end_write_ahead_log(path)
     except sqlite3.OperationalError as error:
