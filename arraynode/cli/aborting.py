@@ -22,7 +22,7 @@ from arraynode.report.streams import say
 from arraynode.report.summary import how_to_go_on, summarize
 
 _ITEMS_SECONDS = 30.0
-"""How long the command waits for single items. One that is queued in a batch ends only at its turn."""
+"""How long the command waits for single items. An item that is queued in a batch ends only at its turn."""
 
 
 def abort_items(ref: Ref, ranges: str) -> Exit:
@@ -75,7 +75,7 @@ def abort(ref: Ref) -> Exit:
 
 
 def _finish_alone(folder: RunFolder, on_waiting: Callable[[str], None]) -> None:
-    """A runner that comes first will see the request to abort."""
+    """Drive an aborted map to its end, unless another runner takes the folder first and does so."""
     with (
         suppress(Busy),
         folder.taken(),

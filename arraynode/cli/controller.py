@@ -61,7 +61,7 @@ def controller(
     if not options.allow_prefixes:
         log.warning("there is no --allow-prefix, so every map will be refused")
     try:
-        # Making it is slow, and a signal that was put off until then would let it take the Lease.
+        # A controller is slow to make. A signal that was deferred meanwhile would let it take the Lease.
         replica = Controller(options)
         with interruptions_deferred() as sleep, replica as running:
             while running.is_healthy:

@@ -15,14 +15,14 @@ from copilot.limits.backoff import Backoff
 
 
 def check_stream(paths: Sequence[str]) -> None:
-    """The runner reads a stream again from its start, which only a file allows."""
+    """Refuse a stream that is not a file, since the detached runner must read it again from its start."""
     for path in paths:
         if path == "-" or path.startswith("/dev/") or (os.path.exists(path) and not os.path.isfile(path)):
             raise ValueError("--detach cannot go with a stream from stdin or a pipe: leave out --stream")
 
 
 def hand_over(folder: RunFolder, held: ExitStack, run_arguments: Sequence[str] = ()) -> Exit:
-    """`held` has the folder's lock, for which the runner waits. `run_arguments` give the runner a stream."""
+    """Start a runner and release the folder's lock, which `held` has. `run_arguments` give it a stream."""
     runner, log = folder.settings.detached_runner(folder.spec), folder.home / RUNNER_LOG
     command = [sys.executable, "-P", "-m", "arraynode", "runner", "--", str(folder.home), *run_arguments]
     log.touch()
@@ -32,7 +32,7 @@ def hand_over(folder: RunFolder, held: ExitStack, run_arguments: Sequence[str] =
     deadline, pauses = time.monotonic() + runner.start_seconds, Backoff(first=0.05, longest=1)
     while True:
         time.sleep(pauses.next())
-        # The runner is asked first, so that one that finishes the map in between is not taken for lost.
+        # The runner is asked first, so that it is not taken for lost if it finishes the map in between.
         why = runner.why_not_started()
         if folder.has_runner() or folder.status.done:
             break

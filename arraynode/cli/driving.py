@@ -66,7 +66,7 @@ def run_in_folder(
     names_folder: bool = False,
     detached_as: Sequence[str] = (),
 ) -> Exit:
-    """With `detached_as`, the arguments of this `run`, the map goes on under a detached runner."""
+    """Set up the folder and run its map. Given `detached_as`, this `run`'s arguments, detach the runner."""
     earlier = earlier_description(path)
     with ExitStack() as held:
         try:
@@ -94,7 +94,7 @@ def run_in_folder(
 
 
 def run_detached(path: Path, flags: RunFlags | None) -> Exit:
-    """Unlike `resume`, this keeps a suspension, and waits for the runner before it to let go."""
+    """Be the detached runner. Unlike `resume`, keep a suspension, and wait for the folder's lock."""
     interrupt_on_signals()
     folder = RunFolder.open(path)
     say(f"{time.strftime('%Y-%m-%d %H:%M:%S')}: the runner is process {os.getpid()} on {os.uname().nodename}")
@@ -248,7 +248,7 @@ def _show_until_done(place: Place, rows: Rows | None = None) -> Exit:
 
 @contextmanager
 def _warnings_said() -> Iterator[None]:
-    """The engine's warnings name users' files, so they go the way of all other text for a terminal."""
+    """Print the engine's warnings with `say`, like all other text for a terminal: they name users' files."""
     handler, logger = logging.Handler(logging.WARNING), logging.getLogger("arraynode")
     handler.emit = lambda record: say(handler.format(record))  # type: ignore[method-assign]
     logger.addHandler(handler)

@@ -102,7 +102,7 @@ def _plan(
 
 
 def _check_program(task: "FlyteMap") -> None:
-    """Refuse once what would fail every item for good."""
+    """Refuse a task whose program is not on this machine, since every item would fail for good."""
     import shutil
 
     from arraynode.flyte.translation import fixed_paths

@@ -34,9 +34,9 @@ Row = dict[str, Any]
 def bring_up_to_date(
     folder: RunFolder, spec: ArraySpec, settings: RunSettings, items: Items
 ) -> Iterator[Row] | None:
-    """For a folder that is taken. If nothing is new or stale, the map stays as it is.
+    """Start a new generation in a folder that is taken, if anything is new or stale.
 
-    Returns the rows of a stream, from its start.
+    If the items are a stream, return its rows from the start.
     """
     refresh, settings = _request(folder, spec, settings)
     rows = items.rows() if spec.open and not spec.upstreams else None
@@ -62,7 +62,7 @@ def _renew(folder: RunFolder, refresh: Refresh, settings: RunSettings, items: It
 
 
 def _compared(folder: RunFolder, rows: Iterator[Row]) -> tuple[Iterator[Row], bool]:
-    """Read a stream as far as the folder has it. Returns it from its start, and whether it differs."""
+    """Compare a stream with the folder's rows. Return the stream from its start, and whether it differs."""
     status, task = folder.status, folder.task
     if not status.size:
         return rows, status.source == "sealed"
@@ -77,7 +77,7 @@ def _compared(folder: RunFolder, rows: Iterator[Row]) -> tuple[Iterator[Row], bo
 
 
 def would_run(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> Iterator[str] | None:
-    """The commands that a repeated `run` would start. None if the folder holds no run of this task."""
+    """Return the commands that a repeated `run` would start, or None if the folder lacks this task."""
     try:
         folder = RunFolder.open(path)
     except ValueError:

@@ -15,7 +15,7 @@ def interrupt_on_signals() -> None:
 
 @contextmanager
 def interruptions_deferred() -> Iterator[Callable[[float], None]]:
-    """Raise KeyboardInterrupt only from the `sleep` that is given or at the end, never while tasks end."""
+    """Yield a `sleep`. KeyboardInterrupt is raised only from it or at the end, never while tasks end."""
     asked = False
 
     def note(_number: int, _frame: FrameType | None) -> None:
@@ -59,5 +59,5 @@ class HeldEnd:
 def _handle(handler: Callable[[int, FrameType | None], None]) -> None:
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup ignores SIGHUP, and that must stay.
         signal.signal(signal.SIGHUP, handler)

@@ -1,4 +1,4 @@
-"""How the values of flags are spelled. `flag` is the name that a refusal gives."""
+"""Parsers for the values of flags. In each, `flag` is the name that a refusal gives."""
 
 import json
 import re
@@ -25,7 +25,7 @@ def pairs(flag: str, texts: Sequence[str], separator: str = "=", what: str = "VA
 
 
 def once(flag: str, values: Sequence[Any]) -> Any:
-    """For a flag whose earlier value would otherwise be dropped."""
+    """Return a flag's one value, if any. A repeat is refused, since click would drop the earlier value."""
     if len(values) > 1:
         raise ValueError(f"{flag} can be given only once")
     return values[0] if values else None
@@ -38,7 +38,7 @@ def character(flag: str, texts: Sequence[str]) -> str:
 
 
 def time_limit(flag: str, text: str) -> float | None:
-    """Seconds, or None for no limit."""
+    """Return the seconds, or None for no limit."""
     from copilot.formats.values import parse_duration
 
     if text.strip().lower() == "off":
@@ -62,7 +62,7 @@ def batch(flag: str, text: str) -> int | str:
 
 
 def tolerations(flag: str, texts: Sequence[str]) -> tuple[dict[str, str], ...]:
-    """The tolerations of taints that are spelled as for `kubectl taint`."""
+    """Return the tolerations for taints that are spelled as for `kubectl taint`."""
     found = []
     for text in texts:
         if not (taint := _TAINT.fullmatch(text)):
@@ -81,7 +81,7 @@ def tolerations(flag: str, texts: Sequence[str]) -> tuple[dict[str, str], ...]:
 
 
 def task_type(flag: str, text: str) -> tuple[str, int]:
-    """The type and its version."""
+    """Return the task type and its version."""
     if not (match := _TASK_TYPE.fullmatch(text)):
         raise ValueError(f"{flag} takes TYPE[:VERSION], such as sensor:1, not {text!r:.60}")
     return match[1], int(match[2] or 0)
@@ -98,7 +98,7 @@ def json_object(flag: str, text: str) -> dict[str, Any]:
 
 
 def exit_codes(flag: str, text: str) -> tuple[int, ...]:
-    """With no text there are none, which lets a retry lift the rule."""
+    """Return the exit codes. An empty text gives none, which lets a retry lift the rule."""
     with suppress(ValueError):
         runs = parse_ranges(flag, text) if text.strip() else ()
         if all(1 <= run[0] <= run[-1] <= 255 for run in runs):
