@@ -10,7 +10,7 @@ _CREDENTIALS = re.compile(r"(?<=://)(?:[^/]*|[^/]*:.*)@|\?.*=.*", re.DOTALL)
 
 
 class Allowlist:
-    """Raises ValueError if a prefix is not the plain URL of remote storage."""
+    """The prefixes that maps may use. Raises ValueError if any is not a plain URL of remote storage."""
 
     def __init__(self, prefixes: Iterable[str]) -> None:
         self._prefixes = [_segments(prefix) for prefix in prefixes]
@@ -24,7 +24,7 @@ class Allowlist:
 
 
 def _segments(url: str) -> list[str]:
-    """The scheme, then each name. A URL that a file system could read in another way is refused."""
+    """Split a URL into its scheme and names. A URL that a file system could read differently is refused."""
     match = _URL.fullmatch(url)
     if not match or match[1] in _LOCAL_SCHEMES:
         raise _refusal(url, "the controller uses only remote URLs, such as s3://BUCKET/PATH")

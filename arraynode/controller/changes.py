@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 class ChangeListener:
-    """Turns a watch's lists into changes, so that what was deleted while it was down is noticed too."""
+    """Turns a watch's lists into changes, so that a deletion while the watch was down is noticed too."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""One replica of the controller. It campaigns for the Lease, and has a `Leader` only while it holds that."""
+"""One replica of the controller. It campaigns for the Lease, and has a `Leader` only while it leads."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ _CLOSE_SECONDS = 60.0
 
 
 class Controller:
-    """Works in the background for the length of a `with` block. Raises ValueError for a bad kubeconfig."""
+    """A replica, which works in the background inside a `with` block. A bad kubeconfig raises ValueError."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -66,7 +66,7 @@ class Controller:
 
     @property
     def is_ready(self) -> bool:
-        """A replica that stands by is ready too, or a rolling update would never end."""
+        """Whether the replica is ready. A standby is ready too, or a rolling update would never end."""
         leader = self._leader
         return self.is_healthy and self._election.is_reachable and (leader is None or leader.is_watching)
 

@@ -53,12 +53,14 @@ def crds() -> list[Schema]:
     )
     maps["spec"]["names"]["shortNames"] = ["an"]
     maps["spec"]["versions"][0]["selectableFields"] = [{"jsonPath": ".status.phase"}]
-    # A copy in which no part appears twice, so that a caller may change it and YAML needs no anchors.
+    # In this copy no part is shared, so a caller may change it and its YAML needs no anchors.
     return list(json.loads(json.dumps([maps, pools])))
 
 
 def _fixed(name: str, schema: Schema) -> Schema:
-    """The rule sits on the spec: one on the field would not run when the field is added or removed."""
+    """Return the rule that forbids a change of the field. The rule sits on the spec, since a rule on the
+    field would not run when the field is added or removed.
+    """
     # CEL's type checker does not know a field whose values have no type, so `dyn` leaves it to run time.
     is_open = UNTYPED in schema.get("additionalProperties", {})
     new, old = (f"dyn({spec}).{name}" if is_open else f"{spec}.{name}" for spec in ("self", "oldSelf"))
@@ -70,7 +72,7 @@ def _fixed(name: str, schema: Schema) -> Schema:
 
 
 def _status_schema(cls: type) -> Schema:
-    """Without defaults, for the API server would add them to what the controller wrote."""
+    """Return a status's schema without defaults, which the API server would add to what we wrote."""
 
     def without_defaults(schema: Schema) -> Schema:
         return {

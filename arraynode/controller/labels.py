@@ -7,7 +7,8 @@ from arraynode.kube.client import Object
 
 NAME_LABEL = f"{GROUP}/name"
 _MAX_VALUE_LENGTH = 63
-# Services select pods by these, deployment tools claim or prune what has them, or they are our own.
+# These labels are not passed on: Services select pods by them, deployment tools claim or prune what has them,
+# or they are our own.
 _WITHHELD = re.compile(
     r"app|interruptible|app\.kubernetes\.io/(name|instance|managed-by)"
     r"|(.*\.)?(arraynode\.dev|argoproj\.io|fluxcd\.io|helm\.sh|k14s\.io|applyset\.kubernetes\.io)/.*"

@@ -81,7 +81,7 @@ class Leader(Hooks):
         return all(each.is_open for each in self._listeners)
 
     def close(self) -> None:
-        """Stop the loop before all else. Pods run on, for the next leader to adopt."""
+        """Stop the loop first, and then all else. Pods run on, for the next leader to adopt."""
         # A worker that outlasts this wait has one request out, which its resourceVersion makes harmless.
         self._loop.close(timeout_seconds=1)
         for each in filter(None, (self._pods, self._agents, *self._watches)):
@@ -98,7 +98,7 @@ class Leader(Hooks):
         return self._agents
 
     def around_turn(self, uid: str, turn: Callable[[], float | None]) -> float | None:
-        """Pools take their turns on the loop's workers too, with their keys in place of a uid."""
+        """Take the turn of a map, or of a pool, whose key then stands in place of the uid."""
         if not self._may_act():
             return self.gather_seconds
         with self._metrics.seconds.time(), self._metrics.conflicts.count_exceptions(Conflict):

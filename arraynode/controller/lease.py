@@ -24,7 +24,7 @@ LEASE_NAME = "arraynode-controller"
 
 
 def check_name(name: str) -> None:
-    """A controller's Lease and its Service share the name, and the rule for Services is the stricter."""
+    """Refuse a name that no Service may have, since a controller's Lease and Service share one name."""
     if not re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         raise ValueError(
             f"{name!r:.80} cannot name a controller: use a lower-case letter, then such letters, digits "
@@ -57,7 +57,7 @@ class Election:
         self.is_reachable = False
         """Whether the last try could read the Lease, and write it if it had to."""
         self.term = 0
-        """The term rises whenever this candidate leads after a gap, in which another may have led."""
+        """A count that rises whenever this candidate leads after a gap, in which another may have led."""
         self._client, self._name, self._identity, self._timings = client, name, identity, timings
         self._leases = api_path("coordination.k8s.io/v1", "leases", namespace)
         self._path = f"{self._leases}/{name}"
@@ -141,7 +141,7 @@ class Election:
         self._has_released.set()
 
     def _apply(self, lease: Object, record: Object) -> None:
-        """The resourceVersion that was read lets only one candidate through."""
+        """Write the Lease. The resourceVersion that was read lets only one candidate's write through."""
         metadata = {key: lease["metadata"][key] for key in ("name", "uid", "resourceVersion")}
         body = {"apiVersion": lease["apiVersion"], "kind": "Lease", "metadata": metadata, "spec": record}
         self._client.apply(self._path, body, FIELD_MANAGER)

@@ -1,6 +1,6 @@
 """A resource's life around its rounds: finalizer, beginning, retry, refusal, stall, deadline, sweep, expiry.
 
-`Lifecycle.take_turn` has the order of all that. The rounds themselves are the loop's, as under any host.
+`Lifecycle.take_turn` puts these in order. The rounds themselves are the loop's, as under any host.
 """
 
 import enum
@@ -60,7 +60,7 @@ class Lifecycle:
         self._sweep = Sweep(stored.resource, preparer.executor_for)
 
     def take_turn(self, make_round: Callable[[], float | None]) -> float | None:
-        """Like `make_round`, this returns the seconds until the next turn, or None if none is needed."""
+        """Take one turn. As `make_round` does, return the seconds until the next, or None if none is due."""
         resource = self._resource
         resource.refresh()
         is_sweeping = resource.is_gone or self._standing is Standing.SWEEPING
@@ -132,7 +132,7 @@ class Lifecycle:
         return Standing.ACTIVE
 
     def _prepare(self, status: Status | None, body: Object) -> ArraySpec | None:
-        """Return the spec for `body`, or None while that takes time. Raises one of the refusals."""
+        """Return the spec for `body`, or None until it is ready. Raises one of `_REFUSALS`."""
         try:
             return self._preparation.advance(body, has_begun=status is not None)
         except _REFUSALS:
@@ -194,11 +194,13 @@ class Lifecycle:
         return None
 
     def _can_abort(self) -> bool:
-        """An abort waits for storage to say how each pod ended, and a deletion does not wait for that."""
+        """Return whether the map can be aborted before it is swept. An abort waits for storage to say how
+        each pod ended, and a deletion must not wait for an outage.
+        """
         if self._standing is Standing.STALLED:
             return False
-        # Agents' jobs have no label to be swept up by. And the abort leaves the final status, so it gets its
-        # chance even if an earlier leader's outage is still shown.
+        # Only an abort finds agents' jobs, which have no label to be swept up by. An abort also leaves the
+        # final status, so it is tried even if an earlier leader's outage is still shown.
         if "agent" in self._resource.spec or self._preparation.is_under_way:
             return True
         return not is_outage(self._resource.status.get("waiting", ""))
@@ -212,7 +214,7 @@ class Lifecycle:
         return None if seconds == math.inf else max(0, seconds)
 
     def _forget(self) -> None:
-        """A finished resource may stay for months, so only its name is kept."""
+        """Drop all but the resource's name from memory, since a finished resource may stay for months."""
         self._preparation, self._stored.spec = Preparation(self._preparer, self._resource), None
         self._resource.forget()
 

@@ -24,7 +24,7 @@ def _rule(group: str, resources: list[str], verbs: list[str]) -> Json:
     return {"apiGroups": [group], "resources": resources, "verbs": verbs}
 
 
-# Server-side apply is a patch.
+# Server-side apply needs the verb `patch`.
 _WORK = [
     _rule(GROUP, ["arraynodes"], ["get", "list", "watch", "patch", "delete"]),
     _rule(GROUP, ["slotpools"], ["get", "list", "watch"]),
@@ -47,8 +47,8 @@ def manifests(
     default_prefix: str | None = None,
     agents: str | None = None,
 ) -> list[Json]:
-    """In the order in which to apply them. The namespace itself is not among them."""
-    # A controller would refuse the same, and start over for ever.
+    """Return the manifests in the order in which to apply them. The namespace itself is not among them."""
+    # These values are checked here, since a controller would refuse them and restart for ever.
     Allowlist([*allow_prefixes, *filter(None, [default_prefix])])
     check_name(name)
     arguments = [word for prefix in allow_prefixes for word in ("--allow-prefix", prefix)]
@@ -60,7 +60,7 @@ def manifests(
     arguments += ["--agents", f"{_AGENTS_FOLDER}/{_AGENTS_FILE}"] if agents else []
     arguments += ["--port", str(PORT)]
     account = _object("v1", "ServiceAccount", name, namespace)
-    # A bare name could be that of one of the cluster's own roles, such as `admin`.
+    # A bare name could clash with one of the cluster's own roles, such as `admin`.
     role = name if name == LEASE_NAME else f"arraynode:controller:{name}"
     # RBAC cannot limit `create` to a name.
     election = [
@@ -99,14 +99,14 @@ def _object(
 
 
 def _users_role(name: str, verbs: list[str], *, joins: list[str]) -> Json:
-    """No user may write a status: the controller trusts the state and the prefix that it finds there."""
+    """Return a role for users. None may write a status, since the controller trusts what it finds there."""
     labels = {f"{_RBAC}/aggregate-to-{each}": "true" for each in joins}
     rules = [_rule(GROUP, ["arraynodes", "slotpools"], verbs)]
     return _object(f"{_RBAC}/v1", "ClusterRole", f"arraynode:{name}", None, labels, rules=rules)
 
 
 def _grant(name: str, rules: list[Json], account: Json, *, within: str | None) -> list[Json]:
-    """A role and its binding, for one namespace or for all. `account` is a service account's metadata."""
+    """Return a role and its binding, for one namespace or all. `account` is a service account's metadata."""
     kind, labels = "Role" if within else "ClusterRole", account["labels"]
     binding = {
         "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": name},
@@ -119,7 +119,7 @@ def _grant(name: str, rules: list[Json], account: Json, *, within: str | None) -
 
 
 def _agents_config(name: str, namespace: str, path: str) -> Json:
-    """Only the agents' section, for the rest of a Helm values file may hold secrets."""
+    """Return a ConfigMap with only the agents' section, since the rest of a Helm file may hold secrets."""
     text = json.dumps({"agent-service": read_settings(path)}, indent=2, default=str)
     return _object("v1", "ConfigMap", name, namespace, data={_AGENTS_FILE: text})
 

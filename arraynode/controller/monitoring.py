@@ -50,7 +50,7 @@ class MapMetrics(Collector):
             self._maps[metadata["uid"]] = seen
             self._phases.labels(seen.namespace, phase).inc()
             for name, count in outcomes.items():
-                # A retry takes counts down.
+                # A retry lowers the counts, and a counter cannot go down.
                 self._items.labels(seen.namespace, name).inc(max(0, count - before.outcomes[name]))
 
     def forget(self, uids: Iterable[str]) -> None:
@@ -77,7 +77,7 @@ class MapMetrics(Collector):
 
 
 class Metrics:
-    """Each controller has a registry of its own, so that one process can hold several controllers."""
+    """A controller's metrics. Each has its own registry, so one process can hold several controllers."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()

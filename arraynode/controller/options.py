@@ -22,15 +22,15 @@ class Options:
     default_prefix: str | None = field(
         default=None, validator=lambda _, __, url: url is None or Allowlist([url])
     )
-    """Under which the results of a map that names no prefix go. It must be allowed like any other."""
+    """The URL under which a map that names no prefix keeps its results. It must be allowed like any other."""
     namespace: str | None = field(default=None, validator=_check_namespace)
-    """The one namespace to serve. None: all."""
+    """The one namespace to serve, or None for all."""
     lease_namespace: str | None = field(default=None, validator=_check_namespace)
-    """None: `namespace`, else the context's or the pod's own."""
+    """The Lease's namespace. With None it is `namespace`, or else the context's or the pod's own."""
     lease_name: str = field(default=LEASE_NAME, validator=lambda _, __, name: check_name(name))
     lease: LeaseTimings = Factory(LeaseTimings)
     identity: str = Factory(lambda: f"{socket.gethostname()}_{secrets.token_hex(4)}")
-    """The Lease's holder. It starts with the pod's name, and a restarted process has a new one."""
+    """This replica's name in the Lease. It starts with the pod's name, and is new after each restart."""
     kubeconfig: str | None = None
     context: str | None = None
     copilot_image: str | None = None
@@ -41,5 +41,5 @@ class Options:
     """The path of the agents file. A resource names a type of task, and never an endpoint."""
     address: str = "127.0.0.1"
     port: int = 0
-    """Of /healthz, /readyz and /metrics. 0: any that is free."""
+    """The port of /healthz, /readyz and /metrics. With 0, any free port is used."""
     workers: int = field(default=8, validator=validators.ge(1))

@@ -1,4 +1,4 @@
-"""From a resource to the spec of its node. This is slow, so it runs off the workers, and can be repeated."""
+"""Turns a resource into the spec of its node. The slow part runs in the background, and can be repeated."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ from copilot.formats.table import ItemTable
 
 @frozen
 class Preparer:
-    """Serves all maps. Its methods raise ValueError for one that cannot run, and OSError as storage does."""
+    """Prepares any map. Its methods raise ValueError if the map cannot run, and OSError as storage does."""
 
     allowlist: Allowlist
     default_prefix: str | None
@@ -39,7 +39,7 @@ class Preparer:
     _lock: threading.Lock = Factory(threading.Lock)
 
     def stage(self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None) -> ItemTable:
-        """For a map that has not begun: check it, take its prefix and write its items there."""
+        """Check a map that has not begun, take its prefix and write its items there."""
         place = self._allowed_prefix(resource, document, link)
         if link:
             spec, items = chained_spec(resource, document, link), None
@@ -60,7 +60,7 @@ class Preparer:
         return table
 
     def adopt(self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None) -> ItemTable:
-        """For a map that has begun. Its items file may be gone by now."""
+        """Return the stored item table of a map that has begun, since its items file may be gone by now."""
         place = self._allowed_prefix(resource, document, link)
         storage.note_login_has_worked(place)
         owner.check_owner(place, resource.uid)
@@ -69,7 +69,7 @@ class Preparer:
     def spec(
         self, resource: Resource, document: MapDocumentSpec, link: UpstreamLink | None, table: ItemTable
     ) -> ArraySpec:
-        """No I/O, so a worker calls it whenever the resource is edited."""
+        """Build the map's spec. This does no I/O, so a worker calls it whenever the resource is edited."""
         self._allowed_prefix(resource, document, link)
         if link:
             spec = chained_spec(resource, document, link, table.inputs)
@@ -94,7 +94,7 @@ class Preparer:
 
 
 class Preparation:
-    """How far one map is prepared."""
+    """The progress of one map's preparation."""
 
     def __init__(self, preparer: Preparer, resource: Resource) -> None:
         self.spec: ArraySpec | None = None
@@ -108,7 +108,7 @@ class Preparation:
         return self._table is not None and self.spec is None
 
     def advance(self, body: Object, *, has_begun: bool) -> ArraySpec | None:
-        """None while the items are being staged or found. The end of that wakes the map."""
+        """Return the spec, or None until the items are staged or found, which wakes the map."""
         preparer, resource, status = self._preparer, self._resource, body["status"]
         if self._made_from == (made_from := (resource.generation, status.get("task"))):
             return self.spec

@@ -24,7 +24,7 @@ LONG_WAIT_SECONDS = 60
 
 
 def report(status: Status | None, waiting: str, before: Object, generation: int, now: str) -> Object:
-    """`status` is None while the items are being read. `before` is the status that the resource has."""
+    """Return the status to show in place of `before`. `status` is None while the items are being read."""
     shown = _summary(status) if status else MapDocumentStatus()
     shown = evolve(shown, waiting=storable(shown.waiting or waiting), observed_generation=generation)
     phase = status.phase if status else MapPhase.PENDING
@@ -85,7 +85,9 @@ def _running(index: int, attempt: int, since_ms: int) -> RunningAttempt:
 
 
 def _waiting(shown: MapDocumentStatus, before: Object, generation: int, now: str) -> Object:
-    """The condition is Unknown until the wait is long, so that any leader can read when the wait began."""
+    """Return the Waiting condition. The condition is Unknown until the wait is long, so that any leader can
+    read when the wait began.
+    """
     reason = reason_of(shown.waiting)
     if reason in ("", "Suspended"):
         return _condition("Waiting", False, reason or shown.phase, "", before, generation, now)

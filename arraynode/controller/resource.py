@@ -25,13 +25,15 @@ _DELETES_AT_ONCE = 50
 
 
 def pool_of(array_node: Object) -> str | None:
-    """The key of the pool that the resource names."""
+    """Return the key of the pool that the resource names, if any."""
     name = array_node.get("spec", {}).get("pool")
     return f"{array_node['metadata']['namespace']}/{name}" if name else None
 
 
 class Resource:
-    """The watch calls `note_version`, and one worker at a time the rest. A stale write raises Conflict."""
+    """Our copy of one resource. The watch calls `note_version`, and one worker at a time calls the other
+    methods. A stale write raises Conflict.
+    """
 
     def __init__(self, client: Client, listed: Object) -> None:
         metadata, self.pool = listed["metadata"], pool_of(listed)
@@ -42,7 +44,7 @@ class Resource:
         self.body: Object = {}
         """What our last read or write returned. It is empty if the next turn has to read."""
         self.state = cache(partial(read_state, self.body))
-        """Returns the engine's status in `body`, which is decoded only once."""
+        """A function that returns the engine's status in `body`, and decodes it only once."""
         self.is_gone = False
         self._client = client
         self._path = api_path(API_VERSION, "arraynodes", self.namespace, self.name)
@@ -94,7 +96,7 @@ class Resource:
         return self._client.get(api_path(API_VERSION, "arraynodes", self.namespace, name))
 
     def delete(self) -> None:
-        """Raises Conflict if the resource was edited since our last read, as by a retry."""
+        """Delete the resource. Raises Conflict if it was edited since our last read, as by a retry."""
         options = {"preconditions": self._guard()}
         self._write(lambda: self._client.request("DELETE", self._path, options))
 
@@ -129,7 +131,7 @@ class Resource:
         return not all(is_abandoned(pod, time.time(), lost_timeout_seconds) for pod in found)
 
     def post_event(self, kind: Literal["Normal", "Warning"], reason: str, message: str) -> None:
-        """An Event is only a courtesy, so a failure to post it is only logged."""
+        """Post an Event. An Event is only a courtesy, so a failure to post it is only logged."""
         message, now = storable(message), timestamp()
         log.info("%s: %s: %r", self, reason, message)
         event = {
@@ -161,7 +163,9 @@ class Resource:
         return owners != [FIELD_MANAGER]
 
     def _guard(self) -> Object:
-        """The version makes a write compare-and-swap. The uid keeps an apply from creating the resource."""
+        """Return a write's preconditions. The version makes the write a compare-and-swap, and the uid keeps
+        an apply from creating the resource.
+        """
         return {"uid": self.uid, "resourceVersion": self.body["metadata"]["resourceVersion"]}
 
     def _apply(self, subresource: str, metadata: Object, fields: Object) -> None:

@@ -1,4 +1,4 @@
-"""What a resource's spec asks of its map, and what its status must remember of that. No I/O or clock."""
+"""What a resource's spec asks of its map, and what its status must remember. It has no I/O or clock."""
 
 import math
 from datetime import datetime
@@ -30,7 +30,7 @@ def generation_fields(resource: Object) -> Object:
 
 
 def remembered(resource: Object, default_prefix: str | None) -> Object:
-    """Return the status fields that each write carries on."""
+    """Return the status fields that each write carries over from the previous status."""
     fields, status = beginning(resource, default_prefix), resource.get("status")
     if not status:
         return fields
@@ -59,7 +59,7 @@ def never_began(status: Status) -> bool:
 
 
 def seconds_to_deadline(resource: Object, now: float) -> float:
-    """A suspended map has no deadline, and gets its whole time again when it is resumed."""
+    """Return the seconds left. A suspended map has no deadline, and gets its whole time again on resuming."""
     spec, status = resource["spec"], resource.get("status") or {}
     if spec.get("suspend") or status.get("phase") not in ("Pending", "Running"):
         return math.inf

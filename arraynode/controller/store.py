@@ -21,7 +21,7 @@ class StoredMap:
     _default_prefix: str | None
     _metrics: Metrics
     spec: ArraySpec | None = None
-    """The resource's `Lifecycle` sets this for as long as the map may have rounds."""
+    """The map's spec, which the resource's `Lifecycle` sets for as long as the map may have rounds."""
     pool_waiting: str = ""
     """Why the map's pool gives it no slot. The resource shows this beside the status."""
 
@@ -62,7 +62,7 @@ class StoredMap:
 
 
 class ResourceStore:
-    """Only the loop uses this store, so a write always follows the read that it replaces."""
+    """The loop's store. Only the loop uses it, so a write always follows the read that it replaces."""
 
     def __init__(self) -> None:
         self.maps: dict[str, StoredMap] = {}

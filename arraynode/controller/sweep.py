@@ -25,11 +25,11 @@ class Sweep:
         self._stopping: Future[ArraySpec | None] | None = None
 
     def reset(self) -> None:
-        """The map has rounds again, so a later sweep must look for its remote jobs afresh."""
+        """Forget the last sweep once the map has rounds again, so that the next looks for jobs afresh."""
         self._stopping = None
 
     def remove_jobs(self, spec: ArraySpec | None) -> bool:
-        """Returns whether any job is left to wait for. Pods are found without a spec or storage."""
+        """Remove the map's jobs, and return whether any is left. Pods are found without a spec or storage."""
         seconds = spec.lost_timeout_seconds if spec else SYSTEM_TIMEOUT_SECONDS
         return self._release_jobs(spec) or self._end_remote_jobs() or self._resource.delete_pods(seconds)
 
@@ -42,7 +42,9 @@ class Sweep:
         return bool(executor.observe(spec).jobs)
 
     def _end_remote_jobs(self) -> bool:
-        """The executor may never have heard of a stalled map's jobs on agents."""
+        """Stop a stalled map's jobs on agents, of which the executor may never have heard. Return whether any
+        job is left.
+        """
         resource = self._resource
         if not (holds(resource.status, "Stalled") and "agent" in resource.spec):
             return False

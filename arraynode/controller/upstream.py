@@ -20,7 +20,7 @@ from copilot.formats.types import ValueType
 
 
 def find_upstream(resource: Resource, name: str) -> UpstreamLink | None:
-    """None until a map of that name has its items. Raises ValueError if it will have none to give."""
+    """Return a link to the named map, or None until it has items. Raises ValueError if it will give none."""
     found = resource.neighbour(name)
     if found is None or "deletionTimestamp" in found["metadata"]:
         return None
@@ -53,7 +53,9 @@ def chained_spec(
     link: UpstreamLink,
     staged: Mapping[str, ValueType] | None = None,
 ) -> ArraySpec:
-    """`staged` has the inputs of a map that has begun, whose command may have changed since. No I/O."""
+    """Build a chained map's spec, with no I/O. `staged` has the inputs of a map that has begun, whose command
+    may have changed since.
+    """
     wanted = (
         wanted_by(doc.command or (), doc.constants)
         if staged is None
@@ -70,7 +72,7 @@ def chained_spec(
 
 
 def _reader(resource: Resource, name: str, link: UpstreamLink) -> Callable[[], SavedMap]:
-    """Reads the upstream's resource, and once that is gone, the final status under its prefix."""
+    """Return a function that reads the upstream's resource or, once that is gone, its final status."""
     # Reading results needs no command or inputs, since the upstream's status has its claim to the prefix.
     task = Task(command=[name], outputs=link.outputs)
     spec = ArraySpec(name=name, uid=link.uid, size=link.total, task=task, output_prefix=link.output_prefix)
