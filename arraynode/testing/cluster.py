@@ -21,7 +21,7 @@ _NEVER_CREATED = JobState(Stage.ENDED, outcomes={})
 
 
 class SimulatedCluster(Backend):
-    """`begin(spec, attempt)` gives each attempt's fate."""
+    """A backend of simulated pods. `begin(spec, attempt)` gives each attempt's fate."""
 
     poll_seconds = math.inf
     calls_at_once = 8
@@ -32,12 +32,12 @@ class SimulatedCluster(Backend):
         self.quota: int | None = None
         self.traits = Traits(clock=lambda: self.now)
         self.specs: dict[str, ArraySpec] = {}
-        """By map id: the latest spec that a node has shown."""
+        """The latest spec that a node has shown, by map id."""
         self.pods: dict[str, Pod] = {}
         self.held: dict[str, Submission] = {}
         """The jobs that the quota, or the lack of their function, keeps from being created."""
         self.released: set[str] = set()
-        """The pods that their map has let go of. One that was abandoned then commits all the same."""
+        """The pods that their maps have let go of. An abandoned pod among them still commits."""
         self._without_pod: dict[str, JobState] = {}
         self._begin, self._run, self._trace = begin, run, trace
         self._functions = LiveFunctions()
@@ -74,7 +74,7 @@ class SimulatedCluster(Backend):
             elif pod and pod.state.lost and job.name in self.released:
                 pod.commit_late()
                 self.delete(job.name)
-                self._without_pod[job.name] = pod.state  # A lost node says nothing of a deletion either.
+                self._without_pod[job.name] = pod.state  # A lost node does not confirm a deletion.
 
     def remove(self, jobs: Sequence[Submission]) -> None:
         for job in jobs:
@@ -83,7 +83,7 @@ class SimulatedCluster(Backend):
                 self.delete(job.name)
 
     def create(self, job: Submission, trace: Trace) -> None:
-        """As on a real cluster, a name that is in use gets no second pod."""
+        """Create the job's pod. As on a real cluster, a name that is in use gets no second pod."""
         if job.name in self.pods:
             return
         self.held.pop(job.name, None)
@@ -120,7 +120,7 @@ class SimulatedCluster(Backend):
         self.held.clear()
 
     def pods_of(self, uid: str | None) -> Iterator[tuple[str, Pod, ArraySpec]]:
-        """The pods of one map, or of all, each with its name and its map."""
+        """Yield the pods of one map, or of all, each with its name and its map's spec."""
         for name, pod in list(self.pods.items()):
             if uid in (None, (spec := self.specs[_owner_of(name)]).uid):
                 yield name, pod, spec

@@ -17,7 +17,7 @@ from arraynode.sinks import AlreadyExists, AlreadyTerminal, Event, Sink
 
 
 def expect(actual: object, expected: object) -> None:
-    # Not `assert`: pytest explains that only in test modules, and `python -O` drops it.
+    # `assert` is avoided, because pytest explains it only in test modules, and `python -O` drops it.
     if actual != expected:
         raise AssertionError(f"expected {expected!r}, got {actual!r}")
 
@@ -43,7 +43,7 @@ class ExecutorContract(ABC):
 
     @abstractmethod
     def spec(self, fates: Sequence[str]) -> ArraySpec:
-        """A new map, with its items staged. Item i does `fates[i]`: `succeed`, `fail` or `hang`."""
+        """Return a new map with its items staged. Item i does `fates[i]`: `succeed`, `fail` or `hang`."""
 
     @abstractmethod
     def wait(self) -> None:
@@ -55,7 +55,7 @@ class ExecutorContract(ABC):
 
     @abstractmethod
     def runs(self, spec: ArraySpec) -> list[int]:
-        """The index of every attempt that really began, as told by something other than the executor."""
+        """Return the index of every attempt that really began, without asking the executor."""
 
     def test_a_job_is_listed_from_its_launch_until_its_release(self) -> None:
         spec, job = self._ready("succeed"), _job(0)
@@ -154,7 +154,7 @@ class ExecutorContract(ABC):
         expect((status.phase, sorted(self.runs(spec))), (MapPhase.SUCCEEDED, [0, 1, 1, 2]))
 
     def clock(self) -> float:
-        """The clock that the executor's reports are on."""
+        """Return the time on the clock that the executor's reports use."""
         return time.time()
 
     def _until(self, holds: Callable[[], object]) -> None:
@@ -189,7 +189,7 @@ class SinkContract(ABC):
 
     @abstractmethod
     def held(self, uid: str, generation: int, index: int) -> tuple[MapPhase, Subtask]:
-        """What the sink holds of a map's phase and of one of its subtasks."""
+        """Return what the sink holds of a map's phase and of one of its subtasks."""
 
     def test_a_later_event_replaces_what_it_names_and_keeps_the_rest(self) -> None:
         retrying, other = Subtask(0, SubtaskPhase.RETRYING, 0, "evicted"), Subtask(1, SubtaskPhase.RUNNING, 0)

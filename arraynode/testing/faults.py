@@ -76,14 +76,14 @@ class FaultyStore:
         self._faults = faults
 
     def read(self, *, fresh: bool = False) -> tuple[int, dict[str, Any]]:
-        """A token for `save`, and a status that was saved at some time: the latest, if `fresh`."""
+        """Return a token for `save`, and a status that was saved at some time: the latest, if `fresh`."""
         token = len(self._history) - 1
         if not fresh and self._faults.strikes(Fault.STALE_READ):
             token = self._faults.random.randint(0, token)
         return token, json.loads(self._history[token])
 
     def save(self, token: int, saved: dict[str, Any]) -> None:
-        """Raises ConnectionError if the token is stale, or if the save is, or seems, lost."""
+        """Save a status. Raises ConnectionError if the token is stale, or if the save is or seems lost."""
         if token != len(self._history) - 1:
             raise ConnectionError("the status changed since it was read")
         text = json.dumps(saved)

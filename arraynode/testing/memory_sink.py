@@ -43,7 +43,9 @@ class Reported:
 
 
 class MemorySink:
-    """`phase`, `version` and `subtask` speak of the map and generation last heard of. `of` gives any."""
+    """A sink whose `phase`, `version` and `subtask` are those of the last event's map and generation. `of`
+    gives any other.
+    """
 
     def __init__(self) -> None:
         self._reported: dict[tuple[str, int], Reported] = {}

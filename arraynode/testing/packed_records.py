@@ -16,12 +16,12 @@ _shared_error_record = cache(error_record)
 
 
 class PackedRecords(MapRecords):
-    """Pods write here with `finish`, and the job table reads and writes as it does under a prefix."""
+    """Records in memory. Pods write with `finish`, and the job table uses them as it does a prefix."""
 
     def __init__(self, spec: ArraySpec) -> None:
         super().__init__(spec)
         self._committed = array("i")
-        # By attempt number, then index: a tuple for each failure would slow every garbage collection.
+        # Errors are kept by attempt number, then index, since a tuple for each would slow garbage collection.
         self._errors: defaultdict[int, dict[int, Record | None]] = defaultdict(dict)
 
     def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:

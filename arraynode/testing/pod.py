@@ -32,13 +32,13 @@ Trace = Callable[[str, Attempt], None]
 
 @define(eq=False)
 class Pod:
-    """Starts after a second. Then it runs one attempt in a second, or a whole batch in two."""
+    """A pod that starts after a second, and then runs one attempt in a second, or a whole batch in two."""
 
     job: Job
     begin: Callable[[Attempt], str]
-    """Called once for each attempt that the pod takes up. Returns the attempt's fate."""
+    """A function that gives an attempt's fate. It is called once for each attempt that the pod takes up."""
     finish: Callable[[Attempt, Outcome], Outcome]
-    """Records an attempt that ran to its end with this outcome, and returns how it really ended."""
+    """A function that records an attempt that ran to its end, and returns how the attempt really ended."""
     trace: Trace
     created_at: float
 
@@ -61,7 +61,7 @@ class Pod:
             self.next_at = self.created_at + START_SECONDS
 
     def kill(self, at: float, outcome: Outcome) -> None:
-        """From now on the pod commits nothing, and at `at` it ends. A lost pod hears nothing of this."""
+        """Make the pod commit nothing more, and end at the time `at`. A lost pod is not affected."""
         if self.is_alive and not self.state.lost and (self._dying_of is None or at < self.next_at):
             self._dying_of, self.next_at = outcome, at
 
@@ -116,7 +116,7 @@ class Pod:
         self._run(outcomes)
 
     def _die(self, outcome: Outcome) -> None:
-        """The attempt that ran leaves no record, so the job table has to write one."""
+        """End the pod. The attempt that ran leaves no record, so the job table has to write one."""
         self.trace(outcome.verdict.value, self.attempt)
         ending, state = Ending(outcome.verdict, outcome.cause), self.state
         self._end(

@@ -23,7 +23,7 @@ from arraynode.testing.tasks import RunTask
 
 
 class SimulatedPods:
-    """Runs any number of maps, for any thread.
+    """An executor of simulated pods, which runs any number of maps and may be called from any thread.
 
     `outcome(index, attempt)`, or `outcome(spec, index, attempt)`, gives each attempt's fate:
 
@@ -67,11 +67,11 @@ class SimulatedPods:
         self._outcome: Callable[..., str] = outcome
         self._outcome_takes_spec = _needs_three_arguments(outcome)
         self._mistake: Exception | None = None
-        # The properties do without the lock, so that a test can read them while `run` waits for it.
+        # The properties take no lock, so that a test can read them while `run` waits for the test.
         self._lock = threading.RLock()
         self._cluster = SimulatedCluster(self._begin, run, trace)
         self._start_table(self._cluster)
-        # Packed: ten million tuples would take a gigabyte.
+        # Launches are packed, since ten million tuples would take a gigabyte.
         self._launched = array("I")
         self._launch_order: list[tuple[int, str]] = []
         """Each place in `_launched` where another map's launches begin, and the uid of that map."""
@@ -104,11 +104,11 @@ class SimulatedPods:
 
     @property
     def launched(self) -> list[Attempt]:
-        """Each (index, attempt) that was really created. In a batch, each whose turn came."""
+        """Each (index, attempt) that was really created. In a batch, each counts once its turn comes."""
         return _unpacked(self._launched[:])
 
     def launched_of(self, uid: str) -> list[Attempt]:
-        """Those of `launched` that belong to one map."""
+        """Return the attempts in `launched` that belong to one map."""
         packed, order = self._launched[:], self._launch_order.copy()
         ends = [start for start, _ in order[1:]] + [len(packed)]
         parts = (packed[start:end] for (start, owner), end in zip(order, ends, strict=False) if owner == uid)
@@ -120,12 +120,12 @@ class SimulatedPods:
         return {pod.attempt for pod in self._alive(None)}
 
     def live_of(self, uid: str) -> set[Attempt]:
-        """Those of `live` that belong to one map."""
+        """Return the attempts in `live` that belong to one map."""
         return {pod.attempt for pod in self._alive(uid)}
 
     @property
     def on_spot(self) -> set[Attempt]:
-        """Those of `live` that may be on a spot node."""
+        """The attempts in `live` that may be on a spot node."""
         return {pod.attempt for pod in self._alive(None) if pod.job.spot}
 
     def evict(self, index: int, *, uid: str | None = None) -> None:
@@ -143,7 +143,7 @@ class SimulatedPods:
                     self._cluster.delete(name)
 
     def lose_node(self, index: int, *, uid: str | None = None) -> None:
-        """The pod that is at this subtask is abandoned in time. Once released, it commits all the same."""
+        """Lose the node of this subtask's pod. The pod is abandoned in time, but commits once released."""
         with self._changing():
             for _, pod, spec in self._pods_at(index, uid):
                 pod.lose(self.clock(), abandoned_at=self.clock() + spec.lost_timeout_seconds)
@@ -191,7 +191,7 @@ class SimulatedPods:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """For what a test does to the cluster. A host knows of the changes that it makes itself."""
+        """Hold the lock while a test changes the cluster, and then wake the hosts to see the change."""
         with self._lock:
             yield
         self._wake_hosts()
@@ -244,7 +244,7 @@ class SimulatedPods:
             if fate not in FATES:
                 raise ValueError(f"outcome{tuple(attempt)} is {fate!r}, not one of {', '.join(FATES)}")
         except Exception as error:
-            # A node would take this for a failed launch and try again for ever, so `tick` raises it.
+            # A node would take the error for a failed launch and retry for ever, so `tick` raises it instead.
             self._mistake = error
             return "hang"
         return fate

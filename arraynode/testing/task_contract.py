@@ -36,7 +36,7 @@ class TaskContract(ABC):
 
     @abstractmethod
     def place(self, spec: ArraySpec) -> ArraySpec:
-        """The spec with its `output_prefix`, a bare name, moved to a real place, and all else it needs."""
+        """Return the spec with a real `output_prefix` for its bare name, and all else that it needs."""
 
     @abstractmethod
     def restart(self) -> None:
@@ -44,7 +44,7 @@ class TaskContract(ABC):
 
     @abstractmethod
     def leftovers(self) -> Sized:
-        """The test's tasks or pods that still exist, as told by something other than the executor."""
+        """Return the test's tasks or pods that still exist, without asking the executor."""
 
     def test_typed_values_and_files_make_the_round_trip(self) -> None:
         script = "".join(f'cp "$ARRAYNODE_INPUTS/{name}" "$ARRAYNODE_OUTPUTS"; ' for name in _VALUES)

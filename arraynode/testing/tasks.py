@@ -35,7 +35,7 @@ _ROWS_KEPT = 8192
 
 
 class _SetupFailed(Exception):
-    """The text is the cause with which the map fails."""
+    """A function's setup failed. The message is the cause with which the map fails."""
 
 
 class LiveFunctions:
@@ -74,7 +74,7 @@ class TaskRecords:
     __del__ = close
 
     def finish(self, attempt: Attempt, outcome: Outcome) -> Outcome:
-        """An attempt that is fated to commit runs the task, which may fail after all."""
+        """Record an attempt. If it is fated to commit, first run the task, which may fail after all."""
         if outcome is not COMMITTED:
             return self._save(attempt, error_record(outcome))
         with ExitStack() as stack:
@@ -112,7 +112,7 @@ class TaskRecords:
         if index not in self._rows:
             with blame(failures.of_table):
                 rows = ItemTable(self._prefix).run_of_rows(index, index + _ROWS_AT_ONCE)
-            # Pods take turns, each at its own place in the table, so the rows of the others stay.
+            # Pods take turns at different places in the table, so other pods' rows are kept up to a limit.
             if len(self._rows) > _ROWS_KEPT:
                 self._rows.clear()
             self._rows.update(enumerate(rows, index))
