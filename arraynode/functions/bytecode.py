@@ -13,12 +13,12 @@ from arraynode.functions.worker.imports import code_digest
 Chain = tuple[str, ...]
 """The attributes that are read straight after a value is loaded: `a.b.c` gives `a` the chain (b, c).
 
-Only the value at a chain's end can be passed on, so nothing else of `a` is reached by that load.
+Only the value at a chain's end can be passed on, so the load reaches nothing else of `a`.
 """
 
 
 class Uses:
-    """Covers nested code too."""
+    """The variables, imports and words that some code uses, including the code nested in it."""
 
     def __init__(self, code: CodeType) -> None:
         self.digest = code_digest(code)
@@ -26,16 +26,17 @@ class Uses:
         self.locals: dict[str, list[Chain]] = defaultdict(list)
         self.stored_globals: list[str] = []
         self.imports: list[tuple[str, Chain, str | None]] = []
-        """The module, the way from there to what is imported, and the local variable that gets it."""
+        """For each import: the module, the attributes that lead to the value, and the local variable."""
         self.words: set[str] = set()
-        """Every name and every string."""
+        """Every name and every string in the code."""
         for each in nested_code(code):
             steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
             self._read_loads(steps)
             self._read_imports(steps, each)
             self.stored_globals += [step.argval for step in steps if step.opname == "STORE_GLOBAL"]
             self.words |= {step.argval for step in steps if isinstance(step.argval, str)}
-        for name in re.findall(r"@(\w+)", " ".join(sorted(self.words))):  # As in DataFrame.query("a < @MAX").
+        # A string may name a variable, as in DataFrame.query("a < @MAX").
+        for name in re.findall(r"@(\w+)", " ".join(sorted(self.words))):
             self.globals[name].append(())
 
     def _read_loads(self, steps: list[dis.Instruction]) -> None:

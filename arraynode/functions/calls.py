@@ -1,4 +1,4 @@
-"""A map's calls as their caller knows them: the items, and what came back. Used on the caller's thread."""
+"""A map's calls as their caller knows them: their states and results. Only the caller's thread uses this."""
 
 import json
 import marshal
@@ -27,28 +27,28 @@ _KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED, Kind.DREW, Kind.SOU
 class Calls:
     def __init__(self, is_retried: Callable[[Exception], bool], display: ProgressLine) -> None:
         self.states = bytearray()
-        """A byte an item. One that has failed stays STARTED until a saved status shows that."""
+        """Each item's state, as a byte. A failed item stays STARTED until a saved status shows that."""
         self.results: list[Any] = []
-        """Of a listed map: each result, or the exception of an item that is in `failed`."""
+        """For a listed map, each item's result, or its exception if the item is in `failed`."""
         self.ended: dict[int, Any] = {}
-        """The same for a stream, by index and in the order in which they ended. Its consumer takes them."""
+        """For a stream, the results and exceptions by index, in order of ending. The consumer takes them."""
         self.failed: set[int] = set()
         self.failures: dict[Attempt, Outcome] = {}
-        """Those that no saved status shows yet."""
+        """The failures that no saved status shows yet."""
         self.drawn: set[int] = set()
         """The numbers of the captured generators that calls have drawn from."""
         self.live: dict[int, Any] = {}
-        """The very result or exception of an inline call, for its message to find."""
+        """The unpickled result or exception of an inline call, by index, until its message is taken."""
         self.not_before: dict[int, float] = {}
-        """On the monotonic clock, for an item whose exception asked for a pause."""
+        """For each item whose exception asked for a pause, the pause's end on the monotonic clock."""
         self.keep: Callable[[list[Message]], None] = lambda messages: None
-        """Is given the messages that a folder stores."""
+        """The callback that is given the messages that a folder stores."""
         self._is_retried, self._display = is_retried, display
         self._errors: dict[int, Exception] = {}
         self._warnings_seen: dict[Any, Any] = {}
 
     def runs(self, state: int, indexes: range) -> Iterator[range]:
-        """Those of the indexes that are in a state."""
+        """Yield the runs of consecutive indexes whose items are in `state`."""
         flags, stop = self.states[indexes.start : indexes.stop].translate(_FLAGS_OF[state]) + b"\0", 0
         while (start := flags.find(1, stop)) >= 0:
             yield indexes[start : (stop := flags.find(0, start))]
@@ -61,7 +61,7 @@ class Calls:
         return self.states.count(RETURNED)
 
     def restore(self, message: Message) -> None:
-        """Take a result, or many. Raises whatever their unpickling does."""
+        """Take the result or results in a message. Raises whatever their unpickling raises."""
         if message.kind in (Kind.RETURNED_MANY, Kind.HELD):
             values: list[Any] = (marshal if message.kind == Kind.HELD else json).loads(message.body)
         else:
@@ -72,12 +72,12 @@ class Calls:
         self.mark(range(message.index, message.index + len(values)), RETURNED)
 
     def refuse(self, index: int, attempt: int, error: Exception) -> None:
-        """Fail an item that gets no call."""
+        """Fail an item without making its call."""
         self.live[index] = error
         self.take([failure(Kind.UNSENDABLE, index, attempt, error)])
 
     def take(self, messages: Iterable[Message]) -> None:
-        """Raises the exception of a function that cannot be loaded or set up."""
+        """Take workers' messages. If the function cannot be loaded or set up, raise its exception."""
         kept: list[Message] = []
         try:
             for message in messages:
@@ -94,7 +94,7 @@ class Calls:
             self.keep(kept)
 
     def note_failed(self, status: Status) -> None:
-        """The items that a saved status has given up on end with their last exception."""
+        """End each item that a saved status has given up on, with that item's last exception."""
         self._errors = {index: each for index, each in self._errors.items() if self.states[index] != RETURNED}
         indexes = sorted(index for index in self._errors if index < status.size)
         for index, phase in zip(indexes, status.columns.phases(indexes), strict=True):
@@ -114,7 +114,7 @@ class Calls:
             self.ended.update(enumerate(values, first))
 
     def _take_other(self, message: Message) -> Iterator[Message]:
-        """Yields the message if a folder stores it."""
+        """Handle a message that is not a result, and yield it if a folder stores it."""
         kind = message.kind
         if kind in _KEPT:
             yield message

@@ -15,7 +15,7 @@ from copilot.formats.calls import Kind, Message, append_block
 
 
 def discard_results(folder: RunFolder, indexes: set[int]) -> None:
-    """The journals of earlier maps lose those items' results too, or the next call would take them."""
+    """Drop the items' results from every map's journal, or the next call would take an earlier map's."""
     with folder.taken(), folder.open_archive() as latest:
         assert isinstance(latest, CallJournal)
         following = next_generation((saved := folder.saved).status, indexes, force=True)
@@ -30,7 +30,7 @@ def discard_results(folder: RunFolder, indexes: set[int]) -> None:
 
 
 def _items_of(journal: CallJournal) -> Iterator[tuple[str, int]]:
-    """Equal items are told apart by their order, as when a call looks for their results."""
+    """Yield each item's key with its occurrence, which tells equal items apart as a look-up does."""
     seen: Counter[str] = Counter()
     for item in map(without_code, journal.keys()):
         seen[item] += 1

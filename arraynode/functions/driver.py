@@ -49,9 +49,9 @@ _REST_PER_ROUND = 10
 
 
 class MapCall:
-    """All that it opens is closed with `stack`, which first ends the map if that has not ended.
+    """One running map. Closing `stack` ends the map if it has not ended, and closes all that it opened.
 
-    Its items are made with its `encoder`, and then given to `start`. A pool's function is None.
+    Items are made with `encoder`, and then given to `start`. A pool's function is None.
     """
 
     def __init__(
@@ -79,13 +79,13 @@ class MapCall:
         self._package = (b"", []) if self.is_inline else self.packer.package(function, options.get("setup"))
         digest = None
         self._watching = self._open_sources(folder) if folder else None
-        if folder and (function or options.get("dir")):  # No later pool could find a folder that has no name.
+        if folder and (function or options.get("dir")):  # No later pool could find an unnamed folder.
             digest = partial(folder.code.of_item, hash_buffer=self.packer.files.digest)
         self.encoder = Encoder(
             (lambda item: item) if self.is_inline else self.packer.dump_item, digest, spreads
         )
         self._keys: list[str] = []
-        """Those of the items so far, for an executor's jobs."""
+        """The keys of the items so far, which are kept only for an executor's jobs."""
         self._round_at = self._round_seconds = 0.0
 
     def start(self, items: ListedItems | ArrivingItems, *, keep_going: bool) -> None:
@@ -108,7 +108,7 @@ class MapCall:
         return self._ledger.status
 
     def advance(self, *, waits: bool = True) -> None:
-        """Do what is to be done, and wait a moment for news. Raises what ends the whole map."""
+        """Make a round if one is due, and wait a moment for news. Raises whatever ends the whole map."""
         ledger, calls, arriving = self._ledger, self.calls, self._arriving
         if arriving:
             self._take_new_items(arriving)
@@ -126,7 +126,7 @@ class MapCall:
             calls.take(ledger.venue.turn(seconds * waits))
 
     def why_it_ended(self) -> BaseException:
-        """For a map that is done, and has not given all its results."""
+        """Return the exception to raise for a map that is done and has not given all its results."""
         if self.calls.failed and not self._keeps_going:
             return self.calls.results[min(self.calls.failed)]  # type: ignore[no-any-return]
         if self._arriving and self._arriving.error and self.status.phase is not MapPhase.ABORTED:
@@ -143,7 +143,7 @@ class MapCall:
         options, given = self._options, self._options.get("dir")
         if given is None and is_local(options):
             return None
-        # Jobs outlive a caller that is killed. The same call again finds this folder, and so them.
+        # Jobs outlive a caller that is killed. A repeat of the call finds this folder, and so finds the jobs.
         place = os.fsencode((self._function and self._spec.output_prefix) or self._spec.uid)
         path = Path(
             f"{UNNAMED_RUNS}/map-{hashlib.sha256(place).hexdigest()[:12]}" if given is None else given
@@ -225,7 +225,7 @@ class MapCall:
         )
 
     def _settle_earlier_jobs(self, folder: FunctionFolder, *, has_all_items: bool) -> None:
-        """Those that a killed caller left go on, if they make calls that this one would make."""
+        """Take over the jobs that a killed caller left if they make calls that we need, or else end them."""
         cluster, limits = (
             self._cluster,
             [self._options.get(name) for name in ("timeout", "rate", "concurrency")],
@@ -255,13 +255,13 @@ class MapCall:
         self._ledger.start(indexes, 0)
 
     def _end(self) -> None:
-        """An error here must not hide the one that ended the call."""
+        """End the map. An error here is dropped, since it must not hide the error that ended the call."""
         with suppress(Exception):
             self._ledger.end("the caller stopped")
 
 
 def _remove_unnamed(home: Path) -> None:
-    """A folder that still has jobs stays, so that they can be found."""
+    """Remove an unnamed folder, unless it still has jobs, which can be found only through it."""
     if not (home / FUNCTIONS_JOBS).exists():
         shutil.rmtree(home)
         with suppress(OSError):

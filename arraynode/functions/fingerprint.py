@@ -1,8 +1,8 @@
 """What a call's results depend on, as digests that are the same in every process.
 
 Each global of the user's own modules that the function can reach is one part. A module is taken whole, unless
-the bytecode proves that only certain attributes are read. In doubt, two digests differ: that only costs a
-second run.
+the bytecode proves that only certain attributes are read. In case of doubt two digests differ, which costs
+only a second run.
 """
 
 import builtins
@@ -44,14 +44,14 @@ _LOADERS = (importlib.import_module, importlib.util.spec_from_file_location, run
 _FINDS_MODULES = {id(each) for each in (sys.modules, __import__, pkgutil.resolve_name, *_LOADERS)}
 _READS_SCOPE = {id(each) for each in (globals, eval, exec)}
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), threading.local, logging.Handler, os._Environ)
-# What Python and libraries write into a module or a class that differs by process, or changes with use.
+# Python and libraries write these names into modules and classes. They differ by process, or with use.
 _NOISE = {
     *("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__", "__warningregistry__"),
     *("__dict__", "__firstlineno__", "__slotnames__", "__weakref__", "_abc_impl", "_value2member_map_"),
     *("__pydantic_core_schema__", "__pydantic_parent_namespace__", "__pydantic_serializer__"),
     *("__pydantic_setattr_handlers__", "__pydantic_validator__", "__signature__"),
 }
-# The attributes that define an object of a class whose other state is of that kind.
+# Objects of these classes are defined by the listed attributes. The rest of their state is noise.
 _DEFINED_BY = {
     "functools.singledispatchmethod": ("dispatcher", "func"),
     "loguru._logger.Logger": (),
@@ -68,7 +68,7 @@ class Fingerprint:
         self._home = "" if home.partition(".")[0] in sys.stdlib_module_names else home
         self._classes: dict[_Global, str] = {}
         self.parts: dict[str, str] = {}
-        """Digests, by names that a person would know."""
+        """The digest of each part, by a name that a person would know."""
         self.installed: set[str] = set()
         """The installed modules that the function, `setup` and the items so far reach."""
         reached: set[_Global] = set()
@@ -78,9 +78,9 @@ class Fingerprint:
         self.parts |= self._parts_from(reached)
 
     def of_item(self, item: object, hash_buffer: Callable[[memoryview], str] | None = None) -> str:
-        """Equal only for items that the function could not tell apart.
+        """Return a digest that is equal only for items that the function could not tell apart.
 
-        If the item carries the user's code, a line end and that code's digest follow its own.
+        If the item carries the user's code, a line end and the digest of that code follow.
         """
         reached: set[_Global] = set()
         walk = _Walk(self._home, reached, self.installed, is_item=True)
@@ -134,7 +134,7 @@ class _Walk:
             return os.urandom(16).hex()
 
     def _tokens(self, root: object) -> Iterator[str]:
-        seen: dict[int, tuple[int, object]] = {}  # Holds each value, so that its id is not used again.
+        seen: dict[int, tuple[int, object]] = {}  # Values are held so that no id is reused.
         stack = [iter([root])]
         while stack:
             for value in stack[-1]:
@@ -178,7 +178,7 @@ class _Walk:
         return self._object(value) if known is None else (kind, *known)
 
     def _sorted(self, members: Iterable[object]) -> list[object]:
-        """Any order is safe, so the start of each member's tokens will do, and a cycle does no harm."""
+        """Sort a set's members by their first tokens. Any order is safe, so a tie or a cycle does no harm."""
         if self._is_sorting:
             return sorted((each for each in members if type(each) in _SCALARS or type(each) is int), key=repr)
         walk = _Walk(self._home, set(), set(), is_item=self._is_item)
@@ -204,10 +204,12 @@ class _Walk:
 
     def _function(self, function: Any) -> Iterator[object]:
         code, scope = function.__code__, function.__globals__
-        if scope is vars(functools) and hasattr(function, "registry"):  # From singledispatch.
+        # The function comes from singledispatch.
+        if scope is vars(functools) and hasattr(function, "registry"):
             yield dict(function.registry)
             return
-        if code.co_name == "__hash__" and code.co_filename.startswith("<attrs"):  # It holds a salted hash.
+        # attrs salts this function's hash.
+        if code.co_name == "__hash__" and code.co_filename.startswith("<attrs"):
             return
         uses, cells = uses_of(code), {}
         yield from (uses.digest, function.__defaults__, function.__kwdefaults__, function.__doc__)
@@ -230,7 +232,9 @@ class _Walk:
         yield from self._globals(uses, scope, module)
 
     def _imports(self, uses: Uses, scope: dict[str, Any], chains: dict[str, list[Chain]]) -> Iterator[object]:
-        """A module that is not loaded here is left to the workers' `new_imports`. It may use any that is."""
+        """Yield what the code imports. A module that is not loaded here is left to the workers'
+        `new_imports`, and is taken to use every loaded module of the user's.
+        """
         for name, path, local in uses.imports:
             with suppress(ImportError):
                 name = importlib.util.resolve_name(name, scope.get("__package__"))
@@ -263,7 +267,7 @@ class _Walk:
             self._reach_subclasses()
 
     def _follow(self, value: Any, attributes: Chain, *, only_own: bool = False) -> object:
-        """What stands for `value.a.b` in the digest, going no further than modules go."""
+        """Return what stands for `value.a.b` in the digest. Only the attributes of modules are followed."""
         for at, name in enumerate(attributes):
             if not isinstance(value, ModuleType):
                 break
@@ -271,7 +275,7 @@ class _Walk:
                 found = functools.reduce(_member, attributes[at:], value)
                 return found if id(found) in _FINDS_MODULES | _READS_SCOPE else None if only_own else value
             if type(value) is not ModuleType or name not in vars(value):
-                if "__path__" in vars(value):  # A submodule that is not loaded yet may use any that is.
+                if "__path__" in vars(value):  # An unloaded submodule may use any loaded module.
                     self._reach_all()
                 break
             found = vars(value)[name]
@@ -306,7 +310,7 @@ class _Walk:
         except Exception:
             if self._is_item:
                 raise
-            # A connection or a model, say. Workers rebuild it by import, so the files decide what it is.
+            # Workers rebuild an unpicklable object, such as a connection, by import, so the files define it.
             files = [module for module in self._own_modules() if vars(module).get("__file__")]
             self._reached.update((module.__name__, _FILE) for module in files)
             return kind, state, [each for each in gc.get_referents(value) if type(each) is FunctionType]
@@ -330,7 +334,7 @@ class _Walk:
                     self._reached.add((module.__name__, name))
 
     def _own_modules(self) -> list[ModuleType]:
-        """All but the script."""
+        """Return the user's own loaded modules, except for the script."""
         modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
         return [
             each
@@ -342,14 +346,16 @@ class _Walk:
         return kind.__module__ not in sys.modules or self._is_own(sys.modules[kind.__module__])
 
     def _is_own(self, module: ModuleType) -> bool:
-        """For a module that the walk has reached."""
+        """Return whether a module that the walk has reached is the user's, and note it if it is installed."""
         name = object.__getattribute__(module, "__dict__").get("__name__", "")
         if not (is_own := self._counts_as_own(module)) or name == self._home:
             self._installed.add(name)
         return is_own
 
     def _counts_as_own(self, module: ModuleType) -> bool:
-        """The function's module counts even if it is installed, as does a module with no file."""
+        """Return whether a module counts as the user's. The function's module does even if it is installed,
+        and so does a module that was made with no file.
+        """
         scope = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
         name = scope.get("__name__", "")
         if name in (self._home, "__main__"):
@@ -364,7 +370,7 @@ class _Walk:
 
 
 def _known_contents(value: Any) -> Iterable[object] | None:
-    """For the objects whose pickle says too much or too little."""
+    """Return the contents of an object whose pickle says too much or too little, or else None."""
     kind = type(value)
     if (names := _DEFINED_BY.get(f"{kind.__module__}.{kind.__qualname__}")) is not None:
         return [getattr(value, name) for name in names]
@@ -390,13 +396,13 @@ def _known_contents(value: Any) -> Iterable[object] | None:
 def _class_contents(kind: type) -> Iterable[object]:
     members = _members(vars(kind))
     if "__dataclass_fields__" in members and str(kind.__doc__).startswith(f"{kind.__name__}("):
-        members.pop("__doc__", None)  # The generated one shows the addresses of defaults.
+        members.pop("__doc__", None)  # A generated docstring shows the addresses of defaults.
     # Reading a class's annotations stores an empty dict in it.
     return type(kind), kind.__bases__, members.pop("__annotations__", None) or None, members
 
 
 def _outline(spec: ModuleSpec) -> ModuleType:
-    """A stand-in that says where a module is, since importing it would run its code."""
+    """Return a stand-in that says where a module is, since importing the module would run its code."""
     module = ModuleType(spec.name)
     vars(module).update(
         __file__=spec.has_location and spec.origin, __path__=spec.submodule_search_locations or ()

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), "<frozen")
-# What the interpreter writes into a class, and what changes when the class only moves or is used.
+# The interpreter writes these names into a class, or changes them when the class moves or is used.
 _CLASS_NOISE = {"__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__", "_abc_impl"}
 
 
@@ -31,7 +31,7 @@ class _Digester:
     def __init__(self, home: str | None) -> None:
         self._home = None if (home or "").partition(".")[0] in sys.stdlib_module_names else home
         self._known: dict[int, tuple[object, bytes]] = {}
-        """Holds each value, so that its id is not used again."""
+        """Each digest by its value's id, with the value, which is held so that its id is not reused."""
         self._depth = 0
 
     def digest(self, value: Any) -> bytes:
@@ -92,7 +92,7 @@ class _Digester:
             yield {name: member for name, member in sorted(vars(kind).items()) if name not in _CLASS_NOISE}
 
     def _is_users(self, module: str | None, code: CodeType | None = None) -> bool:
-        """Installed packages and the standard library are taken on trust, but for the function's module."""
+        """Return whether a module is the user's. Installed modules are not, except for the function's own."""
         if module in ("__main__", self._home):
             return True
         if module not in sys.modules:
@@ -119,7 +119,7 @@ def _object_parts(value: Any) -> Iterable[object]:
     try:
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:
-        # A lock or a connection, say. No worker gets its state either.
+        # The object cannot be pickled, as a lock or a connection cannot, so no worker gets its state.
         return [type(value)]
     if isinstance(reduced, str):
         return reduced, getattr(value, "__module__", None), getattr(value, "__wrapped__", None)

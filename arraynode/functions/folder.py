@@ -6,7 +6,7 @@
     jobs.db, parcels/ while an executor has jobs of it: see `remote/`
 
 A new map's journal gets copies of the fresh results that the folder has for its items. A journal whose
-results have all been copied under the same code is then removed, and so is one that has grown old.
+results have all been copied under the same code is then removed, and so is a journal that has grown old.
 """
 
 import os
@@ -51,9 +51,9 @@ _PATIENCE_SECONDS = 5.0
 class _Earlier:
     journal: CallJournal
     changes: list[str]
-    """What differs between its code and this call's."""
+    """What differs between the journal's code and this call's."""
     may_lend: bool = False
-    """Whether results that other code made are taken from it."""
+    """Whether the journal's results may be taken although other code made them."""
     used: int = 0
 
     @cached_property
@@ -68,7 +68,7 @@ class _Earlier:
         return indexes
 
     def changes_of(self, stored: Message, key: str, freshness: Freshness) -> SourceChanges:
-        """What has changed since a result was made, for the item that has that key now."""
+        """Return what has changed since a stored result was made. `key` is its item's present key."""
         changes = freshness.changes(self.journal.made_from(stored.index))
         changes.shared.extend(self.changes)
         if key != self.keys[stored.index]:
@@ -79,7 +79,7 @@ class _Earlier:
 
 
 class FunctionFolder:
-    """Locked until `stack` is closed."""
+    """The folder of a function's maps, which stays locked until `stack` is closed."""
 
     def __init__(
         self, path: Path, code: Fingerprint, calls: Calls, stack: ExitStack, *, reuses_any: bool
@@ -100,7 +100,7 @@ class FunctionFolder:
         if self._newest is None and self._earlier:
             self._newest = self._earlier[0]
         if self._newest and reuses_any:
-            # A map that borrowed may have stopped, or had fewer items, before it had copied all.
+            # A map that borrowed results may not have copied them all, so earlier maps may lend too.
             for each in self._earlier[self._earlier.index(self._newest) :]:
                 each.may_lend = True
                 if not each.journal.has_borrowed:
@@ -113,13 +113,13 @@ class FunctionFolder:
         self._has_spoken, self._opened_at = False, time.monotonic()
 
     def check_with(self, freshness: Freshness) -> None:
-        """Comes before any result is looked for."""
+        """Set how results' sources are checked. Call this before any result is looked for."""
         self.freshness = freshness
         for each in reversed(self._earlier):  # A later journal has later marks.
             freshness.learn(each.journal.states())
 
     def go_on_with_latest(self, keys: list[str]) -> bool:
-        """Take its results and add to its journal, if it is this very map, with nothing lost or stale."""
+        """Go on with the latest map, and return True, if it is this very map and nothing is lost or stale."""
         newest, calls = self._newest, self._calls
         if not (self.latest and newest and self._is_latest(newest.journal)) or newest.changes:
             return False
@@ -154,7 +154,7 @@ class FunctionFolder:
         )
 
     def add_items(self, first: int, items: Described) -> None:
-        """Store new items, and give them the results that the folder has. Equal ones are matched in order."""
+        """Store new items, and give them the results that the folder has. Equal items match in order."""
         for start in range(0, len(items.keys), _ITEMS_A_BLOCK):
             part = slice(start, start + _ITEMS_A_BLOCK)
             keys, shown = items.keys[part], b"[%b]" % b",".join(items.shown[part])
@@ -181,16 +181,16 @@ class FunctionFolder:
         self._sync()
 
     def say_what_is_kept(self, *, has_all_items: bool) -> None:
-        """Speaks at most once."""
+        """Say how many results are kept and why the rest run, at most once."""
         is_late = self._tally.stale and time.monotonic() > self._opened_at + _PATIENCE_SECONDS
         if self._tally.has_news and (has_all_items or is_late) and not self._has_spoken:
             self._has_spoken = True
             self.say("so far, " * (not has_all_items) + self._tally.line())
 
     def remove_old_journals(self) -> None:
-        """Keep the latest few that have results of their own, and the one that has the most results.
+        """Remove earlier journals, except the latest few with results of their own, and the largest.
 
-        That last one lets a long run outlast any number of trials on a few items.
+        Keeping the largest lets a long run's results outlast any number of trials on a few items.
         """
         others = [
             each for each in self._earlier if os.path.basename(each.journal.prefix) != self.journal_name
@@ -221,7 +221,8 @@ class FunctionFolder:
                 shared, own, made_from = earlier.changes_of(stored, key, self.freshness)
                 may_lend = earlier.may_lend or (self._reuses_any and not earlier.changes)
                 if earlier.journal.drawn and stored.index != index:
-                    # Its random numbers belong to its place, where another item would repeat them.
+                    # The result's random numbers belong to its old index, where another item would repeat
+                    # them.
                     shared, may_lend = [*shared, "the order of the items"], False
                 if (shared or own) and not may_lend:
                     stale = stale or (shared, own)
@@ -259,7 +260,7 @@ class FunctionFolder:
                 )
 
     def _restore(self, message: Message) -> bool:
-        """A stored result that can no longer be unpickled is as good as missing."""
+        """Take a stored result, and return False if it can no longer be unpickled."""
         with suppress(Exception):
             self._calls.restore(message)
             return True

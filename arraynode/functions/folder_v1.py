@@ -21,7 +21,7 @@ _PLACE = struct.Struct("<QQ")
 def take_results(
     folder: FunctionFolder, function: Callable[..., Any] | None, listed: ListedItems | None
 ) -> None:
-    """`listed` is None for a call that version 1 could not have made. A file is used once, and removed."""
+    """Take the results of a version 1 file, and remove it. `listed` is None if version 1 had no such call."""
     if not (files := list(folder.home.glob(f"*{SUFFIX}"))):
         return
     if (
@@ -36,7 +36,7 @@ def take_results(
 
 
 def read_results(path: Path) -> Iterator[tuple[int, bytes]]:
-    """Each index and its pickle. A record that is damaged, or follows damage, is as good as missing."""
+    """Yield each index and its pickle, up to the first damaged record."""
     size = path.stat().st_size
     with open(path, "rb") as file:
         while size - file.tell() >= _CHECKSUM.size + _PLACE.size:

@@ -12,7 +12,7 @@ from copilot.sources.stamps import Stamp
 
 _DAMAGED = ("the record of sources",)
 _ENOUGH_CHANGES = 8
-"""A state with this many changes is stale whatever follows it, and a line names fewer."""
+"""A state with this many changes is stale whatever follows it, and a message names fewer than this."""
 _MANY_STATES = 1000
 _REST_PER_CHECK = 10
 
@@ -23,7 +23,7 @@ class SourceChanges(NamedTuple):
     shared: list[str]
     own: list[str]
     made_from: Message
-    """To store with a copy of the result. It has today's marks, which spare the next check a read."""
+    """The record to store with a copy of the result. Its present marks spare the next check a read."""
 
 
 class _SharedState(NamedTuple):
@@ -32,7 +32,7 @@ class _SharedState(NamedTuple):
 
 
 class Freshness:
-    """For one call of a map. A result that lacks one of the paths in `depends_on` is stale."""
+    """Checks results for one call of a map. A result that lacks a path in `depends_on` is stale."""
 
     def __init__(self, observer: Observer, depends_on: Iterable[str]) -> None:
         self._observer = observer
@@ -40,7 +40,7 @@ class Freshness:
         self.has_new_marks = False
         """Whether a source was found touched or copied, with its content unchanged."""
         self.stored: set[bytes] = set()
-        """The states that the journal which is being written has."""
+        """The states that are already in the journal that is being written."""
         self._states: dict[bytes, _SharedState] = {}
         self._changed: dict[bytes, tuple[str, ...]] = {}
         self._checked_at, self._check_seconds = time.monotonic(), 0.0
@@ -55,7 +55,9 @@ class Freshness:
                     self._states[message.shown] = _SharedState(parent.encode(), stamps)
 
     def look_again(self) -> None:
-        """Sources may change while a stream or a pool is open. A very long chain is checked less often."""
+        """Forget earlier verdicts, since sources may change under an open stream or pool. With very many
+        states, this is done less often.
+        """
         rest = _REST_PER_CHECK * self._check_seconds * (len(self._changed) > _MANY_STATES)
         if time.monotonic() >= self._checked_at + rest:
             self._observer.forget_verdicts()
@@ -80,7 +82,7 @@ class Freshness:
         return not any(self.changes(made_from)[:2])
 
     def changed_in(self, state: bytes) -> tuple[str, ...]:
-        """The labels of the shared sources that have changed."""
+        """Return the labels of the state's shared sources that have changed."""
         if state in self._changed:
             return self._changed[state]
         began, chain = time.monotonic(), dict[bytes, _SharedState]()
@@ -98,7 +100,7 @@ class Freshness:
         return changed
 
     def with_states(self, messages: Iterable[Message]) -> Iterator[Message]:
-        """The messages for a journal, with each state that they need and that the journal lacks."""
+        """Yield the messages for a journal, with each state that they need and that the journal lacks."""
         for message in messages:
             if message.kind == Kind.SOURCES:
                 self.learn([message])
@@ -116,7 +118,7 @@ class Freshness:
             state = parent
 
     def _check(self, stamps: dict[str, Stamp]) -> list[str]:
-        """Return the labels that have changed, and give the others today's marks."""
+        """Return the labels that have changed, and give the other stamps their present marks."""
         changed = []
         for label, stamp in stamps.items():
             if (now := self._observer.confirmed_label(label, stamp)) is None:

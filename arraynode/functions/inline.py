@@ -25,7 +25,7 @@ from copilot.formats.shown import show
 
 
 class InlineCalls:
-    """With no `function`, each item is a `Submitted` that holds the very function and arguments.
+    """The venue for inline calls. With no `function`, each item is a `Submitted` that holds a function.
 
     The caller has loaded more packages than the function uses, so `reached` names those that count.
     """
@@ -55,7 +55,7 @@ class InlineCalls:
         return []
 
     def interrupt(self, index: int) -> None:
-        """No call is under way while the caller's thread is here."""
+        """Do nothing, since no call can be under way while the caller's thread is here."""
 
     def turn(self, seconds: float) -> list[Message]:
         if not self.queue:
@@ -103,7 +103,7 @@ class InlineCalls:
         if kind == Kind.RAISED:
             return message._replace(shown=trace_of(value))
         if states != self._states_of_generators(function):
-            # Its numbers follow from the calls before it, so a resumed map must make them all again.
+            # The call's random numbers follow from earlier calls, so a resumed map must repeat them all.
             message = message._replace(kind=Kind.BORROWED)
         return message._replace(body=_stored(value), shown=show(value)) if self._settings.is_kept else message
 
@@ -118,7 +118,7 @@ class InlineCalls:
         return list(map(state_of, self._traced[1]))
 
     def _watched(self, call: Callable[[], Any]) -> Any:
-        """What the caller reads between two calls is no source."""
+        """Make a call under the source watcher. What the caller reads between calls is not a source."""
         if self._watcher:
             self._watcher.start()
         try:
@@ -129,7 +129,7 @@ class InlineCalls:
 
 
 def _stored(value: object) -> bytes:
-    """The script's classes go by name where they can, as in a worker's results."""
+    """Pickle a result. The script's classes go by name where they can, as in a worker's results."""
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, AttributeError):

@@ -42,12 +42,12 @@ class Described(NamedTuple):
     """Consecutive items as a folder keeps them."""
 
     keys: list[str]
-    """A repr or a digest of each argument, with NULs between."""
+    """For each item, a repr or a digest of each argument, with NULs between them."""
     shown: list[bytes]
 
 
 class Unsendable(NamedTuple):
-    """In place of an item that gets no call, and fails for good."""
+    """A stand-in for an item that gets no call, and fails for good."""
 
     error: Exception
 
@@ -56,7 +56,7 @@ class Unsendable(NamedTuple):
 class Encoder:
     dump: Callable[[object], Packed]
     digest: Callable[[object], str] | None
-    """None if no folder is kept."""
+    """The function that digests an item, or None if no folder is kept."""
     spreads: bool
 
     def pack(self, item: Any) -> Packed:
@@ -83,7 +83,7 @@ class Encoder:
 
 
 def without_code(key: str) -> str:
-    """What stays of an item's key when code that it carries is edited."""
+    """Return the part of an item's key that stays the same when code that the item carries is edited."""
     return "\0".join(part.partition("\n")[0] for part in key.split("\0")) if "\n" in key else key
 
 
@@ -92,7 +92,7 @@ def _shown(item: Any) -> bytes:
 
 
 def _handy(packed: Iterable[Packed]) -> list[Packed]:
-    """The first items, up to about a chunk's bytes. One that is unsendable comes alone."""
+    """Return the first items, up to about a chunk's bytes. An unsendable item is returned alone."""
     taken, size = list[Packed](), 0
     for item in packed:
         if type(item) is Unsendable:
@@ -107,7 +107,7 @@ def _handy(packed: Iterable[Packed]) -> list[Packed]:
 class ListedItems:
     """The items of lists are pickled only as they go to a worker, so that many may share one large object.
 
-    Those of any other source are pickled as they are read, since it may go on to change them.
+    The items of any other source are pickled as they are read, since the source may go on to change them.
     """
 
     def __init__(self, columns: Sequence[Iterable[Any]], encoder: Encoder) -> None:
@@ -157,7 +157,7 @@ class ArrivingItems:
 
     def __init__(self) -> None:
         self.intake = Intake()
-        """What `take_new` has handed over."""
+        """The count of items that `take_new` has handed over, and how their source has ended."""
         self.error: BaseException | None = None
         self.has_ended = False
         self.on_news: Callable[[], None] = lambda: None
@@ -190,7 +190,7 @@ class ArrivingItems:
 
 
 class StreamedItems(ArrivingItems):
-    """Reads on a thread of its own, so that a source that waits holds back no result.
+    """Items that are read on a thread of their own, so that a source that waits holds back no result.
 
     With a `window` of 0, the consumer's own thread reads each item once the one before it has been yielded.
     """
@@ -233,7 +233,7 @@ class StreamedItems(ArrivingItems):
                 self._limit_moved.clear()
 
     def _read_one(self) -> int:
-        """Returns how many items have been read, or 0 at the source's end."""
+        """Read one item. Return how many items have been read, or 0 at the source's end."""
         try:
             count, item = next(self._source)
             if count > MAX_ITEMS:

@@ -23,7 +23,7 @@ from copilot.formats.calls import Kind, Message
 
 
 class Venue(Protocol):
-    """Where calls are made: in local workers, on an executor, or inline. Only `wake` is for any thread."""
+    """Where calls are made: in local workers, on an executor, or inline. Only `wake` is thread-safe."""
 
     queue: CallQueue
     waiting: str
@@ -41,7 +41,7 @@ class Venue(Protocol):
 
 
 class CallLedger:
-    """To its node it is an executor that takes ranges. It closes the venue when the map is over."""
+    """Serves its node as an executor that takes ranges, and closes the venue when the map is over."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class CallLedger:
         self._node = ArrayNode(saved.spec, executor=self, _intake=intake)  # type: ignore[arg-type]
 
     def make_round(self, abort_reason: str | None = None) -> bool:
-        """Returns whether the status has changed."""
+        """Make a round and save it. Return whether the status has changed."""
         saved, node = read_existing(self._store, self.status.uid), self._node
         node.spec, reason = saved.spec, saved.abort_reason or abort_reason
         status = (node.abort(saved.status, reason) if reason else node.reconcile(saved.status)).status
@@ -82,7 +82,7 @@ class CallLedger:
             self._calls.take(venue.close())
 
     def start(self, indexes: range, attempt: int) -> None:
-        """Hand over those that have no result and no call yet, unless an exception has asked for a pause."""
+        """Queue the items that have no result and no call yet, unless an exception has asked for a pause."""
         for run in self._calls.runs(UNSTARTED, indexes):
             for part in (range(index, index + 1) for index in run) if attempt else [run]:
                 if self.venue and not self._calls.is_paused(part.start):

@@ -98,26 +98,26 @@ def imap(
     errors: Errors = "raise",
     **options: Unpack[MapOptions],
 ) -> Generator[Any, None, None]:
-    """As `map`, but it reads its items lazily, and yields results as they end. Closing it stops the work.
+    """Do as `map` does, but read items lazily and yield results as they end. Closing stops the work.
 
-    With `ordered=False` it yields `(index, result)`.
+    With `ordered=False`, the generator yields `(index, result)`.
     """
     _check(function, (items, *more_items), errors, options)
-    describe(function, options)  # Refuses bad options now, and not at the first result.
+    describe(function, options)  # This refuses bad options now, and not at the first result.
     results = _results(function, list(builtins.map(iter, (items, *more_items))), options, ordered, errors)
     weakref.finalize(results, _close_at_exit, weakref.ref(results))
     return results
 
 
 def _close_at_exit(reference: Callable[[], Generator[Any, None, None] | None]) -> None:
-    """A generator that is left open would be collected after the modules that its closing needs."""
+    """Close an open generator at exit, before the modules that its closing needs are collected."""
     if results := reference():
-        with suppress(ValueError):  # A daemon thread is inside it.
+        with suppress(ValueError):  # A daemon thread may be inside the generator.
             results.close()
 
 
 class _OwnExitStack(ExitStack):
-    """A child that the consumer forks must not end its parent's map as it exits."""
+    """An ExitStack that does nothing in a forked child, whose exit must not end its parent's map."""
 
     def __init__(self) -> None:
         super().__init__()

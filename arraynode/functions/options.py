@@ -121,7 +121,7 @@ def check_options(function: object, errors: str, options: MapOptions) -> None:
     if options.get("gpus") and not is_local(options):
         raise ValueError("gpus names this machine's devices: give gpu=N to ask an executor for some")
     retry_test(options.get("retry_on"))
-    # The workers keep the rate and the timeout, but a spec knows which values are right.
+    # The workers enforce the rate and the timeout, so this spec is built only to check the values.
     limits: dict[str, Any] = {"timeout_seconds": options.get("timeout"), "rate": options.get("rate")}
     limits["retries"] = options.get("retries", 0)
     limits |= {} if (chunk := chunk_size(options)) is None else {"batch": chunk}
@@ -146,7 +146,7 @@ def chunk_size(options: MapOptions) -> int | None:
 
 
 def describe(function: object, options: MapOptions) -> Description:
-    """The map of parcels that an executor would run, with no task yet, and with the root of its prefix."""
+    """Describe the map of parcels that an executor would run, with no task yet and only a root prefix."""
     name = str(getattr(function, "__qualname__", None) or type(function).__qualname__) if function else "Pool"
     chunk, concurrency = chunk_size(options), options.get("concurrency") or 1
     spec = ArraySpec(
@@ -159,7 +159,7 @@ def describe(function: object, options: MapOptions) -> Description:
     )
     executor = options.get("executor", "local")
     if executor == "inline" and options.keys() <= MapOptions.__optional_keys__:
-        return NAMED["local"].of(spec)  # The call that is being debugged keeps its keywords.
+        return NAMED["local"].of(spec)  # A call that is being debugged may keep other executors' keywords.
     kind = NAMED.get(executor, RunSettings) if isinstance(executor, str) else RunSettings
     given: dict[str, Any] = {
         _FLAG_NAMES.get(key, key): each for key, each in options.items() if key not in _ON_ANY_EXECUTOR
@@ -177,7 +177,7 @@ def describe(function: object, options: MapOptions) -> Description:
 
 
 def map_spec(of_jobs: ArraySpec, options: MapOptions, size: int | None, *, keep_going: bool) -> ArraySpec:
-    """The map of the calls themselves. The size of a stream is None. Batches make its rounds cheap."""
+    """Return the spec of the calls themselves, in batches to make rounds cheap. A stream's size is None."""
     batch = 1 if size is None else min(size // (_BATCHES_A_WORKER * workers(options)) + 1, _MAX_BATCH)
     policy: dict[str, Any] = {
         "retries": options.get("retries", 0),
@@ -190,7 +190,7 @@ def map_spec(of_jobs: ArraySpec, options: MapOptions, size: int | None, *, keep_
 
 
 def worker_settings(options: MapOptions, package: bytes, size: int | None, **more: Any) -> Settings:
-    """For the local pool, or for the pool of one of an executor's jobs."""
+    """Return the settings for the local pool, or for the pool inside one of an executor's jobs."""
     count, is_here, rate = workers(options), is_local(options), options.get("rate")
     return Settings(
         function=package,

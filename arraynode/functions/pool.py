@@ -61,13 +61,13 @@ class Pool(Executor):
     def submit(
         self, fn: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
     ) -> "Future[_Result]":
-        """The function and its arguments are taken as they are now."""
+        """Submit a call and return its future. The function and its arguments are taken as they are now."""
         return self._submissions.submitter(fn)(fn, *args, **kwargs)
 
     def map(
         self, fn: Callable[..., _Result], *iterables: Iterable[Any], chunksize: int = 1, **keywords: Any
     ) -> Iterator[_Result]:
-        """As for any `Executor`. Up to `chunksize` quick calls go to a local worker at once."""
+        """Map as any `Executor` does. Up to `chunksize` quick calls go to a local worker at once."""
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if keywords.get("buffersize") is not None:
@@ -91,7 +91,7 @@ class Pool(Executor):
         return self._submissions._call.packer.has_generators
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        """Workers do not hear the terminal's Ctrl-C, so the pool passes it on."""
+        """Shut the pool down. Workers do not hear the terminal's Ctrl-C, so the pool passes it on."""
         self._submissions.end(wait=True, interrupts=isinstance(error, KeyboardInterrupt))
 
 
@@ -111,7 +111,8 @@ class _Submissions(ArrivingItems):
         self._is_interrupted = False
         self._starts_at_once = is_local(options) and not options.get("rate")
         self._broken_by: BaseException | None = None
-        # A call in a chunk cannot be cancelled, and waits for those before it. So chunks must be asked for.
+        # A call in a chunk cannot be cancelled and waits for earlier calls, so chunks are used only on
+        # request.
         self._obeys_chunksize = is_local(options) and "batch" not in options
         self._folder = (folder := options.get("dir")) and os.path.realpath(folder)
         for earlier in list(_open_pools):  # A pool that was dropped a moment ago may still hold the folder.
@@ -128,7 +129,7 @@ class _Submissions(ArrivingItems):
             self._thread.start()
 
     def submitter(self, function: Callable[..., Any], chunksize: int = 1) -> "Callable[..., Future[Any]]":
-        """Returns a `submit` for calls of the function as it is now."""
+        """Return a `submit` for calls of the function as it is now."""
         try:
             packed: Packed = function if self._call.is_inline else self._call.packer.dump_function(function)
         except Exception as error:
@@ -159,7 +160,7 @@ class _Submissions(ArrivingItems):
             raise
 
     def pack(self, indexes: range) -> list[Packed]:
-        """The calls that are packed count as running. A cancelled call comes alone, and fails unseen."""
+        """Pack calls and mark them as running. A cancelled call is packed alone, and fails unseen."""
         if self._obeys_chunksize:
             _, chunksize = self._waiting.get(indexes.start, (None, 1))
             indexes = indexes[:chunksize]
@@ -198,7 +199,7 @@ class _Submissions(ArrivingItems):
     def _stop_waiting(self, index: int) -> bool:
         """Mark a future as running, or tell those who wait that it is cancelled. Returns whether it runs.
 
-        Only the first thread to come here finds the future, so either is done once.
+        Only the first thread to come here finds the future, so the future changes state only once.
         """
         future, _ = self._waiting.pop(index, (None, 1))
         if future and future.set_running_or_notify_cancel():
@@ -257,12 +258,12 @@ def _broken(cause: BaseException) -> BrokenProcessPool:
 
 
 def _finish_open_pools() -> None:
-    """As with the standard library's pools, a program ends only when its calls have, unless by Ctrl-C."""
+    """Make a program wait for its pools' calls, as the standard library does, unless Ctrl-C ended it."""
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for submissions in list(_open_pools):
         submissions.end(wait=True, interrupts=is_interrupted)
 
 
 # The clients of stores need thread pools, which refuse work by the time of `atexit`. The standard library
-# closes those with this same hook, which runs the function that was registered last first.
+# closes its pools with this same hook, which runs the latest registration first.
 threading._register_atexit(_finish_open_pools)  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ def retry_test(retry_on: RetryOn | None) -> Callable[[Exception], bool]:
 
 
 def retry_after_seconds(error: Exception) -> float:
-    """From its `retry_after`, or the Retry-After among its own or its response's headers. Else 0."""
+    """Return the pause that an error asks for, by `retry_after` or a Retry-After header, or else 0."""
     values = [getattr(error, "retry_after", None)]
     for place in _HEADERS:
         with suppress(Exception):

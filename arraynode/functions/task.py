@@ -31,7 +31,7 @@ _PACKED_FILE = "function.pickle"
 _PLAIN: dict[Any, str] = {int: "int", float: "float", bool: "bool", str: "str", Path: "file"}
 _PLAIN |= {datetime: "datetime", timedelta: "duration", Any: "json", dict: "json", list: "json"}
 _ADVICE = "use int, float, bool, str, datetime, timedelta, Path, Any, list[T], dict[str, T] or T | None"
-# Any Python must be able to run this far. Bytecode is not portable between minor versions.
+# Any Python must be able to run up to the version check. Bytecode differs between minor versions.
 _MAIN = """\
 import sys
 versions = {version} + sys.version_info[:2]
@@ -117,7 +117,7 @@ def _fields_of(record: Any) -> dict[str, str] | None:
 
 
 def _type_of(hint: Any, place: str) -> str:
-    hint = getattr(hint, "__value__", hint)  # An alias that a `type` statement has made.
+    hint = getattr(hint, "__value__", hint)  # This unwraps an alias that a `type` statement has made.
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (Annotated, Required):
         return "dir" if arguments[0] is Path and "dir" in arguments else _type_of(arguments[0], place)
@@ -141,7 +141,7 @@ def _program(shape: CallShape, home: str) -> bytes:
 
 @cache
 def _library() -> bytes:
-    """Zip the worker's source, what that imports of ours, and cloudpickle, so that an image needs none."""
+    """Zip the worker's source, the copilot modules it imports, and cloudpickle, so an image needs none."""
     root, done = Path(__file__).parents[2], set[Path]()
     found = set(Path(__file__).with_name("worker").glob("*.py"))
     with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:

@@ -20,7 +20,7 @@ from arraynode.functions.worker.unpacking import view_of
 
 LARGE_BYTES = 1 << 20
 _MOST_FILES = 128
-"""Each takes a descriptor. Further buffers travel as copies."""
+"""The most shared files, since each takes a descriptor. Further buffers travel as copies."""
 _BLOCK_BYTES = 256 << 10
 
 
@@ -30,9 +30,9 @@ class SharedFile(str):
     file: BinaryIO
     path: str
     serial: int
-    """A name may come again, for other content. This does not."""
+    """A number that is never used again, whereas a name may come again for other content."""
     needs: Sequence["SharedFile"] = ()
-    """The files that this one names."""
+    """The files that this file's content names."""
 
     def __reduce__(self) -> Any:
         return str, (str(self),)
@@ -50,7 +50,7 @@ class SharedFile(str):
 
 
 class SharedFiles:
-    """With `by_digest`, the files are to be copied elsewhere, so each is named by its content."""
+    """The shared files of one map. With `by_digest`, they go elsewhere and are named by their content."""
 
     def __init__(self, *, by_digest: bool) -> None:
         self._by_digest = by_digest
@@ -58,7 +58,7 @@ class SharedFiles:
         self._serials = itertools.count()
 
     def share(self, data: memoryview, *, must: bool = False) -> SharedFile | None:
-        """Returns None for a buffer that is to travel as a copy."""
+        """Return a file that holds the data, or None for a buffer that is to travel as a copy."""
         if not must and len(data) < LARGE_BYTES:
             return None
         if found := self._find(data):
@@ -77,7 +77,7 @@ class SharedFiles:
         return shared
 
     def digest(self, data: memoryview) -> str:
-        """SHA-256. Comparing with a file whose digest is known is several times as fast."""
+        """Return the SHA-256. A shared file's digest is reused, as comparing is much faster than hashing."""
         found = self._find(data) if len(data) >= LARGE_BYTES else None
         return found.digest if found else hashlib.sha256(data).hexdigest()
 
@@ -88,7 +88,7 @@ class SharedFiles:
 
 
 def _sample(data: memoryview) -> int:
-    """Its length, and a checksum of some 250 bytes from all over it."""
+    """Return a number made of the data's length and a checksum of some 250 bytes from all over it."""
     return len(data) << 32 | zlib.crc32(data[:: len(data) // 251 + 1].tobytes())
 
 
@@ -99,7 +99,9 @@ class BufferList:
         self._shared = shared
         self.files: list[SharedFile] = []
         self.known: dict[int, tuple[SharedFile | None, object]] = {}
-        """By the id of its owner, each buffer that was met. It is held, so that the id stays its own."""
+        """Each buffer that was met, by the id of its owner. Holding the buffer keeps the id from being
+        reused.
+        """
 
     def take(self, buffer: pickle.PickleBuffer) -> bool:
         """A `buffer_callback`: returns whether the pickle must hold the buffer itself."""
@@ -121,11 +123,11 @@ def files_of(packed: Packed) -> Iterator[SharedFile]:
 
 
 def shared_bases(arrays: list[Any], kinds: set[type]) -> set[int]:
-    """The ids of the arrays that are to travel in place of their views, so that a write to one shows in all.
+    """Return the ids of the arrays to send in place of their views, so a write to one view shows in all.
 
     A base travels only if that makes the pickle no larger. `kinds` has the types in the pickle.
     """
-    # Tables of pandas share memory until one is written to, and their pickles forget to copy it then.
+    # pandas tables share memory until one is written to, and after unpickling they would not copy it then.
     if len(arrays) < 2 or any(str(kind.__module__).startswith("pandas") for kind in kinds):
         return set()
     views = defaultdict(list)
@@ -137,7 +139,7 @@ def shared_bases(arrays: list[Any], kinds: set[type]) -> set[int]:
 
 
 def reduce_array(array: Any, bases: Container[int], *, shares_disk: bool) -> Any:
-    """A memmap is the same file, and a large array with gaps is made whole so that it can be shared."""
+    """Reduce an array. A memmap stays the same file, and a large array with gaps is packed for sharing."""
     numpy, base = sys.modules["numpy"], base_of(array)
     if array.size and id(base) in bases and array is not base:
         return _reduce_view(array, base, base)
@@ -145,7 +147,7 @@ def reduce_array(array: Any, bases: Container[int], *, shares_disk: bool) -> Any
         if shares_disk and _is_still_there(base):
             file = base.filename, "u1", "r+" if array.flags.writeable else "r", base.offset, base.nbytes
             return _reduce_view(array, base, Reduced((numpy.memmap, file)))
-        # A write would go to the copy, so the worker gets one that refuses it.
+        # A write would reach only the copy, so the worker gets a read-only array.
         array = numpy.asarray(array if array.flags.forc else array.copy()).view()
         array.flags.writeable = False
     elif type(array) is numpy.ndarray and array.nbytes >= LARGE_BYTES and not array.flags.forc:

@@ -24,11 +24,11 @@ _OF_A_SCRIPT = ["__file__", "__package__"]
 _open_maps = Counter[int]()
 """By the id of a captured generator, how many open maps have it."""
 _salts = Counter[int]()
-"""By the same ids, how many maps have had the generator since none did."""
+"""By the same ids, how many maps have captured the generator since it was last in no open map."""
 
 
 class Packer:
-    """For one map or pool. With `is_live`, a function goes with the user's values as they are then."""
+    """The pickler of one map or pool. With `is_live`, the user's values are read anew for each function."""
 
     def __init__(self, *, is_local: bool, shares_disk: bool, is_live: bool = False) -> None:
         self.files = SharedFiles(by_digest=not is_local)
@@ -39,7 +39,7 @@ class Packer:
         self._lock = threading.RLock()
 
     def package(self, function: object, setup: object) -> tuple[bytes, list[SharedFile]]:
-        """Returns what `Unpacker` takes, and the files that it names."""
+        """Return the package that `Unpacker` takes, and the files that the package names."""
         self._snapshots.has_setup = setup is not None
         # A pool's functions are pickled apart from its setup, so they can share globals only in a module.
         self._may_detach = not (self._is_live and setup)
@@ -78,7 +78,7 @@ class Packer:
         return bool(self._captured)
 
     def generators_of(self, function: object) -> list[Any]:
-        """The random generators that a function has captured. An inline one may be impossible to pickle."""
+        """Return the generators that a function has captured. An inline function may be unpicklable."""
         with suppress(pickle.PicklingError):
             self.dump_function(function)
         return [generator for _, generator in self._captured.values()]
@@ -119,7 +119,7 @@ class Packer:
     def _trace(
         self, make: Callable[..., Tracer], value: object, may_detach: bool, bases: Container[int] = ()
     ) -> Tracer:
-        """Pickle a value, and do so again if the pickle turns out to part what belongs together."""
+        """Pickle a value, and do so again if the pickle turns out to separate what belongs together."""
         tracer = make(self._destination, may_detach, bases)
         try:
             tracer.dump(value)

@@ -26,7 +26,7 @@ from arraynode.functions.worker.pickler import Place, has_identity
 from arraynode.functions.worker.settings import SCALARS, Pickled
 
 MOST_BUILT_BYTES = 64 << 20
-"""A larger value is not sent if the module's import builds it."""
+"""The largest value that is sent although the module's import builds it."""
 _READS_ANY_NAME = {"getattr", "vars", "globals", "eval", "__dict__"}
 
 
@@ -38,7 +38,7 @@ class _Values:
         self.values = list(map(value_at, places))
         self.comparison = Comparison.of(self.values, installed)
         self.words = {name.partition(".")[0] for _, name in places}
-        """Code that uses one of the places has one of these."""
+        """The names of which code must have at least one in order to use any of the places."""
         self._stateless = self.values[0] if len(places) == 1 and _is_stateless(self.values[0]) else self
 
     def have_changed(self) -> bool:
@@ -73,7 +73,7 @@ class ModuleSnapshots:
         self.has_setup = False
         self.latest: tuple[str, SharedFile] | None = None
         self.words: set[str] = set()
-        """Those of all the code that the functions can reach."""
+        """The names and strings of all the code that the functions can reach."""
 
     def cover(self, modules: set[str], words: set[str]) -> None:
         """Make `latest` serve a pickle that refers to these modules, and whose code has these words."""
@@ -129,7 +129,7 @@ class ModuleSnapshots:
         self.latest = uuid.uuid4().hex, file
 
     def _taken_from_installed(self) -> Iterator[tuple[int, str]]:
-        """The id and the name of each object that a module may have imported from an installed package."""
+        """Yield the id and name of each object that a module may have imported from an installed package."""
         found = self._sources.found
         for source in found.values():
             for home in sorted(source.outline.imports_from):
@@ -139,7 +139,7 @@ class ModuleSnapshots:
                             yield id(value), f"{home}:{name}"
 
     def _places_in(self, owner: Place) -> Iterator[Place]:
-        """The names in a module or a class, with the attributes of each class in place of that class."""
+        """Yield the names in a module or a class, with each class's attributes in place of the class."""
         module, prefix = owner
         self._snapshot.names[owner] = names_in(value_at(owner))
         for name in self._snapshot.names[owner]:
@@ -152,7 +152,7 @@ class ModuleSnapshots:
                 yield place
 
     def _joined(self, places: list[Place]) -> list[_Values]:
-        """The places in groups that share no object."""
+        """Group the places so that no two groups share an object."""
         alone = {place: _Values([place], self._installed) for place in places}
         group_of = {place: [place] for place in places}
         first_holder: dict[int, Place] = {}
@@ -166,7 +166,7 @@ class ModuleSnapshots:
         return [alone[group[0]] if len(group) == 1 else _Values(group, self._installed) for group in groups]
 
     def _unreached(self, joined: list[_Values]) -> set[_Values]:
-        """Those that no code which the functions can reach names. That code's words join `words`."""
+        """Return the groups that no reachable code names, and add the reachable code's words to `words`."""
         unreached = set(joined)
         while reached := [each for each in unreached if not each.words.isdisjoint(self.words)]:
             unreached.difference_update(reached)
@@ -177,7 +177,7 @@ class ModuleSnapshots:
         return unreached
 
     def _group(self, held: _Values, *, is_reached: bool) -> tuple[Group, _Values]:
-        """Also returns what to watch for a change, with the script's globals that the values use."""
+        """Return the group to send, and what to watch: its values, and the script's globals that they use."""
         comparison, found = held.comparison, self._sources.found
         is_built = any(name in found[module].built for module, name in held.places)
         is_rebound = any(name in found[module].outline.rebound for module, name in held.places)
@@ -197,5 +197,6 @@ class ModuleSnapshots:
                 if of_script := [("__main__", name) for name in tracer.script_globals]:
                     watched = _Values(held.places + of_script, self._installed)
         labels = list(map(self._label_of, comparison.generators))
-        is_needed = is_reached and not (is_rebound or self.has_setup)  # Either may set the name anew.
+        # A setup or a function may set the name anew.
+        is_needed = is_reached and not (is_rebound or self.has_setup)
         return Group(held.places, watched.comparison.digest, values, labels, is_needed), watched

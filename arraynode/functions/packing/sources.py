@@ -19,12 +19,12 @@ from arraynode.functions.worker.own_code import is_own, is_own_file, own_modules
 from arraynode.functions.worker.pickler import place_of
 
 _FINDS_ANY_MODULE = {"import_module", "__import__", "modules", "resolve_name", "__subclasses__"}
-"""Code with one of these words may depend on any module."""
+"""The words that mark code as possibly depending on any module."""
 
 
 @functools.lru_cache(4096)
 def words_of(code: CodeType) -> set[str]:
-    """Its names, and the parts of its short strings."""
+    """Return the code's names, and the parts of its short strings."""
     texts = (text for each in nested_code(code) for text in (*each.co_names, *each.co_consts))
     return {part for text in texts if isinstance(text, str) and len(text) < 200 for part in text.split(".")}
 
@@ -38,9 +38,9 @@ class SourceOutline:
         self.imports: set[str] = set()
         self.imports_from: set[str] = set()
         self.rebound: set[str] = set()
-        """The globals that its own functions set, as one that connects at its first use does."""
+        """The globals that the module's functions set, such as a connection that is made at first use."""
         self.called_for: set[str] = set()
-        """The globals that its import gives the result of a call, as it does a model."""
+        """The globals to which the module's import assigns the result of a call, such as a model."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(text)
@@ -68,7 +68,7 @@ _outline_of = functools.lru_cache(1024)(SourceOutline)
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """`ast.walk` also visits each expression, which takes longer than to compile it."""
+    """Yield all nested statements. `ast.walk` visits expressions too, which is slower than compiling."""
     for field in ("body", "orelse", "handlers", "finalbody", "cases"):
         for each in getattr(node, field, ()):
             yield each
@@ -89,7 +89,9 @@ class OwnSource:
         self.built = self.outline.called_for if self.sent.is_run else set()
 
     def _can_be_imported(self, module: ModuleType) -> bool:
-        """A worker must not run a module whose import is what calls `map`, or whose file has lost a class."""
+        """Return whether a worker may run the module's source. It may not if the import is what calls `map`,
+        or if the file no longer defines one of the module's classes.
+        """
         if not self.outline.words or getattr(module.__spec__, "_initializing", False):
             return False
         return all(
@@ -100,7 +102,7 @@ class OwnSource:
 
 
 class OwnSources:
-    """It errs towards too many: a submodule counts if its name is a word of any of the code."""
+    """The user's modules that may be needed. It errs towards too many: any word may name a submodule."""
 
     def __init__(self) -> None:
         self.found: dict[str, OwnSource] = {}
@@ -124,7 +126,7 @@ class OwnSources:
         return named | own_modules().keys() if finds_any else named
 
     def _add_module(self, name: str) -> None:
-        """Also adds its packages, and all that it imports."""
+        """Add a module, its packages, and all that it imports."""
         waiting = [name]
         while waiting:
             if (name := waiting.pop()) in self._tried:
@@ -143,7 +145,7 @@ class OwnSources:
                     }
 
     def _read(self, name: str) -> OwnSource | None:
-        """Returns None for a module that is installed, compiled or missing."""
+        """Return the module's source, or None for a module that is installed, compiled or missing."""
         file = folders = None
         if module := sys.modules.get(name):
             file, folders = getattr(module, "__file__", None), getattr(module, "__path__", None)
@@ -154,14 +156,14 @@ class OwnSources:
         folders = None if folders is None else list(folders)
         if file:
             return OwnSource(name, file, folders) if file.endswith(".py") and is_own_file(file) else None
-        # It may be a namespace package, or an empty parent that pytest made up.
+        # A module with no file may be a namespace package, or an empty parent that pytest made up.
         is_parent = module and any(each.startswith(f"{name}.") for each in own_modules())
         if is_parent or any(map(is_own_file, folders or ())):
             return OwnSource(name, None, folders or [])
         return None
 
     def _spec_of(self, name: str) -> ModuleSpec | None:
-        """Nothing of the module or of its package is run."""
+        """Find a module's spec without running the module or its package."""
         with suppress(ImportError, ValueError, KeyError):
             package, _, last = name.rpartition(".")
             if not package:
@@ -172,7 +174,7 @@ class OwnSources:
 
 
 def _listed(package: str, folders: Iterable[str]) -> set[str]:
-    """The modules of a package. A folder with no `__init__.py` is among them only once it is imported."""
+    """Return a package's modules. A folder with no `__init__.py` counts only once it is imported."""
     imported = (name.rpartition(".") for name in list(sys.modules) if name.startswith(package))
     names = {last for parent, _, last in imported if parent == package}
     return names | {each.name for each in pkgutil.iter_modules(folders)}

@@ -50,14 +50,14 @@ class Destination:
         return place if place and getattr(sys.modules.get(place[0]), place[1], None) is value else None
 
     def place_of_class(self, kind: type) -> Place | None:
-        """A factory such as `namedtuple` may have given a module's class another name than its global's."""
+        """Return the global that holds a class. A factory such as `namedtuple` may name it differently."""
         if place := place_of(kind):
             return place
         place = self.global_that_holds(kind)
         return place if place and place[0] == kind.__module__ != "__main__" else None
 
     def place_of_imported(self, kind: type) -> Place | None:
-        """Where a worker has a class as soon as it has imported the modules."""
+        """Return where a worker finds a class as soon as it has imported the modules, or None if nowhere."""
         if not (place := self.place_of_class(kind)) or place[0] == "__main__":
             return None
         if not (source := self.sources.found.get(place[0])):
@@ -67,7 +67,7 @@ class Destination:
 
 
 class Tracer(Pickler):
-    """Pickles a function.
+    """Pickles a function, and notes the modules and words that it needs.
 
     With `may_detach`, a lambda of a module takes the globals that it uses, and not its whole module. Views of
     the arrays whose ids are in `bases` stay views.
@@ -83,7 +83,7 @@ class Tracer(Pickler):
         self.words: set[str] = set()
         """The names and strings of the code that was met."""
         self.detached: set[str] = set()
-        """The modules whose lambdas went without them."""
+        """The modules whose lambdas were pickled without the module."""
         self.arrays: list[Any] = []
         self.kinds: set[type] = set()
         self.script_globals: dict[str, object] = {}
@@ -133,7 +133,7 @@ class Tracer(Pickler):
         return pkgutil.resolve_name, (f"{module}:{name}",)
 
     def _reduce_global(self, value: object) -> Any:
-        """Returns None for a value that is to be copied."""
+        """Reduce a value that a user's global holds to its name. Return None if it is to be copied."""
         if not (place := self._destination.global_that_holds(value)):
             return None
         module, name = place
@@ -176,7 +176,7 @@ class Tracer(Pickler):
         return self.copy_of(function, home)
 
     def _copy_script_function(self, function: Any) -> Any:
-        """A worker binds the globals that the function uses in its own `__main__`."""
+        """Reduce a function of the script, whose globals a worker then binds in its own `__main__`."""
         make, arguments, state, _, _, fill = self.copy_of(function, "__main__")
         uses, script = uses_of(function.__code__), sys.modules["__main__"]
         names = [name for name in (*uses.globals, *uses.stored_globals) if name in vars(script)]
@@ -230,7 +230,7 @@ class _Probe(Tracer):
 
 
 class ItemTracer(Tracer):
-    """An item is a copy, as are the generators in it. Only definitions and sentinels keep their identity."""
+    """Pickles an item, which is copied with its generators. Only definitions and sentinels keep identity."""
 
     @property
     def captured_generators(self) -> list[Any]:
@@ -258,7 +258,7 @@ class ModuleValueTracer(Tracer):
 
 
 def _can_bring_its_globals(function: Any) -> bool:
-    """An installed module does not travel, so its lambda takes its globals along, if they are plain data."""
+    """Return whether the globals of an installed module's lambda are plain data that can travel with it."""
     uses, scope = uses_of(function.__code__), function.__globals__
     values = [scope[name] for name in uses.globals if name in scope]
     try:

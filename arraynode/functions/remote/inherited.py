@@ -19,7 +19,7 @@ def note_keys(home: Path, parcel: int, keys: dict[int, str]) -> None:
 
 
 def noted_keys(home: Path) -> dict[int, dict[int, str]]:
-    """For each parcel whose answers no caller has taken: the key of each call, by its index."""
+    """Return, for each parcel whose answers no caller has taken, the key of each call by its index."""
     parcels = {}
     for path in (home / PARCELS).glob("*"):
         with suppress(ValueError):
@@ -30,13 +30,13 @@ def noted_keys(home: Path) -> dict[int, dict[int, str]]:
 class InheritedCalls:
     def __init__(self, parcels: dict[int, dict[int, str]]) -> None:
         self.parcels = parcels
-        """Those that have not ended."""
+        """The inherited parcels that have not ended."""
         self.unclaimed = Counter(key for keys in parcels.values() for key in keys.values())
         self._claims: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         self._answers: defaultdict[str, list[list[Message]]] = defaultdict(list)
 
     def claim(self, key: str, index: int, attempt: int) -> bool:
-        """Returns whether an inherited call stands for this one."""
+        """Claim an inherited call with this key for the item, and return whether there was one."""
         if is_there := key in self.unclaimed:
             self._claims[key].append((index, attempt))
             self.unclaimed[key] -= 1
@@ -47,7 +47,7 @@ class InheritedCalls:
     def take(
         self, parcel: int, messages: list[Message], holds: Callable[[Message | None], bool]
     ) -> list[Message]:
-        """Keep the results and prints of a parcel that has ended, and return what is of no one call.
+        """Keep the results and prints of an ended parcel, and return the messages that belong to no call.
 
         `holds` tells whether the sources of a result are unchanged. A stale result is dropped.
         """
@@ -67,7 +67,7 @@ class InheritedCalls:
         return [each for each in messages if each.kind in _OF_NO_CALL]
 
     def settled(self) -> Iterator[tuple[int, int, list[Message]]]:
-        """Each claim whose call has ended, with its messages. It has none if the call gave no result."""
+        """Yield each claim whose call has ended, with its messages, which are none if it gave no result."""
         for key in self._claims.keys() & self._answers.keys():
             while self._claims[key] and self._answers[key]:
                 (index, attempt), messages = self._claims[key].pop(0), self._answers[key].pop(0)

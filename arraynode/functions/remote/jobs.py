@@ -53,7 +53,7 @@ class Cluster:
         self.home, self.executor, self.spec, self.settings = home, executor, spec, settings
 
     def take_over(self, name: str) -> bool:
-        """Go on with an earlier caller's map, under this one's policy, if it has this name and place."""
+        """Go on with an earlier caller's map, under our policy, if it has the same name and place."""
         if not (earlier := self._earlier) or earlier.abort_reason or earlier.status.phase.final:
             return False
         ours = evolve(self.spec, name=name)
@@ -103,7 +103,7 @@ def hosted(home: Path, executor: Executor) -> Iterator[tuple[Run, Loop]]:
 
 
 def await_end(run: Run) -> bool:
-    """Returns False if the map has ended, and its jobs stay out of reach."""
+    """Wait until the map is done. Return False if it has ended but its jobs stay out of reach."""
     waits_since = time.monotonic()
     while not (status := run.status).done:
         if not (status.waiting and status.phase.final):
@@ -116,7 +116,9 @@ def await_end(run: Run) -> bool:
 
 
 def end_jobs(home: Path, executor: Executor | None = None) -> bool:
-    """End what a caller has left, unless it is out of reach. `executor` serves if the folder names none."""
+    """End the jobs that a caller has left, and return False if they are out of reach. `executor` is used if
+    the folder names none.
+    """
     with ExitStack() as stack:
         if (saved := _saved_jobs(home)) and saved.settings.traits.outlives_host:
             executor = stack.enter_context(saved.settings.open(saved.spec))

@@ -42,7 +42,7 @@ _OUTAGE_SECONDS = 1.0
 
 
 class RemoteCalls:
-    """`files` are those of every parcel, with the workers' settings first.
+    """The venue for calls on an executor. Every parcel needs `files`, which begin with the settings.
 
     `keys` grows with the items. It stays empty if no later caller could match them.
     """
@@ -70,7 +70,7 @@ class RemoteCalls:
         self._count = -1
         """How many parcels there are, once the map's table has been read."""
         self._parcels: dict[int, tuple[range, int]] = {}
-        """The calls of each that has not been read, and their attempt."""
+        """The calls of each parcel that has not been read, and their attempt."""
         self._inherited, self._cursor, self._read = InheritedCalls({}), Cursor(ordered=False), list[int]()
         self._suspects: set[int] = set()
         """Calls whose shared parcel has failed. Each goes again in a parcel of its own."""
@@ -89,7 +89,7 @@ class RemoteCalls:
         )
 
     def turn(self, seconds: float) -> list[Message]:
-        while self._read:  # Their results are in the journal by now.
+        while self._read:  # These parcels' results are in the journal by now.
             (self._home / jobs.PARCELS / str(self._read.pop())).unlink(missing_ok=True)
         self._news.wait(seconds)
         self._news.clear()
@@ -110,7 +110,7 @@ class RemoteCalls:
         return messages
 
     def close(self) -> list[Message]:
-        """Idle workers exit as scripts do. Jobs that cannot be reached are left for the next caller."""
+        """End the map and let idle workers exit. Jobs that cannot be reached are left for the next caller."""
         if self._parcels or self._inherited.parcels or self._count < 0:
             self._run.abort("the caller stopped")
         self._rows.put(None)
@@ -120,7 +120,7 @@ class RemoteCalls:
         return []
 
     def _open_stream(self) -> None:
-        """A map's source is read from its start, so it begins with the rows of earlier callers."""
+        """Give the map its source, once. A source is read from its start, so earlier callers' rows lead."""
         if self._count < 0:
             rows = list(given_table(self._prefix, self._task).rows())
             noted = noted_keys(self._home)
@@ -173,7 +173,7 @@ class RemoteCalls:
         return layout.function_folder(self._prefix, str(file))
 
     def _collect(self, status: Status) -> list[Message]:
-        """An outage of storage changes nothing here, so the next turn reads the same parcels."""
+        """Return the messages of ended parcels. After an outage, the next turn reads the same parcels."""
         ended, messages = list(self._cursor.peek(status)), list[Message]()
         wanted = [
             each for each in ended if each.index in self._parcels or each.index in self._inherited.parcels
@@ -195,7 +195,7 @@ class RemoteCalls:
         return messages
 
     def _answers_of(self, parcel: Subtask) -> tuple[list[Message], str]:
-        """With none, why its job gave none."""
+        """Return a parcel's answers and "", or no answers and the reason why its job gave none."""
         if parcel.phase is not SubtaskPhase.SUCCEEDED:
             with Archive(self._prefix, self._spec.uid) as archive:
                 return [], error_of(archive, parcel) or ""
