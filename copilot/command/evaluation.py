@@ -22,7 +22,7 @@ def inside_code(program: str) -> str:
 
 
 def command_start(words: Sequence[str]) -> int:
-    """The place of the command's name, after any keywords and assignments."""
+    """Return the place of the command's name, after any keywords and assignments."""
     at = 2 if words[:1] == ["function"] else 0
     while at < len(words) and (words[at] in _KEYWORDS or _ASSIGNMENT.match(words[at])):
         at += 1
@@ -30,7 +30,7 @@ def command_start(words: Sequence[str]) -> int:
 
 
 def evaluated_words(words: Sequence[str], shell: str) -> Iterator[tuple[int, str]]:
-    """The place of each word of a simple command where text would not stay text, and why."""
+    """Yield the place of each word of a simple command where text would not stay text, and why."""
     start = command_start(words)
     for at, word in enumerate(words[:start]):
         if (assignment := _ASSIGNMENT.match(word)) and MARK in assignment[0]:

@@ -50,12 +50,12 @@ _PATH_PARTS: dict[str, Callable[[str], str]] = {
 class Placeholder:
     spelling: str
     source: str
-    """`index`, `slot`, `outputs` or `inputs`."""
+    """Where the value comes from: `index`, `slot`, `outputs` or `inputs`."""
     name: str
     type: ValueType
     parts: tuple[str, ...]
     in_code: bool = False
-    """It stands where only plain text is harmless."""
+    """Whether the placeholder stands in code, where only plain text is harmless."""
     quoted: bool = False
 
     def text(self, values: Mapping[str, Any], index: int, outputs_dir: str, slot: int | None) -> str:
@@ -82,7 +82,9 @@ class Placeholder:
         return to_text(value, _DIR if is_folder else self.type)
 
     def placed_in_code(self, hazard: str) -> "Placeholder":
-        """Only numbers and the like, which cannot be code, and our own output paths may stand there."""
+        """Mark the placeholder as standing in code. Only numbers and the like, which cannot be code, and our
+        own output paths may stand there. Anything else raises ValueError.
+        """
         if hazard == ARITHMETIC:
             allowed = self.type == _INT
         else:
@@ -96,7 +98,7 @@ _Piece = str | Placeholder
 
 
 class Command:
-    """Raises ValueError for an unknown placeholder, or one where a value could be read as code."""
+    """A parsed command. A placeholder that is unknown, or could be read as code, raises ValueError."""
 
     def __init__(self, argv: Sequence[str], signature: Signature) -> None:
         if not argv or not argv[0]:
@@ -121,7 +123,7 @@ class Command:
     def render(
         self, values: Mapping[str, Any], *, index: int, outputs_dir: str, slot: int | None = None
     ) -> list[str]:
-        """The arguments for one item. `values` has local paths for files, as `download_inputs` gives."""
+        """Return one item's arguments. `values` has local paths for files, as `download_inputs` gives."""
         return [
             "".join([p if isinstance(p, str) else p.text(values, index, outputs_dir, slot) for p in pieces])
             for pieces in self._words
@@ -129,7 +131,7 @@ class Command:
 
 
 def placeholders_in(argv: Sequence[str], signature: Signature) -> set[tuple[str, tuple[str, ...]]]:
-    """Each input that the command names, or `{{index}}`, with the parts that it takes, such as `parent`."""
+    """Return each input that the command names, and `{{index}}`, with its path parts, such as `parent`."""
     found = (each for word in argv for each in parse(word, signature)[1])
     return {
         ("{{index}}" if each.source == "index" else each.name, each.parts)
@@ -143,7 +145,7 @@ def uses_slot(argv: Sequence[str], signature: Signature) -> bool:
 
 
 def parse(word: str, signature: Signature) -> tuple[str, list[Placeholder]]:
-    """The word with a MARK for each placeholder, and the placeholders."""
+    """Return the word with a MARK for each placeholder, and the placeholders."""
     placeholders = []
 
     def mark(braces: re.Match[str]) -> str:
@@ -187,7 +189,7 @@ def _placeholder(spelling: str, signature: Signature) -> Placeholder:
 
 
 def _is_path(name: str, parts: Sequence[str], signature: Signature) -> bool:
-    """Beside an input called `inputs`, `{{inputs.name}}` is a part of its path."""
+    """Return whether `{{inputs.name}}` means a part of the path of an input that is called `inputs`."""
     return name in signature.inputs and parts[0] in _PATH_PARTS
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from attrs import frozen
 
-MARK = "\0"  # No argument can hold one.
+MARK = "\0"  # No argument can hold a NUL.
 
 _SHELL = re.compile(r"(?:r?ba|da|a|z|k|mk|lk|pdk|ok|ya|po|hu)?sh[\d.]*(?:-static)?|\$\{?(?:SHELL|BASH)\}?")
 _WRAPPERS = re.compile(
@@ -45,7 +45,7 @@ def program_name(word: str) -> str:
 
 
 def shell_scripts(words: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """The place of each script of a POSIX shell's `-c`, and the shell's name, behind whatever wrapper."""
+    """Yield the place of each script of a POSIX shell's `-c` and the shell's name, behind any wrapper."""
     for at, word in enumerate(words):
         if _SHELL.fullmatch(name := program_name(word)):
             operand, letters = _shell_operand(words, at + 1)
@@ -54,7 +54,7 @@ def shell_scripts(words: Sequence[str]) -> Iterator[tuple[int, str]]:
 
 
 def foreign_code(words: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """The place of each other word that is code, and the name of the program that runs it."""
+    """Yield the place of each word of code that is not a `-c` script, and the program that runs it."""
     for at, word in enumerate(words):
         if language := _language(name := program_name(word)):
             yield from ((place, name) for place in _interpreter_arguments(language, words, at + 1)[0])
@@ -64,7 +64,7 @@ def foreign_code(words: Sequence[str]) -> Iterator[tuple[int, str]]:
 
 
 def runs_its_input(words: Sequence[str]) -> str | None:
-    """The name of the program, if this command reads its code from standard input."""
+    """Return the name of the program, if this command reads its code from standard input."""
     for at in command_places(words):
         name = program_name(words[at])
         if _SHELL.fullmatch(name):
@@ -81,7 +81,7 @@ def runs_its_input(words: Sequence[str]) -> str | None:
 
 
 def command_places(words: Sequence[str]) -> Iterator[int]:
-    """The places that may name the program: the first word, and what a wrapper such as `env` runs."""
+    """Yield the places that may name the program: the first word, and what a wrapper such as `env` runs."""
     wrapped = False
     for at, word in enumerate(words):
         if wrapped and re.match(r"[-\d\0]|\w+=|[A-Z]+$|\{\}$", word) and word != "R" and "/" not in word:
@@ -106,7 +106,7 @@ def _language(name: str) -> _Language | None:
 
 
 def _shell_operand(words: Sequence[str], at: int) -> tuple[int, str]:
-    """The place of the first word after a shell's options, and the letters of those options."""
+    """Return the place of the first word after a shell's options, and the letters of those options."""
     letters = ""
     while at < len(words) and words[at].startswith(("-", "+")):
         option = words[at]
@@ -122,7 +122,7 @@ def _shell_operand(words: Sequence[str], at: int) -> tuple[int, str]:
 
 
 def _interpreter_arguments(language: _Language, words: Sequence[str], at: int) -> tuple[list[int], int]:
-    """The places of an interpreter's code, and of the first word after its options."""
+    """Return the places of an interpreter's code, and the place of the first word after its options."""
     code = []
     is_python = language is _LANGUAGES[0]
     while at < len(words) and words[at].startswith("-") and words[at] not in ("-", "--"):

@@ -22,7 +22,7 @@ _WORD_ENDS = " \t\n;&|<>()"
 
 class _Word(NamedTuple):
     text: str
-    """Without its quotes."""
+    """The word without its quotes."""
     span: range
 
 
@@ -38,7 +38,7 @@ class _HereDocument:
 class _Pipeline:
     start: int
     words: list[_Word] = Factory(list)
-    """Of the command being read."""
+    """The words of the command that is being read."""
     here_strings: list[_Word] = Factory(list)
     here_documents: list[_HereDocument] = Factory(list)
 
@@ -49,11 +49,11 @@ class _Pipeline:
 
 
 _SimpleCommand = tuple[list[_Word], list[tuple[str, _Word]]]
-"""Its words, and each redirection's operator and target."""
+"""A command's words, and each redirection's operator and target."""
 
 
 def find_places(script: str, shell: str) -> list[ScriptPlace]:
-    """The place of each MARK in the script, in order."""
+    """Return the place of each MARK in the script, in order."""
     return list(_scanned(script, shell).places.values())
 
 
@@ -132,7 +132,7 @@ class _Scanner(ScriptCursor):
         if not self.script.endswith("=(", 0, self.at):
             self.commands(nested=True)
             if pipeline.command[:1] not in (["case"], ["esac"]):
-                pipeline.words = []  # A function's name, or a keyword: a command may follow.
+                pipeline.words = []  # The words were a function's name or a keyword, so a command may follow.
             return
         while self.at < len(self.script) and not self._take(")"):
             if self._sees(*_WORD_ENDS):

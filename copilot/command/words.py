@@ -32,7 +32,7 @@ class CommandWord:
 
     pieces: tuple[str | Placeholder, ...]
     is_expanded: bool
-    """It stands in a script, where the shell expands variables and `~`."""
+    """Whether the word stands in a script, where the shell expands variables and `~`."""
 
     @cached_property
     def spelling(self) -> str:
@@ -40,13 +40,13 @@ class CommandWord:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """The inputs that it has, and `{{index}}`."""
+        """The names of the inputs in the word, and `{{index}}` if the word has that."""
         used = (each for each in self.pieces if isinstance(each, Placeholder))
         return frozenset(each.name if each.source == "inputs" else "{{index}}" for each in used)
 
     @property
     def is_path_input(self) -> bool:
-        """Whether it is just an input that is text or a file."""
+        """Whether the word is nothing but one input that is text or a file."""
         only = self.pieces[0] if len(self.pieces) == 1 else ""
         if isinstance(only, str) or only.parts or only.source != "inputs":
             return False
@@ -70,7 +70,7 @@ class CommandWord:
 class Naming:
     programs: list[str] = Factory(list)
     words: list[CommandWord] = Factory(list)
-    """Those that are written to are left out."""
+    """The words that may name files, except for those that the command writes to."""
     written: list[CommandWord] = Factory(list)
     targets: set[str] = Factory(set)
     """The inputs that are only written to."""
@@ -137,7 +137,7 @@ def _within(by_place: Mapping[int, Placeholder], span: range) -> list[Placeholde
 
 
 def _inside(folder: _Marked, words: Sequence[_Marked]) -> Iterator[CommandWord]:
-    """After a `cd`, a word may name a file in that folder."""
+    """Yield the paths that the words would name inside `folder`, as they do after a `cd`."""
     for text, placeholders in words:
         yield from _candidates((f"{folder[0]}/{text}", [*folder[1], *placeholders]), True)
 
@@ -147,9 +147,9 @@ def _path_inputs(words: Sequence[CommandWord]) -> set[str]:
 
 
 def _candidates(word: _Marked, is_expanded: bool) -> Iterator[CommandWord]:
-    """The word, and its parts as in `--config=a.txt`, `a.fq,b.fq` and `open('a.txt')`."""
+    """Yield the word, and its parts as in `--config=a.txt`, `a.fq,b.fq` and `open('a.txt')`."""
     text, placeholders = word
-    if text.count(MARK) != len(placeholders):  # A command was substituted, and is read by itself.
+    if text.count(MARK) != len(placeholders):  # A substituted command is read separately.
         return
     parts = [(0, text), (text.find("=") + 1, text.partition("=")[2])]
     parts += ((found.start(1), found[1]) for each in (_QUOTED, _LISTED) for found in each.finditer(text))

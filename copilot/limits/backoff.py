@@ -4,14 +4,12 @@ from attrs import define
 
 
 def backoff_seconds(failures: int, first: float = 0.25, longest: float = 10.0) -> float:
-    """The wait after that many failures in a row."""
+    """Return the wait after that many failures in a row."""
     return min(first * (1 << min(failures - 1, 32)), longest)
 
 
 @define
 class Backoff:
-    """Counts the failures for `backoff_seconds`."""
-
     first: float = 0.25
     longest: float = 10.0
     failures: int = 0

@@ -14,18 +14,18 @@ log = logging.getLogger(__name__)
 _SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _SPARE_DESCRIPTORS = 48
 _SPARE_PROCESSES = 16
-"""For the runner itself. Its threads count as processes."""
+"""The processes that are kept for the runner itself, whose threads count as processes."""
 _PROCESSES_EACH = 4
-"""A guess, such as a shell and a pipeline. `cut` makes up for a wrong one."""
+"""A guess at each task's processes, such as a shell and a pipeline. `cut` makes up for a wrong guess."""
 _RECOVERY_SECONDS = 20.0
 _FEW_PROCESSES = "the limit on processes (ulimit -u) is low"
 
 _users_limits: dict[int, int] = {}
-"""For each limit on descriptors that was set here, the one that the user had."""
+"""For each limit on descriptors that was set here, the limit that the user had before."""
 
 
 class Capacity:
-    """With `may_raise`, the soft limit on descriptors is raised before fewer are run."""
+    """Decides how many tasks may run. With `may_raise`, it first raises the soft limit on descriptors."""
 
     def __init__(self, descriptors_each: int, *, may_raise: bool) -> None:
         self._descriptors_each, self._may_raise = descriptors_each, may_raise
@@ -34,7 +34,7 @@ class Capacity:
         self.cuts = 0
 
     def allows_more(self, running: int) -> bool:
-        """Ask only if another is wanted: the first no is logged."""
+        """Return whether another may start. Ask only if another is wanted, since the first no is logged."""
         if not running:
             return True
         if not self._has_descriptors(self._other_descriptors + (running + 1) * self._descriptors_each):
@@ -44,13 +44,15 @@ class Capacity:
         return running < self._most
 
     def cut(self, running: int) -> None:
-        """The system ran short with that many, so halve them."""
+        """Halve the number that may run, since the system ran short with `running` of them."""
         self._most, self._changed_at = max(min(self._most, running) // 2, 1), time.monotonic()
         self.cuts += 1
         self._refuse(int(self._most), "the system has no more processes or descriptors to spare")
 
     def recover(self) -> None:
-        """Call it when one has finished, so that work gets done between two shortages."""
+        """Double a limit that was cut, after a while. Call this when a task has finished, so that work gets
+        done between two shortages.
+        """
         if time.monotonic() > self._changed_at + _RECOVERY_SECONDS:
             self._most, self._changed_at = self._most * 2.0, time.monotonic()
 
@@ -79,7 +81,7 @@ def is_shortage(error: Exception) -> bool:
 
 
 def threads_within_limit(wanted: int, workers: int) -> int:
-    """How many threads each of so many workers may have. A worker is two processes besides."""
+    """Return how many threads each worker may have. A worker also takes two processes."""
     threads = int(min(wanted, max(_processes_left() / workers - 2, 1)))
     if threads < wanted:
         log.warning("a worker runs %d at once, as %s", threads, _FEW_PROCESSES)
@@ -87,19 +89,19 @@ def threads_within_limit(wanted: int, workers: int) -> int:
 
 
 def _processes_left() -> float:
-    """The limit does not bind root."""
+    """Return how many processes tasks may have. The system's limit does not bind root."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NPROC)
     return soft - _SPARE_PROCESSES if os.getuid() and soft >= 0 else math.inf
 
 
 def descriptor_limits() -> tuple[int, int]:
-    """The soft limit that a task is to get, and that of this process."""
+    """Return the soft limit on descriptors that a task is to get, and this process's soft limit."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _users_limits.get(soft, soft), soft
 
 
 def start_thread(thread: threading.Thread) -> None:
-    """Wait until the system has a thread to spare."""
+    """Start a thread, after waiting until the system has one to spare."""
     pauses = 0
     while True:
         try:

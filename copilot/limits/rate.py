@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 _BURST_SECONDS = 0.04
-"""Starts that came late may be made up for within this long, so a second holds at most 4% too many."""
+"""The time within which late starts may be made up for, so that a second holds at most 4% too many."""
 
 
 class RateLimiter:
-    """Spaces starts evenly. Safe to share between threads."""
+    """Spaces starts evenly. Threads may share it."""
 
     def __init__(self, per_second: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.per_second, self._clock = per_second, clock
@@ -17,7 +17,7 @@ class RateLimiter:
         self._lock = threading.Lock()
 
     def take(self, wanted: int = 1) -> int:
-        """Return how many of these may start now."""
+        """Return how many of the `wanted` starts may happen now, and count them as made."""
         with self._lock:
             self._count()
             taken = min(wanted, max(int(self._allowed), 0))
@@ -25,13 +25,13 @@ class RateLimiter:
             return taken
 
     def allowance(self) -> int:
-        """How many may start now. Whoever starts them calls `spend`."""
+        """Return how many may start now. Whoever starts them calls `spend`."""
         with self._lock:
             self._count()
             return max(int(self._allowed), 0)
 
     def spend(self, starts: int) -> None:
-        """Later starts wait for any that were beyond the allowance."""
+        """Count some starts. If they exceed the allowance, later starts wait for the excess."""
         with self._lock:
             self._allowed -= starts
 

@@ -1,6 +1,6 @@
 """When a server's error is waited out, and when it is final: one rule for runner, copilot and controller.
 
-`storage_errors.py` gives storage's errors their kinds, and `arraynode/kube/refusals.py` the API server's.
+`copilot/storage/errors.py` classifies storage's errors, and `arraynode/kube/refusals.py` the API server's.
 """
 
 import enum
@@ -15,20 +15,20 @@ DOUBT_SECONDS = 120.0
 
 class RefusalKind(enum.Enum):
     OUTAGE = enum.auto()
-    """No answer, too many requests, a quota. It is waited for, however long that takes."""
+    """There is no answer, or too many requests, or a quota. This is waited for, however long it takes."""
     LOGIN = enum.auto()
     """The credentials are absent, expired or not accepted. They are loaded again, and waited for."""
     DOUBTFUL = enum.auto()
-    """It reads as lasting, but a server that is starting, a proxy or a webhook gives it in passing too."""
+    """The refusal reads as lasting, but a starting server, a proxy or a webhook may give it in passing."""
     LASTING = enum.auto()
-    """No wait will mend it."""
+    """No wait will mend the refusal."""
 
 
 @frozen
 class Refusal:
     kind: RefusalKind
     reason: str
-    """In words that quote no value, and stay the same from try to try."""
+    """The cause, in words that quote no value and stay the same from try to try."""
 
 
 @define
@@ -45,7 +45,7 @@ class RefusalHistory:
         self._doubted_since.clear()
 
     def is_final(self, refusal: Refusal) -> bool:
-        """Call it for each refusal, as the first of a doubtful one starts its clock."""
+        """Return whether to give up. Call this for every refusal: a doubtful refusal starts a clock."""
         match refusal.kind:
             case RefusalKind.OUTAGE:
                 return False

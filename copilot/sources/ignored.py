@@ -1,4 +1,4 @@
-"""The variables and files that are no sources, though a task names or reads them."""
+"""The variables and files that do not count as sources, though a task names or reads them."""
 
 import os
 import re
@@ -18,16 +18,16 @@ _KEYS_OF_TOOLS = re.compile(r"/\.(aws|azure|kube|ssh|gnupg|config/gcloud)/|/\.(n
 
 
 def is_ignored_variable(name: str) -> bool:
-    """Whether we, a shell or a scheduler set it, or it is a credential."""
+    """Return whether a variable is a credential, or is set by arraynode, a shell or a scheduler."""
     return bool(_SET_FOR_US.fullmatch(name) or _CREDENTIAL.fullmatch(name))
 
 
 def is_system_file(path: str) -> bool:
-    """For a full path. /dev/shm is an ordinary folder that happens to be in memory."""
+    """Return whether a full path is the system's. /dev/shm is an ordinary folder that is kept in memory."""
     return path.startswith(_SYSTEM_FOLDERS) and not path.startswith("/dev/shm/")
 
 
 def is_credential_file(path: str) -> bool:
-    """For a full path. A file that an item names is a source whatever it is called."""
+    """Return whether a full path looks like credentials. A file that an item names is a source regardless."""
     stem = os.path.splitext(os.path.basename(path))[0]
     return bool(_KEYS_OF_TOOLS.search(path) or _CREDENTIAL.fullmatch(stem))

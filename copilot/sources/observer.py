@@ -1,7 +1,7 @@
 """Stamps a source by its label, and tells whether a stored stamp still holds.
 
 A label is a kind, a colon and a name. It says how to find the source, so a project that was moved, or a new
-shell, finds the same one.
+shell, finds the same source.
 
     file:PATH       a file. A relative path starts in the tasks' folder
     tree:PATH       a file, or a folder with all that is in it
@@ -23,7 +23,7 @@ from copilot.sources.ignored import is_system_file
 from copilot.sources.stamps import ABSENT, UNKNOWN, Sighting, Stamp, content_of, look
 
 Stamps = Mapping[str, Stamp]
-"""By label."""
+"""The stamps of some sources, by label."""
 
 _NEVER_SOURCES = ("__pycache__", ".git", ".arraynode")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
@@ -35,13 +35,13 @@ class MadeFrom(NamedTuple):
     """The sources of one result."""
 
     shared: Stamps
-    """Those that other items may have too."""
+    """The sources that other items may have too."""
     own: Stamps
-    """Those that its item names."""
+    """The sources that the result's own item names."""
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        """Raises ValueError for anything but what `json.dumps` makes of one."""
+        """Read the JSON form of a `MadeFrom`. Raises ValueError for anything else."""
         try:
             shared, own = stored
             return cls(stamps_from_json(shared), stamps_from_json(own))
@@ -54,30 +54,30 @@ def stamps_from_json(stored: Mapping[str, Any]) -> dict[str, Stamp]:
 
 
 def expanded(word: str, env: Mapping[str, str]) -> str:
-    """A word of a script, with its plain variables and its `~` replaced."""
+    """Return a word of a script with its plain variables and its `~` replaced."""
     word = _VARIABLE.sub(lambda found: env.get(found[1] or found[2], ""), word)
     return env.get("HOME", "~") + word[1:] if word.startswith("~/") else word
 
 
 def described(label: str) -> str:
-    """The source in a user's words."""
+    """Return a source's name in a user's words."""
     kind, _, name = label.partition(":")
     return f"the {kind} {name}" if kind in ("program", "variable", "package") else name or kind
 
 
 class Observer:
-    """Sees what tasks would see that run in `cwd` with `env`. Nothing in the folders `ours` is a source."""
+    """Sees sources as a task in `cwd` with `env` would. Nothing in the folders `ours` is a source."""
 
     def __init__(self, cwd: str, env: Mapping[str, str], ours: Iterable[str] = ()) -> None:
         self.cwd, self._env = os.path.abspath(cwd), dict(env)
         self._skipped = {*_NEVER_SOURCES, *(folders := [os.path.abspath(each) for each in ours])}
         self._ours = tuple(f"{each}/" for each in folders)
         self._contents: dict[str, str] = {}
-        """By mark, so that a file that many items name is read once."""
+        """Digests of content by mark, so that a file that many items name is read once."""
         self._verdicts: dict[tuple[str, Stamp], Stamp | None] = {}
 
     def label_of(self, path: str, kind: str = "file") -> str:
-        """A path inside the tasks' folder is stored as relative."""
+        """Return a path's label, in which a path inside the tasks' folder is relative."""
         return f"{kind}:{self.relative(path)}"
 
     def relative(self, path: str) -> str:
@@ -89,7 +89,7 @@ class Observer:
         return path.startswith(self._ours) or is_system_file(path)
 
     def path_of(self, label: str) -> str:
-        """Empty for a source that is no file, or a program that is not found."""
+        """Return a source's path, or "" for a source that is not a file, or a program that is not found."""
         kind, _, name = label.partition(":")
         if kind == "word":
             name = expanded(name, self._env)
@@ -114,7 +114,7 @@ class Observer:
         return Stamp(sighting.mark, content)
 
     def stamp(self, label: str, like: Stamp = UNKNOWN) -> Stamp:
-        """The source as it is now. A variable's digest takes the salt of `like`, if that has one."""
+        """Stamp the source as it is now. A variable's digest reuses the salt of `like`, if there is one."""
         kind, _, name = label.partition(":")
         if kind == "variable":
             salt, value = like.content.partition(" ")[0] or os.urandom(8).hex(), self._env.get(name)
@@ -130,7 +130,7 @@ class Observer:
         return self.with_content(self.look(label))
 
     def confirmed(self, stamp: Stamp, sighting: Sighting) -> Stamp | None:
-        """Return the stamp with today's mark, or None if it has changed. An equal mark spares a read."""
+        """Return the stamp with its new mark, or None if the content differs. Equal marks need no read."""
         if stamp.mark and stamp.mark == sighting.mark:
             return stamp
         if stamp.content and (now := self.with_content(sighting)).content == stamp.content:
@@ -138,7 +138,7 @@ class Observer:
         return None
 
     def confirmed_label(self, label: str, stamp: Stamp) -> Stamp | None:
-        """As `confirmed`, for any kind of source. Each answer stands until `forget_verdicts`."""
+        """Do as `confirmed` does for any kind of source. Each answer stands until `forget_verdicts`."""
         if (label, stamp) not in self._verdicts:
             if label.startswith(("variable:", "package:")):
                 verdict = stamp if stamp.content and self.stamp(label, stamp) == stamp else None
@@ -152,5 +152,5 @@ class Observer:
         self._verdicts.clear()
 
     def changed(self, stamps: Stamps) -> list[str]:
-        """The labels of those that no longer hold."""
+        """Return the labels of the stamps that no longer hold."""
         return [label for label, stamp in stamps.items() if self.confirmed_label(label, stamp) is None]

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 HASHED_BYTES = 256 << 20
-"""A larger file or folder is known only by its sizes and times of change."""
+"""The most bytes that are hashed. A larger file or folder is known only by its sizes and times of change."""
 _SECOND_NS = 10**9
 _TICK_NS = 20_000_000
 _PIECE_BYTES = 1 << 20
@@ -16,13 +16,13 @@ _PIECE_BYTES = 1 << 20
 
 class Stamp(NamedTuple):
     mark: str
-    """Differs after any write, even one that puts the old content back."""
+    """A text that differs after any write, even a write that puts the old content back."""
     content: str
-    """Is the same for a copy. Empty if it is not known."""
+    """A digest that is the same for a copy. It is empty if the content is not known."""
 
 
 UNKNOWN = Stamp("", "")
-"""Matches nothing, so a result that has it is stale."""
+"""A stamp that matches nothing, so that a result with this stamp is stale."""
 ABSENT = Stamp("absent", "absent")
 
 
@@ -31,15 +31,15 @@ class Sighting(NamedTuple):
 
     mark: str
     changed_at: float = float("inf")
-    """Seconds since 1970."""
+    """The time of the latest change, in seconds since 1970."""
     files: tuple[tuple[str, str, int, int], ...] = ()
-    """The name, path, size and time of modification of each. A lone file has no name."""
+    """The name, path, size and time of modification of each file. A lone file has no name."""
     content: str = ""
-    """Set where that is known without a read, as a bucket's ETag is."""
+    """The content's digest, if it is known without a read, as from a bucket's ETag."""
 
 
 def look(path: str, skipped: Container[str] | None = None) -> Sighting:
-    """Look at a file. With `skipped`, the names and paths that are left out of it, it may be a folder."""
+    """Look at a file. If `skipped` is given, the path may be a folder, and those names are left out."""
     try:
         facts = os.stat(path)
         if stat.S_ISREG(facts.st_mode):
@@ -73,7 +73,7 @@ def await_tick(facts: os.stat_result) -> None:
 
 
 def content_of(sighting: Sighting) -> str:
-    """Read what was seen. Returns "" if it cannot be read, or has been written to since."""
+    """Return a digest of what was seen, or "" if it cannot be read or has been written to since."""
     if sighting.content or sighting.mark in (ABSENT.mark, UNKNOWN.mark):
         return sighting.content or sighting.mark
     if sum(size for _, _, size, _ in sighting.files) > HASHED_BYTES:
@@ -88,7 +88,7 @@ def content_of(sighting: Sighting) -> str:
 
 
 def lines_added(before: Stamp, now: Sighting) -> int:
-    """How many whole lines a file has gained at its end. 0 if it has changed in any other way."""
+    """Return how many whole lines a file has gained at its end, or 0 if it has changed in any other way."""
     size = before.mark.partition(" ")[0]
     if not (size.isdecimal() and len(now.files) == 1 and int(size) < now.files[0][2] <= HASHED_BYTES):
         return 0
@@ -103,7 +103,7 @@ def lines_added(before: Stamp, now: Sighting) -> int:
 def _walk(
     folder: str, above: str, skipped: Container[str], outer: tuple[os.stat_result, ...]
 ) -> Iterator[tuple[str, str, os.stat_result]]:
-    """Links are followed, as a task follows them."""
+    """Yield the name, path and facts of all below a folder. Links are followed, as a task follows them."""
     for name in sorted(os.listdir(folder)):
         path = os.path.join(folder, name)
         if name in skipped or path in skipped or not os.path.exists(path):

@@ -6,7 +6,7 @@ _NAMES_SHOWN = 3
 
 
 class Tally:
-    """Names are in a user's words, such as `a.txt` or `the variable MODEL`."""
+    """Counts kept and stale results. Names are in a user's words, such as `a.txt` or `the variable MODEL`."""
 
     def __init__(self) -> None:
         self.kept = self.new = self.stale = self.unchecked = 0

@@ -24,12 +24,12 @@ from copilot.urls import is_http as is_http
 from copilot.urls import without_secrets as without_secrets
 
 EMPTY_FOLDER_MARK = ".arraynode-empty"
-"""Object stores have no folders, so an empty one is kept as this file."""
+"""The file that stands for an empty folder, since object stores have no folders."""
 PARTIAL_PREFIX = ".partial-"
 DRAFT = re.escape(PARTIAL_PREFIX) + "[0-9a-f]{16}"
 """The pattern of the name that a file has while it is being written."""
 LOCK_FILE = f"{PARTIAL_PREFIX}lock"
-"""Is in a folder while a runner has it. As with a draft, a folder that holds nothing else counts as empty."""
+"""The file that is in a folder while a runner has it. A folder that holds nothing else counts as empty."""
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _PIECE_BYTES = 1 << 20
@@ -37,7 +37,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 class DiskError(OSError, Error):
-    """A local disk failed, perhaps because it is full. No attempt pays for that."""
+    """A local disk failed, perhaps because it is full. Such a failure spends no retry."""
 
 
 def is_full_or_failing(error: Exception) -> bool:
@@ -50,12 +50,12 @@ def is_local(url: str) -> bool:
 
 
 def local_path(url: str) -> str:
-    """The path of a local URL. As in fsspec, `%` is an ordinary character."""
+    """Return the path of a local URL. As in fsspec, `%` is an ordinary character."""
     return url.removeprefix("file://")
 
 
 def absolute(url: str, cwd: str = "") -> str:
-    """The same place from any folder: a local one by its full path, and a remote one as it is."""
+    """Return a name that holds from any folder: the full path of a local place, or a remote URL unchanged."""
     return os.path.abspath(os.path.join(cwd, local_path(url))) if is_local(url) else url
 
 
@@ -64,7 +64,7 @@ def join(prefix: str, *names: str) -> str:
 
 
 def exists(url: str) -> bool:
-    """Whether a file or folder is there. Storage that cannot say raises: it never answers no."""
+    """Return whether a file or folder is there. If storage cannot tell, this raises and never answers no."""
     try:
         if is_local(url):
             os.stat(local_path(url))
@@ -81,7 +81,7 @@ def exists(url: str) -> bool:
 
 
 def has_folder(url: str) -> bool:
-    """As `exists`, for a name that can only be a folder, which costs S3 one request and not two."""
+    """Return whether a folder is there. This costs S3 one request, where `exists` costs two."""
     return remote.has_keys_below(url) if remote.is_s3(url) else exists(url)
 
 
@@ -104,7 +104,7 @@ def refresh(folder: str) -> None:
 
 
 def read_bytes(url: str, start: int | None = None, end: int | None = None) -> bytes:
-    """A file, or the part from `start` up to `end`, which is short if the file is."""
+    """Return a file's bytes, or those from `start` up to `end`, which are fewer if the file ends first."""
     if not is_local(url):
         return remote.read_range(url, start or 0, end)
     with open(local_path(url), "rb", buffering=0) as file:
@@ -172,7 +172,7 @@ def _link_new(path: str, data: bytes) -> None:
 
 @contextmanager
 def writing(url: str) -> Iterator[BinaryIO]:
-    """A stream that appears at `url` only if the block ends without an exception."""
+    """Yield a stream whose file appears at `url` only if the block ends without an exception."""
     if not is_local(url):
         with tempfile.NamedTemporaryFile() as spool:
             yield cast(BinaryIO, spool)
@@ -272,7 +272,7 @@ def remove_file(url: str) -> None:
 
 
 def remove_if_there(url: str) -> None:
-    """Look first, for a name that may be written later. A removal that is held up would take that file."""
+    """Remove a file only if it exists now. A delayed removal could take a file that is written later."""
     if exists(url):
         remove_file(url)
 

@@ -46,16 +46,16 @@ _PASSING_ERRORS = {
 }
 _LOGIN_ERRORS = {"ClientAuthenticationError", "NoCredentialsError", "ProfileNotFound", "RefreshError"}
 _GCS_CODES = {401: "401", 416: "InvalidRange"}
-"""Google's store has no codes. These statuses mean what S3's codes of those names do."""
+"""S3's codes for the statuses of Google's store, which has no codes of its own."""
 _LOGIN_MODULES = ("botocore.credentials", "botocore.tokens")
 _histories: defaultdict[str, RefusalHistory] = defaultdict(RefusalHistory)
 
 
 class StorageUnavailable(OSError, Error):
-    """Storage is out of reach or overloaded, or a login has expired: worth waiting for."""
+    """Storage is out of reach or overloaded, or a login has expired, and so is worth waiting for."""
 
     reason = OUTAGE.reason
-    """In words that quote no value."""
+    """The cause, in words that quote no value."""
     bytes_moved = 0
     """How far a large transfer had come."""
 
@@ -65,14 +65,14 @@ class MustStartAgain(StorageUnavailable):
 
 
 class StorageRefused(PermissionError, Error):
-    """No wait will mend it."""
+    """The store has refused a request, and no wait will mend that."""
 
     reason = ""
-    """Names the store's code. `strerror` adds the store's own words, which may quote a value."""
+    """The cause, with the store's code. `strerror` adds the store's own words, which may quote a value."""
 
 
 class NoSuchBucket(PermissionError, Error):
-    """Like a refused key, it holds for every name. It must never pass for a file that is not there yet."""
+    """The bucket does not exist. It is a PermissionError so that it never passes for a missing file."""
 
 
 class MissingDriver(ValueError, Error):
@@ -80,7 +80,7 @@ class MissingDriver(ValueError, Error):
 
 
 def note_login_has_worked(url: str) -> None:
-    """From now on a refused login is waited for. It holds for all the URLs that share the login."""
+    """Note that a login has worked, so that its refusal is waited for, at every URL that shares it."""
     _history(url).has_worked = True
 
 
@@ -99,7 +99,7 @@ def refusal_of_status(status: int) -> Refusal:
 
 
 def refusal_of(error: BaseException) -> Refusal | None:
-    """None for a missing file, and for an error that is not the store's."""
+    """Classify a store's error. Return None for a missing file, and for an error that is not the store's."""
     families = {family.__name__ for each in _causes(error) for family in type(each).__mro__}
     status, code = _answer(error)
     is_passing = refusal_of_status(status) is OUTAGE or _PASSING_CODES.search(code)
@@ -146,7 +146,7 @@ def error_for(refusal: Refusal, url: str, detail: object) -> OSError:
 
 
 def _history(url: str) -> RefusalHistory:
-    """A bucket shares its protocol's login. One web server or Azure account says nothing of another."""
+    """Return the history of a URL's login. Each protocol, web server and Azure account has its own."""
     if account := azure_account(url):
         return _histories[f"azure:{account}"]
     if is_http(url):
@@ -155,12 +155,12 @@ def _history(url: str) -> RefusalHistory:
 
 
 def _answer(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and the store's code, which the drivers keep only in an error's cause."""
+    """Return the HTTP status and the store's code, which the drivers keep only in an error's cause."""
     for each in _causes(error):
         if isinstance(response := getattr(each, "response", None), dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             return status, str(response.get("Error", {}).get("Code") or status)
-        # As aiohttp and Azure call it. Azure's code is a member of an enum, if the library knows it.
+        # These are aiohttp's and Azure's names. Azure's code is a member of an enum, if the library knows it.
         for name in ("status", "status_code"):
             if isinstance(status := getattr(each, name, None), int):
                 code = getattr(each, "error_code", None) or ""
@@ -173,7 +173,7 @@ def _answer(error: BaseException) -> tuple[int, str]:
 
 
 def _arose_in_login(error: BaseException) -> bool:
-    """A credential_process or a token file fails with errors of any class, even FileNotFoundError."""
+    """Return whether loading credentials failed, which raises errors of any class, even FileNotFoundError."""
     return any(frame.f_globals.get("__name__", "").endswith(_LOGIN_MODULES) for frame in _frames(error))
 
 

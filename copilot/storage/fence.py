@@ -17,7 +17,7 @@ class Fenced(StorageUnavailable):
 
 
 class Fence:
-    """Open until its time is up, or until `close`. It never opens again."""
+    """A permit to write, which is open until its time is up or until `close`, and never opens again."""
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Reads a file over HTTP with GET alone, which is all that a presigned URL allows.
 
-fsspec takes a 503 for a missing file, needs ranges, and quotes the signature in its errors.
+fsspec is not used, since it takes a 503 for a missing file, needs ranges, and quotes the signature in its
+errors.
 """
 
 import base64
@@ -26,13 +27,13 @@ _SKIP_BYTES = 1 << 20
 
 
 def facts_of(url: str) -> dict[str, Any]:
-    """Its size and what tells its versions apart, under fsspec's names."""
+    """Return the file's size and the headers that tell its versions apart, under fsspec's names."""
     with HttpStream(url) as stream:
         return stream.facts
 
 
 class HttpStream(io.RawIOBase):
-    """After an error it goes on from where it was, if the file is still the same."""
+    """A file's body, which goes on from where it was after an error, if the file is still the same."""
 
     def __init__(self, url: str) -> None:
         self._url, self._position, self._crc = url, 0, 0

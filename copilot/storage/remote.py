@@ -1,4 +1,4 @@
-"""URLs through fsspec, for storage.py: file systems, streams, uploads and listings."""
+"""Remote URLs through fsspec: file systems, streams, uploads and listings."""
 
 import io
 import logging
@@ -34,7 +34,7 @@ _S3_OPTIONS = {
         "connect_timeout": 5,
         "read_timeout": 15,
         "retries": {"total_max_attempts": 2},
-        # botocore would build its own anew for each request, at an eighth of that request's CPU time.
+        # botocore would build a user agent anew for each request, at an eighth of the request's CPU time.
         "user_agent": "arraynode",
     },
 }
@@ -92,7 +92,7 @@ def has_keys_below(url: str) -> bool:
 
 
 def open_file(url: str) -> BinaryIO:
-    """A stream costs S3 a request before its first read. Most files are short, and come whole in one."""
+    """Open a remote file. A short file on S3 is fetched whole, since a stream costs an extra request."""
     if is_s3(url) and len(head := read_range(url, 0, _SHORT_BYTES)) < _SHORT_BYTES:
         return io.BytesIO(head)
     if not is_http(url):
@@ -120,7 +120,7 @@ def read_range(url: str, start: int, end: int | None) -> bytes:
 
 
 def create_file(url: str, data: bytes) -> None:
-    """Does nothing if the file is there."""
+    """Write a small file, unless it is there already."""
     with file_system(url) as (fs, path):
         try:
             fs.pipe_file(path, data, mode="create")
@@ -141,8 +141,8 @@ def put_file(source: str, url: str) -> None:
 
 
 def _put_in_parts(source: str, url: str, size: int) -> None:
-    """s3fs would drop all the parts at the first error."""
-    # Unlike a ThreadPoolExecutor, it does not hold up the exit of a process that is told to stop.
+    """Upload a large file to S3, and retry each part. s3fs would drop all the parts at the first error."""
+    # Unlike a ThreadPoolExecutor, a ThreadPool does not hold up the exit of a process that is told to stop.
     from multiprocessing.pool import ThreadPool
 
     part_bytes = max(_PART_BYTES, -(-size // _MAX_PARTS))
@@ -173,7 +173,7 @@ def _put_in_parts(source: str, url: str, size: int) -> None:
 
 
 def names_below(url: str) -> list[str]:
-    """The files below a folder, relative to it."""
+    """Return the paths of the files below a folder, relative to the folder."""
     with file_system(url) as (fs, path):
         root = fs._strip_protocol(path).rstrip("/") + "/"
         # Left to itself, fsspec leaves out a web page of links that it cannot fetch.
@@ -183,7 +183,7 @@ def names_below(url: str) -> list[str]:
 
 @contextmanager
 def file_system(url: str) -> Iterator[tuple[Any, str]]:
-    """The file system of a URL and the path to give it, with its errors turned into our own."""
+    """Yield the file system of a URL and the path to give it, and turn its errors into our own."""
     protocol, _, rest = url.partition("://")
     fs = BORROWED.get(protocol) or _driver_for(url)
     try:
@@ -216,7 +216,7 @@ def _driver_for(url: str) -> Any:
                 f"and build the copilot's image with --build-arg EXTRAS={extra}"
             ) from None
         raise ValueError(f"{protocol}:// cannot be used: {error}") from None
-    # adlfs prefers a connection string to the account that it is given, and would use the wrong one's files.
+    # adlfs prefers a connection string to the account that it is given, and would use the wrong account.
     if account and fs.connection_string and (other := fs.service_client.account_name) != account:
         raise ValueError(f"{url} cannot be used: Azure's connection string is for the account {other}")
     # s3fs repeats each of botocore's rounds five times. Callers wait out a longer outage, and can be stopped.
@@ -225,7 +225,7 @@ def _driver_for(url: str) -> Any:
 
 
 def _explained(error: Exception, fs: Any, url: str) -> Exception:
-    """The answer to a HEAD has no body, and so no code. A GET of the same key gets one."""
+    """Return a more telling error for a refused HEAD, which has no code, by trying a GET of the same key."""
     if getattr(error.__cause__, "operation_name", "") != "HeadObject" or refusal_of(error) in (None, OUTAGE):
         return error
     try:

@@ -11,7 +11,7 @@ from copilot.storage.errors import MustStartAgain, StorageUnavailable
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 60.0
-"""How long one piece is tried. A longer outage is the caller's, who can be stopped while it waits."""
+"""How long one piece is tried. A longer outage is left to the caller, who can be stopped while it waits."""
 
 T = TypeVar("T")
 
