@@ -16,21 +16,37 @@ _seconds = click.FloatRange(min=0, max=3600, min_open=True)
 @click.option("--default-prefix", metavar="URL", help="Where the results of maps that name no prefix go.")
 @click.option("--namespace", metavar="NAME", help="Serve only this namespace.  [default: all]")
 @click.option("--context", metavar="NAME", help="The kubeconfig's context.")
-@click.option("--copilot-image", metavar="IMAGE", help="For maps that name none.")
-@click.option("--storage-secret", metavar="NAME", help="For maps that name none.")
+@click.option("--copilot-image", metavar="IMAGE", help="The copilot's image, for maps that name none.")
+@click.option(
+    "--storage-secret", metavar="NAME", help="The Secret with the S3 keys, for maps that name none."
+)
 @click.option("--spot-selector", metavar="LABEL=VALUE", multiple=True, help="A label of spot nodes.")
 @click.option("--spot-toleration", metavar="TAINT", multiple=True, help="A taint of spot nodes.")
 @click.option("--agents", metavar="FILE", help="The agents that maps may use.")
-@click.option("--address", default="0.0.0.0", metavar="IP", help="Of /healthz, /readyz and /metrics.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, metavar="N", help="Their port.")
+@click.option(
+    "--address", default="0.0.0.0", metavar="IP", help="The address of /healthz, /readyz and /metrics."
+)
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8080, metavar="N", help="The port of those endpoints."
+)
 @click.option("--workers", type=click.IntRange(1, 32), default=8, metavar="N", help="Reconcile N at once.")
 @click.option("--lease-namespace", metavar="NAME", help="Where the Lease is.  [default: --namespace, or own]")
-@click.option("--lease-name", default="arraynode-controller", metavar="NAME", help="Replicas share it.")
-@click.option("--lease-duration", type=_seconds, default=15, metavar="SECONDS", help="Others wait this long.")
+@click.option(
+    "--lease-name", default="arraynode-controller", metavar="NAME", help="The Lease that replicas share."
+)
+@click.option(
+    "--lease-duration",
+    type=_seconds,
+    default=15,
+    metavar="SECONDS",
+    help="How long other replicas wait for a silent leader.",
+)
 @click.option(
     "--renew-deadline", type=_seconds, default=10, metavar="SECONDS", help="A renewal lasts this long."
 )
-@click.option("--retry-period", type=_seconds, default=2, metavar="SECONDS", help="Between renewals.")
+@click.option(
+    "--retry-period", type=_seconds, default=2, metavar="SECONDS", help="The time between renewals."
+)
 def controller(
     spot_selector: tuple[str, ...],
     spot_toleration: tuple[str, ...],
