@@ -103,7 +103,12 @@ class WorkerChecker:
             require(is_commit, "a success is that item's commit", subtask)
         elif phase in ("failed", "aborted", "retrying", "pending"):
             require(index not in self.committed, "no commit is lost", subtask)
-        if phase == "failed":
+        if phase == "failed" and subtask.cause == "aborted":
+            require(index in self.world.aborted, "only the user aborts an item", subtask)
+            live = [each for each in self.others(None) if not each.is_lost]
+            held = {attempt.index for worker in live for attempt in worker.held()}
+            require(index not in held, "an aborted item has ended", subtask)
+        elif phase == "failed":
             lost = sum(index in {i for i, _ in each} for each in self.world.held_by_lost())
             system = self.system_faults[index] + self.failed_starts + lost
             spent = self.user_faults[index] > spec.retries or system > spec.system_retries

@@ -99,6 +99,7 @@ class SimulatedWorker:
         is_new = orders.number > self.shift.orders.number
         self.shift.follow(orders)
         if is_new:
+            self._drop(orders.stop, now)
             self.world.checker.orders_followed(self)
         self.next_look = now + self.shift.orders.interval_seconds
         self._work(now)
@@ -172,6 +173,13 @@ class SimulatedWorker:
         encoded = None if self.world.spec.task.outputs else records.encode(record, Origin(self.uid, *attempt))
         verdict = (COMMITTED, "") if isinstance(record, Commit) else (record.verdict, record.cause)
         return Entry(*attempt, *verdict, encoded)
+
+    def _drop(self, attempts, now):
+        for turn in [turn for turn in self.taken if turn.attempt in attempts]:
+            self.taken.remove(turn)
+            self.shift.finish(turn, None, now)
+        for attempt in [each for each in self.running if each in attempts]:
+            self.shift.finish(self.running.pop(attempt)[0], Entry(*attempt, "stopped", "stopped"), now)
 
     def _cut(self, now, cause):
         for turn in self.taken:

@@ -65,6 +65,10 @@ def start_unannounced(real):
     return lambda shift, turn: True
 
 
+def tell_no_worker_to_stop(real):
+    return lambda pool: None
+
+
 POISONED = {"troubles": ("poison",), "system_retries": 0, "starts": ("run",), "size": 12}
 BUSY = {"size": 30, "lengths": (0.5, 1.5), "parallelism": 3}
 SLOW = {"size": 6, "lengths": (0.5, 11)}
@@ -77,6 +81,7 @@ SLOW = {"size": 6, "lengths": (0.5, 11)}
         (HiredWorker, "hear", forget_unconfirmed_orders, BUSY, "an item has one worker"),
         (Mailbox, "stored_orders", adopt_no_worker, {}, "nothing is left"),
         (Blame, "charge", take_lost_workers_for_ended, SLOW, "an item has one worker"),
+        (MapPool, "_stop_unwanted", tell_no_worker_to_stop, {"size": 3, "troubles": ()}, "the map finishes"),
         (Shift, "may_begin", start_unannounced, POISONED, "a failure has spent its budget"),
     ],
 )

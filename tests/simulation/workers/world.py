@@ -113,6 +113,10 @@ class WorkerWorld:
             lambda: self.random.choice([*troubles, *["succeed"] * (3 * len(troubles) + 1)])
         )
         self.seconds = defaultdict(lambda: self.random.choice(self.lengths))
+        # In one world of four, some items never end, and a user aborts those and one more.
+        self.user, self.aborted = Random(seed), set()
+        self.to_abort = self.user.choices(range(size), k=3) if seed % 4 == 1 else []
+        self.seconds.update(dict.fromkeys(self.to_abort[1:], 1e6))
         self.is_calm, self.was_aborted, self.slots, self.request = False, False, None, None
         self.cluster, self.lost_workers, self.late_creates = WorkerCluster(self), [], []
         self.checker = WorkerChecker(self)
@@ -210,12 +214,16 @@ class WorkerWorld:
 
     def step(self, action, **arguments):
         getattr(self, action)(**arguments)
+        if self.to_abort and self.user.random() < 0.15:
+            self.abort_item()
         self.round()
 
     def finish(self):
         self.faults.stop()
         self.is_calm, self.slots, self.cluster.quota = True, None, math.inf
         self.suspend(False)
+        while self.to_abort:
+            self.abort_item()
         for _ in range(3000):
             if (wait := self.round().requeue_after) is None and not self.has_listed_workers():
                 break
@@ -284,6 +292,10 @@ class WorkerWorld:
 
     def abort(self):
         self.was_aborted, self.request = True, self.node.abort
+
+    def abort_item(self):
+        self.aborted.add(self.to_abort.pop())
+        self.spec = self.node.spec = evolve(self.spec, abort_items=",".join(map(str, self.aborted)))
 
     def retry(self):
         if self.status.done:
