@@ -1,4 +1,4 @@
-"""How the values of flags are spelled. `flag` is the name that a refusal gives."""
+"""Parsers for the values of flags. In each, `flag` is the name that a refusal gives."""
 
 import json
 import math
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-_RANGE = re.compile(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", re.ASCII)
+from arraynode.core.ranges import parse_ranges
+
 _TAINT = re.compile(r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", re.ASCII)
 _TASK_TYPE = re.compile(r"([^:]+)(?::([0-9]{1,10}))?")
 
@@ -25,7 +26,7 @@ def pairs(flag: str, texts: Sequence[str], separator: str = "=", what: str = "VA
 
 
 def once(flag: str, values: Sequence[Any]) -> Any:
-    """For a flag whose earlier value would otherwise be dropped."""
+    """Return a flag's one value, if any. A repeat is refused, since click would drop the earlier value."""
     if len(values) > 1:
         raise ValueError(f"{flag} can be given only once")
     return values[0] if values else None
@@ -38,7 +39,7 @@ def character(flag: str, texts: Sequence[str]) -> str:
 
 
 def time_limit(flag: str, text: str) -> float | None:
-    """Seconds, or None for no limit."""
+    """Return the seconds, or None for no limit."""
     from copilot.formats.sizes import seconds_in
 
     try:
@@ -48,7 +49,7 @@ def time_limit(flag: str, text: str) -> float | None:
 
 
 def timeout(flag: str, text: str) -> float | str | None:
-    """As `time_limit`, or a placeholder, which the spec checks."""
+    """Return what `time_limit` does, or a placeholder, which the spec checks."""
     return text if "{{" in text else time_limit(flag, text)
 
 
@@ -71,7 +72,7 @@ def batch(flag: str, text: str) -> int | str:
 
 
 def tolerations(flag: str, texts: Sequence[str]) -> tuple[dict[str, str], ...]:
-    """The tolerations of taints that are spelled as for `kubectl taint`."""
+    """Return the tolerations for taints that are spelled as for `kubectl taint`."""
     found = []
     for text in texts:
         if not (taint := _TAINT.fullmatch(text)):
@@ -90,7 +91,7 @@ def tolerations(flag: str, texts: Sequence[str]) -> tuple[dict[str, str], ...]:
 
 
 def task_type(flag: str, text: str) -> tuple[str, int]:
-    """The type and its version."""
+    """Return the task type and its version."""
     if not (match := _TASK_TYPE.fullmatch(text)):
         raise ValueError(f"{flag} takes TYPE[:VERSION], such as sensor:1, not {text!r:.60}")
     return match[1], int(match[2] or 0)
@@ -106,15 +107,10 @@ def json_object(flag: str, text: str) -> dict[str, Any]:
     return found
 
 
-def indexes(text: str | None, size: int) -> set[int] | None:
-    """The items that `--only` names, in a map of that size."""
-    if text is None:
-        return None
-    found: set[int] = set()
-    for part in text.split(","):
-        if not (ends := _RANGE.fullmatch(part)) or (first := int(ends[1])) > int(ends[2] or first):
-            raise ValueError(f"--only takes indexes and ranges, such as 3,7-9, not {part!r:.60}")
-        if (last := int(ends[2] or first)) >= size:
-            raise ValueError(f"--only: there is no item {last}, as the map has {size:,}, counted from 0")
-        found.update(range(first, last + 1))
-    return found
+def exit_codes(flag: str, text: str) -> tuple[int, ...]:
+    """Return the exit codes. An empty text gives none, which lets a retry lift the rule."""
+    with suppress(ValueError):
+        runs = parse_ranges(flag, text) if text.strip() else ()
+        if all(1 <= run[0] <= run[-1] <= 255 for run in runs):
+            return tuple(code for run in runs for code in run)
+    raise ValueError(f"{flag} takes exit codes from 1 to 255, such as 2,64-78, not {text!r:.60}")

@@ -31,6 +31,8 @@ class Assignment:
     """What a worker must have for each of its slots."""
     size_of: Callable[[Sequence[int]], Size] = field(default=lambda indexes: {}, eq=False)
     """As `ItemSizes.of`, for any attempt in flight that turns out to need a job of its own."""
+    to_stop: Attempts = NO_ATTEMPTS
+    """Those of `attempts` whose item a user has aborted. They are to be stopped, or never started."""
     workers: int = 0
     """How many jobs may be workers. Any beyond these are to finish what they run, and end."""
     expects_more: bool = False
@@ -41,3 +43,7 @@ class Assignment:
     """The map's phase is final. What runs is to be stopped."""
     follows_success: bool = False
     """As in a `Job`."""
+
+    def wants(self, attempt: Attempt) -> bool:
+        """Whether an attempt that has started may go on."""
+        return not self.is_over and attempt in self.attempts and attempt not in self.to_stop

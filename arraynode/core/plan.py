@@ -9,6 +9,7 @@ from arraynode.core.selection import Selection
 from arraynode.core.sizes import NO_SIZES, ItemSizes
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
+from copilot.formats.attempts import NO_ATTEMPTS
 
 
 @define
@@ -87,6 +88,7 @@ def assignment(
         },
         slot_size=sizes.of_slot,
         size_of=sizes.of,
+        to_stop=columns.attempts_at(columns.overdue.selected()) if columns.overdue.largest() else NO_ATTEMPTS,
         workers=max(status.workers - fewer_workers, min(status.workers, 1)),
         expects_more=status.open or bool(columns.due.count(1)),
         may_start=launching and not (spec.suspend or status.phase.final),

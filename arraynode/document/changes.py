@@ -66,11 +66,13 @@ class Changes(JobOptions, total=False):
     command: list[str] | tuple[str, ...]
     task: Task
     cache: str | None
+    no_retry_on: Sequence[int]
     timeout_seconds: float | str | None
     min_successes: int | None
     min_success_ratio: float | None
     keep_going: bool
     suspend: bool
+    abort_items: str | None
 
 
 def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:

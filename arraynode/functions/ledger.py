@@ -8,21 +8,22 @@ from attrs import evolve
 
 from arraynode.core.assignment import Assignment
 from arraynode.core.intake import Intake
-from arraynode.core.jobs import Observation, Progress
+from arraynode.core.jobs import Attempt, Observation, Progress
 from arraynode.core.spec import MAX_ITEMS, ArraySpec
 from arraynode.functions.calls import RETURNED, STARTED, UNSTARTED, Calls
 from arraynode.functions.remote.jobs import end_jobs
 from arraynode.functions.worker.call_queue import CallQueue
+from arraynode.functions.worker.failures import aborted, failure
 from arraynode.hosting.places.folder import RunFolder
 from arraynode.hosting.stores.store import Conflict, Store, read_existing
 from arraynode.node import ArrayNode
 from arraynode.report.progress import ProgressLine
 from copilot.formats.attempts import NO_ATTEMPTS, Attempts
-from copilot.formats.calls import Message
+from copilot.formats.calls import Kind, Message
 
 
 class Venue(Protocol):
-    """Where calls are made: in local workers, on an executor, or inline. Only `wake` is for any thread."""
+    """Where calls are made: in local workers, on an executor, or inline. Only `wake` is thread-safe."""
 
     queue: CallQueue
     waiting: str
@@ -32,13 +33,15 @@ class Venue(Protocol):
 
     def running(self) -> list[int]: ...
 
+    def interrupt(self, index: int) -> None: ...
+
     def turn(self, seconds: float) -> list[Message]: ...
 
     def close(self) -> list[Message]: ...
 
 
 class CallLedger:
-    """To its node it is an executor that takes ranges. It closes the venue when the map is over."""
+    """Serves its node as an executor that takes ranges, and closes the venue when the map is over."""
 
     def __init__(
         self,
@@ -54,9 +57,9 @@ class CallLedger:
         self._node = ArrayNode(saved.spec, executor=self, _intake=intake)  # type: ignore[arg-type]
 
     def make_round(self, abort_reason: str | None = None) -> bool:
-        """Returns whether the status has changed."""
+        """Make a round and save it. Return whether the status has changed."""
         saved, node = read_existing(self._store, self.status.uid), self._node
-        reason = saved.abort_reason or abort_reason
+        node.spec, reason = saved.spec, saved.abort_reason or abort_reason
         status = (node.abort(saved.status, reason) if reason else node.reconcile(saved.status)).status
         if has_changed := status.revision != saved.status.revision:
             with suppress(Conflict):
@@ -79,12 +82,21 @@ class CallLedger:
             self._calls.take(venue.close())
 
     def start(self, indexes: range, attempt: int) -> None:
-        """Hand over those that have no result and no call yet, unless an exception has asked for a pause."""
+        """Queue the items that have no result and no call yet, unless an exception has asked for a pause."""
         for run in self._calls.runs(UNSTARTED, indexes):
             for part in (range(index, index + 1) for index in run) if attempt else [run]:
                 if self.venue and not self._calls.is_paused(part.start):
                     self._calls.mark(part, STARTED)
                     self.venue.queue.add(part, attempt, goes_first=attempt > 0)
+
+    def _stop(self, attempt: Attempt) -> None:
+        calls, index = self._calls, attempt.index
+        if self.venue and (calls.states[index] == UNSTARTED or index in self.venue.queue):
+            self.venue.queue.remove(index)
+            calls.states[index] = STARTED
+            calls.take([failure(Kind.DIED, *attempt, aborted())])
+        elif self.venue:
+            self.venue.interrupt(index)
 
     def takes_ranges(self, spec: ArraySpec) -> bool:
         return True
@@ -96,6 +108,8 @@ class CallLedger:
             calls.states[saved.index] = UNSTARTED
         if assignment.is_over:
             self._close_venue()
+        for attempt in assignment.to_stop:
+            self._stop(attempt)
         runs: list[tuple[int, int, int]] = []
         for start, stop, number in attempts.runs():
             if assignment.may_start:

@@ -13,13 +13,20 @@ from urllib.parse import urlencode
 from attrs import evolve, fields_dict
 
 from arraynode.core.agent import AgentOptions
-from arraynode.core.generations import next_generation
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.pod import PodOptions
+from arraynode.core.ranges import ranges_of, spelled_ranges
 from arraynode.core.spec import ArraySpec, Policy
 from arraynode.core.status import Status
-from arraynode.document.fields import API_VERSION, TASK_FIELDS, check_controller, read_state, spec_in_force
+from arraynode.document.fields import (
+    API_VERSION,
+    TASK_FIELDS,
+    check_controller,
+    read_state,
+    retried,
+    spec_in_force,
+)
 from arraynode.document.mapping import spec_of
 from arraynode.document.schema import json_name
 from arraynode.executors.kubernetes.log_marks import without_marks
@@ -47,13 +54,13 @@ from copilot.formats.types import ValueType
 from copilot.limits.refusals import RefusalKind
 
 _FRESH_SECONDS = 0.2
-"""A read is reused for so long, as one summary makes many."""
+"""How long a read is reused, since one summary makes many reads."""
 _SILENT_LOG_SECONDS = 7 * 86400
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 
 
 class ResourcePlace(Place):
-    """Needs the rights of the `edit` role, or `view` to read, and never writes to storage."""
+    """A resource as a place. It needs the `edit` role, or `view` to read, and never writes to storage."""
 
     body: Object
     _saved: SavedMap
@@ -98,7 +105,7 @@ class ResourcePlace(Place):
         return [self.uid]
 
     def read(self, uid: str) -> SavedMap | None:
-        """During an outage, the last status that was read, which then waits for the API server."""
+        """Return the map. During an outage, return the last one read, marked as waiting for the server."""
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
             try:
                 self._refresh()
@@ -109,7 +116,7 @@ class ResourcePlace(Place):
         return self._saved if uid == self.uid else None
 
     def check_steerable(self) -> None:
-        """An old status could make a change look needless, so an outage is raised here."""
+        """Read the resource anew, and raise any outage: an old status could make a change look needless."""
         self._refresh()
 
     def write(self, saved: SavedMap, *, replacing: SavedMap | None) -> None:
@@ -119,11 +126,12 @@ class ResourcePlace(Place):
         guard = {"uid": self.uid}
         patch: Object = {}
         if saved.status.generation != before.status.generation:
-            kept = [each.status.counts()[SubtaskPhase.SUCCEEDED] for each in (saved, before)]
-            if saved.status.partial or kept[0] != kept[1]:
-                raise ValueError("a resource retries all that did not succeed: --only is for run folders")
             guard["resourceVersion"] = body["metadata"]["resourceVersion"]
-            patch = {"retry": max(_retries(body)) + 1, "abort": None}
+            patch = {
+                "retry": max(_retries(body)) + 1,
+                "abort": None,
+                **_asked_of_retry(before.status, saved.status),
+            }
             before = evolve(before, spec=self._spec_to_retry(before.spec))
         elif saved.abort_reason != before.abort_reason:
             patch = {"abort": True}
@@ -134,7 +142,9 @@ class ResourcePlace(Place):
         self._read_at = -math.inf
         with _plain_errors():
             changes, merge = {"metadata": guard, "spec": patch}, "application/merge-patch+json"
-            self._keep(self._client.request("PATCH", self._path, changes, content_type=merge))
+            # An older CRD would drop the fields that it does not know, and then do something else.
+            strict = {"fieldValidation": "Strict"}
+            self._keep(self._client.request("PATCH", self._path, changes, query=strict, content_type=merge))
         if "retry" in patch:
             self._retry_spec = self.body["spec"]
 
@@ -158,7 +168,7 @@ class ResourcePlace(Place):
         )
 
     def _spec_to_retry(self, spec: ArraySpec) -> ArraySpec:
-        """The resource's spec as it is now, which an apply may have set apart from the task in force."""
+        """Return the resource's present spec, which after an apply may differ from the task in force."""
         if not (spec.task or spec.size):
             return spec
         if spec.task is None:
@@ -166,7 +176,7 @@ class ResourcePlace(Place):
         return self._spec_of(self.body | {"status": {"outputPrefix": spec.output_prefix}}, spec.size)
 
     def live_log(self, index: int, attempt: int, *, follow: bool) -> Iterator[bytes] | None:
-        """The pod of a batch has one log for all its items, so theirs come from storage."""
+        """Stream a running pod's log. Return None for a batch, whose pod has one log for all its items."""
         if (spec := self.spec).pod is None or spec.batch != 1:
             return None
         name = pod_name(spec, Attempt(index, attempt))
@@ -207,7 +217,7 @@ class ResourcePlace(Place):
     def _keep(self, body: Object) -> None:
         status, shown = self._status_in(body), body.get("status") or {}
         prefix = shown.get("outputPrefix") or body["spec"].get("outputPrefix")
-        # Only the item table knows the types of the inputs. Without them all but the results can be had.
+        # Only the item table knows the types of the inputs, and only reading the results needs those types.
         if self._wants_inputs and prefix and (status.size or status.claim):
             self._wants_inputs = False
             with suppress(ValueError, OSError):
@@ -237,7 +247,8 @@ class ResourcePlace(Place):
         asked, observed = _retries(body)
         is_ended_for_now = body["spec"].get("abort") or "deletionTimestamp" in body["metadata"]
         if status.done and asked > observed and not is_ended_for_now:
-            status = next_generation(status)
+            with suppress(ValueError):  # The controller will refuse the retry too, and say why.
+                status = retried(status, body["spec"])
         elif status.done and (refusal := shown.get("retryRefusal")):
             status = evolve(
                 status, reason="; ".join(filter(None, [status.reason, f"not retried: {refusal}"]))
@@ -267,13 +278,21 @@ def list_resources(client: Client, namespace: str) -> Iterator[Object]:
 
 
 def _retries(body: Object) -> tuple[int, int]:
-    """The counter as it was asked for, and as it was acted on."""
+    """Return the retry counter that the spec asks for, and the one that the controller has acted on."""
     return body["spec"].get("retry", 0), (body.get("status") or {}).get("observedRetry", 0)
+
+
+def _asked_of_retry(before: Status, after: Status) -> Object:
+    """Return the fields with which the controller makes the generation `after`. A plain retry clears them."""
+    is_forced = before.counts()[SubtaskPhase.SUCCEEDED] != after.counts()[SubtaskPhase.SUCCEEDED]
+    only = spelled_ranges(ranges_of(after.columns.due.nonzero())) if is_forced or after.partial else None
+    return {"retryOnly": only, "retryForce": is_forced or None}
 
 
 def _without_task(body: Object, prefix: str | None, size: int) -> ArraySpec:
     metadata, given = body["metadata"], body["spec"]
-    policy = {name: given[name] for name in ("parallelism", "suspend") if name in given}
+    steered = "parallelism", "suspend", "abort_items"
+    policy = {name: given[json_name(name)] for name in steered if json_name(name) in given}
     agent = AgentOptions(given["agent"]["taskType"]) if "agent" in given else None
     pod = None if agent else PodOptions(namespace=metadata["namespace"])
     names = {"name": metadata["name"], "uid": metadata["uid"]}
@@ -281,7 +300,7 @@ def _without_task(body: Object, prefix: str | None, size: int) -> ArraySpec:
 
 
 def _as_fields(spec: ArraySpec) -> dict[str, Any]:
-    """By their names in a document. The API server refuses a change to those that are fixed."""
+    """Return the spec's fields by their names in a document. The API server guards the fixed fields."""
     pod = spec.pod or PodOptions(env=(spec.agent and spec.agent.env) or {})
     fields = {name: getattr(spec, name) for name in (*fields_dict(Policy), "cache")}
     fields |= {name: getattr(pod, name) for name in fields_dict(PodOptions)}

@@ -10,6 +10,7 @@ from typing import Any
 
 from attrs import evolve, frozen
 
+from arraynode.core.generations import forced_items
 from arraynode.core.jobs import Attempt
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
@@ -45,7 +46,7 @@ def has_used_cache(prefix: str) -> bool:
 
 @frozen
 class CacheLookUp:
-    """Its methods return the hits, ascending. Only trouble with the prefix raises. Any other is a miss.
+    """A look-up whose methods return the hits, ascending. Errors of the prefix raise, and others are misses.
 
     An earlier look-up may have left hits that no status recorded, and that are hits no longer. A commit
     among those would pass for the task's own, so they are wiped, even if the map has lost its cache since.
@@ -79,7 +80,7 @@ class CacheLookUp:
         return hits
 
     def find(self, due: list[int], looked_up: int) -> Sequence[int]:
-        """For some items of an open or chained map. Those below `looked_up` are wiped first."""
+        """Look up some items of an open or chained map. Those below `looked_up` are wiped first."""
         (_, prefix), status = task_and_prefix(self.spec), self.status
         notes: dict[int, bytes | None] = {}
         repeated = [index for index in due if index < looked_up]
@@ -104,7 +105,7 @@ def _has_checkpoint(prefix: str, index: int) -> bool:
 
 
 class _HitFinder:
-    """An item's earlier note is looked for in each of `generations`, as `read_notes` takes them."""
+    """Finds and restores hits. An item's earlier note is sought in each of `generations`, by `read_notes`."""
 
     def __init__(
         self,
@@ -125,6 +126,7 @@ class _HitFinder:
         self._is_quick = archive.is_local and storage.is_local(cache) and not has_bulk
         self._hasher, self._tally, self._tally_lock = Hasher(), look_up.tally, threading.Lock()
         self._checker = Checker(spec, surroundings, given_table(prefix, task).constants)
+        self._forced = set(forced_items(look_up.status))
         self._keeps_stale = spec.reuse == "always"
         self._inputs = FailureLimit("items whose files cannot be read run without the cache")
         self._cache = FailureLimit("the cache cannot be read, so items run that it may hold")
@@ -136,7 +138,9 @@ class _HitFinder:
     def _find(self, item: tuple[Attempt, dict[str, Any]]) -> tuple[int, bytes | None]:
         attempt, row = item
         note = self._note(attempt.index, row)
-        if note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt, row):
+        if note != NO_NOTE and attempt.index in self._forced:
+            self._entries.discard(note[:KEY_BYTES])
+        elif note != NO_NOTE and not self._cache.is_reached and self._restore(note[:KEY_BYTES], attempt, row):
             return attempt.index, None
         # A retry may go on from a checkpoint that was made from the files as they were before.
         may_go_on = attempt.number and self._keys.has_files and self._may_have_checkpoint(attempt.index)
@@ -181,7 +185,7 @@ class _HitFinder:
         return True
 
     def _usable(self, key: bytes, index: int, row: dict[str, Any]) -> StoredResult:
-        """Raises Miss unless the key's entry, or the one before that, may be served."""
+        """Return the key's entry or the entry before it, whichever may be served. Otherwise raise Miss."""
         entry, finding = self._checked(key, "", index, row)
         if finding.is_stale:
             with suppress(Miss):
