@@ -93,14 +93,11 @@ def _encode(message: Orders | WorkerReport) -> bytes:
     if isinstance(message, WorkerReport):
         values["entries"] = len(message.entries)
     version = VERSION if values.get("slot_size") or isinstance(values.get("timeout_seconds"), str) else 1
-    if version == 1:
-        values.pop("slot_size", None)
     return with_checksum(compact_json({"version": version, **values})).encode() + b"\n"
 
 
 def _decode(cls: type[_T], data: bytes, what: str, **attached: tuple[Entry, ...]) -> _T:
     document = parse_document(data, what, VERSION, oldest=1)
-    document.setdefault("slot_size", {})
     is_whole = all(document.get(name) == len(each) for name, each in attached.items())
     if "checksum" not in document or is_altered(data, document) or not is_whole:
         raise ValueError(f"{what} is damaged: its checksum differs")
