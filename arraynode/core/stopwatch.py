@@ -1,5 +1,6 @@
 """Keeps the status's list of the attempts that have run the longest, and says how old those are."""
 
+import math
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -63,6 +64,7 @@ class Stopwatch:
         return evolve(following, running_since=running_since, revision=saved.revision + 1)
 
     def _known_starts(self, saved: Status, seen: Observation) -> dict[int, int]:
-        timed = (job for job in seen.jobs.values() if job.stage is Stage.RUNNING and job.since)
+        # A job that enforces the timeout itself reports an infinite `since`.
+        timed = (job for job in seen.jobs.values() if job.stage is Stage.RUNNING and 0 < job.since < math.inf)
         known = {job.current: int(job.since * 1000) for job in timed if job.current is not None}
         return known | {index: since_ms for index, _, since_ms in saved.running_since if self._trusts_saved}

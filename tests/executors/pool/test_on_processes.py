@@ -152,3 +152,12 @@ def test_a_variable_stays_as_it_is_in_a_job_that_has_no_slots(monkeypatch):
     monkeypatch.setenv("ARRAYNODE_ENV", '{"GPU": "{{slot}}"}')
     _, [result] = finished(evolve(spec_of("echo $GPU", 1), batch=1))
     assert result.outputs == {"stdout": "{{slot}}\n"}
+
+
+def test_a_job_that_enforces_the_timeout_itself_is_listed_as_running():
+    spec = evolve(spec_of("until [ -e open ]; do sleep 0.1; done", 1, timeout_seconds=600), batch=1)
+    with BackendExecutor(Detached("jobs")) as executor, Host(executor) as host:
+        run = host.submit(spec)
+        until(lambda: run.status.running_since)
+        Path("open").touch()
+        assert run.wait(90).phase is MapPhase.SUCCEEDED
