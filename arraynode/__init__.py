@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from arraynode.hosting.stores.store import Conflict, MemoryStore, SavedMap, Store
     from arraynode.node import ArrayNode, Round
     from arraynode.storage.inputs.staging import OtherRun
-    from arraynode.storage.results.reading import LostResult, Result
+    from arraynode.storage.results.reading import LostResult, Result, Usage
     from copilot.errors import Error
     from copilot.storage import DiskError, NoSuchBucket, StorageUnavailable
 
@@ -67,6 +67,7 @@ __all__ = [
     "Store",
     "SubtaskPhase",
     "Task",
+    "Usage",
     "imap",
 ]
 
@@ -94,7 +95,7 @@ _HOMES = {
     "arraynode.hosting.stores.sqlite": ["SqliteStore"],
     "arraynode.hosting.stores.store": ["Conflict", "MemoryStore", "SavedMap", "Store"],
     "arraynode.node": ["ArrayNode", "Round"],
-    "arraynode.storage.results.reading": ["LostResult", "Result"],
+    "arraynode.storage.results.reading": ["LostResult", "Result", "Usage"],
     "arraynode.storage.inputs.staging": ["OtherRun"],
     "copilot.errors": ["Error"],
     "copilot.storage": ["DiskError", "NoSuchBucket", "StorageUnavailable"],

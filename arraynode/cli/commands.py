@@ -212,14 +212,15 @@ def status(ref: "Ref", as_json: bool) -> None:
 @click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), default="jsonl", show_default=True)
 @click.option("--field", metavar="NAME", help="Print only this output, input or field of each item.")
 @click.option("--failed", is_flag=True, help="Print only the items that failed.")
-def results(ref: "Ref", form: str, field: str | None, failed: bool) -> Exit:
+@click.option("--usage", is_flag=True, help="Add each item's seconds, CPU seconds and peak memory, if known.")
+def results(ref: "Ref", form: str, field: str | None, failed: bool, usage: bool) -> Exit:
     """Print one line for each item, in order."""
     from arraynode.cli import reading
 
     _end_quietly_when_unread()
     if field is not None and form == "csv":
         raise click.UsageError("--field prints bare values, so it cannot go with --format csv")
-    return reading.print_results(ref, as_csv=form == "csv", field=field, failed=failed)
+    return reading.print_results(ref, as_csv=form == "csv", field=field, failed=failed, usage=usage)
 
 
 @arraynode.command()

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from attrs import asdict
+
 from arraynode.cli.exits import Exit
 from arraynode.core.phases import SubtaskPhase
 from arraynode.hosting.places.refs import Ref
@@ -35,14 +37,20 @@ def print_runs(parent: Path | None, namespace: str | None, context: str | None) 
         print(table(rows), file=out)
 
 
-def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool) -> Exit:
+def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool, usage: bool) -> Exit:
+    if usage and field is not None:
+        raise ValueError("--field prints bare values, so it cannot go with --usage")
     place = ref.open_to_read()
     lacking, counts, results = "", place.status.counts(), Run(place).results(failed=failed)
     with open_stdout() as out:
         if field is not None:
             lacking = write_field(place, field, results, out)
         elif as_csv:
-            write_csv(place.task, results, out, place.status.origins)
+            write_csv(place.task, results, out, place.status.origins, usage=usage)
+        elif usage:
+            out.writelines(
+                json.dumps(each.to_dict() | {"usage": asdict(each.usage)}) + "\n" for each in results
+            )
         else:
             out.writelines(json.dumps(result.to_dict()) + "\n" for result in results)
     if failed and (

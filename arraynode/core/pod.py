@@ -17,10 +17,14 @@ _SCALES = {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("
 _MAX_MEMORY_BYTES = 1 << 60
 
 
-def _bytes_in(quantity: str) -> int:
+def amount_in(quantity: str) -> Decimal:
     match = _QUANTITY.fullmatch(quantity)
     scale = _SCALES.get(match[2] or "") if match else None
-    return math.ceil(Decimal(match[1]) * scale if match and scale else Decimal(quantity))
+    return Decimal(match[1]) * scale if match and scale else Decimal(quantity)
+
+
+def _bytes_in(quantity: str) -> int:
+    return math.ceil(amount_in(quantity))
 
 
 def check_variables(env: Mapping[str, str]) -> None:

@@ -21,7 +21,15 @@ from copilot.formats.calls import FAILURES, RESULTS, Kind, Message
 
 UNSTARTED, STARTED, RETURNED = range(3)
 _FLAGS_OF = [bytes(each == state for each in range(256)) for state in range(3)]
-_KEPT = FAILURES | {Kind.STDOUT, Kind.STDERR, Kind.IMPORTED, Kind.DREW, Kind.SOURCES, Kind.MADE_FROM}
+_KEPT = FAILURES | {
+    Kind.STDOUT,
+    Kind.STDERR,
+    Kind.IMPORTED,
+    Kind.DREW,
+    Kind.SOURCES,
+    Kind.MADE_FROM,
+    Kind.USED,
+}
 
 
 class Calls:

@@ -222,10 +222,12 @@ class FunctionFolder:
                     stale = stale or (shared, own)
                     continue
                 kind = Kind.BORROWED if shared or own else Kind.RETURNED
-                copy = Message(kind, index, body=stored.body, shown=stored.shown)
+                copy = stored._replace(kind=kind, index=index, attempt=0)
                 if found is None and self._restore(copy):
                     self._count_kept(shared, own, made_from)
                     yield Message(Kind.MADE_FROM, index, 1, body=made_from.body, shown=made_from.shown)
+                    if used := earlier.journal.used_by(stored):
+                        yield used._replace(index=index, attempt=0)
                     yield (found := copy)
                 earlier.used += bool(found and stored.kind == kind == found.kind)
             if stale and not found:

@@ -59,6 +59,19 @@ class Estimate:
         return _rate(self.per_second) + ("" if left is None else f", {_clock(left)} left")
 
 
+def duration(seconds: float) -> str:
+    for unit, length, up_to in (("ms", 0.001, 999.5), ("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
+        if seconds / length < up_to:
+            return f"{seconds / length:.3g} {unit}" if seconds else "0 s"
+    return f"{seconds / 86_400:,.1f} days"
+
+
+def size(count: float) -> str:
+    """Return a number of bytes in the units of `--memory`."""
+    mebibytes = count / (1 << 20)
+    return f"{mebibytes:.3g} MiB" if mebibytes < 999.5 else f"{mebibytes / 1024:,.1f} GiB"
+
+
 def _rate(per_second: float) -> str:
     if per_second >= 100:
         return f"{per_second:,.0f}/s"

@@ -17,6 +17,7 @@ from arraynode.hosting.settings.kubernetes import PodSettings, namespace_of
 from arraynode.hosting.settings.record import Launch
 from arraynode.report.counts import Estimate, count_hits, describe_counts, describe_origins, visible_counts
 from arraynode.report.streams import describe, escaped
+from arraynode.report.usage import describe_usage
 from arraynode.storage.records.archive import Archive
 from copilot.formats.records import ErrorRecord
 
@@ -87,6 +88,7 @@ def summarize(place: Place, *, has_runner: bool) -> str:
     if has_runner and (backlog := _backlog(place, status)):
         lines.append(f"backlog: {backlog}")
     lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
+    lines.extend(describe_usage(place, status))
     lines.extend(_errors(place, status))
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(place) and not has_runner):
         lines.append(f"to go on: {how_to_go_on(place)}")

@@ -71,6 +71,8 @@ class Kind(enum.IntEnum):
 
     What is shown, if anything, is JSON: the stamps of the files that the item names.
     """
+    USED = 24
+    """Comes before the answer with the same `started_at`. The body is JSON: CPU seconds and peak bytes."""
 
 
 UNCHECKED = b"unchecked"

@@ -27,15 +27,20 @@ _YEAR_3000 = 32_503_680_000
 
 
 class Span(NamedTuple):
-    """When an attempt's task ran, without its queueing and its transfers."""
+    """When an attempt's task ran, without its queueing and its transfers, and what it used."""
 
     started_at: float
     """Seconds since 1970."""
     seconds: float
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
 
     @classmethod
     def since(cls, started_at: float) -> Self:
         return cls(round(started_at, 4), round(max(time.time() - started_at, 0.0), 4))
+
+
+_SPAN_LIMITS = tuple(zip(Span._fields, (_YEAR_3000, _YEAR_3000, _YEAR_3000, 1 << 63), strict=True))
 
 
 class Origin(NamedTuple):
@@ -104,7 +109,8 @@ def encode(record: Record, origin: Origin | None = None) -> bytes:
         if record.home:
             document |= {"version": MOVED_VERSION, "home": record.home}
     for extra in (record.span, origin):
-        document |= extra._asdict() if extra else {}
+        if extra:
+            document |= {name: value for name, value in extra._asdict().items() if value is not None}
     return with_checksum(compact_json(document)).encode()
 
 
@@ -139,10 +145,12 @@ def _commit_of(document: Mapping[str, Any], outputs: dict[str, Any], stdout: str
 
 
 def _span_of(document: Mapping[str, Any]) -> Span | None:
-    """Times are optional, and no result is lost for the sake of bad ones."""
-    times = [document.get(name) for name in Span._fields]
-    is_sound = all(isinstance(each, int | float) and 0 <= each < _YEAR_3000 for each in times)
-    return Span._make(times) if is_sound else None
+    """Times and usage are optional, and no result is lost for the sake of bad ones."""
+    figures = [
+        figure if isinstance(figure := document.get(name), int | float) and 0 <= figure < limit else None
+        for name, limit in _SPAN_LIMITS
+    ]
+    return None if None in figures[:2] else Span._make(figures)
 
 
 def origin_of(uid: str | None, index: int, attempt: int) -> Origin | None:

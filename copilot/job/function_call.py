@@ -73,20 +73,22 @@ class FunctionCall:
         execution, control = self._execution, self._control
         resident, is_set_up = self._take_resident()
         resident.logs, started_at = (execution.stdout, execution.stderr), time.time()
+        meter = resident.process.meter()  # A resident that is never set up gets no sample.
         try:
             execution.note_call()
             while not (is_set_up or _is_over(resident) or control.is_stopped):
                 resident.follow(control)
             if (is_set_up := is_set_up or resident.answer == "") and not control.is_stopped:
                 control.note_running(self._index, started_at := time.time())
+                meter = resident.process.meter()
                 resident.ask(self._request)
                 follow, is_over = partial(resident.follow, control), partial(_is_over, resident)
-                follow_in_time(follow, is_over, control, resident.logs, execution.show)
+                follow_in_time(meter.during(follow), is_over, control, resident.logs, execution.show)
                 self.made_from = resident.made_from() if resident.answer == "" else None
             if is_late := not _is_over(resident):
                 resident.process.terminate()
         finally:
-            execution.span = Span.since(started_at)
+            execution.span = meter.of_call(Span.since(started_at), *resident.take_usage())
             control.note_not_running()
             if is_set_up and resident.answer is not None and resident.process.exit_code is None:
                 self._place.residents[control.slot] = resident

@@ -19,6 +19,7 @@ from copilot.job.checkpoints import CheckpointFolders, FolderCheckpoint, PackedC
 from copilot.job.control import JobControl, Stopped
 from copilot.job.leftovers import Leftovers
 from copilot.job.logs import Log
+from copilot.job.meter import Meter
 from copilot.job.process import Process, follow_in_time
 from copilot.job.resident import Sinks
 from copilot.job.scratch import Scratch, is_empty
@@ -131,16 +132,16 @@ class _ChildExecution(Execution):
         }
         sinks = self.stdout.write, self.stderr.write
         process = self._spawn(argv, self._steps.command[0], variables, sinks, self._control)
-        started_at = time.time()
+        started_at, meter = time.time(), process.meter()
         try:
             self._scratch.note_session(process.pid)
             self._control.note_running(self._index, started_at)
-            return self._follow(process, leftovers)
+            return self._follow(process, leftovers, meter)
         except Exception:
             process.kill()
             raise
         finally:
-            self.span = Span.since(started_at)
+            self.span = process.measured(Span.since(started_at), meter)
             self._control.note_not_running()
             for each in (process, self.stdout, self.stderr):
                 each.close()
@@ -181,20 +182,21 @@ class _ChildExecution(Execution):
                 control.wait_out(error, tries := tries + 1)
         raise Stopped
 
-    def _follow(self, process: Process, leftovers: Leftovers) -> int:
+    def _follow(self, process: Process, leftovers: Leftovers, meter: Meter) -> int:
         """Return the exit code of a task that was left to run to its end."""
         control, logs = self._control, (self.stdout, self.stderr)
         deadline = follow_in_time(
-            process.follow, lambda: process.exit_code is not None, control, logs, self.show
+            meter.during(process.follow), lambda: process.exit_code is not None, control, logs, self.show
         )
         if process.exit_code is None:
             was_stopped, limit = control.is_stopped, control.timeout_seconds() or 0
+            meter.sample()
             process.terminate()
             raise Stopped if was_stopped else failures.of_timeout(limit, self.stderr.tail)
-        self._end_leftovers(process, leftovers, deadline)
+        self._end_leftovers(process, leftovers, meter, deadline)
         return process.exit_code
 
-    def _end_leftovers(self, process: Process, leftovers: Leftovers, deadline: float) -> None:
+    def _end_leftovers(self, process: Process, leftovers: Leftovers, meter: Meter, deadline: float) -> None:
         """Raises Failure if a task that exited with 0 has left its result unfinished."""
         must_kill, looks = process.may_have_leftovers(), 0
         # The writer of a declared output may have a group of its own, and hold neither pipe.
@@ -206,8 +208,9 @@ class _ChildExecution(Execution):
             must_kill, looks = True, looks + 1
             next_look = time.monotonic() + backoff_seconds(looks, first=0.005, longest=0.2)
             while (seconds := next_look - time.monotonic()) > 0 and process.is_stdout_open == was_open:
-                process.follow(seconds)
+                process.follow(min(seconds, meter.look()))
         if must_kill:
+            meter.sample()
             process.finish()
         if self._control.is_stopped:
             raise Stopped

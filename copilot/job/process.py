@@ -3,15 +3,18 @@
 import errno
 import math
 import os
+import resource
 import select
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from copilot.formats.records import Span
 from copilot.job import orphans, reaper
 from copilot.job.control import JobControl
 from copilot.job.logs import Log
+from copilot.job.meter import Meter, SessionSampler, peak_at_exit
 from copilot.limits.backoff import backoff_seconds
 
 GRACE_SECONDS = 2.0
@@ -60,6 +63,8 @@ class Process:
                 os.close(end)
         self._stdout, self._exit = next(iter(self._pipes)), _exit_descriptor(self.pid)
         self._looks = 0
+        self._sampler = SessionSampler(self.pid)
+        self._usage: resource.struct_rusage | None = None
         self._poll = select.poll()
         for descriptor in (*self._pipes, control.wake_reader if control else None, self._exit):
             if descriptor is not None:
@@ -87,6 +92,17 @@ class Process:
                 self._control.clear_wake()
         if must_look:
             self._reap()
+
+    def meter(self) -> Meter:
+        """Return a meter of the session from now on."""
+        return Meter(self._sampler.take, len(reaper.TASKS))
+
+    def measured(self, span: Span, meter: Meter) -> Span:
+        """Return the span with what the task has used."""
+        if not (usage := self._usage):
+            return meter.of_command(span, None, None)
+        cpu_seconds = usage.ru_utime + usage.ru_stime + sum(self._sampler.strays.values())
+        return meter.of_command(span, cpu_seconds, peak_at_exit(usage))
 
     def terminate(self) -> None:
         """Ask the session to end, and give all of it the grace: a shell dies before its children."""
@@ -126,9 +142,9 @@ class Process:
     def _reap(self) -> None:
         # The lock keeps a task that `reaper.end_descendants` killed from being recorded as a failure.
         with reaper.SPAWNING:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            pid, status, usage = os.wait4(self.pid, os.WNOHANG)
         if pid:
-            self.exit_code = os.waitstatus_to_exitcode(status)
+            self.exit_code, self._usage = os.waitstatus_to_exitcode(status), usage
             reaper.TASKS.discard(pid)
 
     def _read(self, pipe: int, event: int) -> None:

@@ -7,6 +7,7 @@ Its program is `arraynode/functions/worker/resident.py`. The two talk in lines, 
     answers   from it, once it is set up and after each call: an empty line, or the cause of a failure
 
 Before it answers a call, it brings the file `made-from` beside the pipes up to date with that call's sources.
+Unless the call was too quick to measure, it also writes the file `usage` there.
 
 Its stdout and stderr last as long as it does, and go to the logs of whichever attempt it serves.
 """
@@ -16,13 +17,15 @@ import os
 import select
 import tempfile
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
 from copilot.job import scratch
+from copilot.job.call_meter import USAGE_FILE, Figures
 from copilot.job.control import JobControl
 from copilot.job.logs import Log
+from copilot.job.meter import Meter
 from copilot.sources.observer import MadeFrom
 
 Sinks = Sequence[Callable[[bytes], None]]
@@ -41,6 +44,8 @@ class Spawned(Protocol):
     def descriptors(self) -> Collection[int]: ...
 
     def follow(self, seconds: float) -> None: ...
+
+    def meter(self) -> Meter: ...
 
     def drain(self) -> None: ...
 
@@ -62,7 +67,7 @@ class Resident:
         with ExitStack() as stack:
             folder = tempfile.mkdtemp(prefix="resident-", dir=root)
             stack.callback(scratch.remove, folder)
-            self._made_from = f"{folder}/made-from"
+            self._made_from, self._usage = f"{folder}/made-from", f"{folder}/{USAGE_FILE}"
             os.chmod(folder, os.stat(root).st_mode)  # In a pod, the resident is another user.
             self._calls, self._answers = (
                 _new_pipe(f"{folder}/{name}", stack) for name in ("calls", "answers")
@@ -84,6 +89,14 @@ class Resident:
                 return MadeFrom.from_json(json.load(file))
         except FileNotFoundError:
             return None
+
+    def take_usage(self) -> Figures:
+        """What the resident measured of its latest call. An earlier release's resident measures nothing."""
+        with suppress(OSError, ValueError), open(self._usage, "rb") as file:
+            os.unlink(self._usage)
+            cpu_seconds, peak_bytes = json.load(file)
+            return cpu_seconds, peak_bytes
+        return None, None
 
     def follow(self, control: JobControl, seconds: float = _LOOK_SECONDS) -> None:
         """Wait at most that long for output, an answer, the exit or the control's wake-up, and take it in."""

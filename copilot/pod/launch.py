@@ -35,7 +35,7 @@ def setup_command(plan: PodPlan, busybox: str = BUSYBOX) -> list[str]:
 
 
 def wrapper_script() -> str:
-    return "".join(map(script, ("program.sh", "leftovers.sh", "slot.sh", "wrapper.sh")))
+    return "".join(map(script, ("program.sh", "leftovers.sh", "meter.sh", "slot.sh", "wrapper.sh")))
 
 
 def wrapper_command(plan: PodPlan, container: str, cgroups: str = "/sys/fs/cgroup") -> list[str]:

@@ -94,7 +94,7 @@ class _WrappedExecution(Execution):
         except TimeoutError:
             raise failures.of_timeout(self._control.timeout_seconds() or 0, self.stderr.tail) from None
         finally:
-            self.span = Span.since(started_at)
+            self.span = task.measured(Span.since(started_at))
             self.checkpoint.is_in_use = not task.has_ended
             self._control.note_not_running()
             for log in itertools.chain(*self._logs.values()):

@@ -6,8 +6,11 @@ import select
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
+from copilot.formats.records import Span
 from copilot.job.control import JobControl, Stopped
+from copilot.job.meter import Meter
 from copilot.job.resident import Sinks
 from copilot.pod.channel import Channel, SlotReport, WrapperLost
 from copilot.pod.plan import TASK_LOST
@@ -17,6 +20,8 @@ from copilot.pod.workspace import STREAMS, Workspace
 # A wrapper takes 3 s to see that a leftover is idle.
 _LINGER_SECONDS = 7
 _KILL_SECONDS = 3
+_SHORTEST_SAMPLED_SECONDS = 0.25
+"""No exit tells a peak here, and the few samples of a quicker task could be far below its peak."""
 _READ_BYTES = 1 << 16
 _READS_AFTER_EXIT = 32
 _LONGEST_POLL_SECONDS = 3600
@@ -35,6 +40,7 @@ class WrappedTask:
         self._is_slot_lost = False
         self._pipes: dict[int, tuple[Channel, int]] = {}
         self._poll = select.poll()
+        self._meter = self.meter()
         self.has_ended = False
         """Whether the commands are known to have ended, with all that they left in their sessions."""
         self.is_quiet = False
@@ -45,7 +51,7 @@ class WrappedTask:
         try:
             self.start()
             while self._running and not (self._failure or self._is_in_a_hurry()):
-                self._follow(self._deadline())
+                self._follow(min(self._deadline(), time.monotonic() + self._meter.look()))
             failure, is_late = self._failure, bool(self._running) and not self._failure
         finally:
             try:
@@ -57,6 +63,17 @@ class WrappedTask:
         if is_late:
             raise TimeoutError
         return failure
+
+    def meter(self) -> Meter:
+        """Return a meter of the command in the task's own container, from now on."""
+        return Meter(partial(self._pod.channels[0].sample, self._slot, object()), self._pod.plan.slots)
+
+    def measured(self, span: Span) -> Span:
+        """Return the span with what the task has used."""
+        if span.seconds < _SHORTEST_SAMPLED_SECONDS:
+            return span._replace(cpu_seconds=self._pod.channels[0].cpu_seconds.get(self._slot))
+        self._meter.sample()
+        return self._meter.of_command(span, self._pod.channels[0].cpu_seconds.get(self._slot), None)
 
     def start(self) -> None:
         for channel in self._pod.channels:

@@ -1,5 +1,6 @@
 # The first process of a container that runs commands for the copilot, on a static busybox, in an image that may hold
-# nothing else. It follows program.sh, leftovers.sh and slot.sh. The other end, and what the two say, is in channel.py.
+# nothing else. It follows program.sh, leftovers.sh, meter.sh and slot.sh. The other end, and what the two say, is in
+# channel.py.
 # Each variable starts with _an_, since a name that the task's environment also has would be changed for the task.
 _an_box=$1/busybox _an_name=$2 _an_pipes=$1/wrappers/$2 _an_start=$3 _an_grace=$4 _an_cgroups=$5
 shift 5
@@ -13,8 +14,11 @@ listen_to() {
 
 # Once the copilot is gone, an idle slot ends by itself, and a task gets its grace period.
 watch_lifeline() {
-    while read -r _an_key <&3; do
-        kill -USR1 $_an_slots
+    while read -r _an_key _an_slot <&3; do
+        case $_an_key in
+        sample) sample_slot "$_an_slot" 1<>"$_an_pipes/$_an_slot.samples" ;;
+        *) kill -USR1 $_an_slots ;;
+        esac
     done
     exec 5<>"$_an_pipes/lifeline"
     read -r -t 0.5 _an_key <&5
@@ -45,6 +49,7 @@ for _an_path in "$_an_pipes"/*.orders; do
     exec 4<>"${_an_path%.orders}.reports"
     (exec 6>&-; serve_slot "$@") &
     _an_slots="$_an_slots $!"
+    echo "$!" >"${_an_path%.orders}.pid"
 done
 listen_to "$_an_pipes/lifeline"
 exec 4>&-

@@ -58,7 +58,7 @@ class InheritedCalls:
                     of_call[index].append(single(message, index, value))
             elif message.kind == Kind.MADE_FROM:
                 made_from |= dict.fromkeys(range(message.index, message.index + message.attempt), message)
-            elif message.kind in (Kind.RETURNED, Kind.STDOUT, Kind.STDERR):
+            elif message.kind in (Kind.RETURNED, Kind.USED, Kind.STDOUT, Kind.STDERR):
                 of_call[message.index].append(message)
         for index, key in self.parcels.pop(parcel).items():
             has_result = any(each.kind == Kind.RETURNED for each in of_call[index])

@@ -36,6 +36,7 @@ from arraynode.functions.worker.unpacking import Unpacker
 from arraynode.functions.worker.watcher import SourceWatcher
 from copilot.formats.calls import Kind
 from copilot.formats.shown import show
+from copilot.job.call_meter import CallMeter
 from copilot.limits.capacity import threads_within_limit
 from copilot.limits.rate import RateLimiter
 
@@ -77,6 +78,8 @@ class _CallServer:
         self._on_threads: set[Future[None]] = set()
         self._loop_thread: LoopThread | None = None
         self._starting_loop = threading.Lock()
+        # Calls that overlap share one process, whose figures are those of no single call.
+        self._meter = CallMeter() if settings.is_kept and settings.concurrency == 1 else None
         # An audit hook slows down quick calls.
         self._watcher = SourceWatcher(settings.watching) if settings.watching else None
         self._imports = ImportWatcher()
@@ -162,6 +165,8 @@ class _CallServer:
         spreads, is_kept, count = self._settings.spreads, self._settings.is_kept, 0
         news = self._watcher.news if self._watcher else None
         held.begin(first)
+        if self._meter:
+            self._meter.begin()
         began = started_at = clock()
         try:
             for item in items:
@@ -238,6 +243,8 @@ class _CallServer:
             call = call._replace(
                 make=lambda: call_on_trial(call.generators, key, lambda: self._awaited(make()))
             )
+        if self._meter:
+            self._meter.begin()
         self._finish(call, time.time())
 
     def _finish(self, call: _Call, started_at: float) -> None:
@@ -301,7 +308,7 @@ class _CallServer:
                 self._send(Kind.DREW, generator.number)
 
     def _return(self, index: int, attempt: int, started_at: float, result: object) -> None:
-        seconds = time.time() - started_at
+        seconds = self._measure(index, attempt, started_at)
         if self._settings.timeout_seconds:
             self._send(Kind.FINISHED, index)
         try:
@@ -319,7 +326,11 @@ class _CallServer:
     def _fail(self, kind: Kind, index: int, attempt: int, started_at: float, error: BaseException) -> None:
         if type(error) is _Dismissed:
             raise error
-        seconds, shown = time.time() - started_at, trace_of(error)
+        # Only the function's own exception ends a call. `_return` has measured a result that cannot be sent.
+        seconds = (
+            self._measure(index, attempt, started_at) if kind == Kind.RAISED else time.time() - started_at
+        )
+        shown = trace_of(error)
         self._send(Kind.FINISHED, index)
         if not isinstance(error, Exception):
             # Raised in the caller, a SystemExit would end it without a word.
@@ -329,6 +340,13 @@ class _CallServer:
         if kind != Kind.REFUSED:
             self._report_sources(index)
         self._send(kind, index, attempt, started_at, seconds, body, shown)
+
+    def _measure(self, index: int, attempt: int, started_at: float) -> float:
+        """Send what the call has used, and return how long it took."""
+        seconds = time.time() - started_at
+        if self._meter and (figures := self._meter.end(seconds)):
+            self._send(Kind.USED, index, attempt, started_at, body=json.dumps(figures).encode())
+        return seconds
 
     def _report_sources(self, index: int) -> None:
         if self._watcher:

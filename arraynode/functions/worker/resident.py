@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import sys
+import time
 import traceback
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from arraynode.functions.worker.typed_call import CallShape, TypedCall
 from arraynode.functions.worker.unpacking import Unpacker
 from copilot.formats.output_files import UnwritableOutput, open_to_all, write_outputs
 from copilot.formats.types import Signature
+from copilot.job.call_meter import USAGE_FILE, CallMeter
 
 
 def serve(shape: CallShape, packed_file: str, home: str = "") -> None:
@@ -26,6 +29,7 @@ def serve(shape: CallShape, packed_file: str, home: str = "") -> None:
     answers, calls = os.open(f"{folder}/answers", os.O_RDWR), os.open(f"{folder}/calls", os.O_NONBLOCK)
     os.set_blocking(calls, True)
     failure, types = "the function cannot be loaded", Signature.parse({}, shape.outputs).outputs
+    meter = CallMeter()
     sources = TaskSources(shape, program, folder, home, is_on_pod=kills_file is not None)
     try:
         unpacker = Unpacker(Path(program).with_name(packed_file).read_bytes(), os.path.dirname(program))
@@ -48,6 +52,8 @@ def serve(shape: CallShape, packed_file: str, home: str = "") -> None:
         generators, make = unpacker.generators(), partial(call, request["arguments"])
         is_on_trial = is_on_trial and not any(each.has_drawn for each in generators)
         sources.begin_call(request["arguments"], variables)
+        meter.begin()
+        began = time.monotonic()
         try:
             begin_call(generators, None if is_on_trial else key)
             outputs = call_on_trial(generators, key, make) if is_on_trial else make()
@@ -59,12 +65,17 @@ def serve(shape: CallShape, packed_file: str, home: str = "") -> None:
         except BaseException as error:
             traceback.print_exc()
             cause = f"raised {type(error).__name__}"
+        figures = meter.end(time.monotonic() - began)
         if kills_file:
             open_to_all(variables["ARRAYNODE_OUTPUTS"])
             open_to_all(variables["ARRAYNODE_CHECKPOINT"])
         if _count(kills_file) != kills:
             os._exit(128 + signal.SIGKILL)
         sources.end_call()
+        if figures:
+            with suppress(OSError):
+                Path(folder, USAGE_FILE).write_text(json.dumps(figures))
+                Path(folder, USAGE_FILE).chmod(0o644)  # In a pod, the copilot is another user.
         _answer(answers, cause)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from arraynode.report.html.markup import duration, tag
+from arraynode.report.counts import duration
+from arraynode.report.html.markup import tag
 from arraynode.report.html.timing import STEPS_PER_DECADE, Timing, seconds_at
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 46, 20, 10, 22

@@ -15,11 +15,14 @@ from attrs import Factory, define, frozen
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status
 from arraynode.hosting.places.place import Place
+from arraynode.report.advice import advise
 from arraynode.report.counts import describe_origins
 from arraynode.report.html.census import Census, take_census
 from arraynode.report.html.timing import Timing
+from arraynode.report.html.usage import HUNGRIEST_SHOWN
 from arraynode.report.streams import describe
 from arraynode.report.summary import describe_launches, last_words
+from arraynode.report.usage import UsageSample, sample_usage
 from arraynode.storage.inputs.staging import given_table
 from arraynode.storage.records.archive import Archive
 from arraynode.storage.results.calls import CallJournal
@@ -52,6 +55,8 @@ class PageFacts:
     has_runner: bool
     census: Census
     timing: Timing = Factory(Timing)
+    usage: UsageSample = Factory(lambda: UsageSample(0, {}))
+    advice: list[str] = Factory(list)
     started: int = 0
     sampled: int = 0
     """Of the items that started, how many had their records read."""
@@ -84,6 +89,8 @@ def gather_facts(place: Place) -> PageFacts:
     with place.open_archive() as archive, _noting(facts, OSError):
         with _noting(facts, ValueError):
             _read_times(facts, archive, is_journaled=place.settings.has_journal and not place.task.outputs)
+        facts.usage = sample_usage(place, status, effort=10)
+        facts.advice = advise(spec, status, list(facts.usage.by_item.values()))
         with _noting(facts, ValueError):
             _read_examples(facts, archive)
         with _noting(facts, ValueError):
@@ -147,7 +154,7 @@ def _read_examples(facts: PageFacts, archive: Archive) -> None:
 
 def _read_inputs(facts: PageFacts, place: Place, archive: Archive) -> None:
     table = archive if isinstance(archive, CallJournal) else given_table(place.prefix, place.task)
-    items = {timed.item for timed in facts.timing.slowest()}
+    items = {timed.item for timed in facts.timing.slowest()} | set(facts.usage.hungriest(HUNGRIEST_SHOWN))
     items.update(example.item for example in chain(*facts.examples.values()))
     for item in sorted(items):
         stored = next(table.rows_between(item, item + 1)) or {}  # An item whose upstream failed has no row.

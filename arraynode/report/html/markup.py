@@ -22,12 +22,5 @@ def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
     return element
 
 
-def duration(seconds: float) -> str:
-    for unit, length, up_to in (("ms", 0.001, 999.5), ("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
-        if seconds / length < up_to:
-            return f"{seconds / length:.3g} {unit}" if seconds else "0 s"
-    return f"{seconds / 86_400:,.1f} days"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,10 +9,12 @@ from datetime import UTC, datetime
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
+from arraynode.report.counts import duration
 from arraynode.report.html import charts
 from arraynode.report.html.census import STATES, Cause
 from arraynode.report.html.facts import PageFacts
-from arraynode.report.html.markup import Child, counted, duration, tag
+from arraynode.report.html.markup import Child, counted, tag
+from arraynode.report.html.usage import usage_sections
 
 _LABELS = {state: state for state in STATES} | {"recovered": "succeeded on a retry"}
 _MARKS = {"recovered": "•", "failed": "✕", "aborted": "/", "running": "▸", "retrying": "↻"}
@@ -35,7 +37,8 @@ def render(facts: PageFacts) -> str:
         tag("title", f"{facts.name}: {_phase(facts)}"),
         tag("style", style),
     )
-    main = tag("main", _header(facts), _map(facts), *_times(facts), _failures(facts))
+    usage = usage_sections(facts.usage, facts.advice, facts.inputs)
+    main = tag("main", _header(facts), _map(facts), *_times(facts), *usage, _failures(facts))
     footer = tag("footer", f"Made by arraynode on {_moment(time.time())}.")
     page = tag("html", head, tag("body", main, footer, tag("script", script, type="module")), lang="en")
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"

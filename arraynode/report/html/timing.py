@@ -51,7 +51,7 @@ class Timing:
         self._buckets: defaultdict[int, _Bucket] = defaultdict(_Bucket)
 
     def add(self, item: int, attempt: int, span: Span, *, succeeded: bool) -> None:
-        started_at, seconds = span
+        started_at, seconds = span.started_at, span.seconds
         if not self.count:
             self._origin = started_at
         self.count += 1

@@ -19,7 +19,7 @@ from typing import Any
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Subtask
 from arraynode.storage.records.archive import Archive, LostResult, Stream
-from arraynode.storage.results.reading import Result, error_of
+from arraynode.storage.results.reading import Result, Usage, failure_of
 from copilot.formats.calls import FAILURES, HEADER, UNCHECKED, Kind, Message, decode, read_blocks, single
 from copilot.formats.documents import parse_document
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
@@ -61,6 +61,7 @@ class CallJournal(Archive):
         self.has_borrowed = False
         self.version = VERSION
         self._results, self._made_from, self._states = array("Q"), array("Q"), array("Q")
+        self._used, self._used_by_failures = array("Q"), dict[tuple[int, int], int]()
         self._sources_at = lru_cache(1)(self._message)
         self._items: list[tuple[int, int]] = []
         self._failures: dict[tuple[int, int], int] = {}
@@ -107,6 +108,14 @@ class CallJournal(Archive):
         """As they were stored, some of them many to a message."""
         return map(self._message, filter(None, dict.fromkeys(self._results)))
 
+    def used_by(self, answer: Message) -> Message | None:
+        """The message with what an answer's call used, if that call was measured."""
+        if answer.kind in FAILURES:
+            place = self._used_by_failures.get((answer.index, answer.attempt))
+        else:
+            place = self._used[answer.index]
+        return used if place and (used := self._message(place)).started_at == answer.started_at else None
+
     def made_from(self, index: int) -> Message | None:
         """The sources of a result, or None if they are lost."""
         return self._sources(self._made_from[index])
@@ -137,12 +146,12 @@ class CallJournal(Archive):
         for subtask in subtasks:
             index, outputs, error = subtask.index, None, None
             if subtask.phase is not SubtaskPhase.SUCCEEDED:
-                error = error_of(self, subtask)
+                error, usage = failure_of(self, subtask)
             elif message := self.result(index):
-                outputs = Returned(message)
+                outputs, usage = Returned(message), Usage.of(self._span(message))
             else:
                 raise LostResult(f"item {index} succeeded, but {self.prefix} has lost its result")
-            yield Result(index, subtask.phase, subtask.attempts, self.row(index), outputs, error)
+            yield Result(index, subtask.phase, subtask.attempts, self.row(index), outputs, error, usage=usage)
 
     def record(self, index: int, attempt: int) -> Record | None:
         message = self.result(index)
@@ -150,7 +159,7 @@ class CallJournal(Archive):
             message = self._message(place)
         if message is None or message.attempt not in (0, attempt):
             return None
-        span = Span(message.started_at, max(message.seconds, 0)) if message.started_at else None
+        span = self._span(message)
         if message.kind not in FAILURES:
             return Commit({}, span=span)
         cause, trace = message.cause_and_trace
@@ -169,9 +178,18 @@ class CallJournal(Archive):
     def log_tail(self, index: int, attempt: int, stream: Stream, size: int) -> bytes:
         return b"".join(self.log(index, attempt, stream))[-size:]
 
+    def _span(self, answer: Message) -> Span | None:
+        if not answer.started_at:
+            return None
+        figures = json.loads(used.body) if (used := self.used_by(answer)) else ()
+        return Span(answer.started_at, round(max(answer.seconds, 0), 6), *figures)
+
     def _note(self, kind: int, index: int, attempt: int, place: int) -> None:
         if kind in FAILURES:
             self._failures[index, attempt] = place
+            self._used_by_failures[index, attempt] = self._used[index] if index < self.size else 0
+        elif kind == Kind.USED:
+            self._used[index] = place
         elif kind in _STREAMS.values():
             self._prints[index, attempt, kind].append(place)
         elif kind == Kind.RETURNED_MANY:
@@ -184,6 +202,7 @@ class CallJournal(Archive):
             self._items.append((index, place))
             self._results.extend(repeat(0, attempt))
             self._made_from.frombytes(bytes(self._made_from.itemsize * attempt))
+            self._used.frombytes(bytes(self._used.itemsize * attempt))
             self.size += attempt
         else:
             self._note_of_code(kind, index, place)

@@ -21,7 +21,7 @@ from arraynode.storage.records.committed import checked_outputs
 from copilot import storage
 from copilot.formats.checksums import Checksum, checksum_of
 from copilot.formats.layout import STDOUT_FILE, results_url
-from copilot.formats.records import Commit, ErrorRecord
+from copilot.formats.records import Commit, ErrorRecord, Span
 from copilot.formats.types import ValueType
 
 MAX_STDOUT_BYTES = 4 << 20
@@ -33,6 +33,26 @@ _Values = dict[str, Any]
 
 class Printed(dict[str, Any]):
     """The outputs of a command that declares none: its `stdout`, or None and why it is `omitted`."""
+
+
+@frozen
+class Usage:
+    """What an attempt's task used, with the processes that it started. A figure that is unknown is None."""
+
+    seconds: float | None = None
+    """How long the task ran, without its queueing and its transfers."""
+    cpu_seconds: float | None = None
+    """User and system time, on all cores together."""
+    peak_memory_bytes: int | None = None
+    """The most resident memory that it was seen to hold at once."""
+
+    @staticmethod
+    def of(span: Span | None) -> "Usage":
+        """A span of no length was too short for its clock."""
+        return Usage(span.seconds or None, span.cpu_seconds, span.peak_memory_bytes) if span else _UNKNOWN
+
+
+_UNKNOWN = Usage()
 
 
 @frozen
@@ -52,6 +72,8 @@ class Result:
     """The generation of the item's latest attempt: 0 for the first run, 1 for the first retry."""
     cached: bool = field(default=False, kw_only=True, eq=False, repr=False)
     """Whether the item's outputs came from the cache."""
+    usage: Usage = field(default=_UNKNOWN, kw_only=True, eq=False, repr=False)
+    """Of the attempt that made the result, even in an earlier run, or that failed last. Unknown for a hit."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the line of results.jsonl. It has `generation` only above 0, and `cached` only for a hit."""
@@ -189,13 +211,14 @@ class _Reader:
         if inputs is None and (succeeded or not self.is_chained):
             raise LostResult(f"the item table under {self.archive.prefix} has lost item {subtask.index}")
         if not succeeded:
-            error = error_of(self.archive, subtask)
-            return Result(subtask.index, subtask.phase, subtask.attempts, inputs or {}, None, error)
+            error, usage = failure_of(self.archive, subtask)
+            return Result(
+                subtask.index, subtask.phase, subtask.attempts, inputs or {}, None, error, usage=usage
+            )
         commit = self.archive.commit(subtask.index, subtask.attempt)
         attempts = commit.home[1] + 1 if commit.home else subtask.attempts
-        return Result(
-            subtask.index, subtask.phase, attempts, inputs or {}, self._outputs(subtask, commit), None
-        )
+        outputs, usage = self._outputs(subtask, commit), Usage.of(commit.span)
+        return Result(subtask.index, subtask.phase, attempts, inputs or {}, outputs, None, usage=usage)
 
     def _outputs(self, subtask: Subtask, record: Commit) -> _Values:
         index, attempt = subtask.index, subtask.attempt
@@ -222,13 +245,19 @@ class _Reader:
 
 
 def error_of(archive: Archive, subtask: Subtask) -> str | None:
+    return failure_of(archive, subtask)[0]
+
+
+def failure_of(archive: Archive, subtask: Subtask) -> tuple[str | None, Usage]:
+    """Return the error of a subtask that has not succeeded, and what its last attempt used if it failed."""
     cause = subtask.cause or None
     if cause is None or subtask.phase is not SubtaskPhase.FAILED:
-        return cause
+        return cause, _UNKNOWN
     try:
         record = archive.record(subtask.index, subtask.attempt)
     except ValueError as error:
-        return f"{cause} (no detail: {error})"
+        return f"{cause} (no detail: {error})", _UNKNOWN
+    usage = Usage.of(record.span if record else None)
     if not isinstance(record, ErrorRecord) or not record.message:
-        return cause
-    return record.message if record.message.startswith(cause) else f"{cause}: {record.message}"
+        return cause, usage
+    return record.message if record.message.startswith(cause) else f"{cause}: {record.message}", usage

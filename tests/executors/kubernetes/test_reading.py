@@ -170,7 +170,7 @@ def test_a_pod_is_timed_by_its_tasks_container_once_that_has_run():
     pod = captured_pod("succeeded")
     end = pod["status"]["containerStatuses"][0]["state"]["terminated"]
     end.update(startedAt="1970-01-02T00:00:00Z", finishedAt="1970-01-02T00:01:05Z")
-    assert read_pod(pod).state.ending.span == (86_400, 65)
+    assert read_pod(pod).state.ending.span == (86_400, 65, None, None)
     running, never_ran = (read_pod(captured_pod(name)).state.ending for name in ("running", "start-error"))
     assert (running, never_ran.span) == (None, None)
 

@@ -38,7 +38,7 @@ def test_times_are_real_and_a_sample_is_owned_up_to(cli, monkeypatch):
     before = time.time()
     cli("run --dir run --range 6 -j 6 --output n:int", *sh("sleep 0.2; echo 1 > {{outputs.n}}"))
     with Archive(str(cli.cwd / "run/data")) as archive:
-        started_at, seconds = archive.record(5, 0).span
+        started_at, seconds, *_ = archive.record(5, 0).span
     assert before < started_at < started_at + seconds < time.time()
     assert "sample" not in report(cli.cwd)
 
@@ -71,7 +71,7 @@ def test_an_empty_map_has_a_report_which_cannot_replace_its_files(cli):
 
 
 def test_times_survive_a_record_and_bad_ones_cost_no_result():
-    assert decode(encode(Commit({}, span=Span(1.7e9, 0.25)))).span == (1.7e9, 0.25)
+    assert decode(encode(Commit({}, span=Span(1.7e9, 0.25)))).span == Span(1.7e9, 0.25)
     for bad in (b'"soon"', b"-1", b"1e300", b"null"):
         record = decode(b'{"version":1,"outputs":{"n":1},"started_at":5,"seconds":%s}' % bad)
         assert (record.outputs, record.span) == ({"n": 1}, None)
