@@ -2,7 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from copilot.formats.records import Commit, ErrorRecord, decode, read_record, resolve_outputs, write_record
+from copilot.formats.records import (
+    Commit,
+    ErrorRecord,
+    Span,
+    decode,
+    encode,
+    read_record,
+    resolve_outputs,
+    write_record,
+)
 from copilot.formats.types import Signature
 
 SAMPLE = str(Path(__file__).parents[2] / "samples" / "records")
@@ -39,3 +48,10 @@ def test_a_newer_record_is_refused():
 def test_an_output_that_is_absent_mistyped_or_outside_the_attempt_is_refused(outputs):
     with pytest.raises(ValueError, match="output 'gz'"):
         resolve_outputs(Commit({"n": 1, **outputs}), TYPES, "prefix", 0, 0)
+
+
+def test_usage_is_stored_only_where_it_is_known_and_a_bad_figure_costs_no_other():
+    span = Span(1.7e9, 2.5, 0.0, 3 << 40)
+    assert decode(encode(ErrorRecord("user", "exit code 1", "", span=span))).span == span
+    assert b"cpu_seconds" not in encode(Commit({}, span=Span(1.7e9, 2.5)))
+    assert decode(encode(Commit({}, span=span._replace(cpu_seconds="x")))).span == (1.7e9, 2.5, None, 3 << 40)
