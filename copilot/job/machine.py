@@ -19,7 +19,7 @@ from copilot.job.checkpoints import CheckpointFolders, FolderCheckpoint, PackedC
 from copilot.job.control import JobControl, Stopped
 from copilot.job.leftovers import Leftovers
 from copilot.job.logs import Log
-from copilot.job.meter import Meter
+from copilot.job.meter import TaskMeter
 from copilot.job.process import Process, follow_in_time
 from copilot.job.resident import Sinks
 from copilot.job.scratch import Scratch, is_empty
@@ -182,7 +182,7 @@ class _ChildExecution(Execution):
                 control.wait_out(error, tries := tries + 1)
         raise Stopped
 
-    def _follow(self, process: Process, leftovers: Leftovers, meter: Meter) -> int:
+    def _follow(self, process: Process, leftovers: Leftovers, meter: TaskMeter) -> int:
         """Return the exit code of a task that was left to run to its end."""
         control, logs = self._control, (self.stdout, self.stderr)
         deadline = follow_in_time(
@@ -196,7 +196,9 @@ class _ChildExecution(Execution):
         self._end_leftovers(process, leftovers, meter, deadline)
         return process.exit_code
 
-    def _end_leftovers(self, process: Process, leftovers: Leftovers, meter: Meter, deadline: float) -> None:
+    def _end_leftovers(
+        self, process: Process, leftovers: Leftovers, meter: TaskMeter, deadline: float
+    ) -> None:
         """Raises Failure if a task that exited with 0 has left its result unfinished."""
         must_kill, looks = process.may_have_leftovers(), 0
         # The writer of a declared output may have a group of its own, and hold neither pipe.

@@ -28,7 +28,7 @@ class SessionSample(NamedTuple):
     cpu_seconds: float
 
 
-class Meter:
+class TaskMeter:
     """`take` gives a sample if it has one. `tasks` is how many tasks are measured beside each other."""
 
     def __init__(self, take: Callable[[], SessionSample | None], tasks: int) -> None:

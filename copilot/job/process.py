@@ -14,7 +14,7 @@ from copilot.formats.records import Span
 from copilot.job import orphans, reaper
 from copilot.job.control import JobControl
 from copilot.job.logs import Log
-from copilot.job.meter import Meter, SessionSampler, peak_at_exit
+from copilot.job.meter import SessionSampler, TaskMeter, peak_at_exit
 from copilot.limits.backoff import backoff_seconds
 
 GRACE_SECONDS = 2.0
@@ -93,11 +93,11 @@ class Process:
         if must_look:
             self._reap()
 
-    def meter(self) -> Meter:
+    def meter(self) -> TaskMeter:
         """Return a meter of the session from now on."""
-        return Meter(self._sampler.take, len(reaper.TASKS))
+        return TaskMeter(self._sampler.take, len(reaper.TASKS))
 
-    def measured(self, span: Span, meter: Meter) -> Span:
+    def measured(self, span: Span, meter: TaskMeter) -> Span:
         """Return the span with what the task has used."""
         if not (usage := self._usage):
             return meter.of_command(span, None, None)

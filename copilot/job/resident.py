@@ -25,7 +25,7 @@ from copilot.job import scratch
 from copilot.job.call_meter import USAGE_FILE, Figures
 from copilot.job.control import JobControl
 from copilot.job.logs import Log
-from copilot.job.meter import Meter
+from copilot.job.meter import TaskMeter
 from copilot.sources.observer import MadeFrom
 
 Sinks = Sequence[Callable[[bytes], None]]
@@ -45,7 +45,7 @@ class Spawned(Protocol):
 
     def follow(self, seconds: float) -> None: ...
 
-    def meter(self) -> Meter: ...
+    def meter(self) -> TaskMeter: ...
 
     def drain(self) -> None: ...
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from copilot.formats.records import Span
 from copilot.job.control import JobControl, Stopped
-from copilot.job.meter import Meter
+from copilot.job.meter import TaskMeter
 from copilot.job.resident import Sinks
 from copilot.pod.channel import Channel, SlotReport, WrapperLost
 from copilot.pod.plan import TASK_LOST
@@ -64,9 +64,9 @@ class WrappedTask:
             raise TimeoutError
         return failure
 
-    def meter(self) -> Meter:
+    def meter(self) -> TaskMeter:
         """Return a meter of the command in the task's own container, from now on."""
-        return Meter(partial(self._pod.channels[0].sample, self._slot, object()), self._pod.plan.slots)
+        return TaskMeter(partial(self._pod.channels[0].sample, self._slot, object()), self._pod.plan.slots)
 
     def measured(self, span: Span) -> Span:
         """Return the span with what the task has used."""
