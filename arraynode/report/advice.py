@@ -17,6 +17,9 @@ _OWN_BYTES = 64 << 20
 _FULL = 0.9
 """A job that uses this share of its request is about to be killed or throttled."""
 
+_Advice = tuple[str, str]
+"""An amount to ask for, and the reason."""
+
 
 def cpus_busy(usage: Usage) -> float | None:
     """Return how many CPUs an attempt kept busy on average. CPU time is too coarse for a quick attempt."""
@@ -27,30 +30,48 @@ def cpus_busy(usage: Usage) -> float | None:
 
 def advise(spec: ArraySpec, status: Status, usages: Sequence[Usage]) -> list[str]:
     """Only a map that has succeeded is advised to ask for less, since any other has more to show."""
-    resources, slots = spec.pod.resources if spec.pod else {}, min(spec.slots or 1, status.size)
-    advice = []
-    for name, advisor in (("memory", _memory), ("cpu", _cpu)):
+    if not spec.pod:
+        return []
+    memory, cpu, cap = (
+        spec.pod.resources.get("memory", ""),
+        spec.pod.resources.get("cpu"),
+        spec.pod.max_memory,
+    )
+    advisors = (
+        # With a cap, an item that needs more than the request gets more by itself.
+        ("max-memory", cap, _more_memory) if cap and "{{" not in memory else ("memory", memory, _more_memory),
+        ("memory", memory, _less_memory),
+        ("cpu", cpu, _cpu),
+    )
+    slots, advice = min(spec.slots or 1, status.size), []
+    for flag, asked, advisor in advisors:
         # A request with a placeholder differs from item to item.
-        asked = resources.get(name, "")
         if asked and "{{" not in asked and (found := advisor(float(amount_in(asked)), slots, status, usages)):
-            amount, reason = found
-            advice.append(f"--{name} {amount}, not {asked} ({reason})")
+            advice.append(f"--{flag} {found[0]}, not {asked} ({found[1]})")
     return advice
 
 
-def _memory(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> tuple[str, str] | None:
-    peaks = sorted((peak for each in usages if (peak := each.peak_memory_bytes)), reverse=True)
-    # A request is the whole job's, and the hungriest items may meet in one job.
-    need = sum(peaks[:slots]) + (peaks[-1] * max(slots - len(peaks), 0) if peaks else 0)
-    enough = _rounded_up(need * _HEADROOM + _OWN_BYTES)
+def _more_memory(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> _Advice | None:
+    need, enough, reason = _memory_needed(slots, usages)
     if _has_run_out(status):
         # What a killed item was seen to hold is less than it needed.
         return _quantity(max(enough, _rounded_up(2 * asked))), "items ran out of memory"
-    is_known = status.phase is MapPhase.SUCCEEDED and len(peaks) > len(usages) / 2
-    if need > _FULL * asked or (is_known and 2 * enough <= asked):
-        reason = f"{slots} slots may hold {size(need)}" if slots > 1 else f"an item held up to {size(need)}"
-        return _quantity(enough), reason
-    return None
+    return (_quantity(enough), reason) if need > _FULL * asked else None
+
+
+def _less_memory(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> _Advice | None:
+    _, enough, reason = _memory_needed(slots, usages)
+    is_known = sum(each.peak_memory_bytes is not None for each in usages) > len(usages) / 2
+    is_safe = is_known and status.phase is MapPhase.SUCCEEDED and not _has_run_out(status)
+    return (_quantity(enough), reason) if is_safe and 2 * enough <= asked else None
+
+
+def _memory_needed(slots: int, usages: Sequence[Usage]) -> tuple[int, int, str]:
+    """Return what a job holds if the hungriest items meet in it, a request with room for that, and why."""
+    peaks = sorted((peak for each in usages if (peak := each.peak_memory_bytes)), reverse=True) or [0]
+    need = sum(peaks[:slots]) + peaks[-1] * max(slots - len(peaks), 0)
+    reason = f"{slots} slots may hold {size(need)}" if slots > 1 else f"an item held up to {size(need)}"
+    return need, _rounded_up(need * _HEADROOM + _OWN_BYTES), reason
 
 
 def _has_run_out(status: Status) -> bool:
@@ -59,13 +80,13 @@ def _has_run_out(status: Status) -> bool:
     return any(status.columns.cause.where(failed, cause) for cause in causes)
 
 
-def _cpu(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> tuple[str, str] | None:
+def _cpu(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> _Advice | None:
     """Long items count for more than short ones, as they do in a job's time."""
     timed = [(busy, each.seconds or 0) for each in usages if (busy := cpus_busy(each)) is not None]
     if (seconds := sum(length for _, length in timed)) < 1:
         return None
     mean, most = slots * sum(busy * length for busy, length in timed) / seconds, slots * max(timed)[0]
-    reason = f"a job kept {mean:.1f} busy"
+    reason = f"a job kept {mean:.1f} CPUs busy"
     if mean > 1.5 * asked:
         return str(max(round(mean), math.floor(asked) + 1)), reason
     if mean > _FULL * asked and asked < slots:

@@ -15,6 +15,7 @@ from arraynode.core.phases import SubtaskPhase
 from arraynode.core.selection import Selection
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.places.place import Place
+from arraynode.hosting.settings.kubernetes import PodSettings
 from arraynode.report.advice import advise, cpus_busy
 from arraynode.report.counts import duration, size
 from arraynode.storage.records.archive import Archive
@@ -101,7 +102,7 @@ def describe_usage(place: Place, status: Status) -> Iterator[str]:
     """Yield at most three lines: the spread, the hungriest items, and advice."""
     sample = sample_usage(place, status)
     if sample.ended and not sample.by_item:
-        yield "usage: unknown, since the records are out of reach"
+        yield "usage: unknown, since the records are out of reach or slow to read"
         return
     advice = advise(place.spec, status, list(sample.by_item.values()))
     times, peaks = (
@@ -119,7 +120,9 @@ def describe_usage(place: Place, status: Status) -> Iterator[str]:
         f"{name} {shown(quantile(each, 0.5))}/{shown(each[-1])}" for name, each, shown in figures if each
     ]
     scope = f" in a sample of {len(sample.by_item):,}" if sample.is_partial else ""
-    if spreads:
+    if isinstance(place.settings, PodSettings) and not sample.spread(lambda each: each.cpu_seconds):
+        spreads.append("the rest needs a copilot, as with --batch auto")
+    if times or peaks:
         yield f"usage (median/most{scope}): {', '.join(spreads)}"
     if len(peaks) > 1:
         named = zip(sample.hungriest(_HUNGRIEST_NAMED), reversed(peaks), strict=False)
@@ -127,4 +130,4 @@ def describe_usage(place: Place, status: Status) -> Iterator[str]:
             f"item {item} ({size(peak)})" for item, peak in named
         )
     if advice:
-        yield f"advice: {'; '.join(advice)}"
+        yield f"advice{scope and ' from the sample'}: {'; '.join(advice)}"
