@@ -26,7 +26,7 @@ from copilot.pod.plan import PodPlan
 
 _REPORT = re.compile(rb"(exited|not-found|out-of-memory|still-writing|stopped|lingers) ([0-9]{1,3})")
 _USED = re.compile(rb"used ([0-9]{1,12})")
-_SAMPLE = re.compile(rb"([0-9]{1,15}) ([0-9]{1,15}) ([0-9]{1,12})\n")
+_SAMPLE = re.compile(rb"([0-9]{1,15}) ([0-9]{1,15}) ([0-9]{1,12}) ([0-9]{1,12})\n")
 _READ = os.O_RDONLY | os.O_NONBLOCK
 _WRITE = os.O_WRONLY | os.O_NONBLOCK
 _BOTH = os.O_RDWR | os.O_NONBLOCK
@@ -56,8 +56,8 @@ class Channel:
         folder = self._folder = Path(plan.folder, "wrappers", container)
         self.reports = [os.open(folder / f"{slot}.reports", _READ) for slot in range(plan.slots)]
         self._orders = [os.open(folder / f"{slot}.orders", os.O_RDWR) for slot in range(plan.slots)]
-        self.cpu_seconds: dict[int, float] = {}
-        """By slot: what the task used whose end was reported last."""
+        # By slot: the CPU time of all its tasks, before the present one and after it.
+        self._ticks_before, self._ticks_after = dict[int, int](), dict[int, int]()
         self._askers: dict[int, object] = {}
         self._presence = os.open(folder / "presence", _READ)
         # An earlier release's wrapper takes no samples, and has no such pipes.
@@ -86,7 +86,8 @@ class Channel:
 
     def order(self, slot: int, folder: str) -> None:
         """Have a slot run the attempt that is in this folder."""
-        self.cpu_seconds.pop(slot, None)
+        self._ticks_before.pop(slot, None)
+        self._ticks_after.pop(slot, None)
         os.write(self._orders[slot], os.fsencode(folder) + b"\n")
 
     def nudge(self) -> None:
@@ -104,9 +105,17 @@ class Channel:
         found = _SAMPLE.fullmatch(line) if self._askers.get(slot) is asker else None
         self._askers[slot] = asker
         os.write(self._lifeline, b"sample %d\n" % slot)
-        return found and SessionSample(
-            int(found[1]) << 10, int(found[2]) << 10, int(found[3]) / TICKS_A_SECOND
-        )
+        if not found:
+            return None
+        held, largest, ticks, before = map(int, found.groups())
+        self._ticks_before.setdefault(slot, before)
+        return SessionSample(held << 10, largest << 10, ticks / TICKS_A_SECOND)
+
+    def cpu_seconds(self, slot: int) -> float | None:
+        """Return what the slot's task used, if that task was sampled and its end was reported."""
+        if slot in self._ticks_before and slot in self._ticks_after:
+            return (self._ticks_after[slot] - self._ticks_before[slot]) / TICKS_A_SECOND
+        return None
 
     def receive(self, slot: int) -> SlotReport:
         """Return the slot's latest report, once its pipe can be read. Raises WrapperLost."""
@@ -116,7 +125,7 @@ class Channel:
         if not (report := _REPORT.fullmatch(lines[-1])):
             raise WrapperLost(self.container, "sent a report that cannot be read")
         if len(lines) > 1 and (used := _USED.fullmatch(lines[-2])):
-            self.cpu_seconds[slot] = int(used[1]) / TICKS_A_SECOND
+            self._ticks_after[slot] = int(used[1])
         return SlotReport(report[1].decode(), int(report[2]))
 
     def show(self, stream: int, data: bytes, is_in_a_hurry: Callable[[], bool]) -> None:

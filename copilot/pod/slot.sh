@@ -191,7 +191,6 @@ run_attempt() {
 # Reads its orders from descriptor 3, and writes its reports to descriptor 4.
 serve_slot() {
     _an_busy='' _an_leaving='' _an_task='' _an_result='' _an_ours='' _an_folder=$_an_pipes _an_own_odd=$_an_odd
-    _an_ticks=0
     trap '_an_woken=1 _an_leaving=1; [ "$_an_busy" ] || exit "$_an_failed"; stop_task' TERM
     trap '_an_woken=1; obey_marks' USR1
     trap '_an_woken=1; signal_task KILL' USR2
@@ -205,7 +204,7 @@ serve_slot() {
         _an_busy=''
         [ -z "$_an_leaving" ] || { echo "stopped $_an_code" >&4; break; }
         # Both lines go in one write, so an earlier release's copilot, which takes the last line, skips the first.
-        echo -e "used $_an_used\n$_an_end $_an_code" >&4
+        echo -e "used $_an_ticks\n$_an_end $_an_code" >&4
     done
     exit "$_an_failed"
 }

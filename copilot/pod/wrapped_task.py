@@ -71,9 +71,9 @@ class WrappedTask:
     def measured(self, span: Span) -> Span:
         """Return the span with what the task has used."""
         if span.seconds < _SHORTEST_SAMPLED_SECONDS:
-            return span._replace(cpu_seconds=self._pod.channels[0].cpu_seconds.get(self._slot))
+            return span
         self._meter.sample()
-        return self._meter.of_command(span, self._pod.channels[0].cpu_seconds.get(self._slot), None)
+        return self._meter.of_command(span, self._pod.channels[0].cpu_seconds(self._slot), None)
 
     def start(self) -> None:
         for channel in self._pod.channels:

@@ -21,7 +21,7 @@ def test_stdout_comes_in_index_order_whatever_order_items_end_in(cli):
     script = "[ {{item}} = 0 ] && until [ -e 3 ]; do sleep 0.02; done; echo {{item}}; touch {{item}}"
     done = cli("run --range 4 -j 2 --dir run", *sh(script))
     assert done.stdout == "0\n1\n2\n3\n"
-    assert done.stderr.splitlines()[-1] == "succeeded: 4 items, 4 succeeded"
+    assert "succeeded: 4 items, 4 succeeded" in done.stderr.splitlines()
     assert cli.results()[2] == {
         "index": 2,
         "phase": "succeeded",

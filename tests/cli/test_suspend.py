@@ -27,7 +27,9 @@ def test_neither_queued_jobs_nor_the_rest_of_a_batch_start_until_resume(cli):
     with pytest.raises(TimeoutError):
         run.wait(0.4)
     assert started(cli) == [41]
-    assert cli("status run").stdout.splitlines() == [
+    # On a slow machine, item 41 runs long enough for the summary to show usage.
+    lines = cli("status run").stdout.splitlines()
+    assert [line for line in lines if not line.startswith(("usage", "most memory"))] == [
         "suspended: 80 items, 42 succeeded, 38 pending",
         "waiting: the map is suspended",
         "to go on: arraynode resume run",

@@ -154,10 +154,13 @@ class CallJournal(Archive):
             yield Result(index, subtask.phase, subtask.attempts, self.row(index), outputs, error, usage=usage)
 
     def record(self, index: int, attempt: int) -> Record | None:
-        message = self.result(index)
-        if place := self._failures.get((index, attempt)):
-            message = self._message(place)
-        if message is None or message.attempt not in (0, attempt):
+        if not (
+            place := self._failures.get((index, attempt)) or (index < self.size and self._results[index])
+        ):
+            return None
+        if (message := self._message(place)).kind == Kind.RETURNED_MANY:
+            message = Message(Kind.RETURNED, index, started_at=message.started_at)
+        if message.attempt not in (0, attempt):
             return None
         span = self._span(message)
         if message.kind not in FAILURES:
