@@ -43,6 +43,7 @@ def test_a_user_reads_and_steers_resources_and_then_reads_their_prefixes(cluster
         assert [result.phase.label for result in some.follow()] == ["succeeded", "failed"] * 2
         assert "exit code 3: items 1, 3\n" in user("status arraynode/some").stdout
         assert user("logs arraynode/some 3").stdout == "out 3\nno luck\n"
+        assert user("results arraynode/some --usage").stdout.count('"usage": {"seconds": ') == 4
         assert "nothing" in run("refused").wait(60).reason
         with pytest.raises(ValueError, match=r"has not begun: .*nothing"):
             run("refused").results()
