@@ -25,6 +25,7 @@ from arraynode.report.counts import (
     visible_counts,
 )
 from arraynode.report.streams import describe, escaped
+from arraynode.report.usage import describe_usage
 from arraynode.report.waiting import backlog
 from arraynode.storage.records.archive import Archive
 from copilot.formats.records import ErrorRecord
@@ -99,6 +100,7 @@ def summarize(place: Place, *, has_runner: bool) -> str:
     if has_runner and (ordinary := _backlog(place, status)):
         lines.append(f"backlog: {ordinary}")
     lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
+    lines.extend(describe_usage(place, status))
     lines.extend(_errors(place, status))
     if stopped or (status.phase is MapPhase.FAILED and _is_unended_stream(place) and not has_runner):
         lines.append(f"to go on: {how_to_go_on(place)}")

@@ -71,7 +71,9 @@ class Kind(enum.IntEnum):
 
     What is shown, if anything, is JSON: the stamps of the files that the item names.
     """
-    DISCARDED = 24
+    USED = 24
+    """Comes before the answer with the same `started_at`. The body is JSON: CPU seconds and peak bytes."""
+    DISCARDED = 25
     """A user has called the result of item `index` wrong, so its result so far does not count."""
 
 

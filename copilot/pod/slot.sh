@@ -200,9 +200,11 @@ serve_slot() {
         [ "$_an_ours" ] || read -r _an_ours <"$_an_pipes/ours"
         _an_folder=$_an_order _an_stopped='' _an_stops=0 _an_busy=1
         run_attempt "$@"
+        count_ticks
         _an_busy=''
         [ -z "$_an_leaving" ] || { echo "stopped $_an_code" >&4; break; }
-        echo "$_an_end $_an_code" >&4
+        # Both lines go in one write, so an earlier release's copilot, which takes the last line, skips the first.
+        echo -e "used $_an_ticks\n$_an_end $_an_code" >&4
     done
     exit "$_an_failed"
 }
