@@ -43,6 +43,7 @@ nav:
       - guides/changes.md
       - guides/failures.md
       - guides/one-item.md
+      - guides/sizes.md
       - guides/debugging.md
       - guides/logging-out.md
       - guides/large-array.md

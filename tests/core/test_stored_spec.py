@@ -48,6 +48,8 @@ def test_the_sample_opens():
     assert ArraySpec.from_dict(json.loads(SAMPLE.read_text())) == SPEC
     on_workers = ArraySpec.from_dict(json.loads(SAMPLE.with_stem("v2").read_text()))
     assert on_workers == evolve(SPEC, batch="auto", slots=4)
+    steered = ArraySpec.from_dict(json.loads(SAMPLE.with_stem("v4").read_text()))
+    assert steered == evolve(SPEC, no_retry_on=[2, 64], abort_items="0,2", timeout_seconds="{{unit}}")
 
 
 def test_the_sample_of_a_function_opens():
