@@ -146,11 +146,13 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, force: bool,
     had_runner = (place := to_steer(ref)).has_runner()
     if force and not changes and isinstance(place, RunFolder) and place.settings.function:
         return _discard_results(place, ranges)
+    if had_runner and isinstance(place, RunFolder) and not place.status.phase.final:
+        raise Busy(f"{place.path} is in use: a retry has to wait until its map has ended, or is aborted")
     with _taken(place) as held:
         before, status = place.saved, place.status
         if "memory" in changes and before.spec.pod is None:
             executor = before.settings.traits.name
-            raise ValueError(f"--memory is for pods, and this run has the {executor} executor")
+            raise ValueError(f"--memory is for pods and Slurm, and this run has the {executor} executor")
         only, asked = indexes_in("--only", ranges, status.size), place.changed(before, changes, is_retry=True)
         is_new_task = asked.settings.replaced != before.settings.replaced
         if status.done:
@@ -178,7 +180,7 @@ def _discard_results(folder: RunFolder, ranges: str | None) -> Exit:
     from arraynode.functions.discarding import discard_results
 
     discard_results(folder, indexes_in("--only", ranges, folder.status.size) or set())
-    say(f"those results are dropped. To make them again: {how_to_go_on(folder)}")
+    say(f"the results of items {ranges} are dropped. To go on: {how_to_go_on(folder)}")
     return Exit.OK
 
 

@@ -16,7 +16,7 @@ from arraynode.hosting.chains.replaced import has_replaced_upstream
 from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.runner import drive, when_storage_answers
 from arraynode.hosting.places.folder import RunFolder
-from arraynode.hosting.places.setup import has_other_items
+from arraynode.hosting.places.setup import has_other_items, refuse_other_map
 from arraynode.hosting.refresh import ENDED_FOR_REFRESH, Refresh
 from arraynode.hosting.run import Run
 from arraynode.hosting.settings.record import RunSettings
@@ -83,8 +83,8 @@ def would_run(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) 
     except ValueError:
         return None
     refresh, settings = _request(folder, spec, settings)
-    if (refresh.spec.task, type(settings)) != (folder.spec.task, type(folder.settings)):
-        return None
+    folder.check_commands()
+    refuse_other_map(folder, refresh.spec, settings)
     status, (is_outdated, tally) = folder.status, (True, Tally())
     if not has_other_items(folder.saved, spec, settings):
         is_outdated, tally = refresh.survey(folder.saved, is_dry=True)

@@ -25,7 +25,8 @@ def amount_in(resource: str, text: str) -> float:
     if resource.endswith("/gpu") and not _WHOLE.fullmatch(text):
         raise ValueError(f"must be a whole number, not {text!r:.60}")
     if not (QUANTITY.fullmatch(text) and (amount := number_in(text)) <= MAX_AMOUNT):
-        raise ValueError(f"must be a quantity, such as 2, 500m or 256Mi, not {text!r:.60}")
+        examples = {"memory": "256Mi or 4Gi", "cpu": "2 or 500m"}.get(resource, "2, 500m or 256Mi")
+        raise ValueError(f"must be a quantity, such as {examples}, not {text!r:.60}")
     if resource == "memory" and amount < _LEAST_MEMORY_BYTES:
         raise ValueError(f"of {text!r:.60} is under a megabyte: give a unit, such as M, Mi, G or Gi")
     return math.ceil(amount * 1000) / 1000 if resource == "cpu" else math.ceil(amount)

@@ -1,5 +1,7 @@
 """The retry policy: who pays for an attempt's end, and when the next one may start."""
 
+from signal import Signals
+
 from arraynode.core.columns import Row
 from arraynode.core.jobs import OUT_OF_MEMORY, Outcome, Verdict
 from arraynode.core.sizes import NO_SIZE, Size
@@ -8,6 +10,7 @@ from copilot.limits.backoff import backoff_seconds
 
 FIRST_BACKOFF_SECONDS = 1
 MAX_BACKOFF_SECONDS = 20
+_KILLED = {f"killed by {each.name}": 128 + each for each in Signals}
 
 
 def retry_seconds(failures: int) -> float:
@@ -36,5 +39,7 @@ def charge(spec: ArraySpec, row: Row, outcome: Outcome, size: Size = NO_SIZE) ->
 
 
 def _is_ruled_out(spec: ArraySpec, cause: str) -> bool:
-    """The exit code of a pod's other containers has their name after it, and is not the task's."""
-    return any(cause == f"exit code {code}" for code in spec.no_retry_on)
+    """A signal counts as a shell would show it. The code of a pod's other container is not the task's."""
+    return (
+        cause in (f"exit code {code}" for code in spec.no_retry_on) or _KILLED.get(cause) in spec.no_retry_on
+    )

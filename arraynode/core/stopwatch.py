@@ -23,12 +23,12 @@ class RunningItem(NamedTuple):
     seconds: float
 
 
-def longest_running(status: Status, now: float) -> list[RunningItem]:
-    """Return the oldest attempt first."""
+def longest_running(status: Status, now: float, not_before: float = -math.inf) -> list[RunningItem]:
+    """Return the oldest attempt first. An attempt that began before `not_before` has died with its host."""
     return [
         RunningItem(index, attempt, round(max(now - since_ms / 1000, 0), 1))
         for index, attempt, since_ms in status.running_since
-        if status.subtask(index)[1:3] == (SubtaskPhase.RUNNING, attempt)
+        if status.subtask(index)[1:3] == (SubtaskPhase.RUNNING, attempt) and since_ms + 1 > not_before * 1000
     ]
 
 

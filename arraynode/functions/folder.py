@@ -22,7 +22,7 @@ from typing import BinaryIO
 from attrs import define
 
 from arraynode.core.phases import SubtaskPhase
-from arraynode.functions.calls import RETURNED, Calls
+from arraynode.functions.calls import RETURNED, UNSTARTED, Calls
 from arraynode.functions.fingerprint import Fingerprint
 from arraynode.functions.freshness import Freshness, SourceChanges
 from arraynode.functions.items import Described, without_code
@@ -124,18 +124,17 @@ class FunctionFolder:
         if not (self.latest and newest and self._is_latest(newest.journal)) or newest.changes:
             return False
         journal, freshness = newest.journal, self.freshness
-        if (
-            newest.keys != keys
-            or journal.has_borrowed
-            or journal.has_discarded
-            or journal.version != JOURNAL_VERSION
-        ):
+        if newest.keys != keys or journal.has_borrowed or journal.version != JOURNAL_VERSION:
             return False
         for each in journal.all_made_from():
             if not (each and each.body != UNCHECKED and freshness.holds(each)) or freshness.has_new_marks:
                 return False
         for message in journal.all_results():
             self._restore(message)
+        for index in journal.discarded:
+            calls.states[index] = UNSTARTED
+            if redone := journal.result(index):
+                self._restore(redone)
         succeeded = self.latest.status.columns.phase.find(SubtaskPhase.SUCCEEDED.value)
         has_lost = any(calls.states[index] != RETURNED for index in succeeded)
         if has_lost or calls.returned < newest.journal.count_results():

@@ -1,5 +1,6 @@
 """The one handle on a map: read it, wait for it, steer it."""
 
+import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
@@ -182,9 +183,10 @@ class Run:
     def abort(self, reason: str = "aborted", *, only: Iterable[int] | None = None) -> None:
         """End the map, unless it has ended. Its jobs are gone once `wait` returns.
 
-        With `only`, just those items end, as failed and with no retry, and the map goes on.
+        With `only`, just those items end, as failed and with no retry, and the map goes on. Their cause is
+        `aborted`, whatever the `reason`.
         """
-        indexes = None if only is None else set(only)
+        indexes = None if only is None else set(map(operator.index, only))
         for index in (min(indexes), max(indexes)) if indexes else ():
             subtask_of(self.status, index)
 
@@ -200,7 +202,7 @@ class Run:
 
     def longest_running(self) -> list[RunningItem]:
         """Return the ten items that have been running the longest, the oldest first."""
-        return self._place.longest_running(self._driver.now(self._place.saved))
+        return self._driver.longest_running(self._place)
 
     def scale(self, parallelism: int) -> None:
         """Run up to `parallelism` at once from now on. Nothing that runs is stopped."""

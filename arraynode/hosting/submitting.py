@@ -23,7 +23,7 @@ from arraynode.hosting.refresh import ENDED_FOR_REFRESH, Refresh
 from arraynode.hosting.run import Run
 from arraynode.hosting.stores import submitted
 from arraynode.hosting.stores.store import Conflict, SavedMap, read_patiently, update
-from arraynode.hosting.stores.submitted import ELSEWHERE, EXECUTOR, FIXED, OTHER_ITEMS
+from arraynode.hosting.stores.submitted import ELSEWHERE, EXECUTOR, FIXED
 from arraynode.storage.arrivals.stream import check_replay
 from arraynode.storage.inputs.sizes import sizes_in
 from arraynode.storage.inputs.staging import given_table, task_and_prefix
@@ -147,7 +147,9 @@ class Submit:
         if self.spec.output_prefix == saved.spec.output_prefix:
             before.pop("output_prefix", None)  # The same folder may be relative or absolute.
         if fixed := submitted.other_map(self._summary, before, self._allowed(saved)):
-            advice = "submit it with refresh=True, or give" if fixed == OTHER_ITEMS else "give"
+            allowed = submitted.may_differ_in_a_refresh(self._summary, before)
+            is_refreshable = not submitted.other_map(self._summary, before, allowed)
+            advice = "submit it with refresh=True, or give" if is_refreshable else "give"
             raise ValueError(
                 f"the map {self.uid!r:.60} was first submitted with {fixed}: {advice} this one its own uid"
             )

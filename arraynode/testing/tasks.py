@@ -98,6 +98,8 @@ class TaskRecords:
             stderr = traceback.format_exc()
             is_function = task_and_prefix(self._latest_spec())[0].function
             cause = f"raised {type(error).__name__}" if is_function else "exit code 1"
+            if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 0:
+                cause = f"exit code {error.code}"
             record: Record = ErrorRecord("user", cause, stderr[-failures.TAIL_BYTES :].strip())
         else:
             stdout = returned if isinstance(returned, str) else ""

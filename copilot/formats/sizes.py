@@ -12,6 +12,8 @@ PLACEHOLDER = r"\{\{ *(?:inputs\.)?([^{}. ](?:[^{}.]*[^{}. ])?) *\}\}([A-Za-z]*)
 """The name of the input, and the unit that follows each value. The CRD has this pattern too."""
 
 _PLACEHOLDER = re.compile(PLACEHOLDER)
+_CLOCK = re.compile(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])")
+"""A time as Slurm spells it in full. Its shorter forms can be read in two ways."""
 
 
 def is_by_item(size: object) -> TypeGuard[str]:
@@ -33,8 +35,9 @@ def seconds_in(text: str) -> float:
     """Return the seconds of a time limit. Those of `off` are infinite."""
     if text.strip().lower() == "off":
         return math.inf
+    clock = _CLOCK.fullmatch(text.strip())
     with suppress(ValueError):
-        if (seconds := parse_duration(text)) > 0:
+        if (seconds := parse_duration("{}d{}h{}m{}s".format(*clock.groups("0")) if clock else text)) > 0:
             return seconds
     raise ValueError(f"takes a time above 0, such as 30s or 1h30m, or off, not {text!r:.60}")
 

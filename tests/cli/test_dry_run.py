@@ -60,3 +60,11 @@ def test_batch_auto_means_workers_and_a_folder_keeps_its_own_number(cli):
 )
 def test_a_wrong_batch_or_number_of_slots_is_refused(cli, flags, message):
     assert message in cli.refused(f"run --dry-run --range 4 {flags}", "echo", "{{slot}}")
+
+
+@pytest.mark.parametrize(("flags", "word"), [("--env A=1", "a"), ("", "b"), ("--executor slurm", "a")])
+def test_a_dry_run_refuses_a_folder_that_the_run_would_refuse(cli, flags, word):
+    cli("run --dir run --range 1", "echo", "a", "{{item}}")
+    assert "holds a run with" in cli.refused(
+        f"run --dir run --range 1 --dry-run {flags}", "echo", word, "{{item}}"
+    )

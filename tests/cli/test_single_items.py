@@ -1,11 +1,13 @@
 """`abort --only`, `retry --force`, `--no-retry-on`, and the items that `status` names."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+import arraynode
 from arraynode import Run
 from tests.cli.shell import sh
 from tests.waiting import is_gone, until
@@ -146,5 +148,48 @@ def test_a_functions_wrong_result_is_dropped_from_every_journal(cli):
     (cli.cwd / "word").write_text("right")
     assert "repeat its arraynode.map" in cli("retry run --only 1 --force").stderr
     assert [each["phase"] for each in cli.results()] == ["succeeded", "retrying", "succeeded"]
-    assert results(3) == ["wrong", "right", "wrong"]
+    assert results(3) == results(3) == ["wrong", "right", "wrong"]
     assert results(4) == ["wrong", "right", "wrong", "wrong"]
+
+
+def test_a_signal_counts_as_its_exit_code_in_a_shell(cli):
+    cli("run --dir run --range 1 --retries 1 --no-retry-on 139", *sh("kill -SEGV $$ # {{item}}"), code=1)
+    assert ends(cli) == [("failed", "killed by SIGSEGV", 1)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "script", "copy"),
+    [
+        ("--publish stdout=out/{{index}}", SAYS_WORD, "out/{}"),
+        (
+            "--output d:dir --publish d=out/{{index}}",
+            f"mkdir -p {{{{outputs.d}}}}; {SAYS_WORD} > {{{{outputs.d}}}}/f",
+            "out/{}/f",
+        ),
+    ],
+)
+def test_a_wrong_results_published_copy_goes_unless_it_was_edited(cli, flags, script, copy):
+    (cli.cwd / "word").write_text("wrong")
+    cli(f"run --dir run --range 3 {flags}", *sh(script))
+    (cli.cwd / "word").unlink()
+    (cli.cwd / copy.format(2)).write_text("by hand")
+    cli("retry run --only 1-2 --force", code=1)
+    assert sorted(path.name for path in (cli.cwd / "out").iterdir()) == ["0", "2"]
+    assert (cli.cwd / copy.format(2)).read_text() == "by hand"
+
+
+def test_a_functions_other_results_and_logs_stay_when_the_first_of_many_is_redone(cli, monkeypatch):
+    def process_of(x):
+        if x == 0:
+            print("log")
+        return os.getpid()
+
+    def call_map():
+        return arraynode.map(process_of, range(400), dir="run", parallelism=1)
+
+    monkeypatch.chdir(cli.cwd)
+    before = call_map()
+    cli("retry run --only 1-40,200 --force")
+    after = call_map()
+    assert [index for index in range(400) if before[index] != after[index]] == [*range(1, 41), 200]
+    assert (call_map(), cli("logs run 0").stdout) == (after, "log\n")

@@ -102,3 +102,8 @@ def test_a_spec_refuses_a_wrong_placeholder(fields, words):
     task = Task(command=["true"], inputs={"x": "int"})
     with pytest.raises(ValueError, match=words):
         ArraySpec(name="m", task=task, size=1, output_prefix="out", **fields)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("00:10:00", 600), ("1-02:00:01", 93_601)])
+def test_a_timeout_may_be_spelled_as_for_slurm(text, seconds):
+    assert size_of({"timeout": "{{limit}}"}, {"limit": text}) == {"timeout": seconds}

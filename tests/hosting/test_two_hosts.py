@@ -323,3 +323,14 @@ def test_a_map_that_was_aborted_before_it_took_its_prefix_can_be_removed(new_hos
     else:
         run.delete(data=True)
     assert not Path("m").exists()
+
+
+def test_an_items_age_does_not_count_the_time_before_its_host_restarted(new_host):
+    store, spec = MemoryStore(), spec_of(script=HELD)
+    with new_host(store) as host:
+        run = host.submit(spec)
+        until(lambda: any(each.seconds >= 1 for each in run.longest_running()))
+    assert run.longest_running() == []
+    restarted_at, [run] = time.time(), new_host(store).runs()
+    ages = until(run.longest_running)
+    assert max(each.seconds for each in ages) <= time.time() - restarted_at + 0.1

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from arraynode.core.spec import ArraySpec
+from arraynode.core.stopwatch import RunningItem
+from arraynode.hosting.places.place import Place
 from arraynode.hosting.stores.store import SavedMap
 from arraynode.storage.surroundings import Surroundings
 
@@ -19,9 +21,8 @@ class Driver:
         """Return the spec with readable references, and where tasks run; or None if only the host knows."""
         return None
 
-    def now(self, saved: SavedMap) -> float:
-        """Return the time on the clock of the map's rounds, which may be simulated."""
-        return time.time()
+    def longest_running(self, place: Place) -> list[RunningItem]:
+        return place.longest_running(time.time())
 
     def wake(self, uid: str) -> None:
         """Tell the driver that the map has changed in its store."""

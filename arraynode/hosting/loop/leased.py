@@ -74,6 +74,10 @@ class LeasedLoop(Loop):
         """Note a spec that a submit found under the prefix, so that its policy does not count as a change."""
         self._adopted[spec.uid] = spec
 
+    def _follows(self, uid: str) -> bool:
+        ownership = self._ownerships.get(uid)
+        return bool(ownership and ownership.has_followed and not ownership.fence.is_open)
+
     def _drive(self, saved: SavedMap) -> float | None:
         uid = saved.spec.uid
         if not saved.spec.output_prefix:

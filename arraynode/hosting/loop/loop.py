@@ -15,12 +15,14 @@ from arraynode.background import Again, Background, Chore
 from arraynode.core.events import Event
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
+from arraynode.core.stopwatch import RunningItem, longest_running
 from arraynode.executors import Executor, traits_of
 from arraynode.hosting.chains.sources import Sources
 from arraynode.hosting.loop.driver import Driver
 from arraynode.hosting.loop.hooks import Hooks
 from arraynode.hosting.loop.named_executors import NamedExecutors
 from arraynode.hosting.loop.rounds import MapRounds
+from arraynode.hosting.places.place import Place
 from arraynode.hosting.stores.pending import PendingMaps
 from arraynode.hosting.stores.store import (
     LOOK_SECONDS,
@@ -127,8 +129,17 @@ class Loop(Driver):
             self.executors.of(saved).traits
         )
 
-    def now(self, saved: SavedMap) -> float:
-        return self.executors.of(saved).traits.clock() if self.executors.has_that_of(saved) else time.time()
+    def longest_running(self, place: Place) -> list[RunningItem]:
+        if not self.executors.has_that_of(saved := place.saved):
+            return super().longest_running(place)
+        traits, rounds = self.executors.of(saved).traits, self._active.get(place.uid)
+        if traits.outlives_host or self._follows(place.uid):
+            return longest_running(saved.status, traits.clock())
+        return longest_running(saved.status, traits.clock(), rounds.began_at if rounds else math.inf)
+
+    def _follows(self, uid: str) -> bool:
+        """Return whether another host drives the map."""
+        return False
 
     def is_over(self, saved: SavedMap) -> bool:
         if saved.status.done:

@@ -38,6 +38,7 @@ class MapRounds:
     ) -> None:
         self._node, self._executor, self._sources, self._wake = node, executor, sources, wake
         self.traits, self.pace = traits_of(executor), Pace()
+        self.began_at = self.traits.clock()
         self.time: SimulatedTime | None = None
         self.renewal, self.fence = saved.status.renewal, fence.current()
         self._reduction, self._generation = Reduction(wake), saved.status.generation

@@ -45,6 +45,7 @@ def drive(
     """
     settings = folder.settings
     with Publisher(settings.publication, folder.spec, folder.status, settings.surroundings()) as publisher:
+        when_storage_answers(publisher.withdraw_forced, log.warning, sleep)
         with closing(_statuses(folder, rows)) as statuses:
             for status in statuses:
                 publisher.show(status)

@@ -56,8 +56,7 @@ def start(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> I
             undo.callback(folder.store.close)  # NFS keeps a deleted file in its folder while it is open.
             folder.check_commands()
             spec, settings = settings.with_retries_of(spec, (folder.spec, folder.settings))
-            if difference := _difference(folder, spec, settings):
-                raise _refusal(folder, difference)
+            refuse_other_map(folder, spec, settings)
             if folder.store.is_set_up():
                 storage.note_login_has_worked(folder.prefix)
                 folder.check_data()
@@ -71,6 +70,11 @@ def start(path: Path, spec: ArraySpec, settings: RunSettings, items: Items) -> I
             )
             undo.pop_all()
         yield folder
+
+
+def refuse_other_map(folder: RunFolder, spec: ArraySpec, settings: RunSettings) -> None:
+    if difference := _difference(folder, spec, settings):
+        raise _refusal(folder, difference)
 
 
 def earlier_description(path: Path) -> Description | None:

@@ -58,7 +58,9 @@ class CallJournal(Archive):
         """The numbers of the captured generators that its calls drew from."""
         self.size = self.end = 0
         """How many items it holds, and where its last sound block ends."""
-        self.has_borrowed = self.has_discarded = False
+        self.has_borrowed = False
+        self.discarded: set[int] = set()
+        """The items that have lost a result to a forced retry. A message of many results may still hold it."""
         self.version = VERSION
         self._results, self._made_from, self._states = array("Q"), array("Q"), array("Q")
         self._used, self._used_by_failures = array("Q"), dict[tuple[int, int], int]()
@@ -200,7 +202,8 @@ class CallJournal(Archive):
         elif kind == Kind.MADE_FROM:
             self._made_from[index : index + attempt] = array("Q", [place]) * attempt
         elif kind == Kind.DISCARDED:
-            self._results[index], self.has_discarded = 0, True
+            self._results[index] = 0
+            self.discarded.add(index)
         elif kind == Kind.SOURCES:
             self._states.append(place)
         elif kind == Kind.ITEMS:

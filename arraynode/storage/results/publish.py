@@ -4,27 +4,27 @@ Nothing records what was published. Each copy can be repeated, so a new publishe
 The checksums in an item's records tell which files of a folder the run wrote.
 """
 
-import filecmp
 import hashlib
 import os
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
+from arraynode.core.generations import forced_items
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status, Subtask
 from arraynode.storage.inputs.staging import given_table, task_and_prefix
-from arraynode.storage.records.archive import Archive, reading_result
+from arraynode.storage.records.archive import Archive, LostResult, reading_result
 from arraynode.storage.records.committed import check_copies
 from arraynode.storage.results.following import StatusFollower
-from arraynode.storage.results.publish_guard import Contents, must_replace
+from arraynode.storage.results.publish_guard import Contents, is_same, must_replace
 from arraynode.storage.results.publish_names import Publication, namers
 from arraynode.storage.sources.named import Row
 from arraynode.storage.sources.shelf import ItemNames, Shelf
@@ -71,26 +71,45 @@ class Publisher(StatusFollower):
             else:
                 self._cursor.mark_passed(subtask.index)
 
+    def withdraw_forced(self) -> None:
+        """Remove the copies of the results that a forced retry has dropped, unless they were edited."""
+        if not (self._namers and (forced := forced_items(self._status))):
+            return
+        table = given_table(self._prefix, self._task)
+        with Archive(self._prefix, self._status.uid) as archive:
+            for index, _, attempt, _ in self._status.subtasks_at(forced):
+                with suppress(LostResult):
+                    for _, name, copy in self._drafts(archive, table.row(index), index, attempt):
+                        _withdraw(copy, name)
+
     def _publish(self, archive: Archive, table: ItemTable, index: int, attempt: int) -> int:
+        with closing(self._drafts(archive, inputs := table.row(index), index, attempt)) as drafts:
+            for output, name, copy in drafts:
+                if copy.is_dir():
+                    earlier = self._earlier_attempts(index, attempt, inputs)
+                    _place_folder(copy, name, _committed_files(archive, earlier, output))
+                elif not is_same(copy, name):
+                    # A file that is right already keeps its time, which tools such as make go by.
+                    storage.put(os.fspath(copy), name, move=True)
+        return index
+
+    def _drafts(
+        self, archive: Archive, inputs: Row, index: int, attempt: int
+    ) -> Generator[tuple[str, str, Path], None, None]:
+        """Yield each published output with its name, and a copy that lasts until the next is asked for."""
         commit = archive.commit(index, attempt)
         with reading_result(index):
             outputs = resolve_outputs(commit, self._output_types, self._prefix, index, attempt)
-        inputs = table.row(index)
         for namer in self._namers:
             name = namer.name(index, inputs)
             with _draft_folder(name) as folder:
                 if not self._output_types:
-                    _place_file(_written(archive.stdout(index, attempt, commit), folder), name)
+                    yield namer.output, name, _written(archive.stdout(index, attempt, commit), folder)
                 elif outputs[namer.output] is not None or namer.type.kind != "optional":
                     with reading_result(index):
                         source = commit.folder(self._prefix, index, attempt)
                         copy = _copied(outputs[namer.output], namer.type, folder, source, commit)
-                    if copy.is_dir():
-                        earlier = self._earlier_attempts(index, attempt, inputs)
-                        _place_folder(copy, name, _committed_files(archive, earlier, namer.output))
-                    else:
-                        _place_file(copy, name)
-        return index
+                    yield namer.output, name, copy
 
     def _earlier_attempts(self, index: int, attempt: int, row: Row) -> Iterator[tuple[int, int]]:
         """Yield the attempts that may have been published under the item's name, by index or equal item."""
@@ -162,7 +181,8 @@ def _place_folder(copy: Path, name: str, written_before: Iterable[Contents]) -> 
     os.rename(copy, name)
 
 
-def _place_file(copy: Path, name: str) -> None:
-    # A file that is right already keeps its time, which tools such as make go by.
-    if not (os.path.isfile(name) and filecmp.cmp(copy, name, shallow=False)):
-        storage.put(os.fspath(copy), name, move=True)
+def _withdraw(copy: Path, name: str) -> None:
+    if not storage.is_local(name):
+        storage.remove_if_there(name)
+    elif is_same(copy, name):
+        os.rename(name, copy.with_name("old"))  # The draft's folder is removed next.

@@ -1,5 +1,6 @@
 """Keeps `--publish` from removing what the run did not write."""
 
+import filecmp
 import os
 import posixpath
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -128,6 +129,13 @@ def _identity(name: str) -> Hashable:
 
 def _is_empty_folder(name: str) -> bool:
     return os.path.isdir(name) and not os.listdir(name)
+
+
+def is_same(copy: Path, name: str) -> bool:
+    """Return whether a local name holds exactly what the copy does."""
+    if copy.is_dir():
+        return os.path.isdir(name) and not os.path.islink(name) and _contents(Path(name)) == _contents(copy)
+    return os.path.isfile(name) and filecmp.cmp(copy, name, shallow=False)
 
 
 def must_replace(name: str, copy: Path, written_before: Iterable[Contents]) -> bool:
