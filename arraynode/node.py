@@ -1,7 +1,7 @@
 """The round: the one place that orders a map's effects.
 
-Save first, act later. A round makes the world agree with the status that it was given, which is saved.
-Then it observes, and computes the next status. Nothing is done about that one until the host has saved it
+Save first, act later. A round makes the world agree with the status that it was given, which is saved. Then
+it observes, and computes the next status. Nothing is done about the new status until the host has saved it
 and hands it back, so a lost save loses nothing: the next round repeats harmless actions and decides again.
 """
 
@@ -52,7 +52,7 @@ class Round:
     """What a call of an `ArrayNode` gives its host."""
 
     status: Status
-    """To be saved, unless it equals the one that was read."""
+    """The status to save, unless it equals the status that was read."""
     requeue_after: float | None
     """Seconds until the next round, if nothing wakes the host first: 0 if the status changed, and None when
     nothing is left to do."""
@@ -110,7 +110,8 @@ class ArrayNode:
     def abort(self, status: Status, reason: str = "aborted") -> Round:
         """Run a round that launches nothing and ends the map as ABORTED, unless it has ended already.
 
-        Once its status is saved, `reconcile` finishes the job too. The first final phase to be saved wins.
+        Once this round's status is saved, `reconcile` finishes the job too. The first final phase to be saved
+        wins.
         """
         return self._round(status, abort_reason=str(reason) or "aborted")
 
@@ -124,7 +125,7 @@ class ArrayNode:
         return Round(next_generation(status, indexes, force=force), requeue_after=0)
 
     def results(self, status: Status) -> Iterator[Result]:
-        """Stream one result for each item, in order. One that is lost or another's raises ValueError."""
+        """Stream one result for each item, in order. A lost result, or another map's, raises ValueError."""
         return self._transfers.results(self.spec, status)
 
     @property
@@ -205,7 +206,7 @@ class ArrayNode:
         return 0, self._limiter.seconds_to_next() + _PAST_DUE_SECONDS
 
     def _newest_of(self, status: Status) -> Status:
-        """Acting on a stale read would launch again what has since ended and been released."""
+        """Return the newest status seen so far. A stale read would launch again jobs that have ended."""
         spec = self.spec
         ours = spec.uid, "open" if spec.open else spec.size, spec.batch
         theirs = status.uid, "open" if status.source else status.size, status.batch
@@ -218,14 +219,14 @@ class ArrayNode:
         return self._newest
 
     def _take_new_batches(self, status: Status) -> frozenset[int]:
-        """A job is known to be new only once: its launch may happen and still raise."""
+        """Return the batches just admitted, but only once, since a launch may happen and still raise."""
         (revision, admitted), self._just_admitted = self._just_admitted, (0, frozenset())
         return admitted if revision == status.revision else frozenset()
 
     def _act(
         self, status: Status, ahead: int, new: frozenset[int], sizes: ItemSizes = NO_SIZES, *, launching: bool
     ) -> bool:
-        """Returns False if a call failed. One job's error does not discard the round."""
+        """Stop, release and launch jobs. Return False if any call failed, having still made the rest."""
         spec, executor = self.spec, self._executor
         actions = plan(spec, status, executor.observe(spec), ahead, sizes)
         launches = actions.launch if launching else []

@@ -34,7 +34,7 @@ def _check_custom(value: object, place: str) -> None:
 
 @frozen
 class AgentOptions:
-    """The type of task, which picks the agent. The agent's address is never the map's to give."""
+    """The options of a map on agents. The task's type picks the agent: a map never gives an address."""
 
     task_type: str = setting(NOTHING, "The type of task, which picks the agent.", minLength=1)
     version: int = setting(0, "The version of that type.", minimum=0, maximum=MAX_VERSION)

@@ -24,9 +24,9 @@ class Shape(NamedTuple):
 @frozen(kw_only=True)
 class Assignment:
     attempts: Attempts = NO_ATTEMPTS
-    """All that are in flight. One that is left out later has its end saved, and can be forgotten."""
+    """All attempts in flight. If a later assignment omits an attempt, that attempt's end is saved."""
     shapes: Mapping[Attempt, Shape] = field(factory=dict)
-    """Of the attempts that need more than a worker has, or must keep off spot nodes."""
+    """The shapes of the attempts that need more than a worker has, or must keep off spot nodes."""
     slot_size: Size = field(factory=dict)
     """What a worker must have for each of its slots."""
     size_of: Callable[[Sequence[int]], Size] = field(default=lambda indexes: {}, eq=False)
@@ -42,7 +42,7 @@ class Assignment:
     is_over: bool = False
     """The map's phase is final. What runs is to be stopped."""
     follows_success: bool = False
-    """As in a `Job`."""
+    """Whether an item of the map has run and succeeded, as in `Job`."""
 
     def wants(self, attempt: Attempt) -> bool:
         """Whether an attempt that has started may go on."""

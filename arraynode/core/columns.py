@@ -105,7 +105,7 @@ class Columns:
         return LazyAttempts(self.members_of(key, batch), numbers)
 
     def attempts_at(self, subtasks: Selection) -> Attempts:
-        """Return the latest attempt of each."""
+        """Return the latest attempt of each of the subtasks."""
         indexes = list(retried := self.attempt.where_nonzero(subtasks))
         first_tries = Attempts.of_runs((run.start, run.stop, 0) for run in (subtasks - retried).runs())
         return first_tries | Attempts.of(zip(indexes, self.attempt.take(indexes), strict=True))

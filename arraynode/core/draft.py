@@ -66,7 +66,7 @@ class Draft:
         return self.columns.phase.where(subtasks, *[phase.value for phase in phases])
 
     def move_all(self, subtasks: Selection, phase: SubtaskPhase, **values: int) -> None:
-        """Also sets the columns that `values` names."""
+        """Move the subtasks to a phase, and set the columns that `values` names."""
         if not subtasks:
             return
         for index in subtasks - self.columns.phase.where(subtasks, *_SOURCES[phase]):

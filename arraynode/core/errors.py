@@ -41,7 +41,7 @@ def group_by_cause(failures: Iterable[tuple[int, str]]) -> list[ErrorGroup]:
 
 
 def storable(text: str, max_length: int = MAX_MESSAGE_LENGTH) -> str:
-    """Text that any store or sink takes. A file's name may hold bytes that are not UTF-8."""
+    """Return text that any store or sink takes. A file's name may hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")[:max_length]
 
 

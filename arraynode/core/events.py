@@ -14,16 +14,16 @@ MAX_UPDATES = 10_000
 class Event:
     uid: str
     phase: MapPhase
-    """RUNNING, but for the last event of a generation, which has the final phase."""
+    """RUNNING, except in the last event of a generation, which has the final phase."""
     version: int
     generation: int = 0
     subtasks: tuple[Subtask, ...] = ()
-    """The present state of subtasks that changed. One for attempt n closes the earlier attempts."""
+    """The present state of the subtasks that changed. News of an attempt closes the earlier attempts."""
     reason: str = ""
 
     @property
     def key(self) -> tuple[str, int, MapPhase, int]:
-        """What a receiver tells duplicates by."""
+        """The key by which a receiver recognises a duplicate."""
         return self.uid, self.generation, self.phase, self.version
 
 
@@ -33,7 +33,7 @@ class Delivery:
 
     taken: Event | None = None
     next_version: int = 0
-    """No lower version is worth sending."""
+    """The lowest version that is still worth sending."""
     sink_phase: str = ""
     """Set when the sink wants no more of this generation. See `Status.sink_phase`."""
 

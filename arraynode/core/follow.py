@@ -50,10 +50,10 @@ class _News:
     abandoned: list[range] = Factory(list)
     running: list[int] = Factory(list)
     named: list[int] = Factory(list)
-    """The subtasks that need a look of their own."""
+    """The subtasks that must be examined one by one."""
 
     def add(self, span: range, report: JobReport, *, has_timeout: bool) -> None:
-        """What the report says of indexes outside the job's `span` is ignored."""
+        """Take in a job's report, ignoring what the report says of indexes outside the job's `span`."""
         if report.outcomes:
             outcomes = Outcomes.of(report.outcomes)
             for run in outcomes.committed:
@@ -90,7 +90,7 @@ class Follower:
             self._apply(news, key_of_batch, seen)
 
     def follow_items(self, progress: Progress) -> None:
-        """In place of `follow_all`, for a map on workers. An item that has ended is no longer held."""
+        """Record the progress of a map on workers, and stop holding the items that have ended."""
         draft, in_flight = self.draft, self.draft.base.in_flight
 
         def select(attempts: Attempts) -> Selection:
@@ -140,7 +140,7 @@ class Follower:
         return not (still_queued or (still_running and self.spec.timeout_seconds is None))
 
     def _outcome(self, row: Row, report: JobReport, *, is_first: bool) -> Outcome | None:
-        """Of a subtask that has not committed."""
+        """Return how the attempt of an uncommitted subtask ended, or None if there is nothing to settle."""
         outcome = report.outcomes.get(row.index)
         if outcome is None and report.stage is Stage.ENDED:
             if row.overdue or row.phase is SubtaskPhase.RUNNING or report.abandoned:
@@ -167,7 +167,7 @@ class Follower:
             draft.move(row, SubtaskPhase.RETRYING)
             # What is left of a batch goes on together, after the longest of its back-offs.
             batch, until_ms = row.index // self.spec.batch_size, int((self.now + wait_seconds) * 1000)
-            # One that was set before the clock jumped back would be dropped, and take this one with it.
+            # A back-off from before the clock jumped back is capped, or the batch's wait would be dropped.
             latest_ms = int((self.now + MAX_BACKOFF_SECONDS) * 1000)
             draft.backoffs[batch] = max(until_ms, min(draft.backoffs.get(batch, until_ms), latest_ms))
             return

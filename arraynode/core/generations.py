@@ -40,7 +40,7 @@ def renewed(status: Status, spec: ArraySpec, renewal: str) -> Status:
 
 
 def place(draft: Draft, placed: Sequence[Placed]) -> None:
-    """`placed` ascends. What a status shows already is passed over."""
+    """Apply the placements, whose indexes ascend. Skip those that the status shows already."""
     columns, indexes = draft.columns, [each.index for each in placed]
     rows = zip(
         placed, columns.due.take(indexes), columns.phases(indexes), columns.attempt.take(indexes), strict=True
@@ -64,7 +64,7 @@ def place(draft: Draft, placed: Sequence[Placed]) -> None:
 
 
 def with_placed(status: Status, placed: Sequence[Placed]) -> Status:
-    """To look further, and never to save: the status as the next round will make it."""
+    """Return a preview of the status with the placements applied. The preview must not be saved."""
     if not placed:
         return status
     place(draft := Draft(status), placed)
@@ -72,7 +72,7 @@ def with_placed(status: Status, placed: Sequence[Placed]) -> Status:
 
 
 def next_generation(status: Status, only: Iterable[int] | None = None, *, force: bool = False) -> Status:
-    """With `force`, the successes among `only` run again too."""
+    """Return the status that starts a retry. With `force`, the successes among `only` run again too."""
     if not status.done:
         raise ValueError("only a map that is done can be retried")
     if not force:
@@ -91,7 +91,7 @@ def next_generation(status: Status, only: Iterable[int] | None = None, *, force:
 
 def forced_items(status: Status) -> list[int]:
     """Return the items that wait to replace a success which a user has called wrong."""
-    # A full list of causes has no room for ours, and then each item with no cause of its own counts.
+    # A full list of causes has no room for _FORCED, so the items under OTHER_CAUSES count too.
     numbers = [number for number, cause in enumerate(status.causes) if cause in (_FORCED, OTHER_CAUSES)]
     if not (numbers and status.generation):
         return []
@@ -100,7 +100,7 @@ def forced_items(status: Status) -> list[int]:
 
 
 def without_successes(status: Status, lost: Iterable[int]) -> Status:
-    """To retry, and never to save: the successes whose results are lost count as failures."""
+    """Return a status in which the `lost` successes are failures, to retry from but never to save."""
     phase = status.columns.phase.put(dict.fromkeys(lost, SubtaskPhase.FAILED.value))
     return evolve(status, columns=evolve(status.columns, phase=phase))
 

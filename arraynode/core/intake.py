@@ -10,12 +10,12 @@ from arraynode.core.selection import Selection
 
 @frozen(kw_only=True)
 class Intake:
-    """What the map's source has brought. A round may be lost, so it is told until a saved status shows it."""
+    """What the map's source has brought. The news is repeated until a saved status shows it."""
 
     size: int = 0
     """How many rows an open map has in storage."""
     ended: bool = False
-    """The source has ended, and all its rows are among those."""
+    """The source has ended, and `size` counts all its rows."""
     error: str = ""
     """Why no more will come, though the source has not ended. What was taken finishes, and the map fails."""
     ready: int | None = None

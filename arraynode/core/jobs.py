@@ -34,19 +34,19 @@ class LazyAttempts:
 class Job:
     _attempts: tuple[Attempt, ...] | LazyAttempts = field(eq=tuple)
     spot: bool = False
-    """Whether it may run on a spot node."""
+    """Whether the job may run on a spot node."""
     memory_doublings: int = 0
     """How often its subtasks outgrew their memory. See `PodOptions.resources_after`."""
     started: bool = False
-    """Whether a saved status says that it ran. If so and it is nowhere to be found, it vanished."""
+    """Whether a saved status says that the job ran. A started job that cannot be found has vanished."""
     follows_success: bool = field(default=False, eq=False)
     """Whether an item of its map has run and succeeded. If so, storage's refusal of a login is waited for."""
     is_worker: bool = False
-    """The job takes its attempts from its orders. Its one attempt only names it: the index is its number."""
+    """The job takes its attempts from its orders. The index of its key is the worker's number."""
     is_for_one: bool = False
     """The job is a worker that was made for one attempt."""
     size: Size = field(factory=dict, hash=False)
-    """What it needs of the resources, and of the timeout, that go by item."""
+    """The job's amounts of those resources, and of the timeout, that differ by item."""
 
     def __repr__(self) -> str:
         rest = f"spot={self.spot}, memory_doublings={self.memory_doublings}, started={self.started}"
@@ -54,12 +54,12 @@ class Job:
 
     @cached_property
     def attempts(self) -> tuple[Attempt, ...]:
-        """In index order. For a large batch, `indexes` is far cheaper."""
+        """The attempts in index order. For a large batch, `indexes` is far cheaper."""
         return tuple(self._attempts)
 
     @property
     def indexes(self) -> Sequence[int]:
-        """Ascending, and a `range` if they are consecutive."""
+        """The subtasks' indexes, ascending, and as a `range` if they are consecutive."""
         if isinstance(self._attempts, LazyAttempts):
             return self._attempts.indexes
         indexes = [index for index, _ in self._attempts]
@@ -75,7 +75,7 @@ class Job:
 
     @property
     def key(self) -> Attempt:
-        """Its first attempt, which names it: no other job of the map begins with that one."""
+        """The job's first attempt, which names the job: no other job of the map begins with it."""
         return next(iter(self._attempts))
 
 
@@ -83,17 +83,17 @@ class Verdict(enum.Enum):
     """How an attempt ended, and so who pays for it."""
 
     COMMITTED = "committed"
-    """Its commit record is in storage."""
+    """The attempt's commit record is in storage."""
     USER = "user"
     """The task's own fault. Spends `retries`."""
     SYSTEM = "system"
     """The platform's fault. Spends `system_retries`."""
     PERMANENT = "permanent"
-    """No retry can mend it."""
+    """No retry can mend the failure."""
     FATAL = "fatal"
-    """No retry can mend it, and every item shares the cause: the map fails at once."""
+    """No retry can mend the failure, and every item shares the cause: the map fails at once."""
     STOPPED = "stopped"
-    """It was told to stop, and had not committed."""
+    """The attempt was told to stop, and had not committed."""
 
 
 @frozen
@@ -147,7 +147,7 @@ class Outcomes(Mapping[int, Outcome]):
 
     @property
     def committed(self) -> Sequence[range]:
-        """Ascending, and each as long as it can be."""
+        """The runs of committed indexes, ascending, with adjacent runs joined."""
         return self._committed
 
     @property
@@ -202,12 +202,12 @@ def _without(runs: list[range], indexes: list[int]) -> Iterator[range]:
 
 class Stage(enum.Enum):
     QUEUED = "queued"
-    """Asked for, and not yet created or not yet placed. No timeout runs."""
+    """The job was asked for, and is not yet created or not yet placed. No timeout runs."""
     UNSCHEDULABLE = "unschedulable"
     STARTING = "starting"
     RUNNING = "running"
     ENDED = "ended"
-    """Nothing of it runs or ever will, and its outcomes are complete."""
+    """Nothing of the job runs or ever will, and its outcomes are complete."""
 
 
 @frozen
@@ -218,16 +218,16 @@ class JobReport:
     current: int | None = None
     """While RUNNING, the index of the subtask that runs."""
     outcomes: Mapping[int, Outcome] = field(factory=dict)
-    """By index. Once ENDED, a subtask with no outcome never started.
+    """The outcomes by index. Once the job has ENDED, a subtask with no outcome never started.
 
     A job that was created and then died has an outcome for the subtask that ran or was next.
     """
     waiting: str = ""
-    """Why it does not run yet, if a person would want to know."""
+    """Why the job does not run yet, if a person would want to know."""
     unclaimed: bool = False
     """The executor found the job, and does not know its batch. A `launch` tells it, and starts nothing."""
     abandoned: bool = False
-    """It only counts as ENDED. It may yet run any attempt that it has left, so none of those counts."""
+    """The job counts as ENDED, but may yet run its remaining attempts, so none of those counts."""
 
 
 @frozen(kw_only=True)
@@ -235,7 +235,7 @@ class Progress:
     """What has become of the attempts of an `Assignment`."""
 
     committed: Attempts = NO_ATTEMPTS
-    """Their records are durable."""
+    """The attempts whose commit records are durable."""
     failed: Mapping[Attempt, Outcome] = field(factory=dict)
     """The attempts that have ended in any other way. Their processes are gone."""
     running: Attempts = NO_ATTEMPTS
@@ -254,19 +254,19 @@ class Observation:
     """All that an executor knows of one map."""
 
     jobs: Mapping[Attempt, JobReport] = field(factory=dict)
-    """By key: each job that was found, launched or told to stop, until its release is complete."""
+    """The report of each job that was found, launched or told to stop, until its release is complete."""
     ready: bool = True
     """False while the executor cannot tell which jobs exist. The node then asks nothing of it."""
     blocked: str = ""
     """Why no job can be created for now, such as a quota. The map waits and spends nothing."""
     refused: bool = False
-    """It has never been ready, and waiting will not mend what has it `blocked`, such as a wrong login."""
+    """The executor was never ready, and waiting will not mend what blocks it, such as a wrong login."""
     waiting: str = ""
     """What is wrong with a job that may never be seen to end. The other jobs go on."""
     abandoned: Sequence[str] = ()
     """What people call the abandoned jobs that still exist."""
     progress: Progress | None = None
-    """In place of `jobs`, in the answer to an `Assignment`."""
+    """The answer to an `Assignment`, which takes the place of `jobs`."""
 
     @property
     def is_clear(self) -> bool:

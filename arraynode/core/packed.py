@@ -35,7 +35,7 @@ def _offsets(indexes: Sequence[int]) -> Any:
 class _Page:
     length: int
     planes: tuple[frozenbitarray, ...]
-    """The lowest bit first. The last is never all zeros, so equal pages have equal planes."""
+    """The planes, lowest bit first. The last is never all zeros, so equal pages have equal planes."""
 
     @classmethod
     def of(cls, length: int, planes: list[bitarray]) -> Self:
@@ -105,7 +105,7 @@ class _Page:
 
 @lru_cache(maxsize=1024)
 def _read_page(text: str, length: int, max_width: int) -> _Page:
-    """Cached, because a host hands back mostly the same pages in every round."""
+    """Decode a page. Pages are cached, because a host hands back mostly the same ones in every round."""
     if not text:
         return _Page(length, ())
     plane_bytes = (length + 7) // 8
@@ -228,7 +228,7 @@ class PackedArray:
                 yield from map(base.__add__, reduce(or_, planes).search(1, max(start - base, 0), stop - base))
 
     def firsts(self, batch: int, stop: int | None = None) -> Iterator[int]:
-        """Of each batch, the first index below `stop` that does not hold 0."""
+        """Yield each batch's first index that is below `stop` and does not hold 0."""
         found = self.nonzero(0, stop)
         while (first := next(found, None)) is not None:
             yield first
@@ -245,7 +245,7 @@ class PackedArray:
         return list(Selection(masks))
 
     def among(self, values: Collection[int]) -> Self:
-        """An array of flags: 1 where this one holds any of `values`."""
+        """Return an array of flags, with 1 wherever this array holds any of `values`."""
         return evolve(self, pages=tuple(_Page.of(page.length, [page.among(values)]) for page in self._pages))
 
     def _by_page(self, indexes: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:

@@ -25,7 +25,7 @@ class Phase(enum.Enum):
 
 class MapPhase(Phase):
     PENDING = 0
-    """Its items are being staged."""
+    """The map's items are being staged."""
     RUNNING = 1
     GATHERING = 2
     """Enough subtasks succeeded, and their results are being written in order."""
@@ -38,7 +38,7 @@ class SubtaskPhase(Phase):
     # The values are stored. SUCCEEDED and FAILED differ in one bit, so a mix of them costs one plane.
     PENDING = 0
     QUEUED = 1
-    """Admitted, and not yet seen to run."""
+    """The subtask was admitted, and has not yet been seen to run."""
     RUNNING = 2
     RETRYING = 3
     """An attempt failed, and the next waits for its back-off or for a slot."""
@@ -57,7 +57,7 @@ MOVES: Mapping[Phase, tuple[Phase, ...]] = {
     _M.FAILED: (),
     _M.ABORTED: (),
     _S.PENDING: (_S.QUEUED, _S.ABORTED),
-    # A short attempt can end unseen, and one whose job ended before its turn is pending again.
+    # A short attempt can end unseen. A subtask whose job ended before its turn is pending again.
     _S.QUEUED: (_S.RUNNING, _S.PENDING, _S.RETRYING, _S.SUCCEEDED, _S.FAILED, _S.ABORTED),
     _S.RUNNING: (_S.RETRYING, _S.SUCCEEDED, _S.FAILED, _S.ABORTED),
     _S.RETRYING: (_S.QUEUED, _S.ABORTED),

@@ -73,7 +73,7 @@ def _jobs(spec: ArraySpec, status: Status, keys: list[Attempt]) -> list[Job]:
 def assignment(
     spec: ArraySpec, status: Status, *, launching: bool, fewer_workers: int = 0, sizes: ItemSizes = NO_SIZES
 ) -> Assignment:
-    """In place of `plan`, for an executor whose workers take ranges."""
+    """Return what a status admits, for an executor whose workers take ranges. This replaces `plan`."""
     columns = status.columns
     odd = columns.held.where_nonzero(columns.off_spot.selected() | columns.memory_doublings.selected())
     if larger := sizes.too_large(columns.held.nonzero()):

@@ -46,9 +46,9 @@ def _quantities(resources: Mapping[str, object]) -> dict[str, str]:
 @frozen(kw_only=True)
 class PodOptions:
     image: str = ""
-    """May be left out if the template's primary container has one."""
+    """The task's image, which may be left out if the template's primary container has one."""
     namespace: str | None = None
-    """None: the executor's own."""
+    """The pods' namespace, or None for the executor's own."""
     owner: Mapping[str, Any] | None = None
     """An owner reference for every pod, so that Kubernetes removes them with their owner."""
     resources: Mapping[str, str] = field(factory=dict, converter=_quantities)
@@ -64,7 +64,7 @@ class PodOptions:
     template: Mapping[str, Any] | None = field(default=None, repr=False)
     """The `metadata` and `spec` that each pod starts from."""
     copilot_image: str | None = None
-    """None: the executor's own."""
+    """The copilot's image, or None for the executor's own."""
     storage_secret: str | None = None
     """The Secret with the S3 endpoint and keys for the copilot. None: the executor's own."""
 
@@ -99,10 +99,10 @@ class PodOptions:
         return {**self._resources_of(size), "memory": steps[-1]} if steps else self._resources_of(size)
 
     def amounts_after(self, doublings: int, size: Size = NO_SIZE) -> dict[str, int]:
-        """The same in bytes, CPUs or devices, rounded up."""
+        """Return `resources_after` in bytes, CPUs or devices, rounded up."""
         return {name: _bytes_in(amount) for name, amount in self.resources_after(doublings, size).items()}
 
     def _resources_of(self, size: Size) -> Mapping[str, str]:
-        """A resource that goes by item is left out if the size has none of it."""
+        """Return the resources for a size, without those that go by item and that the size lacks."""
         fixed = {name: amount for name, amount in self.resources.items() if name not in self.placeholders}
         return fixed | {name: quantity_of(size[name]) for name in self.placeholders if size.get(name)}

@@ -11,7 +11,7 @@ RANGES = {"pattern": r"^[0-9]+(-[0-9]+)?(,[0-9]+(-[0-9]+)?)*$", "maxLength": 100
 
 @lru_cache(maxsize=64)
 def parse_ranges(what: str, text: str) -> tuple[range, ...]:
-    """Raises ValueError, which names the flag or field `what`. Each round asks again, hence the cache."""
+    """Parse ranges, or raise a ValueError that names `what`. Each round asks again, hence the cache."""
     found = []
     for part in text.split(","):
         if not (ends := _RANGE.fullmatch(part)) or int(ends[1]) > int(ends[2] or ends[1]):

@@ -36,5 +36,5 @@ def charge(spec: ArraySpec, row: Row, outcome: Outcome, size: Size = NO_SIZE) ->
 
 
 def _is_ruled_out(spec: ArraySpec, cause: str) -> bool:
-    """The exit code of a pod's other containers has their name after it, and is not the task's."""
+    """Whether `no_retry_on` has the task's exit code. The causes of other containers never match."""
     return any(cause == f"exit code {code}" for code in spec.no_retry_on)

@@ -30,7 +30,7 @@ class Selection:
 
     @classmethod
     def of_runs(cls, size: int, runs: Iterable[range]) -> Self:
-        """Among `size` subtasks. What lies beyond them is left out."""
+        """Select the runs in a map of `size` subtasks, leaving out what lies beyond the map."""
         masks: dict[int, bitarray] = {}
         for start, stop in _stretches(runs):
             stop = min(stop, size)
@@ -48,7 +48,7 @@ class Selection:
         return cls.of_runs(size, (range(index, index + 1) for index in indexes))
 
     def resized(self, size: int) -> Self:
-        """The same subtasks, in a map of `size`. What lies beyond that is left out."""
+        """Return the same subtasks in a map of `size`, leaving out what lies beyond that map."""
         masks = {}
         for number, mask in self.masks.items():
             if (length := min(PAGE_LENGTH, size - number * PAGE_LENGTH)) == len(mask):
@@ -64,7 +64,7 @@ class Selection:
         return sum(mask.count() for mask in self.masks.values())
 
     def __iter__(self) -> Iterator[int]:
-        """Ascending."""
+        """Yield the indexes in ascending order."""
         return chain.from_iterable(
             map((number * PAGE_LENGTH).__add__, self.masks[number].search(1)) for number in sorted(self.masks)
         )

@@ -13,7 +13,7 @@ from arraynode.core.quantities import amount_in
 from copilot.formats.sizes import filled, input_of, seconds_in
 
 Size = Mapping[str, float]
-"""The amount of each resource that goes by item, and under `TIMEOUT` the seconds if those do."""
+"""The amount of each resource that goes by item. `TIMEOUT` holds the seconds of a timeout by item."""
 NO_SIZE: Size = {}
 TIMEOUT = "timeout"
 
@@ -28,7 +28,7 @@ def check_inputs(placeholders: Mapping[str, str], inputs: Collection[str]) -> No
 
 
 def size_of(placeholders: Mapping[str, str], row: Mapping[str, Any]) -> Size:
-    """Raises ValueError, which names the input, for a value that is no size."""
+    """Return a row's size. Raises ValueError, which names the input, for a value that is no size."""
     size = {}
     for name, placeholder in placeholders.items():
         try:

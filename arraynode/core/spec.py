@@ -39,7 +39,7 @@ def _exit_codes(codes: Iterable[int]) -> tuple[int, ...]:
 
 @frozen(kw_only=True)
 class Policy:
-    """How a map's items are run. Each field is one of ArraySpec, of a document and of the CRD.
+    """How a map's items are run. Each field is also a field of ArraySpec, of a document and of the CRD.
 
     A time limit of None is for ever. Where the default is a limit, a document spells that as 0.
     """
@@ -178,7 +178,7 @@ class ArraySpec(Policy):
 
     name: str = field(validator=check_setting)
     uid: str = field(default=Factory(lambda spec: spec.name, takes_self=True), validator=check_setting)
-    """Tells this map's jobs and events from those of any other, past or present."""
+    """An id that tells this map's jobs and events from those of any other map, past or present."""
     task: Task | None = field(default=None, validator=_instance_of(Task, "a Task"))
     items: Lists | Rows | None = field(
         default=None,
@@ -237,7 +237,7 @@ class ArraySpec(Policy):
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
-        """Raises ValueError if `saved` is damaged, or was written by a later release."""
+        """Read a stored spec. Raises ValueError if it is damaged, or was written by a later release."""
         try:
             return cls(**stored_spec.decode(saved))
         except (TypeError, AttributeError, ArithmeticError) as error:

@@ -16,7 +16,7 @@ from arraynode.core.spec import ArraySpec
 from copilot.formats.attempts import Attempts
 
 RENEWED = "renewed-"
-"""Begins the claim of a map that a request has given a new table."""
+"""The start of the claim of a map that a request has given a new table."""
 _IN_FLIGHT = (SubtaskPhase.QUEUED.value, SubtaskPhase.RUNNING.value)
 _HAS_CAUSE = (SubtaskPhase.RETRYING, SubtaskPhase.FAILED)
 
@@ -43,9 +43,9 @@ class Status:
     size: int
     batch: int | Literal["auto"]
     revision: int = 0
-    """Rises with every change, so that a node can tell a stale read."""
+    """A counter that rises with every change, so that a node can tell a stale read."""
     generation: int = 0
-    """Rises with each retry, and each time that the map is brought up to date."""
+    """A counter that rises with each retry, and each time that the map is brought up to date."""
     phase: MapPhase = MapPhase.PENDING
     done: bool = False
     """The phase is final, the sink has taken it, and no job is left."""
@@ -58,16 +58,16 @@ class Status:
     abandoned: tuple[str, ...] = ()
     """The names of the first 100 jobs that were never seen to go."""
 
-    # The engine's own. They may change in any release.
+    # The fields below are the engine's own, and may change in any release.
     phase_version: int = 0
     workers: int = 0
     """How many jobs hold a slot, in a map that runs on workers."""
     partial: bool = False
     """This generation leaves some unsuccessful subtasks out, so it does not fail fast."""
     claim: str = ""
-    """The digest under which the map took its prefix, by which it knows that even with another task."""
+    """The digest under which the map took its prefix. It identifies the map even after the task changes."""
     source: Literal["", "open", "sealed"] = ""
-    """Empty for a map whose size was known from the start."""
+    """Whether more items may come. Empty for a map whose size was known from the start."""
     causes: tuple[str, ...] = ()
     backoffs: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """Each time, in milliseconds, with the batches whose back-off ends then."""
@@ -89,7 +89,7 @@ class Status:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
-        """Raises ValueError if `saved` is damaged, or was written by a later release."""
+        """Read a stored status. Raises ValueError if it is damaged, or was written by a later release."""
         return cls(**stored.decode(saved))
 
     def to_dict(self) -> dict[str, Any]:
@@ -98,12 +98,12 @@ class Status:
 
     @property
     def open(self) -> bool:
-        """Whether its source has not been seen to end, so that `size` counts only the items so far."""
+        """Whether the map's source has not been seen to end, so that `size` counts only the items so far."""
         return self.source == "open"
 
     @property
     def renewal(self) -> str:
-        """Names the map's present table, unless that is its first."""
+        """The name of the map's present table, or "" if the map still has its first table."""
         return self.claim.removeprefix(RENEWED) if self.claim.startswith(RENEWED) else ""
 
     @property
@@ -129,11 +129,11 @@ class Status:
 
     @property
     def origins(self) -> list[str]:
-        """Which of `generation` and `cached` some result has to tell."""
+        """The names, among `generation` and `cached`, of the columns that are not all zeros."""
         return [name for name in ORIGINS if getattr(self.columns, name).largest()]
 
     def successes_by(self, origin: Literal["generation", "cached"]) -> list[int]:
-        """At each position, how many of the subtasks that succeeded have that value."""
+        """Return a list whose element n counts the successes that have the value n in that column."""
         column, everything = getattr(self.columns, origin), Selection.of_runs(self.size, [range(self.size)])
         successes = self.columns.phase.where(everything, SubtaskPhase.SUCCEEDED.value)
         return [column.where(successes, value).count() for value in range(column.largest() + 1)]

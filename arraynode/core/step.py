@@ -35,8 +35,8 @@ SUSPENDED = "the map is suspended"
 class Transfer:
     """How the work on storage that a map's phase calls for is going.
 
-    A PENDING map is staged and a GATHERING one is gathered. A RUNNING one does not wait, and minds only an
-    error. One that has ended is not done until this is.
+    A PENDING map is staged and a GATHERING map is gathered. A RUNNING map does not wait for the work, and
+    minds only an error. A map that has ended is not done until the work has finished.
     """
 
     finished: bool = False
@@ -46,7 +46,7 @@ class Transfer:
     hits: Sequence[int] = ()
     """Once staged: the due subtasks, ascending, whose next attempt got its commit record from the cache."""
     claim: str = ""
-    """For the status to keep, once it is known."""
+    """The digest under which the map took its prefix, once known, for the status to keep."""
 
 
 @frozen(kw_only=True)
@@ -250,7 +250,7 @@ def _admit(spec: ArraySpec, draft: Draft, facts: Facts) -> frozenset[int]:
 
 
 def _admit_workers(spec: ArraySpec, draft: Draft, facts: Facts) -> None:
-    """A worker keeps its slot until it is seen to be gone. The executor starts only those that it needs."""
+    """Set how many workers hold a slot. A worker keeps its slot until it is seen to be gone."""
     if spec.batch != "auto" or not facts.seen.ready:
         return
     held, progress = draft.columns.held.count(1), facts.seen.progress
@@ -288,7 +288,7 @@ def _begin_attempts(draft: Draft, subtasks: Selection, *, held: bool = False) ->
 
 
 def _take_found(draft: Draft, placed: Sequence[Placed], hits: Sequence[int]) -> None:
-    """A hit in the cache is an attempt that commits with no job."""
+    """Apply placed results and cache hits. A hit is an attempt that commits with no job."""
     if placed:
         place(draft, placed)
     for start in range(0, len(hits), MAX_ADMISSIONS):
@@ -302,7 +302,7 @@ def _abort_waiting(draft: Draft) -> None:
     columns = draft.columns
     waiting = set(columns.phase.find(SubtaskPhase.RETRYING.value))
     if columns.due.count(1):
-        # A retry whose job ended before its turn is pending again, and its number gives it away.
+        # A retry whose job ended before its turn is pending again, but its attempt number is above 0.
         retried = list(columns.attempt.nonzero())
         waiting.update(compress(retried, columns.due.take(retried)))
     for row in columns.rows(sorted(waiting)):

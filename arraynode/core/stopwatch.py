@@ -24,7 +24,7 @@ class RunningItem(NamedTuple):
 
 
 def longest_running(status: Status, now: float) -> list[RunningItem]:
-    """Return the oldest attempt first."""
+    """Return the items that have run the longest, the oldest attempt first."""
     return [
         RunningItem(index, attempt, round(max(now - since_ms / 1000, 0), 1))
         for index, attempt, since_ms in status.running_since
@@ -35,14 +35,14 @@ def longest_running(status: Status, now: float) -> list[RunningItem]:
 class Stopwatch:
     """Knows when each running attempt of one map began. A status has room only for the oldest few.
 
-    A start counts from when it is first seen, unless the executor or an earlier host has timed it.
+    A start counts from when the node first sees it, unless the executor or an earlier host has timed it.
     """
 
     def __init__(self, *, jobs_outlive_host: bool) -> None:
         self._trusts_saved = jobs_outlive_host
         self._running = Selection()
         self._since_ms: dict[int, int] = {}
-        """By index, the oldest first."""
+        """When each running attempt began, by index, the oldest first."""
 
     def stamped(self, saved: Status, following: Status, seen: Observation, now: float) -> Status:
         columns = following.columns

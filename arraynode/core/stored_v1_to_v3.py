@@ -1,4 +1,4 @@
-"""Reads a status of an earlier format. None has workers. Formats 1 and 2 also leave out what is empty."""
+"""Reads a status of formats 1 to 3, which have no workers. Formats 1 and 2 also omit empty fields."""
 
 from collections.abc import Mapping
 from typing import Any

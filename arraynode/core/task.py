@@ -26,7 +26,7 @@ class PackedFunction:
 
     name: str
     digest: str
-    """Is the same in each process that has the same function, which the files are not."""
+    """A digest that is the same in every process for the same function. The files may differ."""
     defaults: Mapping[str, Any] = field(factory=dict, repr=False)
     """The inputs that items may leave out, each with the value that then stands for it in a stream's row."""
     files: Mapping[str, bytes] = field(factory=dict, repr=False, eq=False)
@@ -39,7 +39,7 @@ class Task:
     """A command with placeholders or a Python function, and the types of what it reads and writes."""
 
     command: tuple[str, ...] = field(default=(), converter=_words)
-    """Only a function, or a map over agents, may leave it out."""
+    """The command's words. Only a function, or a map over agents, may leave them out."""
     inputs: Mapping[str, str] = field(factory=dict)
     """The type of every input, mapped or constant, such as `{"reads": "list[file]"}`."""
     outputs: Mapping[str, str] = field(factory=dict)

@@ -16,13 +16,13 @@ class Outputs:
     name: str
     type: str
     size: int | None
-    """None if the upstream map is open."""
+    """The upstream map's size, or None if that map is open."""
     folder: str = ""
-    """The address of the upstream's run folder, resource or prefix. Empty: it is in a host's store."""
+    """The address of the upstream's run folder, resource or prefix, or "" if it is in a host's store."""
     read: Callable[[], object] | None = field(default=None, eq=False, repr=False)
-    """Gives the upstream's `SavedMap`. It is not stored, so a host that reads the reference back sets it."""
+    """A function that gives the upstream's `SavedMap`. It is not stored, so a host must set it again."""
     values: Callable[[], Iterator[Any]] | None = field(default=None, eq=False, repr=False)
-    """Streams the values. Not stored either."""
+    """A function that streams the values. Like `read`, it is not stored."""
 
     def __iter__(self) -> Iterator[Any]:
         """Each value in order, as soon as it is there. Raises ValueError at an item that has none."""
