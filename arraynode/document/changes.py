@@ -76,7 +76,7 @@ class Changes(JobOptions, total=False):
 
 
 def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:
-    """For a map that has not begun. Raises ValueError for an unknown keyword or a wrong value."""
+    """Return a new map's spec with overrides. Raises ValueError for an unknown keyword or a wrong value."""
     if unknown := sorted(overrides.keys() - _KEYWORDS):
         known = ", ".join(sorted(_KEYWORDS - _FIXED))
         raise ValueError(f"{unknown[0]!r:.60} is nothing that a map can change; these are: {known}")
@@ -96,7 +96,7 @@ def overridden(spec: ArraySpec, **overrides: Any) -> ArraySpec:
 
 
 def changed(spec: ArraySpec, **changes: Any) -> ArraySpec:
-    """For a map that has begun. Also raises ValueError for a fixed field, or for a change of types."""
+    """Return a begun map's spec with changes. Also raises ValueError for a fixed field or new types."""
     if fixed := sorted(changes.keys() & _FIXED):
         raise ValueError(f"{fixed[0]} is fixed for the life of a map")
     task = changes.get("task", spec.task)

@@ -17,7 +17,7 @@ _OWN_BRACES = re.compile(r"\b(find|fd|xargs|parallel)\b")
 
 
 def item_hint(task: Task, *, may_repeat: bool) -> str | None:
-    """A word for the habits of xargs and GNU parallel. A command over a range `may_repeat` on purpose."""
+    """Return a hint if a command misses its item, as after xargs. With `may_repeat`, no item is needed."""
     text = " ".join(task.command)
     mapped = [name for name in task.signature.inputs if name not in task.constants]
     if not mapped:
@@ -43,7 +43,7 @@ def refuse_line_of_shell(command: Sequence[str]) -> None:
 
 
 def _is_line_of_shell(word: str) -> bool:
-    """A program's path may have a space or a placeholder, as in `./my tools/{{name}}`."""
+    """Whether a word looks like shell code, and not like a path such as `./my tools/{{name}}`."""
     text = _PLACEHOLDER.sub("x", word).strip()
     if shutil.which(word) or not (parts := text.split()):
         return False

@@ -289,7 +289,7 @@ class PoolStatus:
 
 
 def parse_spec(mapping: Mapping[str, Any]) -> MapDocumentSpec:
-    """Raises ValueError with the path of what is wrong, and for a misspelt field the nearest right name."""
+    """Return a checked spec. A ValueError names the wrong field's path, and the nearest right name."""
     given = checked(mapping, schema_of(MapDocumentSpec), "spec")
     if "agent" not in given and "command" not in given:
         raise ValueError("spec.command is missing")
@@ -325,7 +325,7 @@ def holds(status: Mapping[str, Any], kind: str) -> bool:
 
 
 def check_controller(resource: Mapping[str, Any]) -> None:
-    """Raise ValueError if the controller finds the state too new. Call this after `read_state` has passed."""
+    """Raise ValueError if the controller is too old for a state that `read_state` has accepted."""
     stall = condition_in(resource.get("status") or {}, "Stalled")
     if stall.get("reason") == "UnreadableState" and stall.get("message", "").endswith("upgrade arraynode"):
         raise ValueError(
@@ -335,7 +335,7 @@ def check_controller(resource: Mapping[str, Any]) -> None:
 
 
 def read_state(resource: Mapping[str, Any]) -> Status | None:
-    """Returns None if the map has not begun. Raises ValueError if the state is unreadable or foreign."""
+    """Return a resource's state, or None before it begins. Raises ValueError if unreadable or foreign."""
     shown = resource.get("status") or {}
     if "state" not in shown:
         if shown.get("phase", "Pending") == "Pending":

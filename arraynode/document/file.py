@@ -46,7 +46,7 @@ class Document:
     """The fields that the file has, as JSON."""
     spec: MapDocumentSpec
     folder: str
-    """What its paths are relative to."""
+    """The folder that the document's paths are relative to."""
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -55,7 +55,7 @@ class Document:
 
 @contextmanager
 def opened(path: str) -> Iterator[Document]:
-    """Whatever is refused inside the block is refused in the file's name."""
+    """Read a document. A ValueError that is raised inside the block gains the file's name."""
     given = read_document(path, "a document", spellings=True)
     is_pipe = path == "-" or path.startswith("/dev/")
     try:
@@ -104,7 +104,7 @@ def _settled(value: Any, schema: Schema) -> Any:
 
 
 def _settle_inputs(spec: dict[str, Any]) -> None:
-    """The schema leaves the values of inputs open, so their own types decide."""
+    """Settle the inputs' values by their declared types, since the schema leaves those values open."""
     types, source = _object(spec.get("inputs")), _object(spec.get("items"))
     constants = _object(spec.get("constants"))
     for name, value in constants.items():
@@ -131,7 +131,7 @@ def _rows(values: list[Any], types: Mapping[str, Any]) -> list[Any]:
 
 
 def _column(values: list[Any], name: str, types: Mapping[str, Any]) -> list[Any]:
-    """One input's values. With no declared type, one that is text or that YAML respelt makes all text."""
+    """Settle one input's values. If it has no type, any text or respelt value makes all values text."""
     declared = same_name(name, types)
     if declared is None:
         has_text = any(isinstance(value, str) for value in values)

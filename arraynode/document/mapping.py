@@ -98,7 +98,7 @@ def spec_of(
     input_types: Mapping[str, str | ValueType],
     folder: str | None = None,
 ) -> ArraySpec:
-    """The spec of a map whose items are known. With no `folder` it does no I/O."""
+    """Return the spec of a map whose items are known. With no `folder`, no I/O is done."""
     types, constants = constants_of(doc, folder)
     inputs = {name: str(kind) for name, kind in input_types.items()} | types
     return ArraySpec(
@@ -152,10 +152,11 @@ def items_of(
     sizes: Iterable[object] = (),
     retried: Callable[[Callable[[], Items]], Items] = operator.call,
 ) -> Items:
-    """With `stream`, files are read as they are written, and their rows can be read only once.
+    """Return a document's items. With `stream`, files are read as they are written, and only once.
 
-    Each file or glob is read through `retried` by itself, as standard input cannot be read again.
-    `templates` are texts beside the command whose placeholders name inputs. `sizes` are those of the flags.
+    Each file or glob is read through `retried` by itself, as standard input cannot be read again. `templates`
+    are texts beside the command whose placeholders name inputs. `sizes` are the resources and the timeout
+    that flags give.
     """
     source, types = doc.items, _item_types(doc)
     if source.from_:
@@ -197,7 +198,7 @@ def items_of(
 
 
 def _names_its_inputs(doc: MapDocumentSpec, wanted: Sequence[str]) -> bool:
-    """If not, the task gets its inputs as an agent does or as files, and may use any of them."""
+    """Whether the command names its inputs. A task that gets them otherwise may use any of them."""
     reads_files = any("ARRAYNODE_INPUTS" in word for word in doc.command or ())
     return bool(set(wanted) - {"slot"}) and not (reads_files or doc.agent)
 
@@ -207,7 +208,7 @@ def _count(items: Items) -> int:
 
 
 def upstream_items(doc: MapDocumentSpec, types: dict[str, str]) -> Items:
-    """Only the types of another map's outputs. The map itself reads the values."""
+    """Return items with the types of another map's outputs, but no rows. The map reads those itself."""
     for name, kind in declared_types(types, _item_types(doc)).items():
         if kind != parse_type(types[name]):
             raise ValueError(
@@ -223,7 +224,7 @@ def _apart_from_constants(items: Items, doc: MapDocumentSpec) -> Items:
 
 
 def constants_of(doc: MapDocumentSpec, folder: str | None) -> tuple[dict[str, str], dict[str, Any]]:
-    """The types and the values."""
+    """Return the types and the values of a document's constants."""
     declared, types, values = _types(doc), {}, {}
     for name, value in doc.constants.items():
         try:
@@ -268,7 +269,7 @@ def _listed_items(
 
 
 def _refuse_retyped(items: Items, declared: Mapping[str, str]) -> None:
-    """kubectl turns `[NO, SE]` into `[false, "SE"]`, which would otherwise pass as JSON."""
+    """Refuse a mix of text and other values. kubectl turns `[NO, SE]` into `[false, "SE"]`."""
     for name in (name for name, text in items.inputs.items() if text == "json" and name not in declared):
         classes = {type(row[name]) for row in items.rows()}
         if str in classes and classes & {bool, int, float}:

@@ -23,7 +23,7 @@ def read_pod_template(path: str) -> dict[str, Any]:
     if not (metadata or spec):
         raise ValueError(f"{path} has neither metadata nor spec")
     if "uid" in metadata:
-        # The scheduler chose this, and not the user.
+        # The scheduler chose the node of a saved pod, and the user did not.
         spec.pop("nodeName", None)
     kept = {
         name: _mapping(metadata.get(name), path, f"metadata.{name}") for name in ("labels", "annotations")

@@ -14,7 +14,7 @@ from arraynode.core.settings import PYTHON_ONLY
 from copilot.formats.sizes import PLACEHOLDER
 
 Quantity = NewType("Quantity", str)
-"""Such as `256Mi`. In JSON it may be a whole number too."""
+"""An amount such as `256Mi`. In JSON it may be a whole number too."""
 ItemQuantity = NewType("ItemQuantity", str)
 """A quantity, or a placeholder that gives each item its own."""
 JsonObject = Mapping[str, Any]
@@ -39,7 +39,7 @@ def json_name(name: str) -> str:
 
 @cache
 def schema_of(cls: type) -> Schema:
-    """The result is shared, so it must not be changed."""
+    """Return the schema of a class. The result is shared, so it must not be changed."""
     fields = [field for field in attrs.fields(cls) if field.metadata != PYTHON_ONLY]
     schema = {
         "type": "object",
@@ -93,13 +93,13 @@ def _json_fields(cls: type) -> dict[str, Any]:
 
 
 def _zero_is_none(field: "attrs.Attribute[Any]") -> bool:
-    """The API server replaces null with the default, so a limit that has one is lifted with 0."""
+    """Whether 0 stands for no limit. Null cannot, since the API server replaces null with the default."""
     is_optional = NoneType in get_args(field.type)
     return is_optional and field.default is not None and "exclusiveMinimum" in field.metadata
 
 
 def _field_schema(field: "attrs.Attribute[Any]") -> Schema:
-    """A keyword that the field's metadata sets to None is left out."""
+    """Return a field's schema, without the keywords that its metadata sets to None."""
     default = field.default if isinstance(field.default, int | float) else None
     schema = {**_type_schema(field.type), "default": default, **field.metadata}
     if _zero_is_none(field):

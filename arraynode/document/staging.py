@@ -21,7 +21,7 @@ from copilot.formats.types import Signature
 
 
 def staged(path: str, output_prefix: str | None) -> dict[str, Any]:
-    """Every copy is named after what it is a copy of, so a repeat gives the same document."""
+    """Upload a document's local files, and return a document that names the copies, the same each time."""
     with opened(path) as document:
         prefix = output_prefix or document.spec.output_prefix
         if prefix is None or storage.is_local(prefix):
@@ -33,7 +33,7 @@ def staged(path: str, output_prefix: str | None) -> dict[str, Any]:
         doc = evolve(document.spec, output_prefix=prefix)
         _, items = as_resource(doc, name="staged", uid="staged", folder=document.folder)
         constant_types, constants = constants_of(document.spec, document.folder)
-    # The types go with it, as the API server turns 1.0 into 1.
+    # The types are written out, since the API server turns 1.0 into 1.
     types = items.inputs | constant_types
     spec = document.plain["spec"] | {"inputs": types, "outputPrefix": prefix}
     place = storage.join(prefix, STAGED)
@@ -62,7 +62,7 @@ def _store_rows(rows: Iterable[Mapping[str, Any]], place: str, finish_copies: Ca
             digest.update(line)
             spool.write(line)
         spool.flush()
-        # The list appears only after the copies, so it never names one that is not there.
+        # The list appears only after the copies, so it never names a copy that is not there.
         finish_copies()
         url = storage.join(place, digest.hexdigest()[:32], "items.jsonl")
         if not storage.exists(url):
