@@ -14,7 +14,7 @@ from copilot.formats.sizes import is_by_item
 
 _HEADROOM = 1.25
 _OWN_BYTES = 64 << 20
-"""For our own processes, which a Slurm job's memory has to hold too."""
+"""The memory of arraynode's own processes, which a Slurm job has to hold too."""
 _FULL = 0.9
 """A job that uses this share of its request is about to be killed or throttled."""
 
@@ -30,7 +30,7 @@ def cpus_busy(usage: Usage) -> float | None:
 
 
 def advise(spec: ArraySpec, status: Status, usages: Sequence[Usage]) -> list[str]:
-    """Only a map that has succeeded is advised to ask for less, since any other has more to show."""
+    """Return advice on resources. Only a map that has succeeded is told to ask for less."""
     if not spec.pod:
         return []
     memory, cpu, cap = (
@@ -88,7 +88,7 @@ def _has_run_out(status: Status) -> bool:
 
 
 def _cpu(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> _Advice | None:
-    """Long items count for more than short ones, as they do in a job's time."""
+    """Advise on the request of CPUs. Each item is weighted by how long it ran."""
     timed = [(busy, each.seconds or 0) for each in usages if (busy := cpus_busy(each)) is not None]
     if (seconds := sum(length for _, length in timed)) < 1:
         return None

@@ -33,7 +33,7 @@ def count_hits(status: Status) -> int:
 
 
 def describe_origins(status: Status) -> Iterator[str]:
-    """Nothing for a map that made all its results in its first generation."""
+    """Yield lines on the results that came from the cache or from retries, if there are any."""
     if hits := count_hits(status):
         yield f"cached: {hits:,} of the results came from the cache"
     if any((counts := status.successes_by("generation"))[1:]):
@@ -48,13 +48,13 @@ def describe_origins(status: Status) -> Iterator[str]:
 class Estimate:
     per_second: float
     items_left: int | None
-    """None while more items may come."""
+    """How many items have not ended, or None while more items may come."""
     oldest_seconds: float = 0
     """The age of the item that has run the longest."""
 
     @property
     def seconds_left(self) -> float | None:
-        """The rate says nothing of an item that has already run for longer than all the rest should take."""
+        """The time left, or None if the size is open or an item has already run for longer than that."""
         if self.items_left is None or (seconds := self.items_left / self.per_second) < self.oldest_seconds:
             return None
         return round(seconds, 1)

@@ -29,7 +29,7 @@ class OrderedStdout(StatusFollower):
 
     def _catch_up(self, status: Status) -> None:
         try:
-            # Kept open, it would stop the executor from folding the journal into one file.
+            # An archive that stayed open would stop the executor from folding the journal into one file.
             with self._place.open_archive() as archive:
                 self._print_finished(archive, status)
         except StorageUnavailable as error:

@@ -29,10 +29,10 @@ def write_text(stream: TextIO | None, text: str) -> None:
 
 
 class ProgressLine:
-    """`bar` is by default whether someone is watching. Where there is no bar, `lines` asks for lines.
+    """Shows progress as a bar, by default if someone is watching. With no bar, `lines` asks for lines.
 
-    With `stays`, the last bar is left standing. Text goes to `write`, which by default is `sys.stderr` as
-    it is at that moment.
+    With `stays`, the last bar is left standing. Text goes to `write`, which by default is `sys.stderr` as it
+    is at that moment.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class ProgressLine:
         stays: bool = False,
         write: Callable[[str], None] = lambda text: write_text(sys.stderr, text),
     ) -> None:
-        # What stands in for stderr may have only `write` and `flush`.
+        # A replacement for stderr may have only `write` and `flush`.
         is_terminal = getattr(sys.stderr, "isatty", bool)() and os.environ.get("TERM") != "dumb"
         is_watched = is_terminal or type(sys.stderr).__module__.startswith("ipykernel")
         self._bar = _Bar(write, is_terminal=is_terminal) if (is_watched if bar is None else bar) else None
@@ -68,7 +68,7 @@ class ProgressLine:
             self._write("\n")
 
     def update(self, status: Status) -> None:
-        """Cheap enough for every round."""
+        """Show the status if a redraw is due. This is cheap enough for every round."""
         self._status, now = status, time.monotonic()
         self._meter = self._meter or Meter(now, count_ended(status))
         if now >= self._due and (not self._is_mid_line if self._bar else self._lines):

@@ -12,7 +12,7 @@ _OWN_FIELDS = ("index", "phase", "attempts", "inputs", "outputs", "error")
 
 
 def write_field(place: Place, field: str, results: Iterable[Result], stream: TextIO) -> str:
-    """Line i is item i's. An item that lacks the output has an empty line. Returns words that name it."""
+    """Write the field of item i on line i. Return a warning if some items lack it and got empty lines."""
     group, name = _find(place, field)
     lacking, first = 0, ""
     for result in results:
@@ -30,7 +30,7 @@ def write_field(place: Place, field: str, results: Iterable[Result], stream: Tex
 
 
 def _find(place: Place, field: str) -> tuple[str, str]:
-    """The part of a result that has the field, if any, and its name there. An output wins over an input."""
+    """Return the group that has the field, and the field's name there. An output wins over an input."""
     task = place.task
     groups = {"outputs": list(task.outputs) or ["stdout"], "": list(_OWN_FIELDS), "inputs": list(task.inputs)}
     has_free_names = place.spec.agent and not task.outputs  # An agent names its outputs item by item.

@@ -24,7 +24,7 @@ class _Terminal(io.TextIOWrapper):
 
 
 def open_stdout(encoding: str = "utf-8") -> io.TextIOWrapper:
-    """A terminal gets the text escaped, and anything else gets it exactly, line ends included."""
+    """Open stdout. A terminal gets the text escaped, and anything else gets it exactly."""
     kind = _Terminal if os.isatty(STDOUT) else io.TextIOWrapper
     return kind(open(STDOUT, "wb", closefd=False), encoding, "surrogateescape", newline="")
 
@@ -47,7 +47,7 @@ def say(message: str) -> None:
 
 
 def write_stderr(text: str) -> None:
-    """A terminal that hung up is no reason to skip the rest of a clean stop."""
+    """Write to stderr, ignoring errors, so that a terminal that hung up cannot spoil a clean stop."""
     with suppress(OSError):
         write_all(STDERR, text.encode(errors="backslashreplace"))
 

@@ -216,7 +216,7 @@ def last_words(archive: Archive, subtask: Subtask, max_lines: int) -> list[str]:
     lines = logged[-max_lines:]
     if isinstance(record := archive.record(index, attempt), ErrorRecord):
         message = [line for line in record.message.splitlines() if line.strip()]
-        # A message may only repeat the log. One that enlarges on its cause says what the log cannot.
+        # A message may only repeat the log. Its first line adds something if it begins with the cause.
         if logged:
             message = message[:1] if record.message.startswith(record.cause) else []
         else:

@@ -34,7 +34,7 @@ class UsageSample:
     ended: int
     """How many items ran and have ended. Hits of the cache did not run."""
     by_item: dict[int, Usage]
-    """Of those, the ones whose records were read."""
+    """The usage of each ended item whose record was read."""
 
     @property
     def is_partial(self) -> bool:

@@ -34,7 +34,7 @@ def _due_retries(status: Status) -> int:
 
 
 def _for_a_start(spec: ArraySpec, status: Status, executor: str) -> str:
-    """An admitted item is in an executor's queue, or behind other items in its batch or worker."""
+    """Say why admitted items wait. They are in an executor's queue, or behind others in a batch or worker."""
     if status.counts()[SubtaskPhase.RUNNING] >= spec.items_at_once:
         return f"waiting for a slot ({spec.items_at_once:,} at once)"
     if spec.rate and executor == "local":

@@ -12,7 +12,7 @@ from arraynode.core.status import Status
 from arraynode.report.counts import visible_label
 
 STATES = ("succeeded", "recovered", "failed", "aborted", "running", "retrying", "pending")
-"""As `status` counts them, but that a success after a failed attempt is told apart."""
+"""The states that `status` counts, and "recovered" for a success after a failed attempt."""
 
 _HAS_ENDED = (SubtaskPhase.SUCCEEDED, SubtaskPhase.FAILED, SubtaskPhase.ABORTED, SubtaskPhase.RETRYING)
 
@@ -22,7 +22,7 @@ class Cause:
     text: str
     count: int = 0
     ranges: list[range] = Factory(list)
-    """Only the first few."""
+    """The first few ranges of items that failed for this cause."""
 
     def add(self, index: int) -> None:
         self.count += 1
@@ -41,10 +41,10 @@ class Cause:
 @define
 class Census:
     cells: bytes
-    """Deflated, a byte a subtask: its position in STATES, or past their end, that of its failure's cause."""
+    """A deflated byte for each subtask: its position in STATES, or len(STATES) plus its cause's number."""
     counts: dict[str, int]
     causes: list[Cause]
-    """The most common first."""
+    """The causes of failure, the most common first."""
     ended_attempts: int
 
 

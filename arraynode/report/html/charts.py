@@ -26,11 +26,11 @@ _Ticks = Sequence[tuple[float, str]]
 class _ChartBar(NamedTuple):
     label: str
     heights: dict[str, float]
-    """By style, from the bottom up."""
+    """The heights by style, from the bottom up."""
 
 
 def timeline(timing: Timing, weight: float) -> list[Element]:
-    """`weight` is how many attempts each timed one stands for."""
+    """Return the timeline's charts. Each timed attempt stands for `weight` attempts."""
     slices, width = timing.slices(), timing.slice_seconds
     whole = len(slices) * width
     step = min((each for each in _ROUND_SECONDS if whole / each < _MAX_TICKS), default=whole)

@@ -63,7 +63,7 @@ class PageFacts:
     sampled: int = 0
     """Of the items that started, how many had their records read."""
     untimed: int = 0
-    """How many attempts of those ended and left no times."""
+    """How many attempts of the sampled items ended and left no times."""
     inputs: dict[int, str] = Factory(dict)
     running: list[RunningItem] = Factory(list)
     examples: dict[str, list[Example]] = Factory(dict)
@@ -127,7 +127,7 @@ def _read_times(facts: PageFacts, archive: Archive, *, is_journaled: bool) -> No
 
 
 def _sample(facts: PageFacts, limit: int) -> list[tuple[int, int]]:
-    """The ended attempts of at most `limit` items. A fixed stride could fall in step with a sweep."""
+    """Return the ended attempts of up to `limit` random items. A stride could fall in step with a sweep."""
     status = facts.status
     facts.sampled = min(limit, facts.started)
     ranks = set(random.Random(status.uid).sample(range(facts.started), facts.sampled))

@@ -6,7 +6,7 @@ Child = Element | str | None
 
 
 def tag(name: str, /, *children: Child, **attributes: str | float) -> Element:
-    """None is no child. In an attribute's name `_` stands for `-`, and is dropped from the end."""
+    """Build an element, skipping None. In an attribute's name `_` means `-`, and a last `_` is dropped."""
     element = Element(name)
     for key, value in attributes.items():
         element.set(

@@ -20,7 +20,7 @@ _FIGURES: dict[str, tuple[Callable[[Usage], float | None], Callable[[float], str
 
 
 def usage_sections(sample: UsageSample, advice: list[str], inputs: Mapping[int, str]) -> Iterator[Element]:
-    """Yield nothing if only times are known, since the page has those already."""
+    """Yield the sections on usage, or nothing if only times are known, which the page has already."""
     spreads = {name: sample.spread(figure) for name, (figure, _) in _FIGURES.items()}
     if not (spreads["Memory"] or spreads["CPU time"] or advice):
         return
