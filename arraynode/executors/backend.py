@@ -27,7 +27,7 @@ _JOB_NAME = re.compile(r"(.+)-([0-9]{1,10})-([0-9]{1,10})")
 
 @lru_cache(maxsize=1024)
 def map_id(uid: str, prefix: str | None = None) -> str:
-    """Tells a map's jobs from any other's. A random uid does that alone, so its run folder may be moved."""
+    """Return the id that marks a map's jobs. A random uid suffices, so its run folder may be moved."""
     text = uid if prefix is None or _RANDOM_UID.fullmatch(uid) else f"{uid}\0{prefix.rstrip('/')}"
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:20]
 
@@ -50,7 +50,7 @@ class Ending:
     cause: str = ""
     """A few words that many items can share. They go into the status: never a log line or a value."""
     message: str = ""
-    """This attempt's own story, for its record."""
+    """The details of this attempt's end, for its record."""
     span: Span | None = field(default=None, eq=False, kw_only=True)
 
     @property
@@ -62,11 +62,13 @@ class Lost(NamedTuple):
     """A job may never be seen to end: its node is silent, or it should be gone by now."""
 
     since: float
-    """In seconds since 1970, and the same for every host. It may lie ahead, as a grace period's end does."""
+    """When the job was lost, in seconds since 1970, and the same for every host. The time may lie ahead, as
+    the end of a grace period does.
+    """
     name: str
     """What people call the job, such as `pod squares-3`."""
     reason: str
-    """Follows the name in a sentence, such as `is stuck in Terminating`."""
+    """Words that follow the name in a sentence, such as `is stuck in Terminating`."""
 
 
 class JobFailed(Error):
@@ -105,17 +107,17 @@ class Wait(Error):
 
 @frozen
 class JobState:
-    """What a backend sees of one job. For one that runs `Submission.command`, the stage is enough."""
+    """What a backend sees of one job. For a job that runs `Submission.command`, the stage is enough."""
 
     stage: Stage
     since: float | None = None
     """When the stage began, in seconds since 1970. None: when it was first seen."""
     waiting: str = ""
-    """Why it does not run yet, if a person would want to know."""
+    """Why the job does not run yet, if a person would want to know."""
     ending: Ending | None = None
-    """Set if the backend knows what became of it. One that has not ended by then is cancelled."""
+    """How the job ended, if the backend knows. A job that has an ending and still runs is cancelled."""
     detail: str = ""
-    """For the log of an attempt that is stopped before it has one."""
+    """Text for the log of an attempt that is stopped before it has a log."""
     timeout_seconds: float | None = None
     """The limit that the job sets its task, if not the map's own. The node enforces any that is shorter."""
     writes_records: bool = True
@@ -123,13 +125,13 @@ class JobState:
     outcomes: Mapping[int, Outcome] | None = None
     """From a backend that stores the records itself: what they say, by index, so that none is read."""
     current: int | None = None
-    """With `outcomes`: the index whose task runs now. `since` is when that one began."""
+    """With `outcomes`: the index whose task runs now. `since` is when that task began."""
     blocks_map: bool = False
-    """What it is `waiting` for would hold up any other job too, so the map admits no more."""
+    """Whether the cause of `waiting` would hold up any other job too, so that the map admits no more."""
     lost: Lost | None = None
-    """The map says so, and abandons the job if that lasts for the system timeout."""
+    """Set if the job is lost. The map says so, and abandons the job after the system timeout."""
     may_run_on: bool = False
-    """It was given up with its node, where it may still run, so its batch goes on under new numbers."""
+    """The job was given up with its node and may still run, so its batch goes on under new numbers."""
 
 
 @frozen(eq=False)
@@ -137,15 +139,15 @@ class Submission:
     """One job of one map."""
 
     name: str
-    """Tells it from every other job, whichever host asks: `MAP_ID-INDEX-ATTEMPT`, after `job.key`."""
+    """The job's unique name, the same on every host: `MAP_ID-INDEX-ATTEMPT`, after `job.key`."""
     job: Job
     inherited: bool
-    """An earlier host, or a submit that raised, may have begun it. Recorded attempts are not in `job`."""
+    """Whether an earlier host or a failed submit may have begun the job. `job` omits recorded attempts."""
     _latest_spec: Callable[[], ArraySpec]
 
     @property
     def spec(self) -> ArraySpec:
-        """The map as it is now: its task and its policy may change."""
+        """The map's spec as it is now, since its task and its policy may change."""
         return self._latest_spec()
 
     @property
@@ -156,24 +158,24 @@ class Submission:
 
     @property
     def resources(self) -> Mapping[str, int]:
-        """What it asks for, in whole numbers: `cpu`, `memory` in bytes, and `nvidia.com/gpu`."""
+        """What the job asks for, in whole numbers: `cpu`, `memory` in bytes, and `nvidia.com/gpu`."""
         return pod.amounts_after(self.job.memory_doublings, self.job.size) if (pod := self.spec.pod) else {}
 
     @property
     def timeout_seconds(self) -> float | None:
-        """The longest that one of its items may run."""
+        """The longest that one of the job's items may run."""
         limit = self.spec.timeout_seconds
         seconds = self.job.size.get(TIMEOUT) if isinstance(limit, str) else limit
         return None if seconds == math.inf else seconds
 
     @property
     def env(self) -> Mapping[str, str]:
-        """To add to the environment of `command`, which hands the map's variables to the tasks alone."""
+        """Variables to add to the environment of `command`, which hands the map's own to the tasks alone."""
         return {"ARRAYNODE_ENV": json.dumps(dict(pod.env) if (pod := self.spec.pod) else {})}
 
     @property
     def command(self) -> list[str]:
-        """Runs the whole job on any machine that has this Python, and reaches the prefix and the inputs."""
+        """The command that runs the job on any machine that has this Python, the prefix and the inputs."""
         spec = self.spec
         if spec.task is None or spec.output_prefix is None:
             raise JobFailed(Verdict.FATAL, f"the map {spec.name!r} has no task to run")
@@ -194,7 +196,7 @@ class Submission:
 
 
 class Backend(ABC):
-    """Its methods are called from the executor's threads, and may take their time.
+    """Runs jobs somewhere. The methods are called from the executor's threads, and may take their time.
 
     Any of them may raise `Wait`. Any other exception is logged, and waited out in the same way.
     """
@@ -211,32 +213,32 @@ class Backend(ABC):
     record_lag_seconds = 0.0
     """How long a record is waited for after its job ended with no `ending`, as NFS shows files late."""
     reads_records = False
-    """Whether it looks up an inherited job's records itself, and reports them as `outcomes`."""
+    """Whether the backend looks up an inherited job's records itself, and reports them as `outcomes`."""
 
     runs_workers = True
     """Whether a job runs its `command`, and so can be a worker. If not, `batch="auto"` is one item a job."""
 
     wake: Callable[[], None] = staticmethod(lambda: None)
-    """Call it from any thread to have `poll` called now."""
+    """A function that the backend may call from any thread to have `poll` called now."""
 
     @abstractmethod
     def submit(self, jobs: Sequence[Submission]) -> None:
-        """Start the jobs, which are all of one map. From now on, `poll` lists each until it has ended."""
+        """Start the jobs, which are all of one map. From now on, `poll` lists each until that job ends."""
 
     @abstractmethod
     def poll(self) -> Mapping[str, JobState]:
-        """The jobs of all maps, by name. One that is left out has ended, and nothing of it runs."""
+        """Return the jobs of all maps, by name. A job that is left out has ended, and nothing of it runs."""
 
     @abstractmethod
     def cancel(self, jobs: Sequence[Submission]) -> None:
-        """End the jobs, SIGTERM first. One that is unknown or has ended is no error."""
+        """End the jobs, SIGTERM first. A job that is unknown or has ended is no error."""
 
     def remove(self, jobs: Sequence[Submission]) -> None:
         """Stop listing jobs that have ended. Only a backend that lists such jobs is asked."""
         self.cancel(jobs)
 
     def let_go(self, jobs: Sequence[Submission]) -> None:  # noqa: B027 - optional
-        """Stop working on jobs whose map another host may drive now. It must return at once."""
+        """Stop working on jobs whose map another host may drive now. This must return at once."""
 
     def log(self, job: Submission) -> Iterable[bytes] | None:
         """What a listed job has printed, if the backend keeps that."""
@@ -246,7 +248,7 @@ class Backend(ABC):
         """Raise ValueError for a map that could not run here."""
 
     def map_ids(self, spec: ArraySpec) -> Sequence[str]:
-        """How the names of a map's jobs begin. Only an inherited job may have any but the first."""
+        """Return how the names of a map's jobs may begin. Only inherited jobs use an id after the first."""
         return [map_id(spec.uid, spec.output_prefix)]
 
     def close(self) -> None:  # noqa: B027 - optional

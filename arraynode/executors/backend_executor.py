@@ -14,7 +14,7 @@ from arraynode.executors.traits import OnChange
 
 _STORAGE_THREADS = 16
 _TIMER_THREADS = 2
-"""A slow poll takes one thread, and must not hold up the timers."""
+"""Two threads, since a slow poll takes one and must not hold up the timers."""
 _REST_PER_POLL = 10
 
 
@@ -57,6 +57,6 @@ class BackendExecutor(JobTable):
         super().let_go(spec)
 
     def close(self) -> None:
-        """Jobs that outlive their host run on, for the next executor to adopt."""
+        """Close the executor. Jobs that outlive their host run on, for the next executor to adopt."""
         self._is_closed = True
         self._opened.close()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 _QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
-"""By the type of the mount. Together they hold a quota and its period, in microseconds."""
+"""The files that hold a quota and its period, in microseconds, by the type of the mount."""
 _NO_QUOTA = ("max", "-1")
 
 
@@ -37,7 +37,7 @@ def _quota_files(root: Path) -> Iterator[list[Path]]:
 
 
 def _quota(files: list[Path]) -> int | None:
-    """None if there is none. A cgroup for which the CPU controller is off has no such files."""
+    """Return the quota in CPUs, or None if there is none, as when the cgroup's CPU controller is off."""
     match [word for file in files for line in _lines(file) for word in line.split()]:
         case []:
             return None
@@ -49,7 +49,7 @@ def _quota(files: list[Path]) -> int | None:
 
 
 def _lines(path: Path) -> list[str]:
-    """Only Linux has these files, and a sandbox may hide them."""
+    """Return a file's lines, or none. Only Linux has these files, and a sandbox may hide them."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return list(filter(None, os.fsdecode(path.read_bytes()).split("\n")))
     return []

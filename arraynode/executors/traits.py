@@ -28,7 +28,7 @@ class Traits:
     worker_seconds: float = math.inf
     """The longest timeout that every worker can serve. It is finite where jobs have time limits."""
     cwd: str = ""
-    """Where the relative paths among the inputs start. Empty: in the host's own folder."""
+    """The folder where the inputs' relative paths start, or "" for the host's own folder."""
     env: Mapping[str, str] | None = field(default=None, repr=False)
     """Set if tasks inherit the host's environment: the variables that they get on top of it."""
     adds_pod_env: bool = False
@@ -41,9 +41,9 @@ class Traits:
     It moves the clock to the next event, but by at most that many seconds. With `inf` and no event, it stays.
     """
     check: Callable[[ArraySpec], None] = lambda spec: None
-    """Raises ValueError for a map that it could not run."""
+    """Raises ValueError for a map that the executor could not run."""
     subscribe: Callable[[OnChange], Callable[[], None]] | None = None
-    """Adds a callback, and returns what removes it again. None: the host has to keep asking."""
+    """Adds a callback, and returns a function that removes it. If None, the host has to keep asking."""
 
 
 def surroundings_of(traits: Traits, *, serves_requests: bool = False) -> Surroundings:
@@ -58,5 +58,5 @@ def surroundings_of(traits: Traits, *, serves_requests: bool = False) -> Surroun
 
 
 def traits_of(executor: object) -> Traits:
-    """An executor that has only the four methods has the defaults."""
+    """Return an executor's traits, or the defaults if the executor has none."""
     return getattr(executor, "traits", None) or Traits()

@@ -110,7 +110,7 @@ class PodBackend(Backend):
                 raise Wait(denied.ending.cause) from None
 
     def log(self, job: Submission) -> Iterable[bytes] | None:
-        """A log that is an item's result is waited for, and must be whole. Any other gets a few tries."""
+        """Return a pod's log. A result is waited for and must be whole. Any other log gets a few tries."""
         pod, task = self._pods.get(job.name), job.spec.task
         if (
             pod
@@ -163,7 +163,7 @@ class PodBackend(Backend):
             raise
 
     def _create(self, job: Submission, body: Object) -> Object | None:
-        """None if an earlier create made the pod, and it has gone again."""
+        """Create the pod and return it, or None if an earlier create made the pod and it has gone again."""
         namespace = self._namespace_of(job.spec)
         request = f"create {self.map_ids(job.spec)[0]}"
         try:
@@ -191,7 +191,7 @@ class PodBackend(Backend):
         return found
 
     def _delete(self, pod: KnownPod) -> None:
-        """The watch will say when the pod is gone. With no watch, the answer to the next delete does."""
+        """Delete a pod. The watch says when the pod is gone, or else the answer to the next delete does."""
         try:
             if not (pod.is_gone or self._client.delete(pod.reading.path, pod.reading.uid)):
                 self._pods.lose(pod)

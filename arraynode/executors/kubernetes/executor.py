@@ -15,8 +15,9 @@ class KubernetesExecutor(BackendExecutor):
     """Runs the jobs of any number of maps as pods, and follows them all with one watch.
 
     The watch covers `namespace`, by default the context's or the pod's own, or with `all_namespaces` the
-    whole cluster. `on_change(uid)` is called from the executor's threads. A kubeconfig or context that
-    cannot be used raises ValueError. A host that has a `client` gives that in their place, and closes it.
+    whole cluster. `on_change(uid)` is called from the executor's threads. A kubeconfig or context that cannot
+    be used raises ValueError. A host that has a `client` passes it in place of the kubeconfig and context,
+    and closes the client itself.
     """
 
     def __init__(

@@ -103,7 +103,7 @@ def between_marks(chunks: Iterable[bytes], name: str, *, must_be_whole: bool) ->
 
 
 def without_marks(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:
-    """For a log that is watched as it grows, so nothing is held back. The kubelet sends a line whole."""
+    """Yield a growing log without its marks. Nothing is held back, as the kubelet sends whole lines."""
     for chunk in chunks:
         text, has_last, _ = chunk.partition(_MARK.format(pod=name, does="ends").encode())
         yield text.replace(first_line(name).encode(), b"")

@@ -66,7 +66,7 @@ def check(spec: ArraySpec, defaults: Defaults) -> None:
 
 
 def build_pod(spec: ArraySpec, job: Job, defaults: Defaults, row: Mapping[str, Any] | None) -> Json:
-    """`row` is the item's values, or None if the map needs a copilot.
+    """Return a job's pod. `row` is the item's values, or None if the map needs a copilot.
 
     Raises ValueError as `check` does, or if this item's values cannot be given to the task.
     """
@@ -153,7 +153,7 @@ def _users_pod(spec: ArraySpec, memory_doublings: int = 0, size: Size = NO_SIZE)
 
 
 def _copilot_image(pod: Template, spec: ArraySpec, defaults: Defaults, need: str) -> str:
-    """Raises ValueError, starting with `need`, if this pod cannot have a copilot."""
+    """Return the copilot's image. Raises ValueError, starting with `need`, if the pod cannot have one."""
     image = (spec.pod and spec.pod.copilot_image) or defaults.copilot_image
     if not image:
         raise ValueError(

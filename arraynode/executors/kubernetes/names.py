@@ -21,12 +21,12 @@ _NUMBER = re.compile(r"[0-9]{1,10}")
 
 
 def map_ids(spec: ArraySpec, namespace: str) -> list[str]:
-    """A pod from before maps were told apart by their prefix has the second. None is in another namespace."""
+    """Return a map's ids within its namespace: the present id, then the older id that ignores the prefix."""
     return [f"{namespace}/{map_id(spec.uid, prefix)}" for prefix in (spec.output_prefix, None)]
 
 
 def pod_name(spec: ArraySpec, key: Attempt, *, is_worker: bool = False) -> str:
-    """The map's name is there for people to read. Its id keeps names apart."""
+    """Return a pod's name, in which the map's name is for people and the map's id keeps names apart."""
     slug = "-".join(re.findall("[a-z0-9]+", spec.name.lower()))[:_SLUG_LENGTH].rstrip("-")
     ending = f"worker-{key.index}" if is_worker else f"{key.index}-{key.number}"
     return f"{slug or 'map'}-{map_id(spec.uid, spec.output_prefix)}-{ending}"
@@ -39,7 +39,7 @@ def pod_labels(spec: ArraySpec, key: Attempt, *, is_worker: bool = False) -> dic
 
 
 def identify(pod: Mapping[str, Any]) -> tuple[str, Attempt] | None:
-    """The map's id and the job's key. None for any other pod, even a copy of ours under another name."""
+    """Return the map's id and the job's key, or None for any other pod, even a renamed copy of ours."""
     metadata = pod.get("metadata") or {}
     labels = metadata.get("labels") or {}
     owner, index, number = (labels.get(label, "") for label in (MAP_LABEL, INDEX_LABEL, ATTEMPT_LABEL))

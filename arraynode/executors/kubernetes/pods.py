@@ -23,7 +23,7 @@ class KnownPod:
     job_name: str
     reading: PodReading
     ending: Ending | None = None
-    """The first that was seen: removing a pod must not change how it ended."""
+    """The first ending that was seen, because removing a pod must not change how it ended."""
     is_gone: bool = False
     log_failures: int = 0
     log_failing_since: float = math.inf
@@ -38,11 +38,11 @@ class KnownPod:
 
 
 class KnownPods:
-    """The watch's listener. Any thread may call it, and `wake` is called after each change."""
+    """The watch's listener, which any thread may call. `wake` is called after each change."""
 
     def __init__(self, wake: Callable[[], None], history: RefusalHistory) -> None:
         self.denial: Ending | None = None
-        """Set if the watch is down and will stay so."""
+        """The failure for all pods, set if the watch is down and will stay so."""
         self._wake, self._history, self._lock = wake, history, threading.Lock()
         self._pods: dict[str, KnownPod] = {}
         self._unwatched: dict[str, bool] = {}
@@ -65,7 +65,7 @@ class KnownPods:
         return self._pods.get(job_name)
 
     def states(self) -> dict[str, JobState]:
-        """A pod that has gone is listed one last time, so that its ending is not lost."""
+        """Return the jobs' states. A pod that has gone is listed once more, so its ending is not lost."""
         with self._lock:
             if not self._has_listed or self.is_recovering:
                 raise Wait(self._trouble, fails_new_maps=self.denial is not None)
@@ -82,7 +82,7 @@ class KnownPods:
             return [self._pods[name] for name in names if name in self._pods and not self._trouble]
 
     def expect(self, job_name: str) -> bool:
-        """Call it before a create, and `created` after. Returns False if the job has a pod already."""
+        """Note a coming create, to be followed by `created`. Return False if the job has a pod already."""
         with self._lock:
             if is_new := job_name not in self._pods:
                 self._unwatched[job_name] = False
@@ -93,12 +93,12 @@ class KnownPods:
             if pod is None:
                 self._unwatched.pop(job_name, None)
             elif job_name in self._unwatched:
-                # Otherwise the watch has shown it, and may know more than this answer does.
+                # This answer is used only until the watch shows the pod, since the watch may know more.
                 self._see(job_name, read_pod(pod))
         self._wake()
 
     def confirm(self, pod: KnownPod, denial: Ending | None) -> None:
-        """A doubted pod exists, or else it cannot be followed."""
+        """Stop doubting a pod: either it exists, or `denial` says why it cannot be followed."""
         with self._lock:
             pod.ending = pod.ending or denial
             if pod.job_name in self._unwatched:
@@ -159,7 +159,7 @@ class KnownPods:
             self._unwatched.pop(job_name, None)
 
     def _see(self, job_name: str, reading: PodReading) -> KnownPod | None:
-        """None for a copy of the job's pod under another name."""
+        """Record a reading and return its pod, or None for a copy of the job's pod under another name."""
         pod = self._pods.setdefault(job_name, KnownPod(job_name, reading))
         if pod.reading.path != reading.path:
             return None

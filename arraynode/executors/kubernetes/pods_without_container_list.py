@@ -5,6 +5,6 @@ from typing import Any
 
 
 def declared_among(containers: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each of the user's containers was given the item's index, and one that a webhook added was not."""
+    """Name the user's containers, which were given the item's index, unlike those that a webhook added."""
     variables = {each["name"]: [entry["name"] for entry in each.get("env", ())] for each in containers}
     return [name for name in variables if "ARRAYNODE_INDEX" in variables[name]] or list(variables)

@@ -205,7 +205,7 @@ class _View:
                 yield name, reason, state["waiting"].get("message", "")
 
     def _by_blame(self) -> list[str]:
-        """A copilot that fails by itself takes the task with it, so its failure is the first cause."""
+        """Return the containers in order of blame. A copilot that fails by itself comes before its task."""
         return [*self.inits, *filter(self._failed_by_itself, self.copilots), *self.deciding, *self.copilots]
 
     def _failed_by_itself(self, copilot: str) -> bool:
@@ -276,5 +276,5 @@ def _copilot_failure(code: int, reason: str | None, said: str, story: str) -> En
 
 
 def _latest(*timestamps: str | None) -> float:
-    """Timestamps are cut to whole seconds, so add one: no timeout may fire early."""
+    """Return the latest time plus a second. Timestamps are cut to seconds, and no timeout may fire early."""
     return max(datetime.fromisoformat(each).timestamp() for each in timestamps if each) + 1

@@ -44,7 +44,7 @@ class Template:
     spec: Json
     task: Json
     overrides: Mapping[str, Json]
-    """What the template says of our own containers, by name. They are not in `spec`."""
+    """What the template says of our own containers, by name. Those are not in `spec`."""
 
     @property
     def users_containers(self) -> list[Json]:
@@ -59,7 +59,7 @@ class Template:
 
 
 def read_template(template: Mapping[str, Any] | None) -> Template:
-    """Raises ValueError for what we cannot build on. The API server judges the rest."""
+    """Return a checked copy, or raise ValueError if we cannot build on it. The API server judges the rest."""
     document = _shaped(copy.deepcopy(dict(template or {})), {"metadata": {}, "spec": {}}, "")
     if unknown := sorted(document.keys() - {"apiVersion", "kind", "metadata", "spec"}):
         raise _bad(f"it has {unknown[0]!r} at the top, where only metadata and spec belong")
@@ -88,7 +88,7 @@ def set_variables(container: Json, variables: Mapping[str, str]) -> None:
 
 
 def add_secret(container: Json, secret: str) -> None:
-    """`NAME` gives all its keys as variables, and `VARIABLE=NAME/KEY` gives one."""
+    """Add a Secret's keys as variables: all of them for `NAME`, or one for `VARIABLE=NAME/KEY`."""
     variable, equals, source = secret.rpartition("=")
     name, slash, key = source.partition("/")
     if name and not (equals or slash):
@@ -96,7 +96,7 @@ def add_secret(container: Json, secret: str) -> None:
     elif variable and name and key:
         _set_env(container, [{"name": variable, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}])
     else:
-        # It is not quoted: someone may have given the secret's value by mistake.
+        # The message leaves the text out: someone may have given the secret's value by mistake.
         raise ValueError("a secret must be given as NAME or VARIABLE=NAME/KEY")
 
 
@@ -115,7 +115,7 @@ def mount(container: Json, volume: str, path: str) -> None:
 
 
 def _set_env(container: Json, entries: list[Json]) -> None:
-    # Ours come first, so that the template's variables can refer to them.
+    # Our variables come first, so that the template's variables can refer to them.
     names = {entry["name"] for entry in entries}
     if entries:
         container["env"] = entries + [
@@ -161,7 +161,7 @@ def _find_task(containers: list[Json], primary: object) -> Json:
 
 
 def _shaped(document: Json, shape: Json, place: str) -> Json:
-    """Check the fields that `shape` has an example of. One that YAML left empty is dropped."""
+    """Check the fields that `shape` has an example of. A field that YAML left empty is dropped."""
     for key, example in shape.items():
         value = document.get(key)
         if value is None:

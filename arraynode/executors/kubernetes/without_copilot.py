@@ -50,7 +50,7 @@ def run_without_copilot(
 
 
 def _files(path: str, value: Any, type: ValueType) -> Iterator[tuple[str, str | None]]:
-    """Yields None as the text of an empty folder, which such a volume cannot hold."""
+    """Yield each file's path and text. The text is None for an empty folder, which the volume cannot hold."""
     if value is None and type.kind == "optional":
         return
     if type.required.kind not in COLLECTIONS:

@@ -42,7 +42,7 @@ class LocalBackend(Backend):
     reads_records = True
 
     on_progress: Callable[[str], None] = staticmethod(lambda _uid: None)
-    """Is called with the uid of a map that takes ranges, when that has news."""
+    """Called with a map's uid when a map that takes ranges has news."""
 
     def __init__(self, processes: int, cwd: str, work_dir: str | None, env: Mapping[str, str]) -> None:
         self.traits = Traits(name="local", queues=True, outlives_host=False, has_slots=True, cwd=cwd, env=env)

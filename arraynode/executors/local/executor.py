@@ -40,17 +40,17 @@ class LocalExecutor(BackendExecutor):
         self._local.on_progress = self._wake_host
 
     def observe(self, spec: ArraySpec) -> Observation:
-        """Raise OSError while a full disk holds the map up. Nothing is spent, and it is tried again."""
+        """Return what is known, or raise OSError while a full disk holds the map up, which spends nothing."""
         self._refuse_if_closed()
         self._local.raise_fault(spec)
         return super().observe(spec)
 
     def takes_ranges(self, spec: ArraySpec) -> bool:
-        """A numbered batch is a job, which runs in order on one slot."""
+        """Whether the map has no batches. A numbered batch is a job, which runs in order on one slot."""
         return spec.batch_size == 1
 
     def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
-        """Raises as `observe` does."""
+        """Take what the status admits, and return the progress. Raises OSError as `observe` does."""
         self._refuse_if_closed()
         return self._local.assign(spec, assignment)
 
@@ -61,7 +61,7 @@ class LocalExecutor(BackendExecutor):
             self._local.leave(spec)
 
     def resize(self, processes: int) -> None:
-        """Run that many at once from now on. Tasks that are too many are left to finish."""
+        """Run that many tasks at once from now on. Any tasks beyond that number are left to finish."""
         self._local.resize(_checked(processes))
 
     def _refuse_if_closed(self) -> None:

@@ -61,11 +61,11 @@ class _LocalJob:
     """The attempts that are yet to be given to a slot."""
     outcomes: Outcomes = Factory(Outcomes)
     failures: list[Outcome] = Factory(list)
-    """These are known before their records are durable."""
+    """The job's failures, which are known before their records are durable."""
     is_stopped: bool = False
     has_run: bool = False
     open_lots: int = 0
-    """How many of its lots have news that is yet to come, or to be stored."""
+    """How many of the job's lots have news that is yet to come, or to be stored."""
 
 
 class JobLine:
@@ -193,7 +193,7 @@ class RangeLine:
     def __init__(self, assignment: Assignment) -> None:
         self.ledger = Ledger(assignment)
         self.waiting_for: dict[int, str] = {}
-        """By lot: what holds it up."""
+        """What holds up each lot, by the lot's number."""
         self._running: dict[int, Attempt] = {}
         self._failed: set[Attempt] = set()
         self._lot_size, self._lot_ended = 1, dict[int, int]()
@@ -232,7 +232,7 @@ class RangeLine:
         return self._place_in_line if self.has_work and not (self._failed or self.ledger.unread) else None
 
     def take(self, slots: int) -> Portion:
-        """No slot gets more than its share of what waits."""
+        """Return the next portion for a slot, which is at most that slot's share of the waiting attempts."""
         ledger, self._place_in_line = self.ledger, next(_PLACES_IN_LINE)
         attempts = ledger.take(ledger.waiting.first(min(self._lot_size, -(-len(ledger.waiting) // slots))))
         return Portion(
@@ -240,7 +240,7 @@ class RangeLine:
         )
 
     def hear(self, spec: ArraySpec, change: Change) -> None:
-        """As in a JobLine."""
+        """Take in the attempts that were given back or have failed, and adjust the size of the next lots."""
         news = change.news
         self.ledger.give_back(Attempts.of(change.given_back))
         if news.error:

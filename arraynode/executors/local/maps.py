@@ -53,7 +53,7 @@ class MapOwner(Protocol):
     def open_workplace(self, spec: ArraySpec, *, is_inherited: bool) -> JournalWorkplace: ...
 
     def note_tended(self, local: "LocalMap") -> None:
-        """This is called without the lock, after anything about the map may have changed."""
+        """Hear, without the lock, that anything about the map may have changed."""
 
 
 @define(eq=False)
@@ -70,7 +70,7 @@ class HeldLot:
     """The attempts that have neither ended nor been given back."""
     cuts_at_start: int
     order: str = ""
-    """The last order that it was sent."""
+    """The last order that was sent for the lot."""
     loss: ErrorRecord | None = None
     """Set if the worker has died: the failure of the attempt that it was running."""
 
@@ -81,7 +81,7 @@ class HeldLot:
 
 
 class LocalMap:
-    """While it has a turn, it holds a workplace. It gives the turn up when it has no work, or a fault."""
+    """A map, which holds a workplace while it has a turn. It gives the turn up when idle or after a fault."""
 
     def __init__(self, owner: MapOwner, spec: ArraySpec) -> None:
         self._owner, self._lock = owner, owner.lock
@@ -101,9 +101,9 @@ class LocalMap:
         self._last_removed: dict[str, JobState] = {}
         """The last jobs stay listed until the workplace is closed, so a map that is done holds nothing."""
         self._freed_slots: list[int] = []
-        """A heap. The lowest is taken, so a slot stays below a parallelism that was lowered."""
+        """A heap of free slots. The lowest is taken, so slots stay below a parallelism that was lowered."""
         self._homes: set[tuple[int, LocalWorker]] = set()
-        """Each slot that may have a resident, with the worker in which that lives."""
+        """Each slot that may have a resident, with the worker that holds the resident."""
         self._is_dismissing = False
         self._limiter: RateLimiter | None = None
         self._busy_at = 0.0
@@ -202,7 +202,7 @@ class LocalMap:
         return next((worker for worker in homes if len(worker.lots) < worker.most_slots), None)
 
     def forget(self, worker: LocalWorker) -> None:
-        """The worker has died, and its residents with it."""
+        """Forget the residents of a worker that has died."""
         self._homes = {home for home in self._homes if home[1] is not worker}
 
     def dismissals(self, numbers: Iterator[int]) -> list[HeldLot]:
@@ -255,7 +255,7 @@ class LocalMap:
                     return self._limiter.seconds_to_next()
                 lot.worker.wire.send(LotOrder(lot.number, lots.START))
             self.start_requests.popleft()
-        # The workers must hear of a renewed lease before the end of the one that they know.
+        # The workers must hear of a renewed lease before the old lease ends.
         return max((self.fence.until - time.monotonic()) / 8, _GROUP_SECONDS) if self.lots else math.inf
 
     def hear(self, lot: HeldLot, news: LotNews) -> None:
@@ -364,7 +364,7 @@ class LocalMap:
                 line.report(change)
 
     def _settle_lost(self, place: JournalWorkplace, lot: HeldLot) -> None:
-        """The first attempt that has no record pays for the worker's death. The later ones never began."""
+        """Settle a dead worker's lot. The first attempt with no record pays, and later ones never began."""
         assert lot.loss is not None
         place.salvage(lot.number, lot.worker.mark)
         outcomes, failed, ended = place.look_up(list(lot.left)), {}, 0

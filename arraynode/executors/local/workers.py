@@ -16,7 +16,7 @@ from copilot.storage import remote
 
 _MOST_DEATHS = 3
 _DESCRIPTORS_A_SLOT = 10
-"""In a worker: a task's pipes, logs and exit, the slot's own pipe and log, and what a spawn takes."""
+"""A worker's need for each slot: a task's pipes, logs and exit, the slot's pipe and log, and a spawn."""
 _SPARE_DESCRIPTORS = 20
 _PROGRAM = """import sys
 _, mark, limit, *sys.path[:] = sys.argv
@@ -27,7 +27,7 @@ serve(mark, int(limit))"""
 class LocalWorker:
     def __init__(self, mark: str) -> None:
         self.mark = mark
-        """Is in the mark of each of its tasks, and names its scratch folders."""
+        """Text that is part of the mark of each of the worker's tasks, and names its scratch folders."""
         self.is_ready = False
         self.lots: set[int] = set()
         self.sites: dict[int, SiteRules] = {}
@@ -86,7 +86,7 @@ class LocalWorker:
 
 
 def _import_path() -> list[str]:
-    """The worker must find the code that this process runs, wherever that is."""
+    """Return a path on which a worker finds the same code that this process runs."""
     root = os.path.dirname(os.path.dirname(os.path.dirname(orphans.__file__)))
     return [*filter(os.path.isabs, sys.path), root]
 
@@ -96,13 +96,13 @@ class LocalWorkers:
 
     def __init__(self) -> None:
         self.mark = os.urandom(8).hex()
-        """Is in the mark of every worker. It keeps the late workers of an earlier executor apart."""
+        """A part of every worker's mark, which tells these workers from an earlier executor's."""
         self.live: list[LocalWorker] = []
         self._cpus, self._numbers = cpu_count(), itertools.count()
         self._deaths, self._has_lost_one = 0, False
 
     def with_room(self) -> LocalWorker:
-        """Return the worker for one more lot. Raises OSError if that cannot be started."""
+        """Return the worker for one more lot. Raises OSError if none has room and none can be started."""
         free = [worker for worker in self.live if len(worker.lots) < worker.most_slots]
         best = min(free, key=lambda worker: len(worker.lots), default=None)
         if best and not (best.lots and len(self.live) < self._cpus):

@@ -27,7 +27,10 @@ _SITE_KEYS = itertools.count()
 
 
 class JournalWorkplace:
-    """Opening one first ends what an earlier executor left of the map, and takes in its workers' logs."""
+    """A map's folders and journal.
+
+    Opening a workplace first ends what an earlier executor left of the map, and takes in its workers' logs.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class JournalWorkplace:
         self._archive.sync()
 
     def remove_log(self, lot: int) -> None:
-        """Call this once all of the lot's entries are synced."""
+        """Remove a lot's log. Call this only once all of the lot's entries are synced."""
         if self.site.logs_folder:
             storage.remove_file(lot_log(self.site.logs_folder, lot))
 
@@ -105,7 +108,7 @@ class JournalWorkplace:
         self._archive.save(*attempt, stdout, stderr, record, has_outputs=self._has_outputs)
 
     def close(self, *, keeps_logs: bool = False) -> None:
-        """`keeps_logs` leaves the scratch folder to a resume, since the journal lacks some records."""
+        """Close the workplace. `keeps_logs` leaves a resume the logs whose records the journal lacks."""
         with self._clean_up:
             if not self._fence.is_open:
                 return  # Another host's tasks may be working in the folders by now.

@@ -14,7 +14,7 @@ DAMAGED_REPORT = Outcome(Verdict.SYSTEM, "its worker's report is damaged")
 
 
 class Blame:
-    """A new host knows no suspect and no long item, so each of those gets one more free run."""
+    """Remembers suspects and long items. A new host knows none, so each gets one more free run."""
 
     def __init__(self, ledger: Ledger, mailbox: Mailbox) -> None:
         self._ledger, self._mailbox = ledger, mailbox
@@ -68,13 +68,16 @@ class Blame:
         return outcome
 
     def _suspect(self, worker: HiredWorker, items: set[int]) -> None:
-        """A worker that was told to stop, as by preemption, is seldom its items' victim. A repeat may be."""
+        """Mark items as suspects. If the worker was told to stop, as by preemption, mark only repeats."""
         if worker.report and worker.report.state == "stopped":
             items, self._interrupted = items & self._interrupted, items | self._interrupted
         self._suspects |= items
 
     def _payer_of_start(self, worker: HiredWorker, outcome: Outcome, others_work: bool) -> Attempts:
-        """Workers that cannot start would be hired for ever, so an item pays unless another worker works."""
+        """Return the attempt, if any, that pays for a worker's failed start.
+
+        Workers that cannot start would be hired for ever, so an item pays unless another worker works.
+        """
         ledger, is_fatal = self._ledger, outcome.verdict is Verdict.FATAL
         if (worker.has_worked or worker.is_inherited) and not is_fatal:
             return NO_ATTEMPTS

@@ -21,11 +21,11 @@ _MOST_HELD = 2000
 
 class Tenure(enum.Enum):
     HIRED = enum.auto()
-    """Its job is asked for, or runs."""
+    """The worker's job is asked for, or runs."""
     STOPPING = enum.auto()
-    """Its job is told to stop."""
+    """The worker's job is told to stop."""
     CHARGED = enum.auto()
-    """It has ended. What it held is handed on once the cost of that is saved."""
+    """The worker has ended. Its attempts are handed on once the cost of that end is saved."""
 
 
 @define(eq=False)
@@ -85,7 +85,7 @@ class HiredWorker:
 
     @property
     def appetite(self) -> int:
-        """Even a slow slot holds a second attempt, so that it does not wait for orders between two."""
+        """How many attempts to hold. Even a slow slot holds two, so that it never waits for orders."""
         seconds_each = (self.report and self.report.seconds_each) or math.inf
         quick_ones = int(self.slots * _HORIZON_INTERVALS * self.orders.interval_seconds / seconds_each)
         return 2 * self.slots + min(quick_ones, _MOST_HELD)
@@ -105,7 +105,7 @@ def interval_seconds(workers: int, *, is_on_disk: bool) -> float:
 
 
 def shares(workers: Sequence[HiredWorker], waiting: int) -> dict[HiredWorker, int]:
-    """Return how many attempts each listening worker should hold, out of the open ones that have reported."""
+    """Return how many attempts each listening worker should hold. `workers` are open and have reported."""
     held = {worker: len(worker.holds) for worker in workers}
     level = (waiting + sum(held.values())) // max(1, sum(worker.slots for worker in workers))
 

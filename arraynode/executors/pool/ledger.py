@@ -19,7 +19,7 @@ class Ledger:
         self.unread = assignment.attempts
         """The attempts that may have run unseen, as under an earlier host. They wait for `look_up`."""
         self.may_have_begun = NO_ATTEMPTS
-        """Those that were looked up and had no record. A worker must first wipe what they may have left."""
+        """The attempts found to have no record. A worker must first wipe what they may have left."""
         self.waiting = self._committed = self._failed_attempts = NO_ATTEMPTS
         self._failed: dict[Attempt, Outcome] = {}
 

@@ -31,7 +31,7 @@ class Mailbox:
             archive.close()
 
     def new_numbers(self, count: int) -> range:
-        """No number serves twice, as a scheduler may still list the job that had it."""
+        """Reserve numbers for workers. No number serves twice, as a scheduler may still list its old job."""
         url, first = layout.worker_count_url(self._prefix), 0
         with suppress(FileNotFoundError):
             first = int(storage.read_bytes(url))
@@ -66,13 +66,13 @@ class Mailbox:
         _remove(layout.report_url(self._prefix, *name) for name in names)
 
     def discard_drafts(self) -> None:
-        """On a disk, a worker that is killed as it reports leaves a draft. No worker may be left."""
+        """Remove the drafts that killed workers left on a disk. Call this only when no worker is left."""
         if self.is_on_disk:
             folder = layout.reports_folder(self._prefix)
             _remove(storage.join(folder, name) for name in storage.names_in(folder))
 
     def withdraw(self, workers: Iterable[int]) -> None:
-        """A worker that finds no orders ends at once."""
+        """Remove the workers' orders and endings. A worker that finds no orders ends at once."""
         _remove(url(self._prefix, n) for n in workers for url in (layout.orders_url, layout.ending_url))
 
     def record_ending(self, worker: int, attempt: Attempt, outcome: Outcome) -> None:

@@ -36,7 +36,7 @@ def first_window(spec: ArraySpec) -> int:
 
 
 class MapPool:
-    """For one thread at a time. A step that storage interrupts is taken again by the next turn."""
+    """A map's workers, for one thread at a time. The next turn repeats a step that storage interrupts."""
 
     def __init__(self, table: JobTable, spec: ArraySpec, assignment: Assignment) -> None:
         self._table, self.spec, self.ledger = table, spec, Ledger(assignment)
@@ -50,7 +50,7 @@ class MapPool:
         """Whether reports may be stored that no worker needs."""
 
     def turn(self, now: float, *, reads_reports: bool) -> None:
-        # The jobs are seen first, so that the reports of one that has ended are all in the listing.
+        # The jobs are seen first, so that the reports of a job that has ended are all in the listing.
         if not (seen := self._table.observe(self.spec)).ready:
             return
         if not self.has_adopted:
@@ -211,7 +211,7 @@ class MapPool:
         outdated += [each for each in open_ones[:wanted] if each.orders.slot_size != assignment.slot_size]
         for worker in open_ones[wanted:] + outdated:
             if not worker.orders.number:
-                # It was never handed anything, so nobody need wait for it.
+                # The worker was never handed anything, so nobody need wait for it.
                 worker.tenure = Tenure.CHARGED
             elif worker.is_listening:
                 self._order(worker, keep=0, is_last=True)
@@ -241,7 +241,7 @@ class MapPool:
         return found | {each: shape for each, shape in shapes.items() if each in waiting}
 
     def _stop_unwanted(self) -> None:
-        """A worker that is leaving is told too, since the attempt that is stuck may be its last."""
+        """Order workers to stop the aborted attempts, even a leaving worker, whose last may be stuck."""
         for worker in self.workers.values():
             if worker.has_confirmed and (worker.holds & self.ledger.assignment.to_stop) - worker.orders.stop:
                 self._order(worker, is_last=worker.orders.is_last)

@@ -29,7 +29,7 @@ _PAUSE_SECONDS_A_WORKER = 0.0005
 
 
 class WorkerPools:
-    """Has no thread or clock of its own, so a simulation can step it."""
+    """The pools of all maps. This class has no thread or clock of its own, so a simulation can step it."""
 
     def __init__(self, table: JobTable, lane: Background) -> None:
         self._table, self._lane, self._lock = table, lane, threading.Lock()
@@ -74,7 +74,7 @@ class _PoolTurns:
         self._chore, self._backoff = Chore(lane, self._take_turn), Backoff()
         self._read_due, self._news_at = -math.inf, self._clock()
         self.fence, self.is_dropped = fence.current(), False
-        """A pool that went on taking turns would remove the workers of the map's next generation."""
+        """`is_dropped` ends the turns, which would otherwise remove the next generation's workers."""
 
     def assign(self, spec: ArraySpec, assignment: Assignment) -> Observation:
         self._latest, seen = (spec, assignment), self._seen

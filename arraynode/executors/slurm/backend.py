@@ -41,7 +41,7 @@ _RESOURCE_OPTIONS = {"cpu": ("cpus-per-task",), "memory": ("mem", "mem-per-cpu")
 
 
 class SlurmBackend(Backend):
-    """Between two runs of squeue, a poll is answered from the last, with what was submitted since."""
+    """Runs jobs on Slurm. Between runs of squeue, a poll gives the last listing and the jobs sent since."""
 
     def __init__(self, options: Sequence[Option], cwd: str, interval_seconds: float) -> None:
         self.traits = Traits(name="slurm", cwd=cwd, env={}, adds_pod_env=True, worker_seconds=WORKER_SECONDS)
@@ -53,7 +53,7 @@ class SlurmBackend(Backend):
         self._sbatch = Sbatch(self._commands, self._site, self._holds, options, cwd)
         self._opened_at = self._read_at = self._next_read = time.monotonic()
         self._tasks: dict[str, list[ArrayTask]] = {}
-        """By job. It has more than one only after an sbatch that gave no answer."""
+        """The array tasks of each job. A job has several only after an sbatch that gave no answer."""
         self._removed: set[str] = set()
         self._refused: dict[str, Ending] = {}
         self._is_idle = True
@@ -164,7 +164,8 @@ class SlurmBackend(Backend):
         self._removed &= {task.id for _, task in found if task.has_ended}
         self._tasks = {}
         for name, task in found:
-            # What completed unseen has only its records to tell, and may be of an earlier map of that name.
+            # A task that completed unseen is left to its records, and may belong to an earlier map of that
+            # name.
             if task.id not in self._removed and (task.state != "COMPLETED" or name in before):
                 self._tasks.setdefault(name, []).append(task)
         for name in before.keys() - self._tasks.keys():
@@ -202,7 +203,7 @@ class SlurmBackend(Backend):
         """Raise JobFailed for the endings that cannot be told from the queue alone."""
         has_one_item = len(job.job.indexes) == 1 and not job.job.is_worker
         if task.state == "TIMEOUT" and has_one_item and not job.timeout_seconds:
-            # No other item has used up its time, so another try would fare the same.
+            # No other item has used up the job's time, so another try would fare the same.
             raise JobFailed(Verdict.USER, queue.TIME_LIMIT.cause, f"Slurm ended job {task.id}.")
         unseen = {
             script.NO_FOLDER: job.folder,
@@ -210,7 +211,7 @@ class SlurmBackend(Backend):
             script.NO_PYTHON: job.command[0],
         }
         if task.state == "FAILED" and (path := unseen.get(task.exit_code)):
-            # After a success it is one node's fault.
+            # If an item has succeeded before, only this node is at fault.
             verdict = Verdict.SYSTEM if job.job.follows_success else Verdict.FATAL
             advice = (
                 f"The node {task.node} cannot use {path}. It must be on a file system that the nodes share."

@@ -13,7 +13,8 @@ from arraynode.executors import Wait
 
 _ANSWER_SECONDS = 120
 _CHECK_SECONDS = 0.2
-# A login shell's or an enclosing job's would override the script, filter the queue or mislead the tasks.
+# These variables of a login shell or an enclosing job would override the script, filter the queue or mislead
+# the tasks.
 _SLURMS_OWN = re.compile(r"(SBATCH|SCANCEL|SCONTROL|SINFO|SQUEUE|SLURMD?)_(?!(CONF|CONF_SERVER|JWT)$)")
 _PASSING = re.compile(
     r"timed out|unable to contact|connect(ion|ed)|zero bytes|standby|temporarily|authentication"
@@ -38,7 +39,7 @@ class Refused(Wait):
 
     @property
     def is_submit_limit(self) -> bool:
-        """Slurm has one sentence for all limits of a policy, and may name the limit on a line before it."""
+        """Whether a limit on submits was met. Slurm may name the limit before its sentence for all limits."""
         if names := list(filter(_NAME_OF_LIMIT.fullmatch, self._lines)):
             return any("Submit" in name for name in names)
         return "job submit limit" in self.said or "sleeping and retrying" in self.said
@@ -71,7 +72,7 @@ def lines_of(answer: str) -> list[str]:
 
 
 class Commands:
-    """All five commands take the cluster from the variable SLURM_CLUSTERS."""
+    """Runs Slurm's commands. All five take the cluster from the variable SLURM_CLUSTERS."""
 
     def __init__(self, cluster: str = "") -> None:
         self.is_closed = False
@@ -103,7 +104,10 @@ class Commands:
         return printed.decode(errors="replace")
 
     def _follow(self, program: str, process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
-        """While the queue is full, sbatch would keep trying for minutes, and hold up every other call."""
+        """Return a command's stdout and stderr, or kill the command and raise Refused.
+
+        While the queue is full, sbatch would keep trying for minutes, and hold up every other call.
+        """
         deadline, said = time.monotonic() + _ANSWER_SECONDS, b""
         while not (self.is_closed or said) and time.monotonic() < deadline:
             try:
@@ -112,5 +116,5 @@ class Commands:
                 said = so_far.stderr if so_far.stderr and b"sleeping and retrying" in so_far.stderr else b""
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        # Even if it has exited 0: an answer that was not read must not pass for an empty queue.
+        # Raise even after an exit with 0, since an unread answer must not pass for an empty queue.
         raise Refused(program, said.decode(errors="replace"))

@@ -12,7 +12,7 @@ from arraynode.executors.slurm.queue import ArrayTask
 class SubmittedJob(NamedTuple):
     job: Submission
     minutes: int
-    """The time limit that we derived for it."""
+    """The time limit that we derived for the job."""
 
 
 class Holds:
@@ -20,7 +20,7 @@ class Holds:
         self.submitted: dict[str, SubmittedJob] = {}
         """The jobs that were given to sbatch, by name, whatever it answered."""
         self._max_minutes: dict[str, int] = {}
-        """By map id, once Slurm has objected to a longer time limit."""
+        """The longest time limit to ask for, by map id, once Slurm has objected to a longer limit."""
         self._has_several_qos = "," in (dict(options).get("qos") or "")
 
     def max_minutes(self, job: Submission) -> int:
@@ -38,7 +38,7 @@ class Holds:
                 yield name, Ending(verdict, f"Slurm will not start its job: {task.reason}", story)
 
     def _verdict(self, name: str, task: ArrayTask, is_idle: bool) -> Verdict | None:
-        """With the verdict STOPPED, a new job replaces this one, and its items spend nothing."""
+        """Return the verdict for a pending job, or None to wait. STOPPED replaces the job at no cost."""
         reason, has_alternatives = task.reason, task.has_partitions or self._has_several_qos
         never_lifts = limits.never_lifts(reason, has_alternatives=has_alternatives)
         is_too_long = limits.needs_less_time(reason, has_partitions=task.has_partitions)

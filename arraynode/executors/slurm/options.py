@@ -21,7 +21,7 @@ _SITE_DEFAULTS |= {"SBATCH_TIMELIMIT": "time", "SLURM_CLUSTERS": "clusters"}
 
 
 def users_options(partition: str | None, account: str | None, sbatch: Sequence[str]) -> list[Option]:
-    """Of two with one name the later counts, so the login shell's SBATCH_ACCOUNT and its like come first."""
+    """Return the user's options. A later option wins, so defaults such as SBATCH_ACCOUNT come first."""
     if isinstance(sbatch, str):
         raise ValueError(f"sbatch must be a list of options, not {sbatch!r:.60}")
     defaults = [(name, os.environ.get(variable)) for variable, name in _SITE_DEFAULTS.items()]

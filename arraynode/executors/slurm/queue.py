@@ -46,7 +46,7 @@ _ENDINGS = {
     "REVOKED": Ending(Verdict.SYSTEM, "revoked by Slurm"),
     "TIMEOUT": TIME_LIMIT,
 }
-"""A job in any other state may yet run, even in one that a later Slurm brings."""
+"""The final states. A job in any other state may yet run, even in a state that a later Slurm brings."""
 _QUEUED = {"PENDING", "CONFIGURING", "POWER_UP_NODE", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _QUEUED |= {"REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "EXPEDITING"}
 _USUAL_REASONS = {"", "None", "Priority", "Resources", "Prolog"}
@@ -61,7 +61,7 @@ _RESCHEDULING_SECONDS = 60
 
 class ArrayTask(NamedTuple):
     id: str
-    """Such as `81_3`."""
+    """The task's id, such as `81_3`."""
     state: str
     exit_code: int = 0
     signal: int = 0
@@ -73,7 +73,7 @@ class ArrayTask(NamedTuple):
 
     @property
     def has_partitions(self) -> bool:
-        """Whether Slurm may still choose among several."""
+        """Whether Slurm may still choose among several partitions."""
         return "," in self.partitions
 
     @property
@@ -86,13 +86,13 @@ class ArrayTask(NamedTuple):
 
     @property
     def may_hold_up_others(self) -> bool:
-        """Whether it runs, or ended so lately that the reasons of pending jobs may still count it."""
+        """Whether the task runs, or ended so lately that the reasons of pending jobs may still count it."""
         is_long_over = self.ended_at.isdecimal() and int(self.ended_at) + _RESCHEDULING_SECONDS < time.time()
         return bool(self.node) and not (self.has_ended and is_long_over)
 
     @property
     def may_yet_run(self) -> bool:
-        """A task that was requeued is COMPLETING before it is pending again."""
+        """Whether the task may still run. A requeued task is COMPLETING before it is pending again."""
         return not self.has_ended and (self.state != "COMPLETING" or self.restarts > 0)
 
     @property

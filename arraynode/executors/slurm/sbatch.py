@@ -13,7 +13,7 @@ from arraynode.executors.slurm.options import Option
 from arraynode.executors.slurm.site import Site
 
 _NUMBER = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?$", re.MULTILINE)
-"""A site's wrapper of sbatch may print other lines too, and may drop --parsable."""
+"""The job's number. A site's wrapper of sbatch may print other lines too, and may drop --parsable."""
 
 
 @frozen
@@ -25,7 +25,7 @@ class Sbatch:
     cwd: str
 
     def submit(self, array: Sequence[Submission]) -> str:
-        """Returns the array's number. Raises Refused only if no time limit of ours is to blame."""
+        """Submit an array and return its number. Raises Refused only if our time limit is not to blame."""
         if wanted := script.wanted_minutes(array, self.options):
             wanted = min(wanted, self.site.max_minutes, self.holds.max_minutes(array[0]))
         minutes, other_refusal = wanted, None
@@ -54,7 +54,7 @@ class Sbatch:
 
 
 def submit_script(commands: Commands, text: str, env: Mapping[str, str] = {}) -> str:
-    """Returns the job's number."""
+    """Submit a script, and return the job's number."""
     answer = commands.run("sbatch", "--parsable", "--ignore-pbs", stdin=text, env=env)
     numbers: list[str] = _NUMBER.findall(answer)
     if len(numbers) != 1:

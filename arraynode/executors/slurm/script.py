@@ -44,7 +44,7 @@ case $end in "" | 0 | *[!0-9]*) ;; *) set -- "$@" --ends-at="$end" ;; esac
 
 
 def log_path(job: Submission) -> Path:
-    """What the job itself prints. Its tasks have their own logs."""
+    """Return the file for what the job itself prints. The job's tasks have their own logs."""
     return Path(job.folder or "", ".scratch", f"{job.name}.log")
 
 
@@ -63,7 +63,7 @@ def array_name(first: Submission) -> str:
 
 
 def job_name(array: re.Match[str], task: int) -> str:
-    """Takes the array's name as `ARRAY_NAME` matched it."""
+    """Return the name of a task's job, given the array's name as `ARRAY_NAME` matched it."""
     return f"{array[1]}-{int(array[2]) + task * int(array[4])}-{array[3]}"
 
 
@@ -77,7 +77,7 @@ def wanted_minutes(jobs: Sequence[Submission], options: Sequence[Option]) -> int
 
 
 def script_of(jobs: Sequence[Submission], options: Sequence[Option], cwd: str, minutes: int) -> str:
-    """Folders stay out of the directives, where `%` and line breaks cannot be quoted."""
+    """Return an array's script. Folders stay out of the directives, which cannot quote `%` or newlines."""
     first, commands = jobs[0], [job.command for job in jobs]
     shared = list(takewhile(lambda word: not word.startswith(("--index=", "--worker=")), commands[0]))
     tasks = [task_number(first, job) for job in jobs]

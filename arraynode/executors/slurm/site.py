@@ -17,7 +17,7 @@ class ClusterNode(NamedTuple):
     threads_per_core: int
     megabytes: int
     is_shared: bool
-    """Whether several jobs can have parts of it."""
+    """Whether several jobs can have parts of the node."""
 
 
 class Site:

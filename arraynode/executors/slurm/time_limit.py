@@ -3,7 +3,7 @@
 import math
 
 _SPARE_SECONDS, _SPARE_SECONDS_AN_ITEM = 300, 10
-"""For what an item's timeout does not count: starting up, and moving its files."""
+"""Time for what an item's timeout does not count: starting up, and moving the item's files."""
 _ITEMS_A_WORKER = 4
 _HOUR, _DAY = 60, 24 * 60
 _ROUND_MINUTES = (
@@ -25,7 +25,7 @@ def minutes_for(items: int, timeout_seconds: float) -> int:
 
 
 def minutes_for_worker(timeout_seconds: float) -> int:
-    """A short limit lets a job start sooner, and a long one makes it wait in the queue less often."""
+    """Return a worker's time limit. A short limit starts sooner, and a long limit queues less often."""
     return max(minutes_for(_ITEMS_A_WORKER, timeout_seconds), _HOUR)
 
 

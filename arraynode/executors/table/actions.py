@@ -142,7 +142,7 @@ class Actions:
         return bool(job.ending is VANISHED or blames_item) and not job.is_stopped and now < job.record_due
 
     def _fetch_log(self, job: TrackedJob) -> None:
-        """A bare task's log is its result, so without all of that it has not succeeded."""
+        """Fetch a job's log. A bare task's log is its result, so the task fails without the whole log."""
         is_bare = job.state and not job.state.writes_records
         is_result = is_bare and job.ending and job.ending.verdict is Verdict.COMMITTED
         is_in_reach = job.presence in (Presence.LIVE, Presence.ENDED) and (is_result or not job.lost)
@@ -155,7 +155,7 @@ class Actions:
             return
         except Exception as error:
             if not job.is_stopped:
-                # An OSError of the backend's must not be taken for one of storage.
+                # The backend's OSError must not be mistaken for an error of storage.
                 raise wait_for(error) from None
             fetched = None
         if fetched:
@@ -188,7 +188,7 @@ def _write_record(job: TrackedJob, attempt: Attempt, ending: Ending) -> None:
 
 @contextmanager
 def _failing_on_storage(job: TrackedJob) -> Iterator[None]:
-    """An error of storage that waiting will not mend ends the job."""
+    """End the job if the block raises an error of storage that waiting will not mend."""
     try:
         yield
     except (OSError, ValueError) as error:

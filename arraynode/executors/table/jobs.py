@@ -157,7 +157,7 @@ class TrackedJob:
             self.resting = frozenset()
 
     def take_outcomes(self) -> None:
-        """A job that ended, and whose backend says what its records hold, needs no other judging."""
+        """Settle a job that has ended, if its backend says what its records hold."""
         state = self.state if self.presence in LISTED and not (self.ending or self.action) else None
         if state and state.stage is Stage.ENDED and state.outcomes is not None:
             self.outcomes |= state.outcomes
@@ -177,7 +177,7 @@ class TrackedJob:
             self.note(Happening.RULED_OUT if finds_jobs else Happening.UNFINDABLE)
 
     def next_action(self, *, looks_up: bool) -> Action | None:
-        """`looks_up` is false if the backend reads an inherited job's records itself."""
+        """Return the action that is due. `looks_up` is false if the backend reads inherited records."""
         presence, is_released, is_unwanted = self.presence, self.wish is Wish.RELEASE, self.is_unwanted
         if self.wish is Wish.UNCLAIMED or presence in _UNDECIDED:
             return None
@@ -237,7 +237,7 @@ class MapKey(NamedTuple):
     uid: str
     prefix: str | None
     ids: tuple[str, ...]
-    """See `Backend.map_ids`."""
+    """How the names of the map's jobs may begin. See `Backend.map_ids`."""
 
 
 @define(eq=False)
@@ -297,7 +297,7 @@ class TrackedMap:
 
 
 def _keeps_time(state: JobState, limit: float | str) -> bool:
-    """Whether the job ends its task in time. One that keeps any limit has read a placeholder's too."""
+    """Whether the job ends its task in time. A job that keeps any limit also follows a placeholder."""
     own = state.timeout_seconds or 0
     return own < math.inf if isinstance(limit, str) else own <= limit
 

@@ -31,7 +31,7 @@ class SubmitPace:
             self._backoff.reset()
 
     def failed(self, trouble: str, at_least_seconds: float) -> float:
-        """Returns the length of the pause. The errors of submits that were out together count as one."""
+        """Pause after an error, and return for how long. Errors of overlapping submits count as one."""
         now = self.clock()
         seconds = self._paused_until - now if now < self._paused_until else self._backoff.next()
         seconds = max(seconds, at_least_seconds)

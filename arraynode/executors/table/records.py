@@ -56,7 +56,7 @@ def storage_failure(error: Exception, prefix: str | None) -> Ending | None:
 
 
 class JobLog:
-    """What a backend kept of a job's output. On disk if it is large."""
+    """What a backend kept of a job's output, which goes to disk if it is large."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._file = tempfile.SpooledTemporaryFile(_SMALL_LOG_BYTES)  # noqa: SIM115 - see close
@@ -88,7 +88,7 @@ class JobLog:
 
 
 class MapRecords:
-    """Shared by the threads that work for one map. It opens nothing until it is used."""
+    """A map's records, shared by the threads that work for the map. Nothing is opened until first use."""
 
     def __init__(self, spec: ArraySpec) -> None:
         self._prefix, self._uid = spec.output_prefix, spec.uid
@@ -100,7 +100,7 @@ class MapRecords:
             archive.close()
 
     def read(self, job: Job, known: Mapping[int, Outcome]) -> tuple[Outcomes, Attempt | None]:
-        """The outcomes so far, and the first attempt with no record. None if they account for the job."""
+        """Return the outcomes so far, and the first unrecorded attempt, or None if the job is settled."""
         if job.is_worker:
             return Outcomes.of(known), None if known else job.key
         outcomes = {}
@@ -153,7 +153,7 @@ class MapRecords:
                 storage.write_bytes(layout.ending_url(prefix, attempt.index), encode(record))
             return
         stdout_url, stderr_url = (layout.log_url(prefix, *attempt, name) for name in ("stdout", "stderr"))
-        # An attempt's own logs are better than its job's, which mixes both streams and all of a batch.
+        # An attempt's own logs are better than its job's, which mix both streams and a whole batch.
         is_covered = not is_bare and (
             (bool(log) and len(job.indexes) > 1) or storage.exists(stdout_url) or storage.exists(stderr_url)
         )
@@ -174,7 +174,7 @@ def record_of(ending: Ending, log: JobLog | None) -> Record | None:
     if ending.verdict is Verdict.COMMITTED:
         return Commit({}, span=ending.span).with_stdout(log.checksum if log else Checksum())
     if ending.verdict is Verdict.STOPPED:
-        # Why it was stopped, and so who pays, is the node's to say.
+        # Only the node can say why the job was stopped, and so who pays.
         return None
     tail = log.tail() if log else ""
     # The backend may have put the end of the log into the message already.

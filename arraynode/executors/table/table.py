@@ -41,7 +41,7 @@ _BACKEND_ACTIONS = (Action.CANCEL, Action.REMOVE, Action.SUBMIT)
 
 
 class Lanes(NamedTuple):
-    """Where the table's work is done. Apart, slow storage and a slow backend do not hold each other up."""
+    """The table's pools, kept apart so that slow storage and a slow backend do not hold each other up."""
 
     timers: Background
     calls: Background
@@ -147,7 +147,7 @@ class JobTable:
         return MapKey(spec.uid, spec.output_prefix, tuple(self._backend.map_ids(spec)))
 
     def _first_poll_of(self, lease: Fence) -> int:
-        """The host before may have started jobs since the last poll, so a new lease waits for the next."""
+        """Return the poll that a new lease waits for, as the last host may have started unseen jobs."""
         if lease is not NO_FENCE and lease not in self._first_polls:
             self._first_polls[lease] = self._polls_begun + 1
             self._poll_now()
