@@ -1,4 +1,4 @@
-"""A worker's event loop, on a thread of its own. Only a worker that needs one imports this, and asyncio."""
+"""A worker's event loop, on its own thread. It is imported only on demand, as asyncio is slow to load."""
 
 import asyncio
 import threading
@@ -16,7 +16,7 @@ class LoopThread:
     def __init__(self, clock: OwnClock, timeout_seconds: float | None) -> None:
         self._loop, self._clock, self._timeout_seconds = asyncio.new_event_loop(), clock, timeout_seconds
         self._running: set[Future[Any]] = set()
-        """The loop holds its tasks only weakly."""
+        """References to the running calls, since the loop holds its tasks only weakly."""
         threading.Thread(target=self._keep_running, daemon=True).start()
 
     def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
@@ -67,7 +67,7 @@ class LoopThread:
         raise timed_out(seconds)
 
     def _keep_running(self) -> None:
-        """A task that exits stops the loop. Whoever awaits it gets the exception once the loop goes on."""
+        """Restart the loop whenever a task's exit stops it, so that the awaiting code gets the exception."""
         while True:
             with suppress(SystemExit, KeyboardInterrupt):
                 self._loop.run_forever()

@@ -43,7 +43,7 @@ _digest_of = functools.lru_cache(1 << 14)(code_digest)
 
 
 def value_at(place: Place) -> Any:
-    """An empty name stands for the module itself, and a name in a function for that parameter's default."""
+    """Return the value at a place. An empty name is the module, and a name in a function is a default."""
     module, (top, *rest) = sys.modules[place[0]], place[1].split(".")
     found = vars(module).get(top, ABSENT) if top else module
     for name in rest:
@@ -127,13 +127,13 @@ def shape_of(kind: type) -> str:
 
 
 def _is_installed(value: Any) -> bool:
-    """Whether it is a function or the like that an installed package has under its name."""
+    """Whether the value is a function or the like that an installed package has under its name."""
     place = place_of(value) if callable(value) else None
     return place is not None and not is_own(sys.modules[place[0]])
 
 
 def is_shareable(value: object) -> bool:
-    """Whether a copy of it would be another object than the one that its other holders have."""
+    """Whether the value's identity matters, so that its holders would notice a copy."""
     return type(value) not in SCALARS and has_identity(value) and not issubclass(type(value), _FOUND_BY_NAME)
 
 
@@ -164,7 +164,7 @@ def _set_state(value: object, state: dict[str, Any]) -> None:
 
 
 def reduce_hole(hole: object, fill: Callable[[str], object]) -> Any:
-    """A hole is known by its type. Only a context variable also takes its value along, if that is plain."""
+    """Reduce an unpicklable object to its type. A context variable also keeps its value, if plain."""
     reduced = fill, (type(hole).__qualname__,)
     if isinstance(hole, ContextVar) and type(value := hole.get(ABSENT)) in SCALARS:
         return *reduced, [value], None, None, _set_variable
@@ -176,7 +176,7 @@ def _set_variable(variable: ContextVar[Any], values: list[Any]) -> None:
 
 
 def _cannot_be_pickled(value: object) -> bool:
-    """Asked only of what is no container, so that a dict with a connection in it still travels."""
+    """Whether a value is a hole. A container never is, so a dict that holds a connection still travels."""
     if has_own_class(value) or isinstance(value, (*_HOLDERS, *_METHODS, type)) or _is_installed(value):
         return False
     with suppress(Exception):
@@ -206,9 +206,9 @@ class Comparison(Pickler):
         self._by_name, self._is_hole = by_name, is_hole
         super().__init__(file := _HashedFile())
         self.objects: dict[int, object] = {}
-        """All that was met and that another value could share."""
+        """The objects that were met and that another value could share, by id."""
         self.named: set[int] = set()
-        """Those of `by_name` that were met."""
+        """The ids in `by_name` that were met."""
         self.holes: list[object] = []
         self.code: list[CodeType] = []
         self.classes: list[type] = []
@@ -217,14 +217,14 @@ class Comparison(Pickler):
 
     @classmethod
     def of(cls, values: list[Any], by_name: Container[int]) -> "Comparison":
-        """The search for holes is slow, so it is made only if the values cannot be pickled whole."""
+        """Compare some values. The slow search for holes is made only if they cannot be pickled whole."""
         for is_hole in (lambda _: False), _cannot_be_pickled:
             with suppress(Exception):
                 return cls(values, by_name, is_hole)
         return cls(values, by_name, lambda value: not _is_installed(value))
 
     def persistent_id(self, value: Any) -> object:
-        """Whether two strings are one object, and the order of a set, differ from process to process."""
+        """Return a stable stand-in, since strings' identities and sets' orders differ between processes."""
         kind = type(value)
         if kind is str:
             return b"s" + value.encode(errors="surrogatepass")

@@ -35,7 +35,7 @@ def reduce_error(error: BaseException, travels: Callable[[object], bool]) -> Any
 
 
 def _what_travels(value: Any, travels: Callable[[object], bool]) -> object:
-    """A response that holds a socket still has a status and headers."""
+    """Return the part of a value that can be pickled, such as a response's status without its socket."""
     if travels(value):
         return value
     if isinstance(value, io.IOBase) or not getattr(value, "__dict__", None):
@@ -49,7 +49,7 @@ def _what_travels(value: Any, travels: Callable[[object], bool]) -> object:
 
 
 def _in_place_of(value: object) -> object:
-    """The owner of a file may close it when it is collected, as an `HTTPError` does."""
+    """Return a stand-in. A file gets a dummy, since an owner such as `HTTPError` may close it."""
     return io.BytesIO() if isinstance(value, io.IOBase) else None
 
 

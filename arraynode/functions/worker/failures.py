@@ -11,7 +11,7 @@ _OUR_FILES = os.path.dirname(__file__)
 
 
 def trace_of(error: BaseException) -> bytes:
-    """The cause holds only the exception's type, since it goes into the status."""
+    """Return an error's cause and traceback. The cause goes into the status, so it names only the type."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
         frames = frames.tb_next
@@ -28,6 +28,6 @@ def aborted() -> CancelledError:
 
 
 def failure(kind: Kind, index: int, attempt: int, error: Exception, cause: str = "") -> Message:
-    """For a built-in exception that no call raised."""
+    """Return the message for a built-in exception that no call raised."""
     shown = f"{cause or error}\n".encode(errors="backslashreplace")
     return Message(kind, index, attempt, body=pickle.dumps(error), shown=shown)

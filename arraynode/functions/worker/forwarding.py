@@ -17,7 +17,7 @@ Send = Callable[[Kind, bytes, str], None]
 
 
 def describe_listeners() -> bytes:
-    """In the caller: which records and warnings it wants."""
+    """Describe, in the caller, which log records and warnings the caller wants."""
     loggers = {
         name: (logger.level, logger.propagate, logger.disabled, bool(logger.handlers))
         for name, logger in [("", logging.root), *logging.root.manager.loggerDict.copy().items()]
@@ -39,12 +39,15 @@ def all_handlers() -> set[logging.Handler]:
 
 
 def forward_to_caller(listeners: bytes, send: Send, kept: Container[logging.Handler]) -> None:
-    """In a worker, after imports: these have added handlers that the caller has too. Those in `kept` stay."""
+    """Send a worker's log records and warnings to the caller.
+
+    The worker's imports have added handlers that the caller has too, so only those in `kept` stay.
+    """
     lowest_level, loggers, filters = pickle.loads(listeners)
     logging.disable(lowest_level)
     for name, (level, propagate, disabled, has_handlers) in loggers.items():
         logger = logging.getLogger(name)
-        if logger.level != level:  # Each such call walks all the loggers.
+        if logger.level != level:  # Each `setLevel` walks all the loggers.
             logger.setLevel(level)
         logger.propagate, logger.disabled = propagate, disabled
         logger.handlers = [each for each in logger.handlers if each in kept]
@@ -94,7 +97,7 @@ def _loaded(pickled: bytes) -> Any:
 
 
 def handle_record(body: bytes) -> None:
-    """In the caller."""
+    """Give a worker's log record to the caller's handlers."""
     owner, fields = pickle.loads(body)
     record = logging.makeLogRecord({name: _loaded(value) for name, value in fields.items()})
     if logging.getLogger(record.name).filter(record):
@@ -104,7 +107,7 @@ def handle_record(body: bytes) -> None:
 
 
 def handle_warning(body: bytes, seen: dict[Any, Any]) -> None:
-    """In the caller. With `seen`, a warning that each worker gives once is shown once."""
+    """Show a worker's warning in the caller. `seen` keeps each worker from repeating the same warning."""
     text, pickled, file, line = pickle.loads(body)
     category = _loaded(pickled)
     # A filter that makes errors has had its turn in the worker, and a category may want other arguments.

@@ -21,21 +21,21 @@ from weakref import WeakValueDictionary
 READS_STATE = frozenset({"getstate", "get_state", "bit_generator"})
 """Code that has one of these words may copy a generator in a way that `copyreg` does not hear of."""
 GLOBAL_GENERATORS = ("random", "_inst"), ("numpy.random.mtrand", "_rand")
-"""These are each worker's own."""
+"""The process-wide generators, of which each worker has its own."""
 Key = tuple[int, int]
 """An item's index, and the number of its attempt."""
 _SEARCH_DEPTH, _SEARCH_WIDTH = 5, 20_000
 _by_id: "WeakValueDictionary[int, CapturedGenerator]" = WeakValueDictionary()
 _latest_key: Key | None = None
 adopted: "list[CapturedGenerator]" = []
-"""Those that this worker has made itself, as every other worker has."""
+"""The generators that this worker has made itself, as every other worker has."""
 
 
 class Label(NamedTuple):
     number: int
     """What the caller knows the generator by."""
     salt: int
-    """Tells its streams from those of another map that is open."""
+    """A number that tells the generator's streams from those of another map that is open."""
 
 
 _UNKNOWN_TO_THE_CALLER = Label(0xFFFFFFFF, 0)
@@ -47,7 +47,7 @@ class Loaded(NamedTuple):
     value: Any
     generators: "list[CapturedGenerator]"
     reads_state: bool
-    """Whether its code may read a generator's state without a copy or a draw."""
+    """Whether the pickled code may read a generator's state without a copy or a draw."""
 
 
 def is_generator(value: object) -> bool:
@@ -75,7 +75,7 @@ def _plain(state: Any) -> object:
 
 
 def _reseed(generator: Any, state: bytes, *key: int) -> None:
-    """Start the stream that belongs to a state and a key."""
+    """Reseed a generator with the stream that belongs to a state and a key."""
     seed = int.from_bytes(hashlib.sha256(state + repr(key).encode()).digest())
     if isinstance(generator, random.Random):
         generator.seed(seed)
@@ -89,7 +89,7 @@ def _reseed(generator: Any, state: bytes, *key: int) -> None:
 
 
 def advance(generator: Any) -> None:
-    """In the caller, after calls have drawn: its next map must not get the same streams."""
+    """Reseed the caller's generator after calls have drawn, so that the next map gets other streams."""
     _reseed(generator, state_of(generator))
 
 
@@ -105,12 +105,12 @@ class CapturedGenerator:
 
     @property
     def has_drawn(self) -> bool:
-        """Whether the latest call has drawn from it."""
+        """Whether the latest call has drawn from the generator."""
         return state_of(self._generator) != self._state
 
     @property
     def is_used(self) -> bool:
-        """Whether the latest call or `setup` has drawn from it."""
+        """Whether the latest call or `setup` has drawn from the generator."""
         return self._first_state != self._loaded_state or self.has_drawn
 
     def keep_original(self) -> None:
@@ -134,7 +134,7 @@ def _reduce(generator: Any) -> Any:
 
 
 def begin_call(generators: Sequence[CapturedGenerator], key: Key | None) -> None:
-    """With no key, the generators stay as they are."""
+    """Start each generator's stream for a call. With no key, the generators stay as they are."""
     global _latest_key
     _latest_key = key
     for each in generators:

@@ -29,7 +29,7 @@ def new_memory() -> tuple[BinaryIO, str]:
     if (create := getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)) is None:
         file: Any = tempfile.NamedTemporaryFile(prefix="arraynode-")  # noqa: SIM115 - the caller closes it
         return file, file.name
-    if (descriptor := create(b"arraynode", 1)) < 0:  # 1 closes it on exec.
+    if (descriptor := create(b"arraynode", 1)) < 0:  # The flag 1 is MFD_CLOEXEC.
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return os.fdopen(descriptor, "r+b"), f"/proc/{os.getpid()}/fd/{descriptor}"
 
@@ -52,7 +52,7 @@ class HeldResults:
 
 
 def peek(memory: BinaryIO, wanted: range) -> list[Message]:
-    """The pool's side: what is held, unless none of it is wanted, or the worker has moved on."""
+    """Read, in the pool, a worker's held results, unless none is wanted or the worker has moved on."""
     first, count = header = _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, 0))
     if count and first + count - 1 in wanted:
         data = os.pread(memory.fileno(), SIZE, _HEADER.size)

@@ -21,7 +21,7 @@ _listed: dict[int, str] = {}
 
 @functools.cache
 def install() -> None:
-    """An audit hook cannot be removed, so the process has one, which is idle while nothing listens."""
+    """Install the process's one audit hook, which cannot be removed and is idle while nothing listens."""
     kind = type(os.environ)
     read, names = kind.__getitem__, kind.__iter__
 

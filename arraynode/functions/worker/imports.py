@@ -16,7 +16,7 @@ _OURS = tuple(f"{Path(__file__).parent.parent.parent.with_name(name)}/" for name
 
 
 class ImportWatcher:
-    """Is told of audit events, since `runpy` and `exec_module` leave no trace in `sys.modules`."""
+    """Notes loaded files from audit events, since `runpy` and `exec_module` bypass `sys.modules`."""
 
     def __init__(self) -> None:
         self._loaded: deque[tuple[str, str]] = deque()
@@ -49,7 +49,10 @@ class ImportWatcher:
 
 
 def loaded_file(event: str, arguments: tuple[Any, ...]) -> tuple[str, CodeType | None]:
-    """For one of `hooks.LOADS`. An import names a file only for a C extension, and "<" stands for none."""
+    """Return the file and the code of an event in `hooks.LOADS`. The file is "<" if the event names none.
+
+    An import names a file only for a C extension.
+    """
     if event != "exec":
         return str(arguments[event == "import"] or "<"), None
     return (arguments[0].co_filename, arguments[0]) if isinstance(arguments[0], CodeType) else ("<", None)
@@ -75,7 +78,7 @@ def file_digest(path: Path) -> str:
 
 
 def code_digest(code: CodeType) -> str:
-    """Leaves out comments, line numbers and the file's name."""
+    """Return a digest of the code that leaves out comments, line numbers and the file's name."""
     body: object = code.co_code, [_constant(each) for each in code.co_consts]
     if "__firstlineno__" in code.co_names:  # From Python 3.13, a class's body stores its line number.
         pairs = pairwise(each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")

@@ -41,7 +41,7 @@ class ModuleSource(NamedTuple):
     """A package's `__path__`."""
     text: bytes
     is_run: bool
-    """If not, the module is made of the caller's values alone."""
+    """Whether the source is run. If not, the module is made of the caller's values alone."""
 
 
 class Group(NamedTuple):
@@ -59,11 +59,11 @@ class Group(NamedTuple):
 class Snapshot(NamedTuple):
     sources: dict[str, ModuleSource]
     imported: list[str]
-    """Those that the caller has imported, in its order."""
+    """The modules that the caller has imported, in its order."""
     installed: list[str]
     """Objects that the modules took from installed packages, as `module:name`. They are never copied."""
     names: dict[Place, list[str]]
-    """Those of each module and class."""
+    """The names in each module and class."""
     shapes: dict[Place, str]
     groups: list[Group]
     script_classes: list[Pickled]
@@ -86,7 +86,7 @@ class _SentSource(SourceFileLoader):
         return compile(source.text if source.is_run else b"", self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        """A module that seeds at import would give every worker the same numbers, so that is undone."""
+        """Run a module, and undo any seeding, which would give every worker the same numbers."""
         state, numpy = random.getstate(), sys.modules.get("numpy.random")
         numpy_state = numpy and numpy.get_state(legacy=False)
         super().exec_module(module)
@@ -100,13 +100,13 @@ class _SentSource(SourceFileLoader):
 
 
 class OwnModules:
-    """A finder of modules. `load` unpickles."""
+    """An import finder for the user's modules that were sent. `load` unpickles their values."""
 
     def __init__(self, load: Callable[[Pickled], Loaded]) -> None:
         self._load = load
         self._imported: list[str] = []
         self._digests: dict[Place, bytes] = {}
-        """Of what the caller last had. While that stays the same, a name keeps what calls made of it."""
+        """Digests of the caller's last values. While a digest holds, its name keeps what calls made of it."""
         self._names: dict[Place, list[str]] = {}
         """What the caller last had in each module and class."""
         self._script_classes_loaded = 0
@@ -125,7 +125,7 @@ class OwnModules:
         _sources.update(snapshot.sources)
         self._imported = snapshot.imported
         for name in snapshot.imported:
-            # A module is sent if the function may need it. If it does, its use raises the error again.
+            # A module is sent in case the function needs it. A real use raises the error again.
             with suppress(ImportError):
                 importlib.import_module(name)
         by_name = set()
@@ -157,7 +157,7 @@ class OwnModules:
                 self.generators[label.number] = CapturedGenerator(label, generator)
 
     def _replace(self, group: Group) -> bool:
-        """Returns whether the names now have the caller's values."""
+        """Give a group's names the caller's values, and return whether that worked."""
         if isinstance(group.values, str):
             return _give_up(group, group.values)
         try:
@@ -195,7 +195,7 @@ class _UnfilledHole(Exception):
 
 
 def fill_hole(kind: str) -> object:
-    """The caller's pickles call this. What cannot be pickled is taken from what the import built."""
+    """Return an imported object in place of an unpicklable one. The caller's pickles call this."""
     for position, hole in enumerate(_holes):
         if type(hole).__qualname__ == kind:
             return _holes.pop(position)

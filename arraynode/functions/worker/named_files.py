@@ -35,7 +35,7 @@ def paths_in(item: object) -> Iterator[str | PurePath]:
 
 
 def names_a_file(items: list[object]) -> bool:
-    """For small items, which hold only numbers, text and tuples."""
+    """Whether any item names a file. The items must hold only numbers, text and tuples."""
     kinds = set(map(type, items))
     if tuple in kinds:
         return names_a_file([part for each in items for part in (each if type(each) is tuple else [each])])
@@ -51,7 +51,7 @@ def _is_file(path: str) -> bool:
 
 
 def full_path(path: str) -> str:
-    """A `..` stays, since what it means depends on links, and a project that has one can be moved."""
+    """Return an absolute path that keeps `..`, whose meaning depends on links and on the project's place."""
     path = path if path.startswith("/") else os.path.join(os.getcwd(), path)
     return path if ".." in path else os.path.normpath(path)
 
@@ -63,7 +63,7 @@ class NamedFiles:
         self._observer, self._left_out = observer, left_out
         self._before: dict[str, Stamp] = {}
         self._texts: dict[str, None] = {}
-        """The text that names no file yet. It turns out to be a path if the call opens it."""
+        """The item's texts that name no file yet. A text turns out to be a path if the call opens it."""
         self.read: set[str] = set()
         self.written: set[str] = set()
         self.has_started_a_program = False
@@ -79,13 +79,13 @@ class NamedFiles:
         return f"{path}/".startswith(self._left_out)
 
     def claims(self, given: str, path: str) -> bool:
-        """Whether a file that the call opens by the name `given` is one of these."""
+        """Whether a file that the call opens by the name `given` is one of the item's files."""
         if given in self._texts:
             self._before.setdefault(path, ABSENT)
         return path in self._before
 
     def stamps(self, logs: set[str]) -> dict[str, Stamp]:
-        """After the call. `logs` are the files that this process has opened to append."""
+        """Return the files' stamps after the call. `logs` are the files that were opened to append."""
         observer, stamps = self._observer, {}
         for path, before in self._before.copy().items():
             if path not in self.read and (path in logs or (before == ABSENT and os.path.isfile(path))):

@@ -13,7 +13,7 @@ from typing import Any
 from copilot.formats.calls import HEADER, Kind
 
 PRINT_MARK = b"\0arraynode-call\0"
-"""In stdout and stderr, this and a CALL say whose the following bytes are."""
+"""In stdout and stderr, this mark and a CALL say which call printed the bytes that follow."""
 CALL = struct.Struct("<II")
 NO_CALL = (0xFFFFFFFF, 0)
 
@@ -22,7 +22,7 @@ current_call: ContextVar[tuple[int, int] | None] = ContextVar("call", default=No
 
 
 class OwnClock:
-    """Stands still while a write waits for the pool, since that holds up every call on the event loop."""
+    """A clock that stops while a write waits for the pool, which holds up every call on the event loop."""
 
     def __init__(self) -> None:
         self._waited = 0.0
@@ -54,7 +54,7 @@ class _MarkedOutput(io.FileIO):
 
 
 class Outbox:
-    """Making one replaces `sys.stdout` and `sys.stderr`. A process that a call forks sends no message."""
+    """Sends a worker's messages, and replaces `sys.stdout` and `sys.stderr`. A forked child sends nothing."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._lock, self._is_fork = descriptor, threading.RLock(), False
@@ -77,7 +77,7 @@ class Outbox:
             self._streams[0].flush()
             self._streams[1].flush()
         except (ValueError, OSError):
-            pass  # The function has closed one.
+            pass  # The function has closed a stream.
         if self._is_fork:
             os._exit(0)  # The function forked, and returned twice.
 
@@ -97,7 +97,7 @@ class Outbox:
         body: bytes = b"",
         shown: bytes = b"",
     ) -> None:
-        """Takes the fields of a `Message`."""
+        """Send a `Message`, given as its fields."""
         if self._is_fork:
             return
         data = HEADER.pack(kind, index, attempt, started_at, seconds, len(body), len(shown)) + body + shown

@@ -28,7 +28,7 @@ def package_of(function: object) -> str:
 
 
 def own_modules() -> dict[str, ModuleType]:
-    """The script is among them, last."""
+    """Return the user's loaded modules by name, with the script last."""
     main = sys.modules["__main__"]
     others = {
         name: each

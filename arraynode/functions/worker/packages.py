@@ -20,7 +20,7 @@ class Distributions:
         self._listings: dict[str, list[tuple[str, bytes]]] = {}
 
     def of(self, modules: Iterable[str], *, with_requirements: bool = False) -> set[str]:
-        """The distributions of these loaded modules that no earlier call has named."""
+        """Return the distributions of these loaded modules, except those that an earlier call returned."""
         found: set[str] = set()
         for name in modules:
             if (top := name.partition(".")[0]) not in self._seen and (root := _root_of(name)):

@@ -18,7 +18,7 @@ _TURN_SECONDS = 0.05
 
 
 class ParcelDesk:
-    """One to a slot. Its worker makes the calls, so a call that crashes or hangs costs no other."""
+    """Answers one slot's parcels. A worker makes the calls, so a crash or a hang costs no other call."""
 
     def __init__(self) -> None:
         self._pool: WorkerPool | None = None
@@ -28,7 +28,7 @@ class ParcelDesk:
         atexit.register(self._close_pool)
 
     def answer(self, calls: Path, shared: list[Path]) -> Path:
-        """`shared` has the settings, and then the files that those and the calls name."""
+        """Make a parcel's calls, and return the answers' file. `shared` has the settings, then the rest."""
         pool, answers = self._pool_for(shared), Path(self._folder.name, "answers")
         self._first, attempt, self._items = pickle.loads(calls.read_bytes())
         pool.queue.add(range(self._first, self._first + len(self._items)), attempt)
@@ -40,7 +40,7 @@ class ParcelDesk:
         return answers
 
     def _pool_for(self, shared: list[Path]) -> WorkerPool:
-        """A caller that has taken over the jobs brings settings of its own."""
+        """Return the pool, which is made anew if a caller that took over the jobs has other settings."""
         for link in Path(self._folder.name).iterdir():
             link.unlink()
         for file in shared:
@@ -67,7 +67,7 @@ def answer_parcel(desk: ParcelDesk, calls: Path, shared: list[Path]) -> Path:
 
 
 def _echoed(messages: list[Message]) -> list[Message]:
-    """The caller gets prints with the answers. Until then they are in the job's own log."""
+    """Copy the prints to the job's own log, since the caller gets them only with the answers."""
     for message in messages:
         if message.kind in (Kind.STDOUT, Kind.STDERR):
             stream = sys.stdout if message.kind == Kind.STDOUT else sys.stderr

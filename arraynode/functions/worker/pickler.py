@@ -76,7 +76,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for name in _OF_A_FUNCTION:
             setattr(twin, name, getattr(function, name))
         twin.__dict__, twin.__annotations__ = vars(function), _annotations_of(function)
-        # cloudpickle fills in a blank that is made here, since its own would share no variable with others.
+        # cloudpickle fills in our blank function, since its own blank would share no variable with others.
         _, _, *filling = super().reducer_override(twin)
         blank_cells = tuple(self._blank_for(cell, Reduced((CellType, ()))) for cell in cells or ())
         blank_scope = home or self._blank_for(
@@ -187,7 +187,7 @@ def base_of(array: Any) -> Any:
 
 
 def has_identity(value: object) -> bool:
-    """Whether two references to it can be told from two copies, as those to a string or a date cannot."""
+    """Whether two references to the value can be told from two copies. For a string or a date they cannot."""
     kind: Any = type(value)
     return kind.__hash__ in (None, object.__hash__) or bool(kind.__dictoffset__)
 
@@ -198,7 +198,7 @@ def has_own_class(value: object) -> bool:
 
 
 def is_sentinel(value: Any) -> bool:
-    """An object with no state, so that only its identity means anything."""
+    """Whether the value has no state, so that only its identity means anything."""
     kind: Any = type(value)
     if kind is object:
         return True

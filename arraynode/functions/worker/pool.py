@@ -47,12 +47,12 @@ class _PoolMember:
     is_async: bool = False
     is_exiting: bool = False
     chunk: range = range(0)
-    """With one call at a time: the items that it has yet to answer, in that order, all at one `attempt`."""
+    """With one call at a time, the worker's unanswered items, in order and all at one `attempt`."""
     attempt: int = 0
     calls: dict[int, int] = field(default_factory=dict)
-    """With several at a time: the attempt of each item that it has yet to answer."""
+    """With several calls at a time, the attempt of each of the worker's unanswered items."""
     sent: dict[int, object] = field(default_factory=dict)
-    """Those items themselves, kept so that their shared files stay."""
+    """The unanswered items themselves, kept so that their shared files stay."""
     started: dict[int, float] = field(default_factory=dict)
     """With a timeout, when each call that runs began, on the pool's clock."""
     heard_at: float = 0.0
@@ -60,7 +60,7 @@ class _PoolMember:
     chunk_size: int = 1
     chunk_began: float = 0.0
     state: bytes = b""
-    """The id of the shared sources that its latest answer had. The results that it holds have the same."""
+    """The id of the shared sources of the worker's latest answer, and of the results that it holds."""
 
     @property
     def in_hand(self) -> Collection[int]:
@@ -71,15 +71,16 @@ class _PoolMember:
         return [*self.chunk[:1], *self.calls]
 
     def answer(self, index: int) -> int:
-        """Returns the attempt."""
+        """Mark an item as answered, and return the number of its attempt."""
         self.chunk = self.chunk[1:]
         return self.calls.pop(index, self.attempt)
 
 
 class WorkerPool:
-    """`pack` gives the items of a range, or as many of the first as are of a handy size.
+    """Starts workers, and hands them the queued calls.
 
-    It is told their attempt too, and gives none if the first is to get no call.
+    `pack(indexes, attempt)` returns the items of a range, or only the first few if they are large. It returns
+    no item if the first is to get no call.
     """
 
     waiting = ""
@@ -122,7 +123,7 @@ class WorkerPool:
     def turn(self, seconds: float) -> list[Message]:
         """Feed the workers, and return their messages. Wait at most `seconds` for some."""
         for worker in [each for each in self._workers.values() if not each.in_hand]:
-            self._check(worker)  # If it has died since the last turn, its next item is not to blame.
+            self._check(worker)  # If the worker died while idle, its next item is not to blame.
         self._feed()
         if self._limiter and self.queue:
             seconds = min(seconds, self._limiter.seconds_to_next() or seconds)
@@ -257,7 +258,7 @@ class WorkerPool:
             )
 
     def _take_many(self, worker: _PoolMember, message: Message) -> None:
-        """The first of these results may have been read from the worker's memory already.
+        """Take in a run of held results, the first of which may have been read from memory already.
 
         Results that were read there ahead of an earlier answer are left, and are read again later.
         """
@@ -303,14 +304,14 @@ class WorkerPool:
         )
 
     def _only_call(self, worker: _PoolMember) -> list[int]:
-        """The call that a lost worker was making. If there were several, none, and they become suspects."""
+        """Return a lost worker's only call. If it had several, mark them as suspects and return none."""
         if len(worker.calls) > 1:
             self._suspects.update(worker.calls)
             return []
         return worker.under_way
 
     def _blame(self, worker: _PoolMember, kind: Kind, error: Exception, culprits: list[int]) -> None:
-        """The lost worker's other calls are made again for nothing."""
+        """Fail the culprits, and queue the lost worker's other calls again at no cost."""
         self._messages += [failure(kind, index, worker.answer(index), error) for index in culprits]
         self._take_back(worker)
 

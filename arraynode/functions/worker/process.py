@@ -19,8 +19,8 @@ from arraynode.functions.worker.held_results import SIZE, new_memory, peek
 from arraynode.functions.worker.outbox import CALL, NO_CALL, PRINT_MARK
 from copilot.formats.calls import Kind, Message, decode, first_length
 
-# It leads the worker's process group, and ends the group when the caller's end of its stdin closes. Unlike
-# a thread in the worker, it acts even if the function never lets go of the interpreter's lock.
+# The guard leads the worker's process group, and ends the group when the caller's end of its stdin closes.
+# Unlike a thread in the worker, the guard acts even if the function never lets go of the interpreter's lock.
 _GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
 # The worker needs these packages before it is told the caller's path.
 _HOMES = sorted({os.path.dirname(package.__path__[0]) for package in (copilot, cloudpickle)})
@@ -71,7 +71,7 @@ class WorkerProcess:
 
     @property
     def has_ended(self) -> bool:
-        """The pipe alone does not tell, since a process that the function forked may hold it open."""
+        """Whether the worker has exited. Its pipe does not tell, since a forked child may hold that open."""
         return self._child.poll() is not None
 
     def send(self, request: object) -> None:
@@ -79,7 +79,7 @@ class WorkerProcess:
         self._write()
 
     def receive(self) -> list[Message]:
-        """What it has printed, and then its messages."""
+        """Return what the worker has printed, and then its messages."""
         self._write()
         self._unread += self._read(Kind.RETURNED)
         messages: list[Message] = []
@@ -96,7 +96,7 @@ class WorkerProcess:
         return [line for prints in self._prints.values() for line in prints.flush()]
 
     def dismiss(self, *, interrupts: bool) -> None:
-        """The worker then exits as a script does. With `interrupts`, its call first ends as if by Ctrl-C."""
+        """Tell the worker to exit as a script does. With `interrupts`, its call first ends as by Ctrl-C."""
         self._unsent.clear()
         self._write()
         if not (interrupts or self._requests.closed):
@@ -106,7 +106,7 @@ class WorkerProcess:
             self._child.send_signal(signal.SIGHUP)
 
     def kill(self, wanted: range) -> list[Message]:
-        """End it and all that it started, and return its last messages."""
+        """End the worker and all that it started, and return its last messages."""
         with self._resources:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
@@ -162,7 +162,7 @@ class _Prints:
         self._call: tuple[int, ...] = NO_CALL
 
     def take(self, data: bytes) -> list[Message]:
-        """A mark is one short write, and a read empties the pipe, so no mark comes in parts."""
+        """Return the finished lines. No mark is split, as each is one write and a read empties the pipe."""
         if not data:
             return []
         first, *marked = data.split(PRINT_MARK)

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 
 _MAX_SHOWN_BYTES = 4 << 20
 _TRIVIAL_SECONDS = 0.00005
-"""Such a call's result may be held, and the next call is marked only if it prints through `sys`."""
+"""A call this quick may have its result held, and the next is marked only if it prints through `sys`."""
 
 
 class _Dismissed(KeyboardInterrupt):
@@ -70,7 +70,6 @@ class _CallServer:
         self._send = self._outbox.send
         self._limiter = RateLimiter(settings.per_second) if settings.per_second else None
         self._was_trivial = False
-        """Whether the last call took next to no time."""
         self._drawn: set[int] = set()
         self._submitted: tuple[Pickled, Loaded] | None = None
         self._listeners: object = None
@@ -128,7 +127,7 @@ class _CallServer:
                     self._start(call).add_done_callback(_exit_on_error)
 
     def leave(self) -> None:
-        """A call on a thread cannot be interrupted, and an exit would wait for it."""
+        """Tell the pool to wait for the exit, unless a call on a thread would hold that exit up."""
         self._submitted = None
         if not self._on_threads:
             self._send(Kind.EXITING)
@@ -158,7 +157,7 @@ class _CallServer:
                 done += 1
 
     def _call_quickly(self, first: int, items: Iterable[Any]) -> int:
-        """Go on until a call is slow, fails, meets a new source or cannot be held. Returns their number."""
+        """Make calls until one is slow, fails, meets a new source or cannot be held. Return their count."""
         function, made, held = self._unpacker.function, self._unpacker.made, self._held
         function = partial(function, *made) if made else function
         write, header, dumps, clock = held.memory.write, held.header, marshal.dumps, time.time
@@ -193,7 +192,7 @@ class _CallServer:
         return count + 1
 
     def _loaded(self, index: int, attempt: int, item: Packed) -> _Call | None:
-        """Returns None if the item cannot be loaded, which is then its answer."""
+        """Return an item's call. If the item cannot be loaded, send that failure and return None."""
         unpacker, keywords = self._unpacker, ()
         self._mark(index, attempt)
         try:
@@ -291,10 +290,10 @@ class _CallServer:
                 self._outbox.mark_prints()
 
     def _begin(self, call: _Call, key: tuple[int, int] | None) -> None:
-        """The call's time runs from here."""
+        """Prepare a call, and start its timeout."""
         self._mark(call.index, call.attempt)
         if self._settings.concurrency > 1:
-            self._note_draws(call)  # Those of the calls that run beside it.
+            self._note_draws(call)  # Note the draws of overlapping calls before the reseeding.
         if self._watcher:
             self._watcher.begin_call(call.item)
         begin_call(call.generators, key)
@@ -333,7 +332,7 @@ class _CallServer:
         shown = trace_of(error)
         self._send(Kind.FINISHED, index)
         if not isinstance(error, Exception):
-            # Raised in the caller, a SystemExit would end it without a word.
+            # Raised in the caller, a SystemExit would end the caller without a word.
             error = RuntimeError(f"the function raised {error!r}")
         body = self._unpacker.dump_error(error)
         self._end_call(seconds)
@@ -385,7 +384,7 @@ class _CallServer:
         ).submit
 
     def _show_life(self, every_seconds: float) -> None:
-        """Silence tells the pool that some call keeps the interpreter's lock from the others."""
+        """Send a heartbeat. Silence tells the pool that some call holds the interpreter's lock."""
         while True:
             time.sleep(every_seconds)
             self._send(Kind.FINISHED, NO_CALL[0])
@@ -405,7 +404,7 @@ def _dismiss(*_: object) -> None:
 
 
 def _exit_on_error(call: "Future[None]") -> None:
-    """A call that could not be answered would be waited for for ever."""
+    """Exit if a call could not be answered, since the pool would wait for the answer for ever."""
     if call.cancelled() or call.exception():
         os._exit(1)
 

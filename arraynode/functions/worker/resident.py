@@ -1,4 +1,4 @@
-"""The program of a slot's resident. `copilot/job/resident.py` is the other end, and has what the two say."""
+"""The program of a slot's resident. `copilot/job/resident.py` is the other end, and has the protocol."""
 
 import json
 import os
@@ -24,7 +24,8 @@ def serve(shape: CallShape, packed_file: str, home: str = "") -> None:
     program, folder = sys.argv
     # The interpreters that the function starts must find this same code.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (program, os.environ.get("PYTHONPATH"))))
-    # Only a pod's wrapper sets this. It can report a kill for memory only once this process has ended.
+    # Only a pod's wrapper sets this. The wrapper can report a kill for memory only once this process has
+    # ended.
     kills_file = os.environ.pop("ARRAYNODE_KILLS_FILE", None)
     answers, calls = os.open(f"{folder}/answers", os.O_RDWR), os.open(f"{folder}/calls", os.O_NONBLOCK)
     os.set_blocking(calls, True)

@@ -23,7 +23,7 @@ class Submitted(NamedTuple):
 
     function: Pickled
     arguments: Any
-    """The positional ones, and pairs for the keywords, packed as one item."""
+    """The positional arguments, and pairs for the keywords, packed as one item."""
 
 
 Packed = Any
@@ -46,7 +46,7 @@ class Watching(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     function: bytes
-    """For `Unpacker`."""
+    """The packed function, which `Unpacker` reads."""
     folder: str = ""
     """Where the shared files are, unless their names are whole paths."""
     spreads: bool = False
@@ -66,7 +66,7 @@ class Settings:
     env: tuple[tuple[str, str], ...] = ()
     """Variables that each worker starts with, beside those of its pool's process."""
     authkey: bytes = b""
-    """The caller's key for `multiprocessing`, without which a manager refuses its proxies. Only local."""
+    """The caller's `multiprocessing` key, without which a manager refuses proxies. Only local maps set it."""
     gpus: tuple[str, ...] = ()
     library_threads: int | None = None
     """How many threads BLAS and OpenMP may take in each worker."""

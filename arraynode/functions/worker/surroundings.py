@@ -32,7 +32,7 @@ def _set_csv(csv: Any, value: Any) -> None:
 
 
 def _read_decimal(decimal: Any) -> object:
-    """The flags change with any sum, which is no reason to undo what `setup` has set."""
+    """Return the decimal context without its flags, whose changes must not undo what `setup` has set."""
     context = decimal.getcontext().copy()
     context.clear_flags()
     return context
@@ -67,7 +67,7 @@ _LOCAL_SETTINGS: dict[str, _Setting] = _SETTINGS | {
 
 
 def describe_surroundings(*, is_local: bool) -> dict[str, bytes]:
-    """In the caller: the settings of each module that it has imported."""
+    """Return, in the caller, the pickled settings of each module that the caller has imported."""
     described = {"environ": pickle.dumps(os.environb.copy())} if is_local else {}
     for name, (read, _) in (_LOCAL_SETTINGS if is_local else _SETTINGS).items():
         if module := sys.modules.get(name):
@@ -77,7 +77,7 @@ def describe_surroundings(*, is_local: bool) -> dict[str, bytes]:
 
 
 class TakenSurroundings:
-    """In a worker. It takes on only what the caller has changed, so the rest stays as `setup` left it."""
+    """A worker's copy of the caller's settings. Only changes are applied, so what `setup` set stays."""
 
     def __init__(self) -> None:
         self._taken: dict[str, bytes] = {}
@@ -128,7 +128,7 @@ _hooks = _ImportHooks()
 
 
 def after_import(name: str, action: Callable[[Any], None]) -> None:
-    """Call `action` with the module, now or when it is imported. A worker starts faster without it."""
+    """Call `action` with a module, now or once it is imported. Not importing it lets workers start faster."""
     if name in sys.modules or name == "decimal":  # A context holds for the thread that sets it.
         action(importlib.import_module(name))
     else:

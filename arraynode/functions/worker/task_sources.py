@@ -17,7 +17,7 @@ MOST_SOURCES = 200
 
 
 class TaskSources:
-    """Watches from when it is made. On a pod it does nothing, since a host cannot see the pod's files."""
+    """Watches a resident's sources, except on a pod, whose files a host cannot see."""
 
     def __init__(self, shape: CallShape, program: str, folder: str, home: str, *, is_on_pod: bool) -> None:
         self._shape, self._file, self._written = shape, f"{folder}/made-from", ""
@@ -32,7 +32,7 @@ class TaskSources:
             self._watcher.on_load = self._watcher.note_code_as_file
 
     def begin_call(self, arguments: dict[str, Any], variables: Mapping[str, str]) -> None:
-        """The host stamps the inputs whose type is a file or a folder, and text inputs that name a file."""
+        """Begin to watch a call. The host stamps the inputs that name files or folders, so skip those."""
         if self._watcher:
             paths = [name for name, kind in self._shape.inputs.items() if "file" in kind or "dir" in kind]
             typed = [each for name, each in arguments.items() if name in paths]

@@ -29,7 +29,7 @@ class CallShape(NamedTuple):
 
 
 class TypedCall:
-    """Making one runs `setup`."""
+    """A function that takes a task's inputs and returns its outputs. The constructor runs `setup`."""
 
     def __init__(
         self, shape: CallShape, function: Callable[..., Any], setup: Callable[[], Any] | None

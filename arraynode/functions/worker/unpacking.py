@@ -31,7 +31,7 @@ Binding = tuple[Any, bytes, list[Any]]
 Those objects are the generators that were loaded for a call, and what the user's modules hold.
 """
 _bindings: dict[str, tuple[bytes, list[Any]]] = {}
-"""The last two parts of what the caller last had."""
+"""The digest and the objects of each `Binding` that the caller last sent."""
 _callers_names: set[str] = set()
 """The classes and sentinels that the caller has by name, as `module:name`."""
 
@@ -48,7 +48,7 @@ class Package(NamedTuple):
 
 
 class Unpacker:
-    """One to a process. It loads on one thread, and dumps on any."""
+    """Unpickles a process's function and items on one thread, and pickles results on any thread."""
 
     def __init__(self, packed: bytes, folder: str = "") -> None:
         package: Package = pickle.loads(packed)
@@ -87,7 +87,7 @@ class Unpacker:
         return Loaded(value, [CapturedGenerator(*each) for each in generators], reads_state)
 
     def load_function(self, pickled: Pickled) -> Loaded:
-        """A function comes with the caller's settings, and with a description of its logging."""
+        """Load a function, and take on the caller's settings and logging, which come with it."""
         loaded = self.load(pickled)
         functions, surroundings, self.listeners = loaded.value
         self._surroundings.take_on(surroundings)
@@ -102,16 +102,16 @@ class Unpacker:
             adopt_generators([*made, *of_modules])
 
     def generators(self, *loaded: Loaded) -> list[CapturedGenerator]:
-        """Those that a call can draw from: of the modules, of `setup`, and of what was loaded for it."""
+        """Return the generators of the modules, of `setup`, and of the pickles loaded for a call."""
         of_pickles = (each for one in (self.loaded, *loaded) for each in one.generators)
         return [*self._modules.generators.values(), *adopted, *dict.fromkeys(of_pickles)]
 
     def dump_result(self, value: object) -> bytes:
-        """For `pickle.loads` in the caller, or in a later process that runs the same code."""
+        """Pickle a result for `pickle.loads` in the caller, or in a later process with the same code."""
         return _ResultPickler.dumps(value, self._name_of_global, set())
 
     def dump_error(self, error: Exception) -> bytes:
-        """The same for an exception. It never raises."""
+        """Pickle an exception, or else a built-in exception with its description. This never raises."""
         with suppress(Exception):
             pickle.loads(pickled := self.dump_result(error))
             return pickled
@@ -121,7 +121,7 @@ class Unpacker:
         return pickle.dumps(RuntimeError(describe(error)))
 
     def _mapped(self, name: str) -> mmap.mmap:
-        """Copy-on-write, so what a call writes there reaches no other call."""
+        """Map a shared file as copy-on-write, so that what a call writes there reaches no other call."""
         with open(os.path.join(self._folder, name), "rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
@@ -157,7 +157,7 @@ class Unpacker:
 
 
 def _is_known_by_its_global(value: Any) -> bool:
-    """A sentinel has no name of its own, and a class that a factory has made is not found under its own."""
+    """Whether only a global names the value, as with a sentinel or a class that a factory made."""
     return not place_of(value) if issubclass(type(value), type) else is_sentinel(value)
 
 
@@ -194,7 +194,7 @@ class _ResultPickler(Pickler):
                 return True
             return False
 
-        # A class's own way may carry state that only it can see, but often drops attributes.
+        # A class's own `__reduce__` may carry state that only it can see, but often drops attributes.
         owner = next(each for each in type(error).__mro__ if "__reduce__" in vars(each))
         if owner.__module__ != "builtins":
             with suppress(Exception):
@@ -213,7 +213,7 @@ def script_sentinel(name: str, kind: type) -> Any:
 
 
 def fill_script_function(function: FunctionType, parts: tuple[Any, ...]) -> None:
-    """A global that the caller has not changed keeps what `setup` or an earlier call made of it."""
+    """Fill in a script's function. An unchanged global keeps what `setup` or a call made of it."""
     fill, state, submodules, bindings = parts
     fill(function, state)
     for name in submodules:
@@ -225,7 +225,7 @@ def fill_script_function(function: FunctionType, parts: tuple[Any, ...]) -> None
 
 
 def view_of(base: Any, kind: type, shape: Any, dtype: Any, start: int, strides: Any, writeable: bool) -> Any:
-    """A part of a numpy array or memmap."""
+    """Return a view of a part of a numpy array or memmap."""
     view = sys.modules["numpy"].ndarray.__new__(kind, shape, dtype, base, start, strides)
     view.__array_finalize__(base)
     view.flags.writeable &= writeable

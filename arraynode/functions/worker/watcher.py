@@ -49,7 +49,7 @@ class SourceWatcher:
         """What has changed in `shared` since the last report. None takes a source back."""
         self.has_read_index = False
         self.on_load: Callable[[str, tuple[Any, ...]], None] = lambda event, arguments: None
-        """Is told of code that is loaded, by default to no effect: a fingerprint covers the first imports."""
+        """A callback for loaded code. The default does nothing, as a fingerprint covers the first imports."""
         self._written: set[str] = set()
         self._logs: set[str] = set()
         self._temporary: set[str] = set()
@@ -61,7 +61,7 @@ class SourceWatcher:
         self._state, self._lock = b"", threading.RLock()
 
     def start(self) -> None:
-        """The packages that are loaded by now are no sources."""
+        """Begin to listen. The packages that are loaded by now do not count as sources."""
         hooks.install()
         if len(sys.modules) != self._module_count:
             self._modules, self._module_count = set(sys.modules), len(sys.modules)
@@ -72,13 +72,13 @@ class SourceWatcher:
         hooks.listeners.remove(self._hear)
 
     def begin_call(self, item: object, left_out: Iterable[str] = ()) -> None:
-        """In the call's own context. Someone else stamps the files and folders that are `left_out`."""
+        """Begin to watch a call, in the call's own context. The `left_out` paths are stamped elsewhere."""
         folders = tuple(f"{full_path(each)}/" for each in left_out)
         self._call.set(call := NamedFiles(self._observer, item if self._sees_files else None, folders))
         self._calls.append(call)
 
     def end_call(self) -> dict[str, Stamp]:
-        """Returns the sources that only the call's item names."""
+        """End a call, and return the sources that only its item names."""
         with self._lock:
             if call := self._call.get():
                 self._call.set(None)
@@ -86,7 +86,8 @@ class SourceWatcher:
             self._note_new_modules()
             for path in [path for path, reader in self._fresh.copy().items() if reader in (call, None)]:
                 del self._fresh[path]
-                if not os.path.lexists(path):  # It was the call's temporary file, which a program wrote.
+                # A program that the call started wrote this as a temporary file.
+                if not os.path.lexists(path):
                     self._take_back(path)
         return call.stamps(self._logs) if call else {}
 
@@ -133,7 +134,7 @@ class SourceWatcher:
                     self._note_file(given, arguments[2])
 
     def _current_call(self) -> NamedFiles | None:
-        """A thread that a call has started lacks that call's context."""
+        """Return this context's call, or else the only call, since a call's own threads lack its context."""
         calls = self._calls.copy()
         return self._call.get() or (calls[0] if len(calls) == 1 else None)
 
