@@ -1,8 +1,8 @@
 """Writes a map's items under its prefix, once, as the table that subtasks read.
 
 Pods and agents cannot read this machine's files. For them `inputs/` holds copies, which the table names, and
-a second table with the paths as they were given. That one tells whether items are the same, and goes into
-the results.
+a second table with the paths as they were given. The second table tells whether items are the same, and goes
+into the results.
 """
 
 import hashlib
@@ -37,14 +37,14 @@ class OtherRun(ValueError, Error):
 
 
 def task_and_prefix(spec: ArraySpec) -> tuple[Task, str]:
-    """For work that only a map with a task has."""
+    """Return a map's task and prefix. Raises ValueError if the map has no task."""
     if spec.task is None or spec.output_prefix is None:
         raise ValueError("the map has no task")
     return spec.task, spec.output_prefix
 
 
 def listed_items(lists: Mapping[str, Any], task: Task, cwd: str | None = "") -> Items:
-    """A spec's items. Their local files must exist, seen from `cwd`, unless that is None."""
+    """Return a spec's lists as items. Unless `cwd` is None, their local files must exist there."""
     types = {name: text for name, text in task.inputs.items() if name in lists}
     if not (lists and _has_files(task)) or (cwd is not None and os.path.abspath(cwd) == os.getcwd()):
         return from_lists(lists, types)
@@ -76,7 +76,7 @@ def rows_of_constants(spec: ArraySpec) -> Items | None:
 
 
 def digest_of_spec(spec: ArraySpec, cwd: str | None = "") -> str:
-    """The digest of its table, or "" if it brings no items. Raises ValueError if they do not fit the task."""
+    """Return the digest of a spec's table, or "" with no items. Raises ValueError if the items do not fit."""
     task, _ = task_and_prefix(spec)
     if spec.items is not None and spec.has_late_rows:
         return growing_digest(task.signature.inputs, task.constants, _upstream_digest(spec, cwd))
@@ -85,7 +85,7 @@ def digest_of_spec(spec: ArraySpec, cwd: str | None = "") -> str:
 
 
 def _upstream_digest(spec: ArraySpec, cwd: str | None = None) -> str:
-    """Of the outputs that a chained map takes, and of the lists beside them."""
+    """Return a digest of the outputs that a chained map takes, and of the lists beside them."""
     if not spec.upstreams:
         return ""
     task, _ = task_and_prefix(spec)
@@ -98,7 +98,7 @@ def _upstream_digest(spec: ArraySpec, cwd: str | None = None) -> str:
 
 
 def digest_of_items(items: Items, task: Task) -> str:
-    """The digest that their table has. Raises ValueError if they do not fit the task."""
+    """Return the digest of the items' table. Raises ValueError if the items do not fit the task."""
     _check_fit(items.inputs, task)
     return table_digest(task.signature.inputs, task.constants, items.rows())
 
@@ -158,14 +158,14 @@ class RowWriter:
         self._cwd, self._table, self._given = cwd, ItemTable(self.prefix), given_table(self.prefix, task)
 
     def count(self) -> int:
-        """A stream's rows. Raises ValueError if some are lost, since other rows could take their place."""
+        """Count the rows. Raises ValueError if some are lost, since other rows could take their place."""
         table = ItemTable(self.prefix)
         for last_of_block in range(BLOCK - 1, table.size, BLOCK):
             table.row(last_of_block)
         return table.size
 
     def add(self, rows: Mapping[int, Mapping[str, Any]]) -> Iterator[int]:
-        """Yields how many more are stored. If one raises ValueError, all before it are."""
+        """Store rows, yielding each count. If a row raises ValueError, the earlier rows are stored."""
         try:
             if self._given.prefix == self.prefix:
                 self._table.add(rows)
@@ -217,7 +217,10 @@ def outdated_copies(spec: ArraySpec, indexes: Sequence[int], cwd: str = "") -> I
 
 
 def copy_mended_files(spec: ArraySpec, due: Sequence[int], cwd: str = "") -> None:
-    """For a listed map with no job. The new table is made aside first, so that this can be repeated."""
+    """Copy the due items' changed files again, and rewrite the table of a listed map that has no job.
+
+    The new table is made aside first, so that an interrupted call can be repeated.
+    """
     task, prefix = task_and_prefix(spec)
     if spec.has_late_rows or not _may_have_copies(prefix, task):
         return
@@ -255,7 +258,7 @@ def remove_tables(prefix: str, task: Task) -> None:
 
 
 def remove_unused_copies(spec: ArraySpec) -> None:
-    """For a listed map whose new table is staged."""
+    """Remove the copies of files that a listed map's newly staged table does not name."""
     task, prefix = task_and_prefix(spec)
     if spec.has_late_rows or not _may_have_copies(prefix, task):
         return
@@ -275,7 +278,7 @@ def _with_copies_or_old(
     paths: Mapping[str, Any],
     old: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """A file that is not on this machine has only its old copy."""
+    """Return a row with its copies' URLs. A file that is not on this machine keeps its old copy."""
     urls = dict(old)
     for name, value in paths.items():
         with suppress(FileNotFoundError):

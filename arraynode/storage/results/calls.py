@@ -25,7 +25,7 @@ from copilot.formats.documents import parse_document
 from copilot.formats.records import Commit, ErrorRecord, Record, Span
 
 VERSION = 2
-"""Version 1 has no sources."""
+"""The journal's format. Version 1 has no sources."""
 _STREAMS: dict[Stream, int] = {"stdout": Kind.STDOUT, "stderr": Kind.STDERR}
 
 
@@ -48,7 +48,7 @@ class Returned(dict[str, Any]):
 
 
 class CallJournal(Archive):
-    """Knows where each message is, and reads one when asked. All that follows damage is missing."""
+    """Knows where each message is, and reads it when asked. Messages after any damage count as missing."""
 
     def __init__(self, path: str) -> None:
         self.prefix, self.is_local = path, True
@@ -57,7 +57,7 @@ class CallJournal(Archive):
         self.drawn: set[int] = set()
         """The numbers of the captured generators that its calls drew from."""
         self.size = self.end = 0
-        """How many items it holds, and where its last sound block ends."""
+        """How many items the journal holds, and where its last sound block ends."""
         self.has_borrowed = self.has_discarded = False
         self.version = VERSION
         self._results, self._made_from, self._states = array("Q"), array("Q"), array("Q")
@@ -105,7 +105,7 @@ class CallJournal(Archive):
         return single(message, index, values[index - message.index])
 
     def all_results(self) -> Iterator[Message]:
-        """As they were stored, some of them many to a message."""
+        """Yield the messages of all results as they were stored. A message may hold many results."""
         return map(self._message, filter(None, dict.fromkeys(self._results)))
 
     def used_by(self, answer: Message) -> Message | None:
@@ -141,7 +141,7 @@ class CallJournal(Archive):
         return map(self.row, range(start, stop))
 
     def results(self, subtasks: Iterable[Subtask]) -> Iterator[Result]:
-        """Of a status that was read before this call."""
+        """Yield the results of subtasks, which must come from a status that was read before this call."""
         self.catch_up()
         for subtask in subtasks:
             index, outputs, error = subtask.index, None, None
@@ -169,7 +169,7 @@ class CallJournal(Archive):
         return ErrorRecord("user", cause, _last_words(cause, trace), span=span)
 
     def log(self, index: int, attempt: int, stream: Stream, *, start: int = 0) -> Iterator[bytes]:
-        """A failed call's traceback ends its stderr."""
+        """Yield what a call printed. The stderr of a failed call ends with its traceback."""
         self.catch_up()
         places = self._prints.get((index, attempt, _STREAMS[stream]), ())
         data = b"".join(self._message(place).body for place in places)

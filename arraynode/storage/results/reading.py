@@ -44,11 +44,11 @@ class Usage:
     cpu_seconds: float | None = None
     """User and system time, on all cores together."""
     peak_memory_bytes: int | None = None
-    """The most resident memory that it was seen to hold at once."""
+    """The most resident memory that the task was seen to hold at once."""
 
     @staticmethod
     def of(span: Span | None) -> "Usage":
-        """A span of no length was too short for its clock."""
+        """Return the usage in a span. A span of no length was too short for its clock, so has no time."""
         return Usage(span.seconds or None, span.cpu_seconds, span.peak_memory_bytes) if span else _UNKNOWN
 
 
@@ -73,7 +73,9 @@ class Result:
     cached: bool = field(default=False, kw_only=True, eq=False, repr=False)
     """Whether the item's outputs came from the cache."""
     usage: Usage = field(default=_UNKNOWN, kw_only=True, eq=False, repr=False)
-    """Of the attempt that made the result, even in an earlier run, or that failed last. Unknown for a hit."""
+    """The usage of the attempt that made the result, even in an earlier run, or that failed last. The usage
+    of a hit in the cache is unknown.
+    """
 
     def to_dict(self) -> dict[str, Any]:
         """Return the line of results.jsonl. It has `generation` only above 0, and `cached` only for a hit."""
@@ -239,7 +241,8 @@ class _Reader:
         data = bytearray()
         for chunk in self.archive.stdout(index, attempt, commit):
             data += chunk
-            if len(data) > MAX_STDOUT_BYTES and not committed.size:  # A record from before checksums.
+            # A record from before checksums has no size.
+            if len(data) > MAX_STDOUT_BYTES and not committed.size:
                 return Printed(stdout=None, omitted=_OMITTED)
         return Printed(stdout=data.decode(errors="surrogateescape"))
 
