@@ -69,7 +69,7 @@ class RunFlags:
 
     command: Sequence[str]
     is_document: bool
-    """If so, `command` is the document's path."""
+    """Whether `command` is the path of a document."""
     executor: str | None
     dry_run: bool
     detach: bool
@@ -112,7 +112,7 @@ def plan_run(flags: RunFlags, folder: Path) -> tuple[ArraySpec, RunSettings, Ite
             upstream = outputs_of(open_when_set_up(ref, say), wanted_by(flags.command, doc.constants))
             items = upstream_items(doc, {name: outputs.type for name, outputs in upstream.items()})
         else:
-            # A dry run shows each item, so there a title above a confirmed header needs no word.
+            # A dry run shows each item, so it need not mention a title above the header.
             items = items_of(
                 doc,
                 document.folder,
@@ -215,7 +215,7 @@ def _document_in_file(flags: RunFlags) -> Iterator[Document]:
 
 @contextmanager
 def _document_in_flags(flags: RunFlags) -> Iterator[Document]:
-    """Whatever is refused inside the block is refused in the name of a flag, and not of a field."""
+    """Make a document of the flags. A ValueError raised inside the block names flags in place of fields."""
     source = {name: flags.task[name] for name in fields_dict(ItemSource) if name in flags.task}
     if "items_from" in flags.task:
         _refuse_any(source, "cannot go with --items-from: a map has one source of items")

@@ -20,7 +20,7 @@ from arraynode.report.summary import status_document, summarize
 
 def print_status(ref: Ref, *, as_json: bool) -> None:
     place = ref.open_to_read()
-    # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
+    # Ask before reading the status, so that a runner that finishes in between is not shown as stopped.
     has_runner = place.has_runner()
     with open_stdout() as out:
         if as_json:
