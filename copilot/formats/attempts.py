@@ -17,7 +17,7 @@ class Attempt(NamedTuple):
 
 
 class Attempts:
-    """An immutable set, in the order in which to run it: later tries first, and then by index."""
+    """An immutable set of attempts, in running order: later tries first, and then by index."""
 
     __slots__ = ("_edges",)
 
@@ -27,7 +27,7 @@ class Attempts:
 
     @classmethod
     def of_runs(cls, runs: Iterable[Sequence[int]]) -> Self:
-        """Each run is a first index, the index after its last, and the number of its attempts."""
+        """Build a set from runs. A run is a first index, the index after its last, and an attempt number."""
         edges: list[int] = []
         for start, stop in sorted((_place(a, number), _place(b, number)) for a, b, number in runs if a < b):
             if edges and start <= edges[-1]:
@@ -45,14 +45,14 @@ class Attempts:
         return cls.of_runs(run for each in sets for run in each.runs())
 
     def runs(self) -> list[tuple[int, int, int]]:
-        """Return what `of_runs` takes."""
+        """Return the set as runs, in the form that `of_runs` takes."""
         return [
             (start % _INDEXES, stop % _INDEXES, _LAST_NUMBER - start // _INDEXES)
             for start, stop in _pairs(self._edges)
         ]
 
     def ranges(self) -> Iterator[range]:
-        """Yield the indexes."""
+        """Yield the attempts' indexes as ranges."""
         return (range(start, stop) for start, stop, _ in self.runs())
 
     def first(self, count: int) -> Self:

@@ -24,15 +24,15 @@ _BLOCK = struct.Struct("<IQ")
 class Kind(enum.IntEnum):
     # The values are stored.
     RETURNED = 0
-    """Shown as JSON."""
+    """A call's result, which is shown as JSON."""
     BORROWED = 1
-    """The same, for a result that other code made, and that `reuse="always"` kept."""
+    """As RETURNED, for a result that other code made, and that `reuse="always"` kept."""
     RAISED = 2
-    """Shown as a line with its cause, then the traceback."""
+    """A call's exception, which is shown as a line with its cause, then the traceback."""
     UNSENDABLE = 3
-    """The same, for an item or a result that cannot be pickled or unpickled."""
+    """As RAISED, for an item or a result that cannot be pickled or unpickled."""
     DIED = 4
-    """The same, for a call that ended its worker."""
+    """As RAISED, for a call that ended its worker."""
     STDOUT = 5
     STDERR = 6
     IMPORTED = 7
@@ -47,7 +47,7 @@ class Kind(enum.IntEnum):
     """As RAISED, for a function that cannot be loaded or set up."""
     LOGGED = 12
     WARNED = 13
-    # The next six go no further than the worker's pool.
+    # The next six kinds go no further than the worker's pool.
     READY = 14
     STARTED = 15
     FINISHED = 16
@@ -101,13 +101,13 @@ class Message(NamedTuple):
 
 
 def many(first: int, values: list[Any], started_at: float = 0, seconds: float = 0) -> Message:
-    """For values that JSON gives back exactly. As escapes, two surrogates would come back as one letter."""
+    """Join results that JSON gives back exactly. Surrogates stay unescaped, or a pair would be merged."""
     body = json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
     return Message(Kind.RETURNED_MANY, first, len(values), started_at, seconds, body)
 
 
 def single(message: Message, index: int, value: Any) -> Message:
-    """One of the results that `many` has joined."""
+    """Return the message for one of the results that `many` has joined."""
     return Message(Kind.RETURNED, index, 0, message.started_at, 0, pickle.dumps(value), show(value))
 
 
@@ -133,7 +133,7 @@ def decode(data: bytes) -> tuple[list[Message], int]:
 
 
 def first_length(data: bytes | bytearray) -> int:
-    """How long the first message is, or at least is if its header is not whole."""
+    """Return the first message's length, or the header's length if the header is not whole yet."""
     return HEADER.size + (sum(HEADER.unpack_from(data)[-2:]) if len(data) >= HEADER.size else 0)
 
 
@@ -144,7 +144,7 @@ def append_block(file: BinaryIO, messages: Iterable[Message]) -> None:
 
 
 def read_blocks(file: BinaryIO, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Each block's messages, after their place in the file. One that is cut or altered ends the file."""
+    """Yield the offset and the messages of each block, up to the first block that is cut or altered."""
     size = file.seek(0, os.SEEK_END)
     while (first := start + _BLOCK.size) <= size:
         file.seek(start)

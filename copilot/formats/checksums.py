@@ -9,7 +9,7 @@ from copilot.storage import chunks_of
 
 
 class Checksum(NamedTuple):
-    """The default is that of no bytes."""
+    """A file's size and CRC-32. The defaults describe an empty file."""
 
     size: int = 0
     crc32: int | None = 0

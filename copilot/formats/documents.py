@@ -10,19 +10,19 @@ _CHECKSUM_KEY = ',"checksum":'
 
 
 def with_checksum(text: str) -> str:
-    """A JSON object with one more key, which holds the CRC-32 of all before it."""
+    """Return a JSON object with one more key, which holds the CRC-32 of all the text before that key."""
     body = text.removesuffix("}")
     return f"{body}{_CHECKSUM_KEY}{crc32(body.encode())}}}"
 
 
 def is_altered(data: bytes, document: dict[str, Any]) -> bool:
-    """A document from before checksums passes."""
+    """Whether a document fails its checksum. A document from before checksums never does."""
     body = data.rpartition(_CHECKSUM_KEY.encode())[0]
     return "checksum" in document and document["checksum"] != crc32(body)
 
 
 def refuse_newer(what: object, found: int, newest: int) -> None:
-    """For any stored format."""
+    """Raise ValueError if a stored format's version is newer than this release can read."""
     if found > newest:
         raise ValueError(
             f"{what} has version {found}, and this release reads up to {newest}: upgrade arraynode"
@@ -30,7 +30,7 @@ def refuse_newer(what: object, found: int, newest: int) -> None:
 
 
 def parse_document(data: bytes, what: str, version: int, oldest: int | None = None) -> dict[str, Any]:
-    """Raises ValueError, naming `what`, unless the data is a document of a version that is read."""
+    """Return a JSON document. Raises ValueError, naming `what`, if it is damaged or too new."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):

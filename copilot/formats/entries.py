@@ -17,7 +17,7 @@ COMMITTED = "committed"
 
 _CHECKSUM = struct.Struct("<I")
 _HEADER = struct.Struct("<BII5i")
-"""The version, the index, the attempt's number, and the length of each part, or -1 for one that is None."""
+"""The version, the index, the attempt's number, and the length of each part, or -1 for a None."""
 
 
 class Entry(NamedTuple):
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     """`COMMITTED`, or the verdict of an error's record. It is empty if the attempt left only logs."""
     cause: str = ""
     record: bytes | None = None
-    """The encoded record. None if that is a file, as it is for a task that declares outputs."""
+    """The encoded record, or None if the record is a file, as for a task that declares outputs."""
     stdout: bytes | None = None
     stderr: bytes | None = None
 
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(data: bytes, what: str) -> Iterator[Entry]:
-    """Raises ValueError at the first entry that is cut short or altered, after those before it."""
+    """Yield the entries, and raise ValueError at the first entry that is cut short or altered."""
     at = 0
     while at < len(data):
         body_at = at + _CHECKSUM.size

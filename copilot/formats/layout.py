@@ -28,7 +28,7 @@ def task_url(prefix: str) -> str:
 
 
 def function_folder(prefix: str, name: str) -> str:
-    """A function's files are in a folder that its digest names. Nothing beside it changes while jobs run."""
+    """Return the folder of a function's files, which its digest names, so it never changes under a job."""
     return f"{join(prefix, '.function')}/{name}"
 
 
@@ -85,7 +85,7 @@ def checkpoint_url(prefix: str, index: int) -> str:
 
 
 def checkpoint_folders(prefix: str) -> str:
-    """On a disk, checkpoints are not packed: this holds a folder for each."""
+    """Return the folder that holds each item's unpacked checkpoint, for a prefix on a disk."""
     return join(prefix, ".checkpoints")
 
 

@@ -64,15 +64,15 @@ class WorkerReport:
     uid: str
     slots: int
     confirms: int = 0
-    """The number of the latest orders that it has followed."""
+    """The number of the latest orders that the worker has followed."""
     running: Attempts = NO_ATTEMPTS
     queued: Attempts = NO_ATTEMPTS
     is_binding: bool = True
     """No other attempt starts before the next report, so only those `running` can have killed the worker."""
     seconds_each: float | None = None
-    """About how long an attempt takes a slot. None until one has started."""
+    """About how long an attempt takes a slot. None until an attempt has started."""
     state: Literal["open", "leaving", "left", "stopped"] = "open"
-    """A worker that is not open takes no more. One that was stopped lists what it cut short as running."""
+    """Only an open worker takes attempts. A stopped worker lists those that it cut short as running."""
     entries: tuple[Entry, ...] = ()
 
     def encode(self) -> bytes:

@@ -16,7 +16,7 @@ class UnwritableOutput(Exception):
 
 
 def write_outputs(folder: str, values: Mapping[str, Any], types: Mapping[str, ValueType]) -> None:
-    """Files are copied. An output that `values` lacks is left for the folder's reader to miss."""
+    """Write the outputs, copying any files. The folder's reader reports an output that `values` lacks."""
     for name in filter(values.__contains__, types):
         try:
             _write(os.path.join(folder, name), checked(values[name], types[name]), types[name])
@@ -29,7 +29,7 @@ def write_outputs(folder: str, values: Mapping[str, Any], types: Mapping[str, Va
 
 
 def open_to_all(folder: str) -> None:
-    """In a pod the task and the copilot are different users, and each must change what the other wrote."""
+    """Let anyone change a folder's contents, since in a pod the task and the copilot are different users."""
     for path in (Path(folder), *Path(folder).rglob("*")):
         with suppress(OSError):
             if not path.is_symlink():

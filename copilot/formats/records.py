@@ -18,7 +18,7 @@ from copilot.sources.observer import MadeFrom
 
 VERSION = 1
 MOVED_VERSION = 2
-"""Of a commit that has a `home`, which an earlier reader would overlook."""
+"""The version of a commit that has a `home`, which an earlier reader would overlook."""
 
 Verdict = Literal["user", "system", "permanent", "fatal", "stopped"]
 """Who pays for an attempt that did not commit. These are the values of the engine's own `Verdict`."""
@@ -54,7 +54,7 @@ class Origin(NamedTuple):
 @frozen
 class Commit:
     outputs: dict[str, Any]
-    """Files are relative to the attempt's prefix, so a folder that was moved still reads."""
+    """The outputs, with paths relative to the attempt's prefix, so that a moved folder can still be read."""
     span: Span | None = field(default=None, eq=False, kw_only=True)
     stdout: str | None = field(default=None, eq=False, kw_only=True)
     """All that the task printed, if no file holds that. A batch saves requests this way."""
@@ -66,7 +66,7 @@ class Commit:
     """For a result that was kept from another index: the index and attempt that have its files and logs."""
 
     def folder(self, prefix: str, index: int, attempt: int) -> str:
-        """Where the files are of the commit that was found at this index and attempt."""
+        """Return the folder with this commit's files, given where the commit itself was found."""
         return layout.attempt_prefix(prefix, *(self.home or (index, attempt)))
 
     def with_stdout(self, checksum: Checksum) -> Self:
@@ -115,7 +115,7 @@ def encode(record: Record, origin: Origin | None = None) -> bytes:
 
 
 def decode(data: bytes, what: str = "the record", origin: Origin | None = None) -> Record:
-    """Raises ValueError if the record is damaged, or says that it comes from elsewhere than `origin`."""
+    """Read a record. Raises ValueError if it is damaged, or says that it comes from another `origin`."""
     document = parse_document(data, what, MOVED_VERSION, VERSION)
     if is_altered(data, document):
         raise ValueError(f"{what} is damaged: its checksum differs")
@@ -145,7 +145,7 @@ def _commit_of(document: Mapping[str, Any], outputs: dict[str, Any], stdout: str
 
 
 def _span_of(document: Mapping[str, Any]) -> Span | None:
-    """Times and usage are optional, and no result is lost for the sake of bad ones."""
+    """Return a record's times and usage. Bad figures are dropped, so that they cost no result."""
     figures = [
         figure if isinstance(figure := document.get(name), int | float) and 0 <= figure < limit else None
         for name, limit in _SPAN_LIMITS

@@ -38,7 +38,7 @@ class _RowPlace(NamedTuple):
 class Segments:
     folder: str
     seal: int
-    """Goes into every checksum, so that another table's files fail them."""
+    """A number that goes into every checksum, so that another table's files fail the check."""
     damaged: Callable[[str], ValueError]
 
     def size(self) -> int:
@@ -61,7 +61,7 @@ class Segments:
             yield from ((index, line) for index, line in enumerate(lines, first) if index in wanted)
 
     def add(self, lines: Mapping[int, bytes]) -> None:
-        """Store the lines, by ascending index. One that is stored already must be the same."""
+        """Store the lines, by ascending index. A line that is stored already must be the same."""
         for block, group in groupby(lines, lambda index: index // BLOCK):
             base, indexes = block * BLOCK, list(group)
             entries = bytearray(self._entries(base, base + BLOCK))
@@ -86,7 +86,7 @@ class Segments:
             storage.write_bytes(self._index(block), bytes(entries))
 
     def _runs(self, start: int, stop: int, wanted: Container[int]) -> Iterator[list[bytes | None]]:
-        """For part of one block. A row that is not wanted counts as absent."""
+        """Yield runs of lines from one block. A row that is not wanted counts as absent."""
         places = [
             at if index in wanted else None for index, at in enumerate(self._places(start, stop), start)
         ]
@@ -109,7 +109,7 @@ class Segments:
         return data
 
     def _places(self, start: int, stop: int) -> list[_RowPlace | None]:
-        """For part of one block. The list is short if the index is."""
+        """Return where rows of one block are, with None for a hole. The list ends where the index does."""
         places: list[_RowPlace | None] = []
         for index, place in enumerate(
             map(_RowPlace._make, _ENTRY.iter_unpack(self._entries(start, stop))), start
@@ -142,7 +142,7 @@ class Segments:
         return crc32(line, index) ^ self.seal
 
     def _hole(self, index: int) -> _RowPlace:
-        """Not all zeros, which damage could be."""
+        """Return the entry of an absent row. The entry is not all zeros, since damage could be."""
         return _RowPlace(b"no row\0\0", 0, 0, self._checksum(index, b""))
 
     def _index(self, block: int) -> str:

@@ -15,7 +15,7 @@ _PLACEHOLDER = re.compile(PLACEHOLDER)
 
 
 def is_by_item(size: object) -> TypeGuard[str]:
-    """Whether the size is meant as a placeholder. `input_of` says whether it is a right one."""
+    """Whether the size is meant as a placeholder. `input_of` checks that the placeholder is well formed."""
     return isinstance(size, str) and "{{" in size
 
 
@@ -30,7 +30,7 @@ def filled(placeholder: str, row: Mapping[str, Any]) -> str:
 
 
 def seconds_in(text: str) -> float:
-    """Return the seconds of a time limit. Those of `off` are infinite."""
+    """Return the seconds of a time limit, or infinity for `off`."""
     if text.strip().lower() == "off":
         return math.inf
     with suppress(ValueError):
@@ -40,7 +40,7 @@ def seconds_in(text: str) -> float:
 
 
 def stored_limit(limit: float | str | None) -> float | str | None:
-    """Return a spec's timeout as JSON can hold it, which a fraction is not."""
+    """Return a spec's timeout in a form that JSON can hold: a fraction becomes a float."""
     return float(limit) if limit and not isinstance(limit, str) else limit
 
 

@@ -37,7 +37,7 @@ _SIZE_WIDTH = 12
 
 
 class ItemTable:
-    """Raises FileNotFoundError if there is no table under the prefix, and ValueError if it is damaged."""
+    """A stored table of items. Opening raises FileNotFoundError if absent, and ValueError if damaged."""
 
     def __init__(self, prefix: str) -> None:
         header_url, self._rows_url, self._index_url = layout.table_urls(prefix)
@@ -47,7 +47,7 @@ class ItemTable:
             raise self._damaged("its header fails its checksum")
         self.grows = header["version"] == GROWING_VERSION
         self.is_chained = bool(header.get("upstream"))
-        """Then an item has no row until its upstream item has succeeded."""
+        """In a chained table, an item has no row until its upstream item has succeeded."""
         if not self.grows:
             self.size = int(header["size"])
         self.inputs = Signature.parse(header["inputs"], {}).inputs
@@ -67,7 +67,7 @@ class ItemTable:
         return self.run_of_rows(index, index)[0]
 
     def run_of_rows(self, first: int, last: int) -> list[dict[str, Any]]:
-        """The rows from `first` to `last` in two reads. If they are large or end sooner, fewer."""
+        """Return the rows from `first` to `last` in two reads, or fewer rows if they are large or run out."""
         if self.grows:
             run = next(self._segments.runs(first, min(last + 1, first + BLOCK))) if first >= 0 else [None]
             if run[0] is None:
@@ -94,7 +94,7 @@ class ItemTable:
         ]
 
     def rows_between(self, start: int, stop: int) -> Iterator[dict[str, Any] | None]:
-        """None for a row that a table that grows does not have."""
+        """Yield the rows from `start` up to `stop`, with None for a row that a growing table lacks."""
         if self.grows:
             for run in self._segments.runs(start, stop):
                 yield from (None if line is None else self._values(line) for line in run)
@@ -115,7 +115,7 @@ class ItemTable:
             yield from ((index, row) for index, row in rows if index in wanted)
 
     def add(self, rows: Mapping[int, Mapping[str, Any]]) -> None:
-        """For a table that grows: store checked rows, by ascending index. A stored one must not differ."""
+        """Store checked rows in a growing table, by ascending index. A row that is stored must not differ."""
         self._segments.add({index: _line(self._columns, index, row) for index, row in rows.items()})
 
     def rows(self) -> Iterator[dict[str, Any]]:

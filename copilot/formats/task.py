@@ -1,4 +1,4 @@
-"""What each attempt of a map runs. With it under the prefix, an index and a number name a whole attempt."""
+"""What each attempt of a map runs. With this file stored, an index and a number name a whole attempt."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -14,7 +14,7 @@ VERSION = 3
 
 @frozen
 class TaskFile:
-    """The types of the inputs and the constants are in the item table."""
+    """A map's task as it is stored. The types of the inputs and the constants are in the item table."""
 
     uid: str
     command: Sequence[str]

@@ -28,7 +28,7 @@ class ValueType:
 
     @property
     def element(self) -> "ValueType":
-        """`inner`, for a caller that knows there is one."""
+        """The `inner` type, for a caller that knows that this type has one."""
         if self.inner is None:
             raise TypeError(f"{self} has no elements")
         return self.inner
@@ -40,7 +40,7 @@ class ValueType:
 
     @property
     def noun(self) -> str:
-        """`an int`, `a file`: for messages."""
+        """The type with its article, such as `an int`, for messages."""
         return f"{'an' if self.kind in ('int', 'optional') else 'a'} {self}"
 
     def __str__(self) -> str:

@@ -90,7 +90,7 @@ def checked(value: Any, type: ValueType) -> Any:
 
 
 def checked_key(key: object) -> str:
-    """A map's key becomes a file's name, so it must be one."""
+    """Return a map's key, or raise ValueError if the key cannot serve as a file's name."""
     if not isinstance(key, str) or key in ("", ".", "..") or "/" in key or "\0" in key:
         raise ValueError(f"{reprlib.repr(key)} cannot be a map's key, which must be usable as a file name")
     if len(key.encode(errors="replace")) > MAX_KEY_BYTES:
@@ -151,7 +151,7 @@ def _plain_json(value: Any, depth_left: int) -> Any:
     raise ValueError(f"{reprlib.repr(value)} cannot be written as JSON")
 
 
-# Each of these gives the plain form of a value, or None if the value is not of its kind.
+# Each function below gives the plain form of a value, or None if the value is not of its kind.
 
 
 def _int(value: Any) -> int | None:
