@@ -15,7 +15,7 @@ from copilot.job.steps import Steps, earlier_record
 from copilot.job.workplace import Workplace
 
 STOPPED = ErrorRecord("stopped", "stopped", "")
-"""Never stored: an attempt that was cut short may run again."""
+"""The record of an attempt that was cut short. It is never stored, so that the attempt may run again."""
 
 
 class AttemptRun:
@@ -68,7 +68,7 @@ class AttemptRun:
         return record
 
     def _prepare(self, may_have_begun: bool, read_up_to: int) -> Callable[[], int]:
-        """Return what runs the task, as `Execution.run` does."""
+        """Make the folders and inputs ready, and return a function that runs the task to its exit code."""
         execution = self._execution
         if may_have_begun:
             with blame(failures.of_upload):
@@ -107,7 +107,7 @@ class AttemptRun:
         return record
 
     def _save(self, record: Record) -> Record:
-        """Return how the attempt ended after all: one whose commit was refused has failed."""
+        """Store the record, and return how the attempt ended. A commit that is refused is a failure."""
         is_stopped, execution = record is STOPPED, self._execution
         if isinstance(record, Commit):
             # The result of a task that declares no output is its stdout.

@@ -19,7 +19,7 @@ Figures = tuple[float | None, int | None]
 
 
 class CallMeter:
-    """A call's peak includes all that the process held when the call began, such as what `setup` made."""
+    """Measures calls. A call's peak includes what the process already held, such as what `setup` made."""
 
     def __init__(self) -> None:
         # These stay open, so that the watcher of a function's sources never sees them being opened.
@@ -38,7 +38,7 @@ class CallMeter:
         self._children = resource.getrusage(resource.RUSAGE_CHILDREN)
 
     def end(self, seconds: float) -> Figures | None:
-        """Return the figures of a call that took so long. Very quick calls may have come since `begin`."""
+        """Return the figures of a call that took `seconds`. Very quick calls may have run since `begin`."""
         if seconds < SHORTEST_CALL_SECONDS:
             return None
         before, now = self._children, resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -28,7 +28,7 @@ class PackedCheckpoint:
     def __init__(self, prefix: str, uid: str | None, index: int, attempt: int, workspace: str) -> None:
         self.folder = f"{workspace}/checkpoint"
         self.fetched = Path(workspace, "fetched.tar")
-        """Whoever unpacks it removes it, once all of it is unpacked."""
+        """The downloaded archive. Whoever unpacks it removes it, but only after unpacking all of it."""
         self.is_stored = False
         self._url, self._packed = layout.checkpoint_url(prefix, index), f"{workspace}/packed.tar"
         self._uid, self._index, self._attempt = uid, index, attempt
@@ -60,7 +60,8 @@ class PackedCheckpoint:
         if self.is_stored:
             try:
                 with tarfile.open(self.fetched, "r:") as archive:
-                    archive.extraction_filter = getattr(tarfile, "tar_filter", None)  # From Python 3.11.4.
+                    # Python has such filters from 3.11.4.
+                    archive.extraction_filter = getattr(tarfile, "tar_filter", None)
                     archive.extractall(self.folder)
             except (tarfile.TarError, KeyError) as error:
                 raise self._unreadable(f"cannot be unpacked: {error}") from error
@@ -91,9 +92,9 @@ class PackedCheckpoint:
 
 
 class CheckpointFolders:
-    """A folder for each item, which its attempts work in, in place, so that no death can lose it.
+    """A folder for each item, in which the item's attempts work directly, so that no death can lose it.
 
-    An empty file in `root` names the map that owns it. Any other map gets a root of its own beside it.
+    An empty file in `root` names the map that owns the root. Any other map gets its own root beside that.
     """
 
     def __init__(self, root: str, owner: str) -> None:

@@ -34,13 +34,13 @@ class JobControl:
         self.row: Mapping[str, Any] = {}
         """The inputs of the attempt that runs."""
         self.wake_reader, writer = os.pipe()
-        """Can be read after `wake`. Whoever polls this descriptor then calls `clear_wake`."""
+        """A descriptor that `wake` makes readable. Whoever polls it then calls `clear_wake`."""
         os.set_blocking(writer, False)
         # A file object, unlike a bare descriptor, refuses a thread that writes to it after `close`.
         self._wake_writer = open(writer, "wb", buffering=0)  # noqa: SIM115 - see close
 
     def stop(self, *, abandon: bool = False) -> None:
-        """A signal handler may call this. With `abandon`, not even a record is worth waiting for storage."""
+        """Stop the job, even from a signal handler. With `abandon`, not even a record waits for storage."""
         self.is_stopped, self.is_abandoned = True, self.is_abandoned or abandon
         self.wake()
 
@@ -80,17 +80,17 @@ class JobControl:
         """Return when the next task may start, or the job is stopped. May raise GaveWay."""
 
     def note_shortage(self) -> None:
-        """The task could not be started. Raises GaveWay if running fewer at once may mend that."""
+        """Hear that a task could not be started. Raises GaveWay if running fewer at once may help."""
 
     def was_killed_for_memory(self) -> bool:
-        """Whether any process of the task that just ended was."""
+        """Whether any process of the task that just ended was killed for memory."""
         return False
 
     def note_running(self, index: int, started_at: float) -> None:
-        """A task has started."""
+        """Hear that a task has started."""
 
     def note_not_running(self, waiting: str = "") -> None:
-        """No task runs, so no timeout does. `waiting` is what holds the job up, if anything does."""
+        """Hear that no task runs, and so no timeout. `waiting` is what holds the job up, if anything."""
 
     def retry(self, action: Callable[[], T], *, stoppable: bool = True) -> T:
         """Call `action` until it is past any outage or shortage."""

@@ -13,7 +13,7 @@ from copilot.formats.values import checked, to_text
 from copilot.job.scratch import write_all
 
 _ORIGINALS = ".files"
-"""Holds each downloaded file under its own name. No input's name starts with a dot."""
+"""The folder that holds each download under its own name. No input's name starts with a dot."""
 _MAX_SUFFIX_BYTES = 50
 
 
@@ -27,8 +27,8 @@ def download_inputs(
 ) -> dict[str, Any]:
     """Put each input at `folder/<name>`, which must be new, and return the values for `Command.render`.
 
-    There a file or dir is a local path that ends in its original name, and a collection of them is its
-    folder. With `link_from`, the folder where relative paths start, what is on this machine is linked,
+    In those values a file or dir is a local path that ends in its original name, and a collection of them is
+    its folder. With `link_from`, the folder where relative paths start, what is on this machine is linked,
     not copied, and keeps its path. `copies` is given the path of each copy, by its source.
     """
     if not os.path.isdir(folder := os.fspath(folder)):

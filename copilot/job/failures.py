@@ -27,7 +27,7 @@ _LOW_BYTES = 1 << 30
 
 
 class Failure(Exception):
-    """Ends an attempt. `cause` is shared by many items, and `message` is this one's own."""
+    """Ends an attempt. `cause` is shared by many items, and `message` is this attempt's own."""
 
     def __init__(self, verdict: Verdict, cause: str, message: object = "") -> None:
         super().__init__(f"{cause}\n{message}".strip())
@@ -55,7 +55,7 @@ def is_disk_trouble(error: Exception) -> bool:
 
 
 def of_exit(code: int, stderr: str) -> Failure:
-    """A code below 0 is minus the signal that killed the task."""
+    """Return the failure for an exit code. A code below 0 is minus the signal that killed the task."""
     if code > 0:
         return Failure("user", f"exit code {code}", stderr)
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
@@ -71,7 +71,7 @@ def of_cut_result(stderr: str) -> Failure:
 
 
 def of_program(program_word: str, detail: object, cause: str = "command not found") -> Failure:
-    """A program that a placeholder names is the item's own. Any other is shared by all items."""
+    """Return the failure for a program that cannot run: fatal, unless a placeholder names the program."""
     if "{{" in program_word:
         return Failure("permanent", cause, detail)
     return Failure("fatal", f"{cause}: {program_word}", detail)

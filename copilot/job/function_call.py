@@ -69,7 +69,7 @@ class FunctionCall:
             file.write(json.dumps({"arguments": arguments, "variables": variables}))
 
     def run(self) -> int:
-        """As `Execution.run`. A resident that has not answered is ended, and so is one that is not set up."""
+        """Make the call, as `Execution.run` would. End a resident that is not set up or has not answered."""
         execution, control = self._execution, self._control
         resident, is_set_up = self._take_resident()
         resident.logs, started_at = (execution.stdout, execution.stderr), time.time()
@@ -131,7 +131,7 @@ class FunctionCall:
         return code
 
     def _arguments(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the row with local paths. A slot keeps the files that many items share, while they do."""
+        """Return the row with local paths. A slot keeps a shared file for as long as its items name it."""
         table, kept = self._steps.table, f"{self._place.folder}/kept-{self._control.slot}"
         immutable, wanted = layout.function_folder(self._place.prefix, ""), set()
 

@@ -11,7 +11,7 @@ from copilot.job.scratch import write_all
 
 
 class Log:
-    """`locate` gives the path of its file, and the URL where that belongs, which may be the same."""
+    """One stream's log. `locate` gives its file's path and the URL to store it at, which may be the same."""
 
     def __init__(self, small_bytes: int, locate: Callable[[], tuple[str, str]]) -> None:
         self._small_bytes, self._locate = small_bytes, locate
@@ -23,7 +23,7 @@ class Log:
 
     @property
     def small(self) -> bytes | None:
-        """All of it, or None if it has a file."""
+        """The whole log, or None if the log has a file."""
         return None if self.is_big else self._recent
 
     @property
@@ -54,7 +54,7 @@ class Log:
             return
         path, url = self._locate()
         if storage.is_local(url):
-            for each in (Path(path), *Path(path).parents[:3]):  # Up to the prefix, all may be new.
+            for each in (Path(path), *Path(path).parents[:3]):  # Each folder up to the prefix may be new.
                 storage.sync(each)
         else:
             storage.put(path, url)

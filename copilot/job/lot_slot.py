@@ -25,7 +25,7 @@ LONG_LOT_SECONDS = 0.1
 _ROWS_AT_ONCE = 64
 
 _this_thread = threading.local()
-"""Its `run` is the LotRun of a slot's thread."""
+"""In a slot's thread, the attribute `run` is that thread's LotRun."""
 
 
 class LotWorkplace(MachineWorkplace):
@@ -48,7 +48,7 @@ class LotWorkplace(MachineWorkplace):
         self._steps: tuple[LotTask, Steps] | None = None
 
     def steps_for(self, task: LotTask) -> Steps:
-        """A retry may have changed the task."""
+        """Return the steps for a task, which are made anew if a retry has changed the task."""
         if (known := self._steps) is None or known[0] != task:
             steps = Steps(
                 self.prefix, self.uid, task.command, Signature.parse({}, task.outputs).outputs, task.function
@@ -89,7 +89,7 @@ class LotRun(JobControl):
         self._log: int | None = None
         self._may_start = self._was_short = False
         self._lock = threading.Lock()
-        """Guards what follows, and keeps the news in order."""
+        """The lock that guards the attributes below, and keeps the news in order."""
         self._left = deque(lot.attempts)
         """The attempts that have not ended. The first may have begun."""
         self._ended = self._given_back = 0
@@ -128,7 +128,7 @@ class LotRun(JobControl):
             self.stop(abandon=verb == lots.ABANDON)
 
     def stop_if_lapsed(self) -> bool:
-        """A host that is paused cannot say that it has lost its lease. Returns whether the lot is stopped."""
+        """Stop the lot if the lease is over, which a paused host cannot say. Return `is_stopped`."""
         if time.monotonic() >= self.place.rules.until and not self.is_abandoned:
             self.stop(abandon=True)
         return self.is_stopped

@@ -37,7 +37,7 @@ from copilot.storage import remote
 
 
 def serve(mark: str, descriptor_limit: int) -> NoReturn:
-    """Tasks inherit the limit on descriptors, so this process keeps to the one that the user had."""
+    """Be a worker until the host hangs up. Tasks inherit the limit on descriptors, so it is the user's."""
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (descriptor_limit, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )

@@ -102,7 +102,6 @@ class LotNews(NamedTuple):
     error: Exception | None = None
     """What ended the lot through no fault of an attempt, such as a full disk."""
     seconds: float = 0
-    """How long the lot has taken."""
 
 
 class WorkerReady(NamedTuple):
@@ -134,11 +133,11 @@ _KINDS: dict[str, Any] = {
     )
 }
 _ERRORS = (StorageUnavailable, DiskError, OSError, ValueError, Exception)
-"""An error travels as the first of these that it is. An OSError gets its subclass back from its number."""
+"""An error travels as the first of these classes that fits. An OSError's number restores its subclass."""
 
 
 def _flattened(message: Any) -> tuple[str, dict[str, Any]]:
-    """Plain values are enough, and so no host has to unpickle."""
+    """Return a message as plain values, so that no host has to unpickle it."""
     fields = message._asdict()
     if isinstance(message, SiteOpened | SiteRules | Lot):
         # A user's spec may hold a subclass of str or a Fraction, which marshal refuses.

@@ -29,11 +29,11 @@ from copilot.limits.backoff import backoff_seconds
 from copilot.limits.capacity import is_shortage
 
 _SCRATCH_NUMBERS = itertools.count()
-"""Shared, since a workplace that is opened again has the same folder."""
+"""One count for the whole process, since a workplace that is opened again has the same folder."""
 
 
 class MachineWorkplace(Workplace):
-    """Scratch folders go in `folder`. With no `checkpoints`, each is packed and stored under the prefix."""
+    """Runs tasks with scratch space in `folder`. With no `checkpoints`, checkpoints are packed and stored."""
 
     small_log_bytes = 0
 
@@ -199,7 +199,7 @@ class _ChildExecution(Execution):
     def _end_leftovers(
         self, process: Process, leftovers: Leftovers, meter: TaskMeter, deadline: float
     ) -> None:
-        """Raises Failure if a task that exited with 0 has left its result unfinished."""
+        """Wait for a task's leftovers, then kill them. Raises Failure if that cuts the result short."""
         must_kill, looks = process.may_have_leftovers(), 0
         # The writer of a declared output may have a group of its own, and hold neither pipe.
         while not process.exit_code and (must_kill or self._steps.outputs):

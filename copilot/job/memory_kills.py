@@ -60,7 +60,7 @@ def _holds_this_process(cgroup: Path) -> bool:
 
 
 def _counter_in(file: Path) -> Callable[[], int] | None:
-    """Before Linux 4.13, neither a cgroup's file nor the machine's has a count."""
+    """Return a reader of the file's count of kills, or None if it has none, as before Linux 4.13."""
     with suppress(FileNotFoundError, PermissionError):
         if _KILLS.search(file.read_text()):
             return partial(_read_count, file)

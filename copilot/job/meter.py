@@ -24,12 +24,12 @@ class SessionSample(NamedTuple):
     held_bytes: int
     """What the processes hold together. A page that several share counts once."""
     largest_peak_bytes: int
-    """The most that any one of them has ever held."""
+    """The most that any one of the processes has ever held."""
     cpu_seconds: float
 
 
 class TaskMeter:
-    """`take` gives a sample if it has one. `tasks` is how many tasks are measured beside each other."""
+    """Samples one task. `take` gives a sample or None. `tasks` is how many are measured at once."""
 
     def __init__(self, take: Callable[[], SessionSample | None], tasks: int) -> None:
         self._take, self._tasks = take, tasks
@@ -64,7 +64,7 @@ class TaskMeter:
         return _with_most(span, (cpu_seconds, sampled_cpu or None), (peak_bytes, held, largest))
 
     def of_call(self, span: Span, cpu_seconds: float | None, peak_bytes: int | None) -> Span:
-        """The same for a resident, whose processes' own peaks and times include its earlier calls."""
+        """As `of_command`, for a resident, whose processes' own peaks and times include earlier calls."""
         sampled_cpu = self._first and self._most.cpu_seconds - self._first.cpu_seconds
         return _with_most(span, (cpu_seconds, sampled_cpu or None), (peak_bytes, self._most.held_bytes))
 
@@ -125,7 +125,7 @@ def peak_at_exit(usage: resource.struct_rusage) -> int | None:
 
 
 def _read(pid: int, name: str) -> bytes:
-    """A process may end at any moment, and one that has changed its user hides some of its files."""
+    """Return a file under /proc, or nothing if the process has ended or hides the file."""
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.read()
     return b""

@@ -20,7 +20,7 @@ _BIRTH_SECONDS = 1.5  # The system tells a process's time of birth only to the s
 
 
 def note(pid: int) -> bytes:
-    """Say that the process was just born. Notes have one length, so that each covers the last."""
+    """Return the note of a process that was just born. Notes have one length, so each overwrites the last."""
     return b"%10d %20.3f" % (pid, time.time())
 
 
@@ -47,7 +47,7 @@ def kill_sessions(sessions: Collection[int]) -> None:
     """Return once every process of these sessions is gone."""
     deadline = time.monotonic() + KILL_SECONDS
     while sessions and signal_sessions(sessions, signal.SIGKILL) and time.monotonic() < deadline:
-        time.sleep(0.005)  # Most are not our children, so there is nothing to wait on.
+        time.sleep(0.005)  # Most of the processes are not our children, so they cannot be waited on.
 
 
 def signal_sessions(sessions: Collection[int], number: int) -> bool:

@@ -30,7 +30,7 @@ class OutputPath:
     is_folder: bool
     parents: tuple[str, ...] = ()
     linked: bool = False
-    """It was reached through a symbolic link."""
+    """Whether the path was reached through a symbolic link."""
 
 
 class OutputReader:
@@ -169,6 +169,6 @@ class OutputReader:
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:
-    """`part2` comes before `part10`."""
+    """Return a sort key by which `part2` comes before `part10`."""
     runs = re.split("([0-9]+)", name)
     return [int(run) if at % 2 else run for at, run in enumerate(runs)], name

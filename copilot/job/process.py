@@ -40,12 +40,12 @@ class Process:
         sinks: Sequence[Callable[[bytes], None]],
         control: JobControl | None,
     ) -> None:
-        if "/" not in program:  # The caller has searched PATH for it.
+        if "/" not in program:  # The caller has searched PATH for the program in vain.
             raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), program)
         self._control = control
         self._pipes: dict[int, Callable[[bytes], None]] = {}
         self.exit_code: int | None = None
-        """Below 0, it is minus the signal that killed the task."""
+        """The task's exit code. A code below 0 is minus the signal that killed the task."""
         ends = []
         try:
             for sink in sinks:
@@ -72,7 +72,7 @@ class Process:
 
     @property
     def descriptors(self) -> Collection[int]:
-        """When one of these can be read, `follow` has something to take in."""
+        """The descriptors that become readable when `follow` has something to take in."""
         return [*self._pipes, *([] if self._exit is None else [self._exit])]
 
     def follow(self, seconds: float) -> None:
@@ -228,7 +228,8 @@ def _spawn(
 def _exit_descriptor(pid: int) -> int | None:
     """Return a descriptor that can be read once the process has exited.
 
-    That takes Linux 5.3, and a Python that was built for it. Without one, the exit is looked for often.
+    That takes Linux 5.3, and a Python that was built for it. Otherwise this returns None, and the exit is
+    polled for.
     """
     try:
         return os.pidfd_open(pid)

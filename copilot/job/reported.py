@@ -16,7 +16,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def raise_reported(folder: str, output_names: Container[str]) -> None:
-    """Raise BadOutput if the task left such a file, and no output claims its name."""
+    """Raise BadOutput if the task left `error.pb` or `_ERROR`, and no output claims that name."""
     if "error" not in output_names and (data := _contents(folder, "error.pb")) is not None:
         raise error_document(data)
     if "_ERROR" not in output_names and (data := _contents(folder, "_ERROR")) is not None:

@@ -29,7 +29,7 @@ from copilot.job.meter import TaskMeter
 from copilot.sources.observer import MadeFrom
 
 Sinks = Sequence[Callable[[bytes], None]]
-"""They take a process's stdout and its stderr."""
+"""The functions that take a process's stdout and its stderr."""
 
 _LOOK_SECONDS = 0.2
 """A process whose exit no descriptor shows is looked at this often."""
@@ -57,7 +57,7 @@ class Spawned(Protocol):
 
 
 class Resident:
-    """For one thread at a time. `spawn` is given a new folder inside `root`, which holds the pipes."""
+    """A resident, for one thread at a time. `spawn` is given a new folder in `root`, with the pipes."""
 
     def __init__(self, function: str, root: str, spawn: Callable[[str, Sinks], Spawned]) -> None:
         self.function = function

@@ -11,7 +11,7 @@ from copilot.job import orphans
 
 class Scratch:
     def __init__(self, folder: str, spare: "Scratch | None") -> None:
-        """Renaming the `spare` folders of an earlier attempt is quicker than making new ones."""
+        """Make an attempt's folders, or rename an earlier attempt's `spare` folders, which is quicker."""
         self.folder, self.inputs, self.outputs = folder, f"{folder}/inputs", f"{folder}/outputs"
         self.has_outputs: bool = bool(spare and spare.has_outputs)
         """Whether the outputs folder may hold something."""
@@ -49,13 +49,13 @@ class Scratch:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    """A file object would do this too, but making one costs more than the write."""
+    """Write all the data to a descriptor. Making a file object would cost more than the write."""
     while data:
         data = data[os.write(descriptor, data) :]
 
 
 def is_empty(folder: str) -> bool:
-    """Whether it is still a folder that the next task could use as it is."""
+    """Whether the folder is empty, and the next task could use it as it is."""
     try:
         return _is_usable(folder) and not os.listdir(folder)
     except OSError:
@@ -63,7 +63,7 @@ def is_empty(folder: str) -> bool:
 
 
 def _is_usable(folder: str) -> bool:
-    """Whether it is still a folder, and no link, that we may write in."""
+    """Whether the path is still a folder that we may write in, and not a link."""
     mode = os.lstat(folder).st_mode
     return stat.S_ISDIR(mode) and mode & stat.S_IRWXU == stat.S_IRWXU
 

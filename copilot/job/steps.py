@@ -23,19 +23,19 @@ from copilot.job.upload import expected_folders, upload_outputs
 
 
 def earlier_record(read: Callable[[], Record | None]) -> Record | None:
-    """An attempt that has one must not run again."""
+    """Return an attempt's stored record, if any. An attempt that has a record must not run again."""
     with blame(failures.of_download):
         try:
             return read()
         except storage.MissingDriver:
             raise
         except ValueError as error:
-            # It may have been a commit.
+            # The damaged record may have been a commit, so the attempt must not run again.
             return ErrorRecord("system", "its record is damaged", str(error))
 
 
 class Steps:
-    """For the attempts of one task under one prefix. Safe to share between threads."""
+    """The steps for the attempts of one task under one prefix. Threads may share this object."""
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Steps:
         """The digest of the function that takes the place of `command`."""
         self.output_folders = [] if function else expected_folders(outputs, command)
         self.may_fetch_files = True
-        """Whether `prepare` may take long. Whoever knows that no input is a file may clear it."""
+        """Whether `prepare` may take long. Whoever knows that no input is a file may clear this."""
         self._rows: dict[int, dict[str, Any]] = {}
         self._follows_success = False
 
     def note_success(self) -> None:
-        """An item of the map has succeeded, so a refused login has expired, and is nobody's mistake."""
+        """Note that an item has succeeded, so that a refused login counts as expired, not as a mistake."""
         self._follows_success = True
         storage.note_login_has_worked(self.prefix)
 
@@ -103,7 +103,7 @@ class Steps:
                 return evolve(bad.record, message=f"{bad.record.message}\n{stderr}".strip())
 
     def store(self, index: int, attempt: int, record: Record) -> None:
-        """The attempt's last write."""
+        """Store the record, which is the attempt's last write."""
         with blame(failures.of_upload):
             write_record(self.prefix, index, attempt, record, self.uid)
 

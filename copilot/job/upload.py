@@ -16,8 +16,8 @@ from copilot.job.reported import raise_reported
 def expected_folders(output_types: Mapping[str, ValueType], command: Sequence[str]) -> list[str]:
     """The outputs that the task expects to find as folders.
 
-    That is each output that can only be a folder, and any other collection that `command` writes into. One
-    that `command` names to `mkdir` is left for it to make.
+    That is each output that can only be a folder, and any other collection that `command` writes into. An
+    output that `command` names to `mkdir` is left for the command to make.
     """
     return [
         name
@@ -56,7 +56,7 @@ def upload_outputs(
     if any("/" in entry.name or entry.is_folder for entry in reader.to_store) and not _same(folder, target):
         # An interrupted upload of this attempt may have left files that would pass for part of a dir.
         storage.remove(target)
-    # What a link leads to must still be there when the link's turn comes.
+    # Links go first, since a link's target must not have been moved away yet.
     for entry in sorted(reader.to_store, key=lambda entry: not entry.linked):
         url = storage.join(target, entry.name)
         if entry.is_folder:

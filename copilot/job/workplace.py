@@ -58,7 +58,7 @@ class Execution(ABC):
         """Start a resident in this attempt's slot. Its own `folder` is its last argument."""
 
     def note_call(self) -> None:  # noqa: B027 - optional
-        """The slot's resident begins to work for this attempt, in place of `run`."""
+        """Hear that the slot's resident begins to work for this attempt, in place of `run`."""
 
     def show(self) -> None:  # noqa: B027 - optional
         """Let readers follow the logs of the running task."""
@@ -69,7 +69,7 @@ class Execution(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Give up the folders."""
+        """Give up the attempt's folders."""
 
 
 class Workplace(ABC):
