@@ -32,7 +32,7 @@ def run_batch(pod: PodLife, steps: Steps) -> None:
         record = run.run(may_have_begun=has_past, read_up_to=attempts[-1][0])
         if record is None or record is STOPPED:
             raise Stopped
-        # If the pod dies, the first attempt with no record pays. So no other may begin.
+        # If the pod dies, the first attempt with no record pays. So no later attempt may begin.
         if isinstance(record, ErrorRecord) and place.last_recorded != index:
             raise reason_for(record) if _exit_code(record) else GiveUp(TRANSFER_FAILED, "upload failed")
     place.dismiss_residents(control)
@@ -77,7 +77,7 @@ class BatchControl(JobControl):
 
 
 class _BatchWorkplace(PodWorkplace):
-    """Makes few requests to storage."""
+    """The workplace of a batch, which spares every request to storage that it can."""
 
     def __init__(self, pod: PodLife) -> None:
         super().__init__(pod)
@@ -85,8 +85,8 @@ class _BatchWorkplace(PodWorkplace):
         self._is_past_the_started = False
 
     def look_for_past(self, index: int, attempt: int) -> bool:
-        """Most items have left nothing yet, so this one request rules out both records and a checkpoint."""
-        # Items take their turns in order: once one has not had its first, no later one has.
+        """Whether an item has left anything, which one request tells for both records and a checkpoint."""
+        # Items run in order, so once an item has had no first attempt, no later item has had one.
         if self._is_past_the_started and attempt == 0:
             return False
         with blame(failures.of_download):
@@ -95,7 +95,7 @@ class _BatchWorkplace(PodWorkplace):
         return found
 
     def wipe(self, index: int, attempt: int) -> None:
-        """An upload replaces what it finds, so no request is spent on this."""
+        """Do nothing, since an upload replaces what it finds."""
 
     def record(self, index: int, attempt: int) -> Record | None:
         # A record that is damaged counts too, since it may have been a commit.
@@ -106,7 +106,7 @@ class _BatchWorkplace(PodWorkplace):
     def save(
         self, index: int, attempt: int, logs: SmallLogs, record: Record | None, has_outputs: bool
     ) -> None:
-        """In a batch, a commit takes a short text on stdout with it, in place of a file."""
+        """Store the logs and the record. In a batch, a short stdout goes in the commit and not in a file."""
         stdout, stderr = logs
         if isinstance(record, Commit) and stdout is not None and len(self.pod.plan.attempts) > 1:
             with suppress(UnicodeDecodeError):

@@ -48,7 +48,7 @@ def pipe_names(slots: int) -> list[str]:
 
 
 class Channel:
-    """Stays open as long as the process. Each slot's pipes are for one thread at a time."""
+    """The pipes to one wrapper, open for the process's life. A slot's pipes are for one thread at a time."""
 
     def __init__(self, plan: PodPlan, container: str) -> None:
         self.container, self._start_seconds = container, plan.start_seconds
@@ -56,7 +56,7 @@ class Channel:
         folder = self._folder = Path(plan.folder, "wrappers", container)
         self.reports = [os.open(folder / f"{slot}.reports", _READ) for slot in range(plan.slots)]
         self._orders = [os.open(folder / f"{slot}.orders", os.O_RDWR) for slot in range(plan.slots)]
-        # By slot: the CPU time of all its tasks, before the present one and after it.
+        # These hold, by slot, the CPU time of all the slot's tasks before and after the present task.
         self._ticks_before, self._ticks_after = dict[int, int](), dict[int, int]()
         self._askers: dict[int, object] = {}
         self._presence = os.open(folder / "presence", _READ)

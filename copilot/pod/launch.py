@@ -7,7 +7,7 @@ from copilot.pod.channel import pipe_names
 from copilot.pod.plan import PodPlan
 
 BUSYBOX = "/bin/busybox"
-"""Where the copilot's image has it."""
+"""The path of busybox in the copilot's image."""
 
 _SETUP = """\
 set -e
@@ -39,7 +39,7 @@ def wrapper_script() -> str:
 
 
 def wrapper_command(plan: PodPlan, container: str, cgroups: str = "/sys/fs/cgroup") -> list[str]:
-    """A container that is not the task's adds its own command to this."""
+    """Return a wrapper's command. A container other than the task's appends its own command."""
     settings = [plan.folder, container, str(plan.start_seconds), str(plan.grace_seconds), cgroups]
     return [f"{plan.folder}/busybox", "sh", f"{plan.folder}/wrapper.sh", *settings]
 
@@ -50,6 +50,6 @@ def copilot_command(plan: PodPlan) -> list[str]:
 
 @functools.cache
 def script(name: str, package: str = "copilot.pod") -> str:
-    """Every pod carries it, so it goes without its comments."""
+    """Return a shell script without its comments, since every pod carries the text."""
     lines = resources.files(package).joinpath(name).read_text().splitlines()
     return "".join(f"{code}\n" for line in lines if (code := line.strip()) and not code.startswith("#"))

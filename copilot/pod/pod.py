@@ -11,7 +11,9 @@ LAST_WORDS_SECONDS = 5
 
 
 class GiveUp(Exception):
-    """Ends the copilot with attempts unrecorded. The first line is a few words that many pods can share."""
+    """Ends the copilot with attempts unrecorded. The message's first line is a few words that many pods can
+    share.
+    """
 
     def __init__(self, exit_code: int, cause: object, detail: object = "") -> None:
         super().__init__(f"{cause}\n{detail}".strip())

@@ -20,7 +20,7 @@ class WrappedResident(WrappedTask):
         return (*self._pipes, *self._running)
 
     def follow(self, seconds: float) -> None:
-        """Raises Failure if the image has no Python."""
+        """Wait at most that long for news, and take it in. Raises Failure if the image has no Python."""
         self._follow(time.monotonic() + seconds)
         if self._running or self.exit_code is not None:
             return
@@ -35,5 +35,5 @@ class WrappedResident(WrappedTask):
     finish = terminate
 
     def _deadline(self) -> float:
-        """Each call has a timeout, and the resident has none."""
+        """Return infinity, since only each call has a timeout, and the resident has none."""
         return math.inf

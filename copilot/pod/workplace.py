@@ -48,7 +48,7 @@ class PodWorkplace(Workplace):
         return super().record(index, attempt)
 
     def discard_checkpoint(self, index: int) -> None:
-        """That would take a request for each item that has committed, so the file is left."""
+        """Leave the file, since removing it would take a request for each item that has committed."""
 
 
 class _WrappedExecution(Execution):

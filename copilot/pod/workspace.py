@@ -15,11 +15,11 @@ STREAMS = ("stdout", "stderr")
 
 
 class WrappedCheckpoint(PackedCheckpoint):
-    """The copilot packs it, as the task's container may be dead. The wrapper unpacks it, to own it."""
+    """A checkpoint that the copilot packs, as the task may be dead, and the wrapper unpacks, to own it."""
 
     may_exist = True
     is_in_use = False
-    """While its task may be running, the files may not agree with each other."""
+    """Whether the task may still be running, so that the files may not agree with each other."""
 
     def restore(self) -> None:
         if self.may_exist:
@@ -31,7 +31,7 @@ class WrappedCheckpoint(PackedCheckpoint):
 
 
 class UnpackedCheckpoint(WrappedCheckpoint):
-    """The wrapper takes no part in a function's call, so the copilot unpacks this one."""
+    """A function's checkpoint, which the copilot unpacks, since the wrapper takes no part in a call."""
 
     def restore(self) -> None:
         if self.may_exist:
@@ -42,7 +42,7 @@ class UnpackedCheckpoint(WrappedCheckpoint):
 
 class Workspace:
     def __init__(self, plan: PodPlan, folder: str, spare: "Workspace | None") -> None:
-        """Renaming a `spare` saves the wrapper a process, which would make the task's own folders."""
+        """Make an attempt's folder, or rename a `spare`, which saves the wrapper a `mkdir` process."""
         self._plan, self.folder = plan, folder
         self.inputs, self.outputs = f"{folder}/inputs", f"{folder}/outputs"
         if spare:

@@ -44,7 +44,7 @@ class WrappedTask:
         self.has_ended = False
         """Whether the commands are known to have ended, with all that they left in their sessions."""
         self.is_quiet = False
-        """Whether they have ended, and no daemon holds their stdout or stderr."""
+        """Whether the commands have ended, and no daemon holds their stdout or stderr."""
 
     def run(self) -> tuple[str, SlotReport] | None:
         """Return the first container that failed, with its report. Raises Stopped, or TimeoutError."""
@@ -108,7 +108,8 @@ class WrappedTask:
                     channel.nudge()
                 self._follow_for(seconds, lambda: bool(self._running))
         if self._is_slot_lost:
-            # A slot that was killed sends no report, so only the end of the output shows that of the task.
+            # A slot that was killed sends no report, so only the end of the output shows that the task has
+            # ended.
             self._follow_for(_KILL_SECONDS, lambda: bool(self._pipes))
         self.drain()
         self.has_ended = not (self._running or (self._is_slot_lost and self._pipes))
