@@ -5,6 +5,6 @@ import signal
 
 
 def exit_on_sigterm() -> None:
-    """Call it before any slow import. A command that has work to wind up sets its own handler later."""
+    """Make SIGTERM end process 1. Call this before slow imports; a command may set its own handler later."""
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda number, _frame: os._exit(128 + number))

@@ -8,7 +8,7 @@ def is_http(url: str) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """For names and messages. The query of an HTTP URL may be a signature, but in a bucket `?` is text."""
+    """Return a URL without its login or HTTP query, which may be a signature. In a bucket, `?` is text."""
     if is_http(url):
         return re.sub("(?<=://)[^/]*@", "", re.split("[?#]", url)[0], count=1)
     return re.sub(r"^(\w+://)[^/:]*:[^/]*@", r"\1", url)

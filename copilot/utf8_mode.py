@@ -5,6 +5,6 @@ import sys
 
 
 def restart_if_ascii() -> None:
-    """Python fixes the encoding of paths and arguments as it starts. Tasks keep the locale that was given."""
+    """Restart Python in UTF-8 mode, which can be set only at its start. Tasks keep the given locale."""
     if sys.getfilesystemencoding() == "ascii":
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])

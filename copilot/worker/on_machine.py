@@ -52,7 +52,7 @@ def work(
 
 
 class _WorkersMachine(KeepsEntries, MachineWorkplace):
-    """On a disk, the small logs of a task that runs for a while are also in files, for readers to follow."""
+    """A worker's workplace. On a disk, a slow task's small logs are also in files, for readers to follow."""
 
     small_log_bytes = SMALL_LOG_BYTES
 

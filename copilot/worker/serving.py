@@ -48,7 +48,7 @@ class Worker(JobControl):
         self._slots: list[Slot] = []
         self._deadline, self._stop_seconds = math.inf, stop_seconds
         self.may_be_out_of_memory = False
-        """After `serve`: the worker stopped, as only its scheduler can tell whose program was killed."""
+        """Whether the worker stopped because only its scheduler can tell whose program was killed."""
 
     def stop(self, *, abandon: bool = False) -> None:
         # A task may have got the same signal, so the slots' flags cannot wait for the main thread.
@@ -90,7 +90,10 @@ class Worker(JobControl):
             raise floor.error
 
     def _first_orders(self) -> Orders | None:
-        """A job that was created twice, or too late, must take nothing that an earlier one was given."""
+        """Return the first orders, or None if an earlier job with this number has already reported.
+
+        A job that was created twice, or too late, must take nothing that the earlier job was given.
+        """
         if any(worker == self._number for worker, _ in listed_reports(self._place.prefix)):
             return None
         return self._orders()

@@ -26,7 +26,7 @@ class Turn:
     attempt: Attempt
     taken_at: float
     read_up_to: int
-    """The last index of the run of attempts that this one begins, so that their rows come in one read."""
+    """The last index of the run of attempts that starts here, so that their rows come in one read."""
     may_have_begun: bool
     is_alone: bool
     has_whole_job: bool
@@ -36,7 +36,7 @@ class Turn:
 
 
 class Shift:
-    """For one thread at a time. `ends_at` is when the job will be ended, on the clock of `now`."""
+    """A worker's attempts, for one thread at a time. The job ends at `ends_at`, on the clock of `now`."""
 
     def __init__(self, orders: Orders, slots: int, now: float, ends_at: float = math.inf) -> None:
         self.orders, self._slots = orders, slots
@@ -50,7 +50,7 @@ class Shift:
         self._starts = deque([-math.inf] * 2, maxlen=2)
         self._is_leaving = self.is_stopped = False
         self.has_residents = False
-        """The host removes the job of a worker that has left, so until this is cleared it is only leaving."""
+        """While this is set, the worker does not report "left", at which the host would remove its job."""
         self.report_number = 0
         self._unstored: WorkerReport | None = None
         self._stored: WorkerReport | None = None
@@ -61,7 +61,7 @@ class Shift:
 
     @property
     def has_only_residents(self) -> bool:
-        """Whether all else of a worker that leaves is done and reported."""
+        """Whether the worker is leaving, and has finished and reported everything but its residents."""
         return self.has_residents and self._is_leaving and not (self._turns or self._entries)
 
     @property
@@ -115,14 +115,14 @@ class Shift:
         return turn
 
     def may_begin(self, turn: Turn) -> bool:
-        """If not, a report must first be stored that names the attempt."""
+        """Whether the attempt may begin now. If not, a report that names the attempt must be stored first."""
         if self._stored and turn.attempt in self._stored.running:
             return True
         is_bound = any(report.is_binding for report in (self._stored, self._unstored) if report)
         return not (is_bound or turn.is_alone)
 
     def finish(self, turn: Turn, entry: Entry | None, now: float) -> None:
-        """With no entry, the attempt is given back unstarted. With no verdict, the stop has cut it short."""
+        """End a turn. An attempt with no entry is given back, and an entry with no verdict was cut short."""
         del self._turns[turn.attempt]
         self._busy_at = now
         if entry:
@@ -170,7 +170,7 @@ class Shift:
             self.leave()
 
     def _seconds_each(self, now: float) -> float | None:
-        """The figure is a power of two, so that a slow attempt does not make news at every look."""
+        """Estimate an attempt's time, as a power of two so that a slow attempt is not news at every look."""
         if not (self._durations or self._turns):
             return None
         seconds = sum(self._durations) / len(self._durations) if self._durations else math.inf

@@ -108,7 +108,8 @@ class Slot(JobControl):
             # A scheduler remembers the kill, and would give it as the cause of whatever later ends this job.
             floor.shift.leave()
             if not self.is_stopped and (has_shared or floor.kills.is_shared):
-                # The program may have been another's, so neither a commit nor a failure would be true.
+                # The program may have been another attempt's or job's, so neither a commit nor a failure
+                # would be true.
                 self.is_stopped, self._is_suspect = True, has_shared
                 floor.may_be_out_of_memory |= not self._is_suspect
         return True
@@ -135,7 +136,7 @@ class Slot(JobControl):
         self._turn = None
         if self._is_dropping:
             self._is_dropping = self.is_stopped = False
-            # A signal handler may stop the slot at any moment, so that flag is read last.
+            # A signal handler may stop the slot at any moment, so `_is_stopped_for_good` is read last.
             if self._is_stopped_for_good:
                 self.is_stopped = True
 
