@@ -20,7 +20,7 @@ from arraynode.report.summary import status_document, summarize
 
 def print_status(ref: Ref, *, as_json: bool) -> None:
     place = ref.open_to_read()
-    # Asked before the status is read, so that a runner that ends in between is not taken for a stopped one.
+    # Ask before reading the status, so that a runner that finishes in between is not shown as stopped.
     has_runner = place.has_runner()
     with open_stdout() as out:
         if as_json:
@@ -39,7 +39,7 @@ def print_runs(parent: Path | None, namespace: str | None, context: str | None) 
 
 def print_results(ref: Ref, *, as_csv: bool, field: str | None, failed: bool, usage: bool) -> Exit:
     if usage and field is not None:
-        raise ValueError("--field prints bare values, so it cannot go with --usage")
+        raise ValueError("--field prints bare values, so it cannot go with --usage: try --field seconds")
     place = ref.open_to_read()
     lacking, counts, results = "", place.status.counts(), Run(place).results(failed=failed)
     with open_stdout() as out:

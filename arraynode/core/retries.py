@@ -39,7 +39,6 @@ def charge(spec: ArraySpec, row: Row, outcome: Outcome, size: Size = NO_SIZE) ->
 
 
 def _is_ruled_out(spec: ArraySpec, cause: str) -> bool:
-    """A signal counts as a shell would show it. The code of a pod's other container is not the task's."""
-    return (
-        cause in (f"exit code {code}" for code in spec.no_retry_on) or _KILLED.get(cause) in spec.no_retry_on
-    )
+    """Return whether `no_retry_on` has the task's exit code, or the code that a shell gives its signal."""
+    causes = (f"exit code {code}" for code in spec.no_retry_on)
+    return cause in causes or _KILLED.get(cause) in spec.no_retry_on

@@ -64,8 +64,8 @@ def map(
     - `timeout`: seconds for each call. Loading, `setup`, pickling and a busy caller do not count.
     - `errors`: `"raise"`, the default, stops at the first item that fails for good. `"return"` runs all, and
       puts each exception in its item's place.
-    - `batch`: how many items go to a worker at once. `"auto"`, the default, hands out more while they are
-      quick, and takes back the rest after 50 ms.
+    - `batch`: how many items go to a worker at once. With `"auto"`, the default, a worker gets many items if
+      they are quick, and gives back those that it has not begun after 50 ms.
     - `progress`: whether to draw a bar on stderr. By default, on a terminal or in a notebook.
     - `dir`: a folder that keeps results. Without it, local workers write nothing to disk. An item runs again
       if the code, or a file, variable or package that its call used, has changed.

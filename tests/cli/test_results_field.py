@@ -15,3 +15,8 @@ def test_an_output_wins_over_an_input_of_its_name(cli):
     cli("run --range 1 --dir run --output item:json", *sh("echo '{\"a\": [null]}' > {{outputs.item}}"))
     assert cli("results run --field item").stdout == '{"a": [null]}\n'
     assert cli("results run --field inputs.item").stdout == "0\n"
+
+
+def test_a_figure_of_usage_is_a_field(cli):
+    cli("run --dir run --range 1", "sleep", "0.1")
+    assert float(cli("results run --field seconds").stdout) >= 0.1

@@ -113,7 +113,7 @@ def test_a_missing_or_mistyped_output_fails_its_item(type, returned, fault):
 def test_a_run_that_raises_spends_the_users_retries_and_logs_its_traceback(run, said):
     failed = finished(SimulatedPods(run=run), spec_of(retries=1))
     (result,) = failed.results()
-    assert (result.attempts, failed.status.subtask(0).cause) == (2, "exit code 1")
+    assert (result.attempts, failed.status.subtask(0).cause) == (2, f"exit code {3 if 'Exit' in said else 1}")
     assert said in result.error
     assert failed.log(0, attempt=0, stream="stderr").startswith("Traceback")
 
