@@ -114,7 +114,7 @@ def taken_over(status: Status, only: Iterable[int] | None = None) -> Status:
     # A final phase is left here and nowhere else, which is why this does not ask the table of moves.
     tried = [
         index
-        for phase in (SubtaskPhase.FAILED, SubtaskPhase.ABORTED)
+        for phase in (SubtaskPhase.RETRYING, SubtaskPhase.FAILED, SubtaskPhase.ABORTED)
         for index in columns.phase.find(phase.value)
     ]
     tried.sort()

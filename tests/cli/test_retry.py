@@ -54,7 +54,7 @@ def test_only_limits_a_retry_and_a_refusal_changes_nothing(cli):
 def test_a_retry_follows_an_abort_with_a_new_timeout_but_not_a_map_that_goes_on(cli):
     runner = cli.start("run --dir run --range 2 -j 1", *sh(WAIT))
     cli.started(0)
-    assert "already running" in cli.refused("retry run")
+    assert "has to wait until its map has ended" in cli.refused("retry run")
     runner.kill()
     runner.wait()
     assert "arraynode resume run" in cli.refused("retry run")

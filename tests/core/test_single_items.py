@@ -5,8 +5,8 @@ from random import Random
 import pytest
 from attrs import evolve
 
-from arraynode import ArraySpec, MapPhase
-from arraynode.core.generations import forced_items
+from arraynode import ArraySpec, MapPhase, Status
+from arraynode.core.generations import forced_items, taken_over
 from arraynode.core.stopwatch import longest_running
 from tests.host import Host, fates
 
@@ -111,3 +111,11 @@ def test_the_ten_oldest_attempts_keep_their_ages_under_a_new_host(batch):
     host.run(10)
     left = longest_running(host.status, host.pods.clock())
     assert (len(left), left[0].index) == (10, before[1].index)
+
+
+def test_a_map_is_taken_over_while_items_with_two_causes_wait_for_a_retry():
+    host = Host(fates(fail=[0], evict=[1]), size=2, retries=1)
+    while host.phases() != "retrying retrying":
+        host.run()
+    following = taken_over(host.status)
+    assert Status.from_dict(following.to_dict()) == following
