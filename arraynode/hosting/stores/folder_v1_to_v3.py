@@ -11,7 +11,8 @@ from arraynode.core.upstream import Outputs
 
 def upgraded(plan: dict[str, Any]) -> dict[str, Any]:
     converter = cattrs.Converter()
-    # These versions stored a batch only as a number.
+    # These versions stored a batch and a timeout only as numbers.
+    converter.register_structure_hook(float | str | None, lambda seconds, _: seconds)
     converter.register_structure_hook(int | Literal["auto"], lambda batch, _: int(batch))
     spec = converter.structure(plan["spec"], ArraySpec)
     if (upstream := plan.get("upstream")) and spec.task:

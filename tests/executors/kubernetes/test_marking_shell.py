@@ -85,11 +85,10 @@ def test_a_filter_that_waits_for_the_log_to_be_taken_is_not_idle(start):
     assert process.stdout.read().endswith(b"\n100000\narraynode: the log of p ends\n")
 
 
-@pytest.mark.parametrize(("server", "seconds"), [("sleep 60", 6), ("sleep 60 > /dev/null 2>&1", 2)])
-def test_an_idle_server_is_no_failure(start, server, seconds):
-    began = time.monotonic()
-    assert result(start("sh", "-c", f"{server} & echo done")) == "done\n"
-    assert time.monotonic() - began < seconds
+@pytest.mark.parametrize("redirection", ["", "> /dev/null 2>&1"])
+def test_an_idle_server_is_no_failure_and_is_not_waited_for(start, tmp_path, redirection):
+    assert result(start("sh", "-c", f"(sleep 60; touch ended) {redirection} & echo done")) == "done\n"
+    assert not (tmp_path / "ended").exists()
 
 
 def test_a_process_that_still_prints_when_patience_ends_fails_the_task(start):
