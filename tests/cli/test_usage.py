@@ -34,10 +34,11 @@ def run_each(cli, scripts, flags="", code=0):
 
 
 def run_uneven(cli, flags):
-    """Each odd item holds its memory in two processes."""
+    """Each odd item holds its memory in two processes. The wait begins once a block is full."""
     (cli.cwd / "sizes").write_text("".join(f"{each}\n" for each in UNEVEN))
-    script = "n=$(($1 / ($2 % 2 + 1))); [ $n = $1 ] || hold $n 1.2 & hold $n 1.2; wait"
-    return cli(f"{flags} --items sizes", *sh(f"{HOLD}; {script}"), "_", "{{item}}", "{{index}}").stderr
+    hold = "hold() { dd if=/dev/zero bs=$1M count=1 2>/dev/null | { head -c 1 >/dev/null; sleep 2.5; }; }"
+    script = "n=$(($1 / ($2 % 2 + 1))); [ $n = $1 ] || hold $n & hold $n; wait"
+    return cli(f"{flags} --items sizes", *sh(f"{hold}; {script}"), "_", "{{item}}", "{{index}}").stderr
 
 
 def test_the_peak_is_that_of_the_whole_tree_and_never_the_spawners(cli):

@@ -44,7 +44,11 @@ FULL = {
     "cache": "s3://b/c",
     "agent": {"taskType": "t"},
     "abort": True,
+    "abortItems": "0,2-3",
+    "noRetryOn": [2],
     "retry": 1,
+    "retryOnly": "1",
+    "retryForce": True,
     "activeDeadlineSeconds": 1,
     "ttlSecondsAfterFinished": 0,
 }
@@ -174,6 +178,7 @@ def test_only_what_steers_a_map_and_what_a_retry_takes_can_change(server):
             "parallelism",
             *("suspend", "abort", "retry", "activeDeadlineSeconds", "ttlSecondsAfterFinished"),
             *("command", "image", "env", "resources", "maxMemory", "retries", "timeoutSeconds"),
+            *("abortItems", "noRetryOn", "retryOnly", "retryForce"),
         }
 
     deep = [
