@@ -153,7 +153,8 @@ def test_a_map_is_done_only_once_its_residents_have_exited_as_scripts_do(start, 
     pids = set(results_of(start(where, Task.from_function(f, setup), [1, 2], batch=batch, parallelism=2)))
     assert {int(each.stem) for each in Path().glob("*.bye")} == pids
     assert sorted("".join(each.read_text() for each in Path().glob("*.log"))) == ["1", "2"]
-    assert all(map(is_gone, pids))
+    if where != "slurm":  # The test Slurm numbers its processes apart from this machine's.
+        assert all(map(is_gone, pids))
 
 
 def test_a_local_map_has_one_resident_for_each_slot(start, monkeypatch):
