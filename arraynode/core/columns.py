@@ -87,6 +87,9 @@ class Columns:
     def grown(self, size: int) -> Self:
         return evolve(self, **{name: getattr(self, name).grown(size, name == "due") for name in _WIDTHS})
 
+    def due_retries(self) -> Selection:
+        return self.phase.where(self.due.selected(), SubtaskPhase.RETRYING.value)
+
     def job_keys(self, batch: int) -> list[Attempt]:
         """Return the key of each job that holds a slot, ascending."""
         firsts = list(self.held.firsts(batch))

@@ -95,8 +95,7 @@ def forced_items(status: Status) -> list[int]:
     numbers = [number for number, cause in enumerate(status.causes) if cause in (_FORCED, OTHER_CAUSES)]
     if not (numbers and status.generation):
         return []
-    retrying = status.columns.phase.where(status.columns.due.selected(), SubtaskPhase.RETRYING.value)
-    return list(status.columns.cause.where(retrying, *numbers))
+    return list(status.columns.cause.where(status.columns.due_retries(), *numbers))
 
 
 def without_successes(status: Status, lost: Iterable[int]) -> Status:

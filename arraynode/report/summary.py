@@ -64,7 +64,7 @@ def status_document(place: Place, *, has_runner: bool) -> dict[str, Any]:
         "reason": status.reason or None,
         "waiting": (_waiting(place, status) if has_runner else awaited or status.waiting) or None,
         **({"abandoned": list(status.abandoned)} if status.abandoned else {}),
-        "backlog": (has_runner and _backlog(place, status)) or None,
+        "backlog": (has_runner and backlog(place.spec, status, place.settings.traits.name)) or None,
         "errors": [
             {"cause": group.cause, "count": group.count, "ranges": [[r[0], r[-1]] for r in group.ranges]}
             for group in status.errors()
@@ -97,7 +97,7 @@ def summarize(place: Place, *, has_runner: bool) -> str:
         lines.append(f"reason: {status.reason}")
     if waiting := _waiting(place, status) if has_runner else awaited:
         lines.append(f"waiting: {waiting}")
-    if has_runner and (ordinary := _backlog(place, status)):
+    if has_runner and (ordinary := backlog(place.spec, status, place.settings.traits.name)):
         lines.append(f"backlog: {ordinary}")
     lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
     lines.extend(describe_usage(place, status))
@@ -178,10 +178,6 @@ def _estimate(place: Place, status: Status) -> Estimate | None:
     left = sum(count for phase, count in status.counts().items() if not phase.final)
     oldest_seconds = max((each.seconds for each in place.longest_running(time.time())), default=0)
     return Estimate(rate, None if status.open else left, oldest_seconds) if rate else None
-
-
-def _backlog(place: Place, status: Status) -> str:
-    return backlog(place.spec, status, place.settings.traits.name)
 
 
 def _longest_running(place: Place) -> Iterator[str]:

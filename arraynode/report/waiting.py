@@ -21,22 +21,23 @@ def backlog(spec: ArraySpec, status: Status, executor: str) -> str:
         "waiting for a retry": counts[SubtaskPhase.RETRYING],
     }
     reason = _for_admission(spec, status, executor)
-    waiting[reason] = waiting.get(reason, 0) + status.columns.due.count(1) - _due_retries(status)
+    waiting[reason] = (
+        waiting.get(reason, 0) + status.columns.due.count(1) - status.columns.due_retries().count()
+    )
     words = [describe_counts(waiting), "more items may come from the source" if status.open else ""]
     if any(words) or counts[SubtaskPhase.RUNNING]:
         return ", ".join(filter(None, words))
     return "the last jobs are ending"
 
 
-def _due_retries(status: Status) -> int:
-    columns = status.columns
-    return columns.phase.where(columns.due.selected(), SubtaskPhase.RETRYING.value).count()
+def _for_a_slot(spec: ArraySpec) -> str:
+    return f"waiting for a slot ({spec.items_at_once:,} at once)"
 
 
 def _for_a_start(spec: ArraySpec, status: Status, executor: str) -> str:
     """Say why admitted items wait. They are in an executor's queue, or behind others in a batch or worker."""
     if status.counts()[SubtaskPhase.RUNNING] >= spec.items_at_once:
-        return f"waiting for a slot ({spec.items_at_once:,} at once)"
+        return _for_a_slot(spec)
     if spec.rate and executor == "local":
         return f"waiting for the rate of {spec.rate}"
     return "waiting for their start" if executor == "local" else f"waiting for {executor} to start them"
@@ -44,7 +45,7 @@ def _for_a_start(spec: ArraySpec, status: Status, executor: str) -> str:
 
 def _for_admission(spec: ArraySpec, status: Status, executor: str) -> str:
     if status.live >= spec.parallelism:
-        return f"waiting for a slot ({spec.items_at_once:,} at once)"
+        return _for_a_slot(spec)
     if spec.upstreams:
         return "waiting for their upstream items"
     return f"waiting for the rate of {spec.rate}" if spec.rate else _for_a_start(spec, status, executor)

@@ -12,6 +12,7 @@ from functools import partial
 from random import Random
 
 from tests.simulation import bucket
+from tests.simulation.checker import Violation
 from tests.simulation.hosts import world as hosts
 from tests.simulation.workers import world as workers
 from tests.simulation.world import ACTIONS, SETTINGS, new_world
@@ -47,6 +48,14 @@ def run_on_hosts(seed, say=None, **fixed_settings):
 
 
 KINDS = {"jobs": run_schedule, "workers": run_on_workers, "hosts": run_on_hosts}
+
+
+def checks_that_fail(run, seeds, settings):
+    for seed in seeds:
+        try:
+            run(seed, **settings)
+        except Violation as violation:
+            yield violation.check
 
 
 def _run(kind, make_world, choices, actions, weights, seed, say, fixed_settings):

@@ -29,7 +29,7 @@ from arraynode.testing import Fault
 from copilot import storage
 from tests.simulation import bucket
 from tests.simulation.checker import Violation
-from tests.simulation.schedules import run_schedule
+from tests.simulation.schedules import checks_that_fail, run_schedule
 from tests.simulation.world import ACTIONS, SETTINGS, World, new_world
 
 QUICK_SEEDS = range(200)
@@ -364,15 +364,7 @@ NARROWED = {
 )
 def test_a_planted_fault_is_caught(monkeypatch, target, name, plant, check):
     monkeypatch.setattr(target, name, plant(getattr(target, name)))
-    assert check in checks_that_fail({"source": "list"} | NARROWED.get(plant, {}))
-
-
-def checks_that_fail(settings):
-    for seed in QUICK_SEEDS:
-        try:
-            run_schedule(seed, **settings)
-        except Violation as violation:
-            yield violation.check
+    assert check in checks_that_fail(run_schedule, QUICK_SEEDS, {"source": "list"} | NARROWED.get(plant, {}))
 
 
 def test_a_table_that_does_not_wait_for_an_unanswered_submit_is_caught(monkeypatch):

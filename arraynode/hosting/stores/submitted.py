@@ -8,6 +8,7 @@ from typing import Any
 from attrs import evolve
 
 from arraynode.core.spec import ArraySpec
+from arraynode.hosting.settings.record import OTHER_ITEMS as OTHER_ITEMS
 from arraynode.hosting.stores.store import SavedMap
 from arraynode.storage.prefix.owner import own_table
 from arraynode.storage.prefix.statuses import PrefixStatus
@@ -16,7 +17,6 @@ ELSEWHERE = "elsewhere"
 """A summary's key for the upstream prefix of each input that refers to another host's map."""
 EXECUTOR = "executor"
 """A summary's key for the host's name for the map's executor, if that has a name."""
-OTHER_ITEMS = "other items"
 FIXED = {
     "task": "another task",
     "items": OTHER_ITEMS,

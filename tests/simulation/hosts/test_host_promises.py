@@ -6,8 +6,7 @@ from arraynode.hosting.loop import ownership
 from arraynode.storage.prefix import lease
 from copilot.storage.fence import Fence
 from tests.simulation.bucket import Bucket
-from tests.simulation.checker import Violation
-from tests.simulation.schedules import run_on_hosts
+from tests.simulation.schedules import checks_that_fail, run_on_hosts
 
 
 @pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 400), marks=pytest.mark.slow)], ids=str)
@@ -87,10 +86,4 @@ APART = {"stores": "separate", "has_task": True, "size": 3, "parallelism": 1}
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, settings, check):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    for seed in range(300):
-        try:
-            run_on_hosts(seed, **settings)
-        except Violation as violation:
-            if violation.check == check:
-                return
-    pytest.fail("no schedule caught it")
+    assert check in checks_that_fail(run_on_hosts, range(300), settings)

@@ -11,8 +11,7 @@ from arraynode.executors.pool.mailbox import Mailbox
 from arraynode.executors.pool.pool import MapPool
 from copilot.formats.attempts import NO_ATTEMPTS
 from copilot.worker.shift import Shift
-from tests.simulation.checker import Violation
-from tests.simulation.schedules import run_on_workers
+from tests.simulation.schedules import checks_that_fail, run_on_workers
 
 
 @pytest.fixture(autouse=True)
@@ -87,10 +86,4 @@ SLOW = {"size": 6, "lengths": (0.5, 11)}
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, settings, check):
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    for seed in range(300):
-        try:
-            run_on_workers(seed, **settings)
-        except Violation as violation:
-            if violation.check == check:
-                return
-    pytest.fail("no schedule caught it")
+    assert check in checks_that_fail(run_on_workers, range(300), settings)
