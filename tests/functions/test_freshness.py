@@ -323,6 +323,13 @@ def test_the_sample_with_sources_is_checked(capsys):
     assert ("1 input changed: b.txt" in said, "settings.txt" in said) == (True, False)
 
 
+def test_the_sample_with_usage_and_a_discarded_result_reads():
+    journal = CallJournal(str(SAMPLES / "v2-usage-and-discard.calls"))
+    assert json.loads(journal.used_by(journal.result(0)).body) == [0.0001, 22155264]
+    assert (journal.size, journal.discarded, journal.result(1)) == (2, {1}, None)
+    journal.close()
+
+
 SCRIPT = """
 import sys, arraynode, scorer, unused
 def work(x):

@@ -24,13 +24,16 @@ def pods(tmp_path, monkeypatch):
     return SimulatedPods(run=lambda *_: {"y": "ran again"})
 
 
-def test_version_1_reads_and_its_shelf_serves_an_edit_that_is_undone(pods):
+@pytest.mark.parametrize(("is_forced", "undone"), [(False, "first"), (True, "ran again")])
+def test_version_1_reads_and_its_shelf_serves_an_undone_edit_unless_forced(pods, is_forced, undone):
     shutil.copytree(SAMPLES / "sources/v1", "prefix")
+    if is_forced:
+        shutil.copy(SAMPLES / "sources/forced-v1.json", "prefix/.sources/1-80b824ab8ba7/forced.json")
     ended, store = Run.open("prefix"), MemoryStore()
     assert [result.outputs["y"] for result in ended.results()] == ["second", "edited"]
     store.write(SavedMap(spec=evolve(ended.spec, items=SPEC.items), status=ended.status), replacing=None)
     with Host(pods, store) as host:
-        assert list(host.submit(SPEC, refresh=True).outputs("y")) == ["second", "first"]
+        assert list(host.submit(SPEC, refresh=True).outputs("y")) == ["second", undone]
 
 
 @pytest.mark.parametrize(("settings", "expected"), [("1", ["second", "first"]), ("2", ["ran again"] * 2)])
