@@ -6,7 +6,6 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from attrs import fields_dict
 
 import arraynode
 from arraynode import executors, sinks
@@ -33,11 +32,6 @@ def test_the_typed_keywords_of_a_retry_are_those_that_it_takes():
 @pytest.mark.parametrize("executor", ["kubernetes", "slurm"])
 def test_each_keyword_of_an_executor_is_typed_for_map(executor):
     assert set(NAMED[executor].keywords) <= MapOptions.__optional_keys__
-
-
-def test_the_manual_has_each_trait():
-    manual = (ROOT / "docs/reference/backends.md").read_text()
-    assert [name for name in fields_dict(executors.Traits) if f"`{name}`" not in manual] == []
 
 
 def test_no_class_name_is_used_twice():

@@ -32,7 +32,12 @@ class MapMetrics(Collector):
         self._clock, self._lock = clock, threading.Lock()
         self._maps: dict[str, _SeenMap] = {}
         self._phases = Gauge("arraynode_maps_by_phase", "ArrayNodes.", ["namespace", "phase"], registry=None)
-        self._items = Counter("arraynode_items", "Items that ended.", ["namespace", "outcome"], registry=None)
+        self._items = Counter(
+            "arraynode_items",
+            "Items that succeeded, failed or were aborted while this replica led.",
+            ["namespace", "outcome"],
+            registry=None,
+        )
         self._waits = Counter(
             "arraynode_waiting_seconds", "Time that maps waited.", ["namespace", "reason"], registry=None
         )

@@ -15,6 +15,8 @@ OnChange = Callable[[str], None]
 
 @frozen(kw_only=True)
 class Traits:
+    """What a host needs to know about how an executor runs its jobs."""
+
     name: str = "custom"
     """What a status calls the executor."""
     queues: bool = False
