@@ -16,8 +16,9 @@ from arraynode.cli.exits import Exit
 from arraynode.cli.planning import RunFlags, plan_run
 from arraynode.cli.refreshing import bring_up_to_date, would_run
 from arraynode.cli.signals import HeldEnd, interrupt_on_signals, interruptions_deferred
+from arraynode.core.errors import ErrorGroup
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.ranges import indexes_in
+from arraynode.core.ranges import indexes_in, ranges_of
 from arraynode.core.spec import ArraySpec, Rows
 from arraynode.core.status import Status
 from arraynode.core.step import SUSPENDED
@@ -179,8 +180,9 @@ def retry(ref: Ref, ranges: str | None, changes: dict[str, Any], *, force: bool,
 def _discard_results(folder: RunFolder, ranges: str | None) -> Exit:
     from arraynode.functions.discarding import discard_results
 
-    discard_results(folder, indexes_in("--only", ranges, folder.status.size) or set())
-    say(f"the results of items {ranges} are dropped. To go on: {how_to_go_on(folder)}")
+    discard_results(folder, indexes := indexes_in("--only", ranges, folder.status.size) or set())
+    dropped = ErrorGroup("result dropped", tuple(ranges_of(sorted(indexes))))
+    say(f"{dropped}. To go on: {how_to_go_on(folder)}")
     return Exit.OK
 
 

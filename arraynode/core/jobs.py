@@ -67,13 +67,6 @@ class Job:
         return run if len(run) == len(indexes) else indexes
 
     @property
-    def is_first_try(self) -> bool:
-        """Whether the number of every attempt is 0."""
-        if isinstance(self._attempts, LazyAttempts):
-            return not self._attempts.retries
-        return not any(number for _, number in self._attempts)
-
-    @property
     def key(self) -> Attempt:
         """The job's first attempt, which names the job: no other job of the map begins with it."""
         return next(iter(self._attempts))

@@ -36,4 +36,6 @@ def quantity_of(amount: float) -> str:
     if (thousandths := round(amount * 1000)) % 1000:
         return f"{thousandths}m"
     whole = round(amount)
-    return str(whole) if whole % (1 << 20) else f"{whole >> 20}Mi"
+    if whole % (1 << 20):
+        return str(whole)
+    return f"{whole >> 20}Mi" if whole % (1 << 30) else f"{whole >> 30}Gi"

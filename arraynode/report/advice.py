@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from arraynode.core.jobs import OUT_OF_MEMORY
 from arraynode.core.phases import MapPhase, SubtaskPhase
-from arraynode.core.quantities import number_in
+from arraynode.core.quantities import number_in, quantity_of
 from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.report.counts import size
@@ -62,15 +62,15 @@ def _more_memory(asked: float, slots: int, status: Status, usages: Sequence[Usag
     need, enough, reason = _memory_needed(slots, usages)
     if _has_run_out(status):
         # What a killed item was seen to hold is less than it needed.
-        return _quantity(max(enough, _rounded_up(2 * asked))), "items ran out of memory"
-    return (_quantity(enough), reason) if need > _FULL * asked else None
+        return quantity_of(max(enough, _rounded_up(2 * asked))), "items ran out of memory"
+    return (quantity_of(enough), reason) if need > _FULL * asked else None
 
 
 def _less_memory(asked: float, slots: int, status: Status, usages: Sequence[Usage]) -> _Advice | None:
     _, enough, reason = _memory_needed(slots, usages)
     is_known = sum(each.peak_memory_bytes is not None for each in usages) > len(usages) / 2
     is_safe = is_known and status.phase is MapPhase.SUCCEEDED and not _has_run_out(status)
-    return (_quantity(enough), reason) if is_safe and 2 * enough <= asked else None
+    return (quantity_of(enough), reason) if is_safe and 2 * enough <= asked else None
 
 
 def _memory_needed(slots: int, usages: Sequence[Usage]) -> tuple[int, int, str]:
@@ -108,7 +108,3 @@ def _rounded_up(amount: float) -> int:
     """Return a round number of bytes that is less than a quarter above the amount."""
     step = 1 << max(int(amount).bit_length() - 3, 20)
     return math.ceil(amount / step) * step
-
-
-def _quantity(amount: int) -> str:
-    return f"{amount >> 20}Mi" if amount % (1 << 30) else f"{amount >> 30}Gi"

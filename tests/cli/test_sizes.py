@@ -36,7 +36,7 @@ def test_a_dry_run_shows_the_size_of_the_first_job_or_of_a_worker(cli):
     flags = "--dry-run --memory {{mem_gb}}Gi --timeout {{limit}}"
     assert {"--mem=3072M", "--time=606"} <= set(cli(f"{ON_SLURM} {flags}", "true").stdout.split())
     assert {"--mem=2048M", "--time=60"} <= set(cli(f"{ON_SLURM} {flags} --slots 2", "true").stdout.split())
-    assert "3072Mi" in cli(f"run --items s.csv --executor kubernetes --image i {flags}", "true").stdout
+    assert "3Gi" in cli(f"run --items s.csv --executor kubernetes --image i {flags}", "true").stdout
 
 
 @pytest.mark.parametrize("batch", ["1", "auto"])

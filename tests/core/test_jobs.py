@@ -104,12 +104,12 @@ def test_the_engines_job_equals_one_made_of_a_tuple():
     (job,), attempts = launched(spec, status), tuple(Attempt(index, 0) for index in range(5))
     for each in (job, Job(attempts), Job(attempts=attempts)):
         assert (each, hash(each), each.attempts, each.key) == (job, hash(job), attempts, (0, 0))
-        assert (each.indexes, each.is_first_try) == (range(5), True)
+        assert each.indexes == range(5)
 
     ended = JobReport(Stage.ENDED, outcomes=Outcomes([range(3)], {1: STOPPED}))
     (job,) = launched(spec, advance(spec, status, {job.key: ended}))
     for each in (job, Job((Attempt(1, 1), Attempt(3, 0), Attempt(4, 0)))):
-        assert (each, each.indexes, each.is_first_try) == (job, [1, 3, 4], False)
+        assert (each, each.indexes) == (job, [1, 3, 4])
 
 
 def test_a_report_changes_nothing_outside_its_job():

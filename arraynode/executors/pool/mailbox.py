@@ -7,7 +7,7 @@ from functools import partial
 
 from arraynode.background import overlapped
 from arraynode.core.jobs import Attempt, Outcome
-from arraynode.storage.records.archive import Archive, indexes_in
+from arraynode.storage.records.archive import Archive, numbers_in
 from copilot import storage
 from copilot.formats import layout, records
 from copilot.formats.orders import Orders, WorkerReport, listed_reports, read_orders, read_report
@@ -39,7 +39,7 @@ class Mailbox:
         return range(first, first + count)
 
     def stored_orders(self) -> dict[int, Orders]:
-        numbers = sorted(indexes_in(layout.orders_folder(self._prefix)))
+        numbers = sorted(numbers_in(layout.orders_folder(self._prefix)))
         found = zip(numbers, overlapped(partial(read_orders, self._prefix, n) for n in numbers), strict=True)
         return {number: orders for number, orders in found if orders.uid == self._uid}
 

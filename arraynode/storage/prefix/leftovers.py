@@ -9,7 +9,7 @@ from arraynode.core.spec import ArraySpec
 from arraynode.core.status import Status
 from arraynode.storage.cache.keys import setting_of
 from arraynode.storage.inputs.staging import task_and_prefix
-from arraynode.storage.records.archive import Archive, indexes_in
+from arraynode.storage.records.archive import Archive, numbers_in
 from arraynode.storage.records.pieces import remove_pieces
 from arraynode.storage.scan import Scan
 from arraynode.storage.surroundings import Surroundings
@@ -55,11 +55,11 @@ def _discard_checkpoints(prefix: str, status: Status, size: int, scan: Scan) -> 
     """Remove the checkpoints of all unfinished items. Those that this retry leaves out are included, since a
     later retry will find the task unchanged.
     """
-    indexes = sorted(indexes_in(prefix, size))
+    indexes = sorted(numbers_in(prefix, size))
     phases = zip_longest(indexes, status.columns.phases([index for index in indexes if index < status.size]))
     unfinished = [index for index, phase in phases if phase is not SubtaskPhase.SUCCEEDED]
     scan.run(lambda index: storage.remove_file(layout.checkpoint_url(prefix, index)), unfinished, prefix)
     if storage.is_local(prefix):
         folder = layout.checkpoint_folders(storage.local_path(prefix))
-        for index in indexes_in(folder, size):
+        for index in numbers_in(folder, size):
             scratch.remove(storage.join(folder, str(index)))

@@ -53,8 +53,8 @@ class reading_result:  # noqa: N801 - used like `suppress`, and a third of the c
             raise LostResult(f"{lost}: {error}; `retry --only {self._index}` runs it again") from error
 
 
-def indexes_in(folder: str, size: float = math.inf) -> set[int]:
-    """Return the items of a map that have something in the folder under their index."""
+def numbers_in(folder: str, size: float = math.inf) -> set[int]:
+    """Return the numbers below `size` that name something in the folder, such as items or attempts."""
     names = (name for name in names_in(folder) if name.isdecimal() and name == str(int(name)))
     return {index for index in map(int, names) if index < size}
 
@@ -138,17 +138,17 @@ class Archive:
 
     def named_items(self, size: int) -> set[int]:
         """Return the items that may have left something. A user's folder named like an index counts too."""
-        return indexes_in(self.prefix, size) | (self._journal.items() if self._journal else set())
+        return numbers_in(self.prefix, size) | (self._journal.items() if self._journal else set())
 
     def has_attempts(self, size: int) -> bool:
         """Whether any attempt has left something."""
         if self._journal.items() if self._journal else self._pieces.exists(is_fresh=True):
             return True
-        return any(map(self._attempts_with_folders, indexes_in(self.prefix, size)))
+        return any(map(self._attempts_with_folders, numbers_in(self.prefix, size)))
 
     def _attempts_with_folders(self, index: int) -> list[int]:
         item = layout.item_prefix(self.prefix, index)
-        return [number for number in indexes_in(item) if names_in(storage.join(item, str(number)))]
+        return [number for number in numbers_in(item) if names_in(storage.join(item, str(number)))]
 
     def _journaled(self, index: int, attempt: int, part: Part) -> bytes | None:
         data = (self._journal or self._pieces).get(index, attempt, part)
