@@ -102,7 +102,7 @@ POLICY = (
     _flag(
         "--timeout timeout_seconds",
         "TIME",
-        "End an attempt after 1h30m, say, or {{INPUT}}.  [default: off]",
+        "End an attempt after 1h30m or 1:30:00, say, or {{INPUT}}.  [default: off]",
         timeout,
     ),
     _flag("--min-success-ratio", "R", "The share of items that must succeed.  [default: 1]", type=float),

@@ -55,6 +55,8 @@ def advise(spec: ArraySpec, status: Status, usages: Sequence[Usage]) -> list[str
             and (found := advisor(float(number_in(asked)), slots, status, usages))
         ):
             advice.append(f"--{flag} {found[0]}, not {asked} ({found[1]})")
+    if is_by_item(memory) and _has_run_out(status):
+        advice.append(f"raise {memory} in the rows that ran out of memory, or give a higher --max-memory")
     return advice
 
 

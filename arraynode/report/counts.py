@@ -24,6 +24,11 @@ def visible_counts(status: Status, *, tasks_live: bool) -> dict[str, int]:
     return counts
 
 
+def is_held_up(status: Status) -> bool:
+    """Whether the map waits for something while no item runs, so that no time left can be told."""
+    return bool(status.waiting) and not status.columns.phase.count(SubtaskPhase.RUNNING.value)
+
+
 def describe_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
 
@@ -48,13 +53,13 @@ def describe_origins(status: Status) -> Iterator[str]:
 class Estimate:
     per_second: float
     items_left: int | None
-    """How many items have not ended, or None while more items may come."""
+    """How many items have not ended, or None while more items may come or the map is held up."""
     oldest_seconds: float = 0
     """The age of the item that has run the longest."""
 
     @property
     def seconds_left(self) -> float | None:
-        """The time left, or None if the size is open or an item has already run for longer than that."""
+        """The time left, or None if `items_left` is, or if an item has already run for longer than that."""
         if self.items_left is None or (seconds := self.items_left / self.per_second) < self.oldest_seconds:
             return None
         return round(seconds, 1)

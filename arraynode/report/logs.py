@@ -22,10 +22,12 @@ def print_logs(place: Place, index: int, attempt: int | None, *, follow: bool) -
     number = subtask.attempt if attempt is None else attempt
     if subtask.phase is SubtaskPhase.PENDING and not follow:
         say(f"item {index} has not started")
-    elif place.settings.live_log_note and not (follow or _is_over(status, index, number)):
+    elif not (follow or _is_over(status, index, number)) and (
+        note := place.settings.live_log_note(place.spec, index)
+    ):
         if _print_live(place, index, number, follow=False):
             return
-        say(f"item {index} {place.settings.live_log_note}")
+        say(f"item {index} {note}")
     with place.open_archive() as archive:
         _print_attempt(place, archive, index, number, follow=follow)
         while follow and attempt is None and place.status.subtask(index).attempt > number:

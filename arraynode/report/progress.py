@@ -10,7 +10,7 @@ from typing import Self, TextIO
 
 from arraynode.core.status import Status
 from arraynode.core.stopwatch import longest_running
-from arraynode.report.counts import Estimate, describe_counts, visible_counts
+from arraynode.report.counts import Estimate, describe_counts, is_held_up, visible_counts
 from arraynode.report.streams import escaped
 from arraynode.storage.results.following import count_ended
 
@@ -86,7 +86,7 @@ class ProgressLine:
 
     def _show(self, status: Status) -> None:
         ended, counts = count_ended(status), visible_counts(status, tasks_live=True)
-        done, total, size = ended, status.size, None if status.open else status.size
+        done, total, size = ended, status.size, None if status.open or is_held_up(status) else status.size
         oldest_seconds = max((each.seconds for each in longest_running(status, time.time())), default=0)
         parts = [
             f"{done:,}/{total:,} done{' so far' if status.open else ''}",

@@ -9,7 +9,9 @@ from typing import Any
 
 from attrs import evolve
 
-from arraynode.core.phases import MapPhase
+from arraynode.core.errors import ErrorGroup
+from arraynode.core.phases import MapPhase, SubtaskPhase
+from arraynode.core.ranges import ranges_of
 from arraynode.core.status import Status, Subtask
 from arraynode.hosting.chains.upstream_run import why_waiting
 from arraynode.hosting.places.folder import CALL_AGAIN
@@ -22,6 +24,7 @@ from arraynode.report.counts import (
     count_hits,
     describe_counts,
     describe_origins,
+    is_held_up,
     visible_counts,
 )
 from arraynode.report.streams import describe, escaped
@@ -97,6 +100,8 @@ def summarize(place: Place, *, has_runner: bool) -> str:
         lines.append(f"reason: {status.reason}")
     if waiting := _waiting(place, status) if has_runner else awaited:
         lines.append(f"waiting: {waiting}")
+    if has_runner and is_held_up(status) and not place.spec.suspend:
+        lines.extend(_queued_items(status))
     if has_runner and (ordinary := backlog(place.spec, status, place.settings.traits.name)):
         lines.append(f"backlog: {ordinary}")
     lines.extend(f"abandoned, and may still exist: {name}" for name in status.abandoned)
@@ -177,7 +182,14 @@ def _estimate(place: Place, status: Status) -> Estimate | None:
     rate = place.recent_rate(status)
     left = sum(count for phase, count in status.counts().items() if not phase.final)
     oldest_seconds = max((each.seconds for each in place.longest_running(time.time())), default=0)
-    return Estimate(rate, None if status.open else left, oldest_seconds) if rate else None
+    return (
+        Estimate(rate, None if status.open or is_held_up(status) else left, oldest_seconds) if rate else None
+    )
+
+
+def _queued_items(status: Status) -> Iterator[str]:
+    if queued := ranges_of(status.columns.phase.find(SubtaskPhase.QUEUED.value)):
+        yield str(ErrorGroup("queued", tuple(queued)))
 
 
 def _longest_running(place: Place) -> Iterator[str]:

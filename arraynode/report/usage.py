@@ -102,7 +102,7 @@ def describe_usage(place: Place, status: Status) -> Iterator[str]:
     """Yield at most three lines: the spread, the hungriest items, and advice."""
     sample = sample_usage(place, status)
     if sample.ended and not sample.by_item:
-        yield "usage: unknown, since the records are out of reach or slow to read"
+        yield "usage: the records could not be read in time. `results --usage` waits for them"
         return
     advice = advise(place.spec, status, list(sample.by_item.values()))
     times, peaks = (

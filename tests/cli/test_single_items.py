@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -51,14 +52,27 @@ def test_on_slurm_the_other_slot_of_the_worker_goes_on(cli, slurm):
 
 
 def test_on_pods_the_slot_of_an_aborted_item_takes_the_next(pods, cli):
-    script = "test {{item}} != 1 || exec sleep 600"
+    script = "echo item {{item}} begins; test {{item}} != 1 || exec sleep 600"
     runner = pods.start(f"{pods.with_copilot} --range 4 -j 1 --batch auto --retries 3", script)
     until(pods.names)
     run = Run.open(cli.cwd / "run")
     until(lambda: [each.index for each in run.longest_running()] == [1])
+    kubectl = shlex.split(cli("logs run 1").stderr.partition("Until then: ")[2])
+    until(lambda: "item 1 begins" in subprocess.check_output(kubectl, text=True))
     cli("abort run --only 1")
     pods.ended(runner, code=1)
     assert ends(cli) == [("succeeded", None, 1), ("failed", "aborted", 1), *[("succeeded", None, 1)] * 2]
+
+
+def test_an_item_that_fits_no_node_is_named_and_leaves_the_end_unknown(pods, cli):
+    (cli.cwd / "s.csv").write_text("mem\n32Mi\n900Ti\n32Mi\n")
+    runner = pods.start(f"{pods.plain} --items s.csv -j 3 --memory {{{{mem}}}}", "true")
+    until(pods.names)
+    until(lambda: cli.status()["counts"]["succeeded"] == 2)
+    assert "Insufficient memory\nqueued: item 1\n" in cli("status run").stdout
+    assert cli.status()["seconds_left"] is None
+    cli("abort run --only 1")
+    pods.ended(runner, code=1)
 
 
 def test_an_item_of_a_stopped_run_is_aborted_when_that_goes_on(cli):
@@ -116,7 +130,7 @@ def f(x):
 
 options = dict(dir="run", parallelism=2, retries=3, errors="return", executor=sys.argv[1])
 results = arraynode.map(f, range(int(sys.argv[3])), **options)
-print(json.dumps(list(map(str, results))))
+print(json.dumps([each if isinstance(each, str) else repr(each) for each in results]))
 """
 
 
@@ -135,7 +149,7 @@ def test_a_stuck_call_of_a_function_is_aborted(cli, request, executor):
         until(lambda: 1 in [each["index"] for each in cli.status()["longest_running"]])
         assert cli("abort run --only 1").stderr == "aborted: item 1\n"
         first, aborted, *rest = json.load(caller.stdout)
-    assert ([first, *rest], aborted.endswith("aborted")) == (["done"] * 3, True)
+    assert ([first, *rest], aborted) == (["done"] * 3, "CancelledError('aborted')")
 
 
 def test_a_functions_wrong_result_is_dropped_from_every_journal(cli):

@@ -36,7 +36,8 @@ def advice(resources, mebibytes=(100,) * 8, cpus=1.0, slots=None, phase=MapPhase
         ({"cpu": "250m"}, {"cpus": 0.25}, ["--cpu 1"]),
         ({"memory": "1Gi"}, {"phase": MapPhase.FAILED, "cause": "out of memory"}, ["--memory 2Gi"]),
         ({"memory": "1Gi"}, {"phase": MapPhase.FAILED, "cause": "exit code 1"}, []),
-        ({"memory": "{{mem}}", "cpu": "{{n}}"}, {"cause": "out of memory"}, []),
+        ({"memory": "{{mem}}", "cpu": "{{n}}"}, {}, []),
+        ({"memory": "{{m}}"}, {"cause": "out of memory"}, ["raise {{m}} in the rows that ran out of memory"]),
     ],
 )
 def test_only_a_request_that_is_far_off_gets_advice(resources, others, expected):

@@ -37,7 +37,7 @@ def test_status_outlasts_storage_that_is_out_of_reach(cli, monkeypatch, hangs):
     monkeypatch.setattr(usage, "PATIENCE_SECONDS", 0.2)
     try:
         assert cli("status run").stdout.splitlines()[1:] == [
-            "usage: unknown, since the records are out of reach or slow to read"
+            "usage: the records could not be read in time. `results --usage` waits for them"
         ]
     finally:
         over.set()

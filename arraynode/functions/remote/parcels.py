@@ -16,6 +16,7 @@ from itertools import chain
 from typing import Any
 
 from arraynode.background import overlapped
+from arraynode.core.jobs import ABORTED_ALONE
 from arraynode.core.phases import SubtaskPhase
 from arraynode.core.status import Status, Subtask
 from arraynode.functions.freshness import Freshness
@@ -23,7 +24,7 @@ from arraynode.functions.packing.buffers import SharedFile, files_of
 from arraynode.functions.remote import jobs
 from arraynode.functions.remote.inherited import InheritedCalls, note_keys, noted_keys
 from arraynode.functions.worker.call_queue import CallQueue
-from arraynode.functions.worker.failures import failure
+from arraynode.functions.worker.failures import aborted, failure
 from arraynode.functions.worker.held_results import LONGEST_CHUNK
 from arraynode.functions.worker.parcels import PARCEL_SECONDS
 from arraynode.functions.worker.settings import Packed
@@ -210,8 +211,11 @@ class RemoteCalls:
     def _take(self, run: range, attempt: int, answers: list[Message], cause: str) -> list[Message]:
         """Return a parcel's messages, and queue again its calls that have no answer."""
         if not answers and len(run) == 1:
-            error = ChildProcessError(f"its job ended: {cause}")
-            return [failure(Kind.DIED, run.start, attempt, error, cause.partition(":")[0])]
+            short = cause.partition(":")[0]
+            error = (
+                aborted() if short == ABORTED_ALONE.cause else ChildProcessError(f"its job ended: {cause}")
+            )
+            return [failure(Kind.DIED, run.start, attempt, error, short)]
         left = set(run).difference(each.index for each in answers if each.kind in ANSWERS)
         for each in answers:
             left.difference_update(

@@ -1,6 +1,7 @@
 """A map on pods. The Kubernetes client is imported only when it is used."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,7 +27,6 @@ class PodSettings(RunSettings):
     traits = Traits(name="kubernetes", needs_uploads=True)
     keywords = (*RunSettings.keywords, "pod_template", "context", "spot_node_selector", "spot_tolerations")
     jobs_left = "pods (up to {count:,}) keep running in the namespace {spec.pod.namespace}"
-    live_log_note = "is in a pod: its log is stored when it ends, and `kubectl logs` has it now"
     clock_note = "A pod with no copilot is timed to the whole second."
 
     context: str | None = None
@@ -86,6 +86,18 @@ class PodSettings(RunSettings):
         constants = task_and_prefix(spec)[0].constants
         row = None if manifest.needs_copilot(spec) else {**constants, **next(items.rows())}
         yield to_yaml([manifest.build_pod(spec, job, defaults, row)])
+
+    def live_log_note(self, spec: ArraySpec, index: int) -> str:
+        from arraynode.executors.kubernetes import names
+
+        labels = names.pod_labels(spec, Attempt(index, 0))
+        # A batch's pod is labelled with its first item, and a worker's pod with no item.
+        wanted = [names.MAP_LABEL, names.INDEX_LABEL] if spec.batch == 1 else [names.MAP_LABEL]
+        selector = ",".join(f"{label}={labels[label]}" for label in wanted)
+        options = {"context": self.context, "namespace": namespace_of(spec), "selector": selector}
+        flags = shlex.join(f"--{name}={value}" for name, value in options.items() if value)
+        command = f"kubectl logs {flags} --all-containers --prefix --tail=-1"
+        return f"is in a pod, and its log is stored when it ends. Until then: {command}"
 
     def whereabouts(self, spec: ArraySpec) -> list[str]:
         places = f"its pods in the context {self.context}", f"its pods in the namespace {namespace_of(spec)}"

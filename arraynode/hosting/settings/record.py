@@ -60,8 +60,6 @@ class RunSettings:
     """Whether the records of a task with no outputs are in the journal of a local prefix."""
     jobs_left: ClassVar = ""
     """A message that says where `{count}` jobs of `{spec}` are once their runner has gone."""
-    live_log_note: ClassVar = ""
-    """A message that says why a running item's log is not in storage yet, where that is so."""
     clock_note: ClassVar = ""
     """A message that says how far the times in the executor's records can be trusted."""
 
@@ -131,6 +129,10 @@ class RunSettings:
             except ValueError as error:
                 raise ValueError(f"item {index}: {error}") from None
             yield shlex.join(words) + "\n"
+
+    def live_log_note(self, spec: ArraySpec, index: int) -> str:
+        """Return why a running item's log is not in storage yet, or "" if the log is there."""
+        return ""
 
     def whereabouts(self, spec: ArraySpec) -> list[str]:
         """Return phrases for everything that decides whether another run would find this map's jobs."""
