@@ -131,7 +131,7 @@ def test_tasks_run_on_a_python_that_was_built_for_an_old_system(prefix, in_worke
 def refuse(*given, **named):
     raise NotImplementedError("setsid is unavailable")
 os.posix_spawn = refuse
-del os.pidfd_open""")
+vars(os).pop("pidfd_open", None)""")
     spec = make_spec(prefix, "[ $(cut -d' ' -f6 /proc/$$/stat) = $$ ] && cat && echo {{item}}")
     with LocalExecutor() as executor, Host(executor) as host:
         assert host.submit(spec).wait(60).phase.name == "SUCCEEDED"

@@ -94,6 +94,8 @@ def in_miniature():
         (recent, "recall", lambda prefix, origin: None),
         (lease, "_machine", lambda: current_process().name),
         (lease, "_has_died", lambda process: current_process().world.is_seen_dead(process[0])),
+        # A world that outlived its schedule would be sent to workers with other tests' functions.
+        (HostsWorld, "latest", None),
     ]
     with ExitStack() as patches:
         patches.enter_context(bucket.in_miniature())
