@@ -105,6 +105,8 @@ def on_pods(cluster, ledger):
 
 
 # Local processes make three requests to S3 for each item, so 10,000 of them would take minutes.
+# On pods the test takes a minute alone, but over four minutes if other tests' pods take most of the CPUs.
+@pytest.mark.timeout(720)
 @pytest.mark.parametrize(("executor", "size"), [("KubernetesExecutor", 10_000), ("LocalExecutor", 250)])
 def test_no_committed_item_runs_again_after_a_killed_and_a_paused_worker(
     executor, size, temporal, cluster, tmp_path
@@ -121,7 +123,7 @@ def test_no_committed_item_runs_again_after_a_killed_and_a_paused_worker(
     def strike(signal_number):
         """Signal the worker that has the activity, and return it once another worker drives the map."""
         at_least = max(len(executions_at_commit) + 1, size - SLOW_ITEMS)
-        until(lambda: ledger.executions().total() >= at_least, 240, pause_seconds=0.5)
+        until(lambda: ledger.executions().total() >= at_least, 540, pause_seconds=0.5)
         until(lambda: len(ledger.committed()) >= at_least, pause_seconds=0.2)
         worker = temporal.busy_worker()
         committed, executions = ledger.committed(), ledger.executions()
